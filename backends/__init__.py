@@ -1,0 +1,1 @@
+"""The algorithms, the kernels, and what each framework supplies to run them."""

@@ -1,0 +1,1 @@
+"""Each forward and backward pass, written once and free of any framework."""

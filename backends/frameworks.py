@@ -1,0 +1,37 @@
+"""Finding frameworks without loading them."""
+
+import importlib
+import sys
+from types import ModuleType
+from typing import Literal
+
+Framework = Literal["torch", "tensorflow"]
+
+
+class SlimskipWarning(UserWarning):
+    """A result is still right, but was reached with more memory or time than promised."""
+
+
+def require(module: str, extra: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        missing = (error.name or module).partition(".")[0]
+        # Keras fails on its backend, and then it is the backend's extra that is wanted.
+        if missing in ("torch", "tensorflow") or extra is None:
+            extra = missing if missing in ("torch", "tensorflow") else module.partition(".")[0]
+        raise ModuleNotFoundError(
+            f"This part of slimskip needs `{missing}`, which is not installed. Install the extra "
+            f'slimskip[{extra}]: in a clone, `pip install ".[{extra}]"`.',
+            name=missing,
+        ) from error
+
+
+def framework_of(tensor: object) -> Framework | None:
+    """The framework that owns `tensor`, among those already imported."""
+    if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+        return "torch"
+    if "tensorflow" in sys.modules and sys.modules["tensorflow"].is_tensor(tensor):
+        return "tensorflow"
+    return None

@@ -1,0 +1,1 @@
+"""Weights, configuration and argument checks, for torch and for Keras."""

@@ -1,0 +1,41 @@
+"""Argument checks that both front ends share, so that they fail in the same words."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Literal, TypeVar
+
+Mode = Literal["lean", "fast", "plain"]
+MODES: tuple[Mode, ...] = ("lean", "fast", "plain")
+
+Choice = TypeVar("Choice")
+
+
+def check_choice(name: str, value: object, choices: Sequence[Choice]) -> Choice:
+    for choice in choices:
+        if isinstance(value, type(choice)) and value == choice:
+            return choice
+    listed = ", ".join(map(repr, choices))
+    raise ValueError(f"`{name}` must be one of {listed}. Received: {name}={value!r}")
+
+
+def check_mode(mode: object) -> Mode:
+    return check_choice("mode", mode, MODES)
+
+
+def check_count(name: str, value: object) -> int:
+    message = f"`{name}` must be an integer of at least 1. Received: {name}={value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(message)
+    if int(value) < 1:
+        raise ValueError(message)
+    return int(value)
+
+
+def check_number(name: str, value: object, low: float, high: float) -> float:
+    """A finite real number from `low` to `high`, both included."""
+    message = f"`{name}` must be a number from {low:g} to {high:g}. Received: {name}={value!r}"
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(message)
+    if not low <= float(value) <= high:
+        raise ValueError(message)
+    return float(value)

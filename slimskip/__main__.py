@@ -1,0 +1,3 @@
+from slimskip.cli import main
+
+raise SystemExit(main())
