@@ -1,0 +1,47 @@
+"""Questions that every lean layer asks before it leaves the framework's own path."""
+
+import torch
+from torch import nn
+from torch.nn.modules import module as torch_module
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def exporting() -> bool:
+    """Whether the call is being recorded for another runtime, which needs plain ops."""
+    if torch.compiler.is_exporting():
+        return True
+    if torch.compiler.is_compiling():
+        return False
+    return bool(
+        torch.jit.is_tracing()
+        or torch.onnx.is_in_onnx_export()
+        or torch.fx._symbolic_trace._is_fx_tracing_flag
+    )
+
+
+def refuse_second_derivative(name: str) -> None:
+    """Call first in a hand-written backward; `once_differentiable` often stays silent."""
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        raise RuntimeError(
+            f"{name} has a first derivative only, so its backward cannot be differentiated. "
+            'Use mode="plain" for second derivatives. Received: create_graph=True'
+        )
+
+
+def is_stock(module: nn.Module, *types: type) -> bool:
+    """Whether reading `module`'s weights in place of calling it changes nothing.
+
+    Subclasses do not count (parametrisation makes one), nor modules with hooks (pruning adds one)
+    or with a patched `forward`.
+    """
+    return (
+        type(module) in types
+        and "forward" not in module.__dict__
+        and not any(getattr(module, hooks) for hooks in _HOOKS)
+    )
+
+
+def has_global_hooks() -> bool:
+    """Whether hooks are registered for all modules, so that every child must really be called."""
+    return any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS)
