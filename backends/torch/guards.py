@@ -16,7 +16,7 @@ def exporting() -> bool:
     return bool(
         torch.jit.is_tracing()
         or torch.onnx.is_in_onnx_export()
-        or torch.fx._symbolic_trace._is_fx_tracing_flag
+        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )
 
 
