@@ -29,6 +29,17 @@ def refuse_second_derivative(name: str) -> None:
         )
 
 
+def refuse_transforms(name: str) -> None:
+    """`torch.func` and forward-mode differentiation need rules that a hand-written pass lacks."""
+    if torch.compiler.is_compiling():
+        return
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        raise RuntimeError(
+            f'{name} has a hand-written backward pass only. Use mode="plain" under `torch.func` '
+            "transforms and forward-mode differentiation. Received: a call under one of them"
+        )
+
+
 def is_stock(module: nn.Module, *types: type) -> bool:
     """Whether reading `module`'s weights in place of calling it changes nothing.
 

@@ -1,0 +1,84 @@
+"""The bridge from the dense passes into autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.algorithms import dense
+from slimskip.backends.protocol import Moments
+from slimskip.backends.torch import dense_passes as passes
+from slimskip.backends.torch import masks
+from slimskip.backends.torch.dense_compiled import run_compiled
+from slimskip.backends.torch.guards import refuse_second_derivative
+from slimskip.backends.torch.ownership import count_holders, sole_holder
+
+
+def run_dense(
+    x: Tensor,
+    layers: Sequence[dense.Layer],
+    *,
+    channel_axis: int,
+    keep_input: bool = True,
+    keep_bottlenecks: bool = False,
+) -> tuple[Tensor, list[Moments | None]]:
+    """Run a block, or a transition (one layer of one stage that pools).
+
+    `channel_axis` is 1 or -1. Returns the output, and the batch statistics of each stage that used
+    them; updating running statistics is the caller's job.
+    """
+    tensors = passes.flatten(layers)
+    training = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in [x, *tensors]
+    )
+    plan = passes.Plan(
+        layers=tuple(tuple(stage.spec for stage in layer.stages) for layer in layers),
+        mask_scales=tuple(layer.mask_scale for layer in layers),
+        frozen_kernels=tuple(
+            not stage.weights.kernel.requires_grad for layer in layers for stage in layer.stages
+        ),
+        channel_axis=channel_axis,
+        adjacent=passes.result_is_adjacent(x, channel_axis),
+        keep_input=keep_input,
+        keep_bottlenecks=keep_bottlenecks and training,
+    )
+    if torch.compiler.is_compiling():
+        output, *saved = run_compiled(plan, x, tensors)
+    else:
+        output, *saved = _Dense.apply(plan, x, *tensors)
+    return output, dense.batch_moments(*passes.read_stores(plan, output, saved), layers)
+
+
+def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
+    """A layer's mask, from the result of its dropout on ones."""
+    return masks.pack(dropped_ones.movedim(channel_axis, -1) != 0)
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, plan: passes.Plan, x: Tensor, *tensors: Tensor | None) -> Any:
+        with torch.autocast(x.device.type, enabled=False):
+            result, *saved = passes.forward(plan, x, tensors)
+        ctx.plan, ctx.tensor_count = plan, len(tensors)
+        ctx.save_for_backward(x if plan.is_transition else result, *tensors, *saved)
+        ctx.mark_non_differentiable(*saved)
+        ctx.set_materialize_grads(False)
+        if not plan.keep_input:
+            result = result.tensor_split([plan.in_channels], plan.channel_axis)[1].detach()
+        return result, *saved
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
+        holders = count_holders(gradient)
+        plan: passes.Plan = ctx.plan
+        refuse_second_derivative("Transition" if plan.is_transition else "DenseBlock")
+        if gradient is None:
+            return (None,) * (2 + ctx.tensor_count)
+        data, *rest = ctx.saved_tensors
+        tensors, saved = rest[: ctx.tensor_count], rest[ctx.tensor_count :]
+        if not plan.is_transition:
+            ours = holders is not None and holders == sole_holder()
+            gradient = passes.gradient_store(plan, data, gradient, ours=ours)
+        with torch.autocast(data.device.type, enabled=False):
+            return None, *passes.backward(plan, data, saved, tensors, gradient)

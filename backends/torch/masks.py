@@ -1,0 +1,24 @@
+"""Dropout masks at one bit a value.
+
+Keeping the mask costs a 32nd of the features it covers. Drawing it again from a saved generator
+state would cost nothing, but goes silently wrong when another thread draws in between.
+"""
+
+import torch
+from torch import Tensor
+
+
+def pack(kept: Tensor) -> Tensor:
+    """Eight truth values to a byte, in index order."""
+    flat = kept.reshape(-1).to(torch.uint8)
+    groups = torch.nn.functional.pad(flat, (0, -flat.numel() % 8)).view(8, -1)
+    return (groups << _shifts(kept)).sum(0, dtype=torch.uint8)
+
+
+def unpack(bits: Tensor, like: Tensor) -> Tensor:
+    """The zeros and ones of a mask for `like`."""
+    return (bits >> _shifts(bits)).bitwise_and_(1).view(-1)[: like.numel()].view(like.shape)
+
+
+def _shifts(like: Tensor) -> Tensor:
+    return torch.arange(8, dtype=torch.uint8, device=like.device).unsqueeze(1)

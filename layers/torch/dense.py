@@ -1,0 +1,267 @@
+"""`DenseBlock` and `Transition` for torch."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.torch import guards
+from slimskip.backends.torch.replay import recompute
+from slimskip.layers import dense_options as options
+from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
+from slimskip.layers.torch import fused
+
+
+class DenseLayer(nn.Module):
+    """One layer of a block, under torchvision's names. Called, it runs ordinary ops."""
+
+    def __init__(self, stages: Sequence[tuple[nn.Module, ...]], dropout: float) -> None:
+        super().__init__()
+        for number, stage in enumerate(stages, start=1):
+            for name, module in zip(("norm", "relu", "conv"), stage, strict=True):
+                self.add_module(f"{name}{number}", module)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, features: Tensor) -> Tensor:
+        for module in self._modules.values():
+            features = features if module is None else module(features)
+        return features
+
+
+class DenseBlock(nn.ModuleDict):
+    """Layers that each read all features before them, and add `growth_rate` more.
+
+    Maps [batch, in_channels, *spatial] to [batch, out_channels, *spatial], in the input's memory
+    layout. The output is kept for backward, so do not change it in place.
+
+    Args:
+        bottleneck: each layer first projects to `bottleneck * growth_rate` channels with a 1x1
+            convolution; None leaves that out.
+        mode: "lean" (least memory), "fast" (keeps the bottlenecks) or "plain" (ordinary ops).
+        kernel_size, dilation: of each layer's last convolution, which pads to the same size.
+        norm: "batch" or None. `eps` and `momentum` are `nn.BatchNorm`'s.
+        activation: "relu" or "leaky_relu", whose `negative_slope` is 0.01 unless given.
+        keep_input: whether the output starts with the input's channels.
+    """
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_layers: int,
+        growth_rate: int,
+        *,
+        bottleneck: int | None = 4,
+        dropout: float = 0.0,
+        spatial_dims: int = 2,
+        mode: Mode = "lean",
+        kernel_size: int | Sequence[int] = 3,
+        dilation: int | Sequence[int] = 1,
+        bias: bool = False,
+        norm: options.NormKind = "batch",
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        activation: options.Activation = "relu",
+        negative_slope: float | None = None,
+        keep_input: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.num_layers = check_count("num_layers", num_layers)
+        self.growth_rate = check_count("growth_rate", growth_rate)
+        self.spatial_dims = options.check_spatial_dims(spatial_dims)
+        self.keep_input = check_choice("keep_input", keep_input, (True, False))
+        self.mode = check_mode(mode)
+        dropout = check_number("dropout", dropout, 0, 1)
+        width = None if bottleneck is None else check_count("bottleneck", bottleneck) * growth_rate
+        window = {
+            "kernel_size": options.per_axis("kernel_size", kernel_size, spatial_dims),
+            "dilation": options.per_axis("dilation", dilation, spatial_dims),
+        }
+        stage = _StageBuilder(
+            spatial_dims, bias, norm, eps, momentum, activation, negative_slope, device, dtype
+        )
+        for index in range(num_layers):
+            channels = self.in_channels + index * self.growth_rate
+            stages = [stage(channels, width)] if width else []
+            stages.append(stage(width or channels, self.growth_rate, **window))
+            self[f"denselayer{index + 1}"] = DenseLayer(stages, dropout)
+
+    @property
+    def out_channels(self) -> int:
+        return self.num_layers * self.growth_rate + (self.in_channels if self.keep_input else 0)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if _runs_plain(self, x):
+            return self._call_layers(x, replay=False)
+        layers = [_recognise_layer(layer) for layer in self.values()]
+        known = [layer for layer in layers if layer is not None]
+        if len(known) == len(layers) and fused.can_fuse(known, x):
+            fast = self.mode == "fast"
+            return fused.fused_block(x, known, keep_input=self.keep_input, fast=fast)
+        return _outside_compiler(self._call_layers, x, replay=True)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.num_layers}, {self.growth_rate}, mode={self.mode!r}"
+
+    def _call_layers(self, x: Tensor, *, replay: bool) -> Tensor:
+        features = [x]
+        for layer in self.values():
+            call = functools.partial(_call_on_concatenation, layer)
+            features.append(recompute(call, [layer], *features) if replay else call(*features))
+        return torch.cat(features if self.keep_input else features[1:], 1)
+
+
+class Transition(nn.Module):
+    """Norm, activation, 1x1 convolution and 2x average pool, keeping only its input for backward.
+
+    Maps [batch, in_channels, *spatial] to [batch, out_channels, *(spatial // 2)]. The options are
+    `DenseBlock`'s; "lean" and "fast" are the same here.
+    """
+
+    norm: nn.Module
+    relu: nn.Module
+    conv: nn.Module
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        *,
+        spatial_dims: int = 2,
+        mode: Mode = "lean",
+        bias: bool = False,
+        norm: options.NormKind = "batch",
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        activation: options.Activation = "relu",
+        negative_slope: float | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = check_count("in_channels", in_channels)
+        self.out_channels = check_count("out_channels", out_channels)
+        self.spatial_dims = options.check_spatial_dims(spatial_dims)
+        self.mode = check_mode(mode)
+        stage = _StageBuilder(
+            spatial_dims, bias, norm, eps, momentum, activation, negative_slope, device, dtype
+        )
+        self.norm, self.relu, self.conv = stage(self.in_channels, self.out_channels)
+        self.pool: nn.Module = fused.POOLS[spatial_dims - 1](2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain = _runs_plain(self, x)
+        if not guards.exporting():
+            options.check_poolable("Transition", x.shape[2:])
+        if plain:
+            return self._call_children(x)
+        stage = fused.recognise_transition(self.norm, self.relu, self.conv, self.pool)
+        if stage is not None and fused.can_fuse([fused.LayerModules((stage,))], x):
+            return fused.fused_transition(x, stage)
+        return _outside_compiler(recompute, self._call_children, [self], x)
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, mode={self.mode!r}"
+
+    def _call_children(self, x: Tensor) -> Tensor:
+        pooled: Tensor = self.pool(self.conv(self.relu(self.norm(x))))
+        return pooled
+
+
+class _StageBuilder:
+    """Makes the norm, activation and convolution of each stage from checked options."""
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        bias: bool,
+        norm: object,
+        eps: float,
+        momentum: float | None,
+        activation: object,
+        negative_slope: float | None,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        self.spatial_dims = spatial_dims
+        self.bias = check_choice("bias", bias, (True, False))
+        self.has_norm = options.check_norm(norm)
+        self.eps = options.check_eps("eps", eps)
+        self.momentum = None if momentum is None else check_number("momentum", momentum, 0, 1)
+        self.slope = options.check_activation(activation, negative_slope, default=0.01)
+        self.factory: dict[str, Any] = {"device": device, "dtype": dtype}
+
+    def __call__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: tuple[int, ...] = (),
+        dilation: tuple[int, ...] = (),
+    ) -> tuple[nn.Module, nn.Module, nn.Module]:
+        norm: nn.Module = nn.Identity()
+        if self.has_norm:
+            norm_type = fused.NORMS[self.spatial_dims - 1]
+            norm = norm_type(in_channels, self.eps, self.momentum, **self.factory)
+        reaches = [(size - 1) * gap for size, gap in zip(kernel_size, dilation, strict=True)]
+        uneven = any(reach % 2 for reach in reaches)
+        window: dict[str, Any] = {
+            "kernel_size": kernel_size or 1,
+            "dilation": dilation or 1,
+            "padding": "same" if uneven else tuple(reach // 2 for reach in reaches) or 0,
+        }
+        convolution = fused.CONVOLUTIONS[self.spatial_dims - 1](
+            in_channels, out_channels, bias=self.bias, **window, **self.factory
+        )
+        return norm, nn.LeakyReLU(self.slope) if self.slope else nn.ReLU(), convolution
+
+
+def _recognise_layer(layer: nn.Module) -> fused.LayerModules | None:
+    if not guards.is_stock(layer, DenseLayer) or len(layer._modules) not in (4, 7):
+        return None
+    *children, dropout = layer._modules.values()
+    return fused.recognise_layer(children, dropout)
+
+
+def _call_on_concatenation(layer: nn.Module, *features: Tensor) -> Tensor:
+    result: Tensor = layer(torch.cat(features, 1))
+    return result
+
+
+def _outside_compiler(function: Any, *arguments: Any, **keywords: Any) -> Tensor:
+    """Replay cannot be traced, and a compiler would decide for itself what to keep."""
+    if torch.compiler.is_compiling():
+        function = torch.compiler.disable(function)
+    result: Tensor = function(*arguments, **keywords)
+    return result
+
+
+def _runs_plain(module: DenseBlock | Transition, x: Tensor) -> bool:
+    """Check the call, and tell whether it has to use ordinary ops."""
+    mode = check_mode(module.mode)
+    if guards.exporting():
+        return True
+    name = type(module).__name__
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} expects one torch tensor. Received: {type(x).__name__}")
+    options.check_input_shape(name, x.shape, module.spatial_dims, module.in_channels, 1)
+    weight = next(module.parameters(), None)
+    if weight is not None and weight.device != x.device and not weight.is_meta:
+        raise ValueError(
+            f"{name} has its weights on {weight.device}, and expects its input there. Move one of "
+            f"them with `.to()`. Received: device={x.device}"
+        )
+    # Norms may be kept in float32 beside half-precision convolutions, so ask a kernel.
+    kernel = next((each for each in module.parameters() if each.ndim > 1), x)
+    if not x.is_floating_point() or fused.compute_dtype(x) != fused.compute_dtype(kernel):
+        raise TypeError(
+            f"{name} has {kernel.dtype} weights, and expects an input of that dtype. Convert one "
+            f"of them with `.to()`, or use `torch.autocast`. Received: dtype={x.dtype}"
+        )
+    if mode == "plain" or x.is_meta or x.numel() == 0:
+        return True
+    guards.refuse_transforms(name)
+    return False

@@ -1,0 +1,242 @@
+"""Running stock norm, activation and convolution modules through the fused dense passes.
+
+The modules only lend their weights and settings, which are read afresh on every call.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.algorithms.dense import Layer
+from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights
+from slimskip.backends.torch.convolutions import statistics_dtype
+from slimskip.backends.torch.dense import keep_mask, run_dense
+from slimskip.backends.torch.guards import has_global_hooks, is_stock
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
+
+
+class StageModules(NamedTuple):
+    norm: Any  # a batch norm, or None
+    slope: float
+    convolution: Any
+
+
+class LayerModules(NamedTuple):
+    stages: tuple[StageModules, ...]
+    dropout: Any = None
+
+
+def slope_of(activation: Any) -> float | None:
+    """The slope below zero of a stock ReLU or leaky ReLU; None for anything else."""
+    if is_stock(activation, nn.ReLU):
+        return 0.0
+    if is_stock(activation, nn.LeakyReLU) and 0 <= activation.negative_slope <= 1:
+        return float(activation.negative_slope)
+    return None
+
+
+def is_same_convolution(convolution: Any) -> bool:
+    """A stock convolution with stride 1, one group and "same" zero padding."""
+    if not is_stock(convolution, *CONVOLUTIONS):
+        return False
+    sizes = zip(convolution.kernel_size, convolution.dilation, strict=True)
+    reaches = [(size - 1) * gap for size, gap in sizes]
+    padding = [0] * len(reaches) if convolution.padding == "valid" else convolution.padding
+    return bool(
+        (padding == "same" or [2 * each for each in padding] == reaches)
+        and max(convolution.stride) == 1
+        and convolution.groups == 1
+        and convolution.padding_mode == "zeros"
+        and _is_ordinary(convolution.weight)
+    )
+
+
+def is_halving_pool(pool: Any) -> bool:
+    return (
+        is_stock(pool, *POOLS)
+        and _all_equal(pool.kernel_size, 2)
+        and _all_equal(pool.stride, 2)
+        and _all_equal(pool.padding, 0)
+        and not pool.ceil_mode
+        and getattr(pool, "divisor_override", None) is None
+    )
+
+
+def recognise_stage(norm: Any, activation: Any, convolution: Any) -> StageModules | None:
+    """The three as a stage, if the fused passes compute exactly what calling them would."""
+    slope = slope_of(activation)
+    if slope is None or not is_same_convolution(convolution):
+        return None
+    if is_stock(norm, nn.Identity):
+        return StageModules(None, slope, convolution)
+    if is_stock(norm, *NORMS) and norm.num_features == convolution.weight.shape[1]:
+        return StageModules(norm, slope, convolution)
+    return None
+
+
+def recognise_layer(children: Sequence[Any], dropout: Any = None) -> LayerModules | None:
+    """Three or six modules (norm, activation, convolution; once or twice), and their dropout."""
+    stages = [recognise_stage(*children[at : at + 3]) for at in range(0, len(children), 3)]
+    known = tuple(stage for stage in stages if stage is not None)
+    if len(known) < len(stages) or not (dropout is None or is_stock(dropout, *DROPOUTS)):
+        return None
+    return LayerModules(known, dropout)
+
+
+def recognise_transition(
+    norm: Any, activation: Any, convolution: Any, pool: Any
+) -> StageModules | None:
+    stage = recognise_stage(norm, activation, convolution)
+    return stage if stage and max(convolution.kernel_size) == 1 and is_halving_pool(pool) else None
+
+
+def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
+    """Whether each stage reads all channels before it, no norm serves twice, and no hook waits."""
+    if not layers or has_global_hooks() or not _is_ordinary(x):
+        return False
+    norms = []
+    in_channels = x.shape[1]
+    for layer in layers:
+        channels = in_channels
+        for stage in layer.stages:
+            if stage.convolution.weight.shape[1] != channels:
+                return False
+            channels = stage.convolution.weight.shape[0]
+            norms += [] if stage.norm is None else [stage.norm]
+        in_channels += channels
+    return len(set(norms)) == len(norms)
+
+
+def fused_block(
+    x: Tensor, layers: Sequence[LayerModules], *, keep_input: bool = True, fast: bool = False
+) -> Tensor:
+    """Each layer reads all features before it; the result is their concatenation."""
+    described = [
+        Layer(tuple(_read_stage(x, stage) for stage in layer.stages), *_draw_mask(x, layer))
+        for layer in layers
+    ]
+    output, moments = run_dense(
+        x, described, channel_axis=1, keep_input=keep_input, keep_bottlenecks=fast
+    )
+    _update_statistics([stage.norm for layer in layers for stage in layer.stages], moments, x)
+    return output
+
+
+def fused_transition(x: Tensor, stage: StageModules) -> Tensor:
+    """The stage, whose convolution is 1x1, and then a 2x average pool."""
+    output, moments = run_dense(x, [Layer((_read_stage(x, stage, pool=True),))], channel_axis=1)
+    _update_statistics([stage.norm], moments, x)
+    return output
+
+
+def compute_dtype(weight: Tensor) -> torch.dtype:
+    """The dtype that a convolution with this weight runs in."""
+    device = weight.device.type
+    if weight.dtype == torch.float64 or device == "meta" or not torch.is_autocast_enabled(device):
+        return weight.dtype
+    return torch.get_autocast_dtype(device)
+
+
+def _all_equal(sizes: int | Sequence[int], size: int) -> bool:
+    return sizes == size if isinstance(sizes, int) else all(each == size for each in sizes)
+
+
+def _is_ordinary(tensor: Tensor) -> bool:
+    """Quantised and sharded tensor subclasses define their own convolution."""
+    return torch.compiler.is_compiling() or type(tensor) in (nn.Parameter, Tensor)
+
+
+def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stage:
+    norm, slope, convolution = modules
+    kernel = convolution.weight
+    dtype = compute_dtype(kernel)
+    tensors = [_cast(kernel, dtype), _cast(convolution.bias, dtype)]
+    batch_statistics = norm is not None and (norm.training or norm.running_mean is None)
+    if batch_statistics and x.numel() == x.shape[1]:
+        raise ValueError(
+            "Batch norm needs more than one value per channel in training. Use a larger batch, or "
+            f"call `eval()`. Received: shape={tuple(x.shape)}"
+        )
+    if norm is not None:
+        dtype = statistics_dtype(dtype)
+        tensors += [_cast(norm.weight, dtype), _cast(norm.bias, dtype)]
+        if not batch_statistics:
+            # Copied, since a training call or DDP's broadcast may change them before backward.
+            fixed = (norm.running_mean, norm.running_var)
+            tensors += [each.to(dtype, copy=torch.is_grad_enabled()) for each in fixed]
+    spec = StageSpec(
+        in_channels=kernel.shape[1],
+        out_channels=kernel.shape[0],
+        kernel_size=tuple(kernel.shape[2:]),
+        dilation=tuple(convolution.dilation),
+        slope=slope,
+        eps=None if norm is None else norm.eps,
+        batch_statistics=batch_statistics,
+        pool=pool,
+    )
+    return Stage(spec, StageWeights(*tensors))
+
+
+def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+
+
+def _draw_mask(x: Tensor, layer: LayerModules) -> tuple[Tensor | None, float]:
+    """Let the dropout module itself draw, on a tensor like the one it would have been given."""
+    dropout = layer.dropout
+    if dropout is None or not dropout.training or dropout.p == 0:
+        return None, 1.0
+    kernel = layer.stages[-1].convolution.weight
+    ones = torch.empty(
+        (x.shape[0], kernel.shape[0], *x.shape[2:]),
+        dtype=compute_dtype(kernel),
+        device=x.device,
+        memory_format=_convolution_format(x, kernel),
+    ).fill_(1)
+    return keep_mask(dropout(ones), 1), 1 / (1 - dropout.p) if dropout.p < 1 else 0.0
+
+
+def _convolution_format(x: Tensor, kernel: Tensor) -> torch.memory_format:
+    """The layout of a convolution's result. Dropout fills its mask in memory order."""
+    channels_last = any(each.stride(1) == 1 and each.stride(-1) != 1 for each in (x, kernel))
+    double = kernel.dtype == torch.float64
+    if channels_last and x.ndim == 4 and not (double and x.is_cuda):
+        return torch.channels_last
+    if channels_last and x.ndim == 5 and not double:
+        return torch.channels_last_3d
+    return torch.contiguous_format
+
+
+@torch.no_grad()
+def _update_statistics(norms: Sequence[Any], moments: Sequence[Moments | None], x: Tensor) -> None:
+    """As `nn.BatchNorm` does it, but in a few launches for the whole block."""
+    tracked = [
+        (norm, measured)
+        for norm, measured in zip(norms, moments, strict=True)
+        if measured and norm.training and norm.track_running_stats and norm.running_mean is not None
+    ]
+    if not tracked:
+        return
+    rows = x.numel() // x.shape[1]
+    torch._foreach_add_([norm.num_batches_tracked for norm, _ in tracked], 1)
+    unbiased = torch._foreach_mul([each.variance for _, each in tracked], rows / (rows - 1))
+    buffers, values, momenta = [], [], []
+    for (norm, measured), variance in zip(tracked, unbiased, strict=True):
+        for buffer, value in ((norm.running_mean, measured.mean), (norm.running_var, variance)):
+            if norm.momentum is None:
+                buffer += (value - buffer) / norm.num_batches_tracked
+            else:
+                buffers.append(buffer)
+                values.append(value.to(buffer.dtype))
+                momenta.append(norm.momentum)
+    if len(set(momenta)) == 1:
+        torch._foreach_lerp_(buffers, values, momenta[0])
+    else:
+        for buffer, value, momentum in zip(buffers, values, momenta, strict=True):
+            buffer.lerp_(value, momentum)
