@@ -1,0 +1,232 @@
+"""Running user layers now, and again in backward, instead of keeping what they save.
+
+The first run builds the real autograd graph, so every gradient route of the plain code exists:
+closed-over tensors, auxiliary losses, tensor hooks, DDP and FSDP. Only the tensors that the graph
+saves are dropped. When backward first asks for one, the function runs again from a snapshot of its
+layers and random generators, and stops as soon as it has produced the last tensor still wanted.
+Calls may nest.
+"""
+
+import contextlib
+import sys
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
+
+from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.torch.replay_state import Snapshot
+
+Result = TypeVar("Result")
+
+_USE_PLAIN = 'Use mode="plain" for this layer.'
+
+
+def recompute(
+    function: Callable[..., Result], layers: Iterable[nn.Module], *inputs: Tensor
+) -> Result:
+    """Return `function(*inputs)`, keeping only `inputs` for backward.
+
+    `layers` are the torch modules or Keras layers that `function` calls. It must not change its
+    inputs in place, and whatever it closes over must stay as it is until backward.
+    """
+    if not torch.is_grad_enabled():
+        return function(*inputs)
+    return _Frame(function, inputs).run_first(list(layers), inputs)  # type: ignore[no-any-return]
+
+
+class _Thread(threading.local):
+    replaying = False
+    turn: threading.Event | None = None  # set once the outermost run in this thread has ended
+
+
+_thread = _Thread()
+_locks: dict[torch.device, threading.Lock] = {}
+
+
+@contextlib.contextmanager
+def _taking_turn(device: torch.device, begun_in: threading.Event | None = None) -> Iterator[None]:
+    """Threads share the generators and the layers, so their runs must not overlap."""
+    # A layer that calls `autograd.grad` waits, lock in hand, for the device's backward thread.
+    if _thread.turn is not None or (begun_in is not None and not begun_in.is_set()):
+        yield
+        return
+    with _locks.setdefault(device, threading.Lock()):
+        turn = _thread.turn = threading.Event()
+        try:
+            yield
+        finally:
+            turn.set()
+            _thread.turn = None
+
+
+class _Enough(BaseException):
+    """Ends a replay early. No `Exception`, which Keras and user code would catch."""
+
+
+class _Slot:
+    """What autograd holds in place of a saved tensor."""
+
+    __slots__ = ("__weakref__", "signature", "tensor", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.signature = _signature(tensor)
+        self.fill(tensor)
+
+    def fill(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self.version = tensor._version
+
+
+def _signature(tensor: Tensor) -> tuple[object, ...]:
+    return (None if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
+
+
+class _HoldInputs(torch.autograd.Function):
+    """Saves through autograd, so that version checks and outer saved-tensor hooks apply."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        return anchor.new_empty(0)
+
+
+class _Frame:
+    """One call of `recompute`. It lives as long as the graph holds one of its slots."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self.function = function
+        self.device = inputs[0].device if inputs else torch.device("cpu")
+        self.needs_gradient = [tensor.requires_grad for tensor in inputs]
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self.held = _HoldInputs.apply(anchor, *(tensor.detach() for tensor in inputs))
+        self.slots: list[weakref.ref[_Slot]] = []
+        self.snapshot: Snapshot | None = None
+        self.fingerprint: Tensor | None = None
+        self.turn: threading.Event | None = None
+
+    def run_first(self, layers: list[nn.Module], inputs: Sequence[Tensor]) -> Any:
+        if _thread.replaying:  # the graph of a replay is thrown away, and this frame with it
+            with saved_tensors_hooks(self._pack, self._unpack):
+                result = self.function(*inputs)
+        else:
+            with _taking_turn(self.device):
+                self.turn = _thread.turn
+                snapshot = _snapshot_type(layers)(layers, inputs)
+                with snapshot.watching(), saved_tensors_hooks(self._pack, self._unpack):
+                    result = self.function(*inputs)
+            if snapshot.obstacle and self.slots:
+                warnings.warn(
+                    f"{snapshot.obstacle}, so its activations are kept instead of recomputed. "
+                    "Results are unchanged.",
+                    SlimskipWarning,
+                    stacklevel=3,
+                )
+            if snapshot.obstacle or snapshot.initialising:
+                return result
+            self.snapshot = snapshot
+            if snapshot.drew_numbers:
+                self.fingerprint = _fingerprint(result)
+        for reference in self.slots:
+            if slot := reference():
+                slot.tensor = None
+        return result
+
+    def _pack(self, tensor: Tensor) -> _Slot:
+        slot = _Slot(tensor)
+        self.slots.append(weakref.ref(slot))
+        return slot
+
+    def _unpack(self, slot: _Slot) -> Tensor:
+        if slot.tensor is None:
+            self._replay()
+        tensor = slot.tensor
+        assert tensor is not None
+        if tensor._version != slot.version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an "
+                f"inplace operation. Received: a tensor of shape {tuple(tensor.shape)} at version "
+                f"{tensor._version}; expected version {slot.version}"
+            )
+        if self.snapshot is not None:
+            slot.tensor = None
+        return tensor
+
+    def _replay(self) -> None:
+        snapshot = self.snapshot
+        assert snapshot is not None
+        inputs = [
+            tensor.detach().requires_grad_(needed)
+            for tensor, needed in zip(
+                self.held.grad_fn.saved_tensors, self.needs_gradient, strict=True
+            )
+        ]
+        slots = [reference() for reference in self.slots]
+        wanted = max(index for index, slot in enumerate(slots) if slot is not None) + 1
+        count = 0
+
+        def refill(tensor: Tensor) -> Tensor | None:
+            nonlocal count
+            slot = slots[count] if count < wanted else None
+            count += 1
+            if slot is not None:
+                if slot.signature != _signature(tensor):
+                    raise _diverged(f"{_signature(tensor)} in place of {slot.signature}")
+                slot.fill(tensor)
+            if count == wanted and self.fingerprint is None:
+                raise _Enough
+            # A layer that takes a gradient inside its forward reads what it has just saved.
+            return tensor.detach()
+
+        with _taking_turn(self.device, self.turn), snapshot.restored(), torch.enable_grad():
+            was_replaying, _thread.replaying = _thread.replaying, True
+            try:
+                with contextlib.suppress(_Enough), saved_tensors_hooks(refill, lambda kept: kept):
+                    result = self.function(*inputs)
+                    if count != len(slots):
+                        raise _diverged(f"{count} saved tensors in place of {len(slots)}")
+                    self._check_draws(snapshot, result)
+            finally:
+                _thread.replaying = was_replaying
+
+    def _check_draws(self, snapshot: Snapshot, result: Any) -> None:
+        if self.fingerprint is None or snapshot.drew_the_same():
+            return
+        if not torch.allclose(self.fingerprint, _fingerprint(result), rtol=1e-6, equal_nan=True):
+            raise RuntimeError(
+                "Another thread drew from the random generator while a layer was using it, so "
+                "the layer's numbers cannot be drawn again for backward. Give that thread its own "
+                f"`torch.Generator`. Or: {_USE_PLAIN}"
+            )
+
+
+def _diverged(received: str) -> RuntimeError:
+    return RuntimeError(
+        "A layer did something else when it was run again for backward. It must depend only on "
+        f"its inputs, its own attributes and the random generators. {_USE_PLAIN} "
+        f"Received: {received}"
+    )
+
+
+def _fingerprint(result: Any) -> Tensor:
+    """A few sums that tell two runs apart."""
+    tensors = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    sums = [tensor.sum().real.float().to(tensors[0].device) for tensor in tensors]
+    return torch.stack(sums) if sums else torch.zeros(0)
+
+
+def _snapshot_type(layers: Sequence[nn.Module]) -> type[Snapshot]:
+    keras = sys.modules.get("keras")
+    if keras is not None and any(
+        isinstance(module, keras.Layer) for layer in layers for module in layer.modules()
+    ):
+        from slimskip.backends.torch.replay_keras import KerasSnapshot
+
+        return KerasSnapshot
+    return Snapshot
