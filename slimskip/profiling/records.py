@@ -1,0 +1,69 @@
+"""What a recorder hands back, in terms of no framework."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+Phase = Literal["forward", "backward"]
+
+NO_LAYER = "(outside any layer)"
+XLA_OP = "XLA program"
+SCOPE_PREFIX = "slimskip.layer."
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    """One block of memory. Times are seconds; `end` is None if it outlived the step."""
+
+    nbytes: int
+    start: float
+    end: float | None = None
+    layer: str = NO_LAYER
+    op: str = ""
+    phase: Phase = "forward"
+    shape: tuple[int, ...] | None = None
+    dtype: str | None = None
+
+    def describe(self) -> str:
+        if self.shape is None:
+            return self.op or "unknown"
+        return f"{self.op} {self.dtype}[{', '.join(map(str, self.shape))}]".strip()
+
+
+@dataclass
+class Recording:
+    """Allocations by device, with times counted from the recorder's start."""
+
+    framework: str
+    seconds: float
+    devices: dict[str, list[Allocation]] = field(default_factory=dict)
+    blind_spots: list[str] = field(default_factory=list)
+    # Whether autograd recorded the forward pass, which keeps its intermediates alive.
+    kept_graph: bool = False
+    events: int = 0
+
+
+class Recorder(Protocol):
+    """Starts when it is made."""
+
+    def scope(self, index: int) -> AbstractContextManager[object]:
+        """Charge what is allocated inside to the layer name with this index."""
+
+    def stop(self, result: object) -> None:
+        """`result` is the step's return value, whose shapes no later op would reveal."""
+
+    def read(self, layer_names: Sequence[str]) -> Recording: ...
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.{2 if unit == 'GiB' else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def printable(text: str, width: int) -> str:
+    """`text` on one line of at most `width` characters. A path's end says most, so it stays."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if len(text) <= width else "..." + text[3 - width :]

@@ -1,0 +1,260 @@
+"""The result of a profile, and the ways to print and save it."""
+
+import dataclasses
+import json
+import os
+import textwrap
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from slimskip.backends.frameworks import require
+from slimskip.profiling.advice import advise
+from slimskip.profiling.records import Allocation, format_bytes, printable
+
+FORMAT = "slimskip-profile-1"
+MAX_RUNS = 8
+_TABLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class LayerUsage:
+    """The memory that one layer holds at the peak, largest block first."""
+
+    layer: str
+    nbytes: int
+    allocations: tuple[Allocation, ...]
+
+    def describe(self, limit: int) -> str:
+        kinds = Counter(allocation.describe() for allocation in self.allocations)
+        listed = [f"{count} x {kind}" if count > 1 else kind for kind, count in kinds.items()]
+        more = f", and {len(listed) - limit} more" if len(listed) > limit else ""
+        return ", ".join(listed[:limit]) + more
+
+
+@dataclass(repr=False)
+class Report:
+    """What one step allocated on one device. Tensors that existed before it are not counted."""
+
+    name: str
+    framework: str
+    device: str
+    seconds: float
+    allocations: tuple[Allocation, ...]
+    kept_graph: bool = False
+    blind_spots: tuple[str, ...] = ()
+
+    @cached_property
+    def timeline(self) -> tuple[tuple[float, int], ...]:
+        """(seconds, bytes in use) after each allocation and each free."""
+        changes = [(block.start, False, block.nbytes) for block in self.allocations]
+        changes += [(b.end, True, -b.nbytes) for b in self.allocations if b.end is not None]
+        points, in_use = [], 0
+        for time, _, change in sorted(changes):
+            in_use += change
+            points.append((time, in_use))
+        return tuple(points)
+
+    @cached_property
+    def _peak(self) -> tuple[float, int]:
+        return max(self.timeline, key=lambda point: point[1], default=(0.0, 0))
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The most bytes alive at once. None, never zero, if no allocation could be seen."""
+        return self._peak[1] or None
+
+    @property
+    def peak_seconds(self) -> float:
+        return self._peak[0]
+
+    @cached_property
+    def at_peak(self) -> tuple[LayerUsage, ...]:
+        """What is alive at the peak, by layer, largest first."""
+        time = self.peak_seconds
+        layers = defaultdict(list)
+        for block in sorted(self.allocations, key=lambda block: -block.nbytes):
+            if block.start <= time and (block.end is None or block.end >= time):
+                layers[block.layer].append(block)
+        usages = [
+            LayerUsage(layer, sum(block.nbytes for block in blocks), tuple(blocks))
+            for layer, blocks in layers.items()
+        ]
+        return tuple(sorted(usages, key=lambda usage: -usage.nbytes))
+
+    @property
+    def backward_spans(self) -> list[tuple[float, float]]:
+        """The stretches of time in which the backward pass was allocating."""
+        spans: list[tuple[float, float]] = []
+        inside = False
+        for block in sorted(self.allocations, key=lambda block: block.start):
+            if block.phase == "backward":
+                spans.append((spans.pop()[0] if inside else block.start, block.start))
+                inside = True
+            elif not block.layer.startswith("("):  # a tape sums gradients outside any layer
+                inside = False
+        return spans
+
+    @cached_property
+    def advice(self) -> str:
+        alive = [block for usage in self.at_peak for block in usage.allocations]
+        return advise(self.allocations, alive, kept_graph=self.kept_graph)
+
+    @property
+    def headline(self) -> str:
+        if self.peak_bytes is None:
+            return "peak unknown"
+        return (
+            f"peak {format_bytes(self.peak_bytes)} on {self.device} ({self.framework}), "
+            f"at {self.peak_seconds:.3g} s of {self.seconds:.3g} s"
+        )
+
+    def rows(self, limit: int, tensors: int) -> list[tuple[str, str, str, str]]:
+        """The table of the peak: layer, bytes, share and tensors, with the rest in a last row."""
+        shown, rest = self.at_peak[:limit], self.at_peak[limit:]
+        rows = [(usage.layer, usage.nbytes, usage.describe(tensors)) for usage in shown]
+        if rest:
+            rows.append((f"{len(rest)} more", sum(usage.nbytes for usage in rest), ""))
+        return [(a, format_bytes(size), f"{size / self._peak[1]:.0%}", b) for a, size, b in rows]
+
+    def __repr__(self) -> str:
+        lines = [f"{printable(self.name, 60)}: {self.headline}", ""]
+        if self.at_peak:
+            rows = [("Alive at the peak", "Size", "Share", "Tensors"), *self.rows(_TABLE_ROWS, 1)]
+            width = min(44, max(len(printable(row[0], 44)) for row in rows))
+            lines += [
+                f"{printable(layer, width):<{width}}  {size:>10}  {share:>5}  "
+                f"{printable(tensors, 80)}".rstrip()
+                for layer, size, share, tensors in rows
+            ]
+            lines.append("")
+        notes = [f"Not seen: {note}" for note in self.blind_spots] + [f"Advice: {self.advice}"]
+        lines += [textwrap.fill(printable(n, 2000), 100, subsequent_indent="  ") for n in notes]
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        return Overlay((self,))._repr_html_()
+
+    def overlay(self, *others: "Report") -> "Overlay":
+        """This run and `others` on one chart, as for before and after."""
+        return Overlay((self, *others))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .png, .json or .html file."""
+        Overlay((self,)).save(path)
+
+
+@dataclass(frozen=True, repr=False)
+class Overlay:
+    """Several runs, drawn on one chart."""
+
+    reports: Sequence[Report]
+
+    def __post_init__(self) -> None:
+        for report in self.reports:
+            if not isinstance(report, Report):
+                raise TypeError(
+                    "An overlay takes results of `slimskip.profile`. "
+                    f"Received: {type(report).__name__}"
+                )
+        if not 1 <= len(self.reports) <= MAX_RUNS:
+            raise ValueError(
+                f"An overlay holds from 1 to {MAX_RUNS} runs. Received: {len(self.reports)} runs"
+            )
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self.reports))
+
+    def _repr_html_(self) -> str:
+        from slimskip.profiling.page import fragment
+
+        return fragment(self.reports)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a .png, .json or .html file. An old file is replaced only by a whole new one."""
+        from slimskip.profiling import page, picture
+
+        target = check_destination(path)
+        if target.suffix.lower() == ".png":
+            content = picture.png(self.reports)
+        elif target.suffix.lower() == ".html":
+            content = page.document(self.reports).encode(errors="backslashreplace")
+        else:
+            runs = [_describe(report) for report in self.reports]
+            content = json.dumps({"format": FORMAT, "runs": runs}).encode()
+        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            partial.write_bytes(content)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def check_destination(path: str | os.PathLike[str]) -> Path:
+    """Refuse a path that `save` could not write, which is worth knowing before a long run."""
+    target = Path(path)
+    if target.suffix.lower() not in (".png", ".json", ".html"):
+        raise ValueError(f"The file name must end in .png, .json or .html. Received: {str(path)!r}")
+    if not target.parent.is_dir() or target.is_dir():
+        raise ValueError(f"Expected a file in a folder that exists. Received: {str(path)!r}")
+    if target.suffix.lower() == ".png":
+        require("matplotlib", "plot")
+    return target
+
+
+def _describe(report: Report) -> dict[str, object]:
+    stored = {field.name: getattr(report, field.name) for field in dataclasses.fields(report)}
+    return stored | {
+        "allocations": [dataclasses.asdict(block) for block in report.allocations],
+        "peak_bytes": report.peak_bytes,
+        "peak_seconds": report.peak_seconds,
+        "advice": report.advice,
+        "timeline": report.timeline,
+        "at_peak": [dataclasses.asdict(usage) for usage in report.at_peak],
+    }
+
+
+def load(path: str | os.PathLike[str]) -> list[Report]:
+    """The runs in a JSON file that `save` wrote."""
+    content = Path(path).read_bytes()
+    try:
+        stored = json.loads(content)
+        if stored["format"] != FORMAT:
+            raise ValueError(f"its format is {stored['format']!r}")
+        return [
+            Report(
+                str(run["name"]),
+                str(run["framework"]),
+                str(run["device"]),
+                _finite(run["seconds"]),
+                tuple(
+                    Allocation(
+                        int(_finite(block["nbytes"])),
+                        _finite(block["start"]),
+                        None if block["end"] is None else _finite(block["end"]),
+                        str(block["layer"]),
+                        str(block["op"]),
+                        "backward" if block["phase"] == "backward" else "forward",
+                        None if block["shape"] is None else tuple(map(int, block["shape"])),
+                        None if block["dtype"] is None else str(block["dtype"]),
+                    )
+                    for block in run["allocations"]
+                ),
+                bool(run["kept_graph"]),
+                tuple(map(str, run["blind_spots"])),
+            )
+            for run in stored["runs"]
+        ]
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise ValueError(
+            f"Expected a profile that slimskip saved as JSON ({error!r}). Received: {str(path)!r}"
+        ) from error
+
+
+def _finite(number: float) -> float:
+    if not abs(number) < 2**63:
+        raise ValueError(f"{number} is out of range")
+    return float(number)

@@ -1,0 +1,212 @@
+"""Reads TensorFlow's own allocator events, on CPU and GPU, from its profiler."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
+
+_FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
+_WHOLE_STEP = "slimskip.step"
+_GRADIENT = "slimskip.gradient."
+_XPLANE = "tensorflow.tsl.profiler.protobuf.xplane_pb2"
+_XLA_EVENT = "Executable::Execute"
+_PROGRAM = re.compile(r"(__inference_|__forward_|cluster_|(Stateful)?PartitionedCall).*")
+# Name scopes that TensorFlow's own functions open below a layer's.
+_INNER_SCOPE = re.compile(
+    r"(moments|batchnorm|convolution|depthwise|BiasAdd|resize|Repeat|stateless_dropout|gradients"
+    r"|gradient_tape|(Stateful)?PartitionedCall|\w+_grad|ConstantFolding|ArithmeticOptimizer"
+    r"|mul|add|sub|floordiv|truediv|Sum|Tile|Reshape|Maximum|MatMul|ConcatOffset)(_\d+)?"
+)
+
+
+class TensorFlowRecorder:
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="slimskip-profile-")
+        self._gradient_scopes: dict[str, int] = {}
+        options = tf.profiler.experimental.ProfilerOptions(
+            host_tracer_level=1, python_tracer_level=0, device_tracer_level=0
+        )
+        try:
+            tf.profiler.experimental.start(self._folder.name, options)
+        except tf.errors.AlreadyExistsError as error:
+            self._folder.cleanup()
+            raise RuntimeError(
+                "TensorFlow runs one profiler at a time, and another is recording. "
+                "Call `slimskip.profile` outside it."
+            ) from error
+        self._undo = contextlib.ExitStack()
+        self._undo.callback(tf.profiler.experimental.stop)
+        switched_on = self._undo.enter_context(_cpu_allocator_events())
+        self._sees_cpu = switched_on or os.environ.get(_FLAG, "").lower() in ("1", "true")
+        self._undo.enter_context(self._mark_eager_gradients())
+        self._undo.enter_context(tf.profiler.experimental.Trace(_WHOLE_STEP))
+
+    def scope(self, index: int) -> contextlib.AbstractContextManager[object]:
+        scope: contextlib.AbstractContextManager[object]
+        scope = tf.profiler.experimental.Trace(f"{SCOPE_PREFIX}{index}")
+        return scope
+
+    def stop(self, result: object) -> None:
+        self._undo.close()
+
+    @contextlib.contextmanager
+    def _mark_eager_gradients(self) -> Iterator[None]:
+        """A tape hands each gradient function its forward op's name scope: pass that on."""
+        try:
+            backprop = importlib.import_module("tensorflow.python.eager.backprop")
+            original = backprop._gradient_function
+            register = backprop.pywrap_tfe.TFE_Py_RegisterGradientFunction
+        except (ImportError, AttributeError):
+            yield
+            return
+
+        def marked(*args: Any) -> Any:
+            scopes = self._gradient_scopes
+            index = scopes.setdefault(str(args[-1] or ""), len(scopes))
+            with tf.profiler.experimental.Trace(f"{_GRADIENT}{index}"):
+                return original(*args)
+
+        register(marked)
+        try:
+            yield
+        finally:
+            register(original)
+
+    def read(self, layer_names: Sequence[str]) -> Recording:
+        space = importlib.import_module(_XPLANE).XSpace()
+        with self._folder as folder:
+            for path in Path(folder).rglob("*.xplane.pb"):
+                space.MergeFromString(path.read_bytes())
+        events = sorted(_events(space), key=lambda event: (event[0], -event[1]))
+        zero, finish = next((e[0], e[1]) for e in events if e[2] == _WHOLE_STEP)
+        recording = Recording("tensorflow", (finish - zero) / 1e12, events=len(events))
+        gradient_layers = [_layer_of(scope.split("/")) for scope in self._gradient_scopes]
+        scopes: list[tuple[int, str, bool]] = []  # end, layer, whether in backward
+        alive: dict[tuple[str, int], int] = {}
+        allocators = set()
+        ran_xla = any(_XLA_EVENT in event[2] for event in events)
+        for start, end, name, stats in events:
+            while scopes and scopes[-1][0] < start:
+                scopes.pop()
+            _, layer, backward = scopes[-1] if scopes else (0, NO_LAYER, False)
+            if name.startswith(SCOPE_PREFIX):
+                scopes.append((end, layer_names[int(name.removeprefix(SCOPE_PREFIX))], backward))
+            elif name.startswith(_GRADIENT):
+                scopes.append((end, gradient_layers[int(name.removeprefix(_GRADIENT))], True))
+            elif stats:
+                allocators.add(stats["allocator_name"])
+                device, time = _device_of(stats["allocator_name"]), (start - zero) / 1e12
+                blocks = recording.devices.setdefault(device, [])
+                if name == "MemoryAllocation":
+                    alive[device, stats["addr"]] = len(blocks)
+                    block = _allocation(stats, time, layer, backward)
+                    if block.shape is None and _PROGRAM.fullmatch(block.op):
+                        compiled = ran_xla or device != "cpu"
+                        block = replace(block, op=XLA_OP if compiled else "constant")
+                    blocks.append(block)
+                elif (index := alive.pop((device, stats["addr"]), None)) is not None:
+                    blocks[index] = replace(blocks[index], end=time)
+        recording.blind_spots = self._blind_spots(recording, allocators)
+        return recording
+
+    def _blind_spots(self, recording: Recording, allocators: set[str]) -> list[str]:
+        found = []
+        if not self._sees_cpu and not recording.devices.get("cpu"):
+            found.append(
+                f"TensorFlow's CPU allocator keeps no records. Set {_FLAG}=true before "
+                "TensorFlow is imported."
+            )
+        if "mklcpu" in allocators:
+            found.append("With oneDNN on, TensorFlow keeps no records of small CPU tensors.")
+        if any(block.op == XLA_OP for blocks in recording.devices.values() for block in blocks):
+            found.append(
+                "XLA allocates one arena for a whole program. Its size is counted, but the layers "
+                "inside it cannot be seen, nor scratch that its kernels take from the system."
+            )
+        if any(device != "cpu" for device in recording.devices):
+            found.append(
+                "TensorFlow reserves most of a GPU in advance, so the driver's own tools show more."
+            )
+        return found
+
+
+@contextlib.contextmanager
+def _cpu_allocator_events() -> Iterator[bool]:
+    """Have the default CPU allocator report, through a switch that only C++ is offered.
+
+    The documented flag swaps the allocator, and is too late once TensorFlow has started.
+    """
+    try:
+        path = next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))
+        library = ctypes.CDLL(str(path))
+        enabled = library["_ZN3tsl24CPUAllocatorStatsEnabledEv"]
+        enable = library["_ZN3tsl23EnableCPUAllocatorStatsEv"]
+        disable = library["_ZN3tsl24DisableCPUAllocatorStatsEv"]
+    except (StopIteration, OSError, AttributeError):
+        yield False
+        return
+    enabled.restype = ctypes.c_bool
+    was_enabled = enabled()
+    enable()
+    try:
+        yield True
+    finally:
+        if not was_enabled:
+            disable()
+
+
+def _events(space: Any) -> Iterator[tuple[int, int, str, dict[str, Any]]]:
+    """Start and end in picoseconds, name and, for the allocator's events, their fields."""
+    for plane in space.planes:
+        names = {key: value.name for key, value in plane.event_metadata.items()}
+        words = {key: value.name for key, value in plane.stat_metadata.items()}
+        for line in plane.lines:
+            for event in line.events:
+                name, stats = names[event.metadata_id], {}
+                if name in ("MemoryAllocation", "MemoryDeallocation"):
+                    for stat in event.stats:
+                        kind = stat.WhichOneof("value")
+                        value = getattr(stat, kind) if kind else ""
+                        value = words[value] if kind == "ref_value" else value
+                        stats[words[stat.metadata_id]] = value
+                elif not name.startswith("slimskip.") and _XLA_EVENT not in name:
+                    continue
+                start = line.timestamp_ns * 1000 + event.offset_ps
+                yield start, start + event.duration_ps, name, stats
+
+
+def _device_of(allocator: str) -> str:
+    found = re.fullmatch(r"(?:GPU_(\d+)_bfc|gpu_async_(\d+))", allocator)
+    if found:
+        return f"gpu:{found[1] or found[2]}"
+    return "cpu" if "cpu" in allocator.lower() or "host" in allocator else allocator
+
+
+def _layer_of(scopes: Sequence[str]) -> str:
+    kept = [scope for scope in scopes if scope and not _INNER_SCOPE.fullmatch(scope)]
+    return "/".join(kept) or NO_LAYER
+
+
+def _allocation(stats: dict[str, Any], time: float, layer: str, backward: bool) -> Allocation:
+    # An eager op has a bare name and lies inside a scope. A graph's op has its scopes in its name.
+    *scopes, op = str(stats.get("tf_op", "")).split("/")
+    if scopes:
+        named = _layer_of(scopes)
+        layer = layer if named == NO_LAYER else named
+        backward |= any(scope.startswith(("gradient_tape", "gradients")) for scope in scopes)
+    shape = dtype = None
+    if stats.get("data_type"):
+        shape = tuple(map(int, re.findall(r"\d+", str(stats.get("shape", "")))))
+        dtype = tf.as_dtype(stats["data_type"]).name
+    phase: Phase = "backward" if backward else "forward"
+    return Allocation(stats["requested_bytes"], time, None, layer, op, phase, shape, dtype)

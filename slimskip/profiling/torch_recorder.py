@@ -1,0 +1,131 @@
+"""Reads torch's own allocator events, on CPU and CUDA, from its profiler."""
+
+import math
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, Allocation, Phase, Recording
+
+_WHOLE_STEP = "slimskip.step"
+_BACKWARD_NODE = "autograd::engine::evaluate_function: "
+
+
+class _Origin(NamedTuple):
+    layer: str = NO_LAYER
+    op: str = ""
+    phase: Phase = "forward"
+
+
+@dataclass
+class _Block:
+    allocation: Allocation
+    device: str
+    explained_bytes: int = 0
+
+
+class TorchRecorder:
+    def __init__(self) -> None:
+        if torch.autograd._profiler_enabled():
+            raise RuntimeError(
+                "torch runs one profiler at a time, and another is recording. "
+                "Call `slimskip.profile` outside it."
+            )
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints three lines a run
+        # CUDA's allocator reports to the host-side profiler, so no device tracing is needed.
+        self._profiler = torch.autograd.profiler.profile(
+            profile_memory=True, record_shapes=True, use_kineto=True
+        )
+        self._profiler.__enter__()
+        self._whole = torch.profiler.record_function(_WHOLE_STEP)
+        self._whole.__enter__()
+
+    def scope(self, index: int) -> AbstractContextManager[object]:
+        # Unlike `record_function` this is no op, so a dispatch mode or a tracer never sees it.
+        scope: AbstractContextManager[object]
+        scope = torch._C._profiler._RecordFunctionFast(f"{SCOPE_PREFIX}{index}")
+        return scope
+
+    def stop(self, result: object) -> None:
+        # The shapes of a block are learnt from the ops that receive it, so give it to one.
+        for value in result if isinstance(result, list | tuple) else [result]:
+            if isinstance(value, torch.Tensor):
+                value.detach()
+        self._whole.__exit__(None, None, None)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._profiler.__exit__(None, None, None)
+
+    def read(self, layer_names: Sequence[str]) -> Recording:
+        results: Any = self._profiler.kineto_results
+        roots = sorted(results.experimental_event_tree(), key=lambda event: event.start_time_ns)
+        whole = next(event for event in roots if event.name == _WHOLE_STEP)
+        zero = whole.start_time_ns
+        recording = Recording("torch", (whole.end_time_ns - zero) / 1e9)
+        blocks: list[_Block] = []
+        alive: dict[int, _Block] = {}
+        for event, origin in sorted(_walk(roots, layer_names), key=lambda e: e[0].start_time_ns):
+            recording.events += 1
+            fields, time = event.extra_fields, (event.start_time_ns - zero) / 1e9
+            if not hasattr(fields, "alloc_size"):
+                recording.kept_graph |= getattr(fields, "sequence_number", -1) >= 0
+                _learn_shapes(getattr(fields, "inputs", ()), alive)
+            elif fields.alloc_size > 0:
+                allocation = Allocation(fields.alloc_size, time, None, *origin)
+                alive[fields.ptr] = _Block(allocation, str(fields.device))
+                blocks.append(alive[fields.ptr])
+            elif block := alive.pop(fields.ptr, None):
+                block.allocation = replace(block.allocation, end=time)
+        for block in blocks:
+            recording.devices.setdefault(block.device, []).append(block.allocation)
+        if any(device != "cpu" for device in recording.devices):
+            recording.blind_spots.append(
+                "The device's context and the allocator's cache of free blocks are not counted, "
+                "so the driver's own tools show more."
+            )
+        return recording
+
+
+def _walk(roots: Sequence[Any], layer_names: Sequence[str]) -> Iterator[tuple[Any, _Origin]]:
+    """Every event, with the layer, outermost op and phase that it belongs to."""
+    # A backward node carries the sequence number of the forward op that made it.
+    forward_layers: dict[int, str] = {}
+    pending = [(root, _Origin()) for root in reversed(roots)]
+    while pending:
+        event, origin = pending.pop()
+        name = event.name
+        sequence = getattr(event.extra_fields, "sequence_number", -1)
+        if name.startswith(SCOPE_PREFIX):
+            origin = origin._replace(layer=layer_names[int(name.removeprefix(SCOPE_PREFIX))], op="")
+        elif name.startswith(_BACKWARD_NODE):
+            layer = forward_layers.get(sequence, origin.layer)
+            origin = _Origin(layer, name.removeprefix(_BACKWARD_NODE), "backward")
+        else:
+            if name.startswith("aten::") and not origin.op:
+                origin = origin._replace(op=name.removeprefix("aten::"))
+            elif name.startswith("Optimizer."):
+                origin = origin._replace(layer="(optimizer)")
+            # Ops that make no node show the next number too, so the last to show it is its owner.
+            if sequence >= 0 and (origin.phase == "forward" or sequence not in forward_layers):
+                forward_layers[sequence] = origin.layer
+        yield event, origin
+        pending.extend((child, origin) for child in reversed(event.children))
+
+
+def _learn_shapes(inputs: Sequence[Any], alive: dict[int, _Block]) -> None:
+    """An allocation has no shape. It takes that of the largest view of it that an op receives."""
+    for argument in inputs:
+        for tensor in argument if isinstance(argument, list) else [argument]:
+            block = alive.get(getattr(tensor, "storage_data_ptr", None) or 0)
+            if block is None or block.explained_bytes == block.allocation.nbytes:
+                continue
+            nbytes = math.prod(tensor.sizes) * tensor.dtype.itemsize
+            if block.explained_bytes < nbytes <= block.allocation.nbytes:
+                block.explained_bytes = nbytes
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                block.allocation = replace(block.allocation, shape=tuple(tensor.sizes), dtype=dtype)
