@@ -40,8 +40,8 @@ class StageWeights(NamedTuple):
     """A stage's tensors, or their gradients; None for what it lacks.
 
     The kernel has the backend's own layout, and its dtype is the one that the convolution
-    multiplies in and returns. `mean` and `variance` are the fixed statistics of a norm that does not
-    use the batch's.
+    multiplies in and returns. `mean` and `variance` are the fixed statistics of a norm that does
+    not use the batch's.
     """
 
     kernel: Tensor = None
@@ -72,8 +72,8 @@ class Store(NamedTuple):
 class GradientStore(NamedTuple):
     """The gradient G of a store, less the terms that run through the batch statistics.
 
-    Those are owed as two sums per channel: dx = G − (offset + (x − mean)·tilt) / rows. They are None
-    until a norm adds to them, and only as many channels stay valid as the last stage read.
+    Those are owed as two sums per channel: dx = G − (offset + (x − mean)·tilt) / rows. They are
+    None until a norm adds to them, and only as many channels stay valid as the last stage read.
     """
 
     data: Any
@@ -96,7 +96,7 @@ class DenseOps(Protocol):
     def convolve_backward(
         self, store: Store, gradient: GradientStore | None, stage: Stage, upstream: Tensor
     ) -> tuple[GradientStore, StageWeights]:
-        """Add the stage's share to `gradient` (None is zero); also return its weights' gradients."""
+        """Add the stage's share to `gradient` (None is zero); return its weights' gradients too."""
 
     def settle(self, store: Store, gradient: GradientStore, start: int, stop: int) -> Tensor:
         """The finished gradient of channels `start:stop`, which are not valid in G afterwards."""

@@ -7,3 +7,4 @@ loads no framework.
 from slimskip.backends.frameworks import SlimskipWarning as SlimskipWarning
 
 __version__ = "0.1.0"
+from slimskip.profiling import profile as profile

@@ -25,11 +25,10 @@ class Affine(NamedTuple):
 
 
 class Line(NamedTuple):
-    """intercept + (x − mean)·slope, per channel."""
+    """intercept + x·slope, per channel."""
 
     intercept: Tensor
     slope: Tensor
-    mean: Tensor
 
 
 def moments_read_by(stage: Stage, store: Store) -> Moments:
@@ -38,6 +37,8 @@ def moments_read_by(stage: Stage, store: Store) -> Moments:
         return Moments(stage.weights.mean, stage.weights.variance)
     assert store.moments is not None
     channels = stage.spec.in_channels
+    if store.moments.mean.shape[0] == channels:
+        return store.moments
     return Moments(store.moments.mean[:channels], store.moments.variance[:channels])
 
 
@@ -73,7 +74,7 @@ class StageMaths(ABC):
     def subtract_line(
         self, data: Any, gradient: Any, start: int, stop: int, line: Line | None
     ) -> Tensor:
-        """Channels `start:stop` of gradient − line(x), as a tensor that the caller may overwrite."""
+        """Channels `start:stop` of gradient − line(x), which the caller may overwrite."""
 
     def convolve(self, store: Store, stage: Stage) -> Tensor:
         return self.apply(store.data, fold_norm(stage, store), stage)
@@ -97,9 +98,7 @@ class StageMaths(ABC):
         if gradient.offset is not None:
             assert store.moments is not None
             rows = self.rows(store.data)
-            line = Line(
-                gradient.offset[start:stop] / rows,
-                gradient.tilt[start:stop] / rows,
-                store.moments.mean[start:stop],
-            )
+            slope = gradient.tilt[start:stop] / rows
+            mean = store.moments.mean[start:stop]
+            line = Line(gradient.offset[start:stop] / rows - mean * slope, slope)
         return self.subtract_line(store.data, gradient.data, start, stop, line)

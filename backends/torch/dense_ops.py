@@ -4,6 +4,7 @@ A store is one buffer in either memory layout. It is read a tile at a time, so t
 features stay in cache and never exist whole.
 """
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -12,8 +13,8 @@ from torch import Tensor
 from slimskip.backends.algorithms.stage import Affine, Line, StageMaths
 from slimskip.backends.protocol import GradientStore, Moments, Stage, StageWeights, Store
 from slimskip.backends.torch import masks
-from slimskip.backends.torch.convolutions import Pointwise, Spatial, statistics_dtype
-from slimskip.backends.torch.tiles import channels_adjacent, empty_matrix, empty_store, tiles
+from slimskip.backends.torch.convolutions import convolution_for, statistics_dtype
+from slimskip.backends.torch.tiles import Tiling, channels_adjacent, empty_matrix, empty_store
 
 aten = torch.ops.aten
 
@@ -42,15 +43,19 @@ class TorchDenseOps(StageMaths):
 
     def apply(self, data: Tensor, affine: Affine | None, stage: Stage) -> Tensor:
         spec = stage.spec
-        source = data[..., : spec.in_channels]
-        convolution = _convolution(stage, data)
+        convolution = convolution_for(stage, data)
+        tiling = Tiling(data, spec.in_channels, convolution.halo)
         sizes = [size // 2 if spec.pool else size for size in data.shape[1:-1]]
         shape = (data.shape[0], *sizes, spec.out_channels)
         output = data.new_empty(shape, dtype=stage.weights.kernel.dtype)
-        for tile in tiles(data, spec.in_channels, convolution.halo):
-            part = source[tile.samples, tile.padded_rows]
+        for part, target, margin in zip(
+            tiling.cut(_channels(data, 0, spec.in_channels), halo=True),
+            tiling.cut(output, pooled=spec.pool),
+            tiling.margins(),
+            strict=True,
+        ):
             activated = _activate(part, affine, spec.slope, convolution.adjacent)
-            convolution.forward(activated, output, tile)
+            convolution.forward(activated, target, margin)
         return output
 
     def apply_backward(
@@ -62,24 +67,37 @@ class TorchDenseOps(StageMaths):
         upstream: Tensor,
     ) -> tuple[Tensor, StageWeights]:
         spec = stage.spec
+        convolution = convolution_for(stage, data)
+        tiling = Tiling(data, spec.in_channels, convolution.halo)
+        # A new gradient store is written outright, unless halos make tiles overlap.
+        overwrite = gradient is None and affine is not None and not any(tiling.margins())
         if gradient is None:
-            gradient = empty_store(data.shape, data, data.dtype, channels_adjacent(data)).zero_()
-        source, target = data[..., : spec.in_channels], gradient[..., : spec.in_channels]
-        convolution = _convolution(stage, data)
+            gradient = empty_store(data.shape, data, data.dtype, channels_adjacent(data))
+            gradient = gradient if overwrite else gradient.zero_()
         gamma = beta = bias = None
-        for tile in tiles(data, spec.in_channels, convolution.halo):
-            index = (tile.samples, tile.padded_rows)
-            part = _as_matrix(source[index], convolution.adjacent) if affine else source[index]
+        for part, target, above, margin in zip(
+            tiling.cut(_channels(data, 0, spec.in_channels), halo=True),
+            tiling.cut(_channels(gradient, 0, spec.in_channels), halo=True),
+            tiling.cut(upstream, pooled=spec.pool),
+            tiling.margins(),
+            strict=True,
+        ):
+            part = _as_matrix(part, convolution.adjacent) if affine else part
             activated = _activate(part, affine, spec.slope, convolution.adjacent)
-            behind = convolution.backward(activated, upstream, tile)
+            behind = convolution.backward(activated, above, margin)
             _deactivate(behind, activated, spec.slope)
+            del activated
             if affine is None:
-                target[index].add_(behind)
+                target.add_(behind)
                 continue
-            target[index].addcmul_(behind, affine.scale)
+            if overwrite:
+                torch.mul(behind, affine.scale, out=target)
+            else:
+                target.addcmul_(behind, affine.scale)
             tile_gamma, tile_beta = _norm_sums(behind, part, affine, convolution.adjacent)
             gamma = tile_gamma if gamma is None else gamma.add_(tile_gamma)
             beta = tile_beta if beta is None else beta.add_(tile_beta)
+            del behind
         if stage.weights.bias is not None:
             bias = upstream.sum(_positions(upstream))
         return gradient, StageWeights(convolution.kernel_gradient, bias, gamma, beta)
@@ -87,22 +105,22 @@ class TorchDenseOps(StageMaths):
     def subtract_line(
         self, data: Tensor, gradient: Tensor, start: int, stop: int, line: Line | None
     ) -> Tensor:
-        source, owed = data[..., start:stop], gradient[..., start:stop]
-        # A slice must be copied out: as a view it would keep the whole gradient store alive.
-        settled = owed
-        if stop - start < gradient.shape[-1]:
-            settled = empty_store(owed.shape, owed, owed.dtype, channels_adjacent(gradient))
+        source, settled = _channels(data, start, stop), _channels(gradient, start, stop)
+        if settled is not gradient:
+            settled = settled.clone()  # as a view it would keep the whole gradient store alive
         if line is None:
-            return settled.copy_(owed)
-        for samples, rows, _ in tiles(data, stop - start):
-            centred = source[samples, rows] - line.mean
-            torch.addcmul(line.intercept, centred, line.slope, out=centred)
-            torch.sub(owed[samples, rows], centred, out=settled[samples, rows])
+            return settled
+        if settled.dtype == line.slope.dtype:
+            return settled.addcmul_(source, line.slope, value=-1).sub_(line.intercept)
+        tiling = Tiling(data, stop - start)  # half precision may be rounded only once
+        for part, target in zip(tiling.cut(source), tiling.cut(settled), strict=True):
+            target.sub_(torch.addcmul(line.intercept, part, line.slope))
         return settled
 
 
-def _convolution(stage: Stage, data: Tensor) -> Pointwise | Spatial:
-    return Pointwise(stage, channels_adjacent(data)) if stage.spec.pointwise else Spatial(stage)
+def _channels(features: Tensor, start: int, stop: int) -> Tensor:
+    whole = stop - start == features.shape[-1]
+    return features if whole else features.narrow(-1, start, stop - start)
 
 
 def _positions(features: Tensor) -> tuple[int, ...]:
@@ -110,28 +128,13 @@ def _positions(features: Tensor) -> tuple[int, ...]:
 
 
 def _moments(features: Tensor) -> Moments:
-    """Two passes over each tile, so that a large mean costs no accuracy."""
+    """Two passes, so that a large mean costs no accuracy."""
     axes, dtype = _positions(features), statistics_dtype(features.dtype)
-    means, variances, sizes = [], [], []
-    for samples, rows, _ in tiles(features, features.shape[-1]):
-        part = features[samples, rows].to(dtype)
-        means.append(part.mean(axes))
-        variances.append((part - means[-1]).square_().mean(axes))
-        sizes.append(part.numel())
-    if len(sizes) == 1:
-        return Moments(means[0], variances[0])
-    # Python scalars, because a tensor of sizes would be a blocking copy to the device.
-    shares = [size / features.numel() for size in sizes]
-    mean = means[0] + _weighted_sum([each - means[0] for each in means], shares)
-    spreads = [
-        torch.addcmul(variance, each - mean, each - mean)
-        for each, variance in zip(means, variances, strict=True)
-    ]
-    return Moments(mean, _weighted_sum(spreads, shares))
-
-
-def _weighted_sum(vectors: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
-    return torch.stack(torch._foreach_mul(list(vectors), list(shares))).sum(0)
+    parts = Tiling(features, features.shape[-1]).cut(features)
+    rows = features.numel() // features.shape[-1]
+    mean = functools.reduce(torch.add, (part.sum(axes, dtype=dtype) for part in parts)) / rows
+    squares = ((part - mean).square_().sum(axes) for part in parts)
+    return Moments(mean, functools.reduce(torch.add, squares) / rows)
 
 
 def _as_matrix(part: Tensor, adjacent: bool) -> Tensor:
@@ -161,10 +164,10 @@ def _norm_sums(
     gradient: Tensor, part: Tensor, affine: Affine, adjacent: bool
 ) -> tuple[Tensor, Tensor]:
     """Σd·x̂ and Σd. Batch norm's own backward takes both in one pass, given dense operands."""
-    channels = part.shape[-1]
-    gradient, part = gradient.reshape(-1, channels), part.reshape(-1, channels)
-    if not adjacent:
-        gradient, part = gradient.t().unsqueeze(0), part.t().unsqueeze(0)
+    if adjacent:
+        gradient, part = gradient.view(-1, part.shape[-1]), part.view(-1, part.shape[-1])
+    else:
+        gradient, part = (each.movedim(-1, 0).unsqueeze(0) for each in (gradient, part))
     statistics = (None, None, affine.mean, affine.inverse_deviation)
     _, gamma, beta = aten.native_batch_norm_backward.default(
         gradient, part, affine.scale, *statistics, True, 0.0, [False, True, True]

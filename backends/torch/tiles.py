@@ -2,24 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 # Elements in a tile. On a CPU a few tiles should stay in cache; elsewhere launches cost more than
 # memory traffic, so tiles only bound the workspace.
-CPU_ELEMENTS_PER_THREAD = 1 << 18
+CPU_ELEMENTS_PER_THREAD = 1 << 19
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
-
-
-class Tile(NamedTuple):
-    """Some samples, or a strip of one sample along its first spatial axis."""
-
-    samples: slice
-    rows: slice  # the strip itself
-    padded_rows: slice  # the strip with its halo, cut off at the borders
 
 
 def tile_elements(device: torch.device) -> int:
@@ -28,24 +19,39 @@ def tile_elements(device: torch.device) -> int:
     return CPU_ELEMENTS_PER_THREAD * min(torch.get_num_threads(), CPU_MOST_THREADS)
 
 
-def tiles(like: Tensor, channels: int, halo: int = 0) -> list[Tile]:
-    """Cover `like`, for work that is `channels` wide. Strips start on even rows, for pooling."""
-    batch, height, *others, _ = like.shape
-    rows = tile_elements(like.device) // (channels * math.prod(others))
-    rows = max(2, rows - rows % 2, 8 * halo)  # a thin strip would be mostly halo
-    if 2 * rows > height:
-        whole, samples = slice(0, height), max(1, rows // height)
-        return [Tile(slice(at, at + samples), whole, whole) for at in range(0, batch, samples)]
-    starts = list(range(0, height - 1, rows))  # a last single row joins the strip before it
-    return [
-        Tile(
-            slice(sample, sample + 1),
-            slice(start, stop),
-            slice(max(0, start - halo), min(height, stop + halo)),
-        )
-        for sample in range(batch)
-        for start, stop in zip(starts, [*starts[1:], height], strict=True)
-    ]
+class Tiling:
+    """A cover of `like` by groups of samples or, if one sample is too large, by strips of each.
+
+    Strips run along the first spatial axis and start on even rows, so that they can be pooled.
+    """
+
+    def __init__(self, like: Tensor, channels: int, halo: int = 0) -> None:
+        self.batch, height, *others, _ = like.shape
+        rows = tile_elements(like.device) // (channels * math.prod(others))
+        rows = max(2, rows - rows % 2, 8 * halo)  # a thin strip would be mostly halo
+        self.halo = halo
+        self.samples = max(1, rows // height)
+        # A last single row joins the strip before it.
+        starts = list(range(0, height - 1, rows)) if 2 * rows <= height else [0]
+        self.strips = list(zip(starts, [*starts[1:], height], strict=True))
+
+    def cut(
+        self, features: Tensor, *, halo: bool = False, pooled: bool = False
+    ) -> Sequence[Tensor]:
+        """Each tile's view of `features`, which may be the pooled counterpart of `like`."""
+        if len(self.strips) == 1:
+            return [features] if self.samples >= self.batch else features.split(self.samples)
+        margin, step = self.halo if halo else 0, 2 if pooled else 1
+        return [
+            sample[:, max(0, start - margin) // step : (stop + margin) // step]
+            for sample in features.split(1)
+            for start, stop in self.strips
+        ]
+
+    def margins(self) -> list[int]:
+        """The rows of halo above each tile, which the image's border cuts off."""
+        groups = math.ceil(self.batch / self.samples)
+        return [min(start, self.halo) for start, _ in self.strips] * groups
 
 
 def channels_adjacent(features: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights
-from slimskip.backends.torch.convolutions import statistics_dtype
+from slimskip.backends.torch.convolutions import cast, statistics_dtype
 from slimskip.backends.torch.dense import keep_mask, run_dense
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 
@@ -184,7 +184,7 @@ def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stag
 
 
 def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return tensor if tensor is None or tensor.dtype == dtype else tensor.to(dtype)
+    return None if tensor is None else cast(tensor, dtype)
 
 
 def _draw_mask(x: Tensor, layer: LayerModules) -> tuple[Tensor | None, float]:
@@ -233,7 +233,7 @@ def _update_statistics(norms: Sequence[Any], moments: Sequence[Moments | None], 
                 buffer += (value - buffer) / norm.num_batches_tracked
             else:
                 buffers.append(buffer)
-                values.append(value.to(buffer.dtype))
+                values.append(cast(value, buffer.dtype))
                 momenta.append(norm.momentum)
     if len(set(momenta)) == 1:
         torch._foreach_lerp_(buffers, values, momenta[0])

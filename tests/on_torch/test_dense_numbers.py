@@ -193,9 +193,12 @@ def test_a_mean_of_1000_keeps_its_accuracy_in_float32(layout):
     model = network()
     x = (torch.randn(16, 4, 48, 48) + 1000).contiguous(memory_format=layout)
     exact = step(in_mode(model, "plain").double(), x.double())
+    plain = step(in_mode(model, "plain"), x.contiguous())  # torch's more accurate layout
     for name, value in step(model, x).items():
-        # Rounding at 1000 moves a few values across the ReLU's kink, which gradients feel most.
-        limit = 3e-2 if name.startswith("d ") else 2e-4
+        # Rounding at 1000 moves a few values across the ReLU's kink, in the plain code as well.
+        limit = 2e-4
+        if name.startswith("d "):
+            limit = 2 * max(relative_error(plain[each], exact[each].double()) for each in plain)
         assert relative_error(value, exact[name].double()) < limit, name
 
 

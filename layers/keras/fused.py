@@ -1,0 +1,136 @@
+"""Running stock Keras norm and convolution layers through the fused dense passes.
+
+The layers only lend their weights and settings, which are read afresh on every call.
+"""
+
+import importlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from slimskip.backends.algorithms.dense import Layer
+from slimskip.backends.frameworks import Framework
+from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights, Tensor
+from slimskip.layers.keras.dispatch import keras
+
+
+class StageModules(NamedTuple):
+    norm: Any  # a built BatchNormalization over the channel axis, or None
+    slope: float
+    convolution: Any  # built, linear, with stride 1, one group and "same" padding
+
+
+class LayerModules(NamedTuple):
+    stages: tuple[StageModules, ...]
+    dropout: Any = None
+
+
+def fused_block(
+    backend: Framework,
+    x: Tensor,
+    layers: Sequence[LayerModules],
+    *,
+    training: bool,
+    keep_input: bool = True,
+    fast: bool = False,
+) -> Tensor:
+    """Each layer reads all features before it; the result is their concatenation."""
+    described = [
+        Layer(
+            tuple(_read_stage(backend, x, stage, training) for stage in layer.stages),
+            *_draw_mask(backend, x, layer, training),
+        )
+        for layer in layers
+    ]
+    stages = [stage for layer in layers for stage in layer.stages]
+    return _run(backend, x, described, stages, keep_input=keep_input, keep_bottlenecks=fast)
+
+
+def fused_transition(
+    backend: Framework, x: Tensor, stage: StageModules, *, training: bool
+) -> Tensor:
+    """The stage, whose convolution is 1x1, and then a 2x average pool."""
+    return _run(
+        backend, x, [Layer((_read_stage(backend, x, stage, training, pool=True),))], [stage]
+    )
+
+
+def channel_axis(layer: Any) -> int:
+    return 1 if layer.data_format == "channels_first" else -1
+
+
+def _bridge(backend: Framework) -> Any:
+    return importlib.import_module(f"slimskip.backends.{backend}.dense")
+
+
+def _run(
+    backend: Framework,
+    x: Tensor,
+    layers: Sequence[Layer],
+    stages: Sequence[StageModules],
+    **options: bool,
+) -> Tensor:
+    axis = channel_axis(stages[0].convolution)
+    output, moments = _bridge(backend).run_dense(x, layers, channel_axis=axis, **options)
+    for stage, measured in zip(stages, moments, strict=True):
+        if measured is not None:
+            _update_statistics(stage.norm, measured)
+    return output
+
+
+def _read(variable: Any, dtype: str) -> Tensor:
+    return (
+        None if variable is None else keras.ops.cast(keras.ops.convert_to_tensor(variable), dtype)
+    )
+
+
+def _read_stage(
+    backend: Framework, x: Tensor, modules: StageModules, training: bool, *, pool: bool = False
+) -> Stage:
+    norm, slope, convolution = modules
+    dtype = keras.backend.standardize_dtype(x.dtype)
+    kernel = _read(convolution.kernel, dtype)
+    *kernel_size, in_channels, out_channels = kernel.shape
+    if backend == "torch":
+        kernel = kernel.movedim((-1, -2), (0, 1))
+    tensors = [kernel, _read(convolution.bias, dtype)]
+    batch_statistics = norm is not None and training and norm.trainable
+    if norm is not None:
+        dtype = "float64" if dtype == "float64" else "float32"
+        tensors += [_read(norm.gamma, dtype), _read(norm.beta, dtype)]
+        if not batch_statistics:
+            # Copied, since a training call may change them before backward.
+            fixed = (norm.moving_mean, norm.moving_variance)
+            tensors += [keras.ops.copy(_read(each, dtype)) for each in fixed]
+    spec = StageSpec(
+        in_channels=in_channels,
+        out_channels=out_channels,
+        kernel_size=tuple(kernel_size),
+        dilation=tuple(convolution.dilation_rate),
+        slope=slope,
+        eps=None if norm is None else norm.epsilon,
+        batch_statistics=batch_statistics,
+        pool=pool,
+    )
+    return Stage(spec, StageWeights(*tensors), frozen_kernel=not convolution.trainable_weights)
+
+
+def _draw_mask(
+    backend: Framework, x: Tensor, layer: LayerModules, training: bool
+) -> tuple[Tensor, float]:
+    """Let the dropout layer itself draw, on a tensor like the one it would have been given."""
+    dropout, convolution = layer.dropout, layer.stages[-1].convolution
+    if dropout is None or not training or dropout.rate == 0:
+        return None, 1.0
+    axis = channel_axis(convolution)
+    shape = list(keras.ops.shape(x))
+    shape[axis] = convolution.filters
+    dropped = dropout(keras.ops.ones(shape, x.dtype), training=True)
+    scale = 1 / (1 - dropout.rate) if dropout.rate < 1 else 0.0
+    return _bridge(backend).keep_mask(dropped, axis), scale
+
+
+def _update_statistics(norm: Any, measured: Moments) -> None:
+    """As `BatchNormalization` does it: the variance is the biased one."""
+    for variable, value in zip((norm.moving_mean, norm.moving_variance), measured, strict=True):
+        old = _read(variable, value.dtype)
+        variable.assign(old * norm.momentum + value * (1 - norm.momentum))
