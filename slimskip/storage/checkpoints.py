@@ -1,0 +1,161 @@
+"""`save` and `load`: one file for a tree of tensors, at the size of the bytes in use."""
+
+import functools
+import sys
+import warnings
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.storage import files, pickles, pt_format, safetensors_format, trees
+from slimskip.storage.files import Bytes, PathLike
+from slimskip.storage.layout import Layout, plan
+from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework, view_of
+from slimskip.storage.trees import TorchValue, Trail
+from slimskip.storage.views import View
+
+PT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+
+
+def save(obj: object, path: PathLike) -> None:
+    """Write nested dicts, lists and tuples of tensors and plain values to `path`.
+
+    Only the bytes in use are written, and tensors that share memory still do after `load`. The
+    suffix chooses the format: `.safetensors`, or `.pt` (also `.pth`, `.ckpt` and `.bin`). An
+    existing file is replaced in one step, once the new one is complete.
+    """
+    path = Path(path)
+    with files.naming(path):
+        if path.suffix.lower() not in (".safetensors", *PT_SUFFIXES):
+            raise ValueError(
+                f"The name must end in .safetensors or one of {', '.join(PT_SUFFIXES)}. "
+                f"Received: {path.name!r}"
+            )
+        contents = Contents(obj)
+        contents.write(path, as_safetensors=path.suffix.lower() == ".safetensors")
+
+
+def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
+    """Read a `.pt` or `.safetensors` file, without running any code from it.
+
+    Tensors come back on the CPU as NumPy arrays, or as those of `framework`: "torch",
+    "tensorflow" or "keras".
+    """
+    target = resolve_framework(framework)
+    make_tensor = TensorMaker(target)
+
+    def convert(leaf: object, _: Trail) -> object:
+        if isinstance(leaf, TorchValue) and target == "torch":
+            torch = sys.modules["torch"]
+            if leaf.kind == "dtype":
+                return getattr(torch, leaf.value)
+            try:
+                return getattr(torch, leaf.kind)(leaf.value)
+            except RuntimeError as error:
+                raise ValueError(str(error)) from None
+        if isinstance(leaf, TorchValue):
+            return leaf.value
+        return make_tensor(leaf) if isinstance(leaf, View) else leaf
+
+    tree = read_views(Path(path), mapped=False, verify=True)
+    with files.naming(path):
+        return trees.map_leaves(tree, convert)
+
+
+class Contents:
+    """A tree that is ready to be written: its tensors as views, and the plan of their bytes."""
+
+    def __init__(self, obj: object) -> None:
+        trees.check_size(obj)
+        self.names: dict[View, str] = {}
+        self._by_identity: dict[object, View] = {}
+        self._by_object: dict[int, tuple[object, View | None]] = {}
+        self.tree = trees.map_leaves(obj, self._take)
+        self.layout: Layout = plan(self.names)
+
+    def _take(self, leaf: object, trail: Trail) -> object:
+        if leaf is None or isinstance(leaf, TorchValue):
+            return leaf
+        try:
+            if isinstance(leaf, int | float | str):
+                return trees.plain_value(leaf)
+            if id(leaf) not in self._by_object:
+                self._by_object[id(leaf)] = leaf, view_of(leaf)
+            view = self._by_object[id(leaf)][1]
+            if view is None:
+                return trees.plain_value(leaf)
+        except ValueError as error:
+            raise ValueError(f"{error} at {trees.name_of(trail)!r}" if trail else error) from None
+        view = self._by_identity.setdefault(view.identity, view)
+        self.names.setdefault(view, trees.name_of(trail))
+        return view
+
+    def write(self, path: Path, *, as_safetensors: bool) -> None:
+        if separated := self.layout.separated:
+            pairs = [f"{self.names[a]!r} and {self.names[b]!r}" for a, b in separated[:5]]
+            more = f" and {len(separated) - 5} more pairs" if len(separated) > 5 else ""
+            warnings.warn(
+                f"{path}: {'; '.join(pairs)}{more} overlap in a way that a compact file cannot "
+                "express. They are stored as separate copies, and will not share memory after "
+                "loading. To keep the link, also save the tensor that they are views of.",
+                SlimskipWarning,
+                stacklevel=3,
+            )
+        with files.replacing(path) as file:
+            if as_safetensors:
+                safetensors_format.write(file, self.tree, self.layout, self.names)
+            else:
+                pt_format.write(file, self.tree, self.layout)
+
+
+def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
+    """A file's tree with views as its tensors, either read into memory or mapped read-only."""
+    with files.naming(path), files.open_regular(path) as file:
+        kind = format_of(file)
+        if kind == "npy":
+            return _read_npy(path, mapped)
+        fetch = functools.partial(files.read_bytes, file)
+        if mapped:
+            fetch = functools.partial(_slice, np.memmap(file, np.uint8, "r"))
+        if kind == "pt":
+            tree = pt_format.read(file, fetch, verify=verify)
+        else:
+            tree = safetensors_format.read(file, fetch)
+        trees.check_size(tree)
+        return trees.map_leaves(tree, lambda leaf, _: pickles.check_leaf(leaf))
+
+
+def _slice(whole: Bytes, offset: int, size: int) -> Bytes:
+    return whole[offset : offset + size]
+
+
+def _read_npy(path: Path, mapped: bool) -> View | None:
+    if not mapped:
+        raise ValueError("This is a .npy file; open it with numpy.load.")
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except Exception as error:  # NumPy's header parser lets errors of many kinds through
+        raise ValueError(f"The file is truncated, damaged or holds objects ({error}).") from None
+    return view_of(array)
+
+
+def format_of(file: IO[bytes]) -> str:
+    """Told from the first bytes, since suffixes such as .bin and .ckpt say nothing."""
+    file.seek(0)
+    start = file.read(9)
+    if start[8:] == b"{" and (start[4:8] == bytes(4) or not start.startswith(pt_format.MAGIC)):
+        return "safetensors"
+    if start.startswith(pt_format.MAGIC):
+        return "pt"
+    if start.startswith(b"\x93NUMPY"):
+        return "npy"
+    if start.startswith(b"\x80"):
+        raise ValueError(
+            "This is a bare pickle, as torch wrote before 1.6. If you trust it, open it with "
+            "torch.load and save it again."
+        )
+    raise ValueError(
+        f"This is not a .pt or .safetensors file, or it is truncated. Received: it starts {start!r}"
+    )

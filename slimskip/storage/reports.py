@@ -1,0 +1,52 @@
+"""What the commands print about a file or a shard set."""
+
+from pathlib import Path
+
+from slimskip.storage.checkpoints import Contents, read_views
+from slimskip.storage.index import Index
+from slimskip.storage.layout import plan
+
+_LISTED_TENSORS = 20
+
+
+def format_bytes(count: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >= 1 << power:
+            return f"{count / (1 << power):.1f} {unit}"
+    return f"{count} B"
+
+
+def worth_shrinking(contents: Contents) -> bool:
+    storages = {id(view.owner): view.owner.nbytes for view in contents.names}
+    return bool(contents.layout.nbytes < sum(storages.values()))
+
+
+def describe_file(path: Path) -> str:
+    contents = Contents(read_views(path, mapped=True))
+    used, stored = contents.layout.nbytes, path.stat().st_size
+    lines = [
+        f"{path}: {format_bytes(used)} used of {format_bytes(stored)} stored ({used / stored:.1%})"
+    ]
+    sizes = {view: plan([view]).nbytes for view in contents.names}
+    # Those that leave most of their storage unused come first.
+    ranked = sorted(sizes, key=lambda view: (sizes[view] - view.owner.nbytes, -sizes[view]))
+    for view in ranked[:_LISTED_TENSORS]:
+        lines.append(
+            f"  {contents.names[view] or 'tensor'!r}: {view.dtype.name} {list(view.shape)} uses "
+            f"{format_bytes(sizes[view])} of {format_bytes(view.owner.nbytes)}"
+        )
+    if len(ranked) > _LISTED_TENSORS:
+        lines.append(f"  and {len(ranked) - _LISTED_TENSORS:,} more tensors")
+    if worth_shrinking(contents):
+        lines.append("`slimskip shrink` would drop the unused bytes.")
+    return "\n".join(lines)
+
+
+def describe_set(index: Index) -> str:
+    used = index.samples * sum(field.nbytes for field in index.fields.values())
+    stored = sum(shard.nbytes for shard in index.shards)
+    summary = (
+        f"{index.folder}: {index.samples:,} samples in {len(index.shards):,} shards, "
+        f"{format_bytes(used)} used of {format_bytes(stored)} stored"
+    )
+    return "\n".join([summary, *(f"  {name!r}: {field}" for name, field in index.fields.items())])

@@ -1,0 +1,185 @@
+"""The safetensors container, and the metadata that adds nesting and shared memory to it."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import IO, Any
+
+from slimskip.storage import files, trees
+from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
+from slimskip.storage.files import Bytes, expect
+from slimskip.storage.layout import Block, Layout, arranged_as_one_view
+from slimskip.storage.views import View, contiguous_strides, pieces, stored_view
+
+VERSION = 1
+METADATA = "__metadata__"
+_BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
+
+
+@dataclass(frozen=True)
+class Entry:
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @staticmethod
+    def holding(dtype: DType, shape: tuple[int, ...]) -> "Entry":
+        """safetensors has no complex128, which therefore becomes pairs of float64."""
+        return Entry(dtype, shape) if dtype.safetensors else Entry(DTYPES["float64"], (*shape, 2))
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+@dataclass(frozen=True)
+class Header:
+    entries: dict[str, Entry]  # in the order of their data
+    offsets: dict[str, int]  # from the start of the file
+    metadata: dict[str, Any]
+    raw: Bytes
+
+
+def widest_first(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    """The format allows no gaps, so only this order keeps every entry aligned."""
+    return dict(sorted(entries.items(), key=lambda item: -item[1].dtype.size))
+
+
+def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> bytes:
+    described: dict[str, object] = {METADATA: metadata} if metadata else {}
+    start = 0
+    for name, entry in entries.items():
+        described[name] = {
+            "dtype": entry.dtype.safetensors,
+            "shape": entry.shape,
+            "data_offsets": [start, start + entry.nbytes],
+        }
+        start += entry.nbytes
+    text = _compact_json(described).encode()
+    text += b" " * (-(len(text) + 8) % files.ALIGNMENT)
+    files.check_header_size(len(text))
+    return len(text).to_bytes(8, "little") + text
+
+
+def _compact_json(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
+
+
+def read_header(file: IO[bytes]) -> Header:
+    size = files.size_of(file)
+    length = int.from_bytes(files.read_bytes(file, 0, 8).tobytes(), "little")
+    files.check_header_size(length)
+    raw = files.read_bytes(file, 0, 8 + length)
+    described = files.parse_json(raw[8:].tobytes(), "The header")
+    metadata = expect(described.pop(METADATA, None) or {}, dict, "The metadata")
+    found = []
+    for name, record in described.items():
+        record = expect(record, dict, "An entry of the header")
+        code = expect(record.get("dtype"), str, "An entry's dtype")
+        if code not in _BY_CODE:
+            raise ValueError(
+                f"The dtype must be one of {', '.join(_BY_CODE)}. Received: {code!r:.40}"
+            )
+        entry = Entry(_BY_CODE[code], files.expect_shape(record.get("shape"), "An entry's shape"))
+        found.append((files.expect_counts(record.get("data_offsets"), "Offsets"), name, entry))
+    entries, offsets, position = {}, {}, 0
+    for stated, name, entry in sorted(found):
+        if stated != (position, position + entry.nbytes):
+            raise ValueError(
+                f"The offsets of {name!r:.80} do not fit its shape. Received: {stated}"
+            )
+        entries[name], offsets[name] = entry, len(raw) + position
+        position += entry.nbytes
+    if len(raw) + position != size:
+        problem = "is truncated" if size < len(raw) + position else "has bytes after its data"
+        raise ValueError(
+            f"The file {problem}: its header describes {len(raw) + position:,} bytes. "
+            f"Received: {size:,} bytes"
+        )
+    return Header(entries, offsets, metadata, raw)
+
+
+def write(file: IO[bytes], tree: object, layout: Layout, names: Mapping[View, str]) -> None:
+    entries: dict[str, Entry] = {}
+    blocks: dict[str, Block] = {}
+    records: dict[View, dict[str, object]] = {}
+    for number, block in enumerate(layout.blocks):
+        # Other readers see an entry under a tensor's name only if it is exactly that tensor.
+        if arranged := arranged_as_one_view(block):
+            block, view = arranged
+            name, entry = names[view] or "tensor", Entry.holding(view.dtype, view.shape)
+        else:
+            dtype = block.dtype or BYTE
+            name = f"slimskip.block.{number}"
+            entry = Entry.holding(dtype, (block.nbytes // dtype.size,))
+        name = name.encode(errors="replace").decode()
+        while name in entries or name == METADATA:
+            name += f"#{number}"
+        entries[name], blocks[name] = entry, block
+        records |= _describe_views(name, block)
+    numbers = {view: number for number, view in enumerate(records)}
+    described = {
+        "version": VERSION,
+        "tensors": list(records.values()),
+        "tree": trees.to_json(tree, numbers),
+    }
+    entries = widest_first(entries)
+    file.write(encode_header(entries, {"slimskip": _compact_json(described)}))
+    for name in entries:
+        write_block(file, blocks[name])
+
+
+def _describe_views(entry: str, block: Block) -> Iterable[tuple[View, dict[str, object]]]:
+    for view, place in block.places.items():
+        record: dict[str, object] = {
+            "entry": entry,
+            "dtype": view.dtype.name,
+            "shape": view.shape,
+            "strides": [stride // view.dtype.size for stride in place.strides],
+            "offset": place.offset // view.dtype.size,
+        }
+        record |= {flag: True for flag in ("requires_grad", "parameter") if getattr(view, flag)}
+        yield view, record
+
+
+def write_block(file: IO[bytes], block: Block) -> None:
+    file.write(bytes(block.padding))
+    for piece in pieces(block.source):
+        file.write(piece.data)
+
+
+def read(file: IO[bytes], fetch: Callable[[int, int], Bytes]) -> Any:
+    """The file's tree, with views of the buffers that `fetch(offset, size)` returns."""
+    header = read_header(file)
+    described = None
+    if "slimskip" in header.metadata:
+        text = expect(header.metadata["slimskip"], str, "The metadata")
+        described = files.parse_json(text, "The metadata")
+        files.check_version(described.get("version"), VERSION)
+    buffers = {
+        name: fetch(header.offsets[name], entry.nbytes) for name, entry in header.entries.items()
+    }
+    if described is None:
+        return {
+            name: stored_view(buffers[name], e.dtype, 0, e.shape, contiguous_strides(e.shape, 1))
+            for name, e in header.entries.items()
+        }
+    if "tree" not in described:
+        raise ValueError('The metadata has no "tree".')
+    records = expect(described.get("tensors"), list, "The metadata's tensors")
+    return trees.from_json(described["tree"], [_read_view(record, buffers) for record in records])
+
+
+def _read_view(described: object, buffers: Mapping[str, Bytes]) -> View:
+    record = expect(described, dict, "A tensor in the metadata")
+    entry = expect(record.get("entry"), str, "A tensor's entry")
+    if entry not in buffers:
+        raise ValueError(
+            f"The metadata names an entry that the file lacks. Received: {entry!r:.80}"
+        )
+    arrangement = (record.get(key) for key in ("offset", "shape", "strides"))
+    return replace(
+        stored_view(buffers[entry], dtype_named(record.get("dtype")), *arrangement),
+        requires_grad=record.get("requires_grad") is True,
+        parameter=record.get("parameter") is True,
+    )

@@ -1,0 +1,269 @@
+"""`write_shards`: from a stream of samples to a folder of equal safetensors files.
+
+Shards are written first and the index last, in one step, so a set with an index is whole. A set
+that replaces another takes new file names, and the old files go only after the index is swapped.
+"""
+
+import contextlib
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from slimskip.layers.checks import check_count
+from slimskip.storage import files
+from slimskip.storage import index as indexes
+from slimskip.storage.checksum import Crc32
+from slimskip.storage.files import Bytes, PathLike
+from slimskip.storage.index import INDEX_NAME, UNFINISHED_NAME, Field, Index, Shard
+from slimskip.storage.safetensors_format import encode_header, widest_first
+from slimskip.storage.tensors import view_of
+from slimskip.storage.views import View, copy_into
+
+_SHARD_NAME = re.compile(r"shard-([0-9]+)-[0-9]{6}\.safetensors")
+
+
+def write_shards(
+    data: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    folder: PathLike,
+    samples_per_shard: int,
+    *,
+    overwrite: bool = False,
+    progress: bool | None = None,
+    total: int | None = None,
+) -> None:
+    """Write `data` to `folder` as shards of `samples_per_shard` samples, for `ShardLoader`.
+
+    Memory use is one shard. After an interruption, call it again: shards on disk that equal the
+    data are kept, and only the others are written.
+
+    Args:
+        data: a dict of arrays, tensors or memory maps whose first axis counts samples, or an
+            iterable of such dicts, each of any length.
+        overwrite: replace a set that is already in `folder`. It stays whole until the new one is.
+        progress: show a progress bar. By default, only in a terminal or a notebook.
+        total: the number of samples that an iterable will give. It completes the progress bar,
+            and any other number is an error.
+    """
+    folder = Path(folder)
+    samples_per_shard = check_count("samples_per_shard", samples_per_shard)
+    total = None if total is None else check_count("total", total)
+    if isinstance(data, str | bytes) or view_of(data) or not isinstance(data, Iterable):
+        raise TypeError(
+            '`data` must be a dict such as {"x": array}, or an iterable of such dicts. '
+            f"Received: a {type(data).__name__}"
+        )
+    if isinstance(data, Mapping):
+        with files.naming(folder):
+            views, length = _views_of_chunk(data, 0)
+        data, total = [views], total or length
+    hidden = None if progress is None else not progress
+    with (
+        _claim(folder, overwrite) as generation,
+        tqdm(total=total, unit=" samples", desc="Sharding", disable=hidden) as bar,
+    ):
+        shards: list[Shard] = []
+        for buffer in _fill_shards(data, folder, samples_per_shard, total):
+            path = folder / f"shard-{generation}-{len(shards):06d}.safetensors"
+            with files.naming(path):
+                _check_shard_count(len(shards) + 1)
+                shards.append(_write_shard(path, buffer.parts(), buffer.count))
+            bar.update(buffer.count)
+        files.sync_folder(folder)
+        indexes.write_index(Index(folder, buffer.fields, shards))
+        listed = {shard.file for shard in shards}
+        for name in _shard_files(folder).keys() - listed:
+            (folder / name).unlink(missing_ok=True)
+
+
+class _ShardBuffer:
+    def __init__(self, fields: dict[str, Field], capacity: int) -> None:
+        indexes.check_fields(fields)
+        nbytes = capacity * sum(field.nbytes for field in fields.values())
+        if nbytes > indexes.MAX_SHARD_BYTES:
+            raise ValueError(
+                f"A shard may hold at most {indexes.MAX_SHARD_BYTES:,} bytes; lower "
+                f"`samples_per_shard`. Received: {capacity:,} samples, {nbytes:,} bytes"
+            )
+        self.fields, self.capacity, self.count = fields, capacity, 0
+        self.arrays = {
+            name: np.empty((capacity, *field.shape), field.dtype.raw)
+            for name, field in fields.items()
+        }
+
+    def parts(self) -> list[Bytes]:
+        entries = widest_first({name: f.entry(self.count) for name, f in self.fields.items()})
+        header = np.frombuffer(encode_header(entries, {}), np.uint8)
+        return [header, *(self.arrays[n][: self.count].reshape(-1).view(np.uint8) for n in entries)]
+
+
+def _fill_shards(
+    chunks: Iterable[object], folder: Path, samples_per_shard: int, total: int | None
+) -> Iterator[_ShardBuffer]:
+    """Yield one buffer again and again, each time holding the next shard."""
+    buffer, seen = None, 0
+    for number, chunk in enumerate(chunks):
+        with files.naming(folder):
+            views, length = _views_of_chunk(chunk, number)
+            fields = {name: Field(view.dtype, view.shape[1:]) for name, view in views.items()}
+            if not length:
+                continue
+            if buffer is None:
+                _check_shard_count(-(-(total or 1) // samples_per_shard))
+                buffer = _ShardBuffer(fields, min(samples_per_shard, total or samples_per_shard))
+            if fields != buffer.fields:
+                raise ValueError(
+                    f"Every chunk must have the fields of the first: {_listed(buffer.fields)}. "
+                    f"Received: {_listed(fields)} in chunk {number}"
+                )
+        seen += length
+        if total and seen > total:
+            break
+        file_maps = {name: view.file_map() for name, view in views.items()}
+        start = 0
+        while start < length:
+            count = min(length - start, buffer.capacity - buffer.count)
+            for name in views:
+                target = buffer.arrays[name][buffer.count : buffer.count + count]
+                copy_into(target, views[name].narrow(0, start, count), file_maps[name])
+            start, buffer.count = start + count, buffer.count + count
+            if buffer.count == buffer.capacity:
+                yield buffer
+                buffer.count = 0
+        del chunk, views  # or two chunks would be in memory while the next is made
+    if buffer is None:
+        raise ValueError(f"{folder}: The data must have at least one sample. Received: none")
+    if total and seen != total:
+        found = f"at least {seen:,}" if seen > total else f"{seen:,}"
+        raise ValueError(f"{folder}: `total` promised {total:,} samples. Received: {found}")
+    if buffer.count:
+        yield buffer
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name!r}: {value}" for name, value in values.items())
+
+
+def _check_shard_count(count: int) -> None:
+    if count > indexes.MAX_SHARDS:
+        raise ValueError(
+            f"A set may have at most {indexes.MAX_SHARDS:,} shards; raise `samples_per_shard`."
+        )
+
+
+def _views_of_chunk(chunk: object, number: int) -> tuple[dict[str, View], int]:
+    if not isinstance(chunk, Mapping) or not chunk:
+        kind = "an empty dict" if isinstance(chunk, Mapping) else f"a {type(chunk).__name__}"
+        raise ValueError(
+            f'Each chunk must be a dict such as {{"x": array}}. Received: {kind} as chunk {number}'
+        )
+    views = {}
+    for name, value in chunk.items():
+        with files.naming(f"Field {indexes.check_field_name(name)!r}"):
+            view = view_of(np.asarray(value) if isinstance(value, list | tuple) else value)
+            if view is None or not view.shape:
+                raise ValueError(
+                    "It must be an array or tensor whose first axis counts samples. "
+                    f"Received: {'a scalar' if view else type(value).__name__}"
+                )
+        views[name] = view
+    return views, common_length(views)
+
+
+def common_length(views: Mapping[str, View]) -> int:
+    lengths = {name: view.shape[0] for name, view in views.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"Fields must be of equal length, to stay paired. Received: {_listed(lengths)}"
+        )
+    return next(iter(lengths.values()))
+
+
+def _write_shard(path: Path, parts: list[Bytes], samples: int) -> Shard:
+    size = sum(map(len, parts))
+    checksum = Crc32(size)
+    for part in parts:
+        checksum.update(part)
+    if not _already_holds(path, parts, size):
+        path.unlink(missing_ok=True)  # it may be a link into another set
+        with path.open("xb") as file:
+            for part in parts:
+                file.write(part.data)
+            files.sync(file)
+    return Shard(path.name, samples, size, checksum.value())
+
+
+def _already_holds(path: Path, parts: list[Bytes], size: int) -> bool:
+    """Comparing every byte is what makes it safe to resume with data that may have changed."""
+    if not path.is_file() or path.stat().st_size != size:
+        return False
+    with path.open("r+b") as file:
+        for part in parts:
+            for start in range(0, len(part), 1 << 20):
+                piece = part[start : start + (1 << 20)]
+                if file.read(len(piece)) != piece.tobytes():
+                    return False
+        files.sync(file)  # the interruption may have come before this
+    return True
+
+
+def _shard_files(folder: Path) -> dict[str, int]:
+    """The generation of each file in `folder` that is named as a shard."""
+    matches = (_SHARD_NAME.fullmatch(path.name) for path in folder.iterdir())
+    return {match[0]: int(match[1]) for match in matches if match}
+
+
+@contextlib.contextmanager
+def _claim(folder: Path, overwrite: bool) -> Iterator[int]:
+    """Mark `folder` as unfinished, lock out other writers, and yield the generation to write."""
+    folder.mkdir(parents=True, exist_ok=True)
+    marker = folder / UNFINISHED_NAME
+    if marker.exists() and (not marker.is_file() or marker.stat().st_size):
+        raise FileExistsError(f"{marker}: This name is needed; choose another folder.")
+    generation = _choose_generation(folder, overwrite)  # refuse before anything is created
+    with marker.open("ab") as lock:
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FileExistsError(f"{folder}: Another process is writing this set.") from None
+            except OSError:
+                pass  # this file system has no locks
+        try:
+            generation = _choose_generation(folder, overwrite)  # another writer may just have ended
+            yield generation
+        except BaseException:
+            if generation not in _shard_files(folder).values():
+                _remove(marker)
+            raise
+    _remove(marker)
+
+
+def _remove(marker: Path) -> None:
+    with contextlib.suppress(OSError):
+        marker.unlink()
+
+
+def _choose_generation(folder: Path, overwrite: bool) -> int:
+    on_disk = _shard_files(folder)
+    has_index = (folder / INDEX_NAME).exists()
+    lost_its_index = bool(on_disk) and not (folder / UNFINISHED_NAME).exists()
+    if not has_index and (overwrite or not lost_its_index):
+        return max(on_disk.values(), default=0)
+    if not overwrite:
+        raise FileExistsError(
+            f"{folder}: It already holds {'a shard set' if on_disk else INDEX_NAME}. Choose "
+            "another folder, or pass overwrite=True (--overwrite) to replace it."
+        )
+    try:
+        names = (_SHARD_NAME.fullmatch(shard.file) for shard in indexes.read_index(folder).shards)
+        in_use = [int(match[1]) for match in names if match]
+    except (ValueError, FileNotFoundError):
+        in_use = list(on_disk.values())
+    return max(in_use, default=-1) + 1

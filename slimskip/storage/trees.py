@@ -1,0 +1,194 @@
+"""Nested containers of tensors and plain values: their limits, and their form in JSON."""
+
+import base64
+import math
+import reprlib
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from slimskip.storage.files import expect, expect_count
+from slimskip.storage.views import View
+
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
+MAX_INTEGER_BITS = 2039  # the most that torch.load(weights_only=True) reads
+
+Trail = tuple[object, ...]  # the keys and indices that lead to a value
+_PLAIN: tuple[type, ...] = (bool, int, float, complex, str, bytes)
+
+
+@dataclass(frozen=True)
+class TorchValue:
+    """A torch.Size, dtype or device found in a .pt file, held without importing torch."""
+
+    kind: str
+    value: Any
+
+
+def name_of(trail: Trail) -> str:
+    return ".".join(map(str, trail))
+
+
+def check_size(tree: object) -> None:
+    """Refuse cycles and huge trees, in time that grows with the distinct containers alone."""
+    measured: dict[int, tuple[object, int, int]] = {}
+
+    def measure(node: Any, depth: int) -> tuple[int, int]:
+        if not isinstance(node, Mapping | list | tuple | set):
+            return 1, 0
+        if id(node) not in measured and depth < MAX_DEPTH:
+            children = [*node.values()] if isinstance(node, Mapping) else [*node]
+            if (metadata := _metadata_of(node)) is not None:
+                children.append(metadata)
+            count, height = 1, 0
+            for child in children if len(children) < MAX_VALUES else ():
+                child_count, child_height = measure(child, depth + 1)
+                count, height = count + child_count, max(height, child_height)
+            if max(count, len(children) + 1) > MAX_VALUES:
+                raise ValueError(
+                    f"A file may hold at most {MAX_VALUES:,} values; put long lists in tensors."
+                )
+            measured[id(node)] = node, count, height + 1
+        _, count, height = measured.get(id(node), (node, 0, 1))
+        if depth + height > MAX_DEPTH:
+            raise ValueError(
+                f"Containers may be nested at most {MAX_DEPTH} deep, and none may hold itself."
+            )
+        return count, height
+
+    measure(tree, 0)
+
+
+def _metadata_of(node: object) -> Any:
+    """A torch state dict carries its layers' versions in an attribute."""
+    return getattr(node, "_metadata", None) if isinstance(node, OrderedDict) else None
+
+
+def plain_value(value: Any) -> Any:
+    if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # times would lose units
+        value = value.item()
+    if value is None:
+        return None
+    kind = next((kind for kind in _PLAIN if isinstance(value, kind)), None)
+    if kind is None:
+        raise ValueError(
+            "Only tensors, dicts, lists, tuples, sets, numbers, strings, bytes and None can be "
+            f"stored; for a model, pass its weights. Received: a {type(value).__name__}"
+        )
+    if kind is int and value.bit_length() > MAX_INTEGER_BITS:
+        raise ValueError(f"An integer may have at most {MAX_INTEGER_BITS} bits.")
+    return str.__str__(value) if kind is str else kind(value)  # str() names an enum's member
+
+
+def plain_key(key: object) -> Any:
+    try:
+        if isinstance(key, tuple) and len(key) <= 32:
+            return tuple(map(plain_value, key))
+        return plain_value(key)
+    except ValueError:
+        raise ValueError(
+            "A key or a member of a set must be a plain value, or a tuple of at most 32 of them. "
+            f"Received: a {type(key).__name__}"
+        ) from None
+
+
+def map_leaves(node: Any, change: Callable[[Any, Trail], object], trail: Trail = ()) -> Any:
+    """A copy of the tree, in built-in containers, with `change` applied to all else."""
+    if isinstance(node, Mapping):
+        keys = map(plain_key, node)
+        items = {
+            key: map_leaves(value, change, (*trail, key))
+            for key, value in zip(keys, node.values(), strict=True)
+        }
+        if isinstance(node, OrderedDict):
+            return _ordered(items, map_leaves(_metadata_of(node), change, (*trail, "_metadata")))
+        return Counter(items) if isinstance(node, Counter) else items
+    if isinstance(node, list | tuple):
+        values = [map_leaves(value, change, (*trail, i)) for i, value in enumerate(node)]
+        return values if isinstance(node, list) else tuple(values)
+    if isinstance(node, set):
+        return set(map(plain_key, node))
+    return change(node, trail)
+
+
+def _ordered(items: dict[Any, Any], metadata: object) -> OrderedDict[Any, Any]:
+    ordered = OrderedDict(items)
+    if metadata is not None:
+        vars(ordered)["_metadata"] = metadata
+    return ordered
+
+
+def named_views(tree: object) -> list[tuple[str, View]]:
+    found = []
+
+    def collect(leaf: object, trail: Trail) -> None:
+        if isinstance(leaf, View):
+            found.append((name_of(trail), leaf))
+
+    map_leaves(tree, collect)
+    return found
+
+
+def to_json(node: Any, tensor_numbers: Mapping[View, int]) -> object:
+    """JSON's own scalars stand for themselves; all else is an object that names its kind."""
+
+    def encode(values: Iterable[object]) -> list[object]:
+        return [to_json(value, tensor_numbers) for value in values]
+
+    if isinstance(node, View):
+        return {"tensor": tensor_numbers[node]}
+    if isinstance(node, dict):
+        pairs = [encode(pair) for pair in node.items()]
+        if isinstance(node, OrderedDict):
+            return {"ordered_dict": [pairs, *encode([_metadata_of(node)])]}
+        return {"counter" if isinstance(node, Counter) else "dict": pairs}
+    if isinstance(node, list | tuple | set):
+        return {type(node).__name__: encode(sorted(node, key=repr) if type(node) is set else node)}
+    if isinstance(node, bytes):
+        return {"bytes": base64.b64encode(node).decode()}
+    if isinstance(node, complex):
+        return {"complex": repr(node)}
+    if isinstance(node, float) and not math.isfinite(node):
+        return {"float": repr(node)}
+    if isinstance(node, TorchValue):
+        return to_json(node.value, tensor_numbers)
+    return node
+
+
+def from_json(node: object, tensors: list[View], depth: int = 0) -> Any:
+    def decode(values: object) -> list[Any]:
+        return [from_json(value, tensors, depth + 1) for value in expect(values, list, "A list")]
+
+    def decode_pairs(pairs: object) -> dict[Any, Any]:
+        return {plain_key(key): value for key, value in map(decode, expect(pairs, list, "A dict"))}
+
+    if depth > MAX_DEPTH + 1:  # a tuple as a key is one level more
+        raise ValueError(f"Containers may be nested at most {MAX_DEPTH} deep.")
+    if not isinstance(node, dict | list):
+        return node
+    match list(node.items()) if isinstance(node, dict) else None:
+        case [("tensor", number)] if expect_count(number, "A tensor's number") < len(tensors):
+            return tensors[number]
+        case [("dict", pairs)]:
+            return decode_pairs(pairs)
+        case [("counter", pairs)]:
+            return Counter(decode_pairs(pairs))
+        case [("ordered_dict", [pairs, metadata])]:
+            return _ordered(decode_pairs(pairs), *decode([metadata]))
+        case [("list", values)]:
+            return decode(values)
+        case [("tuple", values)]:
+            return tuple(decode(values))
+        case [("set", values)]:
+            return set(map(plain_key, decode(values)))
+        case [("bytes", str(text))]:
+            return base64.b64decode(text, validate=True)
+        case [("complex", str(text))]:
+            return complex(text)
+        case [("float", str(text))]:
+            return float(text)
+    raise ValueError(f"The metadata holds an unknown value. Received: {reprlib.repr(node)}")
