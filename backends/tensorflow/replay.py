@@ -71,6 +71,7 @@ class Replay:
             CannotReplay: if the layers add a loss, use a stateful `tf.random` op, or reach a
                 differentiable tensor or variable that is neither an input nor their own.
         """
+        stored = self._stored_tensors()
         with _inspected() as obstacles:
             inputs, weights, state = (
                 [_stopped(tensor) for tensor in group] for group in (inputs, weights, state)
@@ -81,11 +82,24 @@ class Replay:
                 outputs = function(*inputs)
         updated = [scope.state_mapping[id(variable)] for variable in self.state_variables]
         found = obstacles.found or self._misuse(scope, outputs)
+        if any(stored.get(key) is not kept for key, kept in self._stored_tensors().items()):
+            found = found or "stores a tensor in an attribute, where it would take no gradient"
         if found:
             names = ", ".join(f"`{layer.name}`" for layer in self._layers[:3])
             raise CannotReplay(f"A layer in {names or 'the block'} {found}")
         self._written.update(scope.written)
         return outputs, updated
+
+    def rerun(
+        self,
+        function: Callable[..., Any],
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        state: Sequence[Tensor],
+    ) -> Any:
+        """The outputs of an earlier `run` again, without its checks."""
+        with self._substituted(weights, state):
+            return function(*inputs)
 
     @tf.autograph.experimental.do_not_convert
     def gradients(
@@ -110,8 +124,8 @@ class Replay:
         sources = [tensor for tensor in held[:end] if differentiable(tensor)]
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            with self._substituted(held[split:end], held[end:]):
-                outputs = tf.nest.flatten(function(*held[:split]))
+            outputs = self.rerun(function, held[:split], held[split:end], held[end:])
+        outputs = tf.nest.flatten(outputs)
         targets = [out for out, given in zip(outputs, incoming, strict=True) if given is not None]
         pairs = [pair for pair in zip(targets, present, strict=True) if differentiable(pair[0])]
         found = [None] * len(sources)
@@ -133,6 +147,15 @@ class Replay:
         values = dict(zip(map(id, variables), [*weights, *state], strict=True))
         with self._ambience.entered(), keras_scope.Substitution(values, _stopped) as scope:
             yield scope
+
+    def _stored_tensors(self) -> dict[tuple[int, str], Tensor]:
+        return {
+            (id(part), name): value
+            for layer in self._layers
+            for part in layer._flatten_layers()
+            for name, value in vars(part).items()
+            if isinstance(value, tf.Tensor) and differentiable(value)
+        }
 
     def _misuse(self, scope: Any, outputs: Any) -> str | None:
         if scope.losses:

@@ -36,9 +36,56 @@ def recompute(
     `layers` are the torch modules or Keras layers that `function` calls. It must not change its
     inputs in place, and whatever it closes over must stay as it is until backward.
     """
-    if not torch.is_grad_enabled():
-        return function(*inputs)
-    return _Frame(function, inputs).run_first(list(layers), inputs)  # type: ignore[no-any-return]
+    return Recomputer()(function, layers, *inputs)
+
+
+class Recomputer:
+    """`recompute` for the pieces of one forward pass, which save an input they share only once.
+
+    That matters under saved-tensor hooks that copy, such as `save_on_cpu`.
+    """
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[weakref.ref[Tensor], _Saved]] = {}
+        self._stand_ins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
+        self._nested = False
+
+    def __call__(
+        self, function: Callable[..., Result], layers: Iterable[nn.Module], *inputs: Tensor
+    ) -> Result:
+        if not torch.is_grad_enabled():
+            return function(*inputs)
+        frame = _Frame(function, [self._hold(tensor) for tensor in inputs])
+        was_nested, self._nested = self._nested, True
+        try:
+            return frame.run_first(list(layers), inputs)  # type: ignore[no-any-return]
+        finally:
+            self._nested = was_nested
+
+    def replace(self, tensor: Tensor, stand_in: Tensor) -> None:
+        """If `tensor` becomes an input, save `stand_in`, which has the same values."""
+        if not self._nested:
+            self._stand_ins[id(tensor)] = (weakref.ref(tensor), stand_in)
+
+    def _hold(self, tensor: Tensor) -> "_Held":
+        if self._nested:  # a replay of the enclosing call has to save the same things again
+            return _Held(tensor, _Saved(tensor))
+        source = _look_up(self._stand_ins, tensor, tensor)
+        saved = _look_up(self._saved, source, None) or _Saved(source)
+        self._saved[id(source)] = (weakref.ref(source), saved)
+        return _Held(tensor, saved)
+
+    def close(self) -> None:
+        """End the forward pass. From here on, an input lives only as long as its readers."""
+        self._saved.clear()
+        self._stand_ins.clear()
+        self._nested = True
+
+
+def _look_up(table: dict[int, Any], tensor: Tensor, default: Any) -> Any:
+    """By identity: an id alone may be that of a tensor since freed."""
+    reference, found = table.get(id(tensor), (None, None))
+    return found if reference is not None and reference() is tensor else default
 
 
 class _Thread(threading.local):
@@ -83,29 +130,70 @@ class _Slot:
         self.tensor: Tensor | None = tensor.detach()
         self.version = tensor._version
 
+    def read(self) -> Tensor:
+        assert self.tensor is not None
+        if self.tensor._version != self.version:
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an "
+                f"inplace operation. Received: a tensor of shape {tuple(self.tensor.shape)} at "
+                f"version {self.tensor._version}; expected version {self.version}"
+            )
+        return self.tensor
+
 
 def _signature(tensor: Tensor) -> tuple[object, ...]:
     return (None if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
 
 
-class _HoldInputs(torch.autograd.Function):
-    """Saves through autograd, so that version checks and outer saved-tensor hooks apply."""
+class _Save(torch.autograd.Function):
+    """Saves through autograd, so that outer saved-tensor hooks apply."""
 
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
+    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
+        ctx.save_for_backward(tensor)
         return anchor.new_empty(0)
+
+
+class _Saved:
+    def __init__(self, tensor: Tensor) -> None:
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._output = _Save.apply(anchor, tensor.detach())
+        self._slot: _Slot | None = None
+
+    def read(self) -> Tensor:
+        if self._slot is None:  # an outer checkpoint hands a tensor over only once
+            self._slot = _Slot(self._output.grad_fn.saved_tensors[0])
+        return self._slot.read()
+
+
+class _Held:
+    """An input, to be handed to a replay as the first run got it."""
+
+    def __init__(self, tensor: Tensor, saved: _Saved) -> None:
+        self.saved = saved
+        self.device, self.dtype = tensor.device, tensor.dtype
+        self.needs_gradient = tensor.requires_grad
+        # The layout decides which element gets which random number.
+        dense = tensor.layout == torch.strided and not tensor.is_nested
+        self.strides = tensor.stride() if dense else None
+
+    def get(self) -> Tensor:
+        tensor = self.saved.read().detach()
+        if self.strides is not None and (
+            tensor.stride() != self.strides or tensor.dtype != self.dtype
+        ):
+            pattern = torch.empty_strided(tensor.shape, self.strides, device="meta")
+            tensor = torch.empty_like(pattern, dtype=self.dtype, device=self.device).copy_(tensor)
+        return tensor.requires_grad_(self.needs_gradient)
 
 
 class _Frame:
     """One call of `recompute`. It lives as long as the graph holds one of its slots."""
 
-    def __init__(self, function: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+    def __init__(self, function: Callable[..., Any], held: Sequence[_Held]) -> None:
         self.function = function
-        self.device = inputs[0].device if inputs else torch.device("cpu")
-        self.needs_gradient = [tensor.requires_grad for tensor in inputs]
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self.held = _HoldInputs.apply(anchor, *(tensor.detach() for tensor in inputs))
+        self.held = held
+        self.device = held[0].device if held else torch.device("cpu")
         self.slots: list[weakref.ref[_Slot]] = []
         self.snapshot: Snapshot | None = None
         self.fingerprint: Tensor | None = None
@@ -146,14 +234,7 @@ class _Frame:
     def _unpack(self, slot: _Slot) -> Tensor:
         if slot.tensor is None:
             self._replay()
-        tensor = slot.tensor
-        assert tensor is not None
-        if tensor._version != slot.version:
-            raise RuntimeError(
-                "One of the variables needed for gradient computation has been modified by an "
-                f"inplace operation. Received: a tensor of shape {tuple(tensor.shape)} at version "
-                f"{tensor._version}; expected version {slot.version}"
-            )
+        tensor = slot.read()
         if self.snapshot is not None:
             slot.tensor = None
         return tensor
@@ -161,12 +242,7 @@ class _Frame:
     def _replay(self) -> None:
         snapshot = self.snapshot
         assert snapshot is not None
-        inputs = [
-            tensor.detach().requires_grad_(needed)
-            for tensor, needed in zip(
-                self.held.grad_fn.saved_tensors, self.needs_gradient, strict=True
-            )
-        ]
+        inputs = [held.get() for held in self.held]
         slots = [reference() for reference in self.slots]
         wanted = max(index for index, slot in enumerate(slots) if slot is not None) + 1
         count = 0

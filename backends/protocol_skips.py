@@ -1,0 +1,118 @@
+"""What the skip algorithms need from a framework, and from the layers that hold the weights."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+# A framework's own tensor. Only the functions given to `keep` and `recompute` compute with one.
+Tensor = Any
+# What passes between the primitives: a tensor, or a framework's wrapper round one.
+Value = Any
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class FoldWeights:
+    """An adapter's tensors: `matrix` is [out, in] and the others are [out]."""
+
+    matrix: Tensor
+    bias: Tensor | None = None
+    gamma: Tensor | None = None
+    beta: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_variance: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """An adapter that is a 1x1 convolution with, optionally, a batch norm and an average pool."""
+
+    rank: int
+    axis: int
+    in_channels: int
+    out_channels: int
+    read: Callable[[], FoldWeights]
+    epsilon: float | None = None  # None: no norm
+    # Given (mean, biased variance, count) in float64. None: the norm uses its running statistics.
+    update: Callable[[Tensor, Tensor, int | None], None] | None = None
+    pool: Any = None
+    pool_key: Hashable = None  # equal for pools that compute the same
+    norm_follows_pool: bool = False
+    dtype: str | None = None  # of the result, if the adapter fixes it
+    channels_last: bool = False  # torch's memory format, if the kernel imposes it
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A user's layer, ready to be called on one tensor."""
+
+    layer: Any
+    run: Callable[[Tensor], Tensor]
+    may_write_input: bool = False
+    fold: Fold | None = None
+    # `run` in two parts: up to the first costly op, and the rest.
+    halves: tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] | None = None
+
+
+class Store(Protocol):
+    """A concatenation that is filled one piece at a time."""
+
+    def append(self, piece: Value) -> Value:
+        """Add `piece`, and return an equal value that costs no memory besides the store."""
+
+    def finish(self) -> Value: ...
+
+
+class SkipOps(Protocol):
+    """Differentiable primitives. An instance serves one forward pass."""
+
+    def shape(self, value: Value) -> Shape | None:
+        """None while tracing for export. Raises TypeError if `value` is not a tensor."""
+
+    def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Value) -> Any:
+        """`function(*inputs)`, whose activations may be kept. It calls only `layers`."""
+
+    def recompute(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Value) -> Any:
+        """The same, keeping only `inputs` for backward."""
+
+    def forget(
+        self, function: Callable[..., Value], layers: Sequence[Any], *inputs: Value
+    ) -> Value:
+        """`recompute` for a function that is made of these primitives and is given values."""
+
+    def total(self, terms: Iterable[tuple[Value, Value | None]]) -> Value:
+        """A new sum of (term, gate) pairs, each term having passed through `gated`."""
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        """`widths` is a guess, which is corrected in place. `reread`: pieces are read again."""
+
+    # The rest work on tensors.
+
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        """The first half of gate * term; `total` is the second, and may do the multiplying."""
+
+    def scaled(self, term: Tensor, gate: Tensor) -> Tensor: ...
+
+    def private(self, tensor: Tensor) -> Tensor:
+        """An equal tensor that may be overwritten."""
+
+    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor: ...
+
+
+class FoldOps(SkipOps, Protocol):
+    """The further primitives of the folded path."""
+
+    def can_fold(self, value: Value) -> bool: ...
+
+    def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        """The channels' mean [C] and biased covariance [C, C], computed in float64."""
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        """`tensor` in float64."""
+
+    def row_sums(self, matrix: Tensor) -> Tensor: ...
+
+    def project(
+        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+    ) -> Tensor:
+        """matrix · (x − centre) + offset along the channels, in the precision of the adapter."""

@@ -1,0 +1,272 @@
+"""The skip primitives in TensorFlow: a forward pass that records its own backward pass.
+
+A tape would hold every edge's gradient until it can add them all at once, and a graph would start
+every recomputation as early as it can. So the whole layer is one custom gradient. Its steps are
+recorded here and walked in reverse; each waits for the one before, and adds its gradients at once.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.tensorflow.internals import _RECORD, _find
+from slimskip.backends.tensorflow.replay import Replay, attach, differentiable
+from slimskip.backends.tensorflow.skip_steps import Backward, Origin, Sequencer, Value
+
+Tensor = Any
+
+
+@tf.autograph.experimental.do_not_convert
+def run_pass(
+    forward: Callable[[SkipOps, list[Value]], list[Value]],
+    layers: Sequence[Any],
+    inputs: Sequence[Tensor],
+    dtype: str,
+) -> list[Tensor]:
+    """Call `forward(ops, inputs)`, which calls only `layers`. Merged values are cast to `dtype`.
+
+    Raises:
+        CannotReplay: before any variable has changed.
+    """
+    whole = Replay(layers)
+    sources = [*inputs, *whole.weights]
+    recorded = _find(_RECORD, "should_record_backprop", "eager inference keeps node outputs")
+    ops = LeanOps(dtype, recording=not tf.executing_eagerly() or not recorded or recorded(sources))
+    starts = [Origin() for _ in inputs]
+    ends: list[Origin] = []
+
+    def on_tensors(*tensors: Tensor) -> list[Tensor]:
+        results = forward(ops, [Value(*pair) for pair in zip(tensors, starts, strict=True)])
+        ends.extend(result.origin for result in results)
+        return [result.tensor for result in results]
+
+    if not ops.recording:  # nothing will run twice, so there is nothing to check
+        return on_tensors(*inputs)
+    outputs, state = whole.run(on_tensors, inputs, whole.weights, whole.state)
+    whole.commit(state)
+
+    def backward(_: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
+        walk = Backward()
+        walk.add(zip(ends, incoming, strict=True))
+        for step in reversed(ops.steps):
+            step(walk)
+        return [walk.take(key) for key in (*starts, *map(id, whole.weight_variables))]
+
+    return attach(outputs, sources, backward)  # type: ignore[no-any-return]
+
+
+class LeanOps:
+    def __init__(self, dtype: str, recording: bool) -> None:
+        self.dtype = tf.as_dtype(dtype)
+        self.recording = recording
+        self.steps: list[Callable[[Backward], None]] = []
+        self.sequencer = Sequencer()
+        self._region: object | None = None  # the `forget` now running
+
+    def shape(self, value: Value) -> Shape | None:
+        if not isinstance(value, Value) or not tf.is_tensor(value.tensor):
+            received = type(getattr(value, "tensor", value)).__name__
+            raise TypeError(f"A layer must return one tensor. Received: {received}")
+        return None if value.tensor.shape.rank is None else tuple(value.tensor.shape)
+
+    def recompute(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Value) -> Any:
+        replay = Replay(layers) if self.recording else None
+        result = function(*self.sequencer.wait([value.tensor for value in inputs]))
+        several = isinstance(result, tuple) and all(map(tf.is_tensor, result))
+        outputs = [self.made(tensor) for tensor in (result if several else [result])]
+        self.sequencer.done(outputs)
+        if replay is not None:
+            self._record(replay, function, [self.needed(value) for value in inputs], outputs)
+        return tuple(outputs) if several else outputs[0]
+
+    # Keeping would take a tape of its own for each step.
+    keep = recompute
+
+    def _record(
+        self, replay: Replay, function: Callable[..., Any], read: list[Origin], outputs: list[Value]
+    ) -> None:
+        made = [value.origin for value in outputs]
+
+        def remake(walk: Backward) -> Tensor:
+            given = [walk.fetch(origin) for origin in read]
+            held = walk.sequencer.wait([*given, *replay.weights, *replay.state])
+            split, end = len(given), len(given) + len(replay.weights)
+            return replay.rerun(function, held[:split], held[split:end], held[end:])
+
+        def step(walk: Backward) -> None:
+            walk.release(made)
+            if not walk.reaches(made):
+                return
+            given = [walk.fetch(origin) for origin in read]
+            incoming = walk.take_in_turn(made)
+            found = replay.gradients(function, given, replay.weights, replay.state, incoming)
+            keys = [*read, *map(id, replay.weight_variables)]
+            walk.add(zip(keys, [*found[0], *found[1]], strict=True))
+
+        made[0].remake = remake if len(made) == 1 else None
+        self.steps.append(step)
+
+    def forget(
+        self, function: Callable[..., Value], layers: Sequence[Any], *inputs: Value
+    ) -> Value:
+        self._region = object()
+        try:
+            return function(*inputs)
+        finally:
+            self._region = None
+
+    def made(self, tensor: Tensor) -> Value:
+        return Value(tensor, Origin(self._region))
+
+    def needed(self, value: Value) -> Origin:
+        """Backward will read `value`: keep it, unless it was made inside the present `forget`."""
+        origin = value.origin
+        if origin.kept is None and (self._region is None or origin.region is not self._region):
+            origin.kept = value.tensor
+        return origin
+
+    def total(self, terms: Iterable[tuple[Value, Value | None]]) -> Value:
+        total = self.made(None)
+        parts: list[tuple[Origin, Any]] = []
+        for term, _ in terms:
+            parts.append((self.part(term), term.tensor.dtype))
+            self.sequencer.add_into(total, tf.cast(term.tensor, self.dtype))
+            del term  # or it would live while the next one is computed
+        origin = total.origin
+
+        def remake(walk: Backward) -> Tensor:
+            again = Value(None, origin)
+            for part, _ in parts:
+                walk.sequencer.add_into(again, tf.cast(walk.compute(part), self.dtype))
+            return again.tensor
+
+        def step(walk: Backward) -> None:
+            walk.release([origin])
+            if walk.reaches([origin]):
+                gradient = walk.take(origin)
+                walk.add((part, _cast_gradient(gradient, dtype)) for part, dtype in parts)
+
+        origin.remake = remake
+        self.steps.append(step)
+        return total
+
+    def part(self, value: Value) -> Origin:
+        """A part of a merge is read in backward only if the merge is forgotten."""
+        return self.needed(value) if self._region and self.recording else value.origin
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        return _Store(self, axis, reverse, reread)
+
+    def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
+        self.shape(Value(term, Origin()))
+        return tf.cast(term, self.dtype) * tf.cast(gate, self.dtype)
+
+    gated = scaled
+
+    def private(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        return tf.concat([tf.cast(piece, self.dtype) for piece in pieces], axis)
+
+    def can_fold(self, value: Value) -> bool:
+        return bool(value.tensor.dtype.is_floating)
+
+    def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        rows = self.widened(tf.reshape(_channels_last(x, axis), [-1, x.shape[axis]]))
+        mean = tf.reduce_mean(rows, 0)
+        # The centred rows sum to zero, so the mean's gradient through them is zero too.
+        centred = rows - tf.stop_gradient(mean)
+        count = self.widened(tf.shape(rows)[0])
+        return mean, tf.matmul(centred, centred, transpose_a=True) / count
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        return tf.cast(tensor, tf.float64)
+
+    def row_sums(self, matrix: Tensor) -> Tensor:
+        return tf.reduce_sum(matrix, 1)
+
+    def project(
+        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+    ) -> Tensor:
+        dtype = tf.as_dtype(fold.dtype or x.dtype)
+        last = _channels_last(x, fold.axis)
+        rows = tf.reshape(last, [-1, fold.in_channels])
+        if centre is not None:
+            precise = tf.float64 if dtype == tf.float64 else tf.float32
+            rows = tf.cast(rows, precise) - tf.cast(centre, precise)
+        rows = tf.matmul(tf.cast(rows, dtype), tf.cast(matrix, dtype), transpose_b=True)
+        if offset is not None:
+            rows = tf.nn.bias_add(rows, tf.cast(offset, dtype))
+        result = tf.reshape(rows, tf.concat([tf.shape(last)[:-1], [fold.out_channels]], 0))
+        result.set_shape([*last.shape[:-1], fold.out_channels])
+        back = [0, fold.rank - 1, *range(1, fold.rank - 1)]
+        return tf.transpose(result, back) if fold.axis == 1 else result
+
+
+def _channels_last(x: Tensor, axis: int) -> Tensor:
+    return tf.transpose(x, [0, *range(2, x.shape.rank), 1]) if axis == 1 else x
+
+
+def _cast_gradient(gradient: Tensor, dtype: Any) -> Tensor | None:
+    return tf.cast(gradient, dtype) if dtype.is_floating or dtype.is_complex else None
+
+
+class _Store:
+    """A list of pieces and one `concat`: TensorFlow has no write in place that all runtimes keep."""
+
+    def __init__(self, ops: LeanOps, axis: int, reverse: bool, reread: bool) -> None:
+        self.ops, self.axis, self.reverse, self.reread = ops, axis, reverse, reread
+        self.pieces: list[Value] = []
+
+    def append(self, piece: Value) -> Value:
+        self.pieces.append(piece)
+        return piece
+
+    def finish(self) -> Value:
+        ops, axis = self.ops, self.axis
+        pieces = self.pieces[::-1] if self.reverse else self.pieces
+        result = ops.made(ops.concatenate([piece.tensor for piece in pieces], axis))
+        ops.sequencer.done([result])
+        parts = [(ops.part(piece), piece.tensor.dtype) for piece in pieces]
+        widths = [piece.tensor.shape[axis] or tf.shape(piece.tensor)[axis] for piece in pieces]
+        origin = result.origin
+
+        def remake(walk: Backward) -> Tensor:
+            again = []
+            for part, _ in parts:
+                again.append(Value(walk.compute(part), part))
+                walk.sequencer.done(again[-1:])
+            return ops.concatenate([value.tensor for value in again], axis)
+
+        def step(walk: Backward) -> None:
+            walk.release([origin])
+            if walk.reaches([origin]):
+                gradients = tf.split(walk.take(origin), widths, axis)
+                walk.add(
+                    (part, _cast_gradient(gradient, dtype))
+                    for (part, dtype), gradient in zip(parts, gradients, strict=True)
+                )
+
+        origin.remake = remake
+        ops.steps.append(step)
+        if self.reread and ops.recording:
+            self._keep_result_only(result.tensor, pieces, widths)
+        return result
+
+    def _keep_result_only(self, result: Tensor, pieces: list[Value], widths: list[Any]) -> None:
+        leading = (slice(None),) * (self.axis % result.shape.rank)
+        start = 0
+        for piece, width in zip(pieces, widths, strict=True):
+            where, shape = (*leading, slice(start, start + width)), piece.tensor.shape
+            start = start + width
+
+            def cut(walk: Backward, where: Any = where, shape: Any = shape) -> Tensor:
+                part = walk.sequencer.wait([result])[0][where]
+                part.set_shape(shape)
+                return part
+
+            if differentiable(result) and piece.tensor.dtype == result.dtype:
+                piece.origin.kept, piece.origin.remake = None, cut

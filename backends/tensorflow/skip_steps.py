@@ -1,0 +1,96 @@
+"""Values, and the bookkeeping that makes a graph or XLA run steps one after another."""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.tensorflow.internals import after
+
+Tensor = Any
+
+
+@dataclass(eq=False)
+class Origin:
+    """What backward knows of a value: the tensor, or how to compute it again."""
+
+    region: object | None = None
+    kept: Tensor | None = None
+    remake: Callable[["Backward"], Tensor] | None = None
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor that can be swapped for its copy from a barrier. Recorded steps hold no values."""
+
+    tensor: Tensor
+    origin: Any
+
+
+class Sequencer:
+    """Each step waits for the results of the one before."""
+
+    def __init__(self) -> None:
+        self._last: list[Value] = []
+
+    def done(self, results: Sequence[Value]) -> None:
+        if not tf.executing_eagerly():
+            self._last = [value for value in results if tf.is_tensor(value.tensor)] or self._last
+
+    def wait(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if not self._last or not tensors:
+            return list(tensors)
+        tensors, tied = after(tensors, [value.tensor for value in self._last])
+        for value, tensor in zip(self._last, tied, strict=True):
+            value.tensor = tensor
+        return tensors
+
+    def add_into(self, total: Value, term: Tensor) -> None:
+        total.tensor = term if total.tensor is None else total.tensor + term
+        self.done([total])
+
+
+class Backward:
+    """One backward pass: the gradients so far, by origin or by the id of a variable."""
+
+    def __init__(self) -> None:
+        self.sequencer = Sequencer()
+        self._gradients: dict[Hashable, Value] = {}
+        self._remade: dict[Origin, Tensor] = {}
+
+    def add(self, gradients: Iterable[tuple[Hashable, Tensor | None]]) -> None:
+        changed = {}
+        for key, gradient in gradients:
+            if gradient is not None:
+                total = changed[key] = self._gradients.setdefault(key, Value(None, key))
+                total.tensor = gradient if total.tensor is None else total.tensor + gradient
+        self.sequencer.done(list(changed.values()))
+
+    def reaches(self, keys: Iterable[Hashable]) -> bool:
+        return any(key in self._gradients for key in keys)
+
+    def take(self, key: Hashable) -> Tensor | None:
+        return self._gradients.pop(key).tensor if key in self._gradients else None
+
+    def take_in_turn(self, keys: Sequence[Hashable]) -> list[Tensor | None]:
+        """These gradients, once the step before has finished."""
+        gradients = [self.take(key) for key in keys]
+        waited = iter(self.sequencer.wait([g for g in gradients if g is not None]))
+        return [None if gradient is None else next(waited) for gradient in gradients]
+
+    def compute(self, origin: Origin) -> Tensor:
+        if origin.kept is not None:
+            return origin.kept
+        assert origin.remake is not None
+        return origin.remake(self)
+
+    def fetch(self, origin: Origin) -> Tensor:
+        """`compute`, remembered until the value's own step."""
+        if origin not in self._remade:
+            self._remade[origin] = self.compute(origin)
+        return self._remade[origin]
+
+    def release(self, origins: Iterable[Origin]) -> None:
+        for origin in origins:
+            self._remade.pop(origin, None)

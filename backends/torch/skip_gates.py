@@ -1,0 +1,74 @@
+"""total += gate * term, split so that a replay can redo one half without the other.
+
+`gated` runs inside a recomputed branch. It multiplies nothing, but saves the term and owns both
+gradients. `accumulate` runs outside, does the arithmetic in place, and saves nothing.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def gated(term: Tensor, gate: Tensor) -> Tensor:
+    return _Gated.apply(term, gate)  # type: ignore[no-any-return]
+
+
+def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tensor:
+    """Add into `total`, or start a new one. With a gate, `term` must come from `gated`."""
+    if gate is None:
+        if total is None:
+            return term.clone()
+        return total.add_(term) if _holds(total, term.dtype) else total + term
+    if total is not None and not _holds(total, torch.result_type(term, gate)):
+        total = total.to(torch.promote_types(total.dtype, torch.result_type(term, gate)))
+    return _Accumulate.apply(total, term, gate.detach())  # type: ignore[no-any-return]
+
+
+def _holds(total: Tensor, dtype: torch.dtype) -> bool:
+    return torch.promote_types(total.dtype, dtype) == total.dtype
+
+
+def add_scaled(total: Tensor, term: Tensor, gate: Tensor) -> None:
+    if gate.device == total.device:
+        total.addcmul_(term, gate)
+    else:
+        total.add_(term * gate)
+
+
+def gate_gradients(gradient: Tensor, term: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
+    """(gate * gradient, Σ gradient * term); the sum is taken in at least float32."""
+    precise = torch.promote_types(gradient.dtype, torch.float32)
+    product = (gradient.to(precise) * term.conj()).sum()
+    return gradient * gate, product.real.to(gate.device, gate.dtype)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, *([term] if ctx.needs_input_grad[1] else []))
+        if not term.is_floating_point() and not term.is_complex():
+            return term.to(gate.dtype)  # an integer result would cut the gate's gradient
+        return term.view_as(term)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        gate, *term = ctx.saved_tensors
+        of_term, of_gate = (
+            gate_gradients(gradient, term[0], gate) if term else (gradient * gate, None)
+        )
+        return of_term if ctx.needs_input_grad[0] else None, of_gate
+
+
+class _Accumulate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, total: Tensor | None, term: Tensor, gate: Tensor) -> Tensor:
+        if total is None:
+            return term * gate
+        ctx.mark_dirty(total)
+        add_scaled(total, term, gate)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, Tensor, None]:
+        return gradient if ctx.needs_input_grad[0] else None, gradient, None

@@ -1,0 +1,148 @@
+"""The skip primitives in torch, for torch modules and for Keras layers."""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.torch import skip_gates, skip_moments
+from slimskip.backends.torch.guards import exporting
+from slimskip.backends.torch.replay import Recomputer
+from slimskip.backends.torch.skip_store import CHANNELS_LAST, BufferStore, ListStore
+
+Result = TypeVar("Result")
+
+_CONVOLUTIONS = {3: functional.conv1d, 4: functional.conv2d, 5: functional.conv3d}
+
+
+def run_pass(
+    forward: Callable[[SkipOps, str], Result], mode: str, dtype: torch.dtype | None = None
+) -> Result:
+    """Call `forward(ops, mode)`. `dtype`, if given, is what merged values are cast to."""
+    if mode == "plain" or exporting():
+        return forward(PlainOps(dtype), "plain")
+    if torch.compiler.is_compiling():  # the compiler would choose for itself what to keep
+        return torch.compiler.disable(run_pass)(forward, mode, dtype)  # type: ignore[no-any-return]
+    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+        warnings.warn(
+            "Under `torch.func` transforms and forward-mode differentiation, skip layers run in "
+            'plain mode; pass mode="plain" to say so yourself.',
+            SlimskipWarning,
+            stacklevel=2,
+        )
+        return forward(PlainOps(dtype), "plain")
+    ops = LeanOps(dtype)
+    try:
+        return forward(ops, mode)
+    finally:
+        ops.recomputer.close()
+
+
+class PlainOps:
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self.dtype = dtype
+
+    def shape(self, value: Any) -> Shape | None:
+        if isinstance(value, Tensor):
+            return None if exporting() else tuple(value.shape)
+        if isinstance(value, torch.fx.Proxy):
+            return None
+        raise TypeError(f"A layer must return one tensor. Received: {type(value).__name__}")
+
+    def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
+        return function(*inputs)
+
+    def recompute(
+        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
+    ) -> Any:
+        return function(*inputs)
+
+    def forget(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
+        return self.recompute(function, layers, *inputs)
+
+    def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+        total, count = None, 0
+        for term, _ in terms:
+            total = self._cast(term) if total is None else total + self._cast(term)
+            count += 1
+        assert total is not None
+        return total.clone() if count == 1 else total
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        return ListStore(axis, reverse, self.dtype)
+
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        return self.scaled(term, gate)
+
+    def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
+        self.shape(term)
+        return term * gate
+
+    def private(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat([self._cast(piece) for piece in pieces], axis)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor if self.dtype is None else tensor.to(self.dtype)
+
+
+class LeanOps(PlainOps):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        super().__init__(dtype)
+        self.recomputer = Recomputer()
+
+    def recompute(
+        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
+    ) -> Any:
+        return self.recomputer(function, layers, *inputs)
+
+    def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+        total = None
+        for term, gate in terms:
+            total = skip_gates.accumulate(total, self._cast(term), gate)
+            del term  # or it would live while the next one is computed
+        assert total is not None
+        return total
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        on_write = self.recomputer.replace if reread and torch.is_grad_enabled() else None
+        return BufferStore(axis, reverse, self.dtype, widths, on_write)
+
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        self.shape(term)
+        return skip_gates.gated(term, gate)
+
+    def can_fold(self, value: Tensor) -> bool:
+        has_float64 = value.device.type in ("cpu", "cuda")
+        return type(value) is Tensor and value.is_floating_point() and has_float64
+
+    def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        return skip_moments.moments(x, axis)
+
+    def widened(self, tensor: Tensor) -> Tensor:
+        return tensor.double()
+
+    def row_sums(self, matrix: Tensor) -> Tensor:
+        return matrix.sum(1)
+
+    def project(
+        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+    ) -> Tensor:
+        dtype = x.dtype if fold.dtype is None else getattr(torch, fold.dtype)
+        trailing = (1,) * (fold.rank - 2 if fold.axis == 1 else 0)
+        if centre is not None:
+            x = x - centre.to(torch.promote_types(x.dtype, torch.float32)).view(-1, *trailing)
+        x, matrix = x.to(dtype), matrix.to(dtype)
+        offset = None if offset is None else offset.to(dtype)
+        if not trailing:
+            return functional.linear(x, matrix, offset)
+        if fold.channels_last:
+            x = x.contiguous(memory_format=CHANNELS_LAST[fold.rank])
+        return _CONVOLUTIONS[fold.rank](x, matrix.reshape(*matrix.shape, *trailing), offset)

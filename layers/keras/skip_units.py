@@ -1,0 +1,150 @@
+"""What can be known about a user's layer without running it. Only exact stock types are trusted."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
+from slimskip.layers.keras.dispatch import keras
+
+_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+_POOLS = (
+    keras.layers.AveragePooling1D,
+    keras.layers.AveragePooling2D,
+    keras.layers.AveragePooling3D,
+)
+_COSTLY = (*_CONVOLUTIONS, keras.layers.Dense)
+
+
+def unit_of(layer: Any, training: bool | None) -> Unit | None:
+    return None if layer is None else layer_unit(layer, training)
+
+
+def layer_unit(layer: Any, training: bool | None) -> Unit:
+    steps = _steps(layer)
+    # On torch, `x += y` in a user's `call` writes in place.
+    may_write = keras.backend.backend() == "torch" and not all(
+        map(_is_built_in, layer._flatten_layers())
+    )
+    halves = None
+    costly = [index for index, step in enumerate(steps) if isinstance(step, _COSTLY)]
+    if costly and keras.backend.backend() == "torch" and not _hooked(layer):
+        cut = costly[0] + 1
+        halves = partial(_run, steps[:cut], training), partial(_run, steps[cut:], training)
+    return Unit(layer, partial(_run, [layer], training), may_write, _fold(steps, training), halves)
+
+
+def _run(layers: Sequence[Any], training: bool | None, x: Any) -> Any:
+    for layer in layers:
+        x = layer(x) if training is None else layer(x, training=training)
+    return x
+
+
+def _is_built_in(layer: Any) -> bool:
+    runs_user_code = isinstance(layer, keras.layers.Lambda | keras.layers.TorchModuleWrapper)
+    activation = getattr(layer, "activation", keras.activations.linear)
+    modules = (type(layer).__module__, getattr(activation, "__module__", ""))
+    return all(name.startswith("keras.") for name in modules) and not (
+        runs_user_code or _hooked(layer)
+    )
+
+
+def _hooked(layer: Any) -> bool:
+    if keras.backend.backend() == "torch":
+        from slimskip.backends.torch.guards import has_global_hooks, is_stock
+
+        return has_global_hooks() or not is_stock(layer, type(layer))
+    return False
+
+
+def _is_stock(layer: Any, *types: type) -> bool:
+    return (
+        type(layer) in types
+        and layer.built
+        and layer.activity_regularizer is None
+        and layer.quantization_mode is None
+        and "call" not in vars(layer)
+        and not _hooked(layer)
+    )
+
+
+def _steps(layer: Any) -> list[Any]:
+    """The layers that run, in order, with nested `Sequential`s opened."""
+    if _is_stock(layer, keras.Sequential):
+        return [step for child in layer.layers for step in _steps(child)]
+    return [] if _is_stock(layer, keras.layers.Identity) else [layer]
+
+
+def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
+    conv = next((step for step in steps if _is_stock(step, *_CONVOLUTIONS)), None)
+    if conv is None or not _is_pointwise(conv):
+        return None
+    rank, axis = conv.rank + 2, -1 if conv.data_format == "channels_last" else 1
+    norm = next((step for step in steps if _is_plain_norm(step, axis, rank)), None)
+    pool = next((step for step in steps if _is_true_average(step, conv)), None)
+    if len(steps) != sum(step is not None for step in (conv, norm, pool)):
+        return None
+    if norm is not None and steps.index(norm) < steps.index(conv):
+        return None
+    if any(step.compute_dtype != conv.compute_dtype for step in steps):
+        return None
+    uses_batch = norm is not None and training and norm.trainable
+    return Fold(
+        rank=rank,
+        axis=axis,
+        in_channels=conv._kernel.shape[-2],
+        out_channels=conv.filters,
+        read=partial(_read, conv, norm),
+        epsilon=None if norm is None else norm.epsilon,
+        update=partial(_update, norm) if uses_batch else None,
+        pool=pool,
+        pool_key=pool and f"{pool.pool_size} by {pool.strides}, {axis}, {pool.compute_dtype}",
+        norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
+        dtype=conv.compute_dtype,
+    )
+
+
+def _is_pointwise(conv: Any) -> bool:
+    return (
+        {*conv.kernel_size, *conv.strides, conv.groups} == {1}
+        and conv.activation is keras.activations.linear
+        and not conv.lora_enabled
+    )
+
+
+def _is_plain_norm(norm: Any, axis: int, rank: int) -> bool:
+    return bool(
+        _is_stock(norm, keras.layers.BatchNormalization)
+        and norm.axis % rank == axis % rank
+        and not (norm.synchronized or norm.renorm)
+    )
+
+
+def _is_true_average(pool: Any, conv: Any) -> bool:
+    return bool(
+        _is_stock(pool, _POOLS[conv.rank - 1])
+        and (pool.padding, pool.data_format) == ("valid", conv.data_format)
+    )
+
+
+def _value(variable: Any) -> Any:
+    """The variable as a tensor of its own dtype, whatever the autocast scope."""
+    from slimskip.backends.keras_scope import stored_value
+
+    return None if variable is None else keras.ops.cast(stored_value(variable), variable._dtype)
+
+
+def _read(conv: Any, norm: Any) -> FoldWeights:
+    kernel = _value(conv._kernel)
+    matrix = keras.ops.transpose(kernel[(0,) * conv.rank])
+    if norm is None:
+        return FoldWeights(matrix, _value(conv.bias))
+    others = (conv.bias, norm.gamma, norm.beta, norm.moving_mean, norm.moving_variance)
+    return FoldWeights(matrix, *map(_value, others))
+
+
+def _update(norm: Any, mean: Any, variance: Any, count: int | None) -> None:
+    """What Keras's batch norm does to its moving statistics: the variance stays biased."""
+    for moving, batch in ((norm.moving_mean, mean), (norm.moving_variance, variance)):
+        batch = keras.ops.stop_gradient(keras.ops.cast(batch, moving.dtype))
+        moving.assign(_value(moving) * norm.momentum + batch * (1.0 - norm.momentum))

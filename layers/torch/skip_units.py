@@ -1,0 +1,145 @@
+"""What can be known about a user's module without running it. Only exact stock types are trusted."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
+from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
+from slimskip.backends.torch.skip_store import memory_format_of
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+_AVERAGE_POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
+_ADAPTIVE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
+_COSTLY = (*_CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
+_ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SiLU, nn.GELU, nn.Tanh)
+# These read their input and return a new tensor, unless they are set to work in place.
+_FRESH_OUTPUT = (
+    *(*_COSTLY, *_NORMS, *_AVERAGE_POOLS, *_ADAPTIVE_POOLS, *_ACTIVATIONS),
+    *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.GroupNorm, nn.LayerNorm, nn.SyncBatchNorm),
+    *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.Sigmoid, nn.Embedding),
+)
+
+
+def unit_of(module: nn.Module | None) -> Unit | None:
+    return None if module is None else layer_unit(module)
+
+
+def layer_unit(module: nn.Module) -> Unit:
+    if has_global_hooks():
+        return Unit(module, module, may_write_input=True)
+    steps = _steps(module)
+    harmless = not steps or (
+        is_stock(steps[0], *_FRESH_OUTPUT) and not getattr(steps[0], "inplace", False)
+    )
+    if exporting() or torch.compiler.is_compiling():  # plain ops are being traced
+        return Unit(module, module, not harmless)
+    return Unit(module, module, not harmless, _fold(steps), _halves(steps))
+
+
+def guess_width(module: nn.Module | None) -> int | None:
+    """The width of the last convolution or linear layer inside. A wrong guess costs one copy."""
+    for part in reversed([] if module is None else list(module.modules())):
+        if isinstance(part, _COSTLY):
+            return part.out_features if isinstance(part, nn.Linear) else part.out_channels
+    return None
+
+
+def _steps(module: nn.Module) -> list[nn.Module]:
+    """The modules that run, in order, with nested `Sequential`s opened."""
+    if is_stock(module, nn.Sequential):
+        return [
+            step
+            for child in module._modules.values()
+            if child is not None
+            for step in _steps(child)
+        ]
+    return [] if is_stock(module, nn.Identity) else [module]
+
+
+def _run_steps(steps: Sequence[nn.Module], x: Tensor) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
+
+
+def _halves(steps: Sequence[nn.Module]) -> Any:
+    for index, step in enumerate(steps):
+        if isinstance(step, _COSTLY):
+            return partial(_run_steps, steps[: index + 1]), partial(_run_steps, steps[index + 1 :])
+    return None
+
+
+def _fold(steps: Sequence[Any]) -> Fold | None:
+    conv = next((step for step in steps if is_stock(step, *_CONVOLUTIONS)), None)
+    if conv is None or not _is_pointwise(conv):
+        return None
+    dims = len(conv.kernel_size) - 1
+    norm = next((step for step in steps if is_stock(step, _NORMS[dims])), None)
+    pool = next((step for step in steps if _pool_key(step, dims)), None)
+    if len(steps) != sum(step is not None for step in (conv, norm, pool)):
+        return None
+    if norm is not None and (
+        steps.index(norm) < steps.index(conv) or norm.num_features != conv.out_channels
+    ):
+        return None
+    uses_batch = norm is not None and (norm.training or norm.running_mean is None)
+    return Fold(
+        rank=dims + 3,
+        axis=1,
+        in_channels=conv.in_channels,
+        out_channels=conv.out_channels,
+        read=partial(_read, conv, norm),
+        epsilon=None if norm is None else norm.eps,
+        update=partial(_update, norm) if uses_batch else None,
+        pool=pool,
+        pool_key=None if pool is None else _pool_key(pool, dims),
+        norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
+        channels_last=memory_format_of(conv.weight) != torch.contiguous_format,
+    )
+
+
+def _is_pointwise(conv: Any) -> bool:
+    return (
+        {*conv.kernel_size, *conv.stride, conv.groups} == {1}
+        and (isinstance(conv.padding, str) or not any(conv.padding))
+        and type(conv.weight) in (Tensor, nn.Parameter)
+        and conv.weight.is_floating_point()
+    )
+
+
+def _pool_key(pool: Any, dims: int) -> str | None:
+    """None unless the pool takes true averages, which commute with adding a constant."""
+    if is_stock(pool, _ADAPTIVE_POOLS[dims]):
+        return f"adaptive {pool.output_size}"
+    if not is_stock(pool, _AVERAGE_POOLS[dims]) or getattr(pool, "divisor_override", None):
+        return None
+    padded = any(pool.padding) if isinstance(pool.padding, Sequence) else pool.padding
+    return None if padded or pool.ceil_mode else f"{pool.kernel_size} by {pool.stride}"
+
+
+def _read(conv: Any, norm: Any) -> FoldWeights:
+    matrix = conv.weight.flatten(1)
+    if norm is None:
+        return FoldWeights(matrix, conv.bias)
+    return FoldWeights(
+        matrix, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
+    )
+
+
+def _update(norm: Any, mean: Tensor, variance: Tensor, count: int | None) -> None:
+    """What torch's batch norm does to its buffers."""
+    if not (norm.training and norm.track_running_stats) or norm.running_mean is None:
+        return
+    assert count is not None
+    if norm.num_batches_tracked is not None:
+        norm.num_batches_tracked.add_(1)
+    momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    unbiased = variance.detach() * (count / (count - 1))
+    for running, batch in ((norm.running_mean, mean.detach()), (norm.running_var, unbiased)):
+        # Like torch's own update, this is invisible to an earlier call that saved the buffer.
+        running.data.lerp_(batch.to(running.dtype), momentum)
