@@ -1,0 +1,112 @@
+"""A linear head and its cross-entropy, a chunk of rows at a time.
+
+With p = softmax(z), smoothing ε and V classes, a row's loss and its gradient are
+
+    logsumexp(z) − (1 − ε)·z[target] − ε·mean(z)    and    p − (1 − ε)·onehot(target) − ε/V.
+
+The gradient replaces the chunk's logits and is at once carried into the features and the head, so
+only one chunk of logits ever exists. For a reduced loss that can happen during the forward pass,
+up to one scalar factor: three matrix products in all, as many as the plain code does.
+"""
+
+from typing import NamedTuple
+
+from slimskip.backends.protocol_decoder import ChunkOps, Tensor
+
+# Logits in a chunk: a CPU wants them in cache, a GPU wants few launches.
+_CHUNK_ON_CPU = 2**20
+_CHUNK_ON_ACCELERATOR = 2**24
+# Each chunk reads the whole head, which a few rows would not repay.
+_FEWEST_ROWS = 64
+
+
+class Head(NamedTuple):
+    weight: Tensor  # [classes, width]
+    bias: Tensor | None
+
+
+class Wanted(NamedTuple):
+    features: bool = True
+    weight: bool = True
+    bias: bool = True
+
+
+Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
+
+
+def chunk_rows(classes: int, *, on_cpu: bool) -> int:
+    return max(_FEWEST_ROWS, (_CHUNK_ON_CPU if on_cpu else _CHUNK_ON_ACCELERATOR) // classes)
+
+
+def losses(
+    ops: ChunkOps, features: Tensor, head: Head, targets: Tensor, smoothing: float
+) -> Tensor:
+    """Each row's loss, for features [rows, width]. A negative target marks padding."""
+
+    def body(chunks: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        logits = ops.linear(chunks[0], *head)
+        return [ops.softmax_loss(logits, chunks[1], None, smoothing)[0]], []
+
+    return ops.fold_chunks(body, [features, targets], [], head.weight.shape[0])[0][0]
+
+
+def losses_and_gradients(
+    ops: ChunkOps,
+    features: Tensor,
+    head: Head,
+    targets: Tensor,
+    scales: Tensor,
+    smoothing: float,
+    wanted: Wanted,
+) -> tuple[Tensor, Gradients]:
+    """Each row's loss, and the gradients of Σ scale·loss for the features, weight and bias."""
+
+    def body(chunks: list[Tensor], totals: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        rows, row_targets, row_scales = chunks
+        loss, d_logits = ops.softmax_loss(
+            ops.linear(rows, *head), row_targets, row_scales, smoothing
+        )
+        outputs, totals = _carry_back(ops, d_logits, rows, head, totals, wanted)
+        return [loss, *outputs], totals
+
+    (loss, *outputs), totals = ops.fold_chunks(
+        body, [features, targets, scales], _zero_totals(ops, head, wanted), head.weight.shape[0]
+    )
+    return loss, _in_order(outputs + totals, wanted)
+
+
+def log_softmax_gradients(
+    ops: ChunkOps, features: Tensor, head: Head, log_probs: Tensor, gradient: Tensor, wanted: Wanted
+) -> Gradients:
+    """Carry the gradient of the log-probabilities back, with no full gradient of the logits."""
+
+    def body(chunks: list[Tensor], totals: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        rows, row_log_probs, row_gradient = chunks
+        d_logits = ops.log_softmax_gradient(row_log_probs, row_gradient, like=rows)
+        return _carry_back(ops, d_logits, rows, head, totals, wanted)
+
+    outputs, totals = ops.fold_chunks(
+        body, [features, log_probs, gradient], _zero_totals(ops, head, wanted), head.weight.shape[0]
+    )
+    return _in_order(outputs + totals, wanted)
+
+
+def _zero_totals(ops: ChunkOps, head: Head, wanted: Wanted) -> list[Tensor]:
+    return [ops.accumulator(part) for part, wish in zip(head, wanted[1:], strict=True) if wish]
+
+
+def _carry_back(
+    ops: ChunkOps, d_logits: Tensor, rows: Tensor, head: Head, totals: list[Tensor], wanted: Wanted
+) -> tuple[list[Tensor], list[Tensor]]:
+    updated = []
+    if wanted.weight:
+        updated.append(ops.add_outer(totals[0], d_logits, rows))
+    if wanted.bias:
+        updated.append(totals[-1] + ops.row_total(d_logits))
+    return [ops.matmul(d_logits, head.weight)] if wanted.features else [], updated
+
+
+def _in_order(found: list[Tensor], wanted: Wanted) -> Gradients:
+    remaining = iter(found)
+    features, weight, bias = (next(remaining) if wish else None for wish in wanted)
+    return features, weight, bias

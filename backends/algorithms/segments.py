@@ -1,0 +1,70 @@
+"""A loop in Python over known steps, recomputed a segment at a time.
+
+Only the carry at each segment's start is kept for backward. Outputs go into step buffers, outside
+the recomputed part.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from slimskip.backends.protocol_decoder import Advance, DecoderOps, Named, Nest, Tensor
+
+# recompute(function, *tensors) gives function(*tensors), and may call it again in backward.
+Recompute = Callable[..., Any]
+
+
+def segment_length(steps: int) -> int:
+    """Half of √steps.
+
+    The peak is least at √(steps · state / activations), and a step's activations are several times
+    its state.
+    """
+    return math.ceil(math.sqrt(steps) / 2)
+
+
+def scan(
+    ops: DecoderOps,
+    advance: Advance,
+    carry: Nest,
+    context: Nest,
+    columns: Named,
+    recompute: Recompute | None = None,
+    length: int | None = None,
+) -> tuple[Nest, Named]:
+    steps = columns["tokens"].shape[1]
+    length = (length or segment_length(steps)) if recompute else 1
+    buffers: list[Any] = []
+    for start in range(0, steps, length):
+        part = {name: column[:, start : start + length] for name, column in columns.items()}
+        tensors, rebuild = ops.flatten((carry, context, part))
+        segment = functools.partial(_run_segment, advance, rebuild, {})
+        carry, outputs = recompute(segment, *tensors) if recompute else segment(*tensors)
+        for step, output in enumerate(outputs, start):
+            leaves, rebuild_output = ops.flatten(output)
+            buffers = buffers or [ops.new_buffer(steps) for _ in leaves]
+            if len(leaves) != len(buffers):
+                raise ValueError(
+                    "`step` must return extras of the same structure every time. "
+                    f"Received: another structure at step {step}"
+                )
+            buffers = [into.write(step, x) for into, x in zip(buffers, leaves, strict=True)]
+    return carry, rebuild_output([buffer.stack() for buffer in buffers])
+
+
+def _run_segment(
+    advance: Advance,
+    rebuild: Callable[[Sequence[Tensor]], Nest],
+    predictions: dict[int, Tensor],
+    *tensors: Tensor,
+) -> tuple[Nest, list[Named]]:
+    """`predictions` is filled by the first run, and read by any later one."""
+    carry, context, columns = rebuild(tensors)
+    outputs = []
+    for step in range(columns["tokens"].shape[1]):
+        column = {name: values[:, step] for name, values in columns.items()}
+        carry, output = advance(carry, context, column, predictions.get(step))
+        predictions[step] = output.get("predictions")
+        outputs.append(output)
+    return carry, outputs

@@ -1,0 +1,30 @@
+"""An output buffer for your own loop."""
+
+from slimskip.backends.algorithms.step_ledger import as_integer
+from slimskip.backends.torch.step_buffer import StepStore
+from slimskip.layers.checks import Mode, check_count, check_mode
+
+
+class StepBuffer(StepStore):
+    """A preallocated, differentiable stand-in for a list and `torch.stack`.
+
+    `buffer = buffer.write(t, x)` costs one step's size, `buffer.stack()` copies nothing, and
+    backward is linear in the steps. Shape, dtype and device come from the first write.
+
+    Args:
+        steps: the most steps that it can hold.
+        axis: where the steps lie in the result.
+        mode: "plain" keeps a list and stacks it; "lean" and "fast" are the same.
+    """
+
+    def __init__(self, steps: int, axis: int = 1, *, mode: Mode = "lean") -> None:
+        steps = check_count("steps", as_integer("steps", steps))
+        super().__init__(steps, as_integer("axis", axis), check_mode(mode))
+
+    @property
+    def mode(self) -> Mode:
+        return check_mode(self._mode)
+
+    @mode.setter
+    def mode(self, mode: Mode) -> None:
+        self._mode = check_mode(mode)
