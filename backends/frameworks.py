@@ -30,8 +30,9 @@ def require(module: str, extra: str | None = None) -> ModuleType:
 
 def framework_of(tensor: object) -> Framework | None:
     """The framework that owns `tensor`, among those already imported."""
-    if "torch" in sys.modules and isinstance(tensor, sys.modules["torch"].Tensor):
+    torch, tensorflow = sys.modules.get("torch"), sys.modules.get("tensorflow")
+    if torch is not None and isinstance(tensor, torch.Tensor):
         return "torch"
-    if "tensorflow" in sys.modules and sys.modules["tensorflow"].is_tensor(tensor):
+    if tensorflow is not None and tensorflow.is_tensor(tensor):
         return "tensorflow"
     return None

@@ -5,6 +5,10 @@ loads no framework.
 """
 
 from slimskip.backends.frameworks import SlimskipWarning as SlimskipWarning
+from slimskip.profiling import profile as profile
+from slimskip.storage import ShardLoader as ShardLoader
+from slimskip.storage import load as load
+from slimskip.storage import save as save
+from slimskip.storage import write_shards as write_shards
 
 __version__ = "0.1.0"
-from slimskip.profiling import profile as profile

@@ -23,7 +23,8 @@ def convolve(features: Tensor, kernel: Tensor, spec: StageSpec) -> Tensor:
     if spec.pointwise:
         product = tf.matmul(_matrix(features), _matrix(kernel))
         return tf.reshape(product, [*shape_of(features)[:-1], spec.out_channels])
-    return tf.nn.convolution(features, kernel, padding="SAME", dilations=spec.dilation)
+    layout = ("NWC", "NHWC", "NDHWC")[len(spec.dilation) - 1]
+    return tf.nn.convolution(features, kernel, 1, "SAME", layout, spec.dilation)
 
 
 def convolve_backward(

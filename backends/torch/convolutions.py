@@ -85,6 +85,8 @@ class Spatial:
         self.lifted = len(padding) == 1
         if self.lifted:
             self.kernel, padding, dilation = self.kernel.unsqueeze(2), [0, *padding], [1, *dilation]
+        layout = torch.channels_last if len(padding) == 2 else torch.channels_last_3d
+        self.kernel = self.kernel.clone(memory_format=layout)  # once, and not for every tile
         self.geometry = ([1] * len(padding), padding, dilation, False, [0] * len(padding), 1)
         self.kernel_gradient: Tensor | None = None
 

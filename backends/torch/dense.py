@@ -78,7 +78,7 @@ class _Dense(torch.autograd.Function):
         data, *rest = ctx.saved_tensors
         tensors, saved = rest[: ctx.tensor_count], rest[ctx.tensor_count :]
         if not plan.is_transition:
-            ours = holders is not None and holders == sole_holder()
+            ours = sole_holder() is not None and holders == sole_holder()
             gradient = passes.gradient_store(plan, data, gradient, ours=ours)
         with torch.autocast(data.device.type, enabled=False):
             return None, *passes.backward(plan, data, saved, tensors, gradient)

@@ -85,7 +85,7 @@ def forward(plan: Plan, x: Tensor, tensors: Tensors) -> list[Tensor]:
     features = x.movedim(plan.channel_axis, -1)
     bottlenecks: list[Store | None] = []
     if plan.is_transition:
-        ops = dense_ops_for(x, first.weights.kernel)
+        ops = dense_ops_for(features, first.weights.kernel)
         result, store = dense.stage_forward(ops, features, first)
         if not plan.adjacent:
             result = new_result(plan, x, first.weights.kernel).copy_(result)
@@ -143,8 +143,8 @@ def backward(
     """The gradients of the input and of `tensors`. A block overwrites `upstream`."""
     layers = unflatten(plan, tensors)
     first = layers[0].stages[0]
-    ops = dense_ops_for(data, first.weights.kernel)
     store, bottlenecks = read_stores(plan, data, saved)
+    ops = dense_ops_for(store.data, first.weights.kernel)
     upstream = upstream.movedim(plan.channel_axis, -1)
     if plan.is_transition:
         gradient, weights = dense.stage_backward(ops, store, first, upstream)

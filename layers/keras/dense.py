@@ -1,6 +1,6 @@
 """`DenseBlock` and `Transition` for Keras.
 
-Saved files hold the weights under the attribute names of the sublayers, so those are fixed.
+Saved files hold the weights under the class and attribute names of the sublayers, so those are fixed.
 """
 
 import random
@@ -17,7 +17,7 @@ from slimskip.layers.keras.dispatch import keras, lean_backend
 Shape = tuple[int | None, ...]
 
 
-class _Stage(keras.layers.Layer):
+class Stage(keras.layers.Layer):
     """Norm, activation and convolution, with the settings of the layer that owns them."""
 
     def __init__(self, owner: "_DenseBase", filters: int, name: str, **window: Any) -> None:
@@ -51,13 +51,15 @@ class _Stage(keras.layers.Layer):
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         if self.norm is not None:
             x = self.norm(x, training=training)
-        return self.conv(keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x))
+        x = keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x)
+        # On torch, Keras answers float64 in float32 here, which the convolution would refuse.
+        return self.conv(keras.ops.cast(x, self.compute_dtype))
 
     def lend(self) -> fused.StageModules:
         return fused.StageModules(self.norm, self.slope, self.conv)
 
 
-class _DenseLayer(keras.layers.Layer):
+class DenseLayer(keras.layers.Layer):
     """One layer of a block. Called, it runs ordinary ops."""
 
     def __init__(self, owner: "DenseBlock", index: int) -> None:
@@ -66,14 +68,14 @@ class _DenseLayer(keras.layers.Layer):
         )
         stages = []
         if owner.bottleneck is not None:
-            stages.append(_Stage(owner, owner.bottleneck * owner.growth_rate, "stage1"))
+            stages.append(Stage(owner, owner.bottleneck * owner.growth_rate, "stage1"))
         window = {
             "kernel_size": options.per_axis("kernel_size", owner.kernel_size, owner.spatial_dims),
             "dilation_rate": options.per_axis(
                 "dilation_rate", owner.dilation_rate, owner.spatial_dims
             ),
         }
-        stages.append(_Stage(owner, owner.growth_rate, f"stage{len(stages) + 1}", **window))
+        stages.append(Stage(owner, owner.growth_rate, f"stage{len(stages) + 1}", **window))
         self.stages = stages
         self.dropout = None
         if owner.dropout:
@@ -230,7 +232,7 @@ class DenseBlock(_DenseBase):
 
     def build(self, input_shape: Shape) -> None:
         self._take_shape(input_shape)
-        self.dense_layers = [_DenseLayer(self, index) for index in range(self.num_layers)]
+        self.dense_layers = [DenseLayer(self, index) for index in range(self.num_layers)]
         for index, layer in enumerate(self.dense_layers):
             layer.build(
                 self._with_channels(input_shape, self.in_channels + index * self.growth_rate)
@@ -277,7 +279,7 @@ class Transition(_DenseBase):
 
     def build(self, input_shape: Shape) -> None:
         self._take_shape(input_shape)
-        self.stage = _Stage(self, self.out_channels, "stage")
+        self.stage = Stage(self, self.out_channels, "stage")
         self.stage.build(input_shape)
         self.pool = getattr(keras.layers, f"AveragePooling{self.spatial_dims}D")(
             2, data_format=self.data_format, name="pool", dtype=self.dtype_policy

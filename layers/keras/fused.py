@@ -98,9 +98,10 @@ def _read_stage(
         dtype = "float64" if dtype == "float64" else "float32"
         tensors += [_read(norm.gamma, dtype), _read(norm.beta, dtype)]
         if not batch_statistics:
-            # Copied, since a training call may change them before backward.
+            # Copied, since a training call may change them before backward. On torch,
+            # `keras.ops.copy` would round float64 to float32.
             fixed = (norm.moving_mean, norm.moving_variance)
-            tensors += [keras.ops.copy(_read(each, dtype)) for each in fixed]
+            tensors += [_read(each, dtype) * 1 for each in fixed]
     spec = StageSpec(
         in_channels=in_channels,
         out_channels=out_channels,

@@ -1,4 +1,5 @@
 import copy
+import itertools
 from unittest import mock
 
 import numpy as np
@@ -231,3 +232,15 @@ def test_half_precision_is_as_accurate_as_plain(mode, how, dtype):
         assert error(lean, prefix) <= 2.5 * error(plain, prefix) + 4 * torch.finfo(dtype).eps, (
             prefix
         )
+
+
+@pytest.mark.parametrize("dims", [1, 2, 3])
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_axes_of_size_one_whose_layout_is_ambiguous(dims, dtype):
+    sizes = [(1,) * dims, (2,) + (1,) * (dims - 1), (1,) * (dims - 1) + (2,)]
+    kernels = [3, (1,) * (dims - 1) + (3,), (3,) + (1,) * (dims - 1)]
+    for channels, growth, size, kernel in itertools.product((1, 2), (1, 2), sizes, kernels):
+        options = {"bottleneck": None, "norm": None, "kernel_size": kernel, "spatial_dims": dims}
+        block = DenseBlock(channels, 2, growth, dtype=dtype, **options)
+        plain, x = in_mode(block, "plain"), torch.randn(1, channels, *size, dtype=dtype)
+        assert_same(step(block, x.movedim(1, -1).clone().movedim(-1, 1)), step(plain, x), 1e-5)

@@ -1,0 +1,77 @@
+"""Run each suite in its own process: `python -m tests.run [suite ...] [-- pytest flags]`.
+
+Keras fixes its backend, and Triton its interpreter, when first imported, so no one process can
+run them all.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from xml.etree import ElementTree
+
+ROOT = Path(__file__).resolve().parent.parent
+TENSORFLOW, TORCH = {"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}
+INTERPRET = {"TRITON_INTERPRET": "1"}
+
+# The longest come first, so that the cores finish together.
+SUITES = {
+    "keras-tensorflow": ("on_keras", TENSORFLOW),
+    "torch": ("on_torch", {}),
+    "keras-torch": ("on_keras", TORCH),
+    "kernels-compiled": ("kernels_compiled", {}),
+    "kernels": ("kernels", INTERPRET),
+    "kernels-tensorflow": ("kernels_tensorflow", INTERPRET | TENSORFLOW),
+    "core": ("core", {}),
+    "gpu": ("gpu", {}),
+}
+
+
+def run_suite(name, flags):
+    folder, variables = SUITES[name]
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
+    start = time.monotonic()
+    with tempfile.TemporaryDirectory() as scratch:
+        report = Path(scratch, "report.xml")
+        done = subprocess.run(
+            [
+                sys.executable,
+                "-m",
+                "pytest",
+                "-q",
+                f"tests/{folder}",
+                f"--junitxml={report}",
+                *flags,
+            ],
+            cwd=ROOT,
+            env=threads | os.environ | variables,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        totals = ElementTree.parse(report).find("testsuite").attrib if report.exists() else {}
+    print(f"== {name} ({time.monotonic() - start:.0f} s)\n{done.stdout}", flush=True)
+    tests, skipped = int(totals.get("tests", 0)), int(totals.get("skipped", 0))
+    failed = int(totals.get("failures", 0)) + int(totals.get("errors", 0))
+    # Status 5 means that nothing ran: fine after a filter, or if whole files skipped themselves.
+    crashed = done.returncode != 0 and not (done.returncode == 5 and (flags or skipped))
+    return Counter(passed=tests - skipped - failed, failed=max(failed, crashed), skipped=skipped)
+
+
+def main(arguments):
+    split = arguments.index("--") if "--" in arguments else len(arguments)
+    names, flags = arguments[:split] or list(SUITES), arguments[split + 1 :]
+    if unknown := set(names) - set(SUITES):
+        sys.exit(f"Unknown suite {', '.join(sorted(unknown))}. Choose from: {', '.join(SUITES)}")
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
+        total = sum(pool.map(lambda name: run_suite(name, flags), names), Counter())
+    print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
+    return int(total["failed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
