@@ -1,5 +1,12 @@
 """The layers as Keras 3 layers, for its TensorFlow and torch backends."""
 
 import slimskip.layers.keras.dispatch  # noqa: F401  (names the extra if Keras is missing)
+from slimskip.layers.keras.decoder import Decoder as Decoder
 from slimskip.layers.keras.dense import DenseBlock as DenseBlock
 from slimskip.layers.keras.dense import Transition as Transition
+from slimskip.layers.keras.skip_concat import SkipConcat as SkipConcat
+from slimskip.layers.keras.skip_graph import Edge as Edge
+from slimskip.layers.keras.skip_graph import Node as Node
+from slimskip.layers.keras.skip_graph import SkipGraph as SkipGraph
+from slimskip.layers.keras.skip_sum import SkipSum as SkipSum
+from slimskip.layers.keras.step_buffer import StepBuffer as StepBuffer

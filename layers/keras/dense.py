@@ -1,6 +1,6 @@
 """`DenseBlock` and `Transition` for Keras.
 
-Saved files hold the weights under the class and attribute names of the sublayers, so those are fixed.
+Saved files name weights by the classes and attributes of the sublayers, so those are fixed.
 """
 
 import random

@@ -10,7 +10,6 @@ STORE_BYTES = 16 * 32 * 32 * (24 + 16 * 12) * 4
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_no_engine_loses_the_saving(engine):
-    """Plain layers peak at 26 times the block's output under XLA, and at 39 to 74 times elsewhere."""
     peak = slimskip.profile(block_step("lean", engine), warmup=1).peak_bytes
     stores = 4 if keras.backend.backend() == "torch" else 8
     assert STORE_BYTES < peak < stores * STORE_BYTES

@@ -143,7 +143,7 @@ def test_bad_input(make):
     for wrong in (IMAGES[..., :2], IMAGES[0], keras.Input((4, 4, 2))):
         with pytest.raises(ValueError, match=r"\[batch, height, width, 3\]"):
             layer(wrong)
-    with pytest.raises(TypeError, match="floating-point.*dtype=int32"):
+    with pytest.raises(TypeError, match=r"floating-point.*dtype=int32"):
         layer(IMAGES.astype("int32"))
 
 
