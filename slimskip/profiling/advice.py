@@ -18,7 +18,7 @@ def advise(everything: Sequence[Allocation], alive: Sequence[Allocation], kept_g
     if not peak:
         return "Check that the step runs the model itself, in this thread, and profile it again."
     training = any(block.phase == "backward" for block in everything)
-    convolves = any(_CONVOLUTION.search(block.op) for block in everything)
+    convolves = any(map(_from_convolution, everything))
     largest = max(alive, key=lambda block: block.nbytes)
     large = [block for block in alive if block.nbytes * 10 >= largest.nbytes]
 
@@ -70,6 +70,13 @@ def advise(everything: Sequence[Allocation], alive: Sequence[Allocation], kept_g
         "No pattern that slimskip removes stands out. Start with the largest block: "
         f"{format_bytes(largest.nbytes)}, {largest.describe()}, in {largest.layer}."
     )
+
+
+def _from_convolution(block: Allocation) -> bool:
+    """A graph names a fused convolution after its last op, and a 1x1 one may be a product."""
+    spatial = len(block.shape or ()) >= 4
+    fused = spatial and ("conv" in block.layer.lower() or block.op in ("BiasAdd", "Relu"))
+    return fused or bool(_CONVOLUTION.search(block.op))
 
 
 def _total(blocks: Sequence[Allocation]) -> int:

@@ -25,7 +25,7 @@ def label(report: Report) -> str:
 
 
 def outline(report: Report) -> list[tuple[float, int]]:
-    """The timeline in a few thousand points. Each column keeps its extremes, so no spike is lost."""
+    """The timeline in a few thousand points. Columns keep their extremes, so no spike is lost."""
     if not report.timeline:
         return []
     width = max(report.seconds, 1e-9) / _COLUMNS

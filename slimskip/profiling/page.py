@@ -27,6 +27,7 @@ _STYLE = """
 .slimskip table{border-collapse:collapse;width:100%;min-width:600px;font-size:.92em}
 .slimskip th,.slimskip td{text-align:left;vertical-align:top;padding:.25em .8em .25em 0;
 border-bottom:1px solid #8884}
+.slimskip th:first-child{width:38%}
 .slimskip .number{text-align:right;white-space:nowrap;font-variant-numeric:tabular-nums}
 .slimskip .note{opacity:.75;font-size:.92em}
 .slimskip summary{cursor:pointer;margin:.5em 0}

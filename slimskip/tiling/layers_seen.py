@@ -1,0 +1,141 @@
+"""Keeps track of the layer that is running during a trace, and adapts layers for a while."""
+
+import contextlib
+import re
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from slimskip.layer_calls import LayerCall, Library, watch
+
+
+class NotBuilt(ValueError):
+    """Tracing would give a layer weights that hold no data."""
+
+
+class TraceFailure(Exception):
+    """The model does not run on tensors without data. The text says where and why."""
+
+
+def is_keras_layer(layer: object) -> bool:
+    keras = sys.modules.get("keras")
+    return keras is not None and isinstance(layer, keras.layers.Layer)
+
+
+class LayersSeen:
+    """While it is `watching`, this library's layers run in plain mode, whose ops can be followed."""
+
+    def __init__(self) -> None:
+        self.switched_modes = False
+        self._calls: list[LayerCall] = []
+        self._failed: LayerCall | None = None
+        self._undo = contextlib.ExitStack()
+
+    @property
+    def current(self) -> str:
+        return _describe(self._calls[-1] if self._calls else None)
+
+    def failure(self, error: Exception) -> TraceFailure:
+        # Keras wraps a message in a preamble, terminal codes and a list of arguments.
+        text = re.sub(r"\x1b\[\d+m|Exception encountered when calling \S+", "", str(error))
+        detail = " ".join(text.partition("Arguments received by")[0].split())[:300]
+        return TraceFailure(
+            f"{_describe(self._failed)} cannot be followed without data "
+            f"({type(error).__name__}: {detail})"
+        )
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        libraries: tuple[Library, ...] = ("torch", "keras")
+        with self._undo:
+            for library in libraries:
+                if sys.modules.get(library):
+                    self._undo.enter_context(watch(library, self._around))
+            self._undo.enter_context(any_input_size())
+            yield
+
+    def entered(self, call: LayerCall) -> None:
+        """For a tracer to extend."""
+
+    def left(self) -> None:
+        """For a tracer to extend. The layer is still `current`."""
+
+    @contextlib.contextmanager
+    def _around(self, call: LayerCall) -> Iterator[None]:
+        layer = call.layer
+        keras = is_keras_layer(layer)
+        if not layer.built if keras else getattr(layer, "has_uninitialized_params", bool)():
+            raise NotBuilt(
+                "`tiled` needs a model whose weights exist. Call it once on a small crop first. "
+                f"Received: {_describe(call)}, which is not built"
+            )
+        if not keras:
+            self._undo.callback(_restore, layer, _snapshot(layer))
+        ours = any(kind.__module__.startswith("slimskip.") for kind in type(layer).__mro__)
+        mode = getattr(layer, "mode", None) if ours else None
+        self.entered(call)
+        self._calls.append(call)
+        try:
+            if mode in ("lean", "fast"):
+                self.switched_modes = True
+                layer.mode = "plain"
+            yield
+            self._failed = None
+        except Exception:
+            self._failed = self._failed or call
+            raise
+        finally:
+            if mode in ("lean", "fast"):
+                layer.mode = mode
+            self.left()
+            self._calls.pop()
+
+
+@contextlib.contextmanager
+def any_input_size() -> Iterator[None]:
+    """Let Keras models that were built for one image size take a tile."""
+    if not sys.modules.get("keras"):
+        yield
+        return
+    with watch("keras", _without_size_check):
+        yield
+
+
+@contextlib.contextmanager
+def _without_size_check(call: LayerCall) -> Iterator[None]:
+    # A Sequential hands its input to an inner Functional, and takes its `input_spec` from that.
+    model = getattr(call.layer, "_functional", None) or call.layer
+    if not isinstance(model, sys.modules["keras"].Function) or hasattr(model, "_manual_input_spec"):
+        yield
+        return
+    vars(model)["_manual_input_spec"] = None
+    try:
+        yield
+    finally:
+        vars(model).pop("_manual_input_spec", None)
+
+
+def _describe(call: LayerCall | None) -> str:
+    return "the model" if call is None else f"layer {call.name!r} ({call.kind})"
+
+
+def _snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
+    """A forward pass may cache tensors on its module, and those of a trace hold no data."""
+    return {
+        name: (value, value.copy() if type(value) in (dict, OrderedDict, list) else None)
+        for name, value in vars(module).items()
+    }
+
+
+def _restore(module: Any, snapshot: dict[str, tuple[Any, Any]]) -> None:
+    for name in vars(module).keys() - snapshot.keys():
+        del vars(module)[name]
+    for name, (value, content) in snapshot.items():
+        vars(module)[name] = value
+        if isinstance(content, list):
+            value[:] = content
+        elif content is not None:
+            for key in value.keys() - content.keys():
+                del value[key]
+            value.update(content)

@@ -1,0 +1,137 @@
+"""Where to cut, and how much of the input each tile needs.
+
+All tiles of a run have one shape: those at a border reach inwards instead. So one trace vouches
+for them all, a compiled model compiles once, and the allocator reuses its blocks.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from slimskip.tiling.geometry import Line, Positions
+from slimskip.tiling.trace import Trace, Value
+
+Index = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """The tiles along one axis."""
+
+    length: int  # of each tile, with its halo
+    starts: Positions
+    # For each output: the bounds of the parts that the tiles fill, one more than there are tiles.
+    bounds: Sequence[Positions]
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: tuple[int, ...]
+    outputs: Sequence[Value]
+    cuts: Mapping[int, Cuts]  # only for the axes that have several tiles
+
+    @property
+    def tile_shape(self) -> tuple[int, ...]:
+        return tuple(self.cuts[d].length if d in self.cuts else n for d, n in enumerate(self.shape))
+
+    def __len__(self) -> int:
+        return math.prod(len(cuts.starts) for cuts in self.cuts.values())
+
+    def output_shape(self, output: Value) -> tuple[int, ...]:
+        """The shape that `output` has for a tile."""
+        shape = list(output.shape)
+        for dim, line in output.lines.items():
+            shape[dim] = line.length_without(self.shape[line.axis] - self.tile_shape[line.axis])
+        return tuple(shape)
+
+    def __iter__(self) -> Iterator[tuple[Index, list[tuple[Index, Index]]]]:
+        """Each tile's part of the input and, for each output, what to keep and where it goes."""
+        for numbers in itertools.product(*(range(len(c.starts)) for c in self.cuts.values())):
+            number = dict(zip(self.cuts, numbers, strict=True))
+            source = [slice(None)] * len(self.shape)
+            for axis, cuts in self.cuts.items():
+                start = int(cuts.starts[number[axis]])
+                source[axis] = slice(start, start + cuts.length)
+            parts = []
+            for which, output in enumerate(self.outputs):
+                keep = [slice(None)] * len(output.shape)
+                target = list(keep)
+                for dim, line in output.lines.items():
+                    if line.axis in number:
+                        at = number[line.axis]
+                        low, high = map(int, self.cuts[line.axis].bounds[which][at : at + 2])
+                        origin = int(source[line.axis].start * line.scale)
+                        keep[dim] = slice(low - origin, high - origin)
+                        target[dim] = slice(low, high)
+                parts.append((tuple(keep), tuple(target)))
+            yield tuple(source), parts
+
+
+def total_stride(trace: Trace, axis: int) -> int:
+    return math.lcm(*(line.scale.denominator for line in trace.lines if line.axis == axis))
+
+
+def make_plan(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] | None) -> Plan:
+    """Tiles of at most `sizes` pixels by axis, with the halo that is needed or else `halos`."""
+    cuts = {}
+    for axis in trace.image.lines:
+        ends = [
+            next((line for line in output.lines.values() if line.axis == axis), None)
+            for output in trace.outputs
+        ]
+        found = [line for line in ends if line is not None]
+        if len(found) == len(ends) and (halos is not None or axis not in trace.uncut):
+            cut = _cut(trace, axis, found, sizes[axis], None if halos is None else halos[axis])
+            if len(cut.starts) > 1:
+                cuts[axis] = cut
+    return Plan(trace.image.shape, trace.outputs, cuts)
+
+
+def _cut(trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | None) -> Cuts:
+    length, stride = trace.image.shape[axis], total_stride(trace, axis)
+    units = -(-length // stride)
+    count = 1 if size >= length else -(-units // max(1, size // stride))
+    edges = np.arange(count + 1) * units // count  # in strides, like all that a tile drops
+
+    bounds = []
+    needed: dict[Line, tuple[Positions, Positions]] = {}
+
+    def need(line: Line, first: Positions, last: Positions) -> None:
+        if line in needed:
+            first, last = np.minimum(first, needed[line][0]), np.maximum(last, needed[line][1])
+        needed[line] = first, last
+
+    for line in ends:
+        lost = max(0, int(length * line.scale) - line.length) // 2  # to "valid" padding
+        bound = (edges * int(stride * line.scale) - lost).clip(0, line.length)
+        bound[0], bound[-1] = 0, line.length
+        bounds.append(bound)
+        first = np.minimum(bound[:-1], line.length - 1)
+        need(line, first, np.maximum(bound[1:] - 1, first))
+
+    # How many strides each tile can drop before it and after it, and any tile in all.
+    before, after, most = np.full(count, units), np.full(count, units), units
+    if halo is not None:
+        before = ((edges[:-1] * stride - halo) // stride).clip(0)
+        after = ((length - edges[1:] * stride - halo) // stride).clip(0)
+    for line in reversed([line for line in trace.lines if line.axis == axis]):
+        per_stride = int(stride * line.scale)
+        most = min(most, (line.length - 1) // per_stride)
+        for source, reads in line.sources:
+            most = min(most, (source.length - reads.shortest) // int(stride * source.scale))
+        if line in needed:
+            first, last = needed.pop(line)
+            before = np.minimum(before, first // per_stride)
+            after = np.minimum(after, (line.length - 1 - last) // per_stride)
+            for source, reads in line.sources if halo is None else ():
+                need(source, *reads.span(first, last, source.length))
+
+    dropped = max(0, min(most, int((before + after).min())))
+    starts = np.minimum(before, dropped) * stride
+    # Near a border, neighbours may come out as the same tile, which then fills both their parts.
+    distinct = np.flatnonzero(np.diff(starts, prepend=-1))
+    merged = [bound[np.append(distinct, count)] for bound in bounds]
+    return Cuts(length - dropped * stride, starts[distinct], merged)

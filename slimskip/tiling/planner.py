@@ -1,0 +1,187 @@
+"""Turns a model and a tile size, or a budget, into a plan that is known to be exact."""
+
+import bisect
+import math
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
+from fractions import Fraction
+
+from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.profiling.records import format_bytes
+from slimskip.tiling.geometry import Line
+from slimskip.tiling.layers_seen import TraceFailure
+from slimskip.tiling.plan import Plan, make_plan, total_stride
+from slimskip.tiling.runners import Runner
+from slimskip.tiling.structures import flatten
+from slimskip.tiling.trace import Trace, Value, find_difference
+
+# Room for the trace, the plan and the allocator's rounding.
+_OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
+_WORTH_A_WARNING = 64 * 2**20
+
+
+def _inexact(reason: str) -> ValueError:
+    return ValueError(
+        "`tiled` needs a model in which each result depends on nearby pixels only. To run this "
+        f"one anyway, with an unverified result, pass `halo=`. Received: {reason}"
+    )
+
+
+class Planner:
+    def __init__(
+        self,
+        runner: Runner,
+        shape: Sequence[int],
+        axes: Sequence[int],
+        halos: Mapping[int, int] | None,
+    ) -> None:
+        self._runner = runner
+        self._shape = tuple(shape)
+        self._axes = axes
+        self._halos = halos
+        self._tile_traces: dict[tuple[int, ...], Trace] = {}
+        self.whole: Trace | None = None
+        self.doubt: str | None = None
+        try:
+            self.whole = self._tile_traces[self._shape] = runner.trace(shape, axes)
+            self.doubt = self._find_refusal(self.whole)
+        except TraceFailure as failure:
+            self.doubt = str(failure)
+            if halos is None:
+                raise _inexact(self.doubt) from failure.__cause__
+        if self.doubt and halos is None:
+            raise _inexact(self.doubt)
+
+    def _find_refusal(self, trace: Trace) -> str | None:
+        refusal = next((output.refusal for output in trace.outputs if output.refusal), None)
+        if refusal is None and not _keeps_axes(
+            trace, trace.image.lines.keys() - trace.uncut.keys()
+        ):
+            return "the model has a result that lacks an axis of the image"
+        return refusal
+
+    def by_size(self, sizes: Mapping[int, int]) -> Plan:
+        whole = self.whole
+        if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
+            return make_plan(self._measure_scales(sizes), sizes, self._halos)
+        for axis, reason in whole.uncut.items():
+            if reason and self._halos is None and sizes[axis] < self._shape[axis]:
+                raise _inexact(reason)
+        plan = make_plan(whole, sizes, self._halos)
+        self._verify(whole, plan)
+        asked = math.prod(min(1, size / self._shape[axis]) for axis, size in sizes.items())
+        if len(plan) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
+            warnings.warn(
+                "With its halo, one tile covers the whole input, so `tiled` saves no memory.",
+                SlimskipWarning,
+                stacklevel=3,
+            )
+        return plan
+
+    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Plan:
+        """The largest tiles that fit. Each try costs a trace, so it is aimed from the last two."""
+        whole = self.whole
+        if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
+            raise ValueError(
+                "`max_bytes` needs a model whose memory can be worked out; give `tile_size` "
+                f"instead. Received: {self.doubt}"
+            )
+        kept = result_bytes(whole)
+
+        def plan_for(size: int) -> Plan:
+            return make_plan(whole, dict.fromkeys(self._axes, size), self._halos)
+
+        def pixels(size: int) -> int:
+            return math.prod(plan_for(size).tile_shape)
+
+        size = max(self._shape[axis] for axis in self._axes)
+        previous = (0, kept + _OVERHEAD_BYTES)
+        while True:
+            plan = plan_for(size)
+            tile = self._trace_tile(plan)
+            # The kept part of a result is copied once, and `per_tile` may make two more like it.
+            busy = max(tile.peak_bytes, 4 * sum(output.nbytes for output in tile.outputs))
+            needed = kept + _OVERHEAD_BYTES + math.ceil(busy * _OVERHEAD_SHARE)
+            if needed <= max_bytes:
+                self._verify(whole, plan)
+                return plan
+            if size == 1:
+                break
+            now = math.prod(plan.tile_shape)
+            slope = (needed - previous[1]) / (now - previous[0]) if now != previous[0] else 0
+            aim = now - (needed - max_bytes) / slope if slope > 0 else now / 2
+            size = max(1, bisect.bisect_right(range(1, size), aim, key=pixels))
+            previous = (now, needed)
+        reason = next(filter(None, whole.uncut.values()), None)
+        if reason and self._halos is None:
+            raise _inexact(reason)
+        share = f", of which {format_bytes(kept)} is the result (see `out=`)" if kept else ""
+        raise ValueError(
+            f"`max_bytes` must be at least {needed} ({format_bytes(needed)}{share}) for this "
+            f"model's smallest tile, of shape {plan.tile_shape}. Received: max_bytes={max_bytes}"
+        )
+
+    def _trace_tile(self, plan: Plan) -> Trace:
+        if plan.tile_shape not in self._tile_traces:
+            try:
+                trace = self._runner.trace(plan.tile_shape, self._axes)
+            except TraceFailure as failure:
+                reason = f"for a tile of shape {plan.tile_shape}, {failure}"
+                raise _inexact(reason) from failure.__cause__
+            self._tile_traces[plan.tile_shape] = trace
+        return self._tile_traces[plan.tile_shape]
+
+    def _verify(self, whole: Trace, plan: Plan) -> None:
+        tile = self._trace_tile(plan)
+        if self._halos is None and (difference := find_difference(whole, tile)):
+            raise _inexact(difference)
+
+    def _measure_scales(self, sizes: Mapping[int, int]) -> Trace:
+        """Learn the outputs' scales from real runs, for a model that could not be followed."""
+        halos, shape = self._halos or {}, self._shape
+        trace = Trace(shape, 0, self._axes)
+        strides = {a: total_stride(self.whole, a) if self.whole else 1 for a in trace.image.lines}
+
+        def run() -> tuple[list[int], list[tuple[int, ...]]]:
+            lengths = list(shape)
+            for axis, stride in strides.items():
+                spare = max(0, shape[axis] - sizes[axis] - 2 * halos[axis])
+                lengths[axis] -= spare // stride * stride
+            with self._runner.running():
+                result = self._runner.call(tuple(slice(length) for length in lengths))
+            shapes = [tuple(leaf.shape) for leaf in flatten(result)]
+            if any(len(each) != len(shape) for each in shapes):
+                raise ValueError(
+                    "With `halo=`, each result must have the input's dimensions, in their order. "
+                    f"Received: shapes {shapes} for a tile of shape {tuple(lengths)}"
+                )
+            return lengths, shapes
+
+        lengths, shapes = run()
+        scales = [{a: _simple_ratio(each[a], lengths[a]) for a in strides} for each in shapes]
+        for axis, line in trace.image.lines.items():
+            strides[axis] = math.lcm(strides[axis], *(each[axis].denominator for each in scales))
+            trace.lines.append(Line(axis, line.length, Fraction(1, strides[axis])))
+        if any((shape[axis] - lengths[axis]) % stride for axis, stride in strides.items()):
+            lengths, shapes = run()
+        for measured, scale in zip(shapes, scales, strict=True):
+            lines = {
+                a: Line(a, measured[a] + int((shape[a] - lengths[a]) * scale[a]), scale[a])
+                for a in strides
+            }
+            trace.lines += lines.values()
+            full = tuple(lines[d].length if d in lines else n for d, n in enumerate(measured))
+            trace.outputs.append(Value(full, 0, lines))
+        return trace
+
+
+def _keeps_axes(trace: Trace, axes: Collection[int]) -> bool:
+    return bool(trace.outputs) and all(
+        {line.axis for line in output.lines.values()}.issuperset(axes) for output in trace.outputs
+    )
+
+
+def _simple_ratio(result: int, source: int) -> Fraction:
+    if result * 3 >= source * 2:
+        return Fraction(round(result / source))
+    return Fraction(1, round(source / result))

@@ -1,0 +1,141 @@
+"""Assembles one output of the model from its tiles, in memory or in a file."""
+
+import os
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from slimskip.backends.frameworks import framework_of
+from slimskip.tiling.plan import Index
+from slimskip.tiling.runners import Runner
+from slimskip.tiling.trace import Value
+
+
+def check_destination(out: Any, x: Any) -> None:
+    if isinstance(out, str | os.PathLike):
+        if Path(out).exists() or not Path(out).parent.is_dir():
+            raise ValueError(
+                "`out` must name a new file in a folder that exists. To overwrite one, open it "
+                f"with `numpy.lib.format.open_memmap`. Received: out={str(out)!r}"
+            )
+    elif not (hasattr(out, "shape") and hasattr(out, "__setitem__")):
+        raise TypeError(
+            "`out` must be a writable array or the path of a new .npy file. "
+            f"Received: out of type {type(out).__name__}"
+        )
+    elif _overlap(out, x):
+        raise ValueError(
+            "`out` must not share memory or a file with `x`, because later tiles read what "
+            "earlier ones would overwrite. Received: the same storage for both"
+        )
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    files = [getattr(each, "filename", None) for each in (a, b)]
+    if a is b or (files[0] and files[1] and Path(files[0]).resolve() == Path(files[1]).resolve()):
+        return True
+    first, second = _extent(a), _extent(b)
+    return bool(first and second and first[0] < second[1] and second[0] < first[1])
+
+
+def _extent(array: Any) -> tuple[int, int] | None:
+    """The addresses that an array's elements lie between."""
+    if isinstance(array, np.ndarray):
+        start, itemsize, strides = array.ctypes.data, array.itemsize, array.strides
+    elif framework_of(array) == "torch":
+        start, itemsize = array.data_ptr(), array.element_size()
+        strides = tuple(stride * itemsize for stride in array.stride())
+    else:
+        return None
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
+    low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
+    return start + low, start + high + itemsize
+
+
+def place_dims(output: Value, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
+    """Where each of the image's dimensions goes when `per_tile` turns one shape into another."""
+    dims = sorted(output.lines)
+    channels_first = bool(dims) and dims[-1] == len(before) - 1
+    extra = len(after) - len(before)
+    for shift in (extra, 0) if channels_first else (0, extra):
+        if all(0 <= d + shift < len(after) and after[d + shift] == before[d] for d in dims):
+            return {dim: dim + shift for dim in dims}
+    raise ValueError(
+        "`per_tile` must keep the image's axes and their sizes; it may change, add or drop the "
+        f"channels. Received: shape {tuple(after)} for a tile of shape {tuple(before)}"
+    )
+
+
+def full_shape(output: Value, dims: dict[int, int], part: Sequence[int]) -> tuple[int, ...]:
+    lengths = {new: output.shape[old] for old, new in dims.items()}
+    return tuple(lengths.get(dim, size) for dim, size in enumerate(part))
+
+
+class Result:
+    def __init__(
+        self, runner: Runner, output: Value, out: Any, per_tile: Callable[[Any], Any] | None
+    ) -> None:
+        self._runner = runner
+        self._output = output
+        self._out = out
+        self._per_tile = per_tile
+        self._array: Any = None
+        self._partial: Path | None = None
+        self._dims: dict[int, int] = {}
+
+    def add(self, tensor: Any, keep: Index, target: Index) -> None:
+        if any(piece.start is not None and piece.start == piece.stop for piece in target):
+            return
+        part = tensor[keep]
+        before = tuple(part.shape)
+        if self._per_tile is not None:
+            part = self._per_tile(part)
+            if not hasattr(part, "shape"):
+                raise TypeError(f"`per_tile` must return a tensor. Received: {type(part).__name__}")
+        if self._array is None:
+            self._dims = place_dims(self._output, before, part.shape)
+            self._open(full_shape(self._output, self._dims, part.shape), part)
+        index, expected = [slice(None)] * len(self._array.shape), list(self._array.shape)
+        for old, new in self._dims.items():
+            index[new], expected[new] = target[old], before[old]
+        if list(part.shape) != expected:
+            raise ValueError(
+                f"`per_tile` must treat all tiles alike, and give this one the shape "
+                f"{tuple(expected)}. Received: shape {tuple(part.shape)}"
+            )
+        self._runner.store(self._array, tuple(index), part)
+
+    def _open(self, shape: tuple[int, ...], like: Any) -> None:
+        if self._out is None:
+            self._array = self._runner.allocate(shape, like)
+        elif isinstance(self._out, str | os.PathLike):
+            # The file gets its name when it is whole.
+            self._partial = Path(self._out).with_name(f".{uuid.uuid4().hex}.partial")
+            dtype = self._runner.to_numpy(like).dtype
+            self._array = np.lib.format.open_memmap(self._partial, "w+", dtype, shape)
+        elif tuple(self._out.shape) != shape:
+            raise ValueError(
+                f"`out` must have the result's shape, {shape}. "
+                f"Received: out.shape={tuple(self._out.shape)}"
+            )
+        else:
+            self._array = self._out
+
+    def finish(self) -> Any:
+        if self._out is None:
+            return self._runner.finish(self._array)
+        if isinstance(self._array, np.memmap):
+            self._array.flush()
+        if self._partial is None:
+            return self._out
+        self._array = None
+        self._partial.rename(self._out)
+        return np.load(self._out, mmap_mode="r+")
+
+    def discard(self) -> None:
+        if self._partial is not None:
+            self._array = None
+            self._partial.unlink(missing_ok=True)

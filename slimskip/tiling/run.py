@@ -1,0 +1,193 @@
+"""`tiled`: checks its arguments, gets a plan and runs it."""
+
+import contextlib
+import itertools
+import math
+import numbers
+import os
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from slimskip.layers.checks import check_choice
+from slimskip.tiling.plan import Plan
+from slimskip.tiling.planner import Planner
+from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
+from slimskip.tiling.runners import Runner, choose_runner, default_axes
+from slimskip.tiling.structures import flatten, match, rebuild
+from slimskip.tiling.trace import Trace
+
+MAX_TILES_PER_AXIS = 1_000_000
+_QUIET_SECONDS = 2.0
+
+
+def tiled(
+    model: Callable[[Any], Any],
+    x: Any,
+    *,
+    tile_size: int | Sequence[int] | None = None,
+    max_bytes: int | None = None,
+    halo: int | Sequence[int] | None = None,
+    per_tile: Callable[[Any], Any] | None = None,
+    out: Any = None,
+    axes: Sequence[int] | None = None,
+    device: Any = None,
+    progress: bool = True,
+) -> Any:
+    """`model(x)`, borders included, computed one tile at a time and without gradients.
+
+    Args:
+        model: A torch module, a Keras model, or a function of one tensor.
+        x: A tensor or an array on the host, which may be memory-mapped. The result is of its kind.
+        tile_size: The most input pixels that a tile covers along each axis, without its halo.
+        max_bytes: Instead of `tile_size`: the most memory to take where the model runs, with the
+            result if that is made there.
+        halo: Use this many input pixels round each tile, and do not check that they suffice.
+        per_tile: Applied to each finished part of the result, as in `lambda y: y.argmax(1)`.
+            It must treat each pixel on its own.
+        out: An array to fill, or the path of a new .npy file.
+        axes: The dimensions of `x` to cut. Defaults to all but batch and channels.
+        device: Where tiles are sent. Defaults to where the model's weights are.
+        progress: Whether a run that takes over two seconds shows a bar on stderr.
+
+    Raises:
+        ValueError: If no halo can be exact, naming the layer; or if `max_bytes` is too small,
+            with the least that would do.
+    """
+    if not callable(model):
+        raise TypeError(f"`model` must be callable. Received: {type(model).__name__}")
+    if not all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__")):
+        raise TypeError(f"`x` must be one tensor or array. Received: {type(x).__name__}")
+    if per_tile is not None and not callable(per_tile):
+        raise TypeError(f"`per_tile` must be callable. Received: {type(per_tile).__name__}")
+    if (tile_size is None) == (max_bytes is None):
+        raise ValueError(
+            "Give exactly one of `tile_size` and `max_bytes`. "
+            f"Received: tile_size={tile_size!r}, max_bytes={max_bytes!r}"
+        )
+    if max_bytes is not None and not (_is_number(max_bytes) and 1 <= max_bytes < math.inf):
+        raise ValueError(f"`max_bytes` must be a positive number. Received: {max_bytes!r}")
+    check_choice("progress", progress, (True, False))
+    shape = tuple(x.shape)
+    axes = _check_axes(default_axes(model, x) if axes is None else axes, shape)
+    halos = None if halo is None else _per_axis("halo", halo, axes, least=0)
+    sizes = {} if tile_size is None else _per_axis("tile_size", tile_size, axes, least=1)
+    for axis, size in sizes.items():
+        if shape[axis] > size * MAX_TILES_PER_AXIS:
+            raise ValueError(
+                f"An axis can have at most {MAX_TILES_PER_AXIS:,} tiles; use larger ones. "
+                f"Received: tile_size={tile_size!r} for a length of {shape[axis]}"
+            )
+    for destination in flatten(out):
+        check_destination(destination, x)
+
+    runner = choose_runner(model, x, device)
+    planner = Planner(runner, shape, axes, halos)
+    if max_bytes is None:
+        plan = planner.by_size(sizes)
+    elif out is None and runner.result_shares_device:
+        plan = planner.by_budget(int(max_bytes), lambda t: _result_bytes(runner, t, per_tile))
+    else:
+        plan = planner.by_budget(int(max_bytes), lambda trace: 0)
+    if halos is not None:
+        because = f": {planner.doubt}" if planner.doubt else ". Without it, `tiled` is exact."
+        warnings.warn(
+            f"With an explicit `halo`, the result is unverified and may differ from the whole "
+            f"image's{because}",
+            stacklevel=2,
+        )
+    return _run(runner, plan, out, per_tile, progress)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def _is_integer(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def _check_axes(axes: Any, shape: tuple[int, ...]) -> list[int]:
+    rank = len(shape)
+    if not all(shape):
+        raise ValueError(f"`x` must not be empty. Received: x.shape={shape}")
+    if isinstance(axes, range) and not axes:
+        raise ValueError(
+            "`x` must have a batch, channels and at least one more dimension, or `axes` must say "
+            f"which to cut. Received: x.shape={shape}"
+        )
+    listed = list(axes) if isinstance(axes, Sequence) else []
+    valid = listed and all(_is_integer(axis) and -rank <= axis < rank for axis in listed)
+    if not valid or len({axis % rank for axis in listed}) < len(listed):
+        raise ValueError(
+            f"`axes` must list different dimensions of `x`. Received: axes={axes!r}, x.shape={shape}"
+        )
+    return [int(axis) % rank for axis in listed]
+
+
+def _per_axis(name: str, value: Any, axes: Sequence[int], least: int) -> dict[int, int]:
+    listed = list(value) if isinstance(value, Sequence) else [value] * len(axes)
+    if len(listed) != len(axes) or not all(_is_integer(n) and n >= least for n in listed):
+        raise ValueError(
+            f"`{name}` must be an integer of at least {least}, or one for each of the {len(axes)} "
+            f"axes. Received: {name}={value!r}"
+        )
+    return dict(zip(axes, map(int, listed), strict=True))
+
+
+def _result_bytes(runner: Runner, trace: Trace, per_tile: Callable[[Any], Any] | None) -> int:
+    if per_tile is None:
+        return sum(output.nbytes for output in trace.outputs)
+    total = 0
+    for number, output in enumerate(trace.outputs):
+        small = [min(n, 2) if dim in output.lines else n for dim, n in enumerate(output.shape)]
+        with runner.running():
+            part = runner.to_numpy(per_tile(runner.blank_output(number, small)))
+        shape = full_shape(output, place_dims(output, small, part.shape), part.shape)
+        total += math.prod(shape) * part.itemsize
+    return total
+
+
+def _run(
+    runner: Runner, plan: Plan, out: Any, per_tile: Callable[[Any], Any] | None, progress: bool
+) -> Any:
+    from tqdm import tqdm
+
+    expected = [plan.output_shape(output) for output in plan.outputs]
+    results: list[Result] = []
+    structure = None
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(runner.running())
+        bar = tqdm(total=len(plan), unit="tile", delay=_QUIET_SECONDS, disable=not progress)
+        stack.enter_context(bar)
+        for source, parts in plan:
+            nested = runner.call(source)
+            if not results:
+                structure = rebuild(nested, itertools.count())
+                outs = [None] * len(expected) if out is None else match(structure, out)
+                _check_distinct(outs)
+                for output, destination in zip(plan.outputs, outs, strict=True):
+                    results.append(Result(runner, output, destination, per_tile))
+                    stack.callback(results[-1].discard)
+            tensors = flatten(nested)
+            shapes = [tuple(tensor.shape) for tensor in tensors]
+            if shapes != expected:
+                raise ValueError(
+                    f"A tile of shape {plan.tile_shape} should give {expected}: `tiled` needs "
+                    f"results whose size follows the input's. Received: {shapes}"
+                )
+            for number, result in enumerate(results):
+                result.add(tensors[number], *parts[number])
+            del nested, tensors  # before the next tile needs the room
+            bar.update()
+        return rebuild(structure, (result.finish() for result in results))
+
+
+def _check_distinct(outs: Sequence[Any]) -> None:
+    names = [
+        os.path.realpath(out) if isinstance(out, str | os.PathLike) else id(out)
+        for out in outs
+        if out is not None
+    ]
+    if len(set(names)) < len(names):
+        raise ValueError("Each result needs its own `out`. Received: the same one twice")

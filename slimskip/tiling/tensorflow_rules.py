@@ -1,0 +1,268 @@
+"""The reach of TensorFlow's ops, by their type in a graph.
+
+A rule gets the trace, the op, a `Value` for each of its inputs and one of its outputs.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.tiling import geometry
+from slimskip.tiling.trace import Lines, Refusal, Trace, Value, unknown
+
+Rule = Callable[[Trace, Any, Sequence[Value], Value], Lines]
+
+RULES: dict[str, Rule] = {}
+
+
+def _rule(names: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(), rule))
+        return rule
+
+    return register
+
+
+def _attribute(op: Any, name: str, default: Any = None) -> Any:
+    if name not in op.node_def.attr:
+        return default
+    value = op.get_attr(name)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _constant(op: Any, index: int) -> Any:
+    value = tf.get_static_value(op.inputs[index])
+    if value is None:
+        raise Refusal("takes a setting that is not known until it runs")
+    return value.tolist()
+
+
+def _layout(op: Any, rank: int) -> tuple[range, int]:
+    """The spatial dimensions and the channels' dimension."""
+    if _attribute(op, "data_format", "NHWC").startswith("NC"):
+        return range(2, rank), 1
+    return range(1, rank - 1), rank - 1
+
+
+def refuse(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    raise unknown(op.type)
+
+
+@_rule(
+    """Identity StopGradient Snapshot EnsureShape CheckNumerics Cast ZerosLike OnesLike Add AddV2
+    AddN Sub Mul MulNoNan RealDiv Div DivNoNan FloorDiv FloorMod Pow Maximum Minimum Neg Abs Sign
+    SquaredDifference Square Sqrt Rsqrt Reciprocal Exp Expm1 Log Log1p Sin Cos Tan Asin Acos Atan
+    Atan2 Sinh Cosh Tanh Asinh Acosh Atanh Erf Erfc Floor Ceil Round Rint Sigmoid Relu Relu6
+    LeakyRelu Elu Selu Softplus Softsign ClipByValue Greater GreaterEqual Less LessEqual Equal
+    NotEqual LogicalAnd LogicalOr LogicalNot IsNan IsInf IsFinite SelectV2 Xlogy Xdivy"""
+)
+def elementwise(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.elementwise(inputs, out)
+
+
+@_rule("Tile BroadcastTo")
+def broadcast(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.elementwise(inputs[:1], out)
+
+
+@_rule("BiasAdd LRN FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
+def _by_channel(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    if _attribute(op, "is_training"):
+        raise Refusal("normalises by statistics of the whole batch, as in training")
+    trace.check_weights(*inputs[1:])
+    if out.shape != inputs[0].shape:
+        return {}
+    return trace.along(inputs[0], out, [_layout(op, len(out.shape))[1]])
+
+
+def _paddings(op: Any, x: Value, dims: range, *settings: Sequence[int]) -> list[int]:
+    kind = _attribute(op, "padding")
+    if kind == "EXPLICIT":
+        return [op.get_attr("explicit_paddings")[2 * dim] for dim in dims]
+    if kind == "SAME":
+        return list(map(geometry.same_padding, [x.shape[dim] for dim in dims], *settings))
+    return [0] * len(dims)
+
+
+def _settings(op: Any, dims: range, sizes: Sequence[int]) -> list[Sequence[int]]:
+    """Size, stride and dilation, each for every spatial dimension."""
+    ones = [1] * (len(dims) + 2)
+    named = (_attribute(op, name, ones) for name in ("strides", "dilations"))
+    return [sizes, *([setting[dim] for dim in dims] for setting in named)]
+
+
+@_rule("Conv2D Conv3D DepthwiseConv2dNative")
+def _convolution(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    x, kernel = inputs
+    trace.check_weights(kernel)
+    dims, channels = _layout(op, len(x.shape))
+    settings = _settings(op, dims, kernel.shape[:-2])
+    windows = map(geometry.window, *settings, _paddings(op, x, dims, *settings))
+    return trace.slide(x, out, dict(zip(dims, windows, strict=True)), mixes=[channels])
+
+
+@_rule("Conv2DBackpropInput Conv3DBackpropInputV2")
+def _transposed(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    _, kernel, x = inputs
+    trace.check_weights(kernel)
+    dims, channels = _layout(op, len(x.shape))
+    settings = _settings(op, dims, kernel.shape[:-2])
+    windows = map(geometry.transposed, *settings, _paddings(op, out, dims, *settings))
+    return trace.slide(x, out, dict(zip(dims, windows, strict=True)), mixes=[channels])
+
+
+@_rule("MaxPool AvgPool MaxPool3D AvgPool3D")
+def _pool(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    dims, channels = _layout(op, len(out.shape))
+    settings = _settings(op, dims, [op.get_attr("ksize")[dim] for dim in dims])
+    windows = map(geometry.window, *settings, _paddings(op, inputs[0], dims, *settings))
+    return trace.slide(inputs[0], out, dict(zip(dims, windows, strict=True)), mixes=[channels])
+
+
+# TensorFlow dilates a convolution by moving blocks of pixels into the batch and back.
+@_rule("SpaceToBatchND")
+def _space_to_batch(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    pairs = enumerate(zip(_constant(op, 1), _constant(op, 2), strict=True), start=1)
+    reads = {dim: geometry.window(block, block, 1, before) for dim, (block, (before, _)) in pairs}
+    return trace.slide(inputs[0], out, reads, mixes=[0])
+
+
+@_rule("BatchToSpaceND")
+def _batch_to_space(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    pairs = enumerate(zip(_constant(op, 1), _constant(op, 2), strict=True), start=1)
+    reads = {dim: geometry.Reads(1, block, crop, crop) for dim, (block, (crop, _)) in pairs}
+    return trace.slide(inputs[0], out, reads, mixes=[0])
+
+
+@_rule("Pad PadV2 MirrorPad")
+def _pad(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    mirrored = op.type == "MirrorPad"
+    amounts = enumerate(_constant(op, 1))
+    reads = {dim: geometry.padded(*pair, mirrored=mirrored) for dim, pair in amounts if any(pair)}
+    return trace.slide(inputs[0], out, reads)
+
+
+@_rule("ResizeNearestNeighbor ResizeBilinear ResizeBicubic")
+def _resize(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    radius = {"ResizeNearestNeighbor": 0, "ResizeBilinear": 1, "ResizeBicubic": 2}[op.type]
+    corners = op.get_attr("align_corners")
+    return trace.resize(inputs[0], out, {1: None, 2: None}, radius, align_corners=corners)
+
+
+@_rule("DepthToSpace SpaceToDepth")
+def _pixel_shuffle(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    dims, channels = _layout(op, len(out.shape))
+    block = op.get_attr("block_size")
+    up = op.type == "DepthToSpace"
+    reads = geometry.repeated(block) if up else geometry.window(block, block)
+    return trace.slide(inputs[0], out, dict.fromkeys(dims, reads), mixes=[channels])
+
+
+@_rule("MatMul BatchMatMulV2 BatchMatMulV3")
+def _matrix_product(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    trace.check_weights(inputs[1])
+    if len(inputs[1].shape) > 2 or _attribute(op, "adj_x") or _attribute(op, "transpose_a"):
+        raise unknown(op.type)
+    return trace.along(inputs[0], out, [-1])
+
+
+@_rule("Einsum")
+def _einsum(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    trace.check_weights(*inputs[1:])
+    first, *others, result = re.split(",|->", _attribute(op, "equation"))
+    if "." in "".join(others):
+        raise unknown(op.type)
+    spread = "".join(map(str, range(len(inputs[0].shape) - len(first) + 3)))
+    first, result = first.replace("...", spread), result.replace("...", spread)
+    mixed = [
+        dim
+        for dim, letter in enumerate(first)
+        if letter not in result or (first + "".join(others)).count(letter) > 1
+    ]
+    trace.check_unmixed(inputs[0], mixed)
+    return {result.index(first[dim]): line for dim, line in inputs[0].lines.items()}
+
+
+@_rule("Softmax LogSoftmax")
+def _softmax(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.along(inputs[0], out, [-1])
+
+
+@_rule("Mean Sum Prod Max Min All Any ArgMax ArgMin Cumsum Cumprod EuclideanNorm")
+def _reduce(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.along(inputs[0], out, tf.nest.flatten(_constant(op, 1)))
+
+
+@_rule("Split SplitV Unpack ReverseV2 GatherV2")
+def _pick(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    x = inputs[op.type == "Split"]
+    if op.type == "GatherV2" and (inputs[1].derived or len(inputs[1].shape) > 1):
+        raise unknown(op.type)
+    position = {"Split": 0, "SplitV": 2, "ReverseV2": 1, "GatherV2": 2}.get(op.type)
+    dims = tf.nest.flatten(op.get_attr("axis") if position is None else _constant(op, position))
+    trace.check_unmixed(x, dims, "moves or picks positions along an axis of the image")
+    return trace.along(x, out, dims)
+
+
+@_rule("ConcatV2")
+def _concatenate(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.elementwise(inputs[:-1], out, skip=_constant(op, -1) % len(out.shape))
+
+
+@_rule("Pack")
+def _stack(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    one = Value(inputs[0].shape, 0)
+    one.lines = trace.elementwise(inputs, one)
+    return trace.insert(one, op.get_attr("axis"))
+
+
+@_rule("Slice")
+def _slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    reads = [geometry.window(1, padding=-start) for start in _constant(op, 1)]
+    return trace.slide(inputs[0], out, dict(enumerate(reads)))
+
+
+@_rule("StridedSlice")
+def _strided_slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    x, starts, steps = inputs[0], _constant(op, 1), _constant(op, 3)
+
+    def flagged(mask: str, index: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> index & 1)
+
+    inserted = sum(flagged("new_axis", index) for index in range(len(starts)))
+    reads, moved = {}, {}  # by the output's dimension, and from the input's to the output's
+    dim = target = 0
+    for index, (start, step) in enumerate(zip(starts, steps, strict=True)):
+        if flagged("ellipsis", index):
+            for _ in range(len(x.shape) - (len(starts) - 1 - inserted)):
+                moved[dim], dim, target = target, dim + 1, target + 1
+        elif flagged("new_axis", index):
+            target += 1
+        else:
+            removed = flagged("shrink_axis", index)
+            if removed or step < 0:
+                trace.check_unmixed(x, [dim], "moves or picks positions along an axis of the image")
+            elif dim in x.lines:
+                first = None if flagged("begin", index) else start
+                first = slice(first, None).indices(x.shape[dim])[0]
+                moved[dim], reads[target] = target, geometry.window(1, step, padding=-first)
+            dim, target = dim + 1, target + (not removed)
+    lines = {moved.get(own, own - dim + target): line for own, line in x.lines.items()}
+    return trace.slide(Value(out.shape, 0, lines), out, reads)
+
+
+@_rule("Transpose")
+def _transpose(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.permute(inputs[0], _constant(op, 1))
+
+
+@_rule("ExpandDims")
+def _expand_dims(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.insert(inputs[0], tf.nest.flatten(_constant(op, 1))[0])
+
+
+@_rule("Reshape Squeeze")
+def _reshape(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+    return trace.reshape(inputs[0], out)

@@ -1,0 +1,89 @@
+"""Runs tiles through a Keras model on TensorFlow, or any function of a tensor."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.tiling.layers_seen import any_input_size
+from slimskip.tiling.plan import Index
+from slimskip.tiling.tensorflow_tracer import as_graph, trace_tensorflow
+from slimskip.tiling.trace import Trace
+
+_ALIGNMENT = 64
+
+
+class TensorFlowRunner:
+    def __init__(self, model: Callable[[Any], Any], x: Any, device: Any) -> None:
+        if not tf.executing_eagerly():
+            raise RuntimeError("`tiled` traces the model itself. Call it outside `tf.function`.")
+        self._model = model
+        self._x = x
+        self._device = device
+        self._dtype = self._read((slice(0, 1),) * len(x.shape)).dtype
+        self._output_dtypes: list[Any] = []
+        self._traced_shape: tuple[int, ...] | None = None
+        self._function: Any = None
+
+    @property
+    def result_shares_device(self) -> bool:
+        return not tf.config.get_visible_devices("GPU") or "CPU" in str(self._device).upper()
+
+    def _placed(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext() if self._device is None else tf.device(self._device)
+
+    def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
+        with self._placed():
+            trace, self._function = trace_tensorflow(self._model, shape, self._dtype, axes)
+        self._traced_shape, self._output_dtypes = tuple(shape), trace.output_dtypes
+        return trace
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with pause_tape(), self._placed(), any_input_size():
+            yield
+
+    def _read(self, source: Index) -> Any:
+        part = self._x[source]
+        if not tf.is_tensor(part):
+            part = np.asarray(part, dtype=np.dtype(part.dtype).newbyteorder("="))
+        return tf.convert_to_tensor(part)
+
+    def call(self, source: Index) -> Any:
+        tile = self._read(source)
+        if tuple(tile.shape) != self._traced_shape:
+            return self._model(tile)
+        # A graph frees each tensor after its last use. An eager Keras model keeps them all.
+        if self._function is None:
+            self._function = as_graph(self._model, tile.shape, tile.dtype)
+        return self._function(tile)
+
+    def blank_output(self, number: int, shape: Sequence[int]) -> Any:
+        return tf.zeros(shape, self._output_dtypes[number])
+
+    def allocate(self, shape: Sequence[int], like: Any) -> Any:
+        """On the host, and aligned so that TensorFlow can adopt it without a copy."""
+        dtype = self.to_numpy(like).dtype
+        nbytes = math.prod(shape) * dtype.itemsize
+        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
+        offset = -raw.ctypes.data % _ALIGNMENT
+        return raw[offset : offset + nbytes].view(dtype).reshape(shape)
+
+    def to_numpy(self, tensor: Any) -> Any:
+        return np.asarray(tensor)
+
+    def store(self, array: Any, target: Index, tensor: Any) -> None:
+        array[target] = self.to_numpy(tensor)
+
+    def finish(self, array: Any) -> Any:
+        if not tf.is_tensor(self._x):
+            return array
+        # DLPack knows fewer dtypes than both sides do, so the bits travel as integers.
+        bits = array.view(f"i{array.dtype.itemsize}") if array.dtype.kind == "V" else array
+        with tf.device("CPU:0"):
+            tensor = tf.experimental.dlpack.from_dlpack(bits.__dlpack__())
+            return tensor if bits is array else tf.bitcast(tensor, tf.as_dtype(array.dtype))

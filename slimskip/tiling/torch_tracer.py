@@ -1,0 +1,261 @@
+"""Follows a torch model, or a Keras model on torch, through a run on fake tensors."""
+
+import contextlib
+import logging
+import math
+import re
+import sys
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from slimskip.tiling import torch_rules
+from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
+from slimskip.tiling.structures import flatten, rebuild
+from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
+
+# These come and go with a tensor's strides, so two traces need not agree on them.
+_LAYOUT_OPS = {"alias", "detach", "clone", "view", "_unsafe_view", "_reshape_alias", "expand"}
+_SIZE_ARGUMENTS = {"size", "output_size", "end", "repeats"}
+_FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)")
+_CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|_?convolution")
+# Ops that may copy their input and their output to another layout or precision.
+_COPYING = re.compile(r".*(pool|upsample|norm|linear|matmul|shuffle|softmax|pad).*")
+_SMALL_CONSTANT = 2**16
+
+
+def trace_torch(
+    model: Callable[[Any], Any],
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: torch.device,
+    axes: Collection[int],
+) -> Trace:
+    trace, layers = Trace(shape, dtype.itemsize, axes), LayersSeen()
+    try:
+        with layers.watching(), _without_data():
+            image = torch.empty(tuple(shape), dtype=dtype, device=device)
+            with _Follower(trace, layers, image) as follower:
+                result = model(image)
+    except NotBuilt:
+        raise
+    except Exception as error:
+        failure = layers.failure(error)
+        raise TraceFailure(trace.first_refusal or str(failure)) from error
+    for leaf in flatten(result):
+        if not isinstance(leaf, torch.Tensor):
+            raise TraceFailure(f"the model returns a {type(leaf).__name__} that is no tensor")
+        trace.outputs.append(follower.value_of(leaf))
+        trace.output_dtypes.append(leaf.dtype)
+    return trace
+
+
+@contextlib.contextmanager
+def _without_data() -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # A failed op is reported by its exception, and needs no traceback in the log as well.
+        log = logging.getLogger("torch._subclasses.fake_tensor")
+        stack.callback(setattr, log, "disabled", log.disabled)
+        log.disabled = True
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Only in inference mode do `linear`, `pad` and the norms arrive whole.
+        stack.enter_context(torch.inference_mode())
+        stack.enter_context(
+            FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        )
+        yield
+
+
+class _Follower(TorchDispatchMode):
+    def __init__(self, trace: Trace, layers: LayersSeen, image: torch.Tensor) -> None:
+        super().__init__()
+        self._trace = trace
+        self._layers = layers
+        self._values = WeakIdKeyDictionary()
+        self._values[image] = trace.image
+        self._storages: set[int] = {id(image.untyped_storage())}
+        self._in_use = trace.image.nbytes
+
+    def value_of(self, tensor: torch.Tensor) -> Value:
+        return self._values.get(tensor) or _blank(tensor)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func.namespace == "prim":
+            return func(*args, **kwargs)
+        op = func.overloadpacket.__name__ if func.namespace == "aten" else str(func.overloadpacket)
+        rule = torch_rules.find_rule(op)
+        if rule is None and torch.Tag.pointwise in func.tags:
+            rule = torch_rules.elementwise
+        if rule is None and func._can_decompose():
+            with self:
+                return func.decompose(*args, **kwargs)
+
+        arguments, written = _name_arguments(func, args, kwargs)
+        if written and not isinstance(written[0], FakeTensor):
+            result = written[0]  # a counter or a running statistic, which must stay as it is
+        else:
+            result = func(*args, **kwargs)
+        tensors = [leaf for leaf in flatten(result) if isinstance(leaf, torch.Tensor)]
+        if tensors:
+            self._follow(func, op, rule, arguments, tensors, written)
+            if not func.is_view:
+                self._count_memory(op, arguments, tensors)
+        return result
+
+    def _follow(
+        self,
+        func: Any,
+        op: str,
+        rule: torch_rules.Rule | None,
+        arguments: dict[str, Any],
+        tensors: Sequence[torch.Tensor],
+        written: Sequence[torch.Tensor],
+    ) -> None:
+        trace, where = self._trace, f"{self._layers.current}: `{op}`"
+        read = {name: value for name, value in arguments.items() if name != "out"}
+        fills = bool(_FILLS.fullmatch(op))
+        if fills:
+            read.pop("self", None)  # it lends only its dtype
+        named = rebuild(read, (self._wrap(leaf) for leaf in flatten(read)))
+        inputs = torch_rules.values_in(named)
+        outputs = [_blank(tensor) for tensor in tensors]
+        derived = any(value.derived for value in inputs)
+
+        def place(output: Value) -> Lines:
+            if rule is None and torch.Tag.nondeterministic_seeded in func.tags:
+                raise Refusal(RANDOM)
+            if not derived:
+                return {}
+            numbered = named | {"output_number": outputs.index(output)}
+            return (rule or torch_rules.refuse)(trace, op, numbered, output)
+
+        trace.follow(where, inputs, outputs, place)
+        broadcasts = fills or rule is torch_rules.elementwise
+        for tensor in written:
+            self._update_views(tensor, outputs[0], where)
+        for tensor, output in zip(tensors, outputs, strict=True):
+            if broadcasts and not derived:
+                output.level_dims = level_dims(inputs, len(output.shape))
+            self._values[tensor] = output
+        if op not in _LAYOUT_OPS:
+            signature = [
+                _fingerprint(leaf, any_shape=broadcasts or op in ("cat", "stack"))
+                for name, value in named.items()
+                if not ((derived or broadcasts) and name in _SIZE_ARGUMENTS)
+                for leaf in flatten(value)
+            ]
+            if op == "lift_fresh" and arguments["self"].numel() <= _SMALL_CONSTANT:
+                signature.append(_contents(arguments["self"]))
+            trace.steps.append(Step(where, (op, signature), outputs))
+
+    def _wrap(self, leaf: Any) -> Any:
+        return self.value_of(leaf) if isinstance(leaf, torch.Tensor) else leaf
+
+    def _update_views(self, tensor: torch.Tensor, new: Value, where: str) -> None:
+        """An op wrote into `tensor`, and so into every other view of its memory."""
+        if not isinstance(tensor, FakeTensor):
+            return
+        old = self.value_of(tensor)
+        successors = {line: new.lines.get(dim) for dim, line in old.lines.items()}
+        for other, value in list(self._values.items()):
+            if other is tensor or other.untyped_storage() is not tensor.untyped_storage():
+                continue
+            view = Value(value.shape, value.nbytes, dict(value.lines), value.derived or new.derived)
+            view.refusal = value.refusal or new.refusal
+            if set(value.lines.values()) == set(successors) and len(new.lines) == len(old.lines):
+                view.lines = {dim: successors[line] or line for dim, line in value.lines.items()}
+            else:
+                view.refusal = view.refusal or f"{where} writes into a part of a larger tensor"
+            self._values[other] = view
+
+    def _count_memory(
+        self, op: str, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]
+    ) -> None:
+        """Fake storages die when real ones would, so this follows the model's own references."""
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            if isinstance(tensor, FakeTensor) and id(storage) not in self._storages:
+                self._storages.add(id(storage))
+                self._in_use += storage.nbytes()
+                weakref.finalize(storage, self._release, id(storage), storage.nbytes())
+        in_use = self._in_use + _scratch_bytes(op, arguments, tensors[0])
+        self._trace.peak_bytes = max(self._trace.peak_bytes, in_use)
+
+    def _release(self, key: int, nbytes: int) -> None:
+        self._storages.discard(key)
+        self._in_use -= nbytes
+
+
+def _blank(tensor: torch.Tensor) -> Value:
+    return Value(tuple(tensor.shape), _nbytes(tensor))
+
+
+def _nbytes(tensor: torch.Tensor) -> int:
+    return math.prod(tensor.shape) * tensor.dtype.itemsize
+
+
+def _name_arguments(func: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
+    """All arguments by name, with their defaults, and the tensors that the op writes into."""
+    named, written = {}, []
+    for index, argument in enumerate(func._schema.arguments):
+        given = args[index] if index < len(args) else kwargs.get(argument.name)
+        named[argument.name] = argument.default_value if given is None else given
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            written += flatten(given)
+    return named, written
+
+
+def _fingerprint(leaf: Any, any_shape: bool) -> str:
+    if isinstance(leaf, Value):
+        return "tensor" if any_shape or leaf.derived else repr(leaf.shape)
+    return repr(leaf)
+
+
+def _contents(constant: torch.Tensor) -> str:
+    with torch.utils._python_dispatch._disable_current_modes():
+        return repr(constant.tolist())
+
+
+def _scratch_bytes(op: str, arguments: dict[str, Any], output: torch.Tensor) -> int:
+    """An upper bound on what the op's kernel takes while it runs."""
+    if not _CONVOLUTION.fullmatch(op):
+        operands = [leaf for leaf in flatten(arguments) if isinstance(leaf, torch.Tensor)]
+        promoted = [x for x in operands if x.dtype != output.dtype and op != "_to_copy"]
+        scratch = sum(x.numel() * output.dtype.itemsize for x in promoted)
+        if _COPYING.fullmatch(op):
+            indices = 8 * output.numel() if op.startswith("max_pool") else 0
+            scratch += sum(map(_nbytes, [*operands, output])) + indices
+        return scratch
+    x, weight = arguments["input"], arguments["weight"]
+    rank, taps = weight.ndim - 2, math.prod(weight.shape[2:])
+    # Vector units want channels in blocks, so a kernel copies both sides to a padded layout.
+    channels = [each.shape[-rank - 1] for each in (x, output)]
+    padding = [math.ceil(count / 16) * 16 / count for count in channels]
+    scratch = int(_nbytes(x) * padding[0] + _nbytes(output) * padding[1])
+    scratch += int(_nbytes(weight) * padding[0] * padding[1])
+    is_transposed = "transpose" in op or arguments.get("transposed")
+    direct = (
+        x.dtype == torch.float32
+        and torch.backends.mkldnn.is_available()
+        and torch.backends.mkldnn.enabled
+        and math.prod(x.shape[:4]) > 20480
+        and arguments["groups"] == 1
+        and max(arguments["dilation"]) == 1
+        and not is_transposed
+    )
+    if x.device.type != "cpu":
+        return 2 * scratch
+    if direct:
+        return scratch
+    # The other kernels unfold their input into a matrix.
+    wide, narrow = (1, x) if is_transposed else (0, output)
+    return int(scratch + _nbytes(narrow) // channels[1 - wide] * channels[wide] * taps)

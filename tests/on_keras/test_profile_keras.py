@@ -1,0 +1,101 @@
+"""The profiler on Keras models, on whichever backend is set."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+from slimskip.profiling import load, profile
+
+MIB = 2**20
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+needs_tensorflow = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs TensorFlow")
+SHAPE = (32, 32, 32, 16)
+
+
+def known_allocations():
+    first = ops.ones((8, MIB // 4))
+    second = ops.ones((4, MIB // 4))
+    del first
+    return ops.ones((MIB // 4,)), second
+
+
+def dense_step(**options):
+    x = image = keras.Input(SHAPE[1:])
+    for index in range(6):
+        y = layers.Conv2D(8, 1, name=f"conv{index}")(layers.ReLU()(x))
+        x = layers.Concatenate(name=f"stage_block{index}_concat")([x, layers.Activation("tanh")(y)])
+    model = keras.Model(image, layers.GlobalAveragePooling2D()(x), name="net")
+    model.compile("sgd", "mse", **options)
+    return lambda: model.train_on_batch(np.ones(SHAPE, "float32"), np.ones((32, 64), "float32"))
+
+
+def test_known_allocations():
+    report = profile(known_allocations)
+    assert (report.framework, report.device) == (keras.backend.backend(), "cpu")
+    assert report.peak_bytes == pytest.approx(12 * MIB, rel=0.001)
+    assert report.timeline[-1][1] == pytest.approx(5 * MIB, rel=0.001)
+    largest = report.at_peak[0].allocations[0]
+    assert (largest.shape, largest.dtype) == ((8, MIB // 4), "float32")
+
+
+@pytest.mark.parametrize("eager", [True, False] if ON_TENSORFLOW else [True])
+def test_both_passes_are_charged_to_layers(eager):
+    original = keras.Layer.__call__
+    report = profile(dense_step(run_eagerly=eager, jit_compile=False), warmup=1)
+    for phase in ("forward", "backward"):
+        charged = {block.layer for block in report.allocations if block.phase == phase}
+        assert {f"net/conv{index}" for index in range(6)} <= charged
+    assert not any("XLA" in note for note in report.blind_spots)
+    assert keras.Layer.__call__ is original
+    if eager:
+        assert "slimskip.convert" in report.advice and "net/stage." in report.advice
+
+
+def test_advice_for_inference():
+    model = keras.Sequential([keras.Input(SHAPE[1:]), *(layers.Conv2D(16, 3) for _ in range(3))])
+    report = profile(lambda: model.predict_on_batch(np.ones(SHAPE, "float32")), warmup=1)
+    assert "slimskip.tiled" in report.advice
+
+
+@needs_tensorflow
+def test_the_xla_arena_is_counted_and_said_to_be_opaque():
+    report = profile(dense_step(jit_compile=True), warmup=1)
+    assert report.peak_bytes > 4 * np.prod(SHAPE) * 2
+    assert any("arena" in note for note in report.blind_spots)
+    assert "jit_compile=False" in report.advice
+
+
+@needs_tensorflow
+def test_an_allocator_without_records_gives_no_false_zero(monkeypatch):
+    from slimskip.profiling import tensorflow_recorder
+
+    monkeypatch.setattr(
+        tensorflow_recorder, "_cpu_allocator_events", lambda: contextlib.nullcontext(False)
+    )
+    report = profile(known_allocations)
+    assert report.peak_bytes is None
+    assert "TF_CPU_ALLOCATOR_USE_BFC=true" in report.blind_spots[0]
+
+
+@needs_tensorflow
+def test_an_unchanged_script_with_the_documented_allocator_flag(tmp_path, monkeypatch):
+    monkeypatch.setenv("TF_CPU_ALLOCATOR_USE_BFC", "true")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, keras, tensorflow as tf\n"
+        "tf.config.threading.set_inter_op_parallelism_threads(1)  # only before TensorFlow starts\n"
+        "y = keras.layers.Activation('tanh', name='last')(keras.ops.ones((4, 2**18)))\n"
+        "assert 'torch' not in sys.modules\n"
+    )
+    command = [sys.executable, "-m", "slimskip", "profile", "-o", tmp_path / "run.json", script]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    (report,) = load(tmp_path / "run.json")
+    assert report.peak_bytes == pytest.approx(8 * MIB, rel=0.001)
+    assert "last" in [usage.layer for usage in report.at_peak]

@@ -1,0 +1,158 @@
+"""The profiler on torch: known allocations, layers, advice, and an unchanged script."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from benchmarks.harness import Case, peak_mib
+from slimskip.layers.torch import DenseBlock
+from slimskip.profiling import load, profile
+
+MIB = 2**20
+ROOT = Path(__file__).parents[2]
+
+
+def known_allocations(device="cpu"):
+    first = torch.ones(8 * MIB // 4, device=device)
+    second = torch.ones(2, 4 * MIB // 8, dtype=torch.float64, device=device)
+    del first
+    return torch.ones(MIB // 4, device=device), second
+
+
+def test_known_allocations():
+    report = profile(known_allocations)
+    assert (report.name, report.device, report.peak_bytes) == ("known_allocations", "cpu", 16 * MIB)
+    assert [size // MIB for _, size in report.timeline] == [8, 16, 8, 9]
+    alive = {(block.shape, block.dtype) for block in report.at_peak[0].allocations}
+    assert alive == {((2 * MIB,), "float32"), ((2, MIB // 2), "float64")}
+
+
+def chain():
+    return nn.Sequential(
+        *[nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.Tanh()) for _ in range(6)]
+    )
+
+
+def test_backward_is_covered_and_charged_to_its_layer():
+    model, x = chain(), torch.randn(4, 8, 64, 64)
+    report = profile(lambda: model(x).sum().backward())
+    gradients = [block for block in report.allocations if block.op == "TanhBackward0"]
+    assert [block.layer for block in gradients] == [f"{index}.1" for index in range(5, -1, -1)]
+    assert {(block.phase, block.shape) for block in gradients} == {("backward", tuple(x.shape))}
+    assert report.peak_bytes >= 7 * x.nbytes
+    assert report.backward_spans[0][0] <= report.peak_seconds
+    assert "SkipGraph" in report.advice
+
+
+def test_peak_is_close_to_the_process_s_on_the_densenet_benchmark():
+    case = Case("benchmarks.dense_torch:training_step", {"kind": "plain", "batch": 8, "layers": 6})
+    report = profile(case.build(), warmup=1)
+    assert report.peak_bytes / MIB == pytest.approx(peak_mib(case), rel=0.15)
+    assert "slimskip.convert" in report.advice and "1, 3, 5" in report.advice
+
+
+def test_profiling_does_not_change_how_a_lean_block_runs():
+    block, x = DenseBlock(8, 8, 8), torch.randn(8, 8, 32, 32)
+    original = nn.Module._call_impl
+    lean = profile(lambda: block(x).sum().backward())
+    assert {each.layer for each in lean.allocations} <= {"DenseBlock", "(outside any layer)"}
+    assert "slimskip.convert" not in lean.advice
+    assert nn.Module._call_impl is original
+
+
+def test_advice_for_inference():
+    model, x = chain(), torch.randn(4, 8, 64, 64)
+    assert "torch.no_grad()" in profile(lambda: model(x)).advice
+    advice = profile(torch.no_grad()(lambda: model(x))).advice
+    assert "Intermediates are freed" in advice and "slimskip.tiled" in advice
+
+
+def test_advice_for_large_logits():
+    head, features = nn.Linear(16, 5000), torch.randn(8, 50, 16)
+    targets = torch.zeros(400, dtype=torch.long)
+    report = profile(lambda: F.cross_entropy(head(features).flatten(0, 1), targets).backward())
+    assert "decoder's loss" in report.advice
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="asks glibc")
+def test_memory_that_torch_cannot_see_is_mentioned():
+    def step():
+        held = np.empty(200 * MIB, np.uint8), torch.ones(10)
+        time.sleep(1)
+        return held
+
+    assert any("heap grew by 200" in note for note in profile(step).blind_spots)
+
+
+def test_work_in_another_thread_is_unknown_and_not_zero():
+    worker = threading.Thread(target=known_allocations)
+    report = profile(lambda: (worker.start(), worker.join()))
+    assert report.peak_bytes is None and "other threads" in report.blind_spots[0]
+
+
+def test_a_device_without_allocations_points_to_the_one_with_them():
+    report = profile(known_allocations, device="cuda")
+    assert report.peak_bytes is None and "16.0 MiB on cpu" in report.blind_spots[-1]
+
+
+def test_a_failing_step_and_another_profiler_leave_nothing_behind():
+    original = nn.Module._call_impl
+    with pytest.raises(RuntimeError, match="channels"):
+        profile(lambda: chain()(torch.ones(1, 2, 8, 8)))
+    with torch.autograd.profiler.profile(), pytest.raises(RuntimeError, match="one profiler"):
+        profile(known_allocations)
+    assert nn.Module._call_impl is original
+    assert profile(known_allocations).peak_bytes == 16 * MIB
+
+
+def test_max_seconds_stops_the_recording_and_not_the_step():
+    layer, sizes = nn.Tanh(), []
+    report = profile(
+        lambda: [sizes.append(len(layer(torch.ones(n)))) for n in (10, 20, MIB)], max_seconds=0
+    )
+    assert sizes == [10, 20, MIB] and report.peak_bytes < 1000
+    assert "Recording stopped" in report.blind_spots[-1]
+
+
+def test_a_compiled_model_is_not_compiled_again():
+    graphs = []
+    model = torch.compile(chain(), backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    x = torch.randn(1, 8, 32, 32)
+    assert profile(lambda: model(x), warmup=1).peak_bytes >= 6 * x.nbytes
+    assert len(graphs) == 1
+
+
+def test_an_unchanged_script_overlaid_on_an_earlier_run(tmp_path):
+    profile(known_allocations).save(tmp_path / "before.json")
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, torch\n"
+        "model = torch.nn.Sequential(torch.nn.Tanh())\n"
+        "y = model(torch.ones(2**20))\n"
+        "assert 'tensorflow' not in sys.modules and 'keras' not in sys.modules\n"
+    )
+    options = ["--against", tmp_path / "before.json", "-o", tmp_path / "both.json"]
+    command = [sys.executable, "-m", "slimskip", "profile", *options, script]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "peak 8.0 MiB" in done.stdout and "tanh float32[1048576]" in done.stdout
+    assert [run.peak_bytes for run in load(tmp_path / "both.json")] == [16 * MIB, 8 * MIB]
+
+
+def test_the_photo_example(tmp_path, capsys):
+    from examples import tiled_photo
+
+    tiled_photo.main(["--width", "320", "--tile-size", "64", "--output", str(tmp_path)])
+    whole, tiles = json.loads((tmp_path / "memory.json").read_text())["runs"]
+    assert whole["peak_bytes"] > 5 * tiles["peak_bytes"]
+    assert "The two results agree" in capsys.readouterr().out
+    assert {path.name for path in tmp_path.iterdir()} >= {"memory.png", "memory.html", "edges.png"}

@@ -1,0 +1,266 @@
+"""Refusals, explicit halos, budgets, files and bad arguments."""
+
+import copy
+import re
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from slimskip import SlimskipWarning
+from slimskip.profiling import profile
+from slimskip.tiling import run, tiled
+from tests.on_torch.test_tiling_exact import Apply
+
+MIB = 2**20
+
+
+def convolutions(count=3, width=16):
+    torch.manual_seed(0)
+    widths = [3, *[width] * (count - 1), 3]
+    pairs = zip(widths, widths[1:], strict=False)
+    layers = [part for a, b in pairs for part in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU())]
+    return nn.Sequential(*layers[:-1]).requires_grad_(False)
+
+
+def attention(x, layer):
+    tokens = x.flatten(2).transpose(1, 2)
+    return layer(tokens, tokens, tokens)[0].transpose(1, 2).reshape(x.shape)
+
+
+def write_border(x):
+    y = x.clone()
+    y[:, :, :2] = 0
+    return y
+
+
+INEXACT = {
+    "instance_norm": (lambda: nn.InstanceNorm2d(4), "statistics"),
+    "group_norm": (lambda: nn.GroupNorm(2, 4), "statistics"),
+    "training_batch_norm": (lambda: nn.BatchNorm2d(4), "model.eval"),
+    "no_running_statistics": (lambda: nn.BatchNorm2d(4, track_running_stats=False).eval(), "batch"),
+    "layer_norm_over_pixels": (lambda: nn.LayerNorm([24, 24]), "whole image"),
+    "global_pool": (lambda: nn.AdaptiveAvgPool2d(1), "whole image"),
+    "squeeze_and_excite": (lambda: Apply(lambda x: x * x.mean((2, 3), True)), "whole image"),
+    "attention": (lambda: Apply(attention, nn.MultiheadAttention(4, 1)), "attention"),
+    "circular": (lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular"), "circular"),
+    "dropout": (lambda: nn.Dropout2d(), "random"),
+    "noise": (lambda: Apply(lambda x: x + torch.randn(1, 4, 1, 1)), "random"),
+    "unknown_op": (lambda: Apply(lambda x: torch.fft.fft2(x).real), "reach is known"),
+    "numpy": (lambda: Apply(lambda x: torch.from_numpy(np.tanh(x.numpy()))), "without data"),
+    "branch_on_data": (lambda: Apply(lambda x: x if x.max() > 1 else -x), "whole image"),
+    "position": (lambda: Apply(lambda x: x + torch.arange(x.shape[-1])), "position"),
+    "aligned_corners": (lambda: nn.UpsamplingBilinear2d(scale_factor=2), "corners"),
+    "odd_ratio": (lambda: Apply(lambda x: F.interpolate(x, x.shape[2] * 2 - 1)), "simple ratio"),
+    "fixed_size": (lambda: nn.Upsample(48), "image's size"),
+    "divides_by_size": (lambda: Apply(lambda x: x / x.shape[-1]), "image's size"),
+    "size_as_a_tensor": (lambda: Apply(lambda x: x / torch.tensor(x.shape[-1])), "image's size"),
+    "branch_on_size": (lambda: Apply(lambda x: x.sin() if x.shape[2] > 20 else x.cos()), "size"),
+    "last_rows": (lambda: Apply(lambda x: x[:, :, -20:]), "image's size"),
+    "flip": (lambda: Apply(lambda x: x.flip(-1)), "moves"),
+    "own_transpose": (lambda: Apply(lambda x: x + x.mT), "line up"),
+    "joined_sideways": (lambda: Apply(lambda x: torch.cat([x, x], -1)), "joins"),
+    "pool_indices": (lambda: Apply(lambda x: F.max_pool2d_with_indices(x, 2)[1]), "indices"),
+    "writes_a_border": (lambda: Apply(write_border), "part of a larger"),
+}
+
+
+@pytest.mark.parametrize("name", INEXACT)
+def test_refusal_names_the_layer_and_changes_nothing(name):
+    build, reason = INEXACT[name]
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1))
+    model.add_module("culprit", build())
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match=rf"halo=.*layer 'culprit.*{reason}"):
+        tiled(model, torch.randn(1, 3, 24, 24), tile_size=8)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_trace_leaves_no_fake_tensor_on_the_model():
+    class Caching(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mean, self.cache = torch.ones(1, 3, 1, 1, dtype=torch.float64), {}
+
+        def forward(self, x):
+            self.mean = self.mean.type_as(x)
+            return (x - self.mean) * self.cache.setdefault("scale", torch.full((), 2.0))
+
+    x = torch.randn(1, 3, 20, 20)
+    torch.testing.assert_close(tiled(Caching(), x, tile_size=8), (x - 1) * 2)
+
+
+def test_lazy_modules_are_refused_and_stay_lazy():
+    model = nn.LazyConv2d(2, 3)
+    with pytest.raises(ValueError, match="Call it once"):
+        tiled(model, torch.randn(1, 3, 20, 20), tile_size=8)
+    assert model.has_uninitialized_params()
+
+
+def test_compiled_model_and_autocast():
+    model, x = convolutions(), torch.randn(1, 3, 30, 30)
+    compiled = torch.compile(model, backend="eager")
+    torch.testing.assert_close(tiled(compiled, x, tile_size=8), model(x))
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(tiled(model, x, tile_size=8), model(x), atol=0.02, rtol=0.02)
+
+
+def test_explicit_halo_keeps_the_stride_across_an_inexact_layer():
+    norm = nn.InstanceNorm2d(4)
+    model = nn.Sequential(nn.Conv2d(3, 4, 3, 4, 1), norm, nn.ConvTranspose2d(4, 1, 4, 4))
+    x = torch.randn(1, 3, 203, 201)
+    with pytest.warns(UserWarning, match="unverified.*layer '1'"):
+        result = tiled(model, x, tile_size=101, halo=3)
+    assert 0 < (result - model(x)).abs().max() < 0.2
+
+
+@pytest.mark.parametrize("scale", [0.5, 1, 2])
+def test_explicit_halo_on_a_model_that_cannot_be_followed(scale):
+    def model(x):
+        y = torch.from_numpy(np.tanh(x.numpy()))
+        return F.interpolate(F.avg_pool2d(y, 5, 1, 2), scale_factor=scale)
+
+    x = torch.randn(1, 3, 61, 50)
+    with pytest.warns(UserWarning, match="unverified"):
+        enough, short = (tiled(model, x, tile_size=15, halo=halo) for halo in (4, 0))
+    torch.testing.assert_close(enough, model(x))
+    assert (short - model(x)).abs().max() > 0.01
+
+
+def test_a_halo_that_covers_a_large_image_warns():
+    model = nn.Conv1d(1, 64, 2, dilation=300_000, padding="same")
+    with pytest.warns(SlimskipWarning, match="saves no memory"):
+        tiled(model, torch.zeros(1, 1, 150_000), tile_size=1000)
+
+
+def test_memory_beyond_the_result_is_flat():
+    model, extra = convolutions(), []
+    for height in (192, 1920):
+        x = torch.randn(1, 3, height, 192)
+        extra.append(profile(lambda x=x: tiled(model, x, tile_size=64)).peak_bytes - x.nbytes)
+    assert extra[0] == pytest.approx(extra[1], rel=0.01)
+    assert extra[1] < profile(lambda: model(x)).peak_bytes / 40
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("budget", [3 * MIB, 9 * MIB])
+def test_max_bytes_is_kept(dtype, budget):
+    model, x = convolutions().to(dtype), torch.randn(1, 3, 251, 257, dtype=dtype)
+    results = []
+    peak = profile(lambda: results.append(tiled(model, x, max_bytes=budget))).peak_bytes
+    assert budget / 3 < peak <= budget
+    torch.testing.assert_close(results[0], model(x))
+
+
+def test_max_bytes_is_refused_with_the_least_that_would_do():
+    model, x = nn.Sequential(nn.Conv2d(3, 8, 9, 8), nn.Conv2d(8, 2, 3)), torch.randn(1, 3, 80, 80)
+    with pytest.raises(ValueError, match="at least") as refusal:
+        tiled(model, x, max_bytes=1000)
+    least = int(re.search(r"at least (\d+)", str(refusal.value))[1])
+    assert profile(lambda: tiled(model, x, max_bytes=least)).peak_bytes <= least
+    with pytest.raises(ValueError, match=f"at least {least}"):
+        tiled(model, x, max_bytes=least - 1)
+
+
+def test_max_bytes_counts_the_result_after_per_tile():
+    model, x = nn.Conv2d(3, 64, 1), torch.randn(1, 3, 200, 200)  # 10 MiB of logits
+    labels = tiled(model, x, max_bytes=2 * MIB, per_tile=lambda y: y.argmax(1).byte())
+    assert labels.dtype == torch.uint8 and (labels == model(x).argmax(1)).float().mean() > 0.999
+
+
+def test_memory_maps_on_both_sides(tmp_path):
+    model = convolutions().double()
+    np.save(
+        tmp_path / "x.npy", np.random.default_rng(0).integers(256, size=(1, 3, 40, 41), dtype="u1")
+    )
+    x = np.load(tmp_path / "x.npy", mmap_mode="r")
+    expected = model((torch.tensor(x) / 255.0).double()).argmax(1)
+    options = {"tile_size": 16, "per_tile": lambda y: y.argmax(1).byte()}
+
+    def scaled(tile):
+        return model((tile / 255.0).double())
+
+    made = tiled(scaled, x, out=tmp_path / "made.npy", **options)
+    given = np.lib.format.open_memmap(tmp_path / "given.npy", "w+", "u1", (1, 40, 41))
+    assert tiled(scaled, x, out=given, **options) is given
+    assert isinstance(made, np.memmap) and made.dtype == np.uint8
+    for name in ("made.npy", "given.npy"):
+        np.testing.assert_array_equal(np.load(tmp_path / name), expected)
+
+
+def test_files_are_neither_overwritten_nor_left_half_written(tmp_path):
+    model, x, path = convolutions(), torch.randn(1, 3, 40, 40), tmp_path / "y.npy"
+    seen = []
+
+    def fail_later(part):
+        seen.append(part)
+        if len(seen) == 3:
+            raise KeyboardInterrupt
+        return part
+
+    with pytest.raises(KeyboardInterrupt):
+        tiled(model, x, tile_size=16, out=path, per_tile=fail_later)
+    assert not list(tmp_path.iterdir())
+    np.save(path, x.numpy())
+    with pytest.raises(ValueError, match="new file"):
+        tiled(model, x, tile_size=16, out=path)
+    with pytest.raises(ValueError, match="share"):
+        tiled(model, np.load(path, "r"), tile_size=16, out=np.load(path, "r+"))
+    np.testing.assert_array_equal(np.load(path), x)
+
+
+def test_axes_and_big_endian_input():
+    model, x = convolutions(), torch.randn(30, 31, 3)
+
+    def channels_last(image):
+        return model(image.permute(2, 0, 1)).permute(1, 2, 0)
+
+    result = tiled(channels_last, x.numpy().astype(">f4"), tile_size=(8, 12), axes=(0, 1))
+    np.testing.assert_allclose(result, channels_last(x), atol=1e-6)
+
+
+def test_progress_shows_only_on_long_runs(capsys, monkeypatch):
+    model, x = convolutions(), torch.randn(1, 3, 32, 32)
+    tiled(model, x, tile_size=8, progress=False)
+    monkeypatch.setattr(run, "_QUIET_SECONDS", 1e6)
+    tiled(model, x, tile_size=8)
+    assert capsys.readouterr().err == ""
+    monkeypatch.setattr(run, "_QUIET_SECONDS", 0)
+    tiled(model, x, tile_size=8)
+    assert "16/16" in capsys.readouterr().err
+
+
+X = torch.zeros(1, 3, 20, 20)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tile_size": None}, "exactly one"),
+        ({"max_bytes": 10**9}, "exactly one"),
+        ({"tile_size": 0}, "at least 1"),
+        ({"tile_size": 8.0}, "integer"),
+        ({"tile_size": (8, 8, 8)}, "each of the 2"),
+        ({"tile_size": None, "max_bytes": float("nan")}, "positive"),
+        ({"halo": -1}, "at least 0"),
+        ({"axes": (2, -2)}, "different dimensions"),
+        ({"axes": (1,)}, "layer '0'"),
+        ({"x": [X]}, "one tensor"),
+        ({"x": X[0, 0]}, "batch, channels"),
+        ({"x": X[:, :, :0]}, "empty"),
+        ({"x": X[:, :2]}, "layer '0'"),
+        ({"x": X[..., :1].expand(1, 3, 20, 10**8)}, "at most 1,000,000"),
+        ({"out": X[:, :, 1:]}, "share"),
+        ({"out": torch.zeros(1, 3, 20, 21)}, "result's shape"),
+        ({"out": 3}, "writable"),
+        ({"per_tile": torch.mean}, "keep the image's axes"),
+        ({"per_tile": "argmax"}, "callable"),
+        ({"model": None}, "callable"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((ValueError, TypeError), match=message) as error:
+        tiled(**{"model": convolutions(), "x": X, "tile_size": 8, **options})
+    assert "Received: " in str(error.value)
