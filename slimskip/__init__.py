@@ -10,5 +10,6 @@ from slimskip.storage import ShardLoader as ShardLoader
 from slimskip.storage import load as load
 from slimskip.storage import save as save
 from slimskip.storage import write_shards as write_shards
+from slimskip.tiling import tiled as tiled
 
 __version__ = "0.1.0"

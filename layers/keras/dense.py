@@ -51,9 +51,7 @@ class Stage(keras.layers.Layer):
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         if self.norm is not None:
             x = self.norm(x, training=training)
-        x = keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x)
-        # On torch, Keras answers float64 in float32 here, which the convolution would refuse.
-        return self.conv(keras.ops.cast(x, self.compute_dtype))
+        return self.conv(keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x))
 
     def lend(self) -> fused.StageModules:
         return fused.StageModules(self.norm, self.slope, self.conv)

@@ -15,7 +15,7 @@ SHARED = (*BASE, "backends.algorithms", "backends.kernels")
 # folder: (the parts of slimskip that it may import, the frameworks that it may import)
 RULES = {
     "backends/algorithms": ((*BASE, "backends.algorithms"), set()),
-    "backends/kernels": ((*BASE, "backends.kernels"), {"triton"}),
+    "backends/kernels": (SHARED, {"triton"}),
     "backends/torch": (
         (*SHARED, "backends.torch", "backends.keras_"),
         {"torch", "keras", "triton"},
@@ -25,7 +25,8 @@ RULES = {
         {"tensorflow", "keras", "triton"},
     ),
     "layers/torch": (("backends", "layers"), {"torch"}),
-    "layers/keras": (("backends", "layers"), {"keras"}),
+    # Only the backend in use may be imported; the Keras suite checks that at run time.
+    "layers/keras": (("backends", "layers"), {"keras", "tensorflow", "torch"}),
 }
 
 

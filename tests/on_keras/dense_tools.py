@@ -9,8 +9,6 @@ from tests.reference import dense as reference
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 ENGINES = ["eager", "graph", "xla"] if ON_TENSORFLOW else ["eager"]
 tensorflow_only = pytest.mark.skipif(not ON_TENSORFLOW, reason="needs the TensorFlow backend")
-# Keras's own batch norm works in float32 on torch, whatever its dtype.
-PLAIN_TOLERANCE = 1e-8 if ON_TENSORFLOW else 1e-4
 
 
 def to_numpy(tensor):

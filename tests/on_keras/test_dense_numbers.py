@@ -15,6 +15,15 @@ from tests.reference import dense as reference
 RENAMED = {"bias": "use_bias", "dilation": "dilation_rate"}
 
 
+@pytest.fixture(autouse=True)
+def real_float64():
+    """On torch, Keras otherwise rounds the inputs of its own ops to float32."""
+    before = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    yield
+    keras.config.set_x64_mode(before)
+
+
 def draw_layer(data, layer_type, options, shape):
     data_format = data.draw(st.sampled_from(["channels_last", "channels_first"]))
     x = np.random.default_rng(2).standard_normal(shape)
@@ -106,8 +115,8 @@ def test_block_matches_plain_mode_over_two_steps(data):
         return  # Keras compiles each such convolution with XLA; the reference covers the layout
     plain = twin(block, x.shape, mode="plain")
     for _ in range(2):
-        assert_all_close(step(block, x), step(plain, x), tools.PLAIN_TOLERANCE)
-    assert_all_close(block.get_weights(), plain.get_weights(), tools.PLAIN_TOLERANCE)
+        assert_all_close(step(block, x), step(plain, x), 1e-9)
+    assert_all_close(block.get_weights(), plain.get_weights(), 1e-9)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
@@ -117,7 +126,7 @@ def test_dropout_draws_the_plain_masks_and_uses_them_in_both_passes(engine):
     block.build(x.shape)
     plain = twin(randomise(block), x.shape, mode="plain")
     found = step(block, x, engine, known_shape=False)
-    assert_all_close(found, step(plain, x, engine), tools.PLAIN_TOLERANCE)
+    assert_all_close(found, step(plain, x, engine), 1e-9)
     assert 0.35 < np.mean(found[0][..., 2:] == 0) < 0.65
     assert not np.array_equal(found[0] == 0, tools.to_numpy(block(x, training=True)) == 0)
 
@@ -127,8 +136,8 @@ def test_transition_matches_plain_mode():
     layer = Transition(3, dtype="float64", use_bias=True)
     layer.build(x.shape)
     plain = twin(randomise(layer), x.shape, mode="plain")
-    assert_all_close(step(layer, x), step(plain, x), tools.PLAIN_TOLERANCE)
-    assert_all_close(layer.get_weights(), plain.get_weights(), tools.PLAIN_TOLERANCE)
+    assert_all_close(step(layer, x), step(plain, x), 1e-9)
+    assert_all_close(layer.get_weights(), plain.get_weights(), 1e-9)
 
 
 def relative_error(actual, expected):

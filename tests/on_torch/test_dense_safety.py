@@ -84,8 +84,9 @@ def test_second_derivatives_need_plain_mode(make):
     for mode in ("lean", "fast"):
         with pytest.raises(RuntimeError, match='mode="plain"'):
             torch.autograd.grad(make(mode=mode).double()(x).sum(), x, create_graph=True)
+    layer = make().double().eval()
     with pytest.raises(RuntimeError, match='mode="plain"'):
-        torch.func.grad(lambda x: make().double().eval()(x).sum())(x)
+        torch.func.grad(lambda x: layer(x).sum())(x)
     assert torch.autograd.gradgradcheck(make(mode="plain").double(), x, fast_mode=True)
 
 

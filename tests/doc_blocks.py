@@ -1,0 +1,32 @@
+"""The Python blocks of the README and the docs, sorted by the framework that they need."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks_of(page):
+    """Yield (framework, code). A block that names none goes with the block before it."""
+    framework = "torch"
+    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M):
+        if re.search(r"\btf\.|import tensorflow", code):
+            framework = "tensorflow"
+        elif re.search(r"\bkeras\b", code):
+            framework = "keras"
+        elif re.search(r"\btorch\b|\bnn\.", code):
+            framework = "torch"
+        yield framework, code
+
+
+def pages_for(*frameworks):
+    return [page for page in PAGES if any(kind in frameworks for kind, _ in blocks_of(page))]
+
+
+def run_page(page, *frameworks):
+    """Run the page's blocks in order, in one namespace, as a reader would."""
+    namespace = {"__name__": "__main__"}
+    for number, (framework, code) in enumerate(blocks_of(page), start=1):
+        if framework in frameworks:
+            exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)

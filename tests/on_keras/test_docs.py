@@ -1,0 +1,12 @@
+import pytest
+
+from tests.doc_blocks import pages_for, run_page
+from tests.on_keras.dense_tools import ON_TENSORFLOW
+
+FRAMEWORKS = ("keras", "tensorflow") if ON_TENSORFLOW else ("keras",)
+
+
+@pytest.mark.parametrize("page", pages_for(*FRAMEWORKS), ids=lambda page: page.name)
+def test_code_blocks_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_page(page, *FRAMEWORKS)

@@ -1,0 +1,79 @@
+"""Every layer on two local gloo ranks. One pair of processes runs all cases."""
+
+import datetime
+import functools
+import os
+import sys
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.on_torch.dense_tools import assert_same
+from tests.on_torch.every_layer import BUILDERS, build, features, inner_layer
+
+
+def fsdp(model, nested):
+    mesh = init_device_mesh("cpu", (2,))
+    if nested:
+        fully_shard(inner_layer(model), mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+WRAPPERS = {
+    "ddp": DistributedDataParallel,
+    "ddp, find unused": functools.partial(DistributedDataParallel, find_unused_parameters=True),
+    "fsdp2": functools.partial(fsdp, nested=False),
+    "fsdp2, nested": functools.partial(fsdp, nested=True),
+}
+
+
+def train(model, rank):
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(2):
+        optimiser.zero_grad()
+        model(features(2 * step + rank)).square().mean().backward()
+        optimiser.step()
+    return [getattr(each, "full_tensor", each.clone)() for each in model.state_dict().values()]
+
+
+def run_rank(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    timeout = datetime.timedelta(minutes=10)
+    distributed.init_process_group("gloo", (folder / "store").as_uri(), timeout, 2, rank)
+    results = {
+        (name, wrapper, mode): train(wrap(build(name, mode)), rank)
+        for name in BUILDERS
+        for wrapper, wrap in WRAPPERS.items()
+        for mode in ("lean", "plain")
+    }
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    torch.multiprocessing.spawn(run_rank, (folder,), 2)
+    return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_same_weights_and_buffers_as_plain_mode(ranks, name, wrapper):
+    for results in ranks:
+        assert_same(results[name, wrapper, "lean"], results[name, wrapper, "plain"])
+    assert_same(ranks[0][name, wrapper, "lean"][0], ranks[1][name, wrapper, "lean"][0])
+
+
+@pytest.mark.parametrize("name", ["DenseBlock", "Transition", "SkipConcat", "SkipSum", "SkipGraph"])
+def test_synchronised_norms_are_called_and_not_fused(name, monkeypatch):
+    """Its own forward is what gathers global statistics; that needs a GPU, and is tested there."""
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(build(name))
+    called = set()
+    monkeypatch.setattr(nn.SyncBatchNorm, "forward", lambda norm, x: called.add(norm) or x)
+    model(features())
+    assert called == {each for each in model.modules() if isinstance(each, nn.SyncBatchNorm)}
