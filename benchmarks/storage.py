@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import io
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -21,8 +22,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import harness
-from slimskip import cli
-from slimskip.storage import ShardLoader, save, write_shards
+from slimskip import ShardLoader, cli, save, write_shards
 
 SAMPLE = (2, 8, 1320, 14)
 SAMPLE_BYTES = 4 * int(np.prod(SAMPLE))
@@ -120,8 +120,9 @@ def memory(folder: Path) -> None:
         print(f"| {name} | {small:.0f} | {large:.0f} |")
 
 
-def index_opening(folder: Path, count: int = 100_000) -> None:
-    folder = folder / "many"
+def write_many_shards(folder: Path) -> None:
+    """Copies of one tiny shard, since `write_shards` would wait for the disk after each."""
+    count = 100_000
     write_shards({"x": np.zeros((25, 4), np.float32)}, folder, 25)
     index = json.loads((folder / "index.json").read_text())
     first = index["shards"][0]
@@ -131,10 +132,13 @@ def index_opening(folder: Path, count: int = 100_000) -> None:
     for shard in index["shards"]:
         (folder / shard["file"]).write_bytes(data)
     (folder / "index.json").write_text(json.dumps(index))
+
+
+def time_opening(folder: Path) -> None:
     seconds = statistics.median(
         _timed(lambda: next(iter(ShardLoader(folder, 50)))) for _ in range(3)
     )
-    print(f"\n{count:,} shards: {seconds:.2f} s to open, check every size and read a batch")
+    print(f"\n100,000 shards: {seconds:.2f} s to open, check every size and read a batch")
 
 
 def _timed(action: Callable[[], object]) -> float:
@@ -143,17 +147,23 @@ def _timed(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def speed(folder: Path, shards: int = 80, rounds: int = 3) -> None:
+def write_large_shards(folder: Path) -> None:
+    import torch
+
+    block = samples(25)
+    write_shards(({"x": block} for _ in range(80)), folder, 25)
+    for path in folder.glob("*.safetensors"):
+        torch.save(torch.from_numpy(block), path.with_suffix(".pt"))
+    os.sync()
+
+
+def time_batches(folder: Path, rounds: int = 3) -> None:
     import safetensors.torch
     import torch
 
-    folder, block = folder / "speed", samples(25)
-    write_shards(({"x": block} for _ in range(shards)), folder, 25)
     paths = sorted(folder.glob("*.safetensors"))
-    for path in paths:
-        torch.save(torch.from_numpy(block), path.with_suffix(".pt"))
     pairs = np.random.default_rng(0).permutation(np.array(paths)).reshape(-1, 2)
-    buffer = np.ones((2, block.nbytes), np.uint8)
+    buffer = np.ones((2, 25 * SAMPLE_BYTES), np.uint8)
 
     def with_cat(read: Callable[[Path], torch.Tensor]) -> None:
         for pair in pairs:
@@ -173,15 +183,21 @@ def speed(folder: Path, shards: int = 80, rounds: int = 3) -> None:
     def new_loader(**options: int) -> ShardLoader:
         return ShardLoader(folder, 50, framework="torch", **options)
 
+    def epoch_with_checksums(loader: ShardLoader) -> None:
+        loader._state.stamps[:] = 0  # forget which shards were verified
+        epoch(loader)
+
     threaded, unthreaded = new_loader(), new_loader(prefetch=0)
+    checking, checking_unthreaded = new_loader(), new_loader(prefetch=0)
     rivals = {
         "`torch.load` and `cat`": lambda: with_cat(lambda p: torch.load(p.with_suffix(".pt"))),
         "safetensors and `cat`": lambda: with_cat(lambda p: safetensors.torch.load_file(p)["x"]),
         "Raw reads into one buffer": raw_reads,
-        "`ShardLoader`, first epoch (checksums)": lambda: epoch(new_loader()),
-        "`ShardLoader`, later epochs": lambda: epoch(threaded),
-        "`prefetch=0`, first epoch (checksums)": lambda: epoch(new_loader(prefetch=0)),
-        "`prefetch=0`, later epochs": lambda: epoch(unthreaded),
+        "`ShardLoader`": lambda: epoch(threaded),
+        "`ShardLoader`, `prefetch=0`": lambda: epoch(unthreaded),
+        "Testing every checksum": lambda: epoch_with_checksums(checking),
+        "Testing every checksum, `prefetch=0`": lambda: epoch_with_checksums(checking_unthreaded),
+        "A new loader's first epoch": lambda: epoch(new_loader()),
     }
     times = [{name: _timed(rival) for name, rival in rivals.items()} for _ in range(1 + rounds)]
     rates = {n: len(pairs) / statistics.median(row[n] for row in times[1:]) for n in rivals}
@@ -192,7 +208,12 @@ def speed(folder: Path, shards: int = 80, rounds: int = 3) -> None:
         print(f"| {name} | {rate:.0f} | {rate / loading:.1f}x | {rate / raw:.0%} |")
 
 
-PARTS = {"slice": slice_sizes, "memory": memory, "index": index_opening, "speed": speed}
+PARTS = {
+    "slice": [slice_sizes],
+    "memory": [memory],
+    "index": [write_many_shards, time_opening],
+    "speed": [write_large_shards, time_batches],
+}
 
 
 def main() -> None:
@@ -207,7 +228,8 @@ def main() -> None:
         parser.error(f"unknown parts: {', '.join(unknown)}")
     for part in arguments.parts or PARTS:
         with tempfile.TemporaryDirectory() as folder:
-            PARTS[part](Path(folder))
+            for stage in PARTS[part]:
+                stage(Path(folder))
 
 
 if __name__ == "__main__":

@@ -1,12 +1,9 @@
 """What torch's DataLoader, tf.data and Keras each need from a `ShardLoader`."""
 
-import contextlib
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
-
-import numpy as np
 
 from slimskip.backends.frameworks import require
 from slimskip.storage.batches import prefetched
@@ -49,16 +46,10 @@ def arranger(fields: dict[str, Field], x: Any, y: Any, sample_weight: Any) -> Ar
     return (lambda batch: pick(parts, batch)) if parts else dict
 
 
-def share_with_workers(loader_class: type, count: int) -> Any:
-    """Zeroed integers that DataLoader's worker processes share, if torch is in use.
-
-    Workers get copies of the loader, so an epoch held in an attribute would never advance.
-    """
+def register_with_torch(loader_class: type) -> None:
+    """Make DataLoader iterate over the class. Inheriting would mean importing torch."""
     if torch := sys.modules.get("torch"):
         torch.utils.data.IterableDataset.register(loader_class)
-        with contextlib.suppress(RuntimeError):  # no shared memory, and so no workers either
-            return torch.zeros(count, dtype=torch.int64, device="cpu").share_memory_()
-    return np.zeros(count, np.int64)
 
 
 def torch_worker() -> tuple[int, int]:

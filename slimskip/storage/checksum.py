@@ -7,6 +7,8 @@ XORs of long runs of bytes, which NumPy does at the speed of the cache. zlib fin
 """
 
 import zlib
+from collections import deque
+from collections.abc import Iterator
 from typing import IO
 
 import numpy as np
@@ -16,44 +18,52 @@ from slimskip.storage.files import Bytes, read_into
 _SCALE = 8  # bytes per unit of exponent: runs long enough for NumPy, a ring small enough to cache
 _RING = 91639 * _SCALE
 _TAP = 41678 * _SCALE
+_spare_rings: deque[Bytes] = deque(maxlen=4)  # faulting in a new one costs as much as the XORs
 
 
 class Crc32:
-    """Feed `size` bytes in all to `update`, then read `value()`."""
+    """Feed `size` bytes in all to `update`, then call `finish`."""
 
     def __init__(self, size: int) -> None:
         self._small_value = 0
         self._position = 0
-        self._ring = np.zeros(_RING, np.uint8) if size > 4 * _RING else None
-        if self._ring is not None:
-            self._ring[:4] = 0xFF  # CRC-32 starts by inverting the first 32 bits
+        self._ring: Bytes | None = None
+        if size > 4 * _RING:
+            try:
+                self._ring = _spare_rings.pop()
+            except IndexError:
+                self._ring = np.empty(_RING, np.uint8)
+            self._ring[:4], self._ring[4:] = 0xFF, 0  # CRC-32 starts by inverting 32 bits
 
     def update(self, data: Bytes) -> None:
-        ring = self._ring
-        if ring is None:
+        if self._ring is None:
             self._small_value = zlib.crc32(data.data, self._small_value)
             return
-        while len(data):
-            here, tap = self._position, (self._position + _TAP) % _RING
-            count = min(len(data), _TAP, _RING - here, _RING - tap)
-            run = ring[here : here + count]
-            run ^= data[:count]
-            run ^= ring[tap : tap + count]
-            data = data[count:]
-            self._position = (here + count) % _RING
+        for done, run, tapped in _runs(self._ring, self._position, len(data)):
+            run ^= data[done : done + len(run)]
+            run ^= tapped
+        self._position = (self._position + len(data)) % _RING
 
-    def value(self) -> int:
-        if self._ring is None:
+    def finish(self) -> int:
+        ring, start = self._ring, self._position
+        if ring is None:
             return self._small_value
-        remainder = np.roll(self._ring, -self._position)
-        remainder[-_TAP:] ^= remainder[:_TAP]  # the last bytes are remainder, not quotient
-        return zlib.crc32(remainder.data, 0xFFFFFFFF)
+        for _, run, tapped in _runs(ring, start - _TAP, _TAP):
+            run ^= tapped  # undone, since what is left in the ring is remainder, not quotient
+        value = zlib.crc32(ring[:start].data, zlib.crc32(ring[start:].data, 0xFFFFFFFF))
+        self._ring, self._small_value = None, value
+        _spare_rings.append(ring)
+        return value
 
 
-def crc32_of(data: Bytes) -> int:
-    checksum = Crc32(len(data))
-    checksum.update(data)
-    return checksum.value()
+def _runs(ring: Bytes, start: int, size: int) -> Iterator[tuple[int, Bytes, Bytes]]:
+    """Walk `size` bytes round the ring: (bytes done, a run, the run `_TAP` ahead of it)."""
+    done = 0
+    while done < size:
+        here, tap = (start + done) % _RING, (start + done + _TAP) % _RING
+        count = min(size - done, _TAP, _RING - here, _RING - tap)
+        yield done, ring[here : here + count], ring[tap : tap + count]
+        done += count
 
 
 def crc32_of_file(file: IO[bytes], offset: int, size: int) -> int:
@@ -61,4 +71,4 @@ def crc32_of_file(file: IO[bytes], offset: int, size: int) -> int:
     scratch = np.empty(min(size, 1 << 20), np.uint8)
     for done in range(0, size, 1 << 20):
         checksum.update(read_into(file, offset + done, scratch[: size - done]))
-    return checksum.value()
+    return checksum.finish()

@@ -19,10 +19,10 @@ from slimskip.storage.files import PathLike
 from slimskip.storage.index import read_index
 from slimskip.storage.order import EpochOrder, Schedule
 from slimskip.storage.shard_reader import read_samples
+from slimskip.storage.shared_state import MAX_WORKERS, SharedState
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework
 from slimskip.storage.views import View, contiguous_strides
 
-MAX_WORKERS = 256
 Batch = dict[str, Any]
 
 
@@ -84,15 +84,13 @@ class ShardLoader:
             name: BufferPool(rows * field.nbytes, spares=self._prefetch + 2)
             for name, field in self._fields.items()
         }
-        self._state = adapters.share_with_workers(type(self), 2 * MAX_WORKERS + len(counts))
+        adapters.register_with_torch(type(self))
+        self._state = SharedState(len(counts))
         self._under_way: list[int] | None = None  # the epoch, and the batches handed out
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
-        # A plain copy of a shared tensor is private, and workers could not advance its epoch.
-        if not isinstance(self._state, np.ndarray) and not self._state.is_shared():
-            self._state = adapters.share_with_workers(type(self), len(self._state))
-            np.asarray(self._state)[:] = attributes["_state"].numpy()
+        adapters.register_with_torch(type(self))  # it may have come from another process
 
     def _report_split(self) -> None:
         samples, ranks = self._index.samples, self._schedule.world_size
@@ -110,27 +108,19 @@ class ShardLoader:
             )
 
     @property
-    def _starts(self) -> np.ndarray:
-        """The (epoch, batch) at which each DataLoader worker starts its next pass.
-
-        A row each, so that no worker can see an epoch that a quicker one has already advanced.
-        """
-        return np.asarray(self._state)[: 2 * MAX_WORKERS].reshape(MAX_WORKERS, 2)
-
-    @property
     def epoch(self) -> int:
         """The epoch of the next pass."""
-        return int(self._starts[0, 0])
+        return self._state.next_start[0]
 
     def set_epoch(self, epoch: int, batch: int = 0) -> None:
         """Make the next pass that of `epoch`, less its first `batch` batches."""
         start = _check_index("epoch", epoch, 2**32), _check_index("batch", batch, len(self) + 1)
-        self._starts[:] = start
+        self._state.set_next_start(*start)
         self._under_way = None
 
     def state_dict(self) -> dict[str, int]:
         """The position after the last batch that this object handed out, as plain values."""
-        epoch, batch = self._starts[0].tolist()
+        epoch, batch = self._state.next_start
         if self._under_way and self._under_way[0] + 1 == epoch and self._under_way[1] < len(self):
             epoch, batch = self._under_way
         return {"epoch": epoch, "batch": batch, **self._settings()}
@@ -161,22 +151,18 @@ class ShardLoader:
         worker, workers = adapters.torch_worker()
         if not workers:
             return self._pass(self._framework)
-        if isinstance(self._state, np.ndarray) or workers > MAX_WORKERS:
+        if not self._state.reaches_workers or workers > MAX_WORKERS:
             raise RuntimeError(
                 "In DataLoader workers, a ShardLoader must have been made after `import torch`, "
                 f"and there may be at most {MAX_WORKERS} of them. Received: num_workers={workers}"
             )
         # Not left to the first batch: a worker that is never asked for one must advance too.
-        epoch, first = self._starts[worker].tolist()
-        self._starts[worker] = epoch + 1, 0
-        if worker == 0:
-            self._starts[workers:] = epoch + 1, 0
+        epoch, first = self._state.begin_pass(worker, workers)
         read = functools.partial(self._read, EpochOrder(self._schedule, epoch), self._framework)
         return map(read, range(first + worker, len(self), workers))  # DataLoader does the prefetch
 
     def _pass(self, framework: FrameworkName) -> Generator[Batch, None, None]:
-        epoch, first = self._starts[0].tolist()
-        self._starts[:] = epoch + 1, 0
+        epoch, first = self._state.begin_pass()
         position = self._under_way = [epoch, first]
 
         def count(batch: Batch) -> Batch:
@@ -190,7 +176,7 @@ class ShardLoader:
         size = self._schedule.size_of(number)
         leases = {n: self._pools[n].lease(size * f.nbytes) for n, f in self._fields.items()}
         targets = {n: leases[n].reshape(size, f.nbytes) for n, f in self._fields.items()}
-        stamps = np.asarray(self._state)[2 * MAX_WORKERS :]
+        stamps = self._state.stamps
         for shard, samples, rows in order.reads(number):
             verified = int(stamps[shard]) if self._verify else None
             listed = self._index.shards[shard]
@@ -215,7 +201,7 @@ class ShardLoader:
         Each argument is a field's name, or a list or dict of names.
         """
         arrange = adapters.arranger(self._fields, x, y, sample_weight)
-        resumes = bool(self._starts[0, 1])
+        resumes = self._state.next_start[1] > 0
         return adapters.tf_dataset(
             lambda: self._pass("numpy"),
             self._fields,
@@ -233,10 +219,10 @@ class ShardLoader:
         arrange = adapters.arranger(self._fields, x, y, sample_weight)
 
         def open_epoch() -> adapters.ReadBatch:
-            if self._starts[0, 1]:
+            if batch := self._state.next_start[1]:
                 raise ValueError(
                     "Keras starts at the beginning of an epoch; call `set_epoch(epoch)` first. "
-                    f"Received: batch={self._starts[0, 1]}"
+                    f"Received: batch={batch}"
                 )
             order = EpochOrder(self._schedule, self.epoch)
             return lambda number: arrange(self._read(order, "numpy", number))

@@ -57,7 +57,7 @@ def read_samples(
             if name in batch and batch[name].size:
                 _read_field(file, offset, samples, batch[name], rows, checksum)
         if checksum:
-            _check_crc32(shard, checksum.value())
+            _check_crc32(shard, checksum.finish())
     return stamp
 
 

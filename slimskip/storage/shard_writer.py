@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from slimskip.layers.checks import check_count
 from slimskip.storage import files
@@ -49,6 +48,8 @@ def write_shards(
         total: the number of samples that an iterable will give. It completes the progress bar,
             and any other number is an error.
     """
+    from tqdm.auto import tqdm  # here, since in a notebook the import alone can warn
+
     folder = Path(folder)
     samples_per_shard = check_count("samples_per_shard", samples_per_shard)
     total = None if total is None else check_count("total", total)
@@ -194,7 +195,7 @@ def _write_shard(path: Path, parts: list[Bytes], samples: int) -> Shard:
             for part in parts:
                 file.write(part.data)
             files.sync(file)
-    return Shard(path.name, samples, size, checksum.value())
+    return Shard(path.name, samples, size, checksum.finish())
 
 
 def _already_holds(path: Path, parts: list[Bytes], size: int) -> bool:

@@ -431,4 +431,4 @@ def test_the_checksum_is_zlibs(size, cuts):
     crc = checksum.Crc32(size)
     for piece in np.split(data, sorted(int(cut * size) for cut in cuts)):
         crc.update(piece)
-    assert crc.value() == zlib.crc32(data)
+    assert crc.finish() == zlib.crc32(data)

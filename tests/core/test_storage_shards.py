@@ -23,6 +23,7 @@ from benchmarks import storage as benchmark
 from slimskip import SlimskipWarning
 from slimskip.storage import ShardLoader, files, index, load, loader, write_shards
 from slimskip.storage.dtypes import DTYPES
+from slimskip.storage.shared_state import SharedState
 
 VERSION_1 = Path(__file__).parent / "storage_version_1"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")
@@ -195,6 +196,16 @@ def test_a_state_resumes_where_it_was_taken(folder, taken):
     assert seen == expected
     with pytest.raises(ValueError, match="same order"):
         ShardLoader(folder, 5).load_state_dict(first.state_dict())
+
+
+def test_a_worker_that_starts_late_stays_in_step():
+    state = SharedState(shards=1)
+    assert state.begin_pass(0, 2) == (0, 0)
+    state.set_next_start(7, 3)  # the pass was broken off before worker 1 began it
+    state.begin_pass(1, 2)
+    assert [state.begin_pass(worker, 2) for worker in (1, 0)] == [(7, 3)] * 2
+    assert [state.begin_pass(worker, 3) for worker in (2, 0, 1)] == [(8, 0)] * 3
+    assert state.next_start == (9, 0)
 
 
 def test_a_buffer_is_reused_only_when_nothing_holds_it(folder):
