@@ -35,7 +35,7 @@ class ChunkOps(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """Each row's cross-entropy and, given `scales`, the gradient of Σ scale·loss.
 
-        Consumes `logits`. A row whose target is negative has a loss of 0 and must have a scale of 0.
+        Consumes `logits`. A row with a negative target has a loss of 0, and needs a scale of 0.
         """
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:

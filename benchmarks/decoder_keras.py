@@ -38,16 +38,18 @@ def _gradient_function(
     head(step(tokens[:, 0], start, context)[0])
 
     def loop(tokens, targets, context):
-        """The usual graph loop: a TensorArray of logits, and one loss at the end."""
+        """The usual graph loop. It is faster with the head after it than inside it."""
 
-        def body(at, state, logits):
+        def body(at, state, outputs):
             features, state = step(tokens[:, at], state, context)
-            return at + 1, state, logits.write(at, head(features))
+            return at + 1, state, outputs.write(at, features)
 
         carry = (0, start, tf.TensorArray(tf.float32, steps))
-        *_, logits = tf.while_loop(lambda at, *_: at < steps, body, carry, maximum_iterations=steps)
+        _, _, outputs = tf.while_loop(
+            lambda at, *_: at < steps, body, carry, maximum_iterations=steps
+        )
         losses = tf.nn.sparse_softmax_cross_entropy_with_logits(
-            tf.transpose(targets), logits.stack()
+            tf.transpose(targets), head(outputs.stack())
         )
         return tf.reduce_mean(losses)
 
@@ -88,7 +90,9 @@ def buffer_pass(method: str, engine: str, steps: int, batch: int = 32, width: in
     def run(source, length):
         with tf.GradientTape() as tape:
             tape.watch(source)
-            buffer = StepBuffer(steps) if method == "buffer" else tf.TensorArray(tf.float32, steps)
+            buffer = (
+                StepBuffer(steps) if method == "StepBuffer" else tf.TensorArray(tf.float32, steps)
+            )
             _, buffer = tf.while_loop(
                 lambda at, _: at < length,
                 lambda at, into: (at + 1, into.write(at, source * tf.cast(at, tf.float32))),
@@ -96,9 +100,9 @@ def buffer_pass(method: str, engine: str, steps: int, batch: int = 32, width: in
                 maximum_iterations=steps,
             )
             result = buffer.stack()
-            if method != "buffer":
+            if method != "StepBuffer":
                 result = tf.transpose(result, [1, 0, 2])
         return result, tape.gradient(result, source, result)
 
-    compiled = tf.function(run, jit_compile=engine == "xla")
+    compiled = tf.function(run, jit_compile=engine == "XLA")
     return lambda: compiled(source, tf.constant(steps))[1].numpy()

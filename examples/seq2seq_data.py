@@ -2,8 +2,10 @@
 
 import argparse
 import codecs
+import io
 import random
 import re
+import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -43,21 +45,33 @@ def pronunciations() -> list[Pair]:
     ]
 
 
-def read_pairs(path: Path, header: bool | None = None, symbols: str = "auto") -> list[Pair]:
-    """One pair a line, parted by a tab. `header=None` goes by the words of the first line."""
+def read_pairs(
+    path: Path,
+    header: bool | None = None,
+    symbols: str = "auto",
+    columns: Sequence[int] | None = None,
+) -> list[Pair]:
+    """One pair a line, parted by a tab, or in `columns`, which count from 1.
+
+    `header=None` goes by the words of the first line.
+    """
     rows = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _text_of(path)), 1):
         # A byte order mark also turns up inside files that were joined.
         line = line.removeprefix("\ufeff")
         if line.strip():
-            rows.append((number, _fields(line), line))
+            fields = _fields(line)
+            if columns:
+                fields = [fields[at - 1] if at <= len(fields) else "" for at in columns]
+            rows.append((number, fields, line))
     if rows and (_is_header(rows[0][1]) if header is None else header):
         print(f"Skipping the header on line {rows[0][0]}: {rows[0][2][:80]!r}")
         rows = [row for row in rows if row[1] != rows[0][1]]
     for number, fields, line in rows:
         if len(fields) != 2 or not all(fields):
+            hint = " Choose two columns with --columns." if len(fields) > 2 else ""
             raise BadPairs(
-                f"{path}, line {number}: expected a source, one tab and a target. "
+                f"{path}, line {number}: expected a source, one tab and a target.{hint} "
                 f"Received: {line[:80]!r}"
             )
     if len({fields[0] for _, fields, _ in rows}) < 2:
@@ -239,19 +253,27 @@ def task_from(description: str, arguments: Sequence[str] | None) -> tuple[Task, 
         default="auto",
         help="how its columns are split (default: into words where most lines have spaces)",
     )
+    add(
+        "--columns",
+        type=_count,
+        nargs=2,
+        metavar=("SOURCE", "TARGET"),
+        help="which of its columns to use, counted from 1, if it has more or in another order",
+    )
     add("--epochs", type=_count, help="default: 2, or as many as give 500 updates")
     add("--batch-size", type=_count, default=128)
     add("--limit", type=_count, help="learn from at most this many pairs")
     add("--mode", choices=["lean", "fast", "plain"], default="lean")
     add("--seed", type=_count, default=1)
     options = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the console may lack the file's letters
+    layout = (options.header, options.symbols, options.columns)
     try:
-        pairs = (
-            read_pairs(options.pairs, options.header, options.symbols) if options.pairs else None
-        )
+        pairs = read_pairs(options.pairs, *layout) if options.pairs else pronunciations()
     except BadPairs as error:
         parser.exit(2, f"{error}\n")
-    task = Task(pairs or pronunciations(), options.batch_size, options.seed, options.limit)
+    task = Task(pairs, options.batch_size, options.seed, options.limit)
     options.epochs = options.epochs or max(2, -(-500 // len(task.training)))
     options.unit = "symbol" if options.pairs else "phoneme"
     return task, options

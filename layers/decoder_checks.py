@@ -41,7 +41,7 @@ def check_tokens(shape: Sequence[int | None]) -> None:
 def check_start(shape: Sequence[int | None]) -> None:
     if len(shape) != 1:
         raise ValueError(
-            f"`start` must hold one token a row, in the shape [batch]. Received: shape {tuple(shape)}"
+            f"`start` must hold one token a row, as [batch]. Received: shape {tuple(shape)}"
         )
 
 

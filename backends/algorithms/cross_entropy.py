@@ -14,7 +14,7 @@ from typing import NamedTuple
 from slimskip.backends.protocol_decoder import ChunkOps, Tensor
 
 # Logits in a chunk: a CPU wants them in cache, a GPU wants few launches.
-_CHUNK_ON_CPU = 2**20
+_CHUNK_ON_CPU = 2**21
 _CHUNK_ON_ACCELERATOR = 2**24
 # Each chunk reads the whole head, which a few rows would not repay.
 _FEWEST_ROWS = 64
@@ -35,7 +35,8 @@ Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
 def chunk_rows(classes: int, *, on_cpu: bool) -> int:
-    return max(_FEWEST_ROWS, (_CHUNK_ON_CPU if on_cpu else _CHUNK_ON_ACCELERATOR) // classes)
+    rows = (_CHUNK_ON_CPU if on_cpu else _CHUNK_ON_ACCELERATOR) // classes
+    return max(1, rows // _FEWEST_ROWS) * _FEWEST_ROWS
 
 
 def losses(

@@ -16,12 +16,12 @@ Recompute = Callable[..., Any]
 
 
 def segment_length(steps: int) -> int:
-    """Half of √steps.
+    """A quarter of √steps.
 
-    The peak is least at √(steps · state / activations), and a step's activations are several times
-    its state.
+    The peak is least at √(steps · state / activations), and a step's activations are ten to
+    a hundred times its state.
     """
-    return math.ceil(math.sqrt(steps) / 2)
+    return max(2, math.ceil(math.sqrt(steps) / 4))
 
 
 def scan(

@@ -8,7 +8,7 @@ import tensorflow as tf
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.cross_entropy import Head, Wanted
 from slimskip.backends.protocol_decoder import ChunkBody, Tensor
-from slimskip.backends.tensorflow.internals import compiling_with_xla
+from slimskip.backends.tensorflow import loss_kernels
 from slimskip.backends.tensorflow.replay import attach
 
 
@@ -54,27 +54,7 @@ class TensorFlowChunkOps:
     def softmax_loss(
         self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
     ) -> tuple[Tensor, Tensor | None]:
-        dtype, classes = logits.dtype, logits.shape[1]
-        logits = widen(logits)
-        cells = tf.stack([tf.range(tf.shape(targets)[0]), tf.maximum(targets, 0)], 1)
-        top = tf.reduce_max(logits, 1)
-        loss = (1 - smoothing) * (top - tf.gather_nd(logits, cells))
-        if smoothing:
-            loss += smoothing * (top - tf.reduce_mean(logits, 1))
-        exponentials = tf.exp(logits - top[:, None])
-        total = tf.reduce_sum(exponentials, 1)
-        loss = tf.where(targets < 0, tf.zeros_like(loss), loss + tf.math.log(total))
-        if scales is None:
-            return loss, None
-        gradient = exponentials * (scales / total)[:, None]
-        if smoothing:
-            gradient -= (scales * (smoothing / classes))[:, None]
-        hit = scales * (1 - smoothing)
-        if compiling_with_xla():  # fused into the pass above
-            gradient -= tf.one_hot(targets, classes, dtype=hit.dtype) * hit[:, None]
-        else:
-            gradient = tf.tensor_scatter_nd_sub(gradient, cells, hit)
-        return loss, tf.cast(gradient, dtype)
+        return loss_kernels.softmax_loss(logits, targets, scales, smoothing)
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
         total = tf.reduce_sum(gradient, 1, keepdims=True)

@@ -36,7 +36,7 @@ def _with_torch_ops(
     if smoothing:
         loss += smoothing * (top - logits.mean(1))
     # The top probability is 1 / Σ exp(z − top), which spares a second pass of exponentials.
-    gradient = logits.softmax(1)
+    gradient = torch.softmax(logits, 1, out=logits) if logits.is_cpu else logits.softmax(1)
     loss = torch.where(targets < 0, 0.0, loss - gradient.amax(1).log())
     if scales is None:
         return loss, None

@@ -50,4 +50,6 @@ class StepBuffer(StepStore):
                 "A StepBuffer holds real tensors, so use it inside a layer's `call`. "
                 "Received: a symbolic KerasTensor"
             )
-        return super().write(step, keras.ops.convert_to_tensor(value))
+        if isinstance(value, keras.Variable) or not keras.ops.is_tensor(value):
+            value = keras.ops.convert_to_tensor(value)
+        return super().write(step, value)

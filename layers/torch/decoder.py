@@ -29,7 +29,7 @@ class Decoder(nn.Module):
             one with hooks or a parametrisation, is called at each step and recomputed with it.
         mode: "lean" recomputes the steps and chunks the head, "fast" only chunks the head, and
             "plain" is the ordinary loop.
-        segment_steps: how many steps "lean" recomputes at once. By default half of √steps.
+        segment_steps: how many steps "lean" recomputes at once. By default √steps / 4.
     """
 
     def __init__(

@@ -43,6 +43,15 @@ def test_the_header_can_be_stated(read):
     assert read("word\tW ER D\n" + TEXT)[1:] == PAIRS
 
 
+def test_columns_can_be_chosen(read):
+    content = "id\tphonemes\tword\tnote\n1\tK AE T\tcat\tpet\n2\tN AY IY V\tnaïve\t\n"
+    assert read(content, columns=(3, 2)) == PAIRS
+    with pytest.raises(data.BadPairs, match=r"line 1: .*--columns"):
+        read(content)
+    with pytest.raises(data.BadPairs, match="line 3"):
+        read(content, columns=(3, 4))
+
+
 def test_quotation_marks_and_rare_line_separators_are_text(read):
     found = read('"a" "b"\t"say ""x"""\n"c\td\u2028e\n', symbols="characters")
     assert [tuple(map("".join, pair)) for pair in found] == [

@@ -16,9 +16,12 @@ else:
     import torch
 
 
-def matmul(left, right):
-    """`keras.ops.matmul` rounds float64 to float32 on torch."""
-    return left @ right
+@pytest.fixture(autouse=True)
+def real_float64():
+    before = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    yield
+    keras.config.set_x64_mode(before)
 
 
 def compiled(function, engine, **options):
@@ -67,10 +70,10 @@ class Step(keras.Layer):
 
     def call(self, token, state, context):
         memory, hidden = context["memory"], state["hidden"][0]
-        attention = ops.softmax(matmul(memory, hidden[..., None])[..., 0])
-        mixed = self.embedding(token) + matmul(hidden, self.recurrence.value)
+        attention = ops.softmax(ops.matmul(memory, hidden[..., None])[..., 0])
+        mixed = self.embedding(token) + ops.matmul(hidden, self.recurrence)
         mixed = self.inner(mixed) if self.inner else mixed
-        hidden = ops.tanh(mixed + matmul(attention[:, None], memory)[:, 0])
+        hidden = ops.tanh(mixed + ops.matmul(attention[:, None], memory)[:, 0])
         return hidden, {"hidden": (hidden, None), "count": state["count"] + 1}, {"at": attention}
 
 

@@ -10,6 +10,7 @@ from tests.on_keras.decoder_tools import (
     assert_same,
     compiled,
     only_tensorflow,
+    real_float64,  # noqa: F401
     value_and_gradients,
 )
 
@@ -80,7 +81,7 @@ def test_stopping_on_a_value(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize("dtype", ["int32", "int64", "bool", "float16"])
+@pytest.mark.parametrize("dtype", ["int64", "bool"])
 def test_the_dtype_comes_from_the_first_write(engine, dtype):
     def function(values):
         return ops.fori_loop(

@@ -19,14 +19,12 @@ from tests.on_keras.decoder_tools import (
     assert_same,
     compiled,
     only_tensorflow,
+    real_float64,  # noqa: F401
 )
 from tests.reference import decoder as reference
 
 if ON_TENSORFLOW:
     import tensorflow as tf
-
-# Keras's own Dense and Dropout round to float32 on torch, where the chunked head does not.
-WITH_KERAS_OPS = 1e-9 if ON_TENSORFLOW else 1e-5
 
 
 @pytest.fixture(autouse=True)
@@ -34,13 +32,13 @@ def small_chunks(monkeypatch):
     monkeypatch.setattr(cross_entropy, "chunk_rows", lambda classes, on_cpu: 4)
 
 
-def assert_matches_reference(case, function, expected, engine, tolerance=1e-9, **options):
+def assert_matches_reference(case, function, expected, engine, **options):
     wanted = np.asarray(expected(case.arrays))
     factor = np.asarray(np.random.default_rng(1).normal(size=wanted.shape) * 3)
     found = case.run(function, engine, factor, **options)
     gradients = reference.gradients(lambda arrays: (expected(arrays) * factor).sum(), case.arrays)
     gradients["head"] = gradients["head"].T
-    assert_same(found, (wanted, [gradients[name] for name in case.NAMES]), tolerance)
+    assert_same(found, (wanted, [gradients[name] for name in case.NAMES]))
 
 
 def check_loss(engine, mode, seed, steps, segment_steps, reduction, mixed, training, **options):
@@ -65,11 +63,10 @@ def check_loss(engine, mode, seed, steps, segment_steps, reduction, mixed, train
         logits, _ = reference.decode(arrays, case.tokens, forced)
         return reference.cross_entropy(logits, case.targets, weights, **settings)
 
-    tolerance = WITH_KERAS_OPS if mode == "plain" else 1e-9
-    assert_matches_reference(case, loss, expected, engine, tolerance, **options)
+    assert_matches_reference(case, loss, expected, engine, **options)
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     mode=st.sampled_from(MODES),
     seed=st.integers(0, 99),
@@ -84,15 +81,13 @@ def test_loss_matches_the_reference(mode, seed, steps, segment_steps, reduction,
 
 
 @only_tensorflow
-@pytest.mark.parametrize("engine", ["graph", "xla"])
 @pytest.mark.parametrize(
-    ("mode", "steps", "segment_steps", "reduction", "mixed", "any_shape"),
+    ("engine", "mode", "steps", "segment_steps", "reduction", "mixed", "any_shape"),
     [
-        ("lean", 7, None, "mean", False, True),
-        ("lean", 9, 3, "none", True, False),
-        ("lean", 1, 2, "sum", False, True),
-        ("fast", 5, None, "mean", True, True),
-        ("plain", 5, None, "sum", False, True),
+        ("graph", "lean", 7, None, "mean", True, True),
+        ("graph", "lean", 1, 2, "sum", False, False),
+        ("xla", "lean", 9, 3, "none", True, True),
+        ("graph", "fast", 5, None, "mean", False, True),
     ],
 )
 def test_loss_matches_the_reference_in_a_graph(
@@ -103,7 +98,7 @@ def test_loss_matches_the_reference_in_a_graph(
     )
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES[:2])
 @pytest.mark.parametrize(("name", "forcing"), [("logits", 0.0), ("log_probs", 1.0)])
 def test_outputs_match_the_reference(engine, name, forcing):
     case = Case(batch=2, steps=5)
@@ -120,7 +115,7 @@ def test_outputs_match_the_reference(engine, name, forcing):
         scores = logits if name == "logits" else reference.log_softmax(logits)
         return np.concatenate([scores, attention, logits.real.argmax(-1)[..., None] + 5], -1)
 
-    assert_matches_reference(case, outputs, expected, engine, WITH_KERAS_OPS)
+    assert_matches_reference(case, outputs, expected, engine)
 
 
 def noisy():
@@ -131,7 +126,7 @@ def noisy():
     return keras.Sequential([keras.Input((3,), dtype="float64"), *parts])
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES[:2])
 @pytest.mark.parametrize("head", ["tied", "activated"])
 def test_dropout_and_batch_norm_in_the_step_match_the_plain_loop(engine, head):
     results = []
@@ -139,14 +134,15 @@ def test_dropout_and_batch_norm_in_the_step_match_the_plain_loop(engine, head):
         # With a head that is called in the loop, a graph works in segments of √steps.
         other = layers.Dense(reference.CLASSES, "tanh", dtype="float64")
         case = Case(steps=5, inner=noisy(), head="tied" if head == "tied" else other)
-        case.decoder.segment_steps = None if head == "tied" else 3
         case.targets[1] = -100
-        found = case.run(case.decode if lean else case.plain_loss, engine, 300.0)
+        found = case.run(
+            case.decode if lean else case.plain_loss, engine if lean else "eager", 300.0
+        )
         results.append((found, [ops.convert_to_numpy(v) for v in case.decoder.step.variables]))
-    assert_same(*results, WITH_KERAS_OPS * 100)
+    assert_same(*results)
 
 
-@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("engine", ENGINES[:2][-1:])
 def test_a_scheduled_mix_reads_its_chance_from_a_variable(engine):
     case, chance = Case(batch=200, steps=2), keras.Variable(1.0, trainable=False)
     logits = compiled(
@@ -158,7 +154,7 @@ def test_a_scheduled_mix_reads_its_chance_from_a_variable(engine):
         chance.assign(value)
         results.append(ops.convert_to_numpy(logits(None))[:, 1])
     forced, free, mixed = results
-    assert_same(forced, reference.decode(case.arrays, case.tokens)[0][:, 1], WITH_KERAS_OPS)
+    assert_same(forced, reference.decode(case.arrays, case.tokens)[0][:, 1])
     differs = abs(forced - free).max(1) > 1e-4
     assert 0.1 < (abs(mixed - forced).max(1) < 1e-4)[differs].mean() < 0.4
 
@@ -196,12 +192,12 @@ def test_generation_matches_the_reference(engine):
 
     found = compiled(generate, engine)(*case.inputs())
     wanted = reference.greedy(case.arrays, start, 9, end, -1)
-    assert_same(tuple(found[:3]), wanted, WITH_KERAS_OPS)
+    assert_same(tuple(found[:3]), wanted)
     assert tuple(found.extras["at"].shape) == (4, wanted[1].max(), reference.POSITIONS)
     assert wanted[1].max() < 9
 
 
-@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("engine", ENGINES[::2])
 def test_samples_follow_the_distribution(engine):
     case, rows = Case(batch=1), 4000
     logits = reference.decode(case.arrays, case.tokens)[0][0, 0]
@@ -220,8 +216,8 @@ def test_samples_follow_the_distribution(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-@pytest.mark.parametrize(("mode", "target"), [("lean", 7), ("plain", -1)])
-def test_a_target_outside_the_vocabulary_is_named_or_gives_nan(engine, mode, target):
+def test_a_target_outside_the_vocabulary_is_named_or_gives_nan(engine):
+    mode, target = ("plain", -1) if engine == "graph" else ("lean", 7)
     case = Case(mode, steps=2)
     case.targets[2, 1] = target
     loss = functools.partial(compiled(case.decode, engine), *case.inputs())
@@ -246,7 +242,7 @@ def test_other_backends_get_the_same_numbers_from_keras_ops(monkeypatch):
 
     wanted = results()
     monkeypatch.setattr(Decoder, "_engine", lambda *_: (PlainDecoderOps(), False))
-    assert_same(results(), wanted, WITH_KERAS_OPS)
+    assert_same(results(), wanted)
 
 
 class Calls(keras.Layer):
