@@ -34,7 +34,7 @@ class Seen(NamedTuple):
 def watched():
     """Yield a list of `Seen`, and fail a launch for what the interpreter alone would let pass.
 
-    That is: touching any byte outside the arrays that the kernel was given (so the gaps of a strided
+    That is: touching any byte outside the arrays that the kernel was given (so the gaps of a
     view and all round it are guard bands, for loads too), two programs racing for an address, and a
     false alignment hint. A masked load without `other` gives NaN.
     """

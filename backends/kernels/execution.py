@@ -13,7 +13,7 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from slimskip.backends.kernels.launch import DTYPES, Array, Constant, Launch, Launcher, Multiple
+from slimskip.backends.kernels.launch import DTYPES, Array, ByCard, Constant, Launch, Launcher, Multiple
 
 # An `Array`'s dtype, shape, strides and alignment. Plain tuples are quick to build and to hash.
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int]
@@ -77,7 +77,12 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
         raise RuntimeError("TRITON_INTERPRET=1 was set when Triton was imported.")
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     hints = {path: [["tt.divisibility", factor]] for path, factor in variant.factors if factor > 1}
-    source = ASTSource(variant.kernel, signature, dict(variant.constants), hints)
+    target = target or triton.runtime.driver.active.get_current_target()
+    constants = dict(variant.constants)
+    for path, value in variant.constants:
+        if isinstance(value, ByCard):
+            constants[path] = value.on_hopper if target.arch == 90 else value.usually
+    source = ASTSource(variant.kernel, signature, constants, hints)
     options = {"num_warps": variant.num_warps, "num_stages": variant.num_stages}
     return triton.compile(source, target=target, options=options)
 
@@ -104,7 +109,8 @@ def type_of(leaf: Any) -> str:
         return "*" + DTYPES[leaf.dtype][0]
     if isinstance(leaf, float):
         return "fp32"
-    return "i32" if -(2**31) <= value_of(leaf) < 2**31 else "i64"
+    # Half the range, so that rounding an index up to a whole tile cannot overflow.
+    return "i32" if abs(value_of(leaf)) < 2**30 else "i64"
 
 
 def value_of(leaf: Any) -> Any:

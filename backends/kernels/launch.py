@@ -68,6 +68,14 @@ class Constant:
     value: Any
 
 
+@dataclass(frozen=True, slots=True)
+class ByCard:
+    """A constexpr that differs on sm_90, which has room for more. It must not change results."""
+
+    usually: int
+    on_hopper: int
+
+
 def aligned(*values: int) -> tuple[Multiple | Constant, ...]:
     """Sizes and strides, with what vector loads need to know: which are 1, and a common factor.
 
@@ -151,7 +159,7 @@ class New(NamedTuple):
     shape: Sequence[Any]
     dtype: str
     like: Tensor = (
-        None  # a tensor whose order of axes in memory it follows, where there is a choice
+        None  # it follows this tensor's order of axes in memory, given a choice
     )
 
 

@@ -24,6 +24,7 @@ FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 TOLERANCES = {"float32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 OLDEST_TRITON = (3, 6)
 OLDEST_SAFE_TENSORFLOW = (2, 22)
+UNFIT_CARD = "kernels need an NVIDIA GPU of compute capability 8.0 or more"
 
 # sample(shape, dtype=the dtype under test): seeded normal values on the device under test.
 Sample = Callable[..., Tensor]
@@ -126,9 +127,9 @@ def warn_once(obstacle: Obstacle) -> None:
     if obstacle.unexpected and obstacle.reason not in _warned:
         _warned.add(obstacle.reason)
         warnings.warn(
-            f"slimskip uses the framework's ops in place of its kernels: {obstacle.reason}. Results "
-            "are unchanged. `python -m slimskip info` tells more; SLIMSKIP_KERNELS=off ends this "
-            "warning.",
+            f"slimskip uses the framework's ops in place of its kernels: {obstacle.reason}. "
+            "Results are unchanged. `python -m slimskip info` tells more; SLIMSKIP_KERNELS=off "
+            "ends this warning.",
             SlimskipWarning,
             stacklevel=4,
         )

@@ -1,9 +1,16 @@
 """Choosing the dense primitives for a tensor."""
 
+import tensorflow as tf
+
 from slimskip.backends.protocol import Tensor
-from slimskip.backends.tensorflow.dense_ops import TensorFlowDenseOps
+from slimskip.backends.tensorflow.dense_kernels import FAMILY, StoreOps, dense_ops
 
 
-def dense_ops_for(features: Tensor, channels: int) -> TensorFlowDenseOps:
+def dense_ops_for(features: Tensor, channels: int) -> StoreOps:
     """For a store that starts with `features` and grows to `channels` channels."""
-    return TensorFlowDenseOps(channels)
+    tf32 = (
+        features.dtype == tf.float32
+        and tf.config.experimental.tensor_float_32_execution_enabled()
+        and bool(tf.config.get_visible_devices("GPU"))
+    )
+    return dense_ops(FAMILY.runner(features, tf32), channels, tf32)

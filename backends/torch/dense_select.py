@@ -1,11 +1,21 @@
 """Choosing the dense primitives for a tensor."""
 
+import torch
 from torch import Tensor
 
 from slimskip.backends.protocol import DenseOps
-from slimskip.backends.torch.dense_ops import TorchDenseOps
+from slimskip.backends.torch.dense_kernels import FAMILY, dense_ops
+from slimskip.backends.torch.tiles import channels_adjacent
 
 
 def dense_ops_for(features: Tensor, kernel: Tensor) -> DenseOps:
-    """`features` gives the device and the store's dtype, `kernel` the convolutions' dtype."""
-    return TorchDenseOps()
+    """`features` gives the store's device, dtype and layout; `kernel` the convolutions' dtype."""
+    if kernel.dtype == torch.float64 or not features.numel():
+        return dense_ops(None, False)
+    tf32 = kernel.dtype == torch.float32 and features.is_cuda and _cudnn_uses_tf32()
+    runner = FAMILY.runner(features, kernel.dtype, channels_adjacent(features), tf32)
+    return dense_ops(runner, tf32)
+
+
+def _cudnn_uses_tf32() -> bool:
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")

@@ -67,6 +67,8 @@ class TorchRunner:
 
     def _allocate(self, new: New) -> Tensor:
         dtype = getattr(torch, new.dtype)
+        if new.like is not None and new.like.shape == new.shape:
+            return torch.empty_like(new.like, dtype=dtype)
         if new.like is None or new.like.is_contiguous():
             return torch.empty(new.shape, dtype=dtype, device=self.device)
         order = new.like.dim_order()
@@ -136,7 +138,7 @@ def _unfit(device: torch.device) -> Obstacle | None:
     if device.type == "cuda" and (
         torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8
     ):
-        return Obstacle("kernels need an NVIDIA GPU of compute capability 8.0 or more")
+        return Obstacle(selection.UNFIT_CARD)
     return None
 
 

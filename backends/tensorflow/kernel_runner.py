@@ -1,0 +1,160 @@
+"""Running the shared kernels on TensorFlow's buffers, from inside a program that XLA compiles.
+
+Outside XLA nothing can be written in place, so eager and graph execution keep the framework's ops.
+"""
+
+import concurrent.futures
+import ctypes
+import functools
+import itertools
+import sys
+import threading
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from slimskip.backends.kernels import selection
+from slimskip.backends.kernels.launch import InPlace, Launcher, Runner
+from slimskip.backends.kernels.selection import Obstacle, Results, Trial
+from slimskip.backends.protocol import Tensor
+from slimskip.backends.tensorflow.internals import after, compiling_with_xla
+
+_TORCH_FREE_TRITON = (3, 8)
+_UNSAVEABLE = (
+    "This function was traced with slimskip's kernels, which exist only in this process. Save the "
+    "`tf.function` itself, not a concrete function of it, or trace it with SLIMSKIP_KERNELS=off."
+)
+_registering = threading.Lock()
+
+
+class XlaRunner:
+    def run(self, launcher: Launcher, *operands: Any, **settings: Any) -> list[Tensor]:
+        from slimskip.backends.kernels import xla_handler  # loads Triton
+        from slimskip.backends.tensorflow.custom_call import Result, custom_call
+
+        arguments, written, aliases = xla_handler.arguments_of(operands)
+        results = [
+            Result(self.shape(each.tensor), self.dtype(each.tensor))
+            if isinstance(each, InPlace)
+            else Result(each.shape, each.dtype)
+            for each in written
+        ]
+        graph = tf.compat.v1.get_default_graph()
+        if graph.building_function:
+            graph.mark_as_unsaveable(_UNSAVEABLE)
+        request = {xla_handler.ATTRIBUTE: xla_handler.encode(launcher, operands, settings)}
+        tensors = [tf.convert_to_tensor(each) for each in arguments]
+        return custom_call(xla_handler.TARGET, request, tensors, results, aliases)
+
+    def shape(self, tensor: Tensor) -> tuple[Any, ...]:
+        known = tensor.shape.as_list()
+        sizes = tf.shape(tensor, tf.int64) if None in known else known
+        return tuple(sizes[axis] if size is None else size for axis, size in enumerate(known))
+
+    def dtype(self, tensor: Tensor) -> str:
+        return str(tensor.dtype.name)
+
+
+class Family(NamedTuple):
+    """Kernels that are checked and used together. `info` finds each `*_kernels.FAMILY`."""
+
+    name: str
+    trial: Trial
+
+    def runner(self, tensor: Tensor, *options: Hashable) -> Runner | None:
+        """A runner for the function now being traced, or None where TensorFlow's ops are to be used.
+
+        The first call for a device, a dtype and `options` runs the trial, which gets the options.
+        """
+        if selection.setting() != "on" or not compiling_with_xla() or _saving():
+            return None
+        obstacle = self.obstacle(device_for(tensor), tensor.dtype.name, *options)
+        if obstacle is None:
+            return XlaRunner()
+        selection.warn_once(obstacle)
+        return None
+
+    def obstacle(self, device: str, dtype: str, *options: Hashable) -> Obstacle | None:
+        kind = device.partition(":")[0].lower().replace("gpu", "cuda")
+        obstacle = selection.find_obstacle(kind, dtype, opt_in=True)
+        if obstacle or (obstacle := _unfit(device)):
+            return obstacle
+        with _registering:
+            if obstacle := _register():
+                return obstacle
+        evaluate = functools.partial(self._evaluate, device, dtype, options)
+        return selection.check_once((self, device, dtype, options), dtype, evaluate, XlaRunner())
+
+    def _evaluate(
+        self, device: str, dtype: str, options: Sequence[Hashable], runner: Runner | None
+    ) -> Results:
+        seeds = itertools.count()
+
+        def sample(shape: Sequence[int], dtype: str = dtype) -> Tensor:
+            values = tf.cast(selection.normal_values(next(seeds), shape), dtype)
+            return after([values], [])[0][0]  # or XLA would work the trial out as it compiles
+
+        def results() -> Results:
+            trial = functools.partial(self.trial, runner, sample, *options)
+            with tf.device(device):
+                found = tf.function(lambda: trial(), jit_compile=True, autograph=False)()
+            return [each.numpy().astype("float64") for each in found]
+
+        # A new thread is outside the caller's graph, tapes and distribution strategy.
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(results).result()
+
+
+def devices() -> list[str]:
+    return [_short(device.name) for device in tf.config.list_logical_devices()]
+
+
+def device_for(tensor: Tensor) -> str:
+    """Such as "GPU:0": where the trace is pinned, or else where an eager op would run now."""
+    pinned = tf.identity(tensor).device
+    if tf.DeviceSpec.from_string(pinned).device_type:
+        return _short(pinned)
+    with tf.init_scope():
+        return _short(tf.identity(0.0).device or "/device:CPU:0")
+
+
+def _short(name: str) -> str:
+    spec = tf.DeviceSpec.from_string(name)
+    return f"{spec.device_type}:{spec.device_index or 0}"
+
+
+def _saving() -> bool:
+    """`tf.saved_model.save` traces functions afresh, and those traces must hold no kernel."""
+    try:
+        from tensorflow.python.saved_model.save_context import in_save_context
+    except ImportError:
+        return False  # the mark that `run` leaves then makes saving fail
+    return bool(in_save_context())
+
+
+@functools.cache
+def _unfit(device: str) -> Obstacle | None:
+    if not device.startswith("GPU"):
+        return None
+    if selection.version_of(sys.modules["triton"]) < _TORCH_FREE_TRITON and "torch" not in sys.modules:
+        return Obstacle("before version 3.8, Triton cannot launch without torch", True)
+    for card in tf.config.get_visible_devices("GPU"):
+        details = tf.config.experimental.get_device_details(card)
+        if details.get("compute_capability", (0, 0)) < (8, 0):
+            return Obstacle(selection.UNFIT_CARD, True)
+    return None
+
+
+@functools.cache
+def _register() -> Obstacle | None:
+    from slimskip.backends.kernels import xla_abi, xla_handler
+
+    try:
+        library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))
+        library.XLA_FFI_GetApi.restype = ctypes.c_void_p
+        xla_handler.register(library.XLA_FFI_GetApi())
+    except (OSError, AttributeError, xla_abi.UnknownInterfaceError) as error:
+        return Obstacle(f"TensorFlow {tf.__version__} cannot be bridged to ({error})", True)
+    return None
