@@ -4,7 +4,6 @@ The compiler sees each pass as one opaque call, so it neither unrolls the tiles 
 what the block would recompute.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -31,7 +30,8 @@ def run_compiled(plan: Plan, x: Tensor, tensors: Tensors) -> list[Tensor]:
 def _encode(plan: Plan, tensors: Tensors) -> list[float]:
     """An operator takes no objects, so the plan travels as numbers."""
     dimensions = len(plan.layers[0][0].kernel_size)
-    numbers: list[float] = [plan.channel_axis, plan.adjacent, plan.keep_bottlenecks]
+    adjacent = 1 if plan.adjacent else 0  # may be symbolic, and only a branch settles it
+    numbers: list[float] = [plan.channel_axis, adjacent, plan.keep_bottlenecks]
     numbers += [dimensions, len(plan.layers)]
     for specs in plan.layers:
         numbers.append(len(specs))
@@ -72,15 +72,15 @@ def _integers(numbers: Iterator[float], count: int) -> tuple[int, ...]:
     return tuple(int(next(numbers)) for _ in range(count))
 
 
-def _differentiated(plan: Plan, tensors: Tensors) -> list[int]:
-    """The places in `tensors` for which backward returns a gradient."""
+def _differentiated(plan: Plan, tensors: Tensors) -> dict[int, Tensor]:
+    """Those of `tensors` for which backward returns a gradient, by their place."""
     width = len(StageWeights._fields)
-    return [
-        stage * width + field
+    return {
+        place: tensor
         for stage, frozen in enumerate(plan.frozen_kernels)
         for field in range(int(frozen), StageWeights._fields.index("mean"))
-        if tensors[stage * width + field] is not None
-    ]
+        if (tensor := tensors[place := stage * width + field]) is not None
+    }
 
 
 def _empty_input_gradient(plan: Plan, data: Tensor) -> Tensor:
@@ -115,38 +115,27 @@ def _forward_shapes(x: Tensor, present: list[Tensor], numbers: list[float]) -> l
 @torch.library.custom_op("slimskip::dense_backward", mutates_args=("upstream",))
 def _backward(
     upstream: Tensor, data: Tensor, saved: list[Tensor], present: list[Tensor], numbers: list[float]
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor]:
+    """The input's gradient, and the weights' end to end: a writing operator can return no list."""
     plan, tensors = _decode(numbers, present)
     with torch.autocast(data.device.type, enabled=False):
-        gradient, *found = passes.backward(plan, data, saved, tensors, upstream)
-    promised = _backward_shapes(upstream, data, saved, present, numbers)
-    results = [gradient, *(found[place] for place in _differentiated(plan, tensors))]
-    return [_laid_out_like(*pair) for pair in zip(results, promised, strict=True)]
+        found: list[Any] = passes.backward(plan, data, saved, tensors, upstream)
+    gradient, promised = found[0], _empty_input_gradient(plan, data.to("meta"))
+    if gradient.stride() != promised.stride():  # compiled code relies on them
+        gradient = torch.empty_like(promised, device=data.device).copy_(gradient)
+    dtype = statistics_dtype(data.dtype)
+    shares = [found[1 + place].flatten().to(dtype) for place in _differentiated(plan, tensors)]
+    return gradient, torch.cat([data.new_empty(0, dtype=dtype), *shares])
 
 
 @_backward.register_fake
-def _backward_fake(*arguments: Any) -> list[Tensor]:
-    device = arguments[0].device
-    return [torch.empty_like(shape, device=device) for shape in _backward_shapes(*arguments)]
-
-
 def _backward_shapes(
     upstream: Tensor, data: Tensor, saved: list[Tensor], present: list[Tensor], numbers: list[float]
-) -> list[Tensor]:
+) -> tuple[Tensor, Tensor]:
     plan, tensors = _decode(numbers, present)
-    weights: list[Any] = [tensors[place] for place in _differentiated(plan, tensors)]
-    return [
-        _empty_input_gradient(plan, torch.empty_like(data, device="meta")),
-        *(torch.empty_like(weight, device="meta") for weight in weights),
-    ]
-
-
-def _laid_out_like(tensor: Any, promised: Tensor) -> Tensor:
-    """The compiler relies on the promised strides, and on results that share no memory."""
-    alone = tensor.untyped_storage().nbytes() == math.prod(tensor.shape) * tensor.element_size()
-    if alone and tensor.stride() == promised.stride() and tensor.dtype == promised.dtype:
-        return torch.as_tensor(tensor)
-    return torch.empty_like(promised, device=tensor.device).copy_(tensor)
+    size = sum(weight.numel() for weight in _differentiated(plan, tensors).values())
+    weights = data.new_empty(size, dtype=statistics_dtype(data.dtype))
+    return _empty_input_gradient(plan, data), weights
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -162,8 +151,13 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     plan, tensors = _decode(ctx.numbers, present)
     # The operator overwrites this copy. Inductor drops it where nothing else reads the original.
     upstream = gradients[0].clone()
-    gradient, *found = _backward(upstream, data, saved, present, ctx.numbers)
-    by_place = dict(zip(_differentiated(plan, tensors), found, strict=True))
+    gradient, joined = _backward(upstream, data, saved, present, ctx.numbers)
+    weights = _differentiated(plan, tensors)
+    shares = joined.split([weight.numel() for weight in weights.values()]) if weights else []
+    by_place = {
+        place: share.view(weight.shape).to(weight.dtype)
+        for (place, weight), share in zip(weights.items(), shares, strict=True)
+    }
     places = [place for place, tensor in enumerate(tensors) if tensor is not None]
     return gradient, [by_place.get(place) for place in places], None
 

@@ -248,15 +248,17 @@ def _runs_plain(module: DenseBlock | Transition, x: Tensor) -> bool:
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} expects one torch tensor. Received: {type(x).__name__}")
     options.check_input_shape(name, x.shape, module.spatial_dims, module.in_channels, 1)
-    weight = next(module.parameters(), None)
-    if weight is not None and weight.device != x.device and not weight.is_meta:
+    # Norms may stay float32 beside half-precision convolutions, so ask a kernel. One that is
+    # sharded or not loaded yet takes its real dtype and device only when its module is called.
+    kernel = next((each for each in module.parameters() if each.ndim > 1), x)
+    if type(kernel) is not nn.Parameter or kernel.is_meta:
+        kernel = x
+    if kernel.device != x.device:
         raise ValueError(
-            f"{name} has its weights on {weight.device}, and expects its input there. Move one of "
+            f"{name} has its weights on {kernel.device}, and expects its input there. Move one of "
             f"them with `.to()`. Received: device={x.device}"
         )
-    # Norms may be kept in float32 beside half-precision convolutions, so ask a kernel.
-    kernel = next((each for each in module.parameters() if each.ndim > 1), x)
-    if not x.is_floating_point() or fused.compute_dtype(x) != fused.compute_dtype(kernel):
+    if fused.compute_dtype(x) != fused.compute_dtype(kernel):
         raise TypeError(
             f"{name} has {kernel.dtype} weights, and expects an input of that dtype. Convert one "
             f"of them with `.to()`, or use `torch.autocast`. Received: dtype={x.dtype}"

@@ -138,7 +138,8 @@ def fused_transition(x: Tensor, stage: StageModules) -> Tensor:
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """The dtype that a convolution with this weight runs in."""
     device = weight.device.type
-    if weight.dtype == torch.float64 or device == "meta" or not torch.is_autocast_enabled(device):
+    castable = weight.is_floating_point() and weight.dtype != torch.float64
+    if not castable or device == "meta" or not torch.is_autocast_enabled(device):
         return weight.dtype
     return torch.get_autocast_dtype(device)
 

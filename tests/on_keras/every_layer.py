@@ -13,7 +13,8 @@ TARGETS = RANDOM.standard_normal((8, 2), "float32")
 
 def unit(filters=4, **norm):
     convolution = layers.Conv2D(filters, 3, padding="same")
-    return keras.Sequential([convolution, layers.BatchNormalization(**norm), layers.ReLU()])
+    smooth = layers.Activation("tanh")  # at a ReLU's kink, rounding would change a whole gradient
+    return keras.Sequential([convolution, layers.BatchNormalization(**norm), smooth])
 
 
 @keras.saving.register_keras_serializable(package="every_layer")

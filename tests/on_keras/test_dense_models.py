@@ -174,7 +174,12 @@ def test_a_second_derivative_is_refused(graph):
             penalty = tf.reduce_sum(inner.gradient(loss, x) ** 2)
         return outer.gradient(penalty, layer.trainable_weights[0])
 
-    run = tf.function(penalty_gradient, autograph=False) if graph else penalty_gradient
+    def run(layer):
+        layer.build(IMAGES.shape)
+        return (tf.function(penalty_gradient, autograph=False) if graph else penalty_gradient)(
+            layer
+        )
+
     with pytest.raises(RuntimeError, match='mode="plain"'):
         run(DenseBlock(1, 2))
     assert np.any(run(DenseBlock(1, 2, mode="plain")))

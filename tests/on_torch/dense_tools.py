@@ -43,7 +43,7 @@ def step(module, x, call=None):
     """One seeded forward and backward; returns output, gradients and buffers by name."""
     x = x.detach().requires_grad_()
     torch.manual_seed(2)
-    output = (call or module)(x)
+    output = (module if call is None else call)(x)
     (output * weights_for(output)).sum().backward()
     gradients = {f"d {name}": each.grad for name, each in module.named_parameters()}
     return {"output": output.detach(), "d input": x.grad, **gradients, **module.state_dict()}

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import slimskip
 from slimskip.layers.torch import DenseBlock, Transition
@@ -44,8 +44,9 @@ def autograd_grad(model):
 
 
 def outer_checkpoint(model):
-    # The outer checkpoint itself updates the running statistics twice, in every mode.
-    return step(model, features(), lambda x: checkpoint(model, x, use_reentrant=False))
+    # The outer checkpoint itself updates running statistics again, as far as it gets.
+    with set_checkpoint_early_stop(False):
+        return step(model, features(), lambda x: checkpoint(model, x, use_reentrant=False))
 
 
 def reentrant_checkpoint(model):
