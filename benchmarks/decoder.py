@@ -29,13 +29,11 @@ def loss(steps: int) -> None:
 
 def outputs(steps: int) -> None:
     size = BATCH * steps * CLASSES * 4 / 2**20
-    print(f"\nPeak over the size of the returned scores ({size:.0f} MiB), torch\n")
+    print(f"\nPeak over the size of the returned logits ({size:.0f} MiB), torch\n")
     print("| | No gradients | Through backward |\n|---|--:|--:|")
     for name, options in {
         "List and `stack`": {"method": "stack"},
-        "`Decoder`, logits": {"method": "lean"},
-        "`Decoder`, log-probabilities": {"method": "lean", "returns": "log_probs"},
-        "`Decoder`, logits, fed its own predictions": {"method": "lean", "forcing": 0.0},
+        "`Decoder`": {"method": "lean"},
     }.items():
         peaks = (
             peak_mib(Case(f"{TORCH}:outputs", {**options, "steps": steps, "backward": backward}))
@@ -94,7 +92,7 @@ def tracing(steps: int) -> None:
     from benchmarks.decoder_keras import tracing_seconds
 
     tracing_seconds(4)  # imports, and AutoGraph's cache
-    print("\nSeconds to trace the lean loss and its gradients\n")
+    print("\nCPU seconds to trace the lean loss and its gradients\n")
     for length in (steps // 10, steps, steps * 10):
         print(f"{length} steps: {tracing_seconds(length):.2f}")
 

@@ -78,9 +78,9 @@ def loss(method: str, xla: bool, **options: int) -> Step:
 
 def tracing_seconds(steps: int) -> float:
     gradients, arguments = _gradient_function("lean", xla=False, steps=steps)
-    start = time.perf_counter()
+    start = time.process_time()
     gradients.get_concrete_function(*arguments)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def buffer_pass(method: str, engine: str, steps: int, batch: int = 32, width: int = 2000) -> Step:

@@ -6,6 +6,7 @@ from typing import Any
 
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
+from slimskip.backends import keras_scope
 from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.decoding import Reduction, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling
@@ -199,7 +200,9 @@ class Decoder(keras.Layer):
 
     def _engine(self, training: bool) -> tuple[Any, bool]:
         """The backend's primitives, and whether they may use the head's weights directly."""
-        mode = self.mode if lean_backend(self.mode) else "plain"
+        # While Keras only traces shapes, weights that have just been made have no values yet.
+        tracing = any(keras_scope.stored_value(variable) is None for variable in self.variables)
+        mode = self.mode if lean_backend(self.mode) and not tracing else "plain"
         settings = (self.step, self.head, mode, checks.check_segment_steps(self.segment_steps))
         if keras.backend.backend() == "tensorflow":
             from slimskip.backends.tensorflow.decoder_ops import TensorFlowDecoderOps

@@ -115,6 +115,20 @@ def test_symbolic_results_have_the_shapes_and_dtypes_of_real_ones():
     ]
 
 
+def test_it_is_built_by_a_layer_that_keras_only_traces():
+    class Holder(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.decoder = Decoder(MaskedStep(), layers.Dense(9))
+
+        def call(self, tokens, context):
+            return self.decoder(tokens, None, context)
+
+    holder = Holder()
+    assert holder(keras.Input((3,)), keras.Input((4, 6))).shape == (None, 3, 9)
+    assert tuple(holder(ops.ones((2, 3)), ops.ones((2, 4, 6))).shape) == (2, 3, 9)
+
+
 def test_a_head_with_lora_is_called():
     model = make_model("lean", tied=False)
     decoder = model.layers[-1]

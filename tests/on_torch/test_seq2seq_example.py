@@ -1,14 +1,6 @@
-import importlib
-import itertools
-
-from benchmarks.harness import ROOT
+from tests.seq2seq_case import error_rate_on_a_users_pairs
 
 
 def test_the_example_learns_a_users_pairs(tmp_path, monkeypatch, capsys):
-    words = ["".join(word) for size in (2, 3) for word in itertools.product("abcde", repeat=size)]
-    lines = ["\ufeffsource\ttarget", "", *(f"{word}\t{' '.join(word.upper())}" for word in words)]
-    (tmp_path / "pairs.tsv").write_bytes("\r\n".join(lines).encode())
-    monkeypatch.syspath_prepend(ROOT / "examples")
-    example = importlib.import_module("seq2seq_torch")
-    assert example.main(["--pairs", str(tmp_path / "pairs.tsv"), "--epochs", "25"]) < 0.25
+    assert error_rate_on_a_users_pairs("seq2seq_torch", tmp_path, monkeypatch) < 0.25
     assert " -> " in capsys.readouterr().out
