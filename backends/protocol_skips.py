@@ -32,6 +32,7 @@ class Fold:
     in_channels: int
     out_channels: int
     read: Callable[[], FoldWeights]
+    norm: Any = None
     epsilon: float | None = None  # None: no norm
     # Given (mean, biased variance, count) in float64. None: the norm uses its running statistics.
     update: Callable[[Tensor, Tensor, int | None], None] | None = None
@@ -48,6 +49,7 @@ class Unit:
 
     layer: Any
     run: Callable[[Tensor], Tensor]
+    parts: Callable[[], Iterable[Any]]  # the layer and all those inside it
     may_write_input: bool = False
     fold: Fold | None = None
     # `run` in two parts: up to the first costly op, and the rest.
@@ -104,15 +106,30 @@ class FoldOps(SkipOps, Protocol):
 
     def can_fold(self, value: Value) -> bool: ...
 
+    def derive(self, layer: Any, x: Value) -> Value:
+        """`layer(x)`, for a cheap layer without state: backward makes the result again, once."""
+
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """The channels' mean [C] and biased covariance [C, C], computed in float64."""
 
     def widened(self, tensor: Tensor) -> Tensor:
         """`tensor` in float64."""
 
-    def row_sums(self, matrix: Tensor) -> Tensor: ...
+    def ones(self, count: int, beside: Tensor) -> Tensor:
+        """In float64, on the device of `beside`."""
+
+    def output_moments(
+        self, matrix: Tensor, mean: Tensor, covariance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Wμ, which need not be differentiable, and diag(WΣWᵀ), in float64."""
 
     def project(
-        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+        self,
+        fold: Fold,
+        x: Tensor,
+        matrix: Tensor,
+        scale: Tensor,
+        offset: Tensor,
+        centre: Tensor = None,
     ) -> Tensor:
-        """matrix · (x − centre) + offset along the channels, in the precision of the adapter."""
+        """scale * matrix · (x − centre) + offset along the channels, in the adapter's precision."""

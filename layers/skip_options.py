@@ -67,7 +67,7 @@ def check_name(name: object) -> str:
         raise TypeError(f"The name of a node or an input must be a string. Received: {name!r}")
     if not name or "." in name or "->" in name:
         raise ValueError(
-            f"The name of a node or an input cannot be empty or hold '.' or '->'. Received: {name!r}"
+            f"A node's or input's name cannot be empty or hold '.' or '->'. Received: {name!r}"
         )
     return name
 

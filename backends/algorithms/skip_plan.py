@@ -104,7 +104,7 @@ class Plan:
         return dying[:-1]
 
     def alive(self, order: Sequence[str], sizes: Mapping[str, int]) -> list[int]:
-        """The total size of the node outputs that exist at each step. The caller owns the inputs."""
+        """The total size of the node outputs at each step. The caller owns the inputs."""
         totals, total = [], 0
         for node, dying in zip(order, self.freed(order), strict=True):
             total += sizes[node]

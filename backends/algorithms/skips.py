@@ -63,64 +63,64 @@ class Merger:
         self._derived.pop(source, None)
 
     def run(self, node: Merge, gates: Sequence[Value | None]) -> Value:
-        terms, inputs = [], []
+        terms: list[_Term] = []
+        inputs: list[Value] = []
+        general: list[Unit] = []
         for branch, gate in zip(node.branches, gates, strict=True):
+            given = [] if gate is None else [gate]
             with _naming(f"{branch.label} of {node.label}"):
-                term, given = self._prepare(branch, gate, summed=node.axis is None)
+                folded = self._folded(branch, given, general)
+            term, given = folded or self._general(branch, given, summed=node.axis is None)
+            general += [] if folded or branch.adapter is None else [branch.adapter]
             terms.append(term)
             inputs += given
         function = partial(_run_node, self.ops, node, terms)
         if self.mode != "lean" or node.block is None:
             return function(*inputs)
-        layers = [layer for term in terms for layer in term.layers]
-        return self.ops.forget(function, [*layers, node.block.layer], *inputs)
+        return self.ops.forget(function, [unit.layer for unit in (*general, node.block)], *inputs)
 
-    def _prepare(
-        self, branch: Branch, gate: Value | None, summed: bool
+    def _general(
+        self, branch: Branch, gate: list[Value], summed: bool
     ) -> tuple[_Term, list[Value]]:
         ops, adapter = self.ops, branch.adapter
-        gates = [] if gate is None else [gate]
+        function = partial(_run_branch, ops, adapter, ops.gated if summed else ops.scaled)
         layers = [] if adapter is None else [adapter.layer]
-        if adapter is not None and (folded := self._fold(branch.source, adapter)):
-            function, inputs = folded
-            if gates:
-                function = partial(_gate_last, function)
-            return _Term(branch.label, function, layers, len(inputs) + len(gates)), inputs + gates
-        general = partial(_run_branch, ops, adapter, ops.gated if summed else ops.scaled)
-        trivial = adapter is None and gate is None
         term = _Term(
-            branch.label, None if trivial else general, layers, 1 + len(gates), bool(gates)
+            branch.label, function if layers or gate else None, layers, 1 + len(gate), bool(gate)
         )
-        return term, [self.values[branch.source], *gates]
+        return term, [self.values[branch.source], *gate]
 
-    def _fold(
-        self, source: Hashable, adapter: Unit
-    ) -> tuple[Callable[..., Any], list[Value]] | None:
-        ops, fold, x = cast(FoldOps, self.ops), adapter.fold, self.values[source]
-        if self.mode == "plain" or fold is None or not skip_fold.pays_off(fold):
+    def _folded(
+        self, branch: Branch, gate: list[Value], earlier: Sequence[Unit]
+    ) -> tuple[_Term, list[Value]] | None:
+        """Work out the adapter's scale and offset now; None if it has to take the general path."""
+        ops, adapter, x = cast(FoldOps, self.ops), branch.adapter, self.values[branch.source]
+        if self.mode == "plain" or adapter is None or (fold := adapter.fold) is None:
             return None
-        if not skip_fold.suits(fold, ops.shape(x)) or not ops.can_fold(x):
+        if not (
+            skip_fold.pays_off(fold) and skip_fold.suits(fold, ops.shape(x)) and ops.can_fold(x)
+        ):
             return None
-        derived = self._derived.setdefault(source, {})
-        pooled = x
-        if fold.pool is not None:
-            if fold.pool_key not in derived:
-                derived[fold.pool_key] = ops.keep(fold.pool, [fold.pool], x)
-            pooled = derived[fold.pool_key]
-        if fold.update is None:
-            return partial(skip_fold.folded, ops, fold, None), [pooled]
-        normed = pooled if fold.norm_follows_pool else x
-        count = skip_fold.pixel_count(fold, ops.shape(normed))
-        if count == 1:  # torch's own norm refuses this
+        # The `earlier` adapters have yet to run, and a norm's updates must stay in order.
+        if fold.update and any(part is fold.norm for unit in earlier for part in unit.parts()):
             return None
-        key = ("moments", fold.axis, fold.pool_key if fold.norm_follows_pool else None)
-        if key not in derived:
-            derived[key] = ops.keep(partial(ops.moments, axis=fold.axis), [], normed)
-        return partial(skip_fold.folded, ops, fold, count), [pooled, *derived[key]]
-
-
-def _gate_last(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-    return function(*inputs[:-1], gate=inputs[-1])
+        derived = self._derived.setdefault(branch.source, {})
+        if fold.pool is not None and fold.pool_key not in derived:
+            derived[fold.pool_key] = ops.derive(fold.pool, x)
+        pooled = x if fold.pool is None else derived[fold.pool_key]
+        count, moments = None, ()
+        if fold.update is not None:
+            normed = pooled if fold.norm_follows_pool else x
+            count = skip_fold.pixel_count(fold, ops.shape(normed))
+            if count == 1:  # torch's own norm refuses this
+                return None
+            key = ("moments", fold.axis, fold.pool_key if fold.norm_follows_pool else None)
+            if key not in derived:
+                derived[key] = ops.keep(partial(ops.moments, axis=fold.axis), [], normed)
+            moments = derived[key]
+        function = partial(skip_fold.coefficients, ops, fold, count, bool(gate))
+        given = [pooled, *ops.keep(function, [adapter.layer], *moments, *gate), *moments[:1]]
+        return _Term(branch.label, partial(ops.project, fold), [], len(given)), given
 
 
 def _run_unit(ops: SkipOps, unit: Unit, shared: bool, x: Tensor) -> Tensor:

@@ -5,12 +5,15 @@ every recomputation as early as it can. So the whole layer is one custom gradien
 recorded here and walked in reverse; each waits for the one before, and adds its gradients at once.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.kernels.launch import Runner
 from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.tensorflow import gate_kernels
 from slimskip.backends.tensorflow.internals import _RECORD, _find
 from slimskip.backends.tensorflow.replay import Replay, attach, differentiable
 from slimskip.backends.tensorflow.skip_steps import Backward, Origin, Sequencer, Value
@@ -123,23 +126,29 @@ class LeanOps:
     def needed(self, value: Value) -> Origin:
         """Backward will read `value`: keep it, unless it was made inside the present `forget`."""
         origin = value.origin
-        if origin.kept is None and (self._region is None or origin.region is not self._region):
+        forgotten = self._region is not None and origin.region is self._region
+        if origin.kept is None and not forgotten and not origin.cheap:
             origin.kept = value.tensor
         return origin
 
     def total(self, terms: Iterable[tuple[Value, Value | None]]) -> Value:
         total = self.made(None)
         parts: list[tuple[Origin, Any]] = []
-        for term, _ in terms:
+        gates: list[Origin | None] = []
+        for term, gate in terms:
+            gate = gate if gate is not None and self._runner else None  # or `gated` has applied it
             parts.append((self.part(term), term.tensor.dtype))
-            self.sequencer.add_into(total, tf.cast(term.tensor, self.dtype))
+            gates.append(gate and self.part(gate))
+            self._add_into(total, term.tensor, gate and gate.tensor)
+            self.sequencer.done([total])
             del term  # or it would live while the next one is computed
         origin = total.origin
 
         def remake(walk: Backward) -> Tensor:
             again = Value(None, origin)
-            for part, _ in parts:
-                walk.sequencer.add_into(again, tf.cast(walk.compute(part), self.dtype))
+            for (part, _), gate in zip(parts, gates, strict=True):
+                self._add_into(again, walk.compute(part), gate and walk.compute(gate))
+                walk.sequencer.done([again])
             return again.tensor
 
         def step(walk: Backward) -> None:
@@ -152,6 +161,17 @@ class LeanOps:
         self.steps.append(step)
         return total
 
+    def _add_into(self, total: Value, term: Tensor, gate: Tensor | None) -> None:
+        term = tf.cast(term, self.dtype)
+        if gate is not None:
+            total.tensor = gate_kernels.add_scaled(self._runner, total.tensor, term, gate)
+        else:
+            total.tensor = term if total.tensor is None else total.tensor + term
+
+    @functools.cached_property
+    def _runner(self) -> Runner | None:
+        return gate_kernels.FAMILY.runner(tf.zeros((), self.dtype))
+
     def part(self, value: Value) -> Origin:
         """A part of a merge is read in backward only if the merge is forgotten."""
         return self.needed(value) if self._region and self.recording else value.origin
@@ -163,7 +183,11 @@ class LeanOps:
         self.shape(Value(term, Origin()))
         return tf.cast(term, self.dtype) * tf.cast(gate, self.dtype)
 
-    gated = scaled
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        if self._runner is None:
+            return self.scaled(term, gate)
+        self.shape(Value(term, Origin()))
+        return gate_kernels.gated(self._runner, tf.cast(term, self.dtype), gate)
 
     def private(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -173,6 +197,11 @@ class LeanOps:
 
     def can_fold(self, value: Value) -> bool:
         return bool(value.tensor.dtype.is_floating)
+
+    def derive(self, layer: Any, x: Value) -> Value:
+        result: Value = self.recompute(layer, [layer], x)
+        result.origin.cheap = True
+        return result
 
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         rows = self.widened(tf.reshape(_channels_last(x, axis), [-1, x.shape[axis]]))
@@ -185,21 +214,34 @@ class LeanOps:
     def widened(self, tensor: Tensor) -> Tensor:
         return tf.cast(tensor, tf.float64)
 
-    def row_sums(self, matrix: Tensor) -> Tensor:
-        return tf.reduce_sum(matrix, 1)
+    def ones(self, count: int, beside: Tensor) -> Tensor:
+        return tf.ones([count], tf.float64)
+
+    def output_moments(
+        self, matrix: Tensor, mean: Tensor, covariance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        wide = self.widened(matrix)
+        variance = tf.reduce_sum(tf.matmul(wide, covariance) * wide, 1)
+        return tf.reduce_sum(wide * mean, 1), tf.maximum(variance, 0)
 
     def project(
-        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+        self,
+        fold: Fold,
+        x: Tensor,
+        matrix: Tensor,
+        scale: Tensor,
+        offset: Tensor,
+        centre: Tensor = None,
     ) -> Tensor:
         dtype = tf.as_dtype(fold.dtype or x.dtype)
         last = _channels_last(x, fold.axis)
         rows = tf.reshape(last, [-1, fold.in_channels])
+        precise = tf.float64 if dtype == tf.float64 else tf.float32
         if centre is not None:
-            precise = tf.float64 if dtype == tf.float64 else tf.float32
             rows = tf.cast(rows, precise) - tf.cast(centre, precise)
+        matrix = tf.cast(matrix, precise) * tf.cast(scale, precise)[:, None]
         rows = tf.matmul(tf.cast(rows, dtype), tf.cast(matrix, dtype), transpose_b=True)
-        if offset is not None:
-            rows = tf.nn.bias_add(rows, tf.cast(offset, dtype))
+        rows = tf.nn.bias_add(rows, tf.cast(offset, dtype))
         result = tf.reshape(rows, tf.concat([tf.shape(last)[:-1], [fold.out_channels]], 0))
         result.set_shape([*last.shape[:-1], fold.out_channels])
         back = [0, fold.rank - 1, *range(1, fold.rank - 1)]
@@ -215,7 +257,7 @@ def _cast_gradient(gradient: Tensor, dtype: Any) -> Tensor | None:
 
 
 class _Store:
-    """A list of pieces and one `concat`: TensorFlow has no write in place that all runtimes keep."""
+    """A list of pieces and one `concat`: no write in place works in eager, graph and XLA alike."""
 
     def __init__(self, ops: LeanOps, axis: int, reverse: bool, reread: bool) -> None:
         self.ops, self.axis, self.reverse, self.reread = ops, axis, reverse, reread

@@ -16,6 +16,7 @@ class Origin:
     """What backward knows of a value: the tensor, or how to compute it again."""
 
     region: object | None = None
+    cheap: bool = False  # never kept
     kept: Tensor | None = None
     remake: Callable[["Backward"], Tensor] | None = None
 
@@ -45,10 +46,6 @@ class Sequencer:
         for value, tensor in zip(self._last, tied, strict=True):
             value.tensor = tensor
         return tensors
-
-    def add_into(self, total: Value, term: Tensor) -> None:
-        total.tensor = term if total.tensor is None else total.tensor + term
-        self.done([total])
 
 
 class Backward:

@@ -46,7 +46,7 @@ class Recomputer:
     """
 
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[weakref.ref[Tensor], _Saved]] = {}
+        self._saved: dict[int, tuple[weakref.ref[Tensor], _Saved | _Derived]] = {}
         self._stand_ins: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self._nested = False
 
@@ -66,6 +66,14 @@ class Recomputer:
         """If `tensor` becomes an input, save `stand_in`, which has the same values."""
         if not self._nested:
             self._stand_ins[id(tensor)] = (weakref.ref(tensor), stand_in)
+
+    def derive(self, function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """`function(tensor)`, for a cheap, pure function whose result backward makes again."""
+        result = function(tensor)
+        if torch.is_grad_enabled() and not self._nested:
+            derived = _Derived(function, self._hold(tensor), result.dtype)
+            self._saved[id(result)] = (weakref.ref(result), derived)
+        return result
 
     def _hold(self, tensor: Tensor) -> "_Held":
         if self._nested:  # a replay of the enclosing call has to save the same things again
@@ -166,10 +174,23 @@ class _Saved:
         return self._slot.read()
 
 
+class _Derived:
+    def __init__(
+        self, function: Callable[[Tensor], Tensor], held: "_Held", dtype: torch.dtype
+    ) -> None:
+        self._function, self._held, self._dtype = function, held, dtype
+        self._result: Tensor | None = None
+
+    def read(self) -> Tensor:
+        if self._result is None:
+            self._result = self._function(self._held.get().detach().to(self._dtype))
+        return self._result
+
+
 class _Held:
     """An input, to be handed to a replay as the first run got it."""
 
-    def __init__(self, tensor: Tensor, saved: _Saved) -> None:
+    def __init__(self, tensor: Tensor, saved: _Saved | _Derived) -> None:
         self.saved = saved
         self.device, self.dtype = tensor.device, tensor.dtype
         self.needs_gradient = tensor.requires_grad

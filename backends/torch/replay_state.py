@@ -26,7 +26,7 @@ _SMALL_BUFFER = 1 << 14
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
-_STATEFUL = (Tensor, *_GENERATORS)
+_INERT = frozenset({bool, int, float, str, tuple, dict, set, OrderedDict, type(None)})
 
 
 class _Stream:
@@ -143,12 +143,12 @@ class Snapshot:
 
     def _describe(self, module: nn.Module) -> dict[str, Any]:
         attributes = dict(vars(module))
-        for value in (*attributes.values(), *module._buffers.values()):
-            if isinstance(value, _STATEFUL):
-                if isinstance(value, Tensor):
-                    self.copy_before_run(value)
-                elif not isinstance(value, random.SystemRandom):
-                    self.streams.append(_stream_of(value))
+        held = (*attributes.values(), *module._buffers.values())
+        for value in [value for value in held if type(value) not in _INERT]:
+            if isinstance(value, Tensor):
+                self.copy_before_run(value)
+            elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+                self.streams.append(_stream_of(value))
         attributes["_buffers"] = dict(module._buffers.items())
         weights = [weight for _, weight in module._parameters.items() if weight is not None]
         if any(map(nn.parameter.is_lazy, weights)):
@@ -168,7 +168,7 @@ class Snapshot:
     def _wrap_hooks(self, table: dict[int, Any], sets_weights: bool) -> dict[int, Any]:
         wrapped = OrderedDict(table)
         for key, hook in table.items():
-            if not getattr(hook, "__module__", "").startswith("torch.distributed"):
+            if not str(getattr(hook, "__module__", "")).startswith("torch.distributed"):
                 wrapped[key] = _WatchedHook(hook, list(self.streams), sets_weights)
                 self.hooks.append((table, key, wrapped[key]))
         return wrapped
@@ -224,6 +224,8 @@ class Snapshot:
 
     def enter(self, stack: contextlib.ExitStack, scratch: dict[int, Tensor]) -> None:
         def on_scratch(table: dict[str, Any]) -> dict[str, Any]:
+            if scratch.keys().isdisjoint(map(id, table.values())):
+                return dict(table)
             return {name: scratch.get(id(value), value) for name, value in table.items()}
 
         for module, described in self.modules:

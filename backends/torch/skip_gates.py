@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.gate_kernels import add_scaled, gate_gradients
+
 
 def gated(term: Tensor, gate: Tensor) -> Tensor:
     return _Gated.apply(term, gate)  # type: ignore[no-any-return]
@@ -27,20 +29,6 @@ def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tenso
 
 def _holds(total: Tensor, dtype: torch.dtype) -> bool:
     return torch.promote_types(total.dtype, dtype) == total.dtype
-
-
-def add_scaled(total: Tensor, term: Tensor, gate: Tensor) -> None:
-    if gate.device == total.device:
-        total.addcmul_(term, gate)
-    else:
-        total.add_(term * gate)
-
-
-def gate_gradients(gradient: Tensor, term: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
-    """(gate * gradient, Σ gradient * term); the sum is taken in at least float32."""
-    precise = torch.promote_types(gradient.dtype, torch.float32)
-    product = (gradient.to(precise) * term.conj()).sum()
-    return gradient * gate, product.real.to(gate.device, gate.dtype)
 
 
 class _Gated(torch.autograd.Function):

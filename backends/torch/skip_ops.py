@@ -6,18 +6,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
-from slimskip.backends.torch import skip_gates, skip_moments
+from slimskip.backends.torch import skip_gates
 from slimskip.backends.torch.guards import exporting
 from slimskip.backends.torch.replay import Recomputer
-from slimskip.backends.torch.skip_store import CHANNELS_LAST, BufferStore, ListStore
+from slimskip.backends.torch.skip_fold_ops import Moments, OutputMoments, Projection
+from slimskip.backends.torch.skip_store import BufferStore, ListStore
 
 Result = TypeVar("Result")
-
-_CONVOLUTIONS = {3: functional.conv1d, 4: functional.conv2d, 5: functional.conv3d}
 
 
 def run_pass(
@@ -46,10 +44,11 @@ def run_pass(
 class PlainOps:
     def __init__(self, dtype: torch.dtype | None) -> None:
         self.dtype = dtype
+        self.tracing = exporting()
 
     def shape(self, value: Any) -> Shape | None:
         if isinstance(value, Tensor):
-            return None if exporting() else tuple(value.shape)
+            return None if self.tracing else tuple(value.shape)
         if isinstance(value, torch.fx.Proxy):
             return None
         raise TypeError(f"A layer must return one tensor. Received: {type(value).__name__}")
@@ -123,26 +122,34 @@ class LeanOps(PlainOps):
         has_float64 = value.device.type in ("cpu", "cuda")
         return type(value) is Tensor and value.is_floating_point() and has_float64
 
+    def derive(self, layer: Any, x: Tensor) -> Tensor:
+        return self.recomputer.derive(layer, x)
+
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        return skip_moments.moments(x, axis)
+        return Moments.apply(x, axis)  # type: ignore[no-any-return]
 
     def widened(self, tensor: Tensor) -> Tensor:
         return tensor.double()
 
-    def row_sums(self, matrix: Tensor) -> Tensor:
-        return matrix.sum(1)
+    def ones(self, count: int, beside: Tensor) -> Tensor:
+        return beside.new_ones(count, dtype=torch.float64)
+
+    def output_moments(
+        self, matrix: Tensor, mean: Tensor, covariance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return OutputMoments.apply(matrix, mean, covariance)  # type: ignore[no-any-return]
 
     def project(
-        self, x: Tensor, centre: Tensor | None, matrix: Tensor, offset: Tensor | None, fold: Fold
+        self,
+        fold: Fold,
+        x: Tensor,
+        matrix: Tensor,
+        scale: Tensor,
+        offset: Tensor,
+        centre: Tensor | None = None,
     ) -> Tensor:
         dtype = x.dtype if fold.dtype is None else getattr(torch, fold.dtype)
-        trailing = (1,) * (fold.rank - 2 if fold.axis == 1 else 0)
-        if centre is not None:
-            x = x - centre.to(torch.promote_types(x.dtype, torch.float32)).view(-1, *trailing)
-        x, matrix = x.to(dtype), matrix.to(dtype)
-        offset = None if offset is None else offset.to(dtype)
-        if not trailing:
-            return functional.linear(x, matrix, offset)
-        if fold.channels_last:
-            x = x.contiguous(memory_format=CHANNELS_LAST[fold.rank])
-        return _CONVOLUTIONS[fold.rank](x, matrix.reshape(*matrix.shape, *trailing), offset)
+        if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(x.device.type)
+        layout = fold.axis, fold.channels_last
+        return Projection.apply(x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]

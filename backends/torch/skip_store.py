@@ -13,19 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-def memory_format_of(tensor: Tensor) -> torch.memory_format:
-    """The format that torch's ops take `tensor` to have, which they pass on to their results."""
-    if tensor.dim() not in CHANNELS_LAST or not tensor.numel() or not tensor.stride(1):
-        return torch.contiguous_format
-    least = tensor.stride(1)
-    for axis in (1, *range(tensor.dim() - 1, 1, -1), 0):
-        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
-            return torch.contiguous_format
-        least = tensor.stride(axis) * tensor.shape[axis]
-    return CHANNELS_LAST[tensor.dim()]
+from slimskip.backends.torch.skip_layout import memory_format_of
 
 
 class ListStore:

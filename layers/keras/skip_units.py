@@ -31,7 +31,14 @@ def layer_unit(layer: Any, training: bool | None) -> Unit:
     if costly and keras.backend.backend() == "torch" and not _hooked(layer):
         cut = costly[0] + 1
         halves = partial(_run, steps[:cut], training), partial(_run, steps[cut:], training)
-    return Unit(layer, partial(_run, [layer], training), may_write, _fold(steps, training), halves)
+    return Unit(
+        layer,
+        partial(_run, [layer], training),
+        layer._flatten_layers,
+        may_write,
+        _fold(steps, training),
+        halves,
+    )
 
 
 def _run(layers: Sequence[Any], training: bool | None, x: Any) -> Any:
@@ -95,6 +102,7 @@ def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
         in_channels=conv._kernel.shape[-2],
         out_channels=conv.filters,
         read=partial(_read, conv, norm),
+        norm=norm,
         epsilon=None if norm is None else norm.epsilon,
         update=partial(_update, norm) if uses_batch else None,
         pool=pool,

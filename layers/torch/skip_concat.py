@@ -53,7 +53,7 @@ class SkipConcat(nn.Module):
         options = Concatenation(self.connect == "dense", self.keep_input, self.new_first, self.axis)
 
         def forward(ops: SkipOps, mode: str) -> Tensor:
-            units = [layer_unit(layer) for layer in self.layers]
+            units = [layer_unit(layer, mode) for layer in self.layers]
             return run_concat(ops, mode, options, units, self._widths, x)  # type: ignore[no-any-return]
 
         return run_pass(forward, check_mode(self.mode))

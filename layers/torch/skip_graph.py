@@ -1,6 +1,7 @@
 """Any directed acyclic graph of blocks, joined by gated, adapted edges."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -103,7 +104,7 @@ class SkipGraph(nn.Module):
 
             concrete = ops.shape(inputs[0]) is not None and not torch.compiler.is_compiling()
             order = self._order(not torch.is_grad_enabled() and self._in_eval())
-            nodes = {name: self._merge(name) for name in order}
+            nodes = {name: self._merge(mode, name) for name in order}
             outputs = run_graph(
                 ops,
                 mode,
@@ -127,7 +128,9 @@ class SkipGraph(nn.Module):
         Sizes are those of the last call.
         """
         order = self._order(self._in_eval())
-        text = self._wiring.summary(order, self._merge, self.mode != "plain", "Bytes")
+        text = self._wiring.summary(
+            order, partial(self._merge, self.mode), self.mode != "plain", "Bytes"
+        )
         if print_fn is not None:
             print_fn(text)
         return text
@@ -139,10 +142,12 @@ class SkipGraph(nn.Module):
         # In training the order must not change between a call and an outer checkpoint's repeat.
         return self._wiring.order(self.order, inference, sized=inference)
 
-    def _merge(self, name: str) -> Merge:
+    def _merge(self, mode: str, name: str) -> Merge:
         adapters = self.adapters[name]._modules
-        units = [unit_of(adapters.get(source)) for source in self._wiring.plan.sources[name]]
-        return self._wiring.merge(name, unit_of(self.blocks._modules.get(name)), units, self.axis)
+        units = [unit_of(adapters.get(source), mode) for source in self._wiring.plan.sources[name]]
+        return self._wiring.merge(
+            name, unit_of(self.blocks._modules.get(name), mode), units, self.axis
+        )
 
     def extra_repr(self) -> str:
         plan = self._wiring.plan

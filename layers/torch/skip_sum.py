@@ -75,7 +75,7 @@ class SkipSum(nn.Module):
             check_sum_gates((len(weights), *shape), count)
 
         def forward(ops: SkipOps, mode: str) -> Tensor:
-            units = [unit_of(branch) for branch in self.branches]
+            units = [unit_of(branch, mode) for branch in self.branches]
             return run_sum(ops, mode, units, sources, weights)  # type: ignore[no-any-return]
 
         return run_pass(forward, check_mode(self.mode))

@@ -1,4 +1,4 @@
-"""What can be known about a user's module without running it. Only exact stock types are trusted."""
+"""What can be known about a user's module without running it. Only stock types are trusted."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
 from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
-from slimskip.backends.torch.skip_store import memory_format_of
+from slimskip.backends.torch.skip_layout import in_format, memory_format_of
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
@@ -25,20 +25,21 @@ _FRESH_OUTPUT = (
 )
 
 
-def unit_of(module: nn.Module | None) -> Unit | None:
-    return None if module is None else layer_unit(module)
+def unit_of(module: nn.Module | None, mode: str) -> Unit | None:
+    return None if module is None else layer_unit(module, mode)
 
 
-def layer_unit(module: nn.Module) -> Unit:
+def layer_unit(module: nn.Module, mode: str = "lean") -> Unit:
     if has_global_hooks():
-        return Unit(module, module, may_write_input=True)
+        return Unit(module, module, module.modules, may_write_input=True)
     steps = _steps(module)
     harmless = not steps or (
         is_stock(steps[0], *_FRESH_OUTPUT) and not getattr(steps[0], "inplace", False)
     )
-    if exporting() or torch.compiler.is_compiling():  # plain ops are being traced
-        return Unit(module, module, not harmless)
-    return Unit(module, module, not harmless, _fold(steps), _halves(steps))
+    if mode == "plain" or exporting():
+        return Unit(module, module, module.modules, not harmless)
+    run = partial(_run_channels_last, module) if _prefers_channels_last(steps) else module
+    return Unit(module, run, module.modules, not harmless, _fold(steps), _halves(steps))
 
 
 def guess_width(module: nn.Module | None) -> int | None:
@@ -65,6 +66,22 @@ def _run_steps(steps: Sequence[nn.Module], x: Tensor) -> Tensor:
     for step in steps:
         x = step(x)
     return x
+
+
+def _prefers_channels_last(steps: Sequence[Any]) -> bool:
+    """Whether the steps pool by maximum, and give the same numbers in either memory format."""
+    return any(type(step) is nn.MaxPool2d and not step.return_indices for step in steps) and all(
+        is_stock(step, nn.MaxPool2d, nn.BatchNorm2d, nn.ReLU)
+        or (is_stock(step, nn.Conv2d) and memory_format_of(step.weight) == torch.contiguous_format)
+        for step in steps
+    )
+
+
+def _run_channels_last(module: nn.Module, x: Tensor) -> Tensor:
+    """A CPU pools ten times as fast in channels-last, which pays for the recomputation."""
+    if x.device.type != "cpu" or x.dim() != 4 or memory_format_of(x) != torch.contiguous_format:
+        return module(x)  # type: ignore[no-any-return]
+    return in_format(module(in_format(x, torch.channels_last)), torch.contiguous_format)
 
 
 def _halves(steps: Sequence[nn.Module]) -> Any:
@@ -94,6 +111,7 @@ def _fold(steps: Sequence[Any]) -> Fold | None:
         in_channels=conv.in_channels,
         out_channels=conv.out_channels,
         read=partial(_read, conv, norm),
+        norm=norm,
         epsilon=None if norm is None else norm.eps,
         update=partial(_update, norm) if uses_batch else None,
         pool=pool,

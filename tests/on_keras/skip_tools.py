@@ -15,10 +15,12 @@ tensorflow_only = pytest.mark.skipif(ON_TORCH, reason="needs the TensorFlow back
 
 @pytest.fixture
 def float64():
-    """Keras computes in at most `floatx`, whatever a layer's own dtype."""
+    x64_mode = keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
     keras.config.set_floatx("float64"), keras.config.set_dtype_policy("float64")
     yield
     keras.config.set_floatx("float32"), keras.config.set_dtype_policy("float32")
+    keras.config.set_x64_mode(x64_mode)
 
 
 @keras.saving.register_keras_serializable("skip_tests")

@@ -1,4 +1,4 @@
-"""The skip layers inside models: fitting, saving, precision, errors, and layers that resist replay."""
+"""The skip layers inside models: fitting, saving, precision, errors and fallbacks."""
 
 import copy
 

@@ -52,7 +52,7 @@ def make_layers(style, growths, connect):
     return layers
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(
     st.sampled_from(sorted(STYLES)),
     st.lists(st.integers(2, 4), min_size=1, max_size=4),

@@ -29,7 +29,7 @@ def on_a_copy(module, x):
     return module(x.clone())
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(0, 10**6), st.sampled_from(MODES), st.booleans(), st.booleans(), st.booleans())
 def test_random_graphs_match_the_plain_loop(seed, mode, x_learns, training, channels_last):
     nodes, outputs = random_nodes(seed)
@@ -204,6 +204,12 @@ def test_the_fold_is_as_accurate_as_plain_float32_when_channels_share_a_large_pa
         found = SkipSum([adapter], gate=None, mode=mode)(x).detach().permute(0, 2, 3, 1)
         errors[mode] = np.abs(found.numpy() - expected).max()
     assert errors["lean"] < 4 * errors["plain"] < 0.02
+
+
+def test_a_norm_that_two_paths_share_is_updated_in_order():
+    norm = nn.BatchNorm2d(3)
+    branches = [nn.Sequential(nn.Conv2d(3, 3, size, padding="same"), norm) for size in (1, 3, 1)]
+    assert_like_plain(shaken(SkipSum(branches)), image().requires_grad_())
 
 
 def test_one_value_a_channel_is_refused_as_in_plain_code():

@@ -1,4 +1,4 @@
-"""Replay gives what one ordinary run gives, whatever state the layer has and whatever surrounds it."""
+"""Replay gives what one ordinary run gives, whatever the layer's state and surroundings."""
 
 import copy
 import gc
@@ -184,7 +184,7 @@ def test_changes_in_place_raise_instead_of_giving_another_gradient(changed):
 def test_a_layer_with_hidden_state_that_changes_its_ops_raises():
     widths = iter([2, 3])
     result = SkipSum([Function(lambda x: x[:, : next(widths)].sin())])(image().requires_grad_())
-    with pytest.raises(RuntimeError, match='run again for backward.*mode="plain"'):
+    with pytest.raises(RuntimeError, match=r'run again for backward.*mode="plain"'):
         result.sum().backward()
 
 
@@ -248,6 +248,7 @@ def inside_another(layer, x):
 SET_UPS = [
     twice_with_retained_graph,
     with_gradient_penalty,
+    lambda layer, x: layer.to(memory_format=torch.channels_last)(x),
     with_other_weights,
     saving_on_cpu,
     after_inference_mode,

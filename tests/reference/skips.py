@@ -1,4 +1,4 @@
-"""A naive float64 adapter, and seeded descriptions of random graphs. Shares nothing with slimskip."""
+"""A naive float64 adapter, and seeded descriptions of random graphs."""
 
 import random
 

@@ -1,0 +1,36 @@
+"""Memory formats. They decide speed, and which element gets which random number."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format_of(tensor: Tensor) -> torch.memory_format:
+    """The format that torch's ops take `tensor` to have, which they pass on to their results."""
+    if tensor.dim() not in CHANNELS_LAST or not tensor.numel() or not tensor.stride(1):
+        return torch.contiguous_format
+    least = tensor.stride(1)
+    for axis in (1, *range(tensor.dim() - 1, 1, -1), 0):
+        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+            return torch.contiguous_format
+        least = tensor.stride(axis) * tensor.shape[axis]
+    return CHANNELS_LAST[tensor.dim()]
+
+
+def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
+    """`tensor.contiguous(memory_format)`, whose gradient goes back in the tensor's own format."""
+    return _Reformat.apply(tensor, memory_format)  # type: ignore[no-any-return]
+
+
+class _Reformat(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
+        ctx.original = memory_format_of(tensor)
+        return tensor.clone(memory_format=memory_format)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.contiguous(memory_format=ctx.original), None
