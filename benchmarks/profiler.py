@@ -9,23 +9,23 @@ import os
 import subprocess
 import sys
 
-from benchmarks.harness import ROOT, Case, peak_mib
+from benchmarks.harness import RETURN_MEMORY, ROOT, Case, _measure_peak
 from slimskip.profiling import profile
 
 TORCH, KERAS = "benchmarks.dense_torch:training_step", "benchmarks.dense_keras:block_step"
-ENGINES = [("torch", "eager"), *(("tensorflow", engine) for engine in ("eager", "graph", "xla"))]
+ENGINES = [("tensorflow", engine) for engine in ("graph", "eager", "xla")] + [("torch", "eager")]
 
 
-def profiled_mib(case: Case, env: dict[str, str]) -> float:
-    """In a fresh process, with the threads that the harness has, because scratch depends on them."""
+def both_peaks(case: Case, env: dict[str, str]) -> list[float]:
+    """The profiler's MiB and the process's, in a fresh process like the harness's."""
     pools = ["OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS", "NPROC"]
     request = json.dumps([case.builder, case.options])
     command = [sys.executable, "-m", "benchmarks.profiler", "--case", request]
-    environment = {**os.environ, **env, **dict.fromkeys(pools, "1")}
+    environment = {**os.environ, **RETURN_MEMORY, **env, **dict.fromkeys(pools, "1")}
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"Profiling {case} failed:\n{done.stderr[-4000:]}")
-    return float(done.stdout.splitlines()[-1])
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def main() -> None:
@@ -35,7 +35,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.case:
         step = Case(*json.loads(arguments.case)).build()
-        print(profile(step, warmup=2).peak_bytes / 2**20)
+        process = _measure_peak(step)
+        print(json.dumps([profile(step).peak_bytes / 2**20, process]))
         return
     if not set(arguments.parts) <= {"torch", "keras"}:
         parser.error("the parts are torch and keras")
@@ -49,7 +50,7 @@ def main() -> None:
             rows.append((f"Keras on {backend}, {engine}, {kind}", case, {"KERAS_BACKEND": backend}))
     print("| | Profiler MiB | Process MiB | Difference |\n|---|--:|--:|--:|")
     for name, case, env in rows:
-        ours, process = profiled_mib(case, env), peak_mib(case, env=env)
+        ours, process = both_peaks(case, env)
         print(f"| {name} | {ours:.0f} | {process:.0f} | {ours / process - 1:+.1%} |", flush=True)
 
 

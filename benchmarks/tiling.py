@@ -6,11 +6,13 @@ python -m benchmarks.tiling [torch] [scaling] [tensorflow] [--only memory|time]
 import argparse
 import itertools
 import re
+import statistics
+import timeit
 
 import numpy as np
 
 from benchmarks.harness import Case, Step, peak_mib, step_seconds
-from slimskip.tiling import tiled
+from slimskip import profile, tiled
 
 HEIGHT, WIDTH, TILE = 1023, 1025, 128
 WIDTHS = (3, 32, 32, 32, 32, 32, 3)
@@ -30,6 +32,8 @@ def torch_step(kind: str, height: int = HEIGHT, width: int = WIDTH, budget: int 
 
     @torch.no_grad()
     def step():
+        if kind == "channels_last":
+            return model(x.contiguous(memory_format=torch.channels_last))
         if kind == "plain":
             return model(x)
         if kind == "monai":
@@ -42,7 +46,7 @@ def torch_step(kind: str, height: int = HEIGHT, width: int = WIDTH, budget: int 
     return step
 
 
-def keras_step(kind: str, height: int = HEIGHT, width: int = WIDTH, budget: int = 0) -> Step:
+def keras_step(kind: str) -> Step:
     import keras
     import tensorflow as tf
 
@@ -50,14 +54,11 @@ def keras_step(kind: str, height: int = HEIGHT, width: int = WIDTH, budget: int 
     layers = [keras.layers.Conv2D(n, 3, padding="same", activation="relu") for n in WIDTHS[1:-1]]
     last = keras.layers.Conv2D(WIDTHS[-1], 3, padding="same")
     model = keras.Sequential([keras.Input((None, None, 3)), *layers, last])
-    x = tf.constant(np.random.default_rng(0).standard_normal((1, height, width, 3), "float32"))
-    size = {"max_bytes": budget} if budget else {"tile_size": TILE}
+    x = tf.constant(np.random.default_rng(0).standard_normal((1, HEIGHT, WIDTH, 3), "float32"))
     graph = tf.function(model)
-    return {
-        "plain": lambda: graph(x),
-        "eager": lambda: model(x),
-        "tiled": lambda: tiled(model, x, progress=False, **size),
-    }[kind]
+    if kind == "plain":
+        return lambda: graph(x)
+    return lambda: tiled(model, x, tile_size=TILE, progress=False)
 
 
 def errors(cases: dict[str, Case]) -> dict[str, str]:
@@ -68,7 +69,7 @@ def errors(cases: dict[str, Case]) -> dict[str, str]:
     return {name: f"{e.max():.1g} | {(e > TOLERANCE).mean():.1%}" for name, e in relative.items()}
 
 
-def table(title: str, cases: dict[str, Case], only: str | None, rounds: int, check: bool) -> None:
+def table(title: str, cases: dict[str, Case], only: str | None, rounds: int) -> None:
     env = {"KERAS_BACKEND": "tensorflow"}
     columns = {}
     if only != "time":
@@ -78,12 +79,32 @@ def table(title: str, cases: dict[str, Case], only: str | None, rounds: int, che
     if only != "memory":
         seconds = step_seconds(cases, rounds=rounds, env=env)
         columns["Seconds"] = {name: f"{taken:.2f}" for name, taken in seconds.items()}
-    if check and only != "time":
+    if only != "time":
         columns["Largest error | Wrong"] = errors(cases)
     header = " | ".join(columns)
     print(f"\n{title}\n\n| | {header} |\n|---|{re.sub(r'[^|]+', '--:', header)}|")
     for name in cases:
         print(f"| {name} | {' | '.join(column[name] for column in columns.values())} |", flush=True)
+
+
+def scaling(only: str | None) -> None:
+    """Ten times the pixels, in this process and with the allocator as users have it."""
+    import torch
+
+    torch.set_num_threads(1)
+    print("\ntorch: ten times the pixels\n\n| | MiB beyond the result | Seconds |\n|---|--:|--:|")
+    for kind, height, width, rounds in (
+        ("plain", HEIGHT, WIDTH, 3),
+        ("tiled", HEIGHT, WIDTH, 3),
+        ("tiled", 3235, 3241, 1),
+    ):
+        torch_step(kind, 200, 200)()  # a warm-up
+        step, memory, seconds = torch_step(kind, height, width), "-", "-"
+        if only != "time":
+            memory = f"{(profile(step).peak_bytes - height * width * 3 * 4) / MIB:.1f}"
+        if only != "memory":
+            seconds = f"{statistics.median(timeit.repeat(step, number=1, repeat=rounds)):.2f}"
+        print(f"| {kind}, {height}x{width} | {memory} | {seconds} |", flush=True)
 
 
 def main() -> None:
@@ -99,31 +120,24 @@ def main() -> None:
     def case(builder: str, kind: str, **options: int) -> Case:
         return Case(f"benchmarks.tiling:{builder}_step", {"kind": kind, **options})
 
-    def show(title: str, cases: dict[str, Case], check: bool = True) -> None:
-        table(title, cases, arguments.only, arguments.rounds, check)
+    def show(title: str, cases: dict[str, Case]) -> None:
+        table(title, cases, arguments.only, arguments.rounds)
 
     if "torch" in arguments.parts:
         cases = {
             "whole image": case("torch", "plain"),
+            "whole image, channels last": case("torch", "channels_last"),
             f"`tile_size={TILE}`": case("torch", "tiled"),
             "`max_bytes` of 32 MiB": case("torch", "tiled", budget=32 * MIB),
             f"MONAI, windows of {TILE}": case("torch", "monai"),
         }
         show(f"torch: six 3x3 convolutions on 1x3x{HEIGHT}x{WIDTH}", cases)
     if "scaling" in arguments.parts:
-        cases = {
-            f"{height}x{width} (result {height * width * 12 / MIB:.1f} MiB)": case(
-                "torch", "tiled", height=height, width=width
-            )
-            for height, width in ((HEIGHT, WIDTH), (3235, 3241))
-        }
-        show("torch: ten times the pixels", cases, check=False)
+        scaling(arguments.only)
     if "tensorflow" in arguments.parts:
         cases = {
             "whole image, graph": case("keras", "plain"),
-            "whole image, eager": case("keras", "eager"),
             f"`tile_size={TILE}`": case("keras", "tiled"),
-            "`max_bytes` of 32 MiB": case("keras", "tiled", budget=32 * MIB),
         }
         show(f"Keras on TensorFlow: the same network on 1x{HEIGHT}x{WIDTH}x3", cases)
 

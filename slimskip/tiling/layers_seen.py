@@ -24,7 +24,7 @@ def is_keras_layer(layer: object) -> bool:
 
 
 class LayersSeen:
-    """While it is `watching`, this library's layers run in plain mode, whose ops can be followed."""
+    """While `watching`, this library's layers run in plain mode, whose ops can be followed."""
 
     def __init__(self) -> None:
         self.switched_modes = False

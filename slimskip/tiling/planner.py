@@ -15,6 +15,7 @@ from slimskip.tiling.runners import Runner
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference
 
+MAX_TILES_PER_AXIS = 1_000_000
 # Room for the trace, the plan and the allocator's rounding.
 _OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
 _WORTH_A_WARNING = 64 * 2**20
@@ -95,6 +96,7 @@ class Planner:
             return math.prod(plan_for(size).tile_shape)
 
         size = max(self._shape[axis] for axis in self._axes)
+        smallest = math.ceil(size / MAX_TILES_PER_AXIS)
         previous = (0, kept + _OVERHEAD_BYTES)
         while True:
             plan = plan_for(size)
@@ -105,12 +107,13 @@ class Planner:
             if needed <= max_bytes:
                 self._verify(whole, plan)
                 return plan
-            if size == 1:
+            if size == smallest:
                 break
             now = math.prod(plan.tile_shape)
             slope = (needed - previous[1]) / (now - previous[0]) if now != previous[0] else 0
             aim = now - (needed - max_bytes) / slope if slope > 0 else now / 2
-            size = max(1, bisect.bisect_right(range(1, size), aim, key=pixels))
+            fitting = bisect.bisect_right(range(smallest, size), aim, key=pixels)
+            size = smallest + max(0, fitting - 1)
             previous = (now, needed)
         reason = next(filter(None, whole.uncut.values()), None)
         if reason and self._halos is None:

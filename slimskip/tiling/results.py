@@ -21,7 +21,7 @@ def check_destination(out: Any, x: Any) -> None:
                 "`out` must name a new file in a folder that exists. To overwrite one, open it "
                 f"with `numpy.lib.format.open_memmap`. Received: out={str(out)!r}"
             )
-    elif not (hasattr(out, "shape") and hasattr(out, "__setitem__")):
+    elif not all(hasattr(out, name) for name in ("shape", "dtype", "__setitem__")):
         raise TypeError(
             "`out` must be a writable array or the path of a new .npy file. "
             f"Received: out of type {type(out).__name__}"
@@ -53,6 +53,10 @@ def _extent(array: Any) -> tuple[int, int] | None:
     reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
     low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
     return start + low, start + high + itemsize
+
+
+def _is_float(array: Any) -> bool:
+    return "int" not in str(array.dtype) and "bool" not in str(array.dtype)
 
 
 def place_dims(output: Value, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
@@ -120,6 +124,11 @@ class Result:
             raise ValueError(
                 f"`out` must have the result's shape, {shape}. "
                 f"Received: out.shape={tuple(self._out.shape)}"
+            )
+        elif _is_float(like) and not _is_float(self._out):
+            raise ValueError(
+                f"`out` must hold fractions, as the result ({like.dtype}) does; to round them, use "
+                f"`per_tile`. Received: out.dtype={self._out.dtype}"
             )
         else:
             self._array = self._out

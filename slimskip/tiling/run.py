@@ -11,13 +11,12 @@ from typing import Any
 
 from slimskip.layers.checks import check_choice
 from slimskip.tiling.plan import Plan
-from slimskip.tiling.planner import Planner
+from slimskip.tiling.planner import MAX_TILES_PER_AXIS, Planner
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, choose_runner, default_axes
 from slimskip.tiling.structures import flatten, match, rebuild
 from slimskip.tiling.trace import Trace
 
-MAX_TILES_PER_AXIS = 1_000_000
 _QUIET_SECONDS = 2.0
 
 
@@ -120,7 +119,8 @@ def _check_axes(axes: Any, shape: tuple[int, ...]) -> list[int]:
     valid = listed and all(_is_integer(axis) and -rank <= axis < rank for axis in listed)
     if not valid or len({axis % rank for axis in listed}) < len(listed):
         raise ValueError(
-            f"`axes` must list different dimensions of `x`. Received: axes={axes!r}, x.shape={shape}"
+            f"`axes` must list different dimensions of `x`. "
+            f"Received: axes={axes!r}, x.shape={shape}"
         )
     return [int(axis) % rank for axis in listed]
 

@@ -124,7 +124,8 @@ class _Walker:
         self.values.update(zip((tensor.ref() for tensor in tensors), values, strict=True))
 
     def _follow(self, op: Any, where: str, inputs: list[Value], results: Sequence[Any]) -> None:
-        outputs = [self.value_of(tensor) for tensor in results]
+        outputs = [_blank(tensor) for tensor in results]  # anew: a function may be called twice
+        self._alias(results, outputs)
         settings = [
             (name, value.SerializeToString(deterministic=True))
             for name, value in sorted(op.node_def.attr.items())

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimskip.tiling.layers_seen import any_input_size
+from slimskip.tiling.layers_seen import TraceFailure, any_input_size, is_keras_layer
 from slimskip.tiling.plan import Index
 from slimskip.tiling.torch_tracer import trace_torch
 from slimskip.tiling.trace import Trace
@@ -23,17 +23,33 @@ class TorchRunner:
             weights = itertools.chain(model.parameters(), model.buffers())
             device = next((weight.device for weight in weights), None)
         self._device = self._home if device is None else torch.device(device)
+        self._layout = torch.preserve_format
         self._dtype = self._read((slice(0, 1),) * len(x.shape)).dtype
         self._output_dtypes: list[Any] = []
+        # The CPU's convolutions copy any other layout there and back, which would cost what a halo
+        # does. A model that cannot take this one, because it calls `view`, gets the input's.
+        on_cpu = self._device.type == "cpu" and self._dtype == torch.float32
+        if on_cpu and len(x.shape) == 4 and not is_keras_layer(model):
+            self._layout = torch.channels_last
 
     @property
     def result_shares_device(self) -> bool:
         return self._home.type == self._device.type
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
-        trace = trace_torch(self._model, shape, self._dtype, self._device, axes)
+        try:
+            trace = trace_torch(self._model, shape, self._dtype, self._device, self._layout, axes)
+        except TraceFailure:
+            if not self._give_up_layout():
+                raise
+            return self.trace(shape, axes)
         self._output_dtypes = trace.output_dtypes
         return trace
+
+    def _give_up_layout(self) -> bool:
+        changed = self._layout != torch.preserve_format
+        self._layout = torch.preserve_format
+        return changed
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -44,11 +60,16 @@ class TorchRunner:
         """Always a copy: a model may write into its input, and the next tile overlaps this one."""
         part = self._x[source]
         if isinstance(part, torch.Tensor):
-            return part.to(self._device, copy=True)
+            return part.to(self._device, copy=True, memory_format=self._layout)
         native = np.array(part, dtype=np.dtype(part.dtype).newbyteorder("="))
-        return torch.from_numpy(native).to(self._device)
+        return torch.from_numpy(native).to(self._device, memory_format=self._layout)
 
     def call(self, source: Index) -> Any:
+        try:
+            return self._model(self._read(source))
+        except RuntimeError:
+            if not self._give_up_layout():
+                raise
         return self._model(self._read(source))
 
     def blank_output(self, number: int, shape: Sequence[int]) -> Any:

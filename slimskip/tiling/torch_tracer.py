@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import config as fake_config
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
@@ -35,12 +36,14 @@ def trace_torch(
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
+    layout: torch.memory_format,
     axes: Collection[int],
 ) -> Trace:
     trace, layers = Trace(shape, dtype.itemsize, axes), LayersSeen()
     try:
         with layers.watching(), _without_data():
             image = torch.empty(tuple(shape), dtype=dtype, device=device)
+            image = image.clone(memory_format=layout)
             with _Follower(trace, layers, image) as follower:
                 result = model(image)
     except NotBuilt:
@@ -66,6 +69,8 @@ def _without_data() -> Iterator[None]:
         log.disabled = True
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # A kernel of the user's own would otherwise be launched on a null pointer, unseen.
+        stack.enter_context(fake_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False))
         # Only in inference mode do `linear`, `pad` and the norms arrive whole.
         stack.enter_context(torch.inference_mode())
         stack.enter_context(
@@ -242,6 +247,8 @@ def _scratch_bytes(op: str, arguments: dict[str, Any], output: torch.Tensor) -> 
     padding = [math.ceil(count / 16) * 16 / count for count in channels]
     scratch = int(_nbytes(x) * padding[0] + _nbytes(output) * padding[1])
     scratch += int(_nbytes(weight) * padding[0] * padding[1])
+    if arguments["padding"] == "same" or max(arguments["stride"]) > 1:
+        scratch += _nbytes(x)  # a padded or a thinned copy
     is_transposed = "transpose" in op or arguments.get("transposed")
     direct = (
         x.dtype == torch.float32

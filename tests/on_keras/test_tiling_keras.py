@@ -299,6 +299,21 @@ def test_a_function_of_raw_tensorflow_ops():
     np.testing.assert_allclose(tiled(model, x, tile_size=8), model(x), atol=1e-12)
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="needs TensorFlow")
+def test_a_function_of_any_size_that_is_called_twice():
+    import tensorflow as tf
+
+    kernel = tf.Variable(image(3, 3, CHANNELS, CHANNELS))
+    signature = [tf.TensorSpec((None, None, None, CHANNELS), "float64")]
+    convolve = tf.function(lambda x: tf.nn.conv2d(x, kernel, 1, "SAME"), input_signature=signature)
+
+    def model(x):
+        return convolve(tf.nn.avg_pool2d(x, 7, 1, "SAME")) + convolve(x)
+
+    x = tf.constant(image(1, 31, 32, CHANNELS))
+    np.testing.assert_allclose(tiled(model, x, tile_size=8), model(x), atol=1e-12)
+
+
 def own_layers():
     def conv(size=3):
         return layers.Conv2D(CHANNELS, size, padding="same")

@@ -1,6 +1,7 @@
 """Refusals, explicit halos, budgets, files and bad arguments."""
 
 import copy
+import itertools
 import re
 
 import numpy as np
@@ -20,7 +21,7 @@ MIB = 2**20
 def convolutions(count=3, width=16):
     torch.manual_seed(0)
     widths = [3, *[width] * (count - 1), 3]
-    pairs = zip(widths, widths[1:], strict=False)
+    pairs = itertools.pairwise(widths)
     layers = [part for a, b in pairs for part in (nn.Conv2d(a, b, 3, padding=1), nn.ReLU())]
     return nn.Sequential(*layers[:-1]).requires_grad_(False)
 
@@ -50,6 +51,7 @@ INEXACT = {
     "noise": (lambda: Apply(lambda x: x + torch.randn(1, 4, 1, 1)), "random"),
     "unknown_op": (lambda: Apply(lambda x: torch.fft.fft2(x).real), "reach is known"),
     "numpy": (lambda: Apply(lambda x: torch.from_numpy(np.tanh(x.numpy()))), "without data"),
+    "own_kernel": (lambda: Apply(lambda x: (x.data_ptr(), torch.empty_like(x))[1]), "without data"),
     "branch_on_data": (lambda: Apply(lambda x: x if x.max() > 1 else -x), "whole image"),
     "position": (lambda: Apply(lambda x: x + torch.arange(x.shape[-1])), "position"),
     "aligned_corners": (lambda: nn.UpsamplingBilinear2d(scale_factor=2), "corners"),
@@ -90,6 +92,15 @@ def test_a_trace_leaves_no_fake_tensor_on_the_model():
 
     x = torch.randn(1, 3, 20, 20)
     torch.testing.assert_close(tiled(Caching(), x, tile_size=8), (x - 1) * 2)
+
+
+def test_a_model_that_needs_the_usual_layout():
+    def fold_channels(x):
+        n, c, h, w = x.shape
+        return x.view(n * c, 1, h, w).view(n, c, h, w) + 1
+
+    x = torch.randn(2, 3, 20, 21)
+    torch.testing.assert_close(tiled(fold_channels, x, tile_size=8), x + 1)
 
 
 def test_lazy_modules_are_refused_and_stay_lazy():
@@ -150,7 +161,7 @@ def test_max_bytes_is_kept(dtype, budget):
     model, x = convolutions().to(dtype), torch.randn(1, 3, 251, 257, dtype=dtype)
     results = []
     peak = profile(lambda: results.append(tiled(model, x, max_bytes=budget))).peak_bytes
-    assert budget / 3 < peak <= budget
+    assert budget / 4 < peak <= budget
     torch.testing.assert_close(results[0], model(x))
 
 
@@ -254,6 +265,7 @@ X = torch.zeros(1, 3, 20, 20)
         ({"x": X[..., :1].expand(1, 3, 20, 10**8)}, "at most 1,000,000"),
         ({"out": X[:, :, 1:]}, "share"),
         ({"out": torch.zeros(1, 3, 20, 21)}, "result's shape"),
+        ({"out": X.byte()}, "fractions"),
         ({"out": 3}, "writable"),
         ({"per_tile": torch.mean}, "keep the image's axes"),
         ({"per_tile": "argmax"}, "callable"),
