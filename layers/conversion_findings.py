@@ -1,0 +1,23 @@
+"""How each part of a converted model runs, in words that both front ends share."""
+
+from typing import Literal, NamedTuple
+
+Path = Literal["fused", "grouped", "replay", "plain", "left"]
+
+PLAIN_MODE = 'mode="plain" runs ordinary ops'
+
+
+class Finding(NamedTuple):
+    """One part of a model.
+
+    Attributes:
+        name: the module's path in torch; in Keras, the name of the part's last layer.
+        kind: "dense block", "transition", "stem", "sum" and so on.
+        path: how it runs, or "left" if it is not converted.
+        reason: why it is left, or why it does not take the fused path.
+    """
+
+    name: str
+    kind: str
+    path: Path
+    reason: str = ""

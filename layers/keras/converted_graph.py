@@ -1,0 +1,152 @@
+"""The graph of a Functional model: who makes each tensor, who reads it, and in which order.
+
+Keras has no public view of its graph, so every use of its node objects is in this file.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from slimskip.layers.keras.dispatch import keras
+
+Symbol = Any  # a KerasTensor. It overloads `==`, so symbols are compared by identity.
+Values = dict[int, Any]
+
+
+class Call:
+    """One call of a layer or an op."""
+
+    def __init__(self, node: Any, position: int) -> None:
+        self.position = position
+        self.operation: Any = node.operation
+        self.inputs: list[Symbol] = list(node.input_tensors)
+        self.outputs: list[Symbol] = list(node.outputs)
+        self.keywords: dict[str, Any] = dict(node.arguments.kwargs)
+        self._arguments = node.arguments
+        # An explicit `training=` also holds for every later call, so the order of calls matters.
+        # These record the value that reaches this call, for graphs that have such an argument.
+        self.steered = False
+        self.pinned: tuple[bool | None, ...] = ()
+
+    @property
+    def takes_only_tensors(self) -> bool:
+        """Whether nothing but tensors is passed, apart from `training` and an empty `mask`."""
+        keywords = {
+            name: value
+            for name, value in self.keywords.items()
+            if name != "training" and not (name == "mask" and value is None)
+        }
+        return len(keras.tree.flatten((self._arguments.args, keywords))) == len(self.inputs)
+
+    def is_op(self, *names: str) -> bool:
+        """Whether it is one of these classes behind `keras.ops`, which Keras does not export."""
+        cls = type(self.operation)
+        return cls.__module__.startswith("keras.src.ops.") and cls.__name__ in names
+
+    def training(self, inherited: bool | None) -> bool | None:
+        return self.pinned[0] if self.pinned else inherited
+
+    def run(self, values: Values, caller: Any, training: bool | None, stand_in: Any = None) -> None:
+        """Add the call's results to `values`. `caller` is the layer that is now running."""
+        if self.steered:
+            set_training(caller, self.training(training))
+        args, kwargs = self._arguments.fill_in(values)
+        results = (self.operation if stand_in is None else stand_in)(*args, **kwargs)
+        values.update(zip(map(id, self.outputs), keras.tree.flatten(results), strict=False))
+
+
+class Region(NamedTuple):
+    """Calls, in order, that make `result` from `source` alone."""
+
+    source: Symbol
+    calls: tuple[Call, ...]
+    result: Symbol
+
+    @property
+    def is_linear(self) -> bool:
+        made = [self.source, *(call.outputs[0] for call in self.calls)]
+        return all(
+            len(call.inputs) == len(call.outputs) == 1 and call.inputs[0] is before
+            for call, before in zip(self.calls, made, strict=False)
+        )
+
+
+class Graph:
+    def __init__(self, model: Any) -> None:
+        depths = sorted(model._nodes_by_depth, reverse=True)
+        nodes = [node for depth in depths for node in model._nodes_by_depth[depth]]
+        nodes = [node for node in nodes if node.operation is not None and not node.is_input]
+        self.calls = [Call(node, position) for position, node in enumerate(nodes)]
+        self.inputs: list[Symbol] = list(model.inputs)
+        self.outputs: list[Symbol] = list(model.outputs)
+        self._returned = set(map(id, self.outputs))
+        self._makers = {id(symbol): call for call in self.calls for symbol in call.outputs}
+        self._readers: dict[int, list[Call]] = defaultdict(list)
+        for call in self.calls:
+            for symbol in call.inputs:
+                self._readers[id(symbol)].append(call)
+        self.last_pin = self._follow_training()
+
+    def maker(self, symbol: Symbol) -> Call | None:
+        return self._makers.get(id(symbol))
+
+    def readers(self, symbol: Symbol) -> list[Call]:
+        return self._readers.get(id(symbol), [])
+
+    def position(self, symbol: Symbol) -> int:
+        maker = self.maker(symbol)
+        return -1 if maker is None else maker.position
+
+    def escapes(self, symbol: Symbol, calls: set[Call]) -> bool:
+        """Whether anything but `calls` needs `symbol`."""
+        return id(symbol) in self._returned or not calls.issuperset(self.readers(symbol))
+
+    def tap_in(self, region: Region) -> Call | None:
+        """A call inside `region` whose result is needed outside it."""
+        inside = set(region.calls)
+        for call in region.calls:
+            if any(s is not region.result and self.escapes(s, inside) for s in call.outputs):
+                return call
+        return None
+
+    def _follow_training(self) -> tuple[bool | None, ...]:
+        pin: tuple[bool | None, ...] = ()
+        for call in self.calls:
+            if isinstance(call.keywords.get("training", ...), bool | None):
+                pin = (call.keywords["training"],)
+            call.pinned = pin
+            if (inner := functional_of(call.operation)) is not None:
+                pin = Graph(inner).last_pin or pin
+        for call in self.calls:
+            call.steered = bool(pin)
+        return pin
+
+
+def functional_of(model: Any) -> Any:
+    """The Functional model that a call of `model` runs, or None."""
+    if isinstance(model, keras.Sequential):
+        return model._functional
+    return model if isinstance(model, keras.Model) and isinstance(model, keras.Function) else None
+
+
+def get_training(caller: Any) -> bool | None:
+    return caller._get_call_context().get_value("training")  # type: ignore[no-any-return]
+
+
+def set_training(caller: Any, training: bool | None) -> None:
+    caller._get_call_context().set_value("training", training)
+
+
+def has_mask(tensors: Iterable[Any]) -> bool:
+    return any(getattr(tensor, "_keras_mask", None) is not None for tensor in tensors)
+
+
+def last_uses(steps: Sequence[Any], kept: Iterable[Symbol]) -> list[list[int]]:
+    """For each step, the values that nothing needs after it."""
+    last = {id(s): at for at, step in enumerate(steps) for s in (*step.outputs, *step.inputs)}
+    for symbol in kept:
+        last.pop(id(symbol), None)
+    dying: list[list[int]] = [[] for _ in steps]
+    for key, at in last.items():
+        dying[at].append(key)
+    return dying

@@ -1,0 +1,223 @@
+"""The parts of a Keras graph that run lean, each in place of its own calls.
+
+A part takes the fused passes if its layers are recognised at the time of the call. Otherwise it
+hands them to a `SkipConcat` or a `SkipSum`, which the model neither lists nor saves.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+from slimskip.backends.frameworks import Framework
+from slimskip.backends.keras_scope import _replaced
+from slimskip.layers.checks import Mode
+from slimskip.layers.conversion_findings import Path
+from slimskip.layers.keras import converted_stock as stock
+from slimskip.layers.keras import fused
+from slimskip.layers.keras.converted_graph import Call, Graph, Region, Symbol, last_uses
+from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.skip_concat import SkipConcat
+from slimskip.layers.keras.skip_sum import SkipSum
+
+
+class Branch(keras.layers.Layer):
+    """A region of the graph as one layer."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(name="branch", dtype=region.result.dtype)
+        self._convert_input_args = False  # each layer inside casts for itself
+        operations = {id(call.operation): call.operation for call in region.calls}
+        self.inner = [each for each in operations.values() if isinstance(each, keras.Layer)]
+        # Behind a function, Keras does not try to track the graph's objects.
+        dying = last_uses(region.calls, [region.result])
+        self._describe = lambda: (region, dying)
+        self.built = True
+
+    def call(self, x: Any, training: bool | None = None) -> Any:
+        region, dying = self._describe()
+        values = {id(region.source): x}
+        for call, keys in zip(region.calls, dying, strict=True):
+            call.run(values, self, training)
+            for key in keys:
+                del values[key]
+        return values[id(region.result)]
+
+    def compute_output_spec(self, x: Any, training: bool | None = None) -> Any:
+        result = self._describe()[0].result
+        return keras.KerasTensor(result.shape, result.dtype)
+
+
+class Part(ABC):
+    """Calls that make `outputs` from `sources`, and nothing else that is needed outside.
+
+    `sequence` has the calls in the order of the lean pass, and `calls` in that of the graph.
+    """
+
+    kind: str
+
+    def __init__(
+        self, sequence: Sequence[Call], sources: Sequence[Symbol], outputs: Sequence[Symbol]
+    ) -> None:
+        self.sequence = sequence
+        self.calls = sorted(sequence, key=lambda call: call.position)
+        self.sources, self.outputs = list(sources), list(outputs)
+        # In plain ops, a concatenation may also read the pieces of a source.
+        made = {id(symbol) for call in sequence for symbol in call.outputs}
+        self.inputs = [s for call in sequence for s in call.inputs if id(s) not in made]
+        self.position = self.calls[-1].position
+        self.name: str = self.calls[-1].operation.name
+        self._general: dict[Mode, Any] = {}
+
+    @abstractmethod
+    def compute(
+        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
+    ) -> list[Any]:
+        """The values of `outputs`."""
+
+    @abstractmethod
+    def explain(self) -> tuple[Path, str]:
+        """The path that `compute` would take now, and why it takes no better one."""
+
+    @abstractmethod
+    def make_general(self, **options: Any) -> Any:
+        """The skip layer that replays the calls."""
+
+    def replay(self, mode: Mode, training: bool | None, inputs: Any) -> Any:
+        if mode not in self._general:
+            layer = self.make_general(mode=mode, dtype=self.outputs[0].dtype, name=self.name)
+            layer._convert_input_args, layer.built = False, True
+            self._general[mode] = layer
+        return self._general[mode](inputs, training=training)
+
+    def fuse(self, function: Any, x: Any, stage: fused.StageModules, training: bool | None) -> Any:
+        """Call one of the fused passes as the layer of `stage` would be called."""
+        # The model's own policy would round the weights of layers that have a wider one.
+        with _replaced({"autocast_scope": None}):
+            x = keras.ops.cast(x, stage.convolution.compute_dtype)
+            return function(x, bool(self.calls[0].training(training)))
+
+
+class Chain(Part):
+    """Layers whose results are concatenated. Each reads all before it, or only the last."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        regions: Sequence[Region],
+        merges: Sequence[Call],
+        axis: int,
+        *,
+        dense: bool,
+        new_first: bool,
+    ) -> None:
+        self.kind = "dense block" if dense else "chain block"
+        self.regions, self.axis, self.dense, self.new_first = regions, axis, dense, new_first
+        self.source, self.result = regions[0].source, merges[-1].outputs[0]
+        calls = [*(call for region in regions for call in region.calls), *merges]
+        pieces = [self.source, *(region.result for region in regions)]
+        self._widths = [piece.shape[axis] for piece in pieces]
+        ends = list(itertools.accumulate(self._widths))
+        # Whatever else is tapped from outside is a slice of the result.
+        spans = list(zip(pieces[1:], ends, ends[1:], strict=False))
+        spans += [
+            (merge.outputs[0], 0, end) for merge, end in zip(merges[:-1], ends[1:], strict=False)
+        ]
+        inside = set(calls)
+        taps = [span for span in spans if graph.escapes(span[0], inside)]
+        self._slices = [
+            slice(ends[-1] - stop, ends[-1] - start) if new_first else slice(start, stop)
+            for _, start, stop in taps
+        ]
+        super().__init__(calls, [self.source], [self.result, *(tap[0] for tap in taps)])
+
+    def _recognise(self) -> list[fused.LayerModules] | None:
+        return (
+            stock.as_layers(self.regions, self.axis) if self.dense and not self.new_first else None
+        )
+
+    def compute(
+        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
+    ) -> list[Any]:
+        if layers := self._recognise():
+
+            def block(x: Any, training: bool) -> Any:
+                return fused.fused_block(backend, x, layers, training=training, fast=mode == "fast")
+
+            result = self.fuse(block, inputs[0], layers[0].stages[0], training)
+        else:
+            result = self.replay(mode, training, inputs[0])
+        leading = (slice(None),) * self.axis
+        return [result, *(result[(*leading, span)] for span in self._slices)]
+
+    def explain(self) -> tuple[Path, str]:
+        if self._recognise():
+            return "fused", ""
+        if self.new_first:
+            return "replay", "new features come first"
+        return "replay", stock.why_not_fused(self.regions, self.axis) if self.dense else ""
+
+    def make_general(self, **options: Any) -> Any:
+        layer = SkipConcat(
+            [Branch(region) for region in self.regions],
+            connect="dense" if self.dense else "chain",
+            new_first=self.new_first,
+            axis=self.axis,
+            **options,
+        )
+        # Building tells it the widths, so that its first call needs no second buffer.
+        layer.build(self.source.shape)
+        return layer
+
+
+class Run(Part):
+    """A transition, or one convolution of a stem with the steps after it."""
+
+    def __init__(self, kind: str, region: Region, axis: int) -> None:
+        self.kind, self.region, self.axis = kind, region, axis
+        super().__init__(region.calls, [region.source], [region.result])
+
+    def compute(
+        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
+    ) -> list[Any]:
+        stage = stock.as_transition(self.region, self.axis)
+        if stage is None or 1 in [
+            size for at, size in enumerate(inputs[0].shape) if at not in (0, self.axis)
+        ]:
+            return [self.replay(mode, training, inputs)]
+
+        def transition(x: Any, training: bool) -> Any:
+            return fused.fused_transition(backend, x, stage, training=training)
+
+        return [self.fuse(transition, inputs[0], stage, training)]
+
+    def explain(self) -> tuple[Path, str]:
+        if stock.as_transition(self.region, self.axis):
+            return "fused", ""
+        return "replay", "" if self.kind == "stem" else stock.why_not_fused(
+            [self.region], self.axis
+        )
+
+    def make_general(self, **options: Any) -> Any:
+        return SkipSum([Branch(self.region)], gate=None, **options)
+
+
+class Sum(Part):
+    kind = "sum"
+
+    def __init__(self, branches: Sequence[Region], total: Call) -> None:
+        self.branches = branches
+        calls = [*(call for branch in branches for call in branch.calls), total]
+        super().__init__(calls, [branch.source for branch in branches], total.outputs)
+
+    def compute(
+        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
+    ) -> list[Any]:
+        return [self.replay(mode, training, inputs)]
+
+    def explain(self) -> tuple[Path, str]:
+        return "replay", ""
+
+    def make_general(self, **options: Any) -> Any:
+        branches = [Branch(branch) if branch.calls else None for branch in self.branches]
+        return SkipSum(branches, gate=None, **options)

@@ -1,0 +1,134 @@
+"""Recognising runs of stock Keras layers that the fused passes compute exactly."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from slimskip.layers.keras import fused
+from slimskip.layers.keras.converted_graph import Call, Region
+from slimskip.layers.keras.dispatch import keras
+
+_layers = keras.layers
+CONVOLUTIONS = (_layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
+AVERAGE_POOLS = (_layers.AveragePooling1D, _layers.AveragePooling2D, _layers.AveragePooling3D)
+POOLS = (*AVERAGE_POOLS, _layers.MaxPooling1D, _layers.MaxPooling2D, _layers.MaxPooling3D)
+PADDINGS = (_layers.ZeroPadding1D, _layers.ZeroPadding2D, _layers.ZeroPadding3D)
+DROPOUTS = (
+    _layers.Dropout,
+    _layers.SpatialDropout1D,
+    _layers.SpatialDropout2D,
+    _layers.SpatialDropout3D,
+)
+
+
+def is_stock(call: Call, *types: type) -> bool:
+    """Whether reading the layer's weights in place of calling it changes nothing."""
+    return type(call.operation) in types and call.takes_only_tensors and not oddity(call.operation)
+
+
+def oddity(layer: Any) -> str | None:
+    """What makes a call of `layer` do more than its class says."""
+    if not isinstance(layer, keras.Layer):
+        return None
+    if layer.activity_regularizer is not None:
+        return "has an activity regulariser"
+    if layer.quantization_mode is not None or getattr(layer, "lora_enabled", False):
+        return "is quantised or has LoRA weights"
+    if getattr(layer, "renorm", False) or getattr(layer, "synchronized", False):
+        return "is a synchronised or renormalising batch norm"
+    if "call" in vars(layer) or not layer.autocast or getattr(layer, "_remat_mode", None):
+        return "has a patched `call`, `autocast=False` or rematerialisation"
+    if keras.backend.backend() == "torch":
+        from slimskip.backends.torch import guards
+
+        if guards.has_global_hooks() or not guards.is_stock(layer, type(layer)):
+            return "has a hook"
+    return None
+
+
+def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] | None:
+    """The layers of a dense block that concatenates along `axis`."""
+    if not _uniform(regions):
+        return None
+    layers = []
+    for region in regions:
+        first, rest = _take_stage(region.calls, axis)
+        second, rest = _take_stage(rest, axis)
+        if first is None or len(rest) > 1 or (rest and not is_stock(rest[0], *DROPOUTS)):
+            return None
+        stages = (first,) if second is None else (first, second)
+        layers.append(fused.LayerModules(stages, rest[0].operation if rest else None))
+    norms = [id(stage.norm) for layer in layers for stage in layer.stages if stage.norm is not None]
+    return layers if len(set(norms)) == len(norms) else None
+
+
+def as_transition(region: Region, axis: int) -> fused.StageModules | None:
+    stage, rest = _take_stage(region.calls, axis)
+    if stage is None or len(rest) != 1 or not is_stock(rest[0], *AVERAGE_POOLS):
+        return None
+    pool, shape = rest[0].operation, region.source.shape
+    sizes = [size for at, size in enumerate(shape) if at not in (0, axis)]
+    halves = (
+        {*pool.pool_size, *pool.strides} == {2}
+        and pool.data_format == stage.convolution.data_format
+        and (pool.padding == "valid" or all(size and size % 2 == 0 for size in sizes))
+    )
+    pointwise = max(stage.convolution.kernel_size) == 1
+    return stage if halves and pointwise and _uniform([region]) else None
+
+
+def why_not_fused(regions: Sequence[Region], axis: int) -> str:
+    for call in (call for region in regions for call in region.calls):
+        if odd := oddity(call.operation):
+            return f"`{call.operation.name}` {odd}"
+    if all(region.is_linear for region in regions) and not _uniform(regions):
+        return "its layers differ in dtype policy or in `training`"
+    first = next((each for each in regions if as_layers([each], axis) is None), None)
+    if first is None:
+        return "a norm is shared"
+    return f"no hand-written pass for {', '.join(type(c.operation).__name__ for c in first.calls)}"
+
+
+def _uniform(regions: Sequence[Region]) -> bool:
+    calls = [call for region in regions for call in region.calls]
+    layers = [call.operation for call in calls if isinstance(call.operation, keras.Layer)]
+    return (
+        all(region.is_linear for region in regions)
+        and len({layer.dtype_policy.name for layer in layers}) == 1
+        and len({call.pinned for call in calls}) == 1
+    )
+
+
+def _take_stage(
+    calls: Sequence[Call], axis: int
+) -> tuple[fused.StageModules | None, Sequence[Call]]:
+    norm, rest = None, calls
+    if calls and is_stock(calls[0], _layers.BatchNormalization):
+        norm, rest = calls[0].operation, calls[1:]
+    if len(rest) < 2 or not is_stock(rest[1], *CONVOLUTIONS):
+        return None, calls
+    slope, convolution = _slope(rest[0]), rest[1].operation
+    rank = len(convolution.kernel_size) + 2
+    exact = (
+        fused.channel_axis(convolution) % rank == axis
+        and (norm is None or norm.axis % rank == axis)
+        and {*convolution.strides, convolution.groups} == {1}
+        and (convolution.padding == "same" or max(convolution.kernel_size) == 1)
+        and convolution.activation in (None, keras.activations.linear)
+    )
+    if slope is None or not exact or not 0 <= slope <= 1:
+        return None, calls
+    return fused.StageModules(norm, float(slope), convolution), rest[2:]
+
+
+def _slope(call: Call) -> float | None:
+    """The slope below zero of a ReLU or a leaky ReLU; None for anything else."""
+    operation = call.operation
+    if call.is_op("Relu"):
+        return 0.0
+    if is_stock(call, _layers.Activation):
+        return 0.0 if operation.activation is keras.activations.relu else None
+    if is_stock(call, _layers.ReLU) and (operation.max_value is not None or operation.threshold):
+        return None
+    if is_stock(call, _layers.ReLU, _layers.LeakyReLU) or call.is_op("LeakyRelu"):
+        return float(operation.negative_slope)
+    return None

@@ -1,0 +1,133 @@
+"""The modules before a network's first block."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.torch.guards import has_global_hooks, is_stock
+from slimskip.backends.torch.stem import StemSpec, grouped_stem
+from slimskip.layers.checks import Mode
+from slimskip.layers.torch import converted_steps as reading
+from slimskip.layers.torch import fused
+from slimskip.layers.torch.converted_steps import Steps
+
+_INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
+_MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
+_CONV_NORM_ACT = "timm.layers.conv_bn_act.ConvNormAct"
+_TIMM_UNITS = (_CONV_NORM_ACT, "timm.layers.separable_conv.SeparableConvNormAct")
+
+
+class StemModules(NamedTuple):
+    convolution: Any
+    norm: Any
+    slope: float
+    pool: Any
+
+
+def starts_segment(module: Any) -> bool:
+    return isinstance(module, fused.CONVOLUTIONS) or reading.class_name(type(module)) in _TIMM_UNITS
+
+
+def segments(steps: Steps) -> list[list[Any]]:
+    """Cut before each convolution, so that backward holds one of their results at a time."""
+    found: list[list[Any]] = []
+    for step in steps:
+        if not found or starts_segment(step):
+            found.append([])
+        found[-1].append(step)
+    return found
+
+
+def holds_activations(segment: Steps) -> bool:
+    """A convolution on its own keeps only its input anyway."""
+    return starts_segment(segment[0]) and (len(segment) > 1 or bool(segment[0]._modules))
+
+
+def recognise(segment: Steps) -> StemModules | None:
+    """Convolution, norm, activation and perhaps a pool, of kinds that never mix channels."""
+    convolution, *rest = segment
+    if reading.is_named(convolution, _CONV_NORM_ACT) and getattr(convolution, "aa", None) is None:
+        convolution, rest = convolution.conv, [convolution.bn, *rest]
+    norm, activation, pools = reading.split_norm_act(rest)
+    slope = fused.slope_of(activation)
+    known = (
+        not has_global_hooks()
+        and is_stock(convolution, *fused.CONVOLUTIONS)
+        and convolution.groups == 1
+        and convolution.padding_mode == "zeros"
+        and not isinstance(convolution.padding, str)
+        and (torch.compiler.is_compiling() or type(convolution.weight) in (nn.Parameter, Tensor))
+        and (
+            reading.is_batch_norm(norm)
+            or (is_stock(norm, *_INSTANCE_NORMS) and not norm.track_running_stats)
+        )
+        and norm.num_features == convolution.out_channels
+        and len(pools) <= 1
+        and all(is_stock(pool, *_MAX_POOLS, *fused.POOLS) for pool in pools)
+        and not any(getattr(pool, "return_indices", False) for pool in pools)
+    )
+    if not known or slope is None:
+        return None
+    return StemModules(convolution, norm, slope, pools[0] if pools else None)
+
+
+def run_segment(segment: Steps, mode: Mode, x: Any) -> Any:
+    usable = isinstance(x, Tensor) and not x.is_meta and x.numel() > 0
+    if not usable or not torch.is_grad_enabled() or not holds_activations(segment):
+        return reading.run_steps(segment, x)
+    if mode == "fast":  # the convolution's result is kept
+        x = segment[0](x)
+        return reading.replay_steps(segment[1:], x) if len(segment) > 1 else x
+    stem = recognise(segment)
+    if stem is None or not reading.suits(stem.convolution, x):
+        return reading.replay_steps(segment, x)
+    return _run_grouped(stem, x)
+
+
+def _run_grouped(stem: StemModules, x: Tensor) -> Tensor:
+    convolution, norm, slope, pool = stem
+    weights = {
+        "kernel": convolution.weight,
+        "bias": convolution.bias,
+        "gamma": norm.weight,
+        "beta": norm.bias,
+    }
+    per_sample = isinstance(norm, _INSTANCE_NORMS)
+    if not (per_sample or norm.training or norm.running_mean is None):
+        # Copied, since a training call or DDP's broadcast may change them before backward.
+        weights |= {"mean": norm.running_mean.clone(), "variance": norm.running_var.clone()}
+    geometry = (convolution.stride, convolution.padding, convolution.dilation)
+    spec = StemSpec(*geometry, norm.eps, per_sample, slope, _as_function(pool))
+    present = {name: tensor for name, tensor in weights.items() if tensor is not None}
+    output, *measured = grouped_stem(x, spec, present)
+    if measured and norm.training and norm.track_running_stats and norm.running_mean is not None:
+        _update_statistics(norm, measured)
+    return output
+
+
+def _as_function(pool: Any) -> Any:
+    """The pool with its present settings, and beyond the reach of hooks added before backward."""
+    if pool is None:
+        return None
+    names = ["kernel_size", "stride", "padding", "ceil_mode"]
+    if isinstance(pool, _MAX_POOLS):
+        kind, names = "max", [*names, "dilation"]
+    else:
+        kind, names = "avg", [*names, "count_include_pad", "divisor_override"]
+    function = getattr(nn.functional, f"{kind}_pool{type(pool).__name__[-2:]}")
+    return functools.partial(function, **{n: getattr(pool, n) for n in names if hasattr(pool, n)})
+
+
+@torch.no_grad()
+def _update_statistics(norm: Any, measured: Sequence[Tensor]) -> None:
+    norm.num_batches_tracked.add_(1)
+    for buffer, value in zip((norm.running_mean, norm.running_var), measured, strict=True):
+        # Like torch's own update, this is invisible to an earlier call that saved the buffer.
+        buffer = buffer if torch.compiler.is_compiling() else buffer.data
+        change = value.to(buffer.dtype) - buffer
+        buffer += (
+            change / norm.num_batches_tracked if norm.momentum is None else change * norm.momentum
+        )

@@ -1,0 +1,6 @@
+"""Making an existing model lean, and checking the result. Importing this loads no framework."""
+
+from slimskip.conversion.models import convert as convert
+from slimskip.conversion.models import register_rule as register_rule
+from slimskip.conversion.models import report as report
+from slimskip.conversion.verification import verify as verify

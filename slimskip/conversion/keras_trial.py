@@ -1,0 +1,163 @@
+"""Running a Keras model for `verify`, and leaving no trace in it."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from slimskip.backends import keras_scope
+from slimskip.backends.frameworks import require
+from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
+from slimskip.layers.keras.dispatch import keras
+
+_SPACINGS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+
+class ModelTrial(Trial):
+    def __init__(self, model: Any, batch: Any, loss: Loss | None, training: bool) -> None:
+        super().__init__()
+        backend = keras.backend.backend()
+        if backend not in ("tensorflow", "torch"):
+            raise ValueError(
+                f'`verify` needs the "tensorflow" or "torch" backend of Keras. Received: {backend}'
+            )
+        if not model.built:
+            raise ValueError(
+                "`verify` needs models whose weights exist. Call the model once first. Received: "
+                f"`{model.name}`, which is not built"
+            )
+        self._model, self._loss, self._training = model, loss, training
+        self._batch = keras.tree.map_structure(_as_tensor, batch)
+        self.weights = [(variable.path, variable) for variable in model.trainable_weights]
+        self.statistics = [(variable.path, variable) for variable in model.non_trainable_weights]
+        self._values = [(each, _numpy(each)) for each in keras_scope.variables_of([model])]
+        self._seeds: list[tuple[Any, Any]] = []
+        owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
+        self.precision = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])
+        if backend == "torch":
+            self._prepare_torch()
+        else:
+            self._prepare_tensorflow()
+
+    def _prepare_torch(self) -> None:
+        from slimskip.conversion.torch_trial import TorchGenerators
+
+        self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
+        self._gradients = [(each.value, each.value.grad) for _, each in self.weights]
+        # On torch, Keras normalises in float32 whatever the layer's dtype.
+        single = self._generators.coarsest_spacing({require("torch").float32})
+        self.precision = max(self.precision, single)
+        self._differentiate = self._on_torch
+
+    def _prepare_tensorflow(self) -> None:
+        tf = require("tensorflow")
+        self._generators, self._gradients = None, []
+        on_gpu = bool(tf.config.list_logical_devices("GPU"))
+        tf32 = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
+        if tf32 and self.precision == _SPACINGS["float32"]:
+            self.precision = _SPACINGS["float16"]
+        self._differentiate = self._on_tensorflow
+        if not getattr(self._model, "run_eagerly", False):  # as `fit` would run it
+            xla = bool(getattr(self._model, "jit_compile", False))
+            self._differentiate = tf.function(self._on_tensorflow, autograph=False, jit_compile=xla)
+
+    def restore(self) -> None:
+        super().restore()
+        for variable, value in self._values:
+            _assign(variable, value)
+        for weight, gradient in self._gradients:
+            weight.grad = gradient
+        if self._generators is not None:
+            self._generators.restore()
+        self._model._clear_losses()
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        with super().running():
+            for variable, value in self._seeds:
+                _assign(variable, value)
+            for weight, _ in self._gradients:
+                weight.grad = None
+            yield
+
+    def draw_like(self, other: Trial) -> None:
+        assert isinstance(other, ModelTrial)
+        own, others = self._seed_states(), other._seed_states()
+        if len(own) == len(others):
+            self._seeds = [(mine, _numpy(theirs)) for mine, theirs in zip(own, others, strict=True)]
+
+    def sources(self) -> list[str]:
+        inputs = [f"input {index}" for index, _ in enumerate(self._differentiated(self._batch))]
+        return [name for name, _ in self.weights] + inputs
+
+    def step(self) -> tuple[Named, list[Any]]:
+        outputs, gradients = self._differentiate(self._batch)
+        if self._generators is None:
+            require("tensorflow").test.experimental.sync_devices()
+        else:
+            self._generators.wait()
+        return [(f"output {index}", output) for index, output in enumerate(outputs)], gradients
+
+    def read(self, value: Any) -> Array:
+        return np.array(keras.ops.convert_to_numpy(value), dtype=np.float64)
+
+    def scale(self, weight: Any, factors: Array) -> None:
+        _assign(weight, self.read(weight) * factors)
+
+    def _seed_states(self) -> list[Any]:
+        weights = set(map(id, self._model.weights))
+        return [variable for variable in self._model.variables if id(variable) not in weights]
+
+    def _differentiated(self, batch: Any) -> list[Any]:
+        """A model without trainable weights is judged by the gradients of its inputs."""
+        return [] if self.weights else list(filter(_is_float, keras.tree.flatten(batch)))
+
+    def _forward(self, batch: Any) -> tuple[list[Any], list[Any]]:
+        """The outputs, and the terms of the loss."""
+        result = self._model(batch, training=self._training)
+        outputs = [output for output in keras.tree.flatten(result) if output is not None]
+        terms = list(self._model.losses)
+        if self._loss is not None:
+            return outputs, [*terms, self._loss(result)]
+        for index, output in enumerate(outputs):
+            if _is_float(output):
+                weights = keras.ops.convert_to_tensor(projection(index, output.shape), output.dtype)
+                terms.append(output * weights)
+        return outputs, terms
+
+    def _on_torch(self, batch: Any) -> tuple[list[Any], list[Any]]:
+        torch = require("torch")
+        batch = keras.tree.map_structure(lambda x: x if x is None else x.detach().clone(), batch)
+        inputs = [x.requires_grad_() for x in self._differentiated(batch)]
+        with torch.enable_grad():
+            outputs, terms = self._forward(batch)
+            torch.autograd.backward([term.sum() for term in terms if term.requires_grad])
+        return outputs, [each.grad for each in (*(w.value for _, w in self.weights), *inputs)]
+
+    def _on_tensorflow(self, batch: Any) -> tuple[list[Any], list[Any]]:
+        tf, inputs = require("tensorflow"), self._differentiated(batch)
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            outputs, terms = self._forward(batch)
+        gradients = tape.gradient(terms, [*(weight for _, weight in self.weights), *inputs])
+        return outputs, [each if each is None else tf.convert_to_tensor(each) for each in gradients]
+
+
+def _as_tensor(x: Any) -> Any:
+    return x if x is None else keras.ops.convert_to_tensor(x)
+
+
+def _is_float(x: Any) -> bool:
+    return x is not None and bool(keras.backend.is_float_dtype(x.dtype))
+
+
+def _numpy(variable: Any) -> Any:
+    return np.array(variable.numpy())
+
+
+def _assign(variable: Any, value: Any) -> None:
+    if keras.backend.backend() == "torch":  # unseen by a graph that awaits its backward
+        variable.value.data.copy_(keras.ops.convert_to_tensor(value, variable.dtype))
+    else:
+        variable.assign(value)

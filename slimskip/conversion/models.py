@@ -1,0 +1,101 @@
+"""`convert`, its report and its rules, for whichever library a model belongs to."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from slimskip.conversion.libraries import check_model, library_of
+from slimskip.conversion.tables import table
+from slimskip.layers.checks import Mode, check_mode
+from slimskip.layers.conversion_findings import Finding
+
+Model = TypeVar("Model")
+
+_MOST_NAMED = 10
+
+
+@dataclass(frozen=True)
+class Report:
+    """The parts of a model, in its own order. Print it for a table."""
+
+    findings: tuple[Finding, ...]
+
+    @property
+    def converted(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.path != "left")
+
+    @property
+    def left(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.path == "left")
+
+    def __str__(self) -> str:
+        rows = table([("Part", "Kind", "Path", "Why"), *self.findings])
+        return f"{rows}\n{len(self.converted)} converted, {len(self.left)} left"
+
+
+def convert(model: Model, mode: Mode = "lean") -> Model:
+    """A new model with the same results in less memory. It shares `model`'s weights and buffers.
+
+    Args:
+        model: a torch module, or a Functional or Sequential Keras model. It is not changed.
+        mode: "lean" (least memory), "fast" (keeps what is costly to recompute) or "plain"
+            (ordinary ops).
+
+    Raises:
+        ValueError: if nothing in the model can be converted.
+    """
+    converter = _converter(model)
+    lean: Model = converter.convert(model, check_mode(mode))
+    found = Report(tuple(converter.findings(lean)))
+    if not found.converted:
+        reasons = "".join(f"\n  {name}: {why}" for name, _, _, why in found.left[:_MOST_NAMED])
+        raise ValueError(
+            f"Nothing in this model can be converted. {converter.EXPECTED} "
+            f"Received: a {type(model).__name__}{reasons}"
+        )
+    return lean
+
+
+def report(model: object) -> Report:
+    """Which parts of a converted model take which path now, and which are left and why.
+
+    For a model that is not converted, this tells what `convert(model)` would do.
+    """
+    converter = _converter(model)
+    lean = model if converter.is_converted(model) else converter.convert(model, "lean")
+    return Report(tuple(converter.findings(lean)))
+
+
+def register_rule(
+    block_type: type,
+    *,
+    dense_layers: Callable[[Any], Any] | None = None,
+    forward: Callable[..., Any] | None = None,
+) -> None:
+    """Teach `convert` a torch module class. With neither option, the block is replayed whole.
+
+    Args:
+        dense_layers: for a block whose layers each read the concatenation of all features before
+            them, and which returns all features. `dense_layers(block)` lists the layers, each a
+            module or a list of modules that makes the new features.
+        forward: `forward(block, mode, *args, **kwargs)` replaces the block's own `forward`.
+    """
+    if not isinstance(block_type, type) or library_of(block_type) != "torch":
+        raise TypeError(
+            "`block_type` must be a subclass of `torch.nn.Module`; Keras models are converted by "
+            f"their structure. Received: block_type={block_type!r}"
+        )
+    given = {"dense_layers": dense_layers, "forward": forward}
+    for name, function in given.items():
+        if function is not None and not callable(function):
+            raise TypeError(f"`{name}` must be a function. Received: {name}={function!r}")
+    if None not in given.values():
+        raise ValueError("Give `dense_layers` or `forward`. Received: both")
+    from slimskip.conversion import torch_models
+
+    torch_models.register(block_type, forward, dense_layers)
+
+
+def _converter(model: object) -> Any:
+    return importlib.import_module(f"slimskip.conversion.{check_model('model', model)}_models")

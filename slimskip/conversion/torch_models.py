@@ -1,0 +1,186 @@
+"""Finding the blocks of a torch model, and giving their copies a lean `forward`."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimskip.conversion.torch_bottlenecks import keep_cheap_bottlenecks
+from slimskip.conversion.torch_copy import copy_modules
+from slimskip.layers.checks import Mode
+from slimskip.layers.conversion_findings import PLAIN_MODE, Finding
+from slimskip.layers.torch import converted, converted_stem
+from slimskip.layers.torch import converted_rules as rules
+from slimskip.layers.torch.converted import RULES, Converted
+from slimskip.layers.torch.converted_steps import class_name, only_reads, writes_input
+
+EXPECTED = (
+    "`convert` knows the DenseNets of torchvision, timm and MONAI, and timm's VoVNet. For a block "
+    "of your own, call `slimskip.conversion.register_rule`."
+)
+
+_WRAPPERS = {
+    "torch._dynamo.eval_frame.OptimizedModule": "`torch.compile`",
+    "torch.nn.parallel.distributed.DistributedDataParallel": "DistributedDataParallel",
+    "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": "FSDP",
+    "torch.distributed.fsdp.FSDPModule": "`fully_shard`",
+    "torch.distributed.fsdp._fully_shard._fully_shard.FSDPModule": "`fully_shard`",
+}
+# Containers that are no `Sequential`, yet call their children one after another.
+_CALL_IN_ORDER = (
+    "torchvision.models._utils.IntermediateLayerGetter",
+    "timm.models._features.FeatureDictNet",
+    "timm.models._features.FeatureListNet",
+)
+# The stock checkpointing, which updates batch-norm statistics twice.
+_CHECKPOINT_FLAGS = {
+    "torchvision.models.densenet._DenseLayer": "memory_efficient",
+    "timm.models.densenet.DenseLayer": "grad_checkpointing",
+    "timm.models.vovnet.OsaStage": "grad_checkpointing",
+}
+_CONCATENATIONS = {"cat", "concat", "concatenate"}
+_LONGEST_STEM = 3  # convolutions; recomputing a whole network before its first block is too slow
+
+
+def register(
+    block_type: type, forward: Callable[..., Any] | None, dense_layers: Callable[..., Any] | None
+) -> None:
+    if dense_layers is not None:
+        RULES[block_type] = rules.DescribedBlock(dense_layers)
+    else:
+        RULES[block_type] = rules.WholeBlock() if forward is None else rules.CustomForward(forward)
+
+
+def is_converted(model: nn.Module) -> bool:
+    return any(isinstance(module, Converted) for module in model.modules())
+
+
+def convert(model: nn.Module, mode: Mode) -> nn.Module:
+    _refuse_wrappers(model)
+    lean = copy_modules(model)
+    modules = [each for each in lean.modules() if not isinstance(each, torch.jit.ScriptModule)]
+    for module in modules:
+        module.__class__ = converted.original_class(module)
+        key = converted.rule_key(type(module))
+        if key is not None and not _obstacle(module, key):
+            module.__class__ = converted.converted_class(type(module), key, mode)
+        if flag := _CHECKPOINT_FLAGS.get(class_name(type(module))):
+            setattr(module, flag, False)
+    for module in modules:
+        if _holds_stem(module):
+            module.__class__ = converted.converted_class(type(module), rules.STEM, mode)
+        if _is_vovnet(module) and _is_sequential(module.stem):
+            module.stem.__class__ = converted.converted_class(nn.Sequential, rules.STEM, mode)
+    _lend_outputs(lean, modules)
+    for module in modules:
+        keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
+    return lean
+
+
+def findings(model: nn.Module) -> Iterator[Finding]:
+    """How a converted model would run now, and what in it concatenates but is left."""
+    covered: set[int] = set()
+    for name, module in model.named_modules():
+        name = name or type(module).__name__
+        if isinstance(module, Converted):
+            rule, mode = module._slimskip_rule, module._slimskip_mode
+            path, reason = ("plain", PLAIN_MODE) if mode == "plain" else rule.explain(module, mode)
+            yield Finding(name, rule.kind, path, reason)
+            if not isinstance(rule, rules.StemRule):
+                covered.update(map(id, module.modules()))
+        elif id(module) not in covered and (left := _why_left(module)):
+            yield Finding(name, left[0], "left", left[1])
+            if left[0] != "stem":
+                covered.update(map(id, module.modules()))
+
+
+def _refuse_wrappers(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        for base in type(module).__mro__:
+            if wrapper := _WRAPPERS.get(class_name(base)):
+                raise TypeError(
+                    f"Convert the model first, and apply {wrapper} to the result. Received: "
+                    f"{name or 'a model'} of type {type(module).__name__}"
+                )
+
+
+def _obstacle(module: nn.Module, key: type | str) -> str | None:
+    if "forward" in vars(module):
+        return "its `forward` is patched"
+    if converted.overrides_forward(type(module), key):
+        return f"{type(module).__name__} overrides `forward`; give it a rule of its own"
+    if isinstance(module, Converted):
+        return "its class is derived from a converted one"
+    return None
+
+
+def _why_left(module: nn.Module) -> tuple[str, str] | None:
+    cls = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return "module", "it is TorchScript"
+    if cls.__module__.startswith("slimskip."):
+        return cls.__name__, "it is one of slimskip's layers already"
+    if (key := converted.rule_key(cls)) is not None:
+        return RULES[key].kind, _obstacle(module, key) or "it was added after the conversion"
+    if not _is_sequential(module) and _stem_of(module):
+        return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
+    if _is_sequential(module) and len(_stem_of(module)) > _LONGEST_STEM:
+        return "stem", f"it has more than {_LONGEST_STEM} convolutions"
+    names = getattr(getattr(cls.forward, "__code__", None), "co_names", ())
+    concatenates = (
+        _CONCATENATIONS.intersection(names) and next(module.parameters(), None) is not None
+    )
+    if concatenates and not is_converted(module):
+        return "module", f"{cls.__name__} concatenates, but has no rule; see `register_rule`"
+    return None
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    """Whether it is a `Sequential` with the stock `forward`."""
+    return type(module).forward is nn.Sequential.forward and "forward" not in vars(module)
+
+
+def _calls_in_order(module: nn.Module) -> bool:
+    cls = converted.original_class(module)
+    in_order = cls.forward is nn.Sequential.forward or class_name(cls) in _CALL_IN_ORDER
+    return in_order and "forward" not in vars(module)
+
+
+def _is_vovnet(module: Any) -> bool:
+    return any(class_name(base) == "timm.models.vovnet.VovNet" for base in type(module).__mro__)
+
+
+def _stem_of(parent: nn.Module) -> list[list[Any]]:
+    """The segments before the parent's first dense block, if any of them is worth recomputing."""
+    children = [child for child in parent._modules.values() if child is not None]
+    before = list(itertools.takewhile(lambda child: not is_converted(child), children))
+    first = children[len(before)] if len(before) < len(children) else None
+    if not isinstance(first, Converted) or not isinstance(first._slimskip_rule, rules.DenseRule):
+        return []
+    return list(filter(converted_stem.holds_activations, converted_stem.segments(before)))
+
+
+def _holds_stem(module: nn.Module) -> bool:
+    return _is_sequential(module) and 0 < len(_stem_of(module)) <= _LONGEST_STEM
+
+
+def _lend_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
+    """Spare a block the copy of its output, if every reader of it is known to leave it alone."""
+    lends = {id(model): False}
+    for parent in modules:
+        children = list(parent._modules.values())
+        for child, reader in itertools.zip_longest(children, children[1:]):
+            safe = _calls_in_order(parent) and _leaves_input_alone(reader)
+            lends[id(child)] = safe and lends.get(id(child), True)
+    for module in modules:
+        if isinstance(module, Converted) and isinstance(module._slimskip_rule, rules.DenseRule):
+            setattr(module, rules.LENDS_OUTPUT, lends[id(module)])
+
+
+def _leaves_input_alone(reader: Any) -> bool:
+    if isinstance(reader, Converted):
+        is_transition = isinstance(reader._slimskip_rule, rules.TransitionRule)
+        return is_transition and not writes_input(list(reader._modules.values()))  # type: ignore[attr-defined]
+    return reader is not None and only_reads(reader)

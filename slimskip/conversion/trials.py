@@ -1,0 +1,68 @@
+"""What `verify` needs from a model, whichever library it belongs to."""
+
+import contextlib
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+Named = list[tuple[str, Any]]
+Loss = Callable[[Any], Any]
+
+
+class Trial(ABC):
+    """One model and one batch. Make it before either model runs: it notes their state.
+
+    Attributes:
+        weights, statistics: names and variables, in an order that `verify` may change.
+        precision: the spacing of the coarsest floats that the model computes in, relative to 1.
+    """
+
+    weights: Named
+    statistics: Named
+    precision: float
+
+    def __init__(self) -> None:
+        self._python, self._numpy = random.getstate(), np.random.get_state()
+
+    def restore(self) -> None:
+        """Put the model and every random generator back as they were found."""
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            self.restore()
+            yield
+        finally:
+            self.restore()
+
+    def draw_like(self, other: "Trial") -> None:
+        """Take over the states of `other`'s own random generators, if this model has its own."""
+        return None
+
+    @abstractmethod
+    def step(self) -> tuple[Named, list[Any]]:
+        """Forward and backward: the outputs, and the gradient (or None) of each of `sources`."""
+
+    @abstractmethod
+    def sources(self) -> list[str]:
+        """The names of `weights`, and then of the inputs that take a gradient."""
+
+    @abstractmethod
+    def read(self, value: Any) -> Array:
+        """A float64 copy of a tensor or a variable."""
+
+    @abstractmethod
+    def scale(self, weight: Any, factors: Array) -> None:
+        """Multiply a floating-point weight, element by element."""
+
+
+def projection(index: int, shape: Sequence[int]) -> NDArray[np.float32]:
+    """The gradient given to an output. It is random: the sum of a softmax or a norm is constant."""
+    return np.asarray(np.random.default_rng(index).standard_normal(tuple(shape), np.float32))

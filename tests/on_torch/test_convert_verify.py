@@ -1,0 +1,150 @@
+import copy
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torchvision.models import DenseNet
+
+from slimskip.conversion import convert, verify
+from tests.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
+
+
+def check(plain, lean, batch=None, **options):
+    batch = images(dtype=torch.float32) if batch is None else batch
+    return verify(plain, lean, batch, rounds=1, **options)
+
+
+@pytest.mark.parametrize("family", ["torchvision", "monai instance", "vovnet depthwise, eSE"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_converted_model_passes(family, dtype, capsys):
+    build, shape, _ = FAMILIES[family]
+    result = check(*pair(build, dtype=dtype), images(shape, dtype))
+    assert result and result.ok
+    assert result.gradients.count > 10
+    assert result.gradients.largest < (1e-2 if dtype == torch.float32 else 1e-10)
+    assert min(result.plain.peak_bytes, result.lean.peak_bytes, result.lean.seconds) > 0
+    assert capsys.readouterr().out == f"{result}\n"
+    assert str(result).endswith("OK: equal up to rounding.")
+
+
+def test_the_noise_of_a_deep_float32_network_is_allowed_for():
+    torch.manual_seed(0)
+    model = randomised(DenseNet(8, (6, 12, 12), 16, num_classes=3))
+    assert check(model, convert(model), images((2, 3, 64, 64), torch.float32))
+
+
+def test_autocast_is_allowed_for():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert check(*pair(dtype=torch.float32))
+
+
+def test_it_catches_the_double_update_of_memory_efficient():
+    plain = torchvision_net()
+    stock = torchvision_net(memory_efficient=True)
+    stock.load_state_dict(plain.state_dict())
+    result = check(plain, stock)
+    assert not result
+    assert result.outputs.ok and result.gradients.ok and not result.statistics.ok
+    assert ".norm1." in result.statistics.worst
+    assert str(result).endswith("FAILED: the running statistics differ.")
+    assert check(plain, stock, training=False)
+
+
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-2), (torch.float64, 1e-9)])
+def test_it_catches_one_slightly_wrong_gradient(dtype, error):
+    plain, lean = pair(dtype=dtype)
+    lean.features.transition1.conv.weight.register_hook(lambda gradient: gradient * (1 + error))
+    result = check(plain, lean, images(dtype=dtype))
+    assert result.outputs.ok and not result.gradients.ok
+    assert result.gradients.worst == "features.transition1.conv.weight"
+
+
+def test_it_catches_a_missing_gradient_other_weights_and_nan():
+    plain, lean = pair(dtype=torch.float32)
+    lean.features.norm5.bias.requires_grad_(False)
+    assert check(plain, lean).gradients.worst == "features.norm5.bias"
+    lean.classifier.bias.data += 0.01
+    result = check(plain, lean)
+    assert not result.outputs.ok
+    assert "differ before the step, first in classifier.bias" in str(result)
+    result = check(plain, plain, torch.full((2, 3, 16, 16), torch.nan))
+    assert not result and "NaN" in str(result)
+
+
+def state_of(model):
+    flags = [module.training for module in model.modules()]
+    tensors = model.state_dict(keep_vars=True).values()
+    gradients = [None if each.grad is None else each.grad.clone() for each in model.parameters()]
+    generators = (torch.get_rng_state(), hash(random.getstate()), np.random.get_state()[1].tolist())
+    identities = [(id(each), id(each.grad), each._version) for each in model.parameters()]
+    return flags, identities, [each.detach().clone() for each in tensors], gradients, generators
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_both_models_are_left_as_they_were_found(fails):
+    model = torchvision_net(drop_rate=0.2)
+    model(images(dtype=torch.float32)).sum().backward()
+    model.classifier.zero_grad()
+    lean = convert(model).eval()
+    model.features.norm0.eval()
+    before = state_of(model), state_of(lean)
+
+    def loss(output):
+        random.random(), np.random.rand()
+        return output.sum() / (1 / (not fails))
+
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            check(model, lean, loss=loss)
+    else:
+        check(model, lean, loss=loss)
+    torch.testing.assert_close((state_of(model), state_of(lean)), before, rtol=0, atol=0)
+
+
+class TwoInputs(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Embedding(5, 2, sparse=True)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, tokens, x):
+        self.calls = self.calls + 1
+        return {"sum": self.embedding(tokens) + x.relu_(), "tokens": tokens}
+
+
+def test_batches_of_several_tensors_and_replaced_buffers():
+    model, tokens, x = TwoInputs(), torch.tensor([1, 4]), -torch.ones(2, 2)
+    for batch in ((tokens, x), {"x": x.numpy(), "tokens": tokens}):
+        result = check(model, copy.deepcopy(model), batch)
+        assert result and result.outputs.count == 2
+    assert model.calls == 0 and x.sum() == -4
+    twice = copy.deepcopy(model)
+    twice.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
+    assert not check(model, twice, (tokens, x)).statistics.ok
+
+
+def test_a_model_without_weights_is_judged_by_the_gradient_of_its_input():
+    other = nn.Tanh()
+    other.register_full_backward_hook(lambda _, gradients, __: (2 * gradients[0],))
+    assert check(nn.Tanh(), other).gradients.worst == "input"
+    assert not check(nn.Tanh(), other)
+
+
+def test_bad_calls_are_refused():
+    model, x = nn.Linear(2, 2), torch.ones(1, 2)
+    with pytest.raises(TypeError, match="Received: lean of type function"):
+        check(model, lambda x: x, x)
+    with pytest.raises(ValueError, match=r"same weights. Received: `weight` of shape \(2, 2\)"):
+        check(model, nn.Linear(2, 3), x)
+    with pytest.raises(ValueError, match=r"same weights. Received: 2 and 0 tensors"):
+        check(model, nn.ReLU(), x)
+    with pytest.raises(ValueError, match="same shapes"):
+        check(nn.ReLU(), nn.Flatten(0), x)
+    with pytest.raises(ValueError, match="whose weights exist"):
+        check(model, nn.LazyLinear(2), x)
+    with pytest.raises(TypeError, match="`loss` must be"):
+        check(model, model, x, loss="mse")
+    with pytest.raises(ValueError, match="`rounds` must be"):
+        verify(model, model, x, rounds=0)
