@@ -19,12 +19,12 @@ def torch_table() -> None:
         "fast": densenet("fast"),
         "lean, channels-first": densenet("lean", channels_last=False),
     }
-    compare("DenseNet-BC-100, batch 32 of 32x32, torch", cases)
+    compare("DenseNet-BC-100, batch 32 of 32x32, torch", cases, rounds=5)
 
 
 def threads_table() -> None:
     cases = {kind: densenet(kind) for kind in ("plain", "lean", "fast")}
-    compare("DenseNet-BC-100, two threads", cases, threads=2)
+    compare("DenseNet-BC-100, two threads", cases, rounds=5, threads=2)
 
 
 def small_table() -> None:
@@ -55,7 +55,9 @@ def keras_table(engine: str) -> None:
         for kind in ("plain", "remat", "lean", "fast")
     }
     backend = "torch" if engine == "torch" else "tensorflow"
-    compare(f"One Keras block of 16 layers, {engine}", cases, env={"KERAS_BACKEND": backend})
+    compare(
+        f"One Keras block of 16 layers, {engine}", cases, rounds=5, env={"KERAS_BACKEND": backend}
+    )
 
 
 TABLES = {

@@ -1,6 +1,9 @@
 """The layers as Keras 3 layers, for its TensorFlow and torch backends."""
 
-import slimskip.layers.keras.dispatch  # noqa: F401  (names the extra if Keras is missing)
+# The first import names the extra if Keras is missing; the second registers the class that saved
+# converted models name.
+import slimskip.layers.keras.dispatch  # isort: skip
+import slimskip.layers.keras.converted  # noqa: F401
 from slimskip.layers.keras.decoder import Decoder as Decoder
 from slimskip.layers.keras.dense import DenseBlock as DenseBlock
 from slimskip.layers.keras.dense import Transition as Transition

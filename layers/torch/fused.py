@@ -230,6 +230,8 @@ def _update_statistics(norms: Sequence[Any], moments: Sequence[Moments | None], 
     buffers, values, momenta = [], [], []
     for (norm, measured), variance in zip(tracked, unbiased, strict=True):
         for buffer, value in ((norm.running_mean, measured.mean), (norm.running_var, variance)):
+            # Like torch's own update, this must not invalidate a call that saved the buffer.
+            buffer = buffer if torch.compiler.is_compiling() else buffer.data
             if norm.momentum is None:
                 buffer += (value - buffer) / norm.num_batches_tracked
             else:
