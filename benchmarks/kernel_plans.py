@@ -56,7 +56,7 @@ def trunk(kind: str, channels: int, growth: int, depths: tuple[int, ...]) -> nn.
 
 
 def meta_step(model: nn.Module, shape: tuple[int, ...], dtype: torch.dtype, adjacent: bool = True):
-    """Forward and backward, with convolutions in `dtype` and norms in float32, as under autocast."""
+    """Forward and backward, with convolutions in `dtype` and norms in float32, as in autocast."""
     model.to("meta")
     for module in model.modules():
         if isinstance(module, nn.modules.conv._ConvNd):

@@ -20,7 +20,6 @@ LAYOUTS = ["usual", "channels last", "strided", "cropped"]
 def launchers_run():
     """The names of the launchers that run outside a first-use check."""
 
-
     names, run, caller = [], TorchRunner.run, threading.current_thread()
 
     def spy(self, launcher, *operands, **settings):
@@ -78,7 +77,11 @@ def assert_matches_plain(module, x, layout, tolerance=2e-4):
             # A gradient that is 0 in theory is the difference of larger terms.
             slack = tolerance * (float(wanted.abs().max()) + largest / 100)
             torch.testing.assert_close(
-                found[name].double(), wanted.double(), rtol=0, atol=slack, msg=lambda m, n=name: n + m
+                found[name].double(),
+                wanted.double(),
+                rtol=0,
+                atol=slack,
+                msg=lambda m, n=name: n + m,
             )
 
 

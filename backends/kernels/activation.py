@@ -126,7 +126,9 @@ def activate_backward(
         share = _load_behind(behind, x, rows, channels, sizes, POOL)
         share = gate(share, normalise(values, mean, scale, beta), SLOPE)
         if gradient is not None:
-            store_tile(gradient, rows, channels, load_tile(gradient, rows, channels) + share * scale)
+            store_tile(
+                gradient, rows, channels, load_tile(gradient, rows, channels) + share * scale
+            )
         plain += share
         weighted += share * (values - mean)
     if partials is not None:
@@ -251,5 +253,11 @@ def settle_behind(
     """The finished gradient of a store with one reader. `vectors` are a `Norm`'s, then `Owed`'s."""
     sizes, constants = _geometry(store, channels, slope, pool)
     owed = vectors[4] and Owed(*(part_of(each, 0, channels) for each in vectors[4:]))
-    arguments = (features(store, 0, channels), norm_of(vectors[:4], channels, eps), features(behind))
-    yield launch(settle_gradient, _tiles(output), *arguments, owed, features(output), sizes, **constants)
+    arguments = (
+        features(store, 0, channels),
+        norm_of(vectors[:4], channels, eps),
+        features(behind),
+    )
+    yield launch(
+        settle_gradient, _tiles(output), *arguments, owed, features(output), sizes, **constants
+    )

@@ -118,7 +118,9 @@ class KernelDenseOps(ABC):
             data, kernel, sums = self._activate_backward(store, gradient, stage, upstream)
         _, gamma, beta, *owed = sums or [None] * 3
         bias = None if stage.weights.bias is None else self.channel_sums(upstream)
-        return GradientStore(data, *(owed or (offset, tilt))), StageWeights(kernel, bias, gamma, beta)
+        return GradientStore(data, *(owed or (offset, tilt))), StageWeights(
+            kernel, bias, gamma, beta
+        )
 
     def settle(self, store: Store, gradient: GradientStore, start: int, stop: int) -> Tensor:
         owed = [None] * 3

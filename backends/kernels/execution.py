@@ -5,6 +5,7 @@ integer that happens to be 1 or a multiple of 16, and yet miss that 12 channels 
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +14,15 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
-from slimskip.backends.kernels.launch import DTYPES, Array, ByCard, Constant, Launch, Launcher, Multiple
+from slimskip.backends.kernels.launch import (
+    DTYPES,
+    Array,
+    ByCard,
+    Constant,
+    Launch,
+    Launcher,
+    Multiple,
+)
 
 # An `Array`'s dtype, shape, strides and alignment. Plain tuples are quick to build and to hash.
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int]
@@ -129,7 +138,17 @@ def _prepare(
 @functools.cache
 def _compiled(variant: Variant, device: int) -> Any:
     """One for each device, since it holds that device's handles."""
+    _choose_driver()
     return compile_variant(variant)
+
+
+@functools.cache
+def _choose_driver() -> None:
+    """Triton's own search for a driver imports torch wherever that is installed."""
+    if "torch" not in sys.modules:
+        from triton.backends.nvidia.driver import CudaDriver
+
+        triton.runtime.driver.set_active(CudaDriver())
 
 
 def _bind(launch: Launch, device: int) -> Step:

@@ -158,9 +158,7 @@ class New(NamedTuple):
 
     shape: Sequence[Any]
     dtype: str
-    like: Tensor = (
-        None  # it follows this tensor's order of axes in memory, given a choice
-    )
+    like: Tensor = None  # it follows this tensor's order of axes in memory, given a choice
 
 
 class InPlace(NamedTuple):
@@ -173,7 +171,7 @@ class Runner(Protocol):
     """Runs launchers on one framework's tensors."""
 
     def run(self, launcher: Launcher, *operands: Any, **settings: Any) -> list[Tensor]:
-        """Operands are tensors to read, `New`, `InPlace` or None. Returns those that are written."""
+        """Operands are tensors to read, `New`, `InPlace` or None. Returns those written."""
 
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
         """Ints, or scalar tensors for sizes that are not known yet. Do only arithmetic on them."""

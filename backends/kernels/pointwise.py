@@ -30,7 +30,17 @@ from slimskip.backends.kernels.features import (
     store_tile,
     tiles_of_group,
 )
-from slimskip.backends.kernels.launch import Array, ByCard, Constant, Launch, Multiple, aligned, blocks, launch, launcher
+from slimskip.backends.kernels.launch import (
+    Array,
+    ByCard,
+    Constant,
+    Launch,
+    Multiple,
+    aligned,
+    blocks,
+    launch,
+    launcher,
+)
 
 # Backward holds all outputs of a row at once.
 MOST_OUTPUTS = 128
@@ -247,7 +257,9 @@ def backward(
     groups, tiles_per_group = split_rows(rows_of(store), block_rows, most, _FEWEST_TILES)
     norm = norm_of(vectors[:4], channels, eps)
     norm_sums = sums.norm_sums_of(vectors[4:], groups, channels)
-    jobs: list[tuple[Any, ...]] = [(features(gradient, 0, channels), norm_sums and norm_sums.partials, None)]
+    jobs: list[tuple[Any, ...]] = [
+        (features(gradient, 0, channels), norm_sums and norm_sums.partials, None)
+    ]
     kernel_sums = None
     if kernel_partials and kernel_gradient:
         kernel_sums = (kernel_partials.narrow(0, 0, groups), kernel_gradient)

@@ -20,7 +20,7 @@ from slimskip.backends.kernels.launch import Runner
 from slimskip.backends.protocol import Tensor
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
-# Of a result's norm. They allow for TF32, and for a few values that round across a ReLU's kink.
+# Of a result's norm. They allow for TF32, and for rounding at other places.
 TOLERANCES = {"float32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 OLDEST_TRITON = (3, 6)
 OLDEST_SAFE_TENSORFLOW = (2, 22)
@@ -141,7 +141,7 @@ def _compare(
     try:
         pairs = list(zip(evaluate(runner), evaluate(None), strict=True))
     except Exception as error:
-        if not interpreting() and not any(map(shutil.which, _compilers())):
+        if not interpreting() and not compiler():
             return Obstacle("Triton needs a C compiler at its first launch, and found none", True)
         last_line = (str(error).strip().splitlines() or [""])[-1]
         return Obstacle(f"the first-use check raised {type(error).__name__}: {last_line}", True)
@@ -154,5 +154,7 @@ def _compare(
     return None
 
 
-def _compilers() -> list[str]:
-    return [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+def compiler() -> str | None:
+    """The C compiler that Triton would build its launcher with."""
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return next(filter(None, map(shutil.which, names)), None)

@@ -113,6 +113,10 @@ def merging(
     norm_programs = blocks(channels, MERGE_TILE["BLOCK_CHANNELS"])
     size = kernel[1].size if kernel else 0
     grid = [norm_programs + blocks(size, _KERNEL_TILE["KERNEL_ELEMENTS"])]
-    arguments = (sums, kernel and KernelSums(*kernel, *aligned(size)), norm._replace(mean=None, beta=None))
+    arguments = (
+        sums,
+        kernel and KernelSums(*kernel, *aligned(size)),
+        norm._replace(mean=None, beta=None),
+    )
     sizes = (channels, groups, norm_programs)
     yield launch(merge_sums, grid, *arguments, *sizes, **MERGE_TILE, **_KERNEL_TILE)

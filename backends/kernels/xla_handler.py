@@ -94,7 +94,9 @@ def _handle(on_gpu: bool, address: int) -> int | None:
         if not _answer_query(frame):
             _run(frame, on_gpu)
     except BaseException:  # ctypes would print it and report success
-        text = f"A slimskip kernel failed (SLIMSKIP_KERNELS=off avoids it).\n{traceback.format_exc()}"
+        text = (
+            f"A slimskip kernel failed (SLIMSKIP_KERNELS=off avoids it).\n{traceback.format_exc()}"
+        )
         error = abi.CreateError(message=text.encode(errors="replace"), code=abi.INTERNAL_ERROR)
         return abi.call(abi.Api.from_address(head.api).create_error, error)
     return None
@@ -153,7 +155,9 @@ def _in_order(
 
 def _describe(buffer: abi.Buffer) -> execution.Description:
     if buffer.dtype not in abi.DTYPES:
-        raise TypeError(f"Expected one of {[*abi.DTYPES.values()]}. Received: XLA type {buffer.dtype}")
+        raise TypeError(
+            f"Expected one of {[*abi.DTYPES.values()]}. Received: XLA type {buffer.dtype}"
+        )
     shape = tuple(buffer.sizes[: buffer.rank])
     alignment = math.gcd(buffer.data or 0, VECTOR_BYTES)
     return abi.DTYPES[buffer.dtype], shape, dense_strides(shape), alignment

@@ -40,9 +40,13 @@ def custom_call(
 ) -> list[Tensor]:
     """All buffers are row-major. `aliases` maps a result to the argument that it overwrites."""
     inputs = list(arguments)
-    operands = [(f"%input{at}", _type_of(tensor), tensor.shape.rank) for at, tensor in enumerate(inputs)]
+    operands = [
+        (f"%input{at}", _type_of(tensor), tensor.shape.rank) for at, tensor in enumerate(inputs)
+    ]
     lines, options = [], []
-    dynamic = any(None in each for each in [*(x.shape.as_list() for x in inputs), *(r.known for r in results)])
+    dynamic = any(
+        None in each for each in [*(x.shape.as_list() for x in inputs), *(r.known for r in results)]
+    )
     if dynamic:
         for at, result in enumerate(results):
             # A tensor without elements carries the sizes into the module.

@@ -39,7 +39,11 @@ class TensorFlowKernelDenseOps(KernelDenseOps):
     ) -> tuple[Tensor, Tensor]:
         kernel = stage.weights.kernel
         return convolutions.convolve_backward(
-            activated, kernel, tf.cast(upstream, kernel.dtype), stage.spec, frozen=stage.frozen_kernel
+            activated,
+            kernel,
+            tf.cast(upstream, kernel.dtype),
+            stage.spec,
+            frozen=stage.frozen_kernel,
         )
 
     def channel_sums(self, features: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The dense primitives through the Triton kernels, with XLA for spatial convolutions."""
 
-from typing import Protocol
 from collections.abc import Sequence
+from typing import Protocol
 
 from slimskip.backends.kernels import dense_trial
 from slimskip.backends.kernels.launch import Runner

@@ -64,7 +64,7 @@ class Family(NamedTuple):
     trial: Trial
 
     def runner(self, tensor: Tensor, *options: Hashable) -> Runner | None:
-        """A runner for the function now being traced, or None where TensorFlow's ops are to be used.
+        """A runner for the function being traced, or None where TensorFlow's ops are to be used.
 
         The first call for a device, a dtype and `options` runs the trial, which gets the options.
         """
@@ -138,7 +138,10 @@ def _saving() -> bool:
 def _unfit(device: str) -> Obstacle | None:
     if not device.startswith("GPU"):
         return None
-    if selection.version_of(sys.modules["triton"]) < _TORCH_FREE_TRITON and "torch" not in sys.modules:
+    if (
+        selection.version_of(sys.modules["triton"]) < _TORCH_FREE_TRITON
+        and "torch" not in sys.modules
+    ):
         return Obstacle("before version 3.8, Triton cannot launch without torch", True)
     for card in tf.config.get_visible_devices("GPU"):
         details = tf.config.experimental.get_device_details(card)

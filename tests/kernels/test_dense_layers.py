@@ -31,9 +31,9 @@ def seen(request):
     """The first-use check is slow in the interpreter, so only its own tests run it."""
     skipped = "first_use" not in request.node.name
     compare = (lambda *_: None) if skipped else selection._compare
-    with mock.patch.multiple(selection, _verdicts={}, _warned=set(), _compare=compare):
-        with watched() as seen:
-            yield seen
+    fresh = mock.patch.multiple(selection, _verdicts={}, _warned=set(), _compare=compare)
+    with fresh, watched() as seen:
+        yield seen
 
 
 @settings(max_examples=24)
@@ -104,7 +104,11 @@ def test_inference_matches_plain_layers(layout, seen):
         found, expected = model(x), in_mode(model, "plain")(x)
     assert_same(found, expected, 1e-5)
     assert found.stride() == expected.stride()
-    assert {each.name for each in seen} == {"write_and_measure", "pointwise_forward", "activate_forward"}
+    assert {each.name for each in seen} == {
+        "write_and_measure",
+        "pointwise_forward",
+        "activate_forward",
+    }
 
 
 @pytest.mark.parametrize(
@@ -133,6 +137,17 @@ def test_rows_past_the_end_cannot_overflow_float16():
     block = DenseBlock(2, 1, 2).half()
     x = torch.full((1, 2, 3, 3), 1000, dtype=torch.float16)
     assert all(each.isfinite().all() for each in step(block, x).values())
+
+
+def test_counted_bytes_are_those_that_the_kernels_touch(seen):
+    from benchmarks.kernel_costs import bytes_moved
+
+    x = checks.laid_out(torch.randn(2, 8, 8, 8), "channels last")
+    step(network().bfloat16(), x.bfloat16())
+    for each in seen:
+        assert bytes_moved(each.launch) == pytest.approx(each.read + each.written, abs=64), (
+            each.name
+        )
 
 
 def test_nan_reaches_the_output():
@@ -176,7 +191,9 @@ def test_first_use_check_passes_and_tries_every_kernel(dtype, seen):
 
 def test_first_use_check_catches_a_wrong_kernel(monkeypatch):
     merging = moments.merging
-    monkeypatch.setattr(moments, "merging", lambda *given: merging(*given[:3], 2 * given[3], given[4]))
+    monkeypatch.setattr(
+        moments, "merging", lambda *given: merging(*given[:3], 2 * given[3], given[4])
+    )
     block, x = randomise(DenseBlock(4, 1, 4)), torch.randn(2, 4, 4, 4)
     expected = step(in_mode(block, "plain"), x)
     with pytest.warns(SlimskipWarning, match="results differ") as caught:

@@ -71,7 +71,9 @@ def test_other_options_compile():
 
 def test_more_rows_than_32_bits_can_count():
     block = DenseBlock(32, 1, 32, kernel_size=1, bottleneck=None, bias=True)
-    launches = variants(torch.nn.Sequential(block, Transition(64, 8)), (64, 32, 8192, 8192), torch.bfloat16)
+    launches = variants(
+        torch.nn.Sequential(block, Transition(64, 8)), (64, 32, 8192, 8192), torch.bfloat16
+    )
     assert type_of(launches[0].arguments[0].rows) == "i64"
     check(launches, 90)
 

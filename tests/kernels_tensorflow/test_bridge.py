@@ -126,7 +126,11 @@ def test_a_failed_check_warns_once_and_falls_back():
     ("name", "value", "reason"),
     [
         ("KNOWN_VERSIONS", ((0, 1),), "not a known one"),
-        ("Api", type("Api", (ctypes.Structure,), {"_fields_": [("x", ctypes.c_char * 999)]}), "bytes"),
+        (
+            "Api",
+            type("Api", (ctypes.Structure,), {"_fields_": [("x", ctypes.c_char * 999)]}),
+            "bytes",
+        ),
     ],
 )
 def test_an_unknown_interface_warns_and_falls_back(name, value, reason, monkeypatch):

@@ -50,7 +50,10 @@ def test_fit_runs_the_kernels_in_one_buffer_and_matches_plain():
 
     lean, plain = pair(build, (None, None, 2))
     x, y = data(lean, 5, 4, 5, 2)  # the short last batch makes Keras retrace with an unknown size
-    with watched() as seen, mock.patch.object(execution, "execute", wraps=execution.execute) as calls:
+    with (
+        watched() as seen,
+        mock.patch.object(execution, "execute", wraps=execution.execute) as calls,
+    ):
         found = lean.fit(x, y, batch_size=3, shuffle=False, verbose=0).history["loss"]
     expected = plain.fit(x, y, batch_size=3, shuffle=False, verbose=0).history["loss"]
     np.testing.assert_allclose(found, expected, rtol=1e-4)
@@ -100,7 +103,8 @@ def test_prediction_uses_the_kernels_and_exports_do_not(tmp_path):
     np.testing.assert_allclose(found, plain(x), atol=1e-5)
     lean.export(tmp_path, verbose=False)
     assert b"slimskip_launch" not in (tmp_path / "saved_model.pb").read_bytes()
-    np.testing.assert_allclose(tf.saved_model.load(tmp_path).serve(x), found, atol=1e-5)
+    loaded = tf.saved_model.load(tmp_path)
+    np.testing.assert_allclose(loaded.serve(x), found, atol=1e-5)
 
 
 def test_first_use_check_passes():
