@@ -28,7 +28,7 @@ _BLOCK = 4096
 
 
 @triton.jit
-def _gated_add(total: Any, term: Any, gate: Any, count: Any, BLOCK: tl.constexpr) -> None:
+def _gated_add(total, term, gate, count, BLOCK: tl.constexpr):
     cells = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     inside = cells < count
     before = tl.load(total + cells, inside, 0.0).to(tl.float32)
@@ -37,15 +37,7 @@ def _gated_add(total: Any, term: Any, gate: Any, count: Any, BLOCK: tl.constexpr
 
 
 @triton.jit
-def _gate_gradients(
-    gradient: Any,
-    term: Any,
-    gate: Any,
-    of_term: Any,
-    partials: Any,
-    count: Any,
-    BLOCK: tl.constexpr,
-) -> None:
+def _gate_gradients(gradient, term, gate, of_term, partials, count, BLOCK: tl.constexpr):
     block = tl.program_id(0).to(tl.int64)
     cells = block * BLOCK + tl.arange(0, BLOCK)
     inside = cells < count
@@ -56,7 +48,7 @@ def _gate_gradients(
 
 
 @triton.jit
-def _sum_partials(partials: Any, of_gate: Any, count: Any, BLOCK: tl.constexpr) -> None:
+def _sum_partials(partials, of_gate, count, BLOCK: tl.constexpr):
     running = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, count, BLOCK):
         cells = start + tl.arange(0, BLOCK)

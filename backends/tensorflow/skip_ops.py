@@ -49,11 +49,13 @@ def run_pass(
         return on_tensors(*inputs)
     outputs, state = whole.run(on_tensors, inputs, whole.weights, whole.state)
     whole.commit(state)
+    # The steps refer to `ops`. In a cycle, their tensors would wait for the garbage collector.
+    steps, ops.steps = ops.steps, []
 
     def backward(_: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
         walk = Backward()
         walk.add(zip(ends, incoming, strict=True))
-        for step in reversed(ops.steps):
+        for step in reversed(steps):
             step(walk)
         return [walk.take(key) for key in (*starts, *map(id, whole.weight_variables))]
 
@@ -145,7 +147,7 @@ class LeanOps:
         origin = total.origin
 
         def remake(walk: Backward) -> Tensor:
-            again = Value(None, origin)
+            again = Value(None, None)
             for (part, _), gate in zip(parts, gates, strict=True):
                 self._add_into(again, walk.compute(part), gate and walk.compute(gate))
                 walk.sequencer.done([again])

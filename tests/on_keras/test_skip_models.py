@@ -56,6 +56,16 @@ def test_fit_matches_plain_and_the_model_saves_and_reloads(tmp_path):
     assert_same([to_numpy(loaded(inputs))], [to_numpy(model(inputs))], 1e-6)
 
 
+def test_passed_gates_in_a_saved_model(tmp_path):
+    x, gates = keras.Input((3,)), keras.Input(batch_shape=(2,))
+    summed = SkipSum([None, layers.Dense(3)], gate=None)(x, gates=gates)
+    graph = SkipGraph(["x"], ["a"], {"a": Node(None, [Edge("x")])})
+    model = keras.Model([x, gates], graph(summed, gates={"x->a": gates[0]}))
+    model.save(tmp_path / "model.keras")
+    found = keras.saving.load_model(tmp_path / "model.keras")([image(2, 3), np.float32([3, 0])])
+    assert_same([to_numpy(found)], [9 * image(2, 3)], 1e-5)
+
+
 def test_deepcopy_has_its_own_layers():
     layer, x = SkipSum([layers.Dense(3)]), image()
     expected = to_numpy(layer(x))

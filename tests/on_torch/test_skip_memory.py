@@ -21,7 +21,7 @@ def test_the_ten_node_graph(pool, savings):
 
 def test_memory_grows_with_the_nodes_not_the_edges():
     few, many = (peak_mib(skips_torch.graph("lean", stages=[(8, 1)] * n, side=32)) for n in (5, 20))
-    assert many < 4 * few  # with 19 times the edges
+    assert many < 5 * few  # 4 times the nodes, 19 times the edges
 
 
 def test_a_chain_peaks_near_its_result():
