@@ -31,7 +31,7 @@ class _Block:
 
 class TorchRecorder:
     def __init__(self) -> None:
-        if torch.autograd._profiler_enabled():
+        if torch._C._autograd._profiler_enabled():
             raise RuntimeError(
                 "torch runs one profiler at a time, and another is recording. "
                 "Call `slimskip.profile` outside it."

@@ -1,5 +1,6 @@
 """Follows a Keras model on TensorFlow, or any function of a tensor, through its traced graph."""
 
+import copy
 import hashlib
 import importlib
 import itertools
@@ -48,7 +49,7 @@ def trace_tensorflow(
 ) -> tuple[Trace, Any]:
     """The trace, and its function if that runs the model as it is."""
     trace, owners = Trace(shape, dtype.size, axes), _Owners()
-    results = []
+    results: list[Any] = []
 
     def call(image: Any) -> Any:
         owners.graph = image.graph
@@ -205,7 +206,16 @@ def _body(op: Any) -> Any:
     function = op.graph._get_function(op.get_attr("f").name)
     if all(tensor.shape.is_fully_defined() for tensor in function.graph.inputs):
         return function.graph
+    definition = copy.deepcopy(function.cached_definition)
+    # Shapes on record override inferred ones. Only a variable's has no other source.
+    for holder in (*definition.arg_attr.values(), *definition.node_def):
+        if "_output_shapes" in holder.attr:
+            del holder.attr["_output_shapes"]
+    for node in definition.node_def:
+        if node.op == "ReadVariableOp":
+            shape = function.graph.get_operation_by_name(node.name).outputs[0].shape
+            node.attr["_output_shapes"].list.shape.append(shape.as_proto())
     convert = importlib.import_module("tensorflow.python.framework.function_def_to_graph")
     with op.graph.as_default():
         shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
-        return convert.function_def_to_graph(function.cached_definition, input_shapes=shapes)
+        return convert.function_def_to_graph(definition, input_shapes=shapes)

@@ -102,7 +102,7 @@ def _pool(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 @_rule(r"pad|constant_pad_nd|(reflection|replication)_pad[123]d")
 def _pad(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
-    x, amounts, mode = a["self"], a.get("pad", a.get("padding")), a.get("mode", op)
+    x, amounts, mode = a["self"], a.get("pad") or a.get("padding", []), a.get("mode", op)
     reads = {
         len(x.shape) - 1 - index: geometry.padded(*pair, mirrored=mode.startswith("reflect"))
         for index, pair in enumerate(zip(amounts[::2], amounts[1::2], strict=True))

@@ -81,7 +81,7 @@ def _without_data() -> Iterator[None]:
 
 class _Follower(TorchDispatchMode):
     def __init__(self, trace: Trace, layers: LayersSeen, image: torch.Tensor) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._trace = trace
         self._layers = layers
         self._values = WeakIdKeyDictionary()
