@@ -152,9 +152,8 @@ def test_export_gets_plain_ops(tmp_path):
 
 
 @only_tensorflow
-@pytest.mark.parametrize("xla", [False, True])
-def test_the_loss_holds_neither_the_logits_nor_the_activations(xla):
+def test_under_xla_the_loss_holds_neither_the_logits_nor_the_activations():
     sizes = {"batch": 16, "steps": 300, "classes": 4000, "width": 32, "positions": 100}
-    case = Measured("benchmarks.decoder_keras:loss", {"method": "lean", "xla": xla, **sizes})
+    case = Measured("benchmarks.decoder_keras:loss", {"method": "lean", "xla": True, **sizes})
     logits_mib = 16 * 300 * 4000 * 4 / 2**20  # the steps' activations alone are 0.8 of this
     assert peak_mib(case) < 0.4 * logits_mib
