@@ -309,10 +309,24 @@ def _length_of(counts: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
 
 
 def _prefix(stacked: Tensor, axis: int, length: Any) -> Tensor:
-    if compiling_with_xla():  # only this slice has a gradient for a size found at run time
-        return stacked[(*[slice(None)] * axis, slice(length))]
     sizes = [length if at == axis else -1 for at in range(stacked.shape.rank)]
-    return tf.slice(stacked, [0] * len(sizes), sizes)
+    if isinstance(length, int) or not compiling_with_xla():
+        return tf.slice(stacked, [0] * len(sizes), sizes)
+    prefix = (*[slice(None)] * axis, slice(length))
+
+    # XLA fails to compile some uses of the slice's own gradient, whose size it learns at run time.
+    @tf.custom_gradient
+    def sliced(stacked: Tensor) -> tuple[Tensor, Callable[..., Any]]:
+        steps = tf.range(tf.shape(stacked)[axis])
+
+        def gradient(incoming: Tensor) -> Tensor:
+            whole = tf.gather(incoming, tf.minimum(steps, length - 1), axis=axis)
+            written = tf.reshape(steps < length, [-1] + [1] * (len(sizes) - axis - 1))
+            return tf.where(written, whole, tf.zeros((), whole.dtype))
+
+        return stacked[prefix], gradient
+
+    return sliced(stacked) if _is_real(stacked) else stacked[prefix]
 
 
 def _spoiled_unless(sound: Tensor, stacked: Tensor) -> Tensor:

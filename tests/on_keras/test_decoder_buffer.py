@@ -94,6 +94,26 @@ def test_the_dtype_comes_from_the_first_write(engine, dtype):
 
 
 @only_tensorflow
+def test_xla_returns_a_result_of_run_time_length_and_takes_a_gradient_of_it():
+    @tf.function(jit_compile=True)
+    def run(values, length):
+        with tf.GradientTape() as tape:
+            tape.watch(values)
+            _, buffer = tf.while_loop(
+                lambda at, _: at < length,
+                lambda at, into: (at + 1, into.write(at, values * tf.cast(at, values.dtype))),
+                (0, StepBuffer(9)),
+                maximum_iterations=9,
+            )
+            result = buffer.stack()
+        return result, tape.gradient(result, values, result)
+
+    values = source("float32")[0]
+    wanted = SOURCE[0][:, None] * np.arange(4)[:, None], SOURCE[0] * (1 + 4 + 9)
+    assert_same(run(values, tf.constant(4)), wanted, 1e-5)
+
+
+@only_tensorflow
 def test_eager_writes_and_stack_share_one_allocation():
     buffer = StepBuffer(3, 0).write(0, source()[0])
     early = np.from_dlpack(buffer._data)
