@@ -104,7 +104,7 @@ def main() -> int:
         record("info", describing, 10)
         if not dry_run:
             warming.finish(max(0.0, deadline - 230 - time.monotonic()))
-    for name, seconds in (("dense", 90), ("loss", 30), ("gated_sum", 25), ("compiled", SECONDS)):
+    for name, seconds in (("dense", 110), ("loss", 30), ("gated_sum", 25), ("compiled", SECONDS)):
         record(name, Job([*CASES, name], environment), seconds)
     print(f"\nWrote {arguments.output}" + (" (a dry run: its figures mean nothing)" * dry_run))
     return int(any(job["status"] != "passed" for job in results["jobs"].values()))

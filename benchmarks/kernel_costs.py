@@ -58,6 +58,8 @@ class CountingOps(TorchDispatchMode):
         name = op.overloadpacket.__name__
         if op.is_view or "empty" in name:
             return result
+        if name == "convolution":  # cuDNN follows its input's layout; the meta device does not
+            result = result.contiguous(memory_format=torch.channels_last)
         read, written = (
             sum(each.nbytes for each in tree_leaves(group) if isinstance(each, torch.Tensor))
             for group in (args[1:] if name == "copy_" else args, result)

@@ -5,6 +5,9 @@ once-per-channel correction that finishes a gradient.
 activation; POOL is their number.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -143,17 +146,18 @@ def settle_gradient(
     owed,
     output,
     sizes,
+    BEHIND: tl.constexpr,
     POOL: tl.constexpr,
     SLOPE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ):
-    """`source` is the gradient store or, given a `norm`, the gradient behind its activation."""
+    """`source` is the gradient store or, if BEHIND, the gradient behind `norm`'s activation."""
     tile, channels = locate(output, BLOCK_CHANNELS)
     rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     if x is not None:
         values = load_tile(x, rows, channels)
-    if norm is None:
+    if not BEHIND:
         result = load_tile(source, rows, channels)
     else:
         mean, scale, beta = fold(norm, channels, x.channels)
@@ -236,7 +240,7 @@ def settle(
     _, constants = _geometry(store, stop - start, 0.0, False)
     x = features(store, start, stop) if owed else None
     arguments = (x, None, features(gradient, start, stop), owed, features(output), None)
-    yield launch(settle_gradient, _tiles(output), *arguments, **constants)
+    yield launch(settle_gradient, _tiles(output), *arguments, BEHIND=False, **constants)
 
 
 @launcher
@@ -259,5 +263,12 @@ def settle_behind(
         features(behind),
     )
     yield launch(
-        settle_gradient, _tiles(output), *arguments, owed, features(output), sizes, **constants
+        settle_gradient,
+        _tiles(output),
+        *arguments,
+        owed,
+        features(output),
+        sizes,
+        BEHIND=True,
+        **constants,
     )

@@ -132,6 +132,7 @@ class KernelDenseOps(ABC):
         output = New(shape, self.runner.dtype(store.data), None if start else store.data)
         if isinstance(gradient.data, _Behind):
             source, stage, behind = gradient.data
+            output = output._replace(like=source)  # the store's own order may not be addressable
             operands = (source, behind, output, *self._norm(store, stage), *owed)
             settings = {**_settings(stage), "pool": stage.spec.pool}
             return self.runner.run(activation.settle_behind, *operands, **settings)[0]

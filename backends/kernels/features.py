@@ -4,6 +4,9 @@ Features [batch, *spatial, channels] are seen as a matrix with a row for each po
 sample. Arithmetic is float32 whatever the dtype in memory, and offsets are 64-bit.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 import math
 from dataclasses import replace
 from typing import Any, NamedTuple

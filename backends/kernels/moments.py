@@ -4,6 +4,9 @@ A group of rows leaves its mean and its sum of squares about that mean, and a se
 the groups. So a large mean costs no accuracy, and no atomic makes the order of a sum vary.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 from collections.abc import Iterator
 
 import triton

@@ -5,6 +5,9 @@ norm needs. Backward reads the store once for all of its results: it adds to the
 leaves partial sums for the norm's weights and for the kernel.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 

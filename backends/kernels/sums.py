@@ -1,5 +1,8 @@
 """The second stage of a backward kernel: its groups' partial sums, added up in a fixed order."""
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -81,6 +84,7 @@ def merge_sums(
     count,
     group_count,
     norm_programs,
+    HAS_NORM: tl.constexpr,  # Triton 3.6 cannot compare a tuple with None if it holds one
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
     KERNEL_GROUPS: tl.constexpr,
@@ -89,7 +93,7 @@ def merge_sums(
     """Two jobs share the launch: the first programs serve the norm, the others the kernel."""
     program = tl.program_id(0)
     if program < norm_programs:
-        if norm_sums is not None:
+        if HAS_NORM:
             channels = program * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
             _merge_norm(norm_sums, norm, channels, count, group_count, BLOCK_GROUPS)
     elif kernel_sums is not None:
@@ -119,4 +123,5 @@ def merging(
         norm._replace(mean=None, beta=None),
     )
     sizes = (channels, groups, norm_programs)
-    yield launch(merge_sums, grid, *arguments, *sizes, **MERGE_TILE, **_KERNEL_TILE)
+    constants = {"HAS_NORM": sums is not None, **MERGE_TILE, **_KERNEL_TILE}
+    yield launch(merge_sums, grid, *arguments, *sizes, **constants)

@@ -46,7 +46,9 @@ def encode(launcher: Launcher, operands: Sequence[Any], settings: Mapping[str, A
 
 def arguments_of(operands: Sequence[Any]) -> tuple[list[Any], list[Any], dict[int, int]]:
     """A call's tensors, the operands that it writes, and which argument each result overwrites."""
-    arguments, written, aliases = [], [], {}
+    arguments: list[Any] = []
+    written: list[Any] = []
+    aliases = {}
     for operand in operands:
         if isinstance(operand, InPlace):
             aliases[len(written)] = len(arguments)
@@ -122,8 +124,8 @@ def _run(frame: abi.CallFrame, on_gpu: bool) -> None:
     span = attributes.items[0].contents
     request = _decode(ctypes.string_at(span.start, span.length))
     buffers = _in_order(request.roles, _buffers(frame.arguments), _buffers(frame.results))
-    operands = tuple(buffer and _describe(buffer) for buffer in buffers)
-    addresses = [(buffer and buffer.data) or 0 for buffer in buffers]
+    operands = tuple(_describe(buffer) if buffer else None for buffer in buffers)
+    addresses = [(buffer.data or 0) if buffer else 0 for buffer in buffers]
     call = (request.launcher, operands, request.settings, addresses)
     if on_gpu:
         asked = abi.GetStream(context=frame.context)

@@ -18,4 +18,4 @@ def dense_ops_for(features: Tensor, kernel: Tensor) -> DenseOps:
 
 
 def _cudnn_uses_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")
+    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]

@@ -25,7 +25,8 @@ class TorchRunner:
         self._execution = execution
 
     def run(self, launcher: Launcher, *operands: Any, **settings: Any) -> list[Tensor]:
-        written, described, addresses = [], [], []
+        written, addresses = [], []
+        described: list[Any] = []
         for operand in operands:
             tensor = operand
             if type(operand) is New:
@@ -55,7 +56,8 @@ class TorchRunner:
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES[tensor.dtype]
 
-    def _execute(self, *call: Any) -> None:
+    def _execute(self, launcher: Launcher, operands: Any, settings: Any, addresses: Any) -> None:
+        call = (launcher, operands, settings, addresses)
         if self.device.type == "cpu":
             return self._execution.execute(*call, None)
         index = self.device.index

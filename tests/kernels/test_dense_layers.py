@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from slimskip import SlimskipWarning
-from slimskip.backends.kernels import features, moments, pointwise, selection, sums
+from slimskip.backends.kernels import dense, features, moments, pointwise, selection, sums
 from slimskip.backends.torch import dense_kernel_ops
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_kernel_checks as checks
@@ -65,8 +65,12 @@ def test_several_tiles_and_groups_each_way(layout, growth, monkeypatch, seen):
     assert all(each.launch.grid[0] > 1 for each in seen if not each.name.startswith("merge"))
 
 
-def test_a_bottleneck_too_wide_to_fuse_goes_to_the_framework(monkeypatch, seen):
-    monkeypatch.setattr(pointwise, "MOST_OUTPUTS", 8)
+@pytest.mark.parametrize("why", ["too wide", "float32 without TF32, as on a GPU"])
+def test_some_bottlenecks_go_to_the_framework(why, monkeypatch, seen):
+    if why == "too wide":
+        monkeypatch.setattr(pointwise, "MOST_OUTPUTS", 8)
+    else:
+        monkeypatch.setattr(dense, "selection", mock.Mock(interpreting=lambda: False))
     assert_matches_plain(network(), torch.randn(2, 8, 4, 4), "channels last")
     assert not any(each.name.startswith("pointwise") for each in seen)
 
@@ -87,6 +91,23 @@ def test_norms_without_weights_or_buffers(change):
     model[0].denselayer2.norm2 = nn.BatchNorm2d(16, **change)
     model[1].norm = nn.BatchNorm2d(16, **change)
     assert_matches_plain(model, torch.randn(2, 8, 4, 4), "usual")
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.transpose(2, 3),
+        lambda x: x.permute(1, 3, 0, 2),
+        lambda x: x[:, :, :1, :1].expand(x.shape),
+        lambda x: x[:1, :1].expand(x.shape),
+    ],
+)
+def test_inputs_with_axes_in_any_order(view):
+    torch.manual_seed(0)
+    x = view(torch.randn(4, 4, 4, 4))
+    for module in (randomise(Transition(4, 2)), randomise(DenseBlock(4, 1, 2, bottleneck=None))):
+        expected = step(in_mode(module, "plain"), x)
+        assert_same(step(module, x), expected, 1e-4)
 
 
 def test_weights_that_are_strided_views():
@@ -181,11 +202,18 @@ def test_no_kernel_runs_where_none_should(value, dtype, monkeypatch, seen):
     assert not seen
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_first_use_check_passes_and_tries_every_kernel(dtype, seen):
+@pytest.mark.parametrize(
+    ("store", "kernel", "adjacent", "tf32"),
+    [
+        (torch.float32, torch.float32, False, True),
+        (torch.float32, torch.float16, True, False),
+        (torch.bfloat16, torch.bfloat16, True, False),
+    ],
+)
+def test_first_use_check_passes_and_tries_every_kernel(store, kernel, adjacent, tf32, seen):
     from slimskip.backends.torch.dense_kernels import FAMILY
 
-    assert FAMILY.runner(torch.ones(1, dtype=dtype), dtype, dtype != torch.float16, False)
+    assert FAMILY.runner(torch.ones(1, dtype=store), kernel, adjacent, tf32)
     assert len({each.name for each in seen}) == 8
 
 
