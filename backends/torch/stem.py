@@ -16,11 +16,11 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from slimskip.backends.torch.replay import Recomputer
-from slimskip.backends.torch.tiles import tile_elements
 
 # Each group reads the whole image again, and a narrow convolution is a slow one.
 MOST_GROUPS = 4
 CHANNEL_MULTIPLE = 8
+SMALL_RESULT = 1 << 19  # elements; up to here, one group will do
 
 
 class StemSpec(NamedTuple):
@@ -54,7 +54,7 @@ def grouped_stem(x: Tensor, spec: StemSpec, weights: dict[str, Tensor]) -> list[
 
 def _group_width(x: Tensor, spec: StemSpec, channels: int) -> int:
     elements = x.numel() // x.shape[1] // math.prod(spec.stride) * channels
-    groups = MOST_GROUPS if elements > tile_elements(x.device) else 1
+    groups = MOST_GROUPS if elements > SMALL_RESULT else 1
     return CHANNEL_MULTIPLE * math.ceil(channels / groups / CHANNEL_MULTIPLE)
 
 

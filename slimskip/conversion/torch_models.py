@@ -83,7 +83,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
     """How a converted model would run now, and what in it concatenates but is left."""
     covered: set[int] = set()
     for name, module in model.named_modules():
-        name = name or type(module).__name__
+        name = name or converted.original_class(module).__name__
         if isinstance(module, Converted):
             rule, mode = module._slimskip_rule, module._slimskip_mode
             path, reason = ("plain", PLAIN_MODE) if mode == "plain" else rule.explain(module, mode)

@@ -8,8 +8,8 @@ from slimskip.conversion import convert, report
 from tests.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, to_numpy
 
 SHAPE = (10, 12, 3)
-# On torch, Keras normalises in float32 whatever the dtype, so the reference is no better there.
-PLAIN_TOLERANCE = 1e-8 if ON_TENSORFLOW else 1e-4
+# On torch, Keras's own convolutions refuse float64.
+WIDEST, PLAIN_TOLERANCE = ("float64", 1e-8) if ON_TENSORFLOW else ("float32", 2e-4)
 
 
 def image(shape=SHAPE, **options):

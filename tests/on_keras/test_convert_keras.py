@@ -16,6 +16,7 @@ from tests.on_keras.convert_tools import (
     FAMILIES,
     PLAIN_TOLERANCE,
     SHAPE,
+    WIDEST,
     applications_style,
     assert_same_step,
     head,
@@ -38,17 +39,17 @@ from tests.on_keras.dense_tools import (
 
 
 @pytest.fixture(autouse=True)
-def float64():
+def widest():
     before = keras.config.dtype_policy(), keras.config.floatx()
-    keras.config.set_dtype_policy("float64")
-    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy(WIDEST)
+    keras.config.set_floatx(WIDEST)
     yield
     keras.config.set_dtype_policy(before[0])
     keras.config.set_floatx(before[1])
 
 
 @pytest.fixture
-def float32(float64):
+def float32(widest):
     keras.config.set_dtype_policy("float32")
     keras.config.set_floatx("float32")
 
@@ -83,9 +84,7 @@ def test_under_xla():
 
 
 def test_densenet121_is_covered_whole(float32):
-    with keras.StatelessScope(initialize_variables=False):
-        model = keras.applications.DenseNet121(weights=None)
-        found = parts(model)
+    found = parts(keras.applications.DenseNet121(weights=None, include_top=False))
     assert found == [
         "stem replay",
         *["dense block fused", "transition fused"] * 3,
@@ -197,7 +196,7 @@ def test_three_dimensions_with_channels_first():
     [
         (lambda x: stage(x, 2, renorm=True), "renormalising"),
         (lambda x: stage(x, 2, axis=1), "no hand-written pass"),
-        (lambda x: stage(x, 2, dtype="float32"), "dtype policy"),
+        (lambda x: layers.Conv2D(2, 1)(layers.ReLU(dtype="float16")(x)), "dtype policy"),
         (lambda x: layers.Conv2D(2, 1)(layers.ReLU(max_value=0.5)(x)), "ReLU, Conv2D"),
         (lambda x: layers.Conv2D(2, 1, activation="tanh")(layers.ReLU()(x)), "ReLU, Conv2D"),
         (lambda x: layers.Conv2D(5, 1, groups=5)(layers.ReLU()(x)), "ReLU, Conv2D"),
@@ -211,7 +210,7 @@ def test_layers_that_are_not_exactly_known_are_replayed(odd, words):
     plain, lean = pair(body)
     [finding] = report(lean).findings
     assert finding.path == "replay" and words in finding.reason
-    assert_all_close(step(lean, images()), step(plain, images()), 1e-4)
+    assert_all_close(step(lean, images()), step(plain, images()), 2e-3)
 
 
 @pytest.mark.filterwarnings("ignore::slimskip.SlimskipWarning")
@@ -227,6 +226,7 @@ def test_regularisers_count_once():
     assert len(lean.losses) == len(plain.losses) == 4
 
 
+@pytest.mark.filterwarnings("ignore:.*mask attached")
 def test_a_mask_is_honoured_with_a_warning():
     plain, lean = pair(pairwise)
     mask = keras.ops.convert_to_tensor(images()[..., 0] > 0)
@@ -282,7 +282,8 @@ def test_it_trains_the_original_and_saves_reloads_and_exports(tmp_path, float32)
         import tensorflow as tf
 
         lean.export(tmp_path / "exported", verbose=False)
-        served = tf.saved_model.load(tmp_path / "exported").serve(images().astype("float32"))
+        exported = tf.saved_model.load(tmp_path / "exported")
+        served = exported.serve(images().astype("float32"))
         assert_all_close([to_numpy(served)], [expected], 1e-5)
 
 

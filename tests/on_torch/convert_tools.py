@@ -91,7 +91,7 @@ def step(model, x, call=None):
     torch.manual_seed(2)
     model.zero_grad()
     x = x.clone().requires_grad_()
-    output = (call or model)(x)
+    output = model(x) if call is None else call(x)
     outputs = list(output) if isinstance(output, list | tuple) else [output]
     sum(each.sin().sum() for each in outputs).backward()
     gradients = {name: weight.grad for name, weight in model.named_parameters()}

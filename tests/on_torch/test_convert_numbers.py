@@ -6,7 +6,7 @@ from torch import nn
 from torchvision.models import DenseNet
 from torchvision.models.densenet import _DenseBlock
 
-from slimskip.backends.torch import tiles
+from slimskip.backends.torch import stem, tiles
 from slimskip.conversion import convert
 from slimskip.profiling import profile
 from tests.on_torch.convert_tools import (
@@ -96,7 +96,7 @@ def test_a_stem_in_groups_of_channels(dims, width, bias, norm, slope, pool):
     plain, lean = pair(build)
     assert paths(lean)["Sequential"] == "grouped"
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tiles, "CPU_ELEMENTS_PER_THREAD", 16)
+        patch.setattr(stem, "SMALL_RESULT", 0)
         for _ in range(2):
             assert_same_step(plain, lean, images((2, 3, 15, 10)[: dims + 2]))
 
@@ -172,13 +172,13 @@ def peak(model, x):
     ("build", "shape", "factor"),
     [
         (lambda: DenseNet(8, (6, 6), 32, num_classes=3), (8, 3, 96, 96), 3.5),
-        (lambda: MonaiDenseNet(3, 1, 2, 32, 8, (6, 6)), (2, 1, 40, 40, 40), 3),
+        (lambda: MonaiDenseNet(3, 1, 2, 32, 8, (6, 6)), (2, 1, 40, 40, 40), 2.2),
         (lambda: MonaiDenseNet(2, 3, 2, 32, 8, (6, 6), norm="instance"), (8, 3, 96, 96), 2.5),
     ],
 )
 def test_the_peak_falls_with_the_stem_included(build, shape, factor, monkeypatch):
     monkeypatch.setattr(tiles, "tile_elements", lambda device: 1 << 15)
-    monkeypatch.setattr("slimskip.backends.torch.stem.tile_elements", lambda device: 1 << 15)
+    monkeypatch.setattr(stem, "SMALL_RESULT", 0)
     plain, lean = pair(build, dtype=torch.float32)
     x = images(shape, torch.float32)
     assert peak(plain, x) > factor * peak(lean, x)

@@ -11,7 +11,6 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
-from slimskip.backends.torch import tiles
 from slimskip.conversion import convert
 from tests.on_torch.convert_tools import (
     FAMILIES,
@@ -181,8 +180,7 @@ def test_pruned_and_parametrised_weights(before):
 
 
 @pytest.mark.parametrize("family", ["torchvision", "timm", "monai 2-D"])
-def test_compile_makes_one_graph(family, monkeypatch):
-    monkeypatch.setattr(tiles, "CPU_ELEMENTS_PER_THREAD", 64)
+def test_compile_makes_one_graph(family):
     torch.compiler.reset()
     plain, lean = pair(FAMILIES[family][0])
     assert_same_step(plain, lean, call=torch.compile(lean, fullgraph=True, backend="aot_eager"))
