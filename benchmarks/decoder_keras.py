@@ -93,10 +93,11 @@ def buffer_pass(method: str, engine: str, steps: int, batch: int = 32, width: in
             buffer = (
                 StepBuffer(steps) if method == "StepBuffer" else tf.TensorArray(tf.float32, steps)
             )
+            buffer = buffer.write(0, source * 0)
             _, buffer = tf.while_loop(
                 lambda at, _: at < length,
                 lambda at, into: (at + 1, into.write(at, source * tf.cast(at, tf.float32))),
-                (tf.constant(0), buffer),
+                (tf.constant(1), buffer),
                 maximum_iterations=steps,
             )
             result = buffer.stack()
