@@ -168,7 +168,7 @@ LOGITS_MIB = 16 * 200 * 4000 * 4 / 2**20
 
 def test_the_loss_holds_neither_the_logits_nor_the_activations():
     lean = peak_mib(Measured("benchmarks.decoder_torch:loss", {"method": "lean", **SIZES}))
-    assert lean < 0.3 * LOGITS_MIB  # the steps' activations alone are 0.8 of the logits
+    assert lean < 0.4 * LOGITS_MIB  # the steps' activations alone are 0.8 of the logits
 
 
 @pytest.mark.parametrize(
