@@ -61,8 +61,8 @@ def test_export_gets_plain_ops(name, tmp_path):
     model = build(name)
     model.export(str(tmp_path), verbose=False)
     assert b"CustomGradient" not in (tmp_path / "saved_model.pb").read_bytes()
-    served = tf.saved_model.load(str(tmp_path)).serve(IMAGES)
-    assert distance(served.numpy(), to_numpy(model(IMAGES))) < 1e-5
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert distance(loaded.serve(IMAGES).numpy(), to_numpy(model(IMAGES))) < 1e-5
 
 
 @tensorflow_only
