@@ -54,8 +54,9 @@ class ChunkOps(Protocol):
 class DecoderOps(Protocol):
     """Differentiable operations. Reductions without an axis in their name work on the last."""
 
-    # Whether `scan` writes each step straight into its result, with no copy at the end.
-    scans_in_place: bool
+    @property
+    def scans_in_place(self) -> bool:
+        """Whether `scan` writes each step straight into its result, with no copy at the end."""
 
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool

@@ -39,6 +39,7 @@ def generate(
     wants_extras: bool,
 ) -> Generation:
     """`end` and `pad` are tensors of `start`'s dtype: scalars, or one token a row."""
+    rebuild: Callable[[Sequence[Tensor]], Nest] | None = None
 
     def advance(loop: Named) -> Named:
         nonlocal rebuild
@@ -71,7 +72,6 @@ def generate(
         more = loop["at"] < max_steps
         return more if end is None else ops.any(loop["running"]) & more
 
-    rebuild: Callable[[Sequence[Tensor]], Nest] | None = None
     loop: Named = {"at": 0, "token": start, "state": state, "running": start == start}
     with ops.without_gradients():
         # The first step runs ahead of the loop, because a graph must know what its loop carries.

@@ -28,7 +28,7 @@ _SMALL_BLOCK, _LARGE_BLOCK = 512, 4096
 
 
 @triton.jit
-def _softmax_loss(
+def _softmax_loss(  # type: ignore[no-untyped-def]
     logits,
     targets,
     scales,

@@ -44,7 +44,7 @@ class StepStore:
         self._written: Any = set() if isinstance(steps, int) else tf.zeros([steps + 1], tf.int32)
         self._superseded_in: Any = None
         if tf.executing_eagerly():
-            self._data = None
+            self._data: Any = None
         elif compiling_with_xla():
             self._data = _new_list(steps, tf.float32)
         else:
@@ -86,6 +86,7 @@ class StepStore:
         if layout.dtype is None or self._data is self._blank:
             raise ValueError(step_ledger.EMPTY)
         axis = step_ledger.stacked_axis(layout.axis, layout.shape)
+        checks: list[Any]
         if isinstance(self._written, set):
             length, sound, checks = step_ledger.gapless_length(self._written), None, []
         else:

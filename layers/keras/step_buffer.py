@@ -52,4 +52,5 @@ class StepBuffer(StepStore):
             )
         if isinstance(value, keras.Variable) or not keras.ops.is_tensor(value):
             value = keras.ops.convert_to_tensor(value)
-        return super().write(step, value)
+        written: Self = super().write(step, value)
+        return written
