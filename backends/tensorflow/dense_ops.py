@@ -47,7 +47,7 @@ class TensorFlowDenseOps(StageMaths):
 
     def reopen(self, parts: Sequence[Tensor]) -> Pieces:
         """A store's or a gradient store's data, from tensors whose concatenation it is."""
-        pieces = []
+        pieces: Pieces = []
         for part in parts:
             count = -(-part.shape[-1] // self.piece_channels)
             size, larger = divmod(part.shape[-1], count)

@@ -142,7 +142,7 @@ def convolution_for(stage: Stage, data: Tensor) -> Pointwise | Spatial:
 def _pairs(features: Tensor, axis: int) -> Tensor:
     """A view with `axis` split into [size // 2, 2]."""
     half = features.shape[axis] // 2
-    return features.narrow(axis, 0, 2 * half).unflatten(axis, (half, 2))
+    return torch.unflatten(features.narrow(axis, 0, 2 * half), axis, (half, 2))
 
 
 def _add(total: Tensor | None, share: Tensor) -> Tensor:

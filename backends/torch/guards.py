@@ -14,7 +14,7 @@ def exporting() -> bool:
     if torch.compiler.is_compiling():
         return False
     return bool(
-        torch.jit.is_tracing()
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.onnx.is_in_onnx_export()
         or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
     )

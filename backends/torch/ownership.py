@@ -31,7 +31,7 @@ def count_holders(gradient: Tensor) -> Holders | None:
             return None
         return (
             sys.getrefcount(gradient),
-            gradient._use_count(),
+            gradient._use_count(),  # type: ignore[attr-defined]
             sys.getrefcount(storage),
             torch._C._storage_Use_Count(storage._cdata),
         )
