@@ -184,7 +184,7 @@ class Wiring:
                 raise ValueError(
                     f"A key of `gates` must be the (source, node) of an edge. Received: {key!r}"
                 )
-            passed[pair] = gate
+            passed[pair[0], pair[1]] = gate
         return passed
 
     def summary(

@@ -5,6 +5,8 @@ Its backward, gate * gradient and Σ gradient * term, reads two and writes one; 
 four and write two. That sum is taken in float32 in two stages, so it is the same in every run.
 """
 
+# mypy: disable-error-code="no-untyped-def"
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,7 +26,7 @@ from slimskip.backends.kernels.launch import (
 
 Tensor = Any
 
-_BLOCK = 4096
+_BLOCK = 2048
 
 
 @triton.jit

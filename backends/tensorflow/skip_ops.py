@@ -127,7 +127,7 @@ class LeanOps:
 
     def needed(self, value: Value) -> Origin:
         """Backward will read `value`: keep it, unless it was made inside the present `forget`."""
-        origin = value.origin
+        origin: Origin = value.origin
         forgotten = self._region is not None and origin.region is self._region
         if origin.kept is None and not forgotten and not origin.cheap:
             origin.kept = value.tensor
@@ -140,7 +140,7 @@ class LeanOps:
         for term, gate in terms:
             gate = gate if gate is not None and self._runner else None  # or `gated` has applied it
             parts.append((self.part(term), term.tensor.dtype))
-            gates.append(gate and self.part(gate))
+            gates.append(None if gate is None else self.part(gate))
             self._add_into(total, term.tensor, gate and gate.tensor)
             self.sequencer.done([total])
             del term  # or it would live while the next one is computed

@@ -17,6 +17,8 @@ Forward = Callable[[SkipOps, str, list[Any]], list[Any]]
 class SkipLayer(keras.layers.Layer):
     """A layer made of the user's layers, which `parts` lists once each."""
 
+    trainable: bool
+
     def __init__(self, layers: Iterable[Any], mode: Mode, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.mode = check_mode(mode)

@@ -45,7 +45,7 @@ class SkipConcat(nn.Module):
         self.new_first = check_flag("new_first", new_first)
         self.axis = check_axis(axis)
         self.mode = check_mode(mode)
-        self._widths = [None] * keep_input + [guess_width(layer) for layer in self.layers]
+        self._widths = [guess_width(layer) for layer in (*[None] * keep_input, *self.layers)]
 
     def forward(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor | fx.Proxy):

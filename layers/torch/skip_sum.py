@@ -7,6 +7,7 @@ from torch import Tensor, fx, nn
 
 from slimskip.backends.algorithms.skips import run_sum
 from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.torch.guards import exporting
 from slimskip.backends.torch.skip_ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import (
@@ -66,7 +67,7 @@ class SkipSum(nn.Module):
         if isinstance(gates, fx.Proxy):
             weights = [gates[index] for index in range(count)]
         elif isinstance(gates, Tensor):
-            if not torch.jit.is_tracing():
+            if not exporting():
                 check_sum_gates(gates.shape, count)
             weights = list(gates.unbind())
         elif gates is not None:

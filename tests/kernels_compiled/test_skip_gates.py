@@ -9,7 +9,7 @@ from tests.kernel_tools import compiled, described, planned
 )
 def test_the_kernels_compile_with_vector_loads_and_stores(architecture, dtype, count):
     array, scalar = described((count,), dtype), described((1,), "float32")
-    partials = described((count // 4096,), "float32")
+    partials = described((count // 2048,), "float32")
     (add,) = planned(gated_add, array, array, scalar)
     gradients, finish = planned(gated_backward, array, array, scalar, array, partials, scalar)
     compiled(finish, architecture)
