@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 Path = Literal["fused", "grouped", "replay", "plain", "left"]
 
-PLAIN_MODE = 'mode="plain" runs ordinary ops'
+PLAIN_MODE: tuple[Path, str] = ("plain", 'mode="plain" runs ordinary ops')
 
 
 class Finding(NamedTuple):

@@ -103,7 +103,7 @@ class Plan:
     def findings(self, mode: Mode, prefix: str = "") -> Iterator[Finding]:
         found: list[tuple[int, Any]] = [*self._left, *self._nested]
         for part in self.parts:
-            path, reason = ("plain", PLAIN_MODE) if mode == "plain" else part.explain()
+            path, reason = PLAIN_MODE if mode == "plain" else part.explain()
             found.append((part.position, Finding(part.name, part.kind, path, reason)))
         for _, item in sorted(found, key=lambda pair: pair[0]):
             if isinstance(item, Finding):

@@ -6,7 +6,7 @@ hands them to a `SkipConcat` or a `SkipSum`, which the model neither lists nor s
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import Framework
@@ -31,7 +31,7 @@ class Branch(keras.layers.Layer):
         self.inner = [each for each in operations.values() if isinstance(each, keras.Layer)]
         # Behind a function, Keras does not try to track the graph's objects.
         dying = last_uses(region.calls, [region.result])
-        self._describe = lambda: (region, dying)
+        self._describe: Callable[[], tuple[Region, list[list[int]]]] = lambda: (region, dying)
         self.built = True
 
     def call(self, x: Any, training: bool | None = None) -> Any:

@@ -1,6 +1,8 @@
 """Finding concatenation chains, transitions, stems and sums in a graph, by structure alone."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -89,7 +91,7 @@ class Search:
                 waiting += maker.inputs
         if len(sources) != 1 or not calls:
             return None
-        return Region(*sources.values(), _in_order(calls), result)
+        return Region(sources.popitem()[1], _in_order(calls), result)
 
     def _usable(self, region: Region, merge: Call, axis: int) -> bool:
         ends = (region.source, region.result, merge.outputs[0])
@@ -152,11 +154,8 @@ class Search:
         for call, axis in self._axes.items():
             regions = []
             for source, result in itertools.pairwise(call.inputs):
-                region = self._region(
-                    result,
-                    lambda symbol, s=source: symbol is s,
-                    self.graph.position(source),  # type: ignore[misc]
-                )
+                is_source = functools.partial(operator.is_, source)
+                region = self._region(result, is_source, self.graph.position(source))
                 if len(call.inputs) < 3 or region is None or not self._usable(region, call, axis):
                     break
                 regions.append(region)

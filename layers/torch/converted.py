@@ -80,7 +80,7 @@ def run_original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._slimskip_original.forward(module, *args, **kwargs)
 
 
-def converted_class(original: type[nn.Module], key: type | str, mode: Mode) -> type:
+def converted_class(original: Any, key: type | str, mode: Mode) -> type:
     return _converted_class(original, key, RULES[key], mode)
 
 

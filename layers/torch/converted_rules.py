@@ -98,8 +98,8 @@ class DenseRule(OneTensorRule):
             return (
                 ("fused", "") if len(set(norms)) == len(norms) else ("replay", "a norm is shared")
             )
-        odd = (steps for steps in self.steps(module) if not steps or not reading.as_layer(steps))
-        return "replay", reading.why_not_fused(module, next(odd, None) or ())
+        odd = [steps for steps in self.steps(module) if steps and not reading.as_layer(steps)]
+        return "replay", reading.why_not_fused(module, odd[0] if odd else ())
 
     def recognise(self, block: Any) -> list[fused.LayerModules]:
         layers = [None if steps is None else reading.as_layer(steps) for steps in self.steps(block)]

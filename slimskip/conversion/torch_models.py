@@ -71,8 +71,9 @@ def convert(model: nn.Module, mode: Mode) -> nn.Module:
     for module in modules:
         if _holds_stem(module):
             module.__class__ = converted.converted_class(type(module), rules.STEM, mode)
-        if _is_vovnet(module) and _is_sequential(module.stem):
-            module.stem.__class__ = converted.converted_class(nn.Sequential, rules.STEM, mode)
+        stem = module._modules.get("stem") if _is_vovnet(module) else None
+        if stem is not None and _is_sequential(stem):
+            stem.__class__ = converted.converted_class(type(stem), rules.STEM, mode)
     _lend_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
@@ -83,17 +84,18 @@ def findings(model: nn.Module) -> Iterator[Finding]:
     """How a converted model would run now, and what in it concatenates but is left."""
     covered: set[int] = set()
     for name, module in model.named_modules():
+        inside = map(id, module.modules())
         name = name or converted.original_class(module).__name__
         if isinstance(module, Converted):
             rule, mode = module._slimskip_rule, module._slimskip_mode
-            path, reason = ("plain", PLAIN_MODE) if mode == "plain" else rule.explain(module, mode)
-            yield Finding(name, rule.kind, path, reason)
+            how = PLAIN_MODE if mode == "plain" else rule.explain(module, mode)
+            yield Finding(name, rule.kind, *how)
             if not isinstance(rule, rules.StemRule):
-                covered.update(map(id, module.modules()))
+                covered.update(inside)
         elif id(module) not in covered and (left := _why_left(module)):
             yield Finding(name, left[0], "left", left[1])
             if left[0] != "stem":
-                covered.update(map(id, module.modules()))
+                covered.update(inside)
 
 
 def _refuse_wrappers(model: nn.Module) -> None:

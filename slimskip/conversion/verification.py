@@ -26,7 +26,9 @@ _GROUPS = ("outputs", "gradients", "statistics")
 _NUDGES = 2
 _NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
 _NOISE_MULTIPLE = 4
-_FLOOR_SPACINGS = 4
+# A long sum that no weight enters, such as a last bias's gradient, rounds but feels no nudge.
+_FLOOR_SPACINGS = 1024
+_HALF_FLOOR_SPACINGS = 4  # half precision sums in float32
 _HALF_PRECISION = 2.0**-11
 
 Results = dict[str, list[tuple[str, Array]]]
@@ -226,7 +228,8 @@ def _allowed(expected: list[tuple[str, Array]], noise: Array, precision: float) 
     typical = np.median(noise[noisy] / scales[noisy]) if noisy.any() else 0.0
     measured = np.maximum(noise, typical * scales * noisy)
     whole = np.array([np.array_equal(x, np.round(x)) for _, x in expected], dtype=bool)
-    floor = _FLOOR_SPACINGS * precision * scales * (noisy | ~whole)  # a counter has to be exact
+    spacings = _HALF_FLOOR_SPACINGS if precision > _HALF_PRECISION else _FLOOR_SPACINGS
+    floor = spacings * precision * scales * (noisy | ~whole)  # a counter has to be exact
     return np.asarray(_NOISE_MULTIPLE * measured + floor)
 
 

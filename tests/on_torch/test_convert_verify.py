@@ -35,6 +35,16 @@ def test_the_noise_of_a_deep_float32_network_is_allowed_for():
     assert check(model, convert(model), images((2, 3, 64, 64), torch.float32))
 
 
+def test_the_rounding_of_a_sum_that_no_weight_enters_is_allowed_for():
+    class SeparateBias(nn.Conv2d):
+        def forward(self, x):
+            return self._conv_forward(x, self.weight, None) + self.bias[:, None, None]
+
+    plain, other = nn.Conv2d(3, 4, 3), SeparateBias(3, 4, 3)
+    other.load_state_dict(plain.state_dict())
+    assert check(plain, other, images((4, 3, 128, 128), torch.float32))
+
+
 def test_autocast_is_allowed_for():
     with torch.autocast("cpu", torch.bfloat16):
         assert check(*pair(dtype=torch.float32))
