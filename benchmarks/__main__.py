@@ -5,7 +5,8 @@ import sys
 
 from benchmarks.harness import ROOT
 
-NAMES = ["dense", "skips", "decoder", "convert", "profiler", "tiling", "storage"]
+NAMES = ["dense", "skips_torch", "skips_keras", "decoder", "convert"]
+NAMES += ["profiler", "tiling", "storage"]
 
 failed = [
     name

@@ -5,6 +5,9 @@ Its backward, gate * gradient and Σ gradient * term, reads two and writes one; 
 four and write two. That sum is taken in float32 in two stages, so it is the same in every run.
 """
 
+# Triton reads a kernel's annotations as its own types.
+# mypy: disable-error-code="no-untyped-def"
+
 # mypy: disable-error-code="no-untyped-def"
 
 from collections.abc import Iterator
