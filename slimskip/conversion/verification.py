@@ -87,7 +87,8 @@ class Verification:
         rows = [("", "Largest difference", "Of the allowed", "")]
         for label, group in groups.items():
             verdict = "same" if group.ok else f"DIFFERENT, most in {group.worst}"
-            numbers = (f"{group.largest:.1e}", f"{group.excess:.2g}x", verdict)
+            excess = f"{group.excess:.2g}x" if np.isfinite(group.excess) else "beyond any"
+            numbers = (f"{group.largest:.1e}", excess, verdict)
             rows.append((label, *(numbers if group.count else ("-", "-", "none to compare"))))
         peaks = [cost.peak_bytes for cost in (self.plain, self.lean)]
         sizes = ["unseen" if peak is None else format_bytes(peak) for peak in peaks]
