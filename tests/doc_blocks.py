@@ -29,4 +29,6 @@ def run_page(page, *frameworks):
     namespace = {"__name__": "__main__"}
     for number, (framework, code) in enumerate(blocks_of(page), start=1):
         if framework in frameworks:
-            exec(compile(code, f"{page.name}, block {number}", "exec"), namespace)
+            source = Path(f"{page.stem}_block_{number}.py").resolve()  # AutoGraph reads source
+            source.write_text(code, encoding="utf-8")
+            exec(compile(code, source, "exec"), namespace)

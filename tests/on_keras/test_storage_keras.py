@@ -61,13 +61,13 @@ def test_every_dtype_round_trips_through_tensorflow(path, as_from_a_device):
 
 @tensorflow_only
 def test_a_tensorflow_tensor_is_saved_from_its_own_buffer(path):
-    variable = tf.Variable(tf.ones((2048, 2048), tf.bfloat16))
+    variable = tf.Variable(tf.ones((4096, 8192), tf.bfloat16))
     tracemalloc.start()
     save([variable, variable.value()], path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2**20
-    assert path.stat().st_size < 2**23 + 1000  # both were found at one address
+    assert peak < 2**26 / 8  # large enough that what else the process allocates cannot count
+    assert path.stat().st_size < 2**26 + 1000  # both were found at one address
 
 
 @tensorflow_only
