@@ -10,16 +10,14 @@ from torch import Tensor, nn
 from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
 from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
 from slimskip.backends.torch.skip_layout import in_format, memory_format_of
+from slimskip.layers.torch.fused import CONVOLUTIONS, NORMS, POOLS
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_AVERAGE_POOLS = (nn.AvgPool1d, nn.AvgPool2d, nn.AvgPool3d)
 _ADAPTIVE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
-_COSTLY = (*_CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
+_COSTLY = (*CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
 _ACTIVATIONS = (nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.PReLU, nn.ELU, nn.SiLU, nn.GELU, nn.Tanh)
 # These read their input and return a new tensor, unless they are set to work in place.
 _FRESH_OUTPUT = (
-    *(*_COSTLY, *_NORMS, *_AVERAGE_POOLS, *_ADAPTIVE_POOLS, *_ACTIVATIONS),
+    *(*_COSTLY, *NORMS, *POOLS, *_ADAPTIVE_POOLS, *_ACTIVATIONS),
     *(nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d, nn.GroupNorm, nn.LayerNorm, nn.SyncBatchNorm),
     *(nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d, nn.Sigmoid, nn.Embedding),
 )
@@ -92,11 +90,11 @@ def _halves(steps: Sequence[nn.Module]) -> Any:
 
 
 def _fold(steps: Sequence[Any]) -> Fold | None:
-    conv = next((step for step in steps if is_stock(step, *_CONVOLUTIONS)), None)
+    conv = next((step for step in steps if is_stock(step, *CONVOLUTIONS)), None)
     if conv is None or not _is_pointwise(conv):
         return None
     dims = len(conv.kernel_size) - 1
-    norm = next((step for step in steps if is_stock(step, _NORMS[dims])), None)
+    norm = next((step for step in steps if is_stock(step, NORMS[dims])), None)
     pool = next((step for step in steps if _pool_key(step, dims)), None)
     if len(steps) != sum(step is not None for step in (conv, norm, pool)):
         return None
@@ -134,7 +132,7 @@ def _pool_key(pool: Any, dims: int) -> str | None:
     """None unless the pool takes true averages, which commute with adding a constant."""
     if is_stock(pool, _ADAPTIVE_POOLS[dims]):
         return f"adaptive {pool.output_size}"
-    if not is_stock(pool, _AVERAGE_POOLS[dims]) or getattr(pool, "divisor_override", None):
+    if not is_stock(pool, POOLS[dims]) or getattr(pool, "divisor_override", None):
         return None
     padded = any(pool.padding) if isinstance(pool.padding, Sequence) else pool.padding
     return None if padded or pool.ceil_mode else f"{pool.kernel_size} by {pool.stride}"

@@ -5,7 +5,7 @@ import numpy as np
 from keras import layers
 
 from slimskip.conversion import convert, report
-from tests.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, to_numpy
+from tests.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, randomise, to_numpy
 
 SHAPE = (10, 12, 3)
 # On torch, Keras's own convolutions refuse float64.
@@ -101,14 +101,7 @@ FAMILIES = {
 
 
 def randomised(model):
-    """Fresh norms (γ = 1, β = 0) would hide most mistakes."""
-    random = np.random.default_rng(0)
-    for variable in model.weights:
-        if variable.name == "moving_variance":
-            variable.assign(random.uniform(0.5, 2, variable.shape))
-        else:
-            variable.assign(random.normal(variable.name == "gamma", 0.3, variable.shape))
-    return model
+    return randomise(model, spread=0.3)
 
 
 def pair(body, mode="lean", shape=SHAPE):

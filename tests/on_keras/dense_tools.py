@@ -15,14 +15,14 @@ def to_numpy(tensor):
     return np.array(keras.ops.convert_to_numpy(tensor), dtype="float64")
 
 
-def randomise(layer):
+def randomise(layer, spread=0.5):
     """Fresh norms (γ = 1, β = 0) would hide most mistakes."""
     random = np.random.default_rng(0)
     for variable in layer.weights:
         if variable.name == "moving_variance":
             variable.assign(random.uniform(0.5, 2, variable.shape))
         else:
-            variable.assign(random.normal(variable.name == "gamma", 0.5, variable.shape))
+            variable.assign(random.normal(variable.name == "gamma", spread, variable.shape))
     return layer
 
 
