@@ -1,6 +1,12 @@
-"""The Python blocks of the README and the docs, sorted by the framework that they need."""
+"""The Python blocks of the README and the docs, sorted by the framework that they need.
 
+`python tests/doc_blocks.py FRAMEWORK ...` runs them without pytest, each page in a new folder.
+"""
+
+import contextlib
 import re
+import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -9,7 +15,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks_of(page):
     """Yield (framework, code). A block that names none goes with the block before it."""
-    framework = "torch"
+    framework = "numpy"
     for code in re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M):
         if re.search(r"\btf\.|import tensorflow", code):
             framework = "tensorflow"
@@ -32,3 +38,10 @@ def run_page(page, *frameworks):
             source = Path(f"{page.stem}_block_{number}.py").resolve()  # AutoGraph reads source
             source.write_text(code, encoding="utf-8")
             exec(compile(code, source, "exec"), namespace)
+
+
+if __name__ == "__main__":
+    for page in pages_for(*sys.argv[1:]) or sys.exit(__doc__):
+        print(f"Running {page.name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            run_page(page, *sys.argv[1:])
