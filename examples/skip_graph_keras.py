@@ -5,16 +5,11 @@
 Clips show a square that drifts in one of four directions, which is their class.
 """
 
-import argparse
-
 import keras
 from keras import layers
+from skip_clips import CLASSES, FRAMES, STAGES, make_clips, parse_flags, report, train
 
-import slimskip
-from examples.skip_clips import CLASSES, FRAMES, make_clips
 from slimskip.layers.keras import Edge, Node, SkipGraph
-
-STAGES = [(16, 1), (16, 1), (16, 1), (32, 2), (32, 2), (32, 2), (64, 4), (64, 4)]  # width, stride
 
 
 def residual(in_channels, width):
@@ -79,33 +74,18 @@ def compiled(layer, side):
 def main(steps=30, side=32, nodes=8):
     keras.utils.set_random_seed(0)
     graph = SkipGraph(inputs=["rgb", "flow"], outputs=["out"], nodes=make_nodes(STAGES[:nodes]))
-    model = compiled(graph, side)
+    model, loop = compiled(graph, side), compiled(PlainLoop(graph), side)
 
-    def train(model, seed):
+    def step(model, seed=0):
         rgb, flow, labels = make_clips(8, side, seed)
         model.reset_metrics()
         return float(model.train_on_batch([rgb, flow], labels))
 
-    losses = []
-    for step in range(steps):
-        losses.append(train(model, step))
-        if step % 5 == 0 or step == steps - 1:
-            print(f"step {step:3d}  loss {losses[-1]:.3f}")
-
+    losses = train(lambda seed: step(model, seed), steps)
     gates = {edge: keras.ops.convert_to_numpy(gate) for edge, gate in graph.gates().items()}
-    source, node = max(gates, key=gates.get)
-    print(f"strongest gate: {source} -> {node}, {gates[source, node]:.3f}")
-    peaks = {}
-    for name, rival in {"plain loop": compiled(PlainLoop(graph), side), "SkipGraph": model}.items():
-        train(rival, 0)  # tracing is not part of a step
-        peaks[name] = slimskip.profile(lambda rival=rival: train(rival, 0)).peak_bytes
-        print(f"{name:10s}  peak {peaks[name] / 2**20:6.1f} MiB")
-    return losses, peaks
+    rivals = {"plain loop": lambda: step(loop), "SkipGraph": lambda: step(model)}
+    return losses, report(gates, rivals)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--side", type=int, default=32, help="pixels; a multiple of 4")
-    parser.add_argument("--nodes", type=int, default=8, choices=range(3, 9))
-    main(**vars(parser.parse_args()))
+    main(**parse_flags(__doc__))

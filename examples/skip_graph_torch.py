@@ -5,16 +5,11 @@
 Clips show a square that drifts in one of four directions, which is their class.
 """
 
-import argparse
-
 import torch
+from skip_clips import CLASSES, STAGES, make_clips, parse_flags, report, train
 from torch import nn
 
-import slimskip
-from examples.skip_clips import CLASSES, make_clips
 from slimskip.layers.torch import Edge, Node, SkipGraph
-
-STAGES = [(16, 1), (16, 1), (16, 1), (32, 2), (32, 2), (32, 2), (64, 4), (64, 4)]  # width, stride
 
 
 class Residual(nn.Module):
@@ -42,15 +37,15 @@ def adapter(source, target):
     )
 
 
-def make_nodes():
+def make_nodes(stages):
     nodes = {
-        "n0": Node(Residual(3, STAGES[0][0]), [Edge("rgb")]),
-        "n1": Node(Residual(2, STAGES[1][0]), [Edge("flow")]),
+        "n0": Node(Residual(3, stages[0][0]), [Edge("rgb")]),
+        "n1": Node(Residual(2, stages[1][0]), [Edge("flow")]),
     }
-    for index, stage in enumerate(STAGES[2:], start=2):
-        edges = [Edge(f"n{i}", adapter(STAGES[i], stage), gated=True) for i in range(index)]
+    for index, stage in enumerate(stages[2:], start=2):
+        edges = [Edge(f"n{i}", adapter(stages[i], stage), gated=True) for i in range(index)]
         nodes[f"n{index}"] = Node(Residual(stage[0], stage[0]), edges)
-    edges = [Edge(f"n{i}", adapter(stage, (16, 4))) for i, stage in enumerate(STAGES)]
+    edges = [Edge(f"n{i}", adapter(stage, (16, 4))) for i, stage in enumerate(stages)]
     head = [nn.ReLU(), nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(16 * len(edges), CLASSES)]
     nodes["out"] = Node(nn.Sequential(*head), edges, merge="concat")
     return nodes
@@ -70,42 +65,29 @@ def plain_loop(nodes, gates, rgb, flow):
     return values["out"]
 
 
-def main(steps=30, side=32):
+def main(steps=30, side=32, nodes=8):
     torch.manual_seed(0)
-    nodes = make_nodes()
-    graph = SkipGraph(inputs=["rgb", "flow"], outputs=["out"], nodes=nodes)
+    parts = make_nodes(STAGES[:nodes])
+    graph = SkipGraph(inputs=["rgb", "flow"], outputs=["out"], nodes=parts)
     optimiser = torch.optim.Adam(graph.parameters(), lr=3e-3)
 
-    def backward(model, seed):
+    def loop(rgb, flow):
+        return plain_loop(parts, graph.gates(), rgb, flow)
+
+    def step(model, seed=0):
         rgb, flow, labels = map(torch.from_numpy, make_clips(8, side, seed))
         logits = model(rgb.movedim(-1, 1).contiguous(), flow.movedim(-1, 1).contiguous())
         loss = nn.functional.cross_entropy(logits, labels)
         loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
         return loss.item()
 
-    losses = []
-    for step in range(steps):
-        optimiser.zero_grad()
-        losses.append(backward(graph, step))
-        optimiser.step()
-        if step % 5 == 0 or step == steps - 1:
-            print(f"step {step:3d}  loss {losses[-1]:.3f}")
-
-    (source, node), gate = max(graph.gates().items(), key=lambda item: item[1].item())
-    print(f"strongest gate: {source} -> {node}, {gate.item():.3f}")
-    peaks = {}
-    models = {
-        "plain loop": lambda *clips: plain_loop(nodes, graph.gates(), *clips),
-        "SkipGraph": graph,
-    }
-    for name, model in models.items():
-        peaks[name] = slimskip.profile(lambda model=model: backward(model, 0)).peak_bytes
-        print(f"{name:10s}  peak {peaks[name] / 2**20:6.1f} MiB")
-    return losses, peaks
+    losses = train(lambda seed: step(graph, seed), steps)
+    gates = {edge: gate.item() for edge, gate in graph.gates().items()}
+    rivals = {"plain loop": lambda: step(loop), "SkipGraph": lambda: step(graph)}
+    return losses, report(gates, rivals)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--steps", type=int, default=30)
-    parser.add_argument("--side", type=int, default=32, help="pixels; a multiple of 4")
-    main(**vars(parser.parse_args()))
+    main(**parse_flags(__doc__))

@@ -12,12 +12,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from matplotlib import cbook
-from PIL import Image
 from torch import nn
 
-from slimskip.profiling import profile
-from slimskip.tiling import tiled
+from slimskip import profile, tiled
+from slimskip.backends.frameworks import require
+
+cbook, Image = require("matplotlib.cbook", "examples"), require("PIL.Image", "examples")
 
 DIRECTIONS = 16
 

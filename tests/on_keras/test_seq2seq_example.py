@@ -2,5 +2,5 @@ from tests.seq2seq_case import error_rate_on_a_users_pairs
 
 
 def test_the_example_learns_a_users_pairs(tmp_path, monkeypatch, capsys):
-    assert error_rate_on_a_users_pairs("seq2seq_keras", tmp_path, monkeypatch) < 0.25
+    assert error_rate_on_a_users_pairs("seq2seq_keras", tmp_path) < 0.25
     assert " -> " in capsys.readouterr().out
