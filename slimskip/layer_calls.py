@@ -11,9 +11,9 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-Library = Literal["torch", "keras"]
+from slimskip.libraries import Library
 
 
 @dataclass(frozen=True)

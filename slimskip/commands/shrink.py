@@ -17,9 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip.storage import files
+    from slimskip import files
     from slimskip.storage.checkpoints import Contents, format_of, read_views
-    from slimskip.storage.reports import format_bytes, worth_shrinking
+    from slimskip.storage.reports import worth_shrinking
+    from slimskip.text import format_bytes
 
     source: Path = arguments.file
     output: Path = arguments.output or source

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from slimskip.conversion.libraries import check_model, library_of
-from slimskip.conversion.tables import table
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.conversion_findings import Finding
+from slimskip.libraries import check_model, library_of
+from slimskip.text import table
 
 Model = TypeVar("Model")
 

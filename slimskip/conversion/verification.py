@@ -15,12 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.conversion.libraries import check_model
-from slimskip.conversion.tables import table
 from slimskip.conversion.trials import Array, Loss, Named, Trial
 from slimskip.layers.checks import check_choice, check_count
+from slimskip.libraries import check_model
 from slimskip.profiling import profile
-from slimskip.profiling.records import format_bytes
+from slimskip.text import format_bytes, table
 
 _GROUPS = ("outputs", "gradients", "statistics")
 _NUDGES = 2

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Sequence
 
-from slimskip.profiling.records import format_bytes, printable
 from slimskip.profiling.report import Report
+from slimskip.text import BYTE_UNITS, format_bytes, printable
 
 # Okabe and Ito's palette, which survives the common kinds of colour blindness.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#8c6d31")
@@ -13,7 +13,7 @@ _COLUMNS = 1000
 
 def unit_for(reports: Sequence[Report]) -> tuple[str, int]:
     highest = max(report.peak_bytes or 0 for report in reports)
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+    for unit, size in BYTE_UNITS:
         if highest >= 2 * size:
             return unit, size
     return "bytes", 1

@@ -54,16 +54,3 @@ class Recorder(Protocol):
         """`result` is the step's return value, whose shapes no later op would reveal."""
 
     def read(self, layer_names: Sequence[str]) -> Recording: ...
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= size:
-            return f"{count / size:.{2 if unit == 'GiB' else 1}f} {unit}"
-    return f"{count:.0f} B"
-
-
-def printable(text: str, width: int) -> str:
-    """`text` on one line of at most `width` characters. A path's end says most, so it stays."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-    return text if len(text) <= width else "..." + text[3 - width :]

@@ -2,18 +2,19 @@
 
 import dataclasses
 import json
-import os
 import textwrap
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from slimskip import files
 from slimskip.backends.frameworks import require
+from slimskip.files import PathLike
 from slimskip.profiling.advice import advise
-from slimskip.profiling.records import Allocation, format_bytes, printable
+from slimskip.profiling.records import Allocation
+from slimskip.text import format_bytes, printable
 
 FORMAT = "slimskip-profile-1"
 MAX_RUNS = 8
@@ -142,7 +143,7 @@ class Report:
         """This run and `others` on one chart, as for before and after."""
         return Overlay((self, *others))
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write a .png, .json or .html file."""
         Overlay((self,)).save(path)
 
@@ -173,7 +174,7 @@ class Overlay:
 
         return fragment(self.reports)
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: PathLike) -> None:
         """Write a .png, .json or .html file. An old file is replaced only by a whole new one."""
         from slimskip.profiling import page, picture
 
@@ -185,15 +186,11 @@ class Overlay:
         else:
             runs = [_describe(report) for report in self.reports]
             content = json.dumps({"format": FORMAT, "runs": runs}).encode()
-        partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            partial.write_bytes(content)
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with files.naming(target), files.replacing(target) as file:
+            file.write(content)
 
 
-def check_destination(path: str | os.PathLike[str]) -> Path:
+def check_destination(path: PathLike) -> Path:
     """Refuse a path that `save` could not write, which is worth knowing before a long run."""
     target = Path(path)
     if target.suffix.lower() not in (".png", ".json", ".html"):
@@ -217,7 +214,7 @@ def _describe(report: Report) -> dict[str, object]:
     }
 
 
-def load(path: str | os.PathLike[str]) -> list[Report]:
+def load(path: PathLike) -> list[Report]:
     """The runs in a JSON file that `save` wrote."""
     content = Path(path).read_bytes()
     try:

@@ -6,12 +6,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from slimskip.layer_calls import LayerCall, Library, watch
+from slimskip.layer_calls import LayerCall, watch
 from slimskip.layers.checks import check_number
+from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
-from slimskip.profiling.records import Recorder, Recording, format_bytes
+from slimskip.profiling.records import Recorder, Recording
 from slimskip.profiling.report import Report
+from slimskip.text import format_bytes
 
 # The heap holds the recorder's own notes too, and kernels that are built on first use.
 _HEAP_SLACK = 32 * 2**20
@@ -98,9 +100,8 @@ class _Session:
             from slimskip.profiling.tensorflow_recorder import TensorFlowRecorder
 
             self._recorders["tensorflow"] = TensorFlowRecorder()
-        libraries: tuple[Library, ...] = ("torch", "keras")
-        for library in libraries:
-            if sys.modules.get(library) and library not in self._watched:
+        for library in imported_libraries():
+            if library not in self._watched:
                 self._watched.add(library)
                 self._undo.enter_context(watch(library, self._around, all_threads=True))
         if self._heap:

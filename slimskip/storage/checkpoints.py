@@ -8,9 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 
+from slimskip import files
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.storage import files, pickles, pt_format, safetensors_format, trees
-from slimskip.storage.files import Bytes, PathLike
+from slimskip.files import Bytes, PathLike
+from slimskip.storage import pickles, pt_format, safetensors_format, trees
 from slimskip.storage.layout import Layout, plan
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework, view_of
 from slimskip.storage.trees import TorchValue, Trail

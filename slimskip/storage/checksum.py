@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from slimskip.storage.files import Bytes, read_into
+from slimskip.files import Bytes, read_into
 
 _SCALE = 8  # bytes per unit of exponent: runs long enough for NumPy, a ring small enough to cache
 _RING = 91639 * _SCALE

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from slimskip.storage import files
+from slimskip import files
+from slimskip.storage import checks
+from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.dtypes import DType, dtype_named
-from slimskip.storage.files import expect, expect_count
 from slimskip.storage.safetensors_format import METADATA, Entry
 
 FORMAT = "slimskip-shards"
@@ -120,13 +121,13 @@ def read_index(folder: Path) -> Index:
             raise ValueError(
                 f"An index may have at most {MAX_INDEX_BYTES:,} bytes. Received: {size:,} bytes"
             )
-        described = files.parse_json(file.read(), "The index")
+        described = checks.parse_json(file.read(), "The index")
         if described.get("format") != FORMAT:
             raise ValueError(
                 f'The index must say "format": "{FORMAT}". '
                 f"Received: {described.get('format')!r:.80}"
             )
-        files.check_version(described.get("version"), VERSION)
+        checks.check_version(described.get("version"), VERSION)
         fields = _read_fields(described.get("fields"))
         shards = _read_shards(described.get("shards"), sum(f.nbytes for f in fields.values()))
         index = Index(folder.absolute(), fields, shards)
@@ -142,7 +143,7 @@ def _read_fields(described: object) -> dict[str, Field]:
     fields = {}
     for name, record in expect(described, dict, '"fields"').items():
         record = expect(record, dict, "A field")
-        shape = files.expect_shape(record.get("shape"), "A field's shape")
+        shape = checks.expect_shape(record.get("shape"), "A field's shape")
         fields[check_field_name(name)] = Field(dtype_named(record.get("dtype")), shape)
     check_fields(fields)
     return fields
@@ -151,8 +152,8 @@ def _read_fields(described: object) -> dict[str, Field]:
 def check_fields(fields: dict[str, Field]) -> None:
     if not any(field.nbytes for field in fields.values()):
         raise ValueError(f"At least one field must hold data. Received: {list(fields)!r:.200}")
-    if any(len(field.shape) > files.MAX_AXES - 2 for field in fields.values()):
-        raise ValueError(f"A sample may have at most {files.MAX_AXES - 2} axes.")
+    if any(len(field.shape) > checks.MAX_AXES - 2 for field in fields.values()):
+        raise ValueError(f"A sample may have at most {checks.MAX_AXES - 2} axes.")
 
 
 def _read_shards(described: object, sample_bytes: int) -> list[Shard]:

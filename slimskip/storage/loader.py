@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 
 from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.files import PathLike
 from slimskip.layers.checks import check_count
 from slimskip.storage import adapters
 from slimskip.storage.batches import BufferPool, prefetched
-from slimskip.storage.files import PathLike
 from slimskip.storage.index import read_index
 from slimskip.storage.order import EpochOrder, Schedule
 from slimskip.storage.shard_reader import read_samples

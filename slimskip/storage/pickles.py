@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from slimskip.files import Bytes
+from slimskip.storage.checks import check_header_size, expect, expect_counts
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
-from slimskip.storage.files import Bytes, check_header_size, expect, expect_counts
 from slimskip.storage.trees import TorchValue, plain_key, plain_value
 from slimskip.storage.views import View, stored_view
 

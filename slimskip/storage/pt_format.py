@@ -11,9 +11,10 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import IO, Any
 
-from slimskip.storage import files, pickles
+from slimskip import files
+from slimskip.files import Bytes
+from slimskip.storage import checks, pickles
 from slimskip.storage.checksum import crc32_of_file
-from slimskip.storage.files import Bytes
 from slimskip.storage.layout import Block, Layout
 from slimskip.storage.pickles import Call, StorageId
 from slimskip.storage.safetensors_format import write_block
@@ -31,7 +32,7 @@ def write(file: IO[bytes], tree: object, layout: Layout) -> None:
     for number, block in enumerate(layout.blocks):
         tensors |= _rebuilding_calls(str(number), block)
     pickled = pickles.dumps(tree, tensors)
-    files.check_header_size(len(pickled))
+    checks.check_header_size(len(pickled))
     with zipfile.ZipFile(file, "w") as archive:
         for name, data in (("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")):
             with _open_record(archive, file.tell(), name, len(data)) as record:
@@ -108,12 +109,12 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], *, verify: bool) -
 
     def read_small(name: str) -> bytes:
         if name in records:
-            files.check_header_size(records[name].file_size)
+            checks.check_header_size(records[name].file_size)
         return files.read_bytes(file, *locate(name, verify=True)).tobytes()
 
     if "byteorder" in records and read_small("byteorder") != b"little":
         raise ValueError("The file is big-endian; open it with torch.load and save it again.")
     if "version" in records and (version := read_small("version").strip()).isdigit():
-        files.check_version(int(version), _NEWEST_ARCHIVE_VERSION)
+        checks.check_version(int(version), _NEWEST_ARCHIVE_VERSION)
     storage_bytes = functools.cache(lambda key: fetch(*locate(f"data/{key}", verify)))
     return pickles.loads(read_small("data.pkl"), storage_bytes)

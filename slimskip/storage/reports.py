@@ -5,15 +5,9 @@ from pathlib import Path
 from slimskip.storage.checkpoints import Contents, read_views
 from slimskip.storage.index import Index
 from slimskip.storage.layout import plan
+from slimskip.text import format_bytes
 
 _LISTED_TENSORS = 20
-
-
-def format_bytes(count: int) -> str:
-    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if count >= 1 << power:
-            return f"{count / (1 << power):.1f} {unit}"
-    return f"{count} B"
 
 
 def worth_shrinking(contents: Contents) -> bool:

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
-from slimskip.storage import files, trees
+from slimskip import files
+from slimskip.files import Bytes
+from slimskip.storage import checks, trees
+from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
-from slimskip.storage.files import Bytes, expect
 from slimskip.storage.layout import Block, Layout, arranged_as_one_view
 from slimskip.storage.views import View, contiguous_strides, pieces, stored_view
 
@@ -57,7 +59,7 @@ def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> 
         start += entry.nbytes
     text = _compact_json(described).encode()
     text += b" " * (-(len(text) + 8) % files.ALIGNMENT)
-    files.check_header_size(len(text))
+    checks.check_header_size(len(text))
     return len(text).to_bytes(8, "little") + text
 
 
@@ -68,9 +70,9 @@ def _compact_json(value: object) -> str:
 def read_header(file: IO[bytes]) -> Header:
     size = files.size_of(file)
     length = int.from_bytes(files.read_bytes(file, 0, 8).tobytes(), "little")
-    files.check_header_size(length)
+    checks.check_header_size(length)
     raw = files.read_bytes(file, 0, 8 + length)
-    described = files.parse_json(raw[8:].tobytes(), "The header")
+    described = checks.parse_json(raw[8:].tobytes(), "The header")
     metadata = expect(described.pop(METADATA, None) or {}, dict, "The metadata")
     found = []
     for name, record in described.items():
@@ -80,8 +82,8 @@ def read_header(file: IO[bytes]) -> Header:
             raise ValueError(
                 f"The dtype must be one of {', '.join(_BY_CODE)}. Received: {code!r:.40}"
             )
-        entry = Entry(_BY_CODE[code], files.expect_shape(record.get("shape"), "An entry's shape"))
-        found.append((files.expect_counts(record.get("data_offsets"), "Offsets"), name, entry))
+        entry = Entry(_BY_CODE[code], checks.expect_shape(record.get("shape"), "An entry's shape"))
+        found.append((checks.expect_counts(record.get("data_offsets"), "Offsets"), name, entry))
     entries, offsets, position = {}, {}, 0
     for stated, name, entry in sorted(found):
         if stated != (position, position + entry.nbytes):
@@ -154,8 +156,8 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes]) -> Any:
     described = None
     if "slimskip" in header.metadata:
         text = expect(header.metadata["slimskip"], str, "The metadata")
-        described = files.parse_json(text, "The metadata")
-        files.check_version(described.get("version"), VERSION)
+        described = checks.parse_json(text, "The metadata")
+        checks.check_version(described.get("version"), VERSION)
     buffers = {
         name: fetch(header.offsets[name], entry.nbytes) for name, entry in header.entries.items()
     }

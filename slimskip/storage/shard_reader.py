@@ -7,9 +7,9 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from slimskip.storage import files
+from slimskip import files
+from slimskip.files import Bytes
 from slimskip.storage.checksum import Crc32, crc32_of_file
-from slimskip.storage.files import Bytes
 from slimskip.storage.index import Index, Shard
 from slimskip.storage.safetensors_format import Header, read_header
 

@@ -1,29 +1,24 @@
 """`write_shards`: from a stream of samples to a folder of equal safetensors files.
 
-Shards are written first and the index last, in one step, so a set with an index is whole. A set
-that replaces another takes new file names, and the old files go only after the index is swapped.
+Shards are written first and the index last, in one step, so a set with an index is whole.
 """
 
-import contextlib
-import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from slimskip import files
+from slimskip.files import Bytes, PathLike
 from slimskip.layers.checks import check_count
-from slimskip.storage import files
 from slimskip.storage import index as indexes
 from slimskip.storage.checksum import Crc32
-from slimskip.storage.files import Bytes, PathLike
-from slimskip.storage.index import INDEX_NAME, UNFINISHED_NAME, Field, Index, Shard
+from slimskip.storage.index import Field, Index, Shard
 from slimskip.storage.safetensors_format import encode_header, widest_first
+from slimskip.storage.shard_folder import claim, remove_other_shards, shard_path
 from slimskip.storage.tensors import view_of
 from slimskip.storage.views import View, copy_into
-
-_SHARD_NAME = re.compile(r"shard-([0-9]+)-[0-9]{6}\.safetensors")
 
 
 def write_shards(
@@ -64,21 +59,19 @@ def write_shards(
         data, total = [views], total or length
     hidden = None if progress is None else not progress
     with (
-        _claim(folder, overwrite) as generation,
+        claim(folder, overwrite) as generation,
         tqdm(total=total, unit=" samples", desc="Sharding", disable=hidden) as bar,
     ):
         shards: list[Shard] = []
         for buffer in _fill_shards(data, folder, samples_per_shard, total):
-            path = folder / f"shard-{generation}-{len(shards):06d}.safetensors"
+            path = shard_path(folder, generation, len(shards))
             with files.naming(path):
                 _check_shard_count(len(shards) + 1)
                 shards.append(_write_shard(path, buffer.parts(), buffer.count))
             bar.update(buffer.count)
         files.sync_folder(folder)
         indexes.write_index(Index(folder, buffer.fields, shards))
-        listed = {shard.file for shard in shards}
-        for name in _shard_files(folder).keys() - listed:
-            (folder / name).unlink(missing_ok=True)
+        remove_other_shards(folder, {shard.file for shard in shards})
 
 
 class _ShardBuffer:
@@ -210,61 +203,3 @@ def _already_holds(path: Path, parts: list[Bytes], size: int) -> bool:
                     return False
         files.sync(file)  # the interruption may have come before this
     return True
-
-
-def _shard_files(folder: Path) -> dict[str, int]:
-    """The generation of each file in `folder` that is named as a shard."""
-    matches = (_SHARD_NAME.fullmatch(path.name) for path in folder.iterdir())
-    return {match[0]: int(match[1]) for match in matches if match}
-
-
-@contextlib.contextmanager
-def _claim(folder: Path, overwrite: bool) -> Iterator[int]:
-    """Mark `folder` as unfinished, lock out other writers, and yield the generation to write."""
-    folder.mkdir(parents=True, exist_ok=True)
-    marker = folder / UNFINISHED_NAME
-    if marker.exists() and (not marker.is_file() or marker.stat().st_size):
-        raise FileExistsError(f"{marker}: This name is needed; choose another folder.")
-    generation = _choose_generation(folder, overwrite)  # refuse before anything is created
-    with marker.open("ab") as lock:
-        if sys.platform != "win32":
-            import fcntl
-
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise FileExistsError(f"{folder}: Another process is writing this set.") from None
-            except OSError:
-                pass  # this file system has no locks
-        try:
-            generation = _choose_generation(folder, overwrite)  # another writer may just have ended
-            yield generation
-        except BaseException:
-            if generation not in _shard_files(folder).values():
-                _remove(marker)
-            raise
-    _remove(marker)
-
-
-def _remove(marker: Path) -> None:
-    with contextlib.suppress(OSError):
-        marker.unlink()
-
-
-def _choose_generation(folder: Path, overwrite: bool) -> int:
-    on_disk = _shard_files(folder)
-    has_index = (folder / INDEX_NAME).exists()
-    lost_its_index = bool(on_disk) and not (folder / UNFINISHED_NAME).exists()
-    if not has_index and (overwrite or not lost_its_index):
-        return max(on_disk.values(), default=0)
-    if not overwrite:
-        raise FileExistsError(
-            f"{folder}: It already holds {'a shard set' if on_disk else INDEX_NAME}. Choose "
-            "another folder, or pass overwrite=True (--overwrite) to replace it."
-        )
-    try:
-        names = (_SHARD_NAME.fullmatch(shard.file) for shard in indexes.read_index(folder).shards)
-        in_use = [int(match[1]) for match in names if match]
-    except (ValueError, FileNotFoundError):
-        in_use = list(on_disk.values())
-    return max(in_use, default=-1) + 1

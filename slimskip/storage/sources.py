@@ -5,7 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from slimskip.storage import files, trees
+from slimskip import files
+from slimskip.storage import trees
 from slimskip.storage.checkpoints import read_views
 from slimskip.storage.index import Field
 from slimskip.storage.shard_writer import common_length

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from slimskip.backends.frameworks import framework_of, require
 from slimskip.layers.checks import check_choice
+from slimskip.storage.checks import expect_shape
 from slimskip.storage.dtypes import dtype_named
-from slimskip.storage.files import expect_shape
 from slimskip.storage.views import Device, View, contiguous_strides
 
 FrameworkName = Literal["numpy", "torch", "tensorflow", "keras"]

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.storage.files import expect, expect_count
+from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.views import View
 
 MAX_DEPTH = 64

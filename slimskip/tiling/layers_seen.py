@@ -7,7 +7,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
-from slimskip.layer_calls import LayerCall, Library, watch
+from slimskip.layer_calls import LayerCall, watch
+from slimskip.libraries import imported_libraries, is_keras_layer
 
 
 class NotBuilt(ValueError):
@@ -16,11 +17,6 @@ class NotBuilt(ValueError):
 
 class TraceFailure(Exception):
     """The model does not run on tensors without data. The text says where and why."""
-
-
-def is_keras_layer(layer: object) -> bool:
-    keras = sys.modules.get("keras")
-    return keras is not None and isinstance(layer, keras.layers.Layer)
 
 
 class LayersSeen:
@@ -47,11 +43,9 @@ class LayersSeen:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        libraries: tuple[Library, ...] = ("torch", "keras")
         with self._undo:
-            for library in libraries:
-                if sys.modules.get(library):
-                    self._undo.enter_context(watch(library, self._around))
+            for library in imported_libraries():
+                self._undo.enter_context(watch(library, self._around))
             self._undo.enter_context(any_input_size())
             yield
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.profiling.records import format_bytes
+from slimskip.text import format_bytes
 from slimskip.tiling.geometry import Line
 from slimskip.tiling.layers_seen import TraceFailure
 from slimskip.tiling.plan import Plan, make_plan, total_stride

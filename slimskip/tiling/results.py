@@ -1,7 +1,6 @@
 """Assembles one output of the model from its tiles, in memory or in a file."""
 
 import os
-import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from slimskip.backends.frameworks import framework_of
+from slimskip.files import temporary_beside
 from slimskip.tiling.plan import Index
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.trace import Value
@@ -117,7 +117,7 @@ class Result:
             self._array = self._runner.allocate(shape, like)
         elif isinstance(self._out, str | os.PathLike):
             # The file gets its name when it is whole.
-            self._partial = Path(self._out).with_name(f".{uuid.uuid4().hex}.partial")
+            self._partial = temporary_beside(Path(self._out))
             dtype = self._runner.to_numpy(like).dtype
             self._array = np.lib.format.open_memmap(self._partial, "w+", dtype, shape)
         elif tuple(self._out.shape) != shape:

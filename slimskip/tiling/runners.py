@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
 from slimskip.backends.frameworks import framework_of
-from slimskip.tiling.layers_seen import is_keras_layer
+from slimskip.libraries import is_keras_layer, library_of
 from slimskip.tiling.plan import Index
 from slimskip.tiling.trace import Trace
 
@@ -43,14 +43,14 @@ class Runner(Protocol):
 
 def choose_runner(model: Callable[[Any], Any], x: Any, device: Any) -> Runner:
     framework: str | None
-    torch = sys.modules.get("torch")
-    if is_keras_layer(model):
+    library = library_of(type(model))
+    if library == "keras":
         keras = sys.modules["keras"]
         framework = keras.backend.backend()
         layer: Any = model
         if not layer.built:
             layer(keras.KerasTensor(tuple(x.shape), keras.backend.standardize_dtype(x.dtype)))
-    elif torch and isinstance(model, torch.nn.Module):
+    elif library == "torch":
         framework = "torch"
     else:
         loaded = [name for name in ("torch", "tensorflow") if sys.modules.get(name)]

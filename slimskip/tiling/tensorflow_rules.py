@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.tiling import geometry
-from slimskip.tiling.trace import Lines, Refusal, Trace, Value, unknown
+from slimskip.tiling.trace import MOVES, Lines, Refusal, Trace, Value, unknown
 
 Rule = Callable[[Trace, Any, Sequence[Value], Value], Lines]
 
@@ -202,7 +202,7 @@ def _pick(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
         raise unknown(op.type)
     position = {"Split": 0, "SplitV": 2, "ReverseV2": 1, "GatherV2": 2}.get(op.type)
     dims = tf.nest.flatten(op.get_attr("axis") if position is None else _constant(op, position))
-    trace.check_unmixed(x, dims, "moves or picks positions along an axis of the image")
+    trace.check_unmixed(x, dims, MOVES)
     return trace.along(x, out, dims)
 
 
@@ -213,9 +213,7 @@ def _concatenate(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> 
 
 @_rule("Pack")
 def _stack(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
-    one = Value(inputs[0].shape, 0)
-    one.lines = trace.elementwise(inputs, one)
-    return trace.insert(one, op.get_attr("axis"))
+    return trace.stack(inputs, op.get_attr("axis"))
 
 
 @_rule("Slice")
@@ -243,7 +241,7 @@ def _strided_slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -
         else:
             removed = flagged("shrink_axis", index)
             if removed or step < 0:
-                trace.check_unmixed(x, [dim], "moves or picks positions along an axis of the image")
+                trace.check_unmixed(x, [dim], MOVES)
             elif dim in x.lines:
                 first = None if flagged("begin", index) else start
                 first = slice(first, None).indices(x.shape[dim])[0]

@@ -9,12 +9,11 @@ import numpy as np
 import tensorflow as tf
 
 from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.files import aligned_bytes
 from slimskip.tiling.layers_seen import any_input_size
 from slimskip.tiling.plan import Index
 from slimskip.tiling.tensorflow_tracer import as_graph, trace_tensorflow
 from slimskip.tiling.trace import Trace
-
-_ALIGNMENT = 64
 
 
 class TensorFlowRunner:
@@ -68,10 +67,7 @@ class TensorFlowRunner:
     def allocate(self, shape: Sequence[int], like: Any) -> Any:
         """On the host, and aligned so that TensorFlow can adopt it without a copy."""
         dtype = self.to_numpy(like).dtype
-        nbytes = math.prod(shape) * dtype.itemsize
-        raw = np.empty(nbytes + _ALIGNMENT, np.uint8)
-        offset = -raw.ctypes.data % _ALIGNMENT
-        return raw[offset : offset + nbytes].view(dtype).reshape(shape)
+        return aligned_bytes(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
     def to_numpy(self, tensor: Any) -> Any:
         return np.asarray(tensor)

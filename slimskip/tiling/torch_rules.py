@@ -10,10 +10,12 @@ from typing import Any
 
 from slimskip.tiling import geometry
 from slimskip.tiling.structures import flatten
-from slimskip.tiling.trace import RANDOM, Lines, Refusal, Trace, Value, unknown
+from slimskip.tiling.trace import MOVES, RANDOM, Lines, Refusal, Trace, Value, unknown
 
 Arguments = dict[str, Any]
 Rule = Callable[[Trace, str, Arguments, Value], Lines]
+
+CONVOLUTIONS = r"conv(_transpose)?[123]d|_?convolution"
 
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
 
@@ -68,7 +70,7 @@ def _dropout(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     return dict(values_in(a)[0].lines)
 
 
-@_rule(r"conv(_transpose)?[123]d|_?convolution")
+@_rule(CONVOLUTIONS)
 def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     x, sizes = a["input"], a["weight"].shape[2:]
     trace.check_weights(*values_in(a)[1:])
@@ -182,7 +184,7 @@ def _along(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     dims = a.get("dim", a.get("dims"))
     dims = [dims] if isinstance(dims, int) else dims or range(len(x.shape))
     if op in ("flip", "roll", "select", "unbind", "index_select") or "split" in op:
-        trace.check_unmixed(x, dims, "moves or picks positions along an axis of the image")
+        trace.check_unmixed(x, dims, MOVES)
     return trace.along(x, out, dims)
 
 
@@ -193,9 +195,7 @@ def _concatenate(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 @_rule(r"stack")
 def _stack(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
-    one = Value(a["tensors"][0].shape, 0)
-    one.lines = trace.elementwise(a["tensors"], one)
-    return trace.insert(one, a["dim"])
+    return trace.stack(a["tensors"], a["dim"])
 
 
 @_rule(r"slice")

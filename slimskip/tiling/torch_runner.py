@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from slimskip.tiling.layers_seen import TraceFailure, any_input_size, is_keras_layer
+from slimskip.libraries import is_keras_layer
+from slimskip.tiling.layers_seen import TraceFailure, any_input_size
 from slimskip.tiling.plan import Index
 from slimskip.tiling.torch_tracer import trace_torch
 from slimskip.tiling.trace import Trace

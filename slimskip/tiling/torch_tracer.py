@@ -2,11 +2,9 @@
 
 import contextlib
 import logging
-import math
 import re
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -19,15 +17,13 @@ from torch.utils.weak import WeakIdKeyDictionary
 from slimskip.tiling import torch_rules
 from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten, rebuild
+from slimskip.tiling.torch_memory import MemoryCount, nbytes_of
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
 # These come and go with a tensor's strides, so two traces need not agree on them.
 _LAYOUT_OPS = {"alias", "detach", "clone", "view", "_unsafe_view", "_reshape_alias", "expand"}
 _SIZE_ARGUMENTS = {"size", "output_size", "end", "repeats"}
 _FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)")
-_CONVOLUTION = re.compile(r"conv(_transpose)?[123]d|_?convolution")
-# Ops that may copy their input and their output to another layout or precision.
-_COPYING = re.compile(r".*(pool|upsample|norm|linear|matmul|shuffle|softmax|pad).*")
 _SMALL_CONSTANT = 2**16
 
 
@@ -86,8 +82,7 @@ class _Follower(TorchDispatchMode):
         self._layers = layers
         self._values = WeakIdKeyDictionary()
         self._values[image] = trace.image
-        self._storages: set[int] = {id(image.untyped_storage())}
-        self._in_use = trace.image.nbytes
+        self._memory = MemoryCount(image)
 
     def value_of(self, tensor: torch.Tensor) -> Value:
         return self._values.get(tensor) or _blank(tensor)
@@ -113,7 +108,8 @@ class _Follower(TorchDispatchMode):
         if tensors:
             self._follow(func, op, rule, arguments, tensors, written)
             if not func.is_view:
-                self._count_memory(op, arguments, tensors)
+                in_use = self._memory.during(op, arguments, tensors)
+                self._trace.peak_bytes = max(self._trace.peak_bytes, in_use)
         return result
 
     def _follow(
@@ -182,30 +178,9 @@ class _Follower(TorchDispatchMode):
                 view.refusal = view.refusal or f"{where} writes into a part of a larger tensor"
             self._values[other] = view
 
-    def _count_memory(
-        self, op: str, arguments: dict[str, Any], tensors: Sequence[torch.Tensor]
-    ) -> None:
-        """Fake storages die when real ones would, so this follows the model's own references."""
-        for tensor in tensors:
-            storage = tensor.untyped_storage()
-            if isinstance(tensor, FakeTensor) and id(storage) not in self._storages:
-                self._storages.add(id(storage))
-                self._in_use += storage.nbytes()
-                weakref.finalize(storage, self._release, id(storage), storage.nbytes())
-        in_use = self._in_use + _scratch_bytes(op, arguments, tensors[0])
-        self._trace.peak_bytes = max(self._trace.peak_bytes, in_use)
-
-    def _release(self, key: int, nbytes: int) -> None:
-        self._storages.discard(key)
-        self._in_use -= nbytes
-
 
 def _blank(tensor: torch.Tensor) -> Value:
-    return Value(tuple(tensor.shape), _nbytes(tensor))
-
-
-def _nbytes(tensor: torch.Tensor) -> int:
-    return math.prod(tensor.shape) * tensor.dtype.itemsize
+    return Value(tuple(tensor.shape), nbytes_of(tensor))
 
 
 def _name_arguments(func: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
@@ -228,41 +203,3 @@ def _fingerprint(leaf: Any, any_shape: bool) -> str:
 def _contents(constant: torch.Tensor) -> str:
     with torch.utils._python_dispatch._disable_current_modes():
         return repr(constant.tolist())
-
-
-def _scratch_bytes(op: str, arguments: dict[str, Any], output: torch.Tensor) -> int:
-    """An upper bound on what the op's kernel takes while it runs."""
-    if not _CONVOLUTION.fullmatch(op):
-        operands = [leaf for leaf in flatten(arguments) if isinstance(leaf, torch.Tensor)]
-        promoted = [x for x in operands if x.dtype != output.dtype and op != "_to_copy"]
-        scratch = sum(x.numel() * output.dtype.itemsize for x in promoted)
-        if _COPYING.fullmatch(op):
-            indices = 8 * output.numel() if op.startswith("max_pool") else 0
-            scratch += sum(map(_nbytes, [*operands, output])) + indices
-        return scratch
-    x, weight = arguments["input"], arguments["weight"]
-    rank, taps = weight.ndim - 2, math.prod(weight.shape[2:])
-    # Vector units want channels in blocks, so a kernel copies both sides to a padded layout.
-    channels = [each.shape[-rank - 1] for each in (x, output)]
-    padding = [math.ceil(count / 16) * 16 / count for count in channels]
-    scratch = int(_nbytes(x) * padding[0] + _nbytes(output) * padding[1])
-    scratch += int(_nbytes(weight) * padding[0] * padding[1])
-    if arguments["padding"] == "same" or max(arguments["stride"]) > 1:
-        scratch += _nbytes(x)  # a padded or a thinned copy
-    is_transposed = "transpose" in op or arguments.get("transposed")
-    direct = (
-        x.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
-        and math.prod(x.shape[:4]) > 20480
-        and arguments["groups"] == 1
-        and max(arguments["dilation"]) == 1
-        and not is_transposed
-    )
-    if x.device.type != "cpu":
-        return 2 * scratch
-    if direct:
-        return scratch
-    # The other kernels unfold their input into a matrix.
-    wide, narrow = (1, x) if is_transposed else (0, output)
-    return int(scratch + _nbytes(narrow) // channels[1 - wide] * channels[wide] * taps)

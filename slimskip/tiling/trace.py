@@ -14,6 +14,7 @@ from slimskip.tiling.geometry import Line, Reads, repeated, resized, window
 Lines = dict[int, Line]  # by the tensor's dimension
 
 WHOLE_IMAGE = "reads the whole image, as global pooling and statistics of the input do"
+MOVES = "moves or picks positions along an axis of the image"
 RANDOM = "draws random numbers; a model in training mode needs `model.eval()`"
 _LARGEST_RESIZE_TERM = 8
 _REASONS = (
@@ -170,6 +171,11 @@ class Trace:
     def insert(self, x: Value, dim: int) -> Lines:
         dim %= len(x.shape) + 1
         return {own + (own >= dim): line for own, line in x.lines.items()}
+
+    def stack(self, operands: Sequence[Value], dim: int) -> Lines:
+        one = Value(operands[0].shape, 0)
+        one.lines = self.elementwise(operands, one)
+        return self.insert(one, dim)
 
     def reshape(self, x: Value, output: Value) -> Lines:
         """An axis may stay, absorb the dimensions after it, or split into blocks and an offset."""

@@ -20,8 +20,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks import storage as benchmark
-from slimskip import SlimskipWarning
-from slimskip.storage import ShardLoader, files, index, load, loader, write_shards
+from slimskip import SlimskipWarning, files
+from slimskip.storage import ShardLoader, index, load, loader, write_shards
 from slimskip.storage.dtypes import DTYPES
 from slimskip.storage.shared_state import SharedState
 

@@ -1,8 +1,14 @@
 """Telling a torch module from a Keras model, without loading either library."""
 
 import sys
+from typing import Literal
 
-from slimskip.layer_calls import Library
+Library = Literal["torch", "keras"]
+_LIBRARIES: tuple[Library, ...] = ("torch", "keras")
+
+
+def imported_libraries() -> list[Library]:
+    return [library for library in _LIBRARIES if sys.modules.get(library)]
 
 
 def library_of(cls: type) -> Library | None:
@@ -11,6 +17,10 @@ def library_of(cls: type) -> Library | None:
     if keras and issubclass(cls, keras.Layer):
         return "keras"
     return "torch" if torch and issubclass(cls, torch.nn.Module) else None
+
+
+def is_keras_layer(value: object) -> bool:
+    return library_of(type(value)) == "keras"
 
 
 def check_model(name: str, model: object) -> Library:

@@ -1,0 +1,23 @@
+"""Sizes, names and tables as the tools print them."""
+
+from collections.abc import Sequence
+
+BYTE_UNITS = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in BYTE_UNITS:
+        if count >= size:
+            return f"{count / size:.{2 if size >= 2**30 else 1}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def printable(text: str, width: int) -> str:
+    """`text` on one line of at most `width` characters. A path's end says most, so it stays."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return text if len(text) <= width else "..." + text[3 - width :]
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
