@@ -1,6 +1,7 @@
 """Train a DenseNet-BC with torch, then set its memory and time beside the plain code's."""
 
 import math
+from functools import partial
 
 import densenet_data
 import torch
@@ -27,7 +28,6 @@ def densenet(in_channels: int, classes: int, layers: int, growth: int, mode: str
 
 
 def backward(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
-    model.zero_grad()
     loss = nn.functional.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE))
     loss.backward()
     return loss.item()
@@ -51,6 +51,7 @@ def main() -> None:
         for batch in progress:
             loss = backward(model, images[batch], labels[batch])
             optimiser.step()
+            optimiser.zero_grad()
             schedule.step()
             progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
 
@@ -59,11 +60,12 @@ def main() -> None:
         scores = torch.cat([model(x.to(DEVICE)).cpu() for x in test_images.split(flags.batch)])
     print(f"held-out accuracy: {(scores.argmax(1) == test_labels).float().mean():.1%}")
 
-    def step(mode: str):
-        model = densenet(*shape, flags.layers, flags.growth, mode)
-        return lambda: backward(model, images[: flags.batch], labels[: flags.batch])
+    def step(model: nn.Module) -> None:
+        backward(model, images[: flags.batch], labels[: flags.batch])
+        model.zero_grad()
 
-    densenet_data.compare({mode: step(mode) for mode in dict.fromkeys(["plain", flags.mode])})
+    rivals = {m: densenet(*shape, flags.layers, flags.growth, m) for m in ("plain", flags.mode)}
+    densenet_data.compare({mode: partial(step, rival) for mode, rival in rivals.items()})
 
 
 if __name__ == "__main__":

@@ -59,26 +59,27 @@ def main(argv: list[str] | None = None) -> None:
         photo = read_photo(arguments.photo, arguments.width)
     except OSError as error:
         parser.error(f"cannot read the photo: {error}")
-    model, results = edge_network(), {}
+    model = edge_network()
 
     @torch.no_grad()
-    def whole() -> None:
-        results["whole"] = model(photo)
+    def whole() -> torch.Tensor:
+        return model(photo)
 
-    def in_tiles() -> None:
-        results["tiles"] = tiled(model, photo, tile_size=arguments.tile_size)
+    def in_tiles() -> torch.Tensor:
+        return tiled(model, photo, tile_size=arguments.tile_size)
 
-    before = profile(whole, name="whole photo", warmup=1)
-    after = profile(in_tiles, name=f"tiles of {arguments.tile_size}", warmup=1)
+    expected, found = whole(), in_tiles()  # which also warms both up
+    before = profile(whole, name="whole photo")
+    after = profile(in_tiles, name=f"tiles of {arguments.tile_size}")
     print(f"Photo of {photo.shape[3]}x{photo.shape[2]} pixels\n\n{before.overlay(after)}\n")
-    torch.testing.assert_close(results["tiles"], results["whole"])
-    difference = (results["tiles"] - results["whole"]).abs().max()
+    torch.testing.assert_close(found, expected)
+    difference = (found - expected).abs().max()
     print(f"The two results agree: their largest difference is {difference:.1g}.")
 
     arguments.output.mkdir(parents=True, exist_ok=True)
     for suffix in ("png", "html", "json"):
         before.overlay(after).save(arguments.output / f"memory.{suffix}")
-    edges = results["tiles"][0, 0]
+    edges = found[0, 0]
     shades = (1 - edges / edges.max().clamp(min=1e-6)) ** 2
     Image.fromarray((255 * shades).byte().numpy()).save(arguments.output / "edges.png")
     print(f"Wrote memory.png, memory.html, memory.json and edges.png to {arguments.output}")
