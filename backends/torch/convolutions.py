@@ -1,31 +1,73 @@
 """A stage's convolution on one tile, forward and backward. Kernels are [out, in, *size]."""
 
+import functools
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from slimskip.backends.protocol import Stage
-from slimskip.backends.torch.tiles import channels_adjacent, empty_matrix
+from slimskip.backends.protocol import Stage, StageSpec, StageWeights
+from slimskip.backends.torch.dtypes import cast, statistics_dtype
+from slimskip.backends.torch.reductions import contract_rows
+from slimskip.backends.torch.tiles import empty_matrix
 
-
-def statistics_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.float64 if dtype == torch.float64 else torch.float32
-
-
-def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """`Tensor.to`, without its dispatch when there is nothing to do."""
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+VECTOR_FILTERS = 8
 
 
-class Pointwise:
-    """A 1x1 convolution as a matrix product. It commutes with the pool, which so goes first."""
+class Convolution(ABC):
+    """Lives for one pass over a stage's tiles, and adds up the kernel's gradient."""
 
+    adjacent = True  # the layout in which it wants its input
     halo = 0
 
-    def __init__(self, stage: Stage, adjacent: bool) -> None:
-        self.adjacent = adjacent
+    def __init__(self, stage: Stage) -> None:
         self.stage = stage
+        self.backward_width = stage.spec.in_channels  # of the widest tensor that backward makes
+        self._total: Tensor | None = None
+
+    @abstractmethod
+    def whole(self, activated: Tensor) -> Tensor:
+        """The output for an input that is not cut into strips, with its channels adjacent."""
+
+    @abstractmethod
+    def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
+        """Write a tile's output; its input starts with `margin` rows of halo."""
+
+    @abstractmethod
+    def backward(
+        self, activated: Tensor, upstream: Tensor, margin: int, room: Tensor | None = None
+    ) -> Tensor:
+        """The gradient of `activated`, in its dtype and layout, halo included.
+
+        It may be made in `room`, a contiguous tensor of the kernel's dtype.
+        """
+
+    def kernel_gradient(self) -> Tensor | None:
+        return None if self._total is None else self._as_kernel(self._total)
+
+    @abstractmethod
+    def _as_kernel(self, total: Tensor) -> Tensor: ...
+
+    def _add(self, share: Tensor) -> None:
+        total = self._total
+        self._total = (
+            share if total is None else cast(total, statistics_dtype(total.dtype)).add_(share)
+        )
+
+
+class Pointwise(Convolution):
+    """A 1x1 convolution as a matrix product. It commutes with the pool, which so goes first."""
+
+    def __init__(self, stage: Stage, adjacent: bool) -> None:
+        super().__init__(stage)
+        self.adjacent = adjacent
         self.matrix: Tensor = stage.weights.kernel.flatten(1)
-        self.kernel_gradient: Tensor | None = None
+
+    def whole(self, activated: Tensor) -> Tensor:
+        return functional.linear(self._pool(activated), self.matrix, self.stage.weights.bias)
 
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
         target = output.view(-1, output.shape[-1])
@@ -34,29 +76,36 @@ class Pointwise:
         else:
             torch.addmm(self.stage.weights.bias, self._rows(activated), self.matrix.t(), out=target)
 
-    def backward(self, activated: Tensor, upstream: Tensor, margin: int) -> Tensor:
-        """The gradient of `activated`, in its dtype and layout; the kernel's is added up here."""
+    def backward(
+        self, activated: Tensor, upstream: Tensor, margin: int, room: Tensor | None = None
+    ) -> Tensor:
         rows = cast(upstream.reshape(-1, upstream.shape[-1]), self.matrix.dtype)
         if not self.stage.frozen_kernel:
-            share = torch.mm(rows.t(), self._rows(activated)).view_as(self.stage.weights.kernel)
-            self.kernel_gradient = _add(self.kernel_gradient, share)
+            self._add(contract_rows(rows, self._rows(activated)))
+        pool = self.stage.spec.pool
         if self.adjacent:
-            gradient = torch.mm(rows, self.matrix)
+            gradient = _product(rows, self.matrix, None if pool else room)
         else:
             gradient = torch.mm(self.matrix.t(), rows.t()).t()
         gradient = cast(gradient.view(*upstream.shape[:-1], -1), activated.dtype)
-        return self._unpool(gradient, activated) if self.stage.spec.pool else gradient
+        return self._unpool(gradient, activated, room) if pool else gradient
+
+    def _as_kernel(self, total: Tensor) -> Tensor:
+        return total.view_as(self.stage.weights.kernel)
 
     def _rows(self, activated: Tensor) -> Tensor:
-        if self.stage.spec.pool:
-            axes = range(1, activated.ndim - 1)
-            for axis in axes:
-                activated = torch.add(*_pairs(activated, axis).unbind(axis + 1))
-            activated *= 0.5 ** len(axes)
-        return cast(activated.reshape(-1, activated.shape[-1]), self.matrix.dtype)
+        return cast(self._pool(activated).reshape(-1, activated.shape[-1]), self.matrix.dtype)
 
-    def _unpool(self, pooled: Tensor, like: Tensor) -> Tensor:
-        gradient = windows = empty_matrix(like, like.dtype, self.adjacent)
+    def _pool(self, activated: Tensor) -> Tensor:
+        if not self.stage.spec.pool:
+            return activated
+        axes = range(1, activated.ndim - 1)
+        for axis in axes:
+            activated = torch.add(*_pairs(activated, axis).unbind(axis + 1))
+        return activated.mul_(0.5 ** len(axes))
+
+    def _unpool(self, pooled: Tensor, like: Tensor, room: Tensor | None) -> Tensor:
+        gradient = windows = empty_matrix(like, like.dtype, self.adjacent) if room is None else room
         if any(size % 2 for size in like.shape[1:-1]):
             gradient.zero_()  # the pool leaves out an odd last row
         pooled *= 0.5 ** (like.ndim - 2)
@@ -66,42 +115,33 @@ class Pointwise:
         return gradient
 
 
-class Spatial:
+class Spatial(Convolution):
     """Any other convolution, left to the framework (oneDNN, cuDNN) in channels-last memory."""
 
-    adjacent = True
-
     def __init__(self, stage: Stage) -> None:
-        spec = stage.spec
-        self.stage = stage
-        reaches = [(n - 1) * gap for n, gap in zip(spec.kernel_size, spec.dilation, strict=True)]
-        # An even kernel wants one more after than before. Pad both alike, and skip one output.
-        self.skips = [reach % 2 for reach in reaches]
-        padding = [(reach + 1) // 2 for reach in reaches]
-        self.halo = padding[0]
+        super().__init__(stage)
+        self.skips, self.padding, self.geometry = _geometry(stage.spec)
+        self.halo = self.padding[0]
         self.kernel: Tensor = stage.weights.kernel
-        dilation = list(spec.dilation)
-        # torch's 1-D convolution would copy a channels-last input, so make it 2-D.
-        self.lifted = len(padding) == 1
+        self.lifted = len(self.padding) == 1
         if self.lifted:
-            self.kernel, padding, dilation = self.kernel.unsqueeze(2), [0, *padding], [1, *dilation]
-        layout = torch.channels_last if len(padding) == 2 else torch.channels_last_3d
-        self.kernel = self.kernel.clone(memory_format=layout)  # once, and not for every tile
-        self.geometry = ([1] * len(padding), padding, dilation, False, [0] * len(padding), 1)
-        self.kernel_gradient: Tensor | None = None
+            self.kernel = self.kernel.unsqueeze(2)
+        layout = torch.channels_last if self.kernel.ndim == 4 else torch.channels_last_3d
+        # Once, and not for every tile. An axis of size 1 can pass for either layout.
+        if 1 in self.kernel.shape or not self.kernel.is_contiguous(memory_format=layout):
+            self.kernel = self.kernel.clone(memory_format=layout)
+
+    def whole(self, activated: Tensor) -> Tensor:
+        result = self._padded_alike(activated)
+        return (self._own(result, activated, 0) if any(self.skips) else result).contiguous()
 
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
-        result = self.apply(activated)
+        result = self._padded_alike(activated)
         output.copy_(result if result.shape == output.shape else self._own(result, output, margin))
 
-    def apply(self, activated: Tensor) -> Tensor:
-        """The convolution with both sides padded alike."""
-        source = self._to_torch(activated)
-        result = torch.convolution(source, self.kernel, self.stage.weights.bias, *self.geometry)
-        return self._from_torch(result)
-
-    def backward(self, activated: Tensor, upstream: Tensor, margin: int) -> Tensor:
-        """The gradient of `activated`, halo included; the kernel's is added up here."""
+    def backward(
+        self, activated: Tensor, upstream: Tensor, margin: int, room: Tensor | None = None
+    ) -> Tensor:
         sizes = [size + skip for size, skip in zip(activated.shape[1:-1], self.skips, strict=True)]
         if sizes != list(upstream.shape[1:-1]):
             padded = upstream.new_zeros((upstream.shape[0], *sizes, upstream.shape[-1]))
@@ -116,12 +156,19 @@ class Spatial:
             [True, not self.stage.frozen_kernel, False],
         )
         if not self.stage.frozen_kernel:
-            share = share.squeeze(2) if self.lifted else share
-            self.kernel_gradient = _add(self.kernel_gradient, share)
+            self._add(share)
         return cast(self._from_torch(gradient), activated.dtype).contiguous()
 
+    def _as_kernel(self, total: Tensor) -> Tensor:
+        return total.squeeze(2) if self.lifted else total
+
+    def _padded_alike(self, activated: Tensor) -> Tensor:
+        source = self._to_torch(activated)
+        result = torch.convolution(source, self.kernel, self.stage.weights.bias, *self.geometry)
+        return self._from_torch(result)
+
     def _own(self, result: Tensor, like: Tensor, margin: int) -> Tensor:
-        """A tile's own outputs within the result of `apply`, less halo and skipped rows."""
+        """A tile's own outputs within `_padded_alike`'s, less halo and skipped rows."""
         first = margin + self.skips[0]
         others = (slice(skip, None) for skip in self.skips[1:])
         return result[(slice(None), slice(first, first + like.shape[1]), *others)]
@@ -135,15 +182,101 @@ class Spatial:
         return features.squeeze(1) if self.lifted else features
 
 
-def convolution_for(stage: Stage, data: Tensor) -> Pointwise | Spatial:
-    return Pointwise(stage, channels_adjacent(data)) if stage.spec.pointwise else Spatial(stage)
+class Rounded(Spatial):
+    """The forward of a convolution whose filters do not fill oneDNN's vectors.
+
+    With filters of zeros added, 12 of them take a quarter less time.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        weights, extra = stage.weights, -stage.spec.out_channels % VECTOR_FILTERS
+        kernel = functional.pad(weights.kernel, [0, 0] * (weights.kernel.ndim - 1) + [0, extra])
+        bias = None if weights.bias is None else functional.pad(weights.bias, [0, extra])
+        super().__init__(stage._replace(weights=StageWeights(kernel, bias)))
+
+    def _padded_alike(self, activated: Tensor) -> Tensor:
+        return super()._padded_alike(activated)[..., : self.stage.spec.out_channels]
+
+
+class Narrowing(Spatial):
+    """The backward of a convolution to few channels, as a dense layer's last one is.
+
+    Its upstream gradient is thin, so unfolding that into windows is cheap, and then each gradient
+    is one matrix product. On a CPU that takes a quarter less time than oneDNN's backward.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        super().__init__(stage)
+        spec = stage.spec
+        self.window = math.prod(spec.kernel_size) * spec.out_channels
+        self.backward_width = max(spec.in_channels, self.window)
+        self.taps = tuple(range(len(spec.kernel_size)))
+        taps_first = stage.weights.kernel.movedim((0, 1), (-2, -1))
+        self.matrix = taps_first.flip(self.taps).reshape(self.window, -1)
+
+    def backward(
+        self, activated: Tensor, upstream: Tensor, margin: int, room: Tensor | None = None
+    ) -> Tensor:
+        windows = self._unfold(cast(upstream, activated.dtype), activated, margin)
+        if not self.stage.frozen_kernel:
+            self._add(contract_rows(windows, activated.view(-1, activated.shape[-1])))
+        return _product(windows, self.matrix, room).view_as(activated)
+
+    def _as_kernel(self, total: Tensor) -> Tensor:
+        spec = self.stage.spec
+        taps_first = total.view(*spec.kernel_size, spec.out_channels, spec.in_channels)
+        return taps_first.flip(self.taps).movedim((-2, -1), (0, 1))
+
+    def _unfold(self, upstream: Tensor, activated: Tensor, margin: int) -> Tensor:
+        """For each position of `activated`, the outputs that read it, last tap first."""
+        spec = self.stage.spec
+        sides = [0, 0]
+        for before, skip in zip(reversed(self.padding), reversed(self.skips), strict=True):
+            sides += [before, before - skip]
+        sides[-2] += margin
+        sides[-1] += activated.shape[1] - upstream.shape[1] - margin
+        padded = torch.constant_pad_nd(upstream, sides)
+        *positions, channel = padded.stride()
+        taps = [stride * gap for stride, gap in zip(positions[1:], spec.dilation, strict=True)]
+        shape = (*activated.shape[:-1], *spec.kernel_size, spec.out_channels)
+        return padded.as_strided(shape, (*positions, *taps, channel)).reshape(-1, self.window)
+
+
+def convolution_for(stage: Stage, adjacent: bool, *, backward: bool = False) -> Convolution:
+    """`adjacent` is the layout of the features that the stage reads."""
+    spec, kernel = stage.spec, stage.weights.kernel
+    if spec.pointwise:
+        return Pointwise(stage, adjacent)
+    if not kernel.is_cpu or kernel.dtype != statistics_dtype(kernel.dtype):
+        return Spatial(stage)
+    if backward:
+        return Narrowing(stage) if narrows(spec) else Spatial(stage)
+    return Rounded(stage) if spec.out_channels % VECTOR_FILTERS else Spatial(stage)
+
+
+def narrows(spec: StageSpec) -> bool:
+    """Whether the outputs are few, and a window of them is not much wider than the input."""
+    return max(9, math.prod(spec.kernel_size)) * spec.out_channels <= 3 * spec.in_channels
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(spec: StageSpec) -> tuple[list[int], list[int], tuple[Any, ...]]:
+    """Outputs to skip and padding for each axis, and the last arguments of `torch.convolution`."""
+    reaches = [(n - 1) * gap for n, gap in zip(spec.kernel_size, spec.dilation, strict=True)]
+    # An even kernel wants one more after than before. Pad both alike, and skip one output.
+    skips, padding = [reach % 2 for reach in reaches], [(reach + 1) // 2 for reach in reaches]
+    # torch's 1-D convolution would copy a channels-last input, so make it 2-D.
+    sides, gaps = (
+        ([0, *padding], [1, *spec.dilation]) if len(skips) == 1 else (padding, spec.dilation)
+    )
+    return skips, padding, ([1] * len(sides), sides, gaps, False, [0] * len(sides), 1)
+
+
+def _product(rows: Tensor, matrix: Tensor, room: Tensor | None) -> Tensor:
+    return torch.mm(rows, matrix, out=None if room is None else room.view(-1, matrix.shape[1]))
 
 
 def _pairs(features: Tensor, axis: int) -> Tensor:
     """A view with `axis` split into [size // 2, 2]."""
     half = features.shape[axis] // 2
     return torch.unflatten(features.narrow(axis, 0, 2 * half), axis, (half, 2))
-
-
-def _add(total: Tensor | None, share: Tensor) -> Tensor:
-    return share if total is None else cast(total, statistics_dtype(total.dtype)).add_(share)

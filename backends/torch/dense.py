@@ -1,6 +1,7 @@
 """The bridge from the dense passes into autograd."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,10 +56,21 @@ def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
     return masks.pack(dropped_ones.movedim(channel_axis, -1) != 0)
 
 
+@contextlib.contextmanager
+def _bare_ops(like: Tensor) -> Iterator[None]:
+    """As inside a custom operator: no autocast, and no tracking of views or versions.
+
+    The passes write only to buffers of their own, and tracking costs as much as a small op does.
+    """
+    untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+    with torch.autocast(like.device.type, enabled=False), untracked():
+        yield
+
+
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, plan: passes.Plan, x: Tensor, *tensors: Tensor | None) -> Any:
-        with torch.autocast(x.device.type, enabled=False):
+        with _bare_ops(x):
             result, *saved = passes.forward(plan, x, tensors)
         ctx.plan, ctx.tensor_count = plan, len(tensors)
         ctx.save_for_backward(x if plan.is_transition else result, *tensors, *saved)
@@ -80,5 +92,5 @@ class _Dense(torch.autograd.Function):
         if not plan.is_transition:
             ours = sole_holder() is not None and holders == sole_holder()
             gradient = passes.gradient_store(plan, data, gradient, ours=ours)
-        with torch.autocast(data.device.type, enabled=False):
+        with _bare_ops(data):
             return None, *passes.backward(plan, data, saved, tensors, gradient)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from slimskip.backends.protocol import StageSpec, StageWeights
 from slimskip.backends.torch import dense_passes as passes
-from slimskip.backends.torch.convolutions import statistics_dtype
 from slimskip.backends.torch.dense_passes import Plan, Tensors
+from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.tiles import empty_store
 
 

@@ -20,17 +20,13 @@ class TorchKernelDenseOps(KernelDenseOps):
     outputs_first = True
 
     def convolution(self, activated: Tensor, stage: Stage) -> Tensor:
-        convolution = Spatial(stage)
-        result = convolution.apply(activated)
-        if any(convolution.skips):
-            result = result[(slice(None), *(slice(skip, None) for skip in convolution.skips))]
-        return result.contiguous()
+        return Spatial(stage).whole(activated)
 
     def convolution_backward(
         self, activated: Tensor, stage: Stage, upstream: Tensor
     ) -> tuple[Tensor, Tensor | None]:
         convolution = Spatial(stage)
-        return convolution.backward(activated, upstream, 0), convolution.kernel_gradient
+        return convolution.backward(activated, upstream, 0), convolution.kernel_gradient()
 
     def channel_sums(self, features: Tensor) -> Tensor:
         return features.sum(tuple(range(features.ndim - 1)))

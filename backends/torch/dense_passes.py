@@ -20,8 +20,8 @@ from slimskip.backends.protocol import (
     StageWeights,
     Store,
 )
-from slimskip.backends.torch.convolutions import statistics_dtype
 from slimskip.backends.torch.dense_select import dense_ops_for
+from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.tiles import channels_adjacent, empty_store, tile_elements
 
 Tensors = Sequence[Tensor | None]
@@ -54,17 +54,14 @@ def flatten(layers: Sequence[dense.Layer]) -> list[Tensor | None]:
 
 
 def unflatten(plan: Plan, tensors: Tensors) -> list[dense.Layer]:
-    remaining, frozen = iter(tensors), iter(plan.frozen_kernels)
+    width, count = len(StageWeights._fields), len(plan.frozen_kernels)
+    weights = (StageWeights(*tensors[at * width : (at + 1) * width]) for at in range(count))
+    frozen = iter(plan.frozen_kernels)
     stages = [
-        tuple(
-            Stage(
-                spec, StageWeights(*(next(remaining) for _ in StageWeights._fields)), next(frozen)
-            )
-            for spec in specs
-        )
-        for specs in plan.layers
+        tuple(Stage(spec, next(weights), next(frozen)) for spec in specs) for specs in plan.layers
     ]
-    return [dense.Layer(*parts) for parts in zip(stages, remaining, plan.mask_scales, strict=True)]
+    masks = tensors[count * width :]
+    return [dense.Layer(*parts) for parts in zip(stages, masks, plan.mask_scales, strict=True)]
 
 
 def new_result(plan: Plan, x: Tensor, kernel: Tensor) -> Tensor:

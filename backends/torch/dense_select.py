@@ -5,15 +5,18 @@ from torch import Tensor
 
 from slimskip.backends.protocol import DenseOps
 from slimskip.backends.torch.dense_kernels import FAMILY, dense_ops
+from slimskip.backends.torch.dense_small_ops import SmallDenseOps, is_small
 from slimskip.backends.torch.tiles import channels_adjacent
 
 
 def dense_ops_for(features: Tensor, kernel: Tensor) -> DenseOps:
     """`features` gives the store's device, dtype and layout; `kernel` the convolutions' dtype."""
-    if kernel.dtype == torch.float64 or not features.numel():
-        return dense_ops(None, False)
-    tf32 = kernel.dtype == torch.float32 and features.is_cuda and _cudnn_uses_tf32()
-    runner = FAMILY.runner(features, kernel.dtype, channels_adjacent(features), tf32)
+    runner, tf32 = None, False
+    if kernel.dtype != torch.float64 and features.numel():
+        tf32 = kernel.dtype == torch.float32 and features.is_cuda and _cudnn_uses_tf32()
+        runner = FAMILY.runner(features, kernel.dtype, channels_adjacent(features), tf32)
+    if runner is None and is_small(features, kernel):
+        return SmallDenseOps()
     return dense_ops(runner, tf32)
 
 

@@ -46,10 +46,12 @@ def is_stock(module: nn.Module, *types: type) -> bool:
     Subclasses do not count (parametrisation makes one), nor modules with hooks (pruning adds one)
     or with a patched `forward`.
     """
-    return (
-        type(module) in types
-        and "forward" not in module.__dict__
-        and not any(getattr(module, hooks) for hooks in _HOOKS)
+    return type(module) in types and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
     )
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights
-from slimskip.backends.torch.convolutions import cast, statistics_dtype
 from slimskip.backends.torch.dense import keep_mask, run_dense
+from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -93,7 +93,10 @@ def recognise_transition(
     norm: Any, activation: Any, convolution: Any, pool: Any
 ) -> StageModules | None:
     stage = recognise_stage(norm, activation, convolution)
-    return stage if stage and max(convolution.kernel_size) == 1 and is_halving_pool(pool) else None
+    if stage is None or max(convolution.kernel_size) > 1 or not is_halving_pool(pool):
+        return None
+    # A pool of one more axis takes the batch for a single sample, and halves the channels too.
+    return stage if type(pool) is POOLS[len(convolution.kernel_size) - 1] else None
 
 
 def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
@@ -105,9 +108,10 @@ def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
     for layer in layers:
         channels = in_channels
         for stage in layer.stages:
-            if stage.convolution.weight.shape[1] != channels:
+            shape = stage.convolution.weight.shape
+            if shape[1] != channels:
                 return False
-            channels = stage.convolution.weight.shape[0]
+            channels = shape[0]
             norms += [] if stage.norm is None else [stage.norm]
         in_channels += channels
     return len(set(norms)) == len(norms)
@@ -157,7 +161,7 @@ def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stag
     norm, slope, convolution = modules
     kernel = convolution.weight
     dtype = compute_dtype(kernel)
-    tensors = [_cast(kernel, dtype), _cast(convolution.bias, dtype)]
+    tensors = _cast(dtype, kernel, convolution.bias)
     batch_statistics = norm is not None and (norm.training or norm.running_mean is None)
     if batch_statistics and x.numel() == x.shape[1]:
         raise ValueError(
@@ -166,26 +170,20 @@ def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stag
         )
     if norm is not None:
         dtype = statistics_dtype(dtype)
-        tensors += [_cast(norm.weight, dtype), _cast(norm.bias, dtype)]
+        tensors += _cast(dtype, norm.weight, norm.bias)
         if not batch_statistics:
             # Copied, since a training call or DDP's broadcast may change them before backward.
             fixed = (norm.running_mean, norm.running_var)
             tensors += [each.to(dtype, copy=torch.is_grad_enabled()) for each in fixed]
-    spec = StageSpec(
-        in_channels=kernel.shape[1],
-        out_channels=kernel.shape[0],
-        kernel_size=tuple(kernel.shape[2:]),
-        dilation=tuple(convolution.dilation),
-        slope=slope,
-        eps=None if norm is None else norm.eps,
-        batch_statistics=batch_statistics,
-        pool=pool,
-    )
+    out_channels, in_channels, *kernel_size = kernel.shape
+    window = tuple(kernel_size), tuple(convolution.dilation)
+    eps = None if norm is None else norm.eps
+    spec = StageSpec(in_channels, out_channels, *window, slope, eps, batch_statistics, pool)
     return Stage(spec, StageWeights(*tensors))
 
 
-def _cast(tensor: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    return None if tensor is None else cast(tensor, dtype)
+def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Tensor | None]:
+    return [each if each is None or each.dtype == dtype else each.to(dtype) for each in tensors]
 
 
 def _draw_mask(x: Tensor, layer: LayerModules) -> tuple[Tensor | None, float]:
@@ -228,10 +226,11 @@ def _update_statistics(norms: Sequence[Any], moments: Sequence[Moments | None], 
     torch._foreach_add_([norm.num_batches_tracked for norm, _ in tracked], 1)
     unbiased = torch._foreach_mul([each.variance for _, each in tracked], rows / (rows - 1))
     buffers, values, momenta = [], [], []
+    compiling = torch.compiler.is_compiling()
     for (norm, measured), variance in zip(tracked, unbiased, strict=True):
         for buffer, value in ((norm.running_mean, measured.mean), (norm.running_var, variance)):
             # Like torch's own update, this must not invalidate a call that saved the buffer.
-            buffer = buffer if torch.compiler.is_compiling() else buffer.data
+            buffer = buffer if compiling else buffer.data
             if norm.momentum is None:
                 buffer += (value - buffer) / norm.num_batches_tracked
             else:

@@ -1,3 +1,4 @@
+import contextlib
 from unittest import mock
 
 import keras
@@ -42,7 +43,9 @@ def freeze_some(data, stages):
 def narrow_pieces(data):
     """Narrow pieces make small blocks take the paths of wide ones."""
     if not tools.ON_TENSORFLOW:
-        return mock.patch("slimskip.backends.torch.tiles.CPU_ELEMENTS_PER_THREAD", 300)
+        from tests.on_torch.dense_tools import as_if_large
+
+        return as_if_large(300) if data.draw(st.booleans()) else contextlib.nullcontext()
     width = data.draw(st.sampled_from([3, 6, 64]))
     return mock.patch("slimskip.backends.tensorflow.dense_ops.PIECE_CHANNELS", width)
 

@@ -1,11 +1,26 @@
 """Running a torch layer and comparing everything that it computes or changes."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
+from slimskip.backends.torch import dense_small_ops, reductions, tiles
 from tests.reference import dense as reference
+
+
+@contextlib.contextmanager
+def as_if_large(tile_elements=1 << 18, threads=1):
+    """Small inputs take the paths of large ones: strips, halos, sample groups, split sums."""
+    with (
+        mock.patch.object(dense_small_ops, "SMALL_ELEMENTS", 0),
+        mock.patch.object(tiles, "CPU_ELEMENTS_PER_THREAD", tile_elements),
+        mock.patch.object(reductions, "MANY_ROWS", 4),
+        mock.patch.object(torch, "get_num_threads", lambda: threads),
+    ):
+        yield
 
 
 def randomise(module, seed=0):

@@ -1,6 +1,6 @@
+import contextlib
 import copy
 import itertools
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from slimskip.backends.torch import tiles
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_cases as cases
 from tests.on_torch import dense_tools as tools
@@ -38,10 +37,10 @@ def vary_children(data, module):
         parameter.requires_grad_(data.draw(st.sampled_from([True, True, True, False])))
 
 
-def small_tiles(data):
-    """Tiny tiles make small inputs take the paths of large ones: strips, halos, sample groups."""
-    size = data.draw(st.sampled_from([8, 300, 1 << 18]))
-    return mock.patch.object(tiles, "CPU_ELEMENTS_PER_THREAD", size)
+def draw_path(data):
+    size = data.draw(st.sampled_from([8, 300, 1 << 18, None]))
+    threads = data.draw(st.sampled_from([1, 2, 3]))
+    return tools.as_if_large(size, threads) if size else contextlib.nullcontext()
 
 
 def check_against_reference(found, expected, back, stages, modules, before):
@@ -71,11 +70,14 @@ def stages_of(layer):
     return [children[at : at + 3] for at in range(0, len(children), 3)]
 
 
-@settings(max_examples=150)
+@pytest.mark.parametrize("narrowing", [False, True])
+@settings(max_examples=100)
 @given(st.data())
-def test_block_matches_plain_layers_and_reference(data):
+def test_block_matches_plain_layers_and_reference(narrowing, data):
     shape = data.draw(cases.shapes())
     options = data.draw(cases.block_options(len(shape) - 2))
+    if narrowing:  # convolutions to few channels have passes of their own
+        options["bottleneck"] = 9 if len(shape) == 5 else 3
     x = draw_input(data, shape)
     mode = data.draw(st.sampled_from(LEAN_MODES))
     block = DenseBlock(shape[1], spatial_dims=len(shape) - 2, mode=mode, **options)
@@ -85,7 +87,7 @@ def test_block_matches_plain_layers_and_reference(data):
     for layer in plain.values():
         layer.dropout.register_forward_hook(lambda _, given, out: masks.append((given[0], out)))
 
-    with small_tiles(data):
+    with draw_path(data):
         found = step(block, x)
     assert_same(found, step(plain, x))
 
@@ -110,7 +112,7 @@ def test_transition_matches_plain_layers_and_reference(data):
     vary_children(data, randomise(module.double()))
     before = copy.deepcopy(module)
 
-    with small_tiles(data):
+    with draw_path(data):
         found = step(module, x)
     assert_same(found, step(in_mode(before, "plain"), x))
 
@@ -128,7 +130,7 @@ def test_inference_matches_plain_layers(data):
     x = draw_input(data, shape)
     options = data.draw(cases.block_options(len(shape) - 2))
     block = randomise(DenseBlock(shape[1], spatial_dims=x.ndim - 2, **options).double()).eval()
-    with small_tiles(data), torch.no_grad():
+    with draw_path(data), torch.no_grad():
         assert_same(block(x), in_mode(block, "plain")(x))
 
 
@@ -140,6 +142,7 @@ def network(**options):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("mode", LEAN_MODES)
+@pytest.mark.usefixtures("either_path")
 def test_training_matches_torchvision_step_for_step(mode, layout):
     from torchvision.models.densenet import _DenseBlock, _Transition
 
@@ -165,6 +168,7 @@ def test_training_matches_torchvision_step_for_step(mode, layout):
 
 @pytest.mark.parametrize("change", [{"affine": False}, {"track_running_stats": False}])
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.usefixtures("either_path")
 def test_norms_without_weights_or_buffers(change, training):
     model = network()
     model[0].denselayer2.norm1 = nn.BatchNorm2d(8, **change)
@@ -175,6 +179,7 @@ def test_norms_without_weights_or_buffers(change, training):
     assert_same(step(model, x), step(plain, x))
 
 
+@pytest.mark.usefixtures("either_path")
 def test_cumulative_average_over_several_steps():
     model = network(momentum=None).double()
     plain = in_mode(model, "plain")
@@ -190,9 +195,10 @@ def test_dropout_of_everything():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_a_mean_of_1000_keeps_its_accuracy_in_float32(layout):
+@pytest.mark.parametrize("shape", [(16, 4, 48, 48), (6, 4, 48, 48)], ids=["tiled", "small"])
+def test_a_mean_of_1000_keeps_its_accuracy_in_float32(layout, shape):
     model = network()
-    x = (torch.randn(16, 4, 48, 48) + 1000).contiguous(memory_format=layout)
+    x = (torch.randn(shape) + 1000).contiguous(memory_format=layout)
     exact = step(in_mode(model, "plain").double(), x.double())
     plain = step(in_mode(model, "plain"), x.contiguous())  # torch's more accurate layout
     for name, value in step(model, x).items():
@@ -236,11 +242,36 @@ def test_half_precision_is_as_accurate_as_plain(mode, how, dtype):
 
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.usefixtures("either_path")
 def test_axes_of_size_one_whose_layout_is_ambiguous(dims, dtype):
     sizes = [(1,) * dims, (2,) + (1,) * (dims - 1), (1,) * (dims - 1) + (2,)]
     kernels = [3, (1,) * (dims - 1) + (3,), (3,) + (1,) * (dims - 1)]
-    for channels, growth, size, kernel in itertools.product((1, 2), (1, 2), sizes, kernels):
+    for channels, growth, size, kernel in itertools.product((1, 2, 9), (1, 2), sizes, kernels):
         options = {"bottleneck": None, "norm": None, "kernel_size": kernel, "spatial_dims": dims}
         block = DenseBlock(channels, 2, growth, dtype=dtype, **options)
         plain, x = in_mode(block, "plain"), torch.randn(1, channels, *size, dtype=dtype)
         assert_same(step(block, x.movedim(1, -1).clone().movedim(-1, 1)), step(plain, x), 1e-5)
+
+
+def test_small_inputs_keep_no_more_for_backward_than_large_ones():
+    block, x = DenseBlock(4, 3, 4), torch.randn(2, 4, 8, 8)
+
+    def kept():
+        shapes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.append(t.shape), id):
+            block(x)
+        return shapes
+
+    with tools.as_if_large():
+        expected = kept()
+    assert kept() == expected
+    assert [shape for shape in expected if shape[-2:] == (8, 8)] == [(2, 16, 8, 8)]
+
+
+def test_a_pool_of_another_rank_is_called_as_it_is():
+    transition = randomise(Transition(3, 4).double())
+    transition.pool = nn.AvgPool3d(2)
+    plain, x = in_mode(transition, "plain"), torch.randn(2, 3, 4, 4, dtype=torch.float64)
+    found = step(transition, x)
+    assert found["output"].shape == (2, 2, 2, 2)
+    assert_same(found, step(plain, x))

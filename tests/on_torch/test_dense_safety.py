@@ -15,6 +15,8 @@ LAYERS = [
     lambda **options: Transition(3, 2, **options),
 ]
 
+pytestmark = pytest.mark.usefixtures("either_path")
+
 
 @pytest.mark.parametrize(
     ("options", "error", "message"),
