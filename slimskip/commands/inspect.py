@@ -12,6 +12,7 @@ from pathlib import Path
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a .pt, .safetensors or .npy file, or a shard set")
     parser.add_argument("--quick", action="store_true", help="check only the sizes of shards")
+    parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -28,7 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
     index = read_index(path)
     print(describe_set(index))
     faults = 0
-    for shard in tqdm(index.shards, desc="Checking", unit=" shards", disable=None, leave=False):
+    hidden = arguments.quiet or None  # None shows the bar in a terminal only
+    for shard in tqdm(index.shards, desc="Checking", unit=" shards", disable=hidden, leave=False):
         try:
             if arguments.quick:
                 index.check_size(shard)

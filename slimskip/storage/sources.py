@@ -24,7 +24,8 @@ class Sources:
         self._unnamed: list[Path] = []
         for argument in arguments:
             name, path = _split_argument(argument)
-            found = trees.named_views(read_views(path, mapped=True))
+            # Checksums are verified, or damaged data would come out with fresh, valid ones.
+            found = trees.named_views(read_views(path, mapped=True, verify=True))
             with files.naming(path):
                 self._add(path, name, found, wanted)
         if missing := [name for name in wanted or () if name not in self._parts]:

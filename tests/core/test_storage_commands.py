@@ -65,6 +65,14 @@ def test_shard_refuses_truncated_and_pickled_npy_files(tmp_path, capsys):
         assert f"{name}: The file is truncated, damaged or holds objects" in capsys.readouterr().err
 
 
+def test_shard_refuses_a_damaged_source(tmp_path, capsys):
+    path = tmp_path / "pair.pt"
+    path.write_bytes(path.read_bytes().replace(X.tobytes(), (X + 1).tobytes()))
+    assert main(["shard", "pair.pt", "set", "-n4"]) == 1
+    assert "pair.pt: The file was altered" in capsys.readouterr().err
+    assert not (tmp_path / "set").exists()
+
+
 def test_shard_replaces_a_set_only_when_told_to():
     assert main(["shard", "x1.npy", "set", "-n4"]) == 0
     assert main(["shard", "x2.npy", "set", "-n4"]) == 1
@@ -79,7 +87,7 @@ def test_inspect_lists_every_fault_of_a_set(tmp_path, capsys):
     assert "checksums match" in capsys.readouterr().out
     first, second, _ = sorted((tmp_path / "set").glob("shard*"))
     first.write_bytes(first.read_bytes()[:-1] + b"!")
-    assert main(["inspect", "set", "--quick"]) == 0
+    assert main(["inspect", "set", "--quick", "--quiet"]) == 0
     second.unlink()
     assert main(["inspect", "set"]) == 1
     printed = capsys.readouterr()
