@@ -21,9 +21,15 @@ def require(module: str, extra: str | None = None) -> ModuleType:
         # Keras fails on its backend, and then it is the backend's extra that is wanted.
         if missing in ("torch", "tensorflow") or extra is None:
             extra = missing if missing in ("torch", "tensorflow") else module.partition(".")[0]
+        advice = ""
+        if module == missing == "keras":
+            advice = " Keras needs a backend too: slimskip[tensorflow] or slimskip[torch]."
+        elif module == "keras" and missing in ("torch", "tensorflow"):
+            other = "torch" if missing == "tensorflow" else "tensorflow"
+            advice = f" Or have Keras use another backend, as with KERAS_BACKEND={other}."
         raise ModuleNotFoundError(
             f"This part of slimskip needs `{missing}`, which is not installed. Install the extra "
-            f'slimskip[{extra}]: in a clone, `pip install ".[{extra}]"`.',
+            f'slimskip[{extra}]: in a clone, `pip install ".[{extra}]"`.{advice}',
             name=missing,
         ) from error
 

@@ -4,13 +4,14 @@ The loops run in Python, and values cannot be checked, as they may be abstract.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import keras
 from keras import ops
 
-from slimskip.backends.algorithms import segments, step_ledger
+from slimskip.backends.algorithms import nests, segments, step_ledger
 from slimskip.backends.protocol_decoder import Advance, Named, Nest, Tensor
 
 
@@ -57,14 +58,8 @@ class PlainDecoderOps:
         return StepStore(steps, 1, "plain")
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
-        leaves = keras.tree.flatten(nest)
-
-        def rebuild(tensors: Sequence[Tensor]) -> Nest:
-            remaining = iter(tensors)
-            filled = [next(remaining) if ops.is_tensor(leaf) else leaf for leaf in leaves]
-            return keras.tree.pack_sequence_as(nest, filled)
-
-        return [leaf for leaf in leaves if ops.is_tensor(leaf)], rebuild
+        pack = functools.partial(keras.tree.pack_sequence_as, nest)
+        return nests.split(keras.tree.flatten(nest), ops.is_tensor, pack)
 
     def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
         return ops.where(ops.all(holds), 0.0, float("nan"))

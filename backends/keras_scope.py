@@ -57,10 +57,12 @@ class Substitution(keras.StatelessScope):  # type: ignore[misc]
         self.state_mapping = dict(values)
         self.written: dict[int, Any] = {}
         self.strangers: dict[int, Any] = {}
+        self.on_read: Callable[[], None] = lambda: None
         self._known = frozenset(values)
         self._on_write = on_write
 
     def get_current_value(self, variable: Any) -> Any:
+        self.on_read()
         if id(variable) not in self._known:
             self.strangers[id(variable)] = variable
         return self.state_mapping.get(id(variable))

@@ -22,11 +22,18 @@ def check_mode(mode: object) -> Mode:
     return check_choice("mode", mode, MODES)
 
 
-def check_count(name: str, value: object) -> int:
-    message = f"`{name}` must be an integer of at least 1. Received: {name}={value!r}"
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
+    return value
+
+
+def check_count(name: str, value: object, least: int = 1, most: int | None = None) -> int:
+    bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
+    message = f"`{name}` must be an integer {bounds}. Received: {name}={value!r}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(message)
-    if int(value) < 1:
+    if int(value) < least or (most is not None and int(value) > most):
         raise ValueError(message)
     return int(value)
 
@@ -39,3 +46,12 @@ def check_number(name: str, value: object, low: float, high: float) -> float:
     if not low <= float(value) <= high:
         raise ValueError(message)
     return float(value)
+
+
+def check_layer(place: str, layer: object, kind: type, optional: bool = True) -> None:
+    """A bare function is refused, since its weights and state could not be found."""
+    if not isinstance(layer, kind) and not (optional and layer is None):
+        raise TypeError(
+            f"{place} must be a `{kind.__name__}`{' or None' * optional}; wrap a function in one. "
+            f"Received: {layer!r}"
+        )

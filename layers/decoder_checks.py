@@ -7,10 +7,15 @@ from typing import Any
 
 from slimskip.backends.algorithms.decoding import Objective, Reduction
 from slimskip.backends.algorithms.step_ledger import as_integer
-from slimskip.layers.checks import check_choice, check_count, check_number
+from slimskip.layers.checks import check_choice, check_count, check_flag, check_layer, check_number
 
 RESULTS = ("loss", "logits", "log_probs", "predictions", "extras", "state")
 _REDUCTIONS: tuple[Reduction, ...] = ("mean", "sum", "none")
+
+
+def check_parts(step: object, head: object, kind: type) -> None:
+    check_layer("`step`", step, kind, optional=False)
+    check_layer("`head`", head, kind, optional=False)
 
 
 def check_returns(returns: str | Sequence[str] | None, *, has_targets: bool) -> tuple[str, ...]:
@@ -56,9 +61,26 @@ def check_shape(name: str, value: Any, like: Any, like_name: str = "tokens") -> 
         )
 
 
+def check_integers(name: str, dtype: str) -> None:
+    if "int" not in dtype:
+        raise TypeError(f"`{name}` must hold integers. Received: dtype {dtype}")
+
+
+def check_row_token(name: str, token: Any, start: Any, dtype: str) -> None:
+    """One token for all rows, or one for each."""
+    check_integers(name, dtype)
+    if len(token.shape):
+        check_shape(name, token, start, "start")
+
+
+def check_chance(teacher_forcing: object) -> float:
+    chance = float(teacher_forcing) if isinstance(teacher_forcing, bool) else teacher_forcing
+    return check_number("teacher_forcing", chance, 0, 1)
+
+
 def check_forcing(where: Any, tokens: Any, dtype: str) -> None:
     check_shape("teacher_forcing", where, tokens)
-    if not dtype.endswith("bool"):
+    if dtype != "bool":
         raise TypeError(
             "`teacher_forcing` must be one number, or a boolean for each token. "
             f"Received: dtype {dtype}"
@@ -90,8 +112,7 @@ def check_objective(
 
 
 def check_sampling(sample: object, temperature: object, top_k: object) -> tuple[float, int | None]:
-    if not isinstance(sample, bool):
-        raise TypeError(f"`sample` must be True or False. Received: sample={sample!r}")
+    check_flag("sample", sample)
     if not isinstance(temperature, numbers.Real) or not 0 < float(temperature) < math.inf:
         raise ValueError(
             "`temperature` must be a number above 0; for greedy decoding leave `sample` False. "

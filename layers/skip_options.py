@@ -9,7 +9,7 @@ from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan, edge_label
 from slimskip.backends.algorithms.skips import Branch, Merge
 from slimskip.backends.protocol_skips import Unit
-from slimskip.layers.checks import check_choice
+from slimskip.layers.checks import check_choice, check_flag, check_layer
 
 Gate = Literal["sigmoid", "softmax"] | None
 Connect = Literal["dense", "chain"]
@@ -50,12 +50,6 @@ class Node:
         object.__setattr__(self, "edges", edges)
 
 
-def check_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"`{name}` must be True or False. Received: {name}={value!r}")
-    return value
-
-
 def check_axis(axis: object) -> int:
     if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
         raise TypeError(f"`axis` must be an integer. Received: axis={axis!r}")
@@ -70,14 +64,6 @@ def check_name(name: object) -> str:
             f"A node's or input's name cannot be empty or hold '.' or '->'. Received: {name!r}"
         )
     return name
-
-
-def check_layer(place: str, layer: object, kind: type, optional: bool = True) -> None:
-    if not isinstance(layer, kind) and not (optional and layer is None):
-        raise TypeError(
-            f"{place} must be a `{kind.__name__}`{' or None' * optional}; wrap a function in one. "
-            f"Received: {layer!r}"
-        )
 
 
 def check_layers(name: str, layers: Any, kind: type, optional: bool) -> list[Any]:

@@ -4,7 +4,6 @@ Only the carry at each segment's start is kept for backward. Outputs go into ste
 the recomputed part.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,15 +31,22 @@ def scan(
     columns: Named,
     recompute: Recompute | None = None,
     length: int | None = None,
+    *,
+    copies_inputs: bool = False,
 ) -> tuple[Nest, Named]:
+    """What a step puts into the context's lists and dicts stays there for the next, as in any loop.
+
+    That is not so if `recompute` runs a segment on copies of its tensors, which take no gradient.
+    """
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []
     for start in range(0, steps, length):
         part = {name: column[:, start : start + length] for name, column in columns.items()}
         tensors, rebuild = ops.flatten((carry, context, part))
-        segment = functools.partial(_run_segment, advance, rebuild, {})
+        segment = _Segment(advance, rebuild)
         carry, outputs = recompute(segment, *tensors) if recompute else segment(*tensors)
+        context, segment.context = context if copies_inputs else segment.context, None
         for step, output in enumerate(outputs, start):
             leaves, rebuild_output = ops.flatten(output)
             buffers = buffers or [ops.new_buffer(steps) for _ in leaves]
@@ -53,18 +59,22 @@ def scan(
     return carry, rebuild_output([buffer.stack() for buffer in buffers])
 
 
-def _run_segment(
-    advance: Advance,
-    rebuild: Callable[[Sequence[Tensor]], Nest],
-    predictions: dict[int, Tensor],
-    *tensors: Tensor,
-) -> tuple[Nest, list[Named]]:
-    """`predictions` is filled by the first run, and read by any later one."""
-    carry, context, columns = rebuild(tensors)
-    outputs = []
-    for step in range(columns["tokens"].shape[1]):
-        column = {name: values[:, step] for name, values in columns.items()}
-        carry, output = advance(carry, context, column, predictions.get(step))
-        predictions[step] = output.get("predictions")
-        outputs.append(output)
-    return carry, outputs
+class _Segment:
+    """Some steps. The first run leaves its predictions for later runs, and its `context`."""
+
+    def __init__(self, advance: Advance, rebuild: Callable[[Sequence[Tensor]], Nest]) -> None:
+        self.context: Nest = None
+        self._advance, self._rebuild = advance, rebuild
+        self._predictions: dict[int, Tensor] = {}
+
+    def __call__(self, *tensors: Tensor) -> tuple[Nest, list[Named]]:
+        carry, context, columns = self._rebuild(tensors)
+        if not self._predictions:
+            self.context = context
+        outputs = []
+        for step in range(columns["tokens"].shape[1]):
+            column = {name: values[:, step] for name, values in columns.items()}
+            carry, output = self._advance(carry, context, column, self._predictions.get(step))
+            self._predictions[step] = output.get("predictions")
+            outputs.append(output)
+        return carry, outputs

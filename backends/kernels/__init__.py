@@ -1,4 +1,4 @@
 """Triton kernels over pointers and strides. Nothing here imports torch or TensorFlow.
 
-`launch` and `selection` do not import Triton either, so any module may import them.
+`launch`, `selection` and `dispatch` do not import Triton either, so any module may import them.
 """

@@ -8,8 +8,6 @@ four and write two. That sum is taken in float32 in two stages, so it is the sam
 # Triton reads a kernel's annotations as its own types.
 # mypy: disable-error-code="no-untyped-def"
 
-# mypy: disable-error-code="no-untyped-def"
-
 from collections.abc import Iterator
 from typing import Any
 

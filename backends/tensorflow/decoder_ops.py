@@ -14,8 +14,10 @@ from slimskip.backends.protocol_decoder import Advance, Named, Nest, Tensor
 from slimskip.backends.tensorflow import head_ops
 from slimskip.backends.tensorflow.graph_scan import GraphScan, conformed, flatten
 from slimskip.backends.tensorflow.internals import pause_tape
-from slimskip.backends.tensorflow.replay import CannotReplay, recompute
-from slimskip.backends.tensorflow.step_buffer import StepStore, run_time_check
+from slimskip.backends.tensorflow.replay import recompute
+from slimskip.backends.tensorflow.replay_checks import CannotReplay
+from slimskip.backends.tensorflow.step_buffer import StepStore
+from slimskip.backends.tensorflow.tensors import run_time_check, widen
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,9 @@ class TensorFlowDecoderOps:
                 return rebuilders[0](leaves)
 
             how = replayed if self.mode == "lean" else None
-            return segments.scan(self, advance, carry, context, columns, how, self.segment_steps)
+            return segments.scan(
+                self, advance, carry, context, columns, how, self.segment_steps, copies_inputs=True
+            )
 
         losses = sum(len(layer.losses) for layer in layers)
         first = {name: values[:, 0] for name, values in columns.items()}
@@ -92,7 +96,7 @@ class TensorFlowDecoderOps:
     head_logits = staticmethod(head_ops.head_logits)
     head_log_probs = staticmethod(head_ops.head_log_probs)
     head_predictions = staticmethod(head_ops.head_predictions)
-    widen = staticmethod(head_ops.widen)
+    widen = staticmethod(widen)
 
     def head_losses(
         self, features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float

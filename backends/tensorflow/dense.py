@@ -11,8 +11,9 @@ import tensorflow as tf
 from slimskip.backends.algorithms import dense
 from slimskip.backends.protocol import GradientStore, Moments, StageWeights, Store, Tensor
 from slimskip.backends.tensorflow.dense_select import dense_ops_for
+from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import after, pause_tape
-from slimskip.backends.tensorflow.replay import attach
+from slimskip.backends.tensorflow.tensors import from_channels_last, to_channels_last
 
 Backward = Callable[[Tensor], tuple[Tensor, list[StageWeights]]]
 Pass = tuple[Tensor, list[Moments | None], Backward]
@@ -34,7 +35,7 @@ def run_dense(
     `channel_axis` is 1 or -1. Returns the output, and the batch statistics of each stage that used
     them; updating moving statistics is the caller's job.
     """
-    x = _channels_last(x, channel_axis)
+    x = to_channels_last(x, channel_axis)
     with pause_tape():
         if layers[0].stages[0].spec.pool:
             output, moments, backward = _transition(x, layers)
@@ -58,21 +59,12 @@ def run_dense(
         return [gradient, *shares]
 
     (output,) = attach([output], [x, *weights], gradients)
-    if channel_axis == 1:
-        last = output.shape.rank - 1
-        output = tf.transpose(output, [0, last, *range(1, last)])
-    return output, moments
+    return from_channels_last(output, channel_axis), moments
 
 
 def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
     """A layer's mask, from the result of its dropout on ones."""
-    return _channels_last(tf.not_equal(dropped_ones, 0), channel_axis)
-
-
-def _channels_last(features: Tensor, channel_axis: int) -> Tensor:
-    if channel_axis == -1:
-        return features
-    return tf.transpose(features, [0, *range(2, features.shape.rank), 1])
+    return to_channels_last(tf.not_equal(dropped_ones, 0), channel_axis)
 
 
 def _block(

@@ -19,16 +19,13 @@ from slimskip.backends.protocol import (
 )
 from slimskip.backends.tensorflow import convolutions
 from slimskip.backends.tensorflow.internals import after
+from slimskip.backends.tensorflow.tensors import widen
 
 Pieces = list[Tensor]
 
 # Narrow pieces make slow matrix products and many ops; wide ones make large temporaries.
 PIECE_CHANNELS = 64
 MOST_PIECES = 6
-
-
-def statistics_dtype(dtype: tf.DType) -> tf.DType:
-    return tf.float64 if dtype == tf.float64 else tf.float32
 
 
 class TensorFlowDenseOps(StageMaths):
@@ -89,7 +86,7 @@ class TensorFlowDenseOps(StageMaths):
 
     def rows(self, data: Pieces) -> Tensor:
         count = tf.size(data[0], tf.int64) // data[0].shape[-1]
-        return tf.cast(count, statistics_dtype(data[0].dtype))
+        return tf.cast(count, tf.float64 if data[0].dtype == tf.float64 else tf.float32)
 
     def apply(self, data: Pieces, affine: Affine | None, stage: Stage) -> Tensor:
         spec, kernel = stage.spec, stage.weights.kernel
@@ -131,7 +128,7 @@ class TensorFlowDenseOps(StageMaths):
         columns = iter(zip(*shares, strict=True))
         kernel = None if stage.frozen_kernel else _concat(next(columns), -2)
         gamma, beta = (None, None) if affine is None else (_concat(each, 0) for each in columns)
-        bias = None if stage.weights.bias is None else _sum(_widen(upstream))
+        bias = None if stage.weights.bias is None else _sum(widen(upstream))
         return updated, StageWeights(kernel, bias, gamma, beta)
 
     def subtract_line(
@@ -143,8 +140,8 @@ class TensorFlowDenseOps(StageMaths):
         for channels, owed in _within(gradient, start, stop):
             source = _channels(data, channels.start, channels.stop)
             own = slice(channels.start - start, channels.stop - start)
-            correction = _widen(source) * line.slope[own] + line.intercept[own]
-            settled.append(tf.cast(_widen(owed) - correction, owed.dtype))
+            correction = widen(source) * line.slope[own] + line.intercept[own]
+            settled.append(tf.cast(widen(owed) - correction, owed.dtype))
         return _concat(settled, -1)
 
 
@@ -159,7 +156,7 @@ def _piece_backward(
         _operand(activated, stage), kernel, upstream, spec, frozen=stage.frozen_kernel
     )
     shares = [] if stage.frozen_kernel else [share]
-    behind = _widen(behind)
+    behind = widen(behind)
     if spec.pool:
         behind = convolutions.unpool(behind, piece)
     if spec.slope:
@@ -169,7 +166,7 @@ def _piece_backward(
     del activated
     if affine is None:
         return [behind, *shares]
-    centred = _widen(piece) - affine.mean[channels]
+    centred = widen(piece) - affine.mean[channels]
     gamma = _sum(behind * centred) * affine.inverse_deviation[channels]
     del centred
     return [behind * affine.scale[channels], *shares, gamma, _sum(behind)]
@@ -195,17 +192,13 @@ def _concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else tf.concat(list(tensors), axis)
 
 
-def _widen(features: Tensor) -> Tensor:
-    return tf.cast(features, statistics_dtype(features.dtype))
-
-
 def _sum(features: Tensor) -> Tensor:
     return tf.reduce_sum(features, list(range(features.shape.rank - 1)))
 
 
 def _moments(features: Tensor) -> Moments:
     """Two passes, the second of which also repairs the rounding of a large mean."""
-    features, axes = _widen(features), list(range(features.shape.rank - 1))
+    features, axes = widen(features), list(range(features.shape.rank - 1))
     rough = tf.reduce_mean(features, axes)
     centred = features - rough
     rest = tf.reduce_mean(centred, axes)
@@ -218,7 +211,7 @@ def _joined(parts: Sequence[Moments]) -> Moments:
 
 
 def _activate(piece: Tensor, affine: Affine | None, channels: slice, slope: float) -> Tensor:
-    features = _widen(piece)
+    features = widen(piece)
     if affine is not None:
         features = tf.nn.bias_add(features * affine.scale[channels], affine.shift[channels])
     return tf.nn.leaky_relu(features, slope) if slope else tf.nn.relu(features)

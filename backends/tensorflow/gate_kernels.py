@@ -1,10 +1,12 @@
 """A gated sum's arithmetic: by the kernels where they can run, and else by TensorFlow's ops."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.kernels.dispatch import gate_trial
 from slimskip.backends.kernels.launch import Runner
 from slimskip.backends.tensorflow.kernel_runner import Family
 
@@ -55,16 +57,4 @@ def _shaped_like(model: Tensor, flat: Tensor) -> Tensor:
     return shaped
 
 
-def _trial(runner: Runner | None, sample: Any) -> list[Tensor]:
-    """An odd length within one block, and an aligned one of several."""
-    results: list[Tensor] = []
-    for count in (37, 9000):
-        total, term, gate = sample((count,)), sample((count,)), sample((1,), "float32")[0]
-        results += [
-            add_scaled(runner, total, term, gate),
-            *_gate_gradients(runner, term, term, gate),
-        ]
-    return results
-
-
-FAMILY = Family("gated sum", _trial)
+FAMILY = Family("gated sum", partial(gate_trial, add_scaled, _gate_gradients))

@@ -6,15 +6,18 @@ for each segment it finds the carry of every step again, then recomputes and dif
 step at a time. A small carry is kept at every step, which spares that middle pass.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.algorithms import nests
 from slimskip.backends.protocol_decoder import Advance, Named, Nest, Tensor
-from slimskip.backends.tensorflow.replay import Replay, attach, differentiable
-from slimskip.backends.tensorflow.step_buffer import move_first_axis
+from slimskip.backends.tensorflow.gradients import attach
+from slimskip.backends.tensorflow.replay import Replay
+from slimskip.backends.tensorflow.tensors import differentiable, move_first_axis, stopped
 
 # Up to this many times the size of a step's outputs, which are kept anyway, a carry is small.
 _SMALL_CARRY = 8
@@ -22,17 +25,9 @@ _SMALL_CARRY = 8
 
 def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
     leaves = tf.nest.flatten(nest)
-    others = {at: leaf for at, leaf in enumerate(leaves) if not tf.is_tensor(leaf)}
-    count = len(leaves)
-    # A copy of the structure alone, so that `rebuild` keeps no tensor alive.
-    structure = tf.nest.pack_sequence_as(nest, [None] * count)
-
-    def rebuild(tensors: Sequence[Tensor]) -> Nest:
-        remaining = iter(tensors)
-        filled = [others[at] if at in others else next(remaining) for at in range(count)]
-        return tf.nest.pack_sequence_as(structure, filled)
-
-    return [leaf for leaf in leaves if tf.is_tensor(leaf)], rebuild
+    # A copy of the structure alone, so that no tensor is kept alive.
+    structure = tf.nest.pack_sequence_as(nest, [None] * len(leaves))
+    return nests.split(leaves, tf.is_tensor, functools.partial(tf.nest.pack_sequence_as, structure))
 
 
 def conformed(tensors: Sequence[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
@@ -75,7 +70,7 @@ def _written(arrays: Sequence[Any], at: Any, values: Sequence[Tensor]) -> list[A
 
 
 def _stopped(tensors: Sequence[Tensor]) -> list[Tensor]:
-    return [tf.stop_gradient(x) if differentiable(x) else x for x in tensors]
+    return [stopped(x) for x in tensors]
 
 
 class GraphScan:
@@ -142,7 +137,7 @@ class _LeanScan:
         trial = scan.step_at(tf.constant(0))
         replay.run(trial, scan.carry + scan.context, replay.weights, replay.state)
         self.assigned = [
-            at for at, v in enumerate(replay.state_variables) if id(v) in replay._written
+            at for at, v in enumerate(replay.state_variables) if id(v) in replay.written
         ]
         self.context, self.weights = _stopped(scan.context), _stopped(replay.weights)
         self.start = _stopped(scan.carry + [replay.state[at] for at in self.assigned])

@@ -9,11 +9,8 @@ from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.cross_entropy import Head, Wanted
 from slimskip.backends.protocol_decoder import ChunkBody, Tensor
 from slimskip.backends.tensorflow import loss_kernels
-from slimskip.backends.tensorflow.replay import attach
-
-
-def widen(values: Tensor) -> Tensor:
-    return values if values.dtype == tf.float64 else tf.cast(values, tf.float32)
+from slimskip.backends.tensorflow.gradients import attach
+from slimskip.backends.tensorflow.tensors import widen
 
 
 class TensorFlowChunkOps:

@@ -5,6 +5,7 @@ every recomputation as early as it can. So the whole layer is one custom gradien
 recorded here and walked in reverse; each waits for the one before, and adds its gradients at once.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,13 +13,14 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.kernels.launch import Runner
-from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.protocol_skips import Shape, SkipOps, Store, Tensor
 from slimskip.backends.tensorflow import gate_kernels
-from slimskip.backends.tensorflow.internals import _RECORD, _find
-from slimskip.backends.tensorflow.replay import Replay, attach, differentiable
+from slimskip.backends.tensorflow.gradients import attach
+from slimskip.backends.tensorflow.internals import is_recorded
+from slimskip.backends.tensorflow.replay import Replay
+from slimskip.backends.tensorflow.skip_fold_ops import FoldArithmetic
 from slimskip.backends.tensorflow.skip_steps import Backward, Origin, Sequencer, Value
-
-Tensor = Any
+from slimskip.backends.tensorflow.tensors import differentiable
 
 
 @tf.autograph.experimental.do_not_convert
@@ -35,8 +37,8 @@ def run_pass(
     """
     whole = Replay(layers)
     sources = [*inputs, *whole.weights]
-    recorded = _find(_RECORD, "should_record_backprop", "eager inference keeps node outputs")
-    ops = LeanOps(dtype, recording=not tf.executing_eagerly() or not recorded or recorded(sources))
+    loss = "eager inference keeps node outputs"
+    ops = LeanOps(dtype, not tf.executing_eagerly() or is_recorded(sources, loss) is not False)
     starts = [Origin() for _ in inputs]
     ends: list[Origin] = []
 
@@ -62,7 +64,7 @@ def run_pass(
     return attach(outputs, sources, backward)  # type: ignore[no-any-return]
 
 
-class LeanOps:
+class LeanOps(FoldArithmetic):
     def __init__(self, dtype: str, recording: bool) -> None:
         self.dtype = tf.as_dtype(dtype)
         self.recording = recording
@@ -78,7 +80,8 @@ class LeanOps:
 
     def recompute(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Value) -> Any:
         replay = Replay(layers) if self.recording else None
-        result = function(*self.sequencer.wait([value.tensor for value in inputs]))
+        with replay.snapshot.running() if replay else contextlib.nullcontext():
+            result = function(*self.sequencer.wait([value.tensor for value in inputs]))
         several = isinstance(result, tuple) and all(map(tf.is_tensor, result))
         outputs = [self.made(tensor) for tensor in (result if several else [result])]
         self.sequencer.done(outputs)
@@ -204,54 +207,6 @@ class LeanOps:
         result: Value = self.recompute(layer, [layer], x)
         result.origin.cheap = True
         return result
-
-    def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        rows = self.widened(tf.reshape(_channels_last(x, axis), [-1, x.shape[axis]]))
-        mean = tf.reduce_mean(rows, 0)
-        # The centred rows sum to zero, so the mean's gradient through them is zero too.
-        centred = rows - tf.stop_gradient(mean)
-        count = self.widened(tf.shape(rows)[0])
-        return mean, tf.matmul(centred, centred, transpose_a=True) / count
-
-    def widened(self, tensor: Tensor) -> Tensor:
-        return tf.cast(tensor, tf.float64)
-
-    def ones(self, count: int, beside: Tensor) -> Tensor:
-        return tf.ones([count], tf.float64)
-
-    def output_moments(
-        self, matrix: Tensor, mean: Tensor, covariance: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        wide = self.widened(matrix)
-        variance = tf.reduce_sum(tf.matmul(wide, covariance) * wide, 1)
-        return tf.reduce_sum(wide * mean, 1), tf.maximum(variance, 0)
-
-    def project(
-        self,
-        fold: Fold,
-        x: Tensor,
-        matrix: Tensor,
-        scale: Tensor,
-        offset: Tensor,
-        centre: Tensor = None,
-    ) -> Tensor:
-        dtype = tf.as_dtype(fold.dtype or x.dtype)
-        last = _channels_last(x, fold.axis)
-        rows = tf.reshape(last, [-1, fold.in_channels])
-        precise = tf.float64 if dtype == tf.float64 else tf.float32
-        if centre is not None:
-            rows = tf.cast(rows, precise) - tf.cast(centre, precise)
-        matrix = tf.cast(matrix, precise) * tf.cast(scale, precise)[:, None]
-        rows = tf.matmul(tf.cast(rows, dtype), tf.cast(matrix, dtype), transpose_b=True)
-        rows = tf.nn.bias_add(rows, tf.cast(offset, dtype))
-        result = tf.reshape(rows, tf.concat([tf.shape(last)[:-1], [fold.out_channels]], 0))
-        result.set_shape([*last.shape[:-1], fold.out_channels])
-        back = [0, fold.rank - 1, *range(1, fold.rank - 1)]
-        return tf.transpose(result, back) if fold.axis == 1 else result
-
-
-def _channels_last(x: Tensor, axis: int) -> Tensor:
-    return tf.transpose(x, [0, *range(2, x.shape.rank), 1]) if axis == 1 else x
 
 
 def _cast_gradient(gradient: Tensor, dtype: Any) -> Tensor | None:

@@ -1,8 +1,7 @@
 """A step buffer for TensorFlow: eager, in a graph loop, and under XLA.
 
 The steps lie in one tensor of the final shape. Each engine has one op that writes a slice of it at
-the cost of that slice, and the gradient of the whole passes through a write untouched, which is
-right because no step is written twice.
+the cost of that slice (`step_ops`).
 
 A graph loop must know the types of its variables before it sees the first write. So an unwritten
 buffer enters a loop as a variant: an optional that will wrap the tensor or, under XLA, a list,
@@ -10,18 +9,17 @@ whose element type the compiler takes from the loop's body.
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import tensorflow as tf
 
 from slimskip.backends.algorithms import step_ledger
-from slimskip.backends.tensorflow.internals import _find, compiling_with_xla
-
-Tensor = Any
-
-_HANDLES = "tensorflow.python.ops.handle_data_util"
+from slimskip.backends.protocol import Tensor
+from slimskip.backends.tensorflow import step_ops
+from slimskip.backends.tensorflow.internals import compiling_with_xla, declare_elements
+from slimskip.backends.tensorflow.tensors import move_first_axis, run_time_check
 
 
 @dataclass(eq=False)
@@ -90,7 +88,7 @@ class StepStore:
         if isinstance(self._written, set):
             length, sound, checks = step_ledger.gapless_length(self._written), None, []
         else:
-            length, sound, checks = _length_of(self._written)
+            length, sound, checks = step_ops.length_of(self._written)
         with tf.control_dependencies(checks):
             if layout.listed:
                 stacked = tf.raw_ops.TensorListStack(
@@ -101,9 +99,9 @@ class StepStore:
             else:
                 stacked = tf.identity(self._unwrapped(self._data))
         if sound is not None and compiling_with_xla():
-            stacked = _spoiled_unless(sound, stacked)
+            stacked = step_ops.spoiled_unless(sound, stacked)
         if not (isinstance(length, int) and length == layout.steps):
-            stacked = _prefix(stacked, axis, length)
+            stacked = step_ops.prefix_of(stacked, axis, length)
         known = length if isinstance(length, int) else None
         stacked.set_shape([*layout.shape[:axis], known, *layout.shape[axis:]])
         return stacked
@@ -200,9 +198,9 @@ class StepStore:
         if layout.listed:
             data = tf.raw_ops.TensorListSetItem(input_handle=data, index=step, item=value)
             if compiling_with_xla() and value.dtype != tf.float32:
-                _declare_elements(data, value.dtype)
+                declare_elements(data, value.dtype)
             return data
-        data = _write_slice(self._unwrapped(data), axis, step, value)
+        data = step_ops.write_slice(self._unwrapped(data), axis, step, value)
         return _wrap(data) if wrapped else data
 
     def _unwrapped(self, data: Tensor) -> Tensor:
@@ -214,18 +212,6 @@ class StepStore:
         return tf.raw_ops.OptionalGetValue(
             optional=data, output_types=[layout.dtype], output_shapes=[shape]
         )[0]
-
-
-def run_time_check(holds: Tensor, message: str, received: Tensor) -> list[Any]:
-    """An assertion to depend on. XLA has none."""
-    if compiling_with_xla():
-        return []
-    return [tf.raw_ops.Assert(condition=holds, data=[message, received], summarize=8)]
-
-
-def move_first_axis(stacked: Tensor, axis: int) -> Tensor:
-    order = list(range(1, stacked.shape.rank))
-    return tf.transpose(stacked, [*order[:axis], 0, *order[axis:]]) if axis else stacked
 
 
 def _graph() -> Any:
@@ -240,101 +226,5 @@ def _new_list(steps: Any, dtype: Any) -> Tensor:
     return tf.raw_ops.TensorListReserve(element_shape=-1, num_elements=steps, element_dtype=dtype)
 
 
-def _declare_elements(data: Tensor, dtype: Any) -> None:
-    """Correct the float32 that a list was given before its first write."""
-    loss = "under XLA a StepBuffer of another dtype than float32 needs a write before its loop"
-    create, declare = (_find(_HANDLES, f"{verb}_handle_data", loss) for verb in ("create", "set"))
-    if create and declare:
-        declare(data, create(tf.TensorShape(None), dtype))
-
-
 def _wrap(data: Tensor) -> Tensor:
     return tf.raw_ops.OptionalFromValue(components=[data])
-
-
-def _write_slice(data: Tensor, axis: int, step: Any, value: Tensor) -> Tensor:
-    if compiling_with_xla():
-        ranges = [tf.range(size) for size in tf.unstack(tf.shape(value))[:axis]]
-        grid = tf.meshgrid(*ranges, tf.reshape(step, [1]), indexing="ij")
-        # Adding to zeros is a write whose gradient leaves the buffer's own untouched.
-        scatter = tf.tensor_scatter_nd_add if _is_real(value) else tf.tensor_scatter_nd_update
-        return scatter(data, tf.stack(grid, -1), tf.expand_dims(value, axis))
-
-    def in_place(data: Tensor, value: Tensor) -> Tensor:
-        shape, sizes = tf.shape(data), tf.shape(value)
-        checks = []
-        if not (tf.executing_eagerly() or (value.shape.is_fully_defined() and _fixed(data, axis))):
-            same = tf.reduce_all(tf.concat([shape[:axis], shape[axis + 1 :]], 0) == sizes)
-            checks = run_time_check(same, f"{step_ledger.OTHER_SHAPE} Received: shape", sizes)
-        # The op replaces rows of axis 0, and a reshape moves no data.
-        outer, inner = tf.reduce_prod(sizes[:axis]), tf.reduce_prod(sizes[axis:])
-        with tf.control_dependencies(checks):
-            updated = tf.raw_ops.InplaceUpdate(
-                x=tf.reshape(data, [outer * shape[axis], inner]),
-                i=tf.range(outer) * shape[axis] + step,
-                v=tf.reshape(value, [outer, inner]),
-            )
-        updated = tf.reshape(updated, shape)
-        updated.set_shape(data.shape)
-        return updated
-
-    @tf.custom_gradient
-    def differentiable(data: Tensor, value: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        def gradient(incoming: Tensor) -> tuple[Tensor, Tensor]:
-            incoming = tf.convert_to_tensor(incoming)
-            return incoming, tf.gather(incoming, step, axis=axis)
-
-        return in_place(data, value), gradient
-
-    return differentiable(data, value) if _is_real(value) else in_place(data, value)
-
-
-def _fixed(data: Tensor, axis: int) -> bool:
-    return all(size is not None for at, size in enumerate(data.shape) if at != axis)
-
-
-def _is_real(value: Tensor) -> bool:
-    return bool(value.dtype.is_floating or value.dtype.is_complex)
-
-
-def _length_of(counts: Tensor) -> tuple[Tensor, Tensor, list[Any]]:
-    """How many steps are written, whether those are exactly the first, and the checks for it."""
-    length = tf.reduce_sum(tf.minimum(counts[:-1], 1))
-    wrong = counts != tf.cast(tf.range(tf.size(counts)) < length, tf.int32)
-    sound = ~tf.reduce_any(wrong)
-    checks = [
-        *run_time_check(length > 0, f"{step_ledger.EMPTY} of length", length),
-        *run_time_check(sound, f"{step_ledger.GAP} Received: no step", tf.argmax(wrong)),
-    ]
-    return length, sound, checks
-
-
-def _prefix(stacked: Tensor, axis: int, length: Any) -> Tensor:
-    sizes = [length if at == axis else -1 for at in range(stacked.shape.rank)]
-    if isinstance(length, int) or not compiling_with_xla():
-        return tf.slice(stacked, [0] * len(sizes), sizes)
-    prefix = (*[slice(None)] * axis, slice(length))
-
-    # XLA fails to compile some uses of the slice's own gradient, whose size it learns at run time.
-    @tf.custom_gradient
-    def sliced(stacked: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        steps = tf.range(tf.shape(stacked)[axis])
-
-        def gradient(incoming: Tensor) -> Tensor:
-            whole = tf.gather(incoming, tf.minimum(steps, length - 1), axis=axis)
-            written = tf.reshape(steps < length, [-1] + [1] * (len(sizes) - axis - 1))
-            return tf.where(written, whole, tf.zeros((), whole.dtype))
-
-        return stacked[prefix], gradient
-
-    return sliced(stacked) if _is_real(stacked) else stacked[prefix]
-
-
-def _spoiled_unless(sound: Tensor, stacked: Tensor) -> Tensor:
-    """XLA cannot raise, so a misused buffer gives values that nobody could take for results."""
-    if _is_real(stacked):
-        return stacked * tf.cast(tf.where(sound, 1.0, float("nan")), stacked.dtype)
-    if stacked.dtype.is_integer:
-        mark = stacked.dtype.max if stacked.dtype.is_unsigned else stacked.dtype.min
-        return tf.where(sound, stacked, tf.constant(mark, stacked.dtype))
-    return stacked

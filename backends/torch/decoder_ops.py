@@ -4,21 +4,21 @@ import numbers
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from slimskip.backends.algorithms import segments
+from slimskip.backends.algorithms import nests, segments
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.protocol_decoder import Advance, Named, Nest
 from slimskip.backends.torch import head_ops
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.backends.torch.replay import recompute
-from slimskip.backends.torch.step_buffer import StepStore, traced
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from slimskip.backends.torch.replay_state import version_of
+from slimskip.backends.torch.step_buffer import StepStore
+from slimskip.backends.torch.tracing import traced
 
 _IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.dtype, torch.device)
 
@@ -39,9 +39,9 @@ class TorchDecoderOps:
         layers = [self.step, self.head] if calls_head else [self.step]
 
         def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
-            versions = [_version(tensor) for tensor in tensors]
+            versions = [version_of(tensor) for tensor in tensors]
             result = recompute(segment, layers, *tensors)
-            if versions != [_version(tensor) for tensor in tensors]:
+            if versions != [version_of(tensor) for tensor in tensors]:
                 raise RuntimeError(
                     "A step that is recomputed must not change its token, state or context in "
                     'place. Return a new tensor, or use mode="fast". Received: an in-place change'
@@ -67,15 +67,9 @@ class TorchDecoderOps:
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
         leaves, structure = tree_flatten(nest)
-        others = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, Tensor)}
-        count = len(leaves)
-
-        def rebuild(tensors: Sequence[Tensor]) -> Nest:
-            remaining = iter(tensors)
-            filled = [others[at] if at in others else next(remaining) for at in range(count)]
-            return tree_unflatten(filled, structure)
-
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)], rebuild
+        return nests.split(
+            leaves, torch.is_tensor, lambda filled: tree_unflatten(filled, structure)
+        )
 
     head_logits = staticmethod(head_ops.head_logits)
     head_losses = staticmethod(head_ops.head_losses)
@@ -131,17 +125,6 @@ def can_skip_call(head: nn.Module, exact_type: type) -> bool:
         return False
     # A tensor subclass (quantised, sharded) has its own idea of `linear`.
     return all(type(weight) in (Tensor, nn.Parameter) for weight in head.parameters())
-
-
-def uncompiled(function: Function) -> Function:
-    """Keep `torch.compile` out, which would unroll the loop and keep every step's activations."""
-    if not torch.compiler.is_compiling():
-        return function
-    return cast(Function, torch.compiler.disable(function))
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
 
 
 def _check_state(carry: Nest) -> None:

@@ -1,10 +1,11 @@
 """A gated sum's arithmetic: by the kernels where they can run, and else by torch's operations."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from slimskip.backends.kernels.dispatch import gate_trial
 from slimskip.backends.kernels.launch import Runner
 from slimskip.backends.torch.kernel_runner import Family
 
@@ -40,14 +41,14 @@ def _flat(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
-def _add_scaled(runner: Runner | None, total: Tensor, term: Tensor, gate: Tensor) -> None:
+def _add_scaled(runner: Runner | None, total: Tensor, term: Tensor, gate: Tensor) -> Tensor:
     gate = gate.to(total.device)
     if runner is None:
-        total.addcmul_(term, gate)
-        return
+        return total.addcmul_(term, gate)
     from slimskip.backends.kernels import gated_sum  # loads Triton
 
     gated_sum.add_scaled(runner, _flat(total), _flat(term), gate.float().reshape(1))
+    return total
 
 
 def _gate_gradients(
@@ -63,14 +64,4 @@ def _gate_gradients(
     return of_term.as_strided(gradient.shape, gradient.stride()), of_gate[0]
 
 
-def _trial(runner: Runner | None, sample: Any) -> list[Tensor]:
-    """An odd length within one block, and an aligned one of several."""
-    results: list[Tensor] = []
-    for count in (37, 9000):
-        total, term, gate = sample((count,)), sample((count,)), sample((1,), "float32")[0]
-        _add_scaled(runner, total, term, gate)
-        results += [total, *_gate_gradients(runner, term, term, gate)]
-    return results
-
-
-FAMILY = Family("gated sum", _trial)
+FAMILY = Family("gated sum", partial(gate_trial, _add_scaled, _gate_gradients))

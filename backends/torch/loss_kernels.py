@@ -1,28 +1,19 @@
 """A chunk's loss and gradient: by the kernel where it can run, and else by torch's operations."""
 
-from typing import Any
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from slimskip.backends.kernels.launch import Runner
+from slimskip.backends.kernels import dispatch
 from slimskip.backends.torch.kernel_runner import Family
 
 
 def softmax_loss(
     logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor | None]:
-    return _compute(FAMILY.runner(logits), logits, targets, scales, smoothing)
-
-
-def _compute(
-    runner: Runner | None, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-) -> tuple[Tensor, Tensor | None]:
-    if runner is None or not logits.numel():
-        return _with_torch_ops(logits, targets, scales, smoothing)
-    from slimskip.backends.kernels import cross_entropy  # loads Triton
-
-    return cross_entropy.softmax_loss(runner, logits, targets, scales, smoothing)
+    runner = FAMILY.runner(logits)
+    return dispatch.softmax_loss(runner, _with_torch_ops, logits, targets, scales, smoothing)
 
 
 def _with_torch_ops(
@@ -46,15 +37,9 @@ def _with_torch_ops(
     return loss, gradient.mul_(scales[:, None]).to(dtype)
 
 
-def _trial(runner: Runner | None, sample: Any) -> list[Tensor]:
-    """A vocabulary within one block and one of several, each with a row of padding."""
-    results: list[Any] = []
-    for classes, smoothing in ((37, 0.0), (4200, 0.1)):
-        logits = sample((3, classes)) * 4
-        targets = torch.tensor([classes - 1, -1, 0], device=logits.device)
-        scales = sample((3,), "float32") * (targets >= 0)
-        results += _compute(runner, logits, targets, scales, smoothing)
-    return results
+def _padded_rows(targets: list[int], scales: Tensor) -> tuple[Tensor, Tensor]:
+    made = torch.tensor(targets, device=scales.device)
+    return made, scales * (made >= 0)
 
 
-FAMILY = Family("decoder loss", _trial)
+FAMILY = Family("decoder loss", partial(dispatch.loss_trial, _with_torch_ops, _padded_rows))

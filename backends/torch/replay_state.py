@@ -6,14 +6,12 @@ and whatever it writes is thrown away.
 """
 
 import contextlib
-import random
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
@@ -21,59 +19,33 @@ from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
+from slimskip.backends import generators
+from slimskip.backends.generators import Stream
+
 # Larger buffers are mostly constants (masks, tables): their copies go if they did not change.
 _SMALL_BUFFER = 1 << 14
 _HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 _HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
-_GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
 _INERT = frozenset({bool, int, float, str, tuple, dict, set, OrderedDict, type(None)})
 
 
-class _Stream:
-    """A source of random numbers, and its state before and after the first run."""
-
-    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
-        self.get, self.put = get, put
-        self.before = self.after = get()
-
-    def is_at(self, state: Any) -> bool:
-        return _same(self.get(), state)
+def _torch_stream(generator: torch.Generator) -> Stream:
+    return Stream(generator.get_state, generator.set_state, torch.equal)
 
 
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, Tensor):
-        return torch.equal(first, second)
-    if isinstance(first, dict):
-        return all(_same(value, second[key]) for key, value in first.items())
-    if isinstance(first, np.ndarray):
-        return first.tobytes() == second.tobytes()  # type: ignore[no-any-return]
-    return bool(first == second)
-
-
-def _stream_of(generator: Any) -> _Stream:
-    if isinstance(generator, torch.Generator):
-        return _Stream(generator.get_state, generator.set_state)
-    if isinstance(generator, np.random.Generator):
-        bits = generator.bit_generator
-        return _Stream(lambda: bits.state, partial(setattr, bits, "state"))
-    if generator is random or isinstance(generator, random.Random):
-        return _Stream(generator.getstate, generator.setstate)
-    return _Stream(partial(generator.get_state, legacy=False), generator.set_state)
-
-
-def _device_stream(device: torch.device) -> _Stream:
+def _device_stream(device: torch.device) -> Stream:
     backend = torch.get_device_module(device)
-    return _Stream(
-        partial(backend.get_rng_state, device), lambda state: backend.set_rng_state(state, device)
+    return Stream(
+        partial(backend.get_rng_state, device),
+        lambda state: backend.set_rng_state(state, device),
+        torch.equal,
     )
 
 
 class _WatchedHook:
     """A user's hook, which fires again in a replay only if the result depends on it."""
 
-    def __init__(
-        self, hook: Callable[..., Any], streams: list[_Stream], sets_weights: bool
-    ) -> None:
+    def __init__(self, hook: Callable[..., Any], streams: list[Stream], sets_weights: bool) -> None:
         self.hook = hook
         self.streams = streams
         self.sets_weights = sets_weights  # pruning and weight norm do, from a pre-hook
@@ -91,7 +63,7 @@ class _WatchedHook:
         self.matters |= (
             result is not None
             or before != self._marks(module, arguments)
-            or not all(map(_Stream.is_at, self.streams, states))
+            or not all(map(Stream.is_at, self.streams, states))
         )
         return result
 
@@ -99,10 +71,10 @@ class _WatchedHook:
         watched = tree_leaves(arguments)
         if self.sets_weights:
             watched += [*vars(module).values(), *module._buffers.values()]
-        return [(id(item), _version(item)) for item in watched if isinstance(item, Tensor)]
+        return [(id(item), version_of(item)) for item in watched if isinstance(item, Tensor)]
 
 
-def _version(tensor: Tensor) -> int:
+def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -116,7 +88,8 @@ class Snapshot:
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
         self.weights: list[tuple[nn.Module, Tensor, int]] = []
         self.streams = [
-            _stream_of(source) for source in (torch.default_generator, random, np.random)
+            _torch_stream(torch.default_generator),
+            *map(generators.stream_of, generators.GLOBAL_GENERATORS),
         ]
         self.hooks: list[tuple[dict[int, Any], int, _WatchedHook]] = []
         self.modules = [(module, self._describe(module)) for module in self.modules_of(layers)]
@@ -147,8 +120,10 @@ class Snapshot:
         for value in [value for value in held if type(value) not in _INERT]:
             if isinstance(value, Tensor):
                 self.copy_before_run(value)
-            elif isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
-                self.streams.append(_stream_of(value))
+            elif isinstance(value, torch.Generator):
+                self.streams.append(_torch_stream(value))
+            elif generators.is_generator(value):
+                self.streams.append(generators.stream_of(value))
         attributes["_buffers"] = dict(module._buffers.items())
         weights = [weight for _, weight in module._parameters.items() if weight is not None]
         if any(map(nn.parameter.is_lazy, weights)):
@@ -156,7 +131,7 @@ class Snapshot:
         # FSDP's hooks gather a sharded weight into this very table, in a replay too.
         elif not any(hasattr(weight, "placements") for weight in weights):
             attributes["_parameters"] = dict(module._parameters.items())
-            self.weights += [(module, weight, _version(weight)) for weight in weights]
+            self.weights += [(module, weight, version_of(weight)) for weight in weights]
         if parametrize._cache_enabled and parametrize.is_parametrized(module):
             self.obstacle = f"`{type(module).__name__}` runs under `parametrize.cached()`"
         for name, options in zip(_HOOK_TABLES, _HOOK_OPTIONS, strict=True):
@@ -190,18 +165,16 @@ class Snapshot:
         """Surround the first run, to learn what it changes."""
         with self._hooks_in_place():
             yield
-        for stream in self.streams:
-            stream.after = stream.get()
-        self.streams = [stream for stream in self.streams if not _same(stream.before, stream.after)]
+        self.streams = generators.moved(self.streams)
         self.drew_numbers = bool(self.streams)
         for module, weight, version in self.weights:
-            if _version(weight) != version:
+            if version_of(weight) != version:
                 self.obstacle = f"`{type(module).__name__}` changes a parameter in its forward"
         for key, (tensor, copy) in list(self.copies.items()):
             large = tensor.numel() > _SMALL_BUFFER and tensor.layout == torch.strided
             if large and torch.equal(tensor, copy):
                 del self.copies[key]
-                self.weights.append((self.modules[0][0], tensor, _version(tensor)))
+                self.weights.append((self.modules[0][0], tensor, version_of(tensor)))
 
     def drew_the_same(self) -> bool:
         """At the end of a replay: whether each generator has moved as far as in the first run."""
@@ -211,7 +184,7 @@ class Snapshot:
     def restored(self) -> Iterator[None]:
         """Surround a replay. Afterwards everything is as it was before it."""
         for module, weight, version in self.weights:
-            if _version(weight) != version:
+            if version_of(weight) != version:
                 raise RuntimeError(
                     "One of the variables needed for gradient computation has been modified by an "
                     "inplace operation: run backward before the optimiser's step. Received: a "
@@ -238,10 +211,7 @@ class Snapshot:
         for _, _, hook in self.hooks:
             hook.muted_in = threading.get_ident()
             stack.callback(setattr, hook, "muted_in", None)
-        for stream in self.streams:
-            stack.callback(stream.put, stream.get())
-        for stream in self.streams:
-            stream.put(stream.before)
+        stack.enter_context(generators.rewound(self.streams))
         for kind, dtype, enabled in self.autocast:
             if enabled or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))

@@ -1,19 +1,18 @@
 """The skip primitives in torch, for torch modules and for Keras layers."""
 
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
 from slimskip.backends.torch import skip_gates
 from slimskip.backends.torch.guards import exporting
 from slimskip.backends.torch.replay import Recomputer
 from slimskip.backends.torch.skip_fold_ops import Moments, OutputMoments, Projection
 from slimskip.backends.torch.skip_store import BufferStore, ListStore
+from slimskip.backends.torch.tracing import uncompiled, usable_mode
 
 Result = TypeVar("Result")
 
@@ -22,18 +21,10 @@ def run_pass(
     forward: Callable[[SkipOps, str], Result], mode: str, dtype: torch.dtype | None = None
 ) -> Result:
     """Call `forward(ops, mode)`. `dtype`, if given, is what merged values are cast to."""
-    if mode == "plain" or exporting():
+    if usable_mode(mode, "a skip layer") == "plain":
         return forward(PlainOps(dtype), "plain")
-    if torch.compiler.is_compiling():  # the compiler would choose for itself what to keep
-        return torch.compiler.disable(run_pass)(forward, mode, dtype)  # type: ignore[no-any-return]
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        warnings.warn(
-            "Under `torch.func` transforms and forward-mode differentiation, skip layers run in "
-            'plain mode; pass mode="plain" to say so yourself.',
-            SlimskipWarning,
-            stacklevel=2,
-        )
-        return forward(PlainOps(dtype), "plain")
+    if torch.compiler.is_compiling():
+        return uncompiled(run_pass)(forward, mode, dtype)
     ops = LeanOps(dtype)
     try:
         return forward(ops, mode)

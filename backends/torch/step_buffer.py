@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms import step_ledger
-from slimskip.backends.torch.guards import exporting
+from slimskip.backends.torch.tracing import traced
 
 
 class _Join(torch.autograd.Function):
@@ -27,15 +27,6 @@ class _Join(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
         return torch.stack(tangents[2:], ctx.axis)
-
-
-def traced() -> bool:
-    """Whether a compiler, an exporter or `torch.func` is at work, and needs ordinary ops."""
-    return torch.compiler.is_compiling() or exporting() or transformed()
-
-
-def transformed() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
 class StepStore:

@@ -11,7 +11,8 @@ from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.decoding import Reduction, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.checks import Mode, check_count, check_mode, check_number
+from slimskip.layers.checks import Mode, check_count, check_mode
+from slimskip.layers.keras import decoder_inputs as inputs
 from slimskip.layers.keras import decoder_parts as parts
 from slimskip.layers.keras.dispatch import keras, lean_backend
 
@@ -45,12 +46,7 @@ class Decoder(keras.Layer):
     ) -> None:
         # The step and the head cast what they take; the weights of the loss must not be rounded.
         super().__init__(**{"autocast": False, **kwargs})
-        for name, part in (("step", step), ("head", head)):
-            if not isinstance(part, keras.Layer):
-                raise TypeError(
-                    f"`{name}` must be a Keras layer, so that its weights and seeds are known. "
-                    f"Move a function into a layer's `call`. Received: {name}={part!r}"
-                )
+        checks.check_parts(step, head, keras.Layer)
         self.step = step
         self.head = head
         self.mode = mode
@@ -110,18 +106,18 @@ class Decoder(keras.Layer):
                 "add_loss=True needs `targets`, and a `reduction` to one number. Received: "
                 f"targets={None if targets is None else '...'}, reduction={reduction!r}"
             )
-        mask = _joint_mask(tokens, mask, get_keras_mask(tokens), get_keras_mask(targets))
-        tokens = _integers(tokens)
+        mask = inputs.joint_mask(tokens, mask, get_keras_mask(tokens), get_keras_mask(targets))
+        tokens = inputs.integers(tokens)
         objective = checks.check_objective(
             tokens,
-            None if targets is None else _integers(targets),
+            None if targets is None else inputs.integers(targets),
             None if weights is None else keras.ops.convert_to_tensor(weights),
             mask,
             ignore_index,
             label_smoothing,
             reduction,
         )
-        state, context = parts.without_masks(state), parts.with_masks(context)
+        state, context = inputs.without_masks(state), parts.with_masks(context)
         caller = parts.Caller(self.step, self.head, training)
         if not (self.step.built and self.head.built):
             with keras.StatelessScope():  # builds both, and leaves their seeds as they are
@@ -131,7 +127,7 @@ class Decoder(keras.Layer):
         ops, linear = self._engine(bool(training))
         decode = decoding.decode
         if keras.backend.backend() == "torch" and lean_backend(self.mode):
-            from slimskip.backends.torch.decoder_ops import uncompiled
+            from slimskip.backends.torch.tracing import uncompiled
 
             decode = uncompiled(decode)
         results = decode(
@@ -177,10 +173,10 @@ class Decoder(keras.Layer):
             extras: also stack the step's extras.
             training: passed to the step and the head.
         """
-        start = _integers(start)
+        start = inputs.integers(start)
         checks.check_start(start.shape)
         temperature, top_k = checks.check_sampling(sample, temperature, top_k)
-        state, context = keras.tree.map_structure(_from_numpy, (state, context))
+        state, context = keras.tree.map_structure(inputs.from_numpy, (state, context))
 
         def draw(logits: Any) -> Any:
             return keras.random.categorical(logits, 1, seed=self.seed_generator)[:, 0]
@@ -189,11 +185,11 @@ class Decoder(keras.Layer):
             self._engine(training)[0],
             parts.Caller(self.step, self.head, training).network(),
             start,
-            parts.without_masks(state),
+            inputs.without_masks(state),
             parts.with_masks(context),
             max_steps=check_count("max_steps", max_steps),
-            end=_per_row("end_token", end_token, start),
-            pad=_per_row("pad_token", pad_token, start),
+            end=inputs.per_row("end_token", end_token, start),
+            pad=inputs.per_row("pad_token", pad_token, start),
             sampling=Sampling(draw, temperature, top_k) if sample else None,
             wants_extras=extras,
         )
@@ -202,24 +198,29 @@ class Decoder(keras.Layer):
         """The backend's primitives, and whether they may use the head's weights directly."""
         # While Keras only traces shapes, weights that have just been made have no values yet.
         tracing = any(keras_scope.stored_value(variable) is None for variable in self.variables)
-        mode = self.mode if lean_backend(self.mode) and not tracing else "plain"
-        settings = (self.step, self.head, mode, checks.check_segment_steps(self.segment_steps))
+        mode: str = self.mode if lean_backend(self.mode) and not tracing else "plain"
+        length = checks.check_segment_steps(self.segment_steps)
         if keras.backend.backend() == "tensorflow":
             from slimskip.backends.tensorflow.decoder_ops import TensorFlowDecoderOps
 
-            return TensorFlowDecoderOps(*settings, training), mode != "plain"
+            return TensorFlowDecoderOps(
+                self.step, self.head, mode, length, training
+            ), mode != "plain"
         if keras.backend.backend() == "torch":
             from slimskip.backends.torch.decoder_ops import TorchDecoderOps, can_skip_call
+            from slimskip.backends.torch.tracing import usable_mode
 
+            mode = usable_mode(mode, "Decoder")
             stock = can_skip_call(self.head, type(self.head))
-            return TorchDecoderOps(*settings), mode != "plain" and stock
+            return TorchDecoderOps(self.step, self.head, mode, length), mode != "plain" and stock
         from slimskip.backends.keras_decoder_ops import PlainDecoderOps
 
         return PlainDecoderOps(), False
 
     def _forced(self, teacher_forcing: Any, tokens: Any) -> Any:
-        if isinstance(teacher_forcing, numbers.Real):
-            chance = check_number("teacher_forcing", float(teacher_forcing), 0, 1)
+        chance: Any
+        if isinstance(teacher_forcing, numbers.Real | str | None):
+            chance = checks.check_chance(teacher_forcing)
             if chance in (0, 1):
                 return None if chance else keras.ops.zeros_like(tokens, dtype="bool")
         else:
@@ -231,7 +232,7 @@ class Decoder(keras.Layer):
         shape = keras.ops.shape(tokens)
         return keras.random.uniform(shape, dtype="float32", seed=self.seed_generator) < chance
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
+    def compute_mask(self, tokens: Any, previous_mask: Any) -> None:
         """`call` sets the masks, since only some of the results have one."""
 
     def compute_output_spec(
@@ -241,7 +242,7 @@ class Decoder(keras.Layer):
         returns = options.get("returns")
         names = checks.check_returns(returns, has_targets=options.get("targets") is not None)
         batch, steps = tokens.shape
-        token = keras.KerasTensor((batch,), _integer_dtype(tokens))
+        token = keras.KerasTensor((batch,), inputs.integer_dtype(tokens))
         network = decoding.Network(self.step, self.head)
         features, state, extras = take_step(
             network, token, state, context, needs_extras="extras" in names
@@ -290,39 +291,3 @@ class Decoder(keras.Layer):
         step, head = deserialize(config["step"]), config["head"]
         head = list(step._flatten_layers())[head] if isinstance(head, int) else deserialize(head)
         return cls(**{**config, "step": step, "head": head})
-
-
-def _integer_dtype(tokens: Any) -> str:
-    return "int64" if keras.backend.standardize_dtype(tokens.dtype) == "int64" else "int32"
-
-
-def _integers(tokens: Any) -> Any:
-    """Keras inputs are float32 unless told otherwise, so cast as `Embedding` does."""
-    tokens = keras.ops.convert_to_tensor(tokens)
-    return keras.ops.cast(tokens, _integer_dtype(tokens))
-
-
-def _from_numpy(leaf: Any) -> Any:
-    is_array = hasattr(leaf, "__array__") and not keras.ops.is_tensor(leaf)
-    return keras.ops.convert_to_tensor(leaf) if is_array else leaf
-
-
-def _joint_mask(tokens: Any, *masks: Any) -> Any:
-    joint = None
-    for mask in masks:
-        if mask is not None:
-            mask = keras.ops.cast(mask, "bool")
-            checks.check_shape("mask", mask, tokens)
-            joint = mask if joint is None else joint & mask
-    return joint
-
-
-def _per_row(name: str, token: Any, start: Any) -> Any:
-    if token is None:
-        return None
-    tensor = keras.ops.convert_to_tensor(token)
-    if "int" not in keras.backend.standardize_dtype(tensor.dtype):
-        raise TypeError(f"`{name}` must hold integers. Received: dtype {tensor.dtype}")
-    if len(tensor.shape):
-        checks.check_shape(name, tensor, start, "start")
-    return keras.ops.cast(tensor, start.dtype)

@@ -8,6 +8,7 @@ from slimskip.backends import keras_scope
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network
 from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.stock import oddity
 
 
 def call_head(head: Any, features: Any, training: bool | None) -> Any:
@@ -19,9 +20,7 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
 
 def linear_weights(head: Any) -> Head | None:
     """The weights of a built head, if using them directly is the same as calling it."""
-    if "call" in vars(head) or head.quantization_mode or head.activity_regularizer:
-        return None
-    if getattr(head, "lora_enabled", False):
+    if oddity(head) or getattr(head, "lora_enabled", False):
         return None
 
     def value(variable: Any) -> Any:
@@ -94,13 +93,6 @@ class Caller:
 
 def with_masks(context: Any) -> tuple[Any, list[Any]]:
     return context, [get_keras_mask(leaf) for leaf in _tensors(context)]
-
-
-def without_masks(state: Any) -> Any:
-    """New tensor objects for any that have a mask, so that the caller's keep theirs."""
-    return keras.tree.map_structure(
-        lambda leaf: leaf if get_keras_mask(leaf) is None else leaf[...], state
-    )
 
 
 def _tensors(nest: Any) -> list[Any]:

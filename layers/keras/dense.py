@@ -3,6 +3,7 @@
 Saved files name weights by the classes and attributes of the sublayers, so those are fixed.
 """
 
+import functools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +12,18 @@ from slimskip.backends.frameworks import Framework
 from slimskip.backends.protocol import Tensor
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
-from slimskip.layers.keras import fused
-from slimskip.layers.keras.dispatch import keras, lean_backend
+from slimskip.layers.keras import fused, stock
+from slimskip.layers.keras.dispatch import keras, lean_backend, recompute
 
 Shape = tuple[int | None, ...]
+
+
+def _unaltered(*layers: Any) -> bool:
+    return not any(layer is not None and stock.oddity(layer) for layer in layers)
+
+
+def _call_on_concatenation(layer: Any, axis: int, training: bool, *features: Tensor) -> Tensor:
+    return layer(keras.ops.concatenate(features, axis), training=training)
 
 
 class Stage(keras.layers.Layer):
@@ -30,7 +39,7 @@ class Stage(keras.layers.Layer):
             self.norm = keras.layers.BatchNormalization(
                 axis, owner.momentum, owner.epsilon, name="norm", **shared
             )
-        self.conv = getattr(keras.layers, f"Conv{owner.spatial_dims}D")(
+        self.conv = stock.CONVOLUTIONS[owner.spatial_dims - 1](
             filters,
             **({"kernel_size": 1} | window),
             padding="same",
@@ -55,6 +64,9 @@ class Stage(keras.layers.Layer):
 
     def lend(self) -> fused.StageModules:
         return fused.StageModules(self.norm, self.slope, self.conv)
+
+    def can_lend(self) -> bool:
+        return _unaltered(self, self.norm, self.conv)
 
 
 class DenseLayer(keras.layers.Layer):
@@ -95,6 +107,9 @@ class DenseLayer(keras.layers.Layer):
 
     def lend(self) -> fused.LayerModules:
         return fused.LayerModules(tuple(stage.lend() for stage in self.stages), self.dropout)
+
+    def can_lend(self) -> bool:
+        return _unaltered(self, self.dropout) and all(stage.can_lend() for stage in self.stages)
 
 
 class _DenseBase(keras.layers.Layer):
@@ -176,9 +191,8 @@ class _DenseBase(keras.layers.Layer):
                 f"{type(self).__name__} expects floating-point features. Cast or rescale them "
                 f"first. Received: dtype={keras.backend.standardize_dtype(x.dtype)}"
             )
-        return keras.ops.cast(x, self.compute_dtype), None if 0 in x.shape else lean_backend(
-            self.mode
-        )
+        backend = None if 0 in x.shape else lean_backend(self.mode)
+        return keras.ops.cast(x, self.compute_dtype), backend
 
     def _with_channels(self, shape: Shape, channels: int) -> Shape:
         result = list(shape)
@@ -228,6 +242,11 @@ class DenseBlock(_DenseBase):
         self.keep_input = check_choice("keep_input", keep_input, (True, False))
         self.seed = seed
 
+    @property
+    def out_channels(self) -> int:
+        """Known once the block is built."""
+        return self.num_layers * self.growth_rate + (self.in_channels if self.keep_input else 0)
+
     def build(self, input_shape: Shape) -> None:
         self._take_shape(input_shape)
         self.dense_layers = [DenseLayer(self, index) for index in range(self.num_layers)]
@@ -238,7 +257,7 @@ class DenseBlock(_DenseBase):
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, backend = self._check_call(x)
-        if backend is not None:
+        if backend is not None and all(layer.can_lend() for layer in self.dense_layers):
             return fused.fused_block(
                 backend,
                 x,
@@ -249,7 +268,8 @@ class DenseBlock(_DenseBase):
             )
         axis, features = fused.channel_axis(self), [x]
         for layer in self.dense_layers:
-            features.append(layer(keras.ops.concatenate(features, axis), training=training))
+            call = functools.partial(_call_on_concatenation, layer, axis, training)
+            features.append(recompute(backend, call, [layer], *features))
         return keras.ops.concatenate(features if self.keep_input else features[1:], axis)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -279,17 +299,21 @@ class Transition(_DenseBase):
         self._take_shape(input_shape)
         self.stage = Stage(self, self.out_channels, "stage")
         self.stage.build(input_shape)
-        self.pool = getattr(keras.layers, f"AveragePooling{self.spatial_dims}D")(
+        self.pool = stock.AVERAGE_POOLS[self.spatial_dims - 1](
             2, data_format=self.data_format, name="pool", dtype=self.dtype_policy
         )
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, backend = self._check_call(x)
         options.check_poolable("Transition", self._spatial(x.shape))
-        if backend is not None:
+        if backend is not None and self.stage.can_lend() and _unaltered(self.pool):
             return fused.fused_transition(backend, x, self.stage.lend(), training=bool(training))
-        # Concatenating drops a Keras mask, which the norm would honour in this mode alone.
-        return self.pool(self.stage(keras.ops.concatenate([x]), training=training))
+
+        def call(x: Tensor) -> Tensor:
+            # Concatenating drops a Keras mask, which the norm would honour in this mode alone.
+            return self.pool(_call_on_concatenation(self.stage, -1, training, x))
+
+        return recompute(backend, call, [self.stage, self.pool], x)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if self.built:

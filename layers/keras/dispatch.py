@@ -3,6 +3,7 @@
 import functools
 import inspect
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import Framework, SlimskipWarning, require
@@ -24,6 +25,22 @@ def lean_backend(mode: object) -> Framework | None:
         return None if exporting() else "torch"
     _warn_of_backend(backend)
     return None
+
+
+def recompute(
+    backend: Framework | None, function: Callable[..., Any], layers: Sequence[Any], *inputs: Any
+) -> Any:
+    """`function(*inputs)`, which calls only `layers`. Given a backend, it keeps only `inputs`."""
+    if backend == "tensorflow":
+        from slimskip.backends.tensorflow import replay as on_tensorflow
+
+        return on_tensorflow.recompute(function, layers, *inputs)
+    if backend == "torch" and not inputs[0].is_meta:
+        from slimskip.backends.torch import replay as on_torch
+        from slimskip.backends.torch.tracing import uncompiled
+
+        return uncompiled(on_torch.recompute)(function, layers, *inputs)
+    return function(*inputs)
 
 
 @functools.cache

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.backends.protocol_skips import Shape, SkipOps, Store
+from slimskip.backends.keras_skip_ops import PlainOps, has_mask
+from slimskip.backends.protocol_skips import SkipOps
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.keras.dispatch import keras, lean_backend
 from slimskip.layers.skip_options import check_axis
@@ -23,20 +24,22 @@ class SkipLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         self.mode = check_mode(mode)
         self.parts = list({id(layer): layer for layer in layers if layer is not None}.values())
+        self._makes_masks = False
         if not self.trainable:
             self.trainable = False  # only the setter reaches the parts
 
     def _run(self, forward: Forward, inputs: Sequence[Any]) -> list[Any]:
         backend = lean_backend(self.mode)
-        if backend and any(getattr(x, "_keras_mask", None) is not None for x in inputs):
-            warnings.warn(
-                f"`{self.name}` was given a Keras mask, so it runs in plain mode; pass "
-                'mode="plain" to say so yourself.',
-                SlimskipWarning,
-                stacklevel=2,
-            )
-            backend = None
-        if keras.backend.backend() == "torch":
+        # A mask hangs on a tensor object, which a second run would not get back.
+        if self._makes_masks or has_mask(inputs):
+            if backend:
+                warnings.warn(
+                    f"A Keras mask passes through `{self.name}`, so it runs in plain mode; pass "
+                    'mode="plain" to say so yourself.',
+                    SlimskipWarning,
+                    stacklevel=2,
+                )
+        elif keras.backend.backend() == "torch":
             import torch
 
             from slimskip.backends.torch import skip_ops as on_torch
@@ -47,9 +50,9 @@ class SkipLayer(keras.layers.Layer):
             return on_torch.run_pass(
                 lambda ops, mode: forward(ops, mode, list(inputs)), mode, dtype
             )
-        if backend == "tensorflow":
+        elif backend == "tensorflow":
             from slimskip.backends.tensorflow import skip_ops as on_tensorflow
-            from slimskip.backends.tensorflow.replay import CannotReplay
+            from slimskip.backends.tensorflow.replay_checks import CannotReplay
 
             try:
                 return on_tensorflow.run_pass(  # type: ignore[no-any-return]
@@ -63,14 +66,17 @@ class SkipLayer(keras.layers.Layer):
         return forward(PlainOps(self.compute_dtype), "plain", list(inputs))
 
     def _trace(self, forward: Forward, inputs: Sequence[Any]) -> list[Any]:
-        """Run on symbolic tensors or on shapes, which builds the parts."""
+        """Run on symbolic tensors or on shapes, which builds the parts and finds their masks."""
         symbolic = [
             keras.KerasTensor(x.shape, x.dtype)
             if isinstance(x, keras.KerasTensor)
             else keras.KerasTensor(tuple(x), self.compute_dtype)
             for x in inputs
         ]
-        return forward(PlainOps(self.compute_dtype), "plain", symbolic)
+        ops = PlainOps(self.compute_dtype)
+        outputs = forward(ops, "plain", symbolic)
+        self._makes_masks = ops.passed_mask or has_mask(outputs)
+        return outputs
 
     def _add_gate_logits(self, count: int) -> Any:
         if not count:
@@ -112,59 +118,3 @@ def is_shape(structure: Any) -> bool:
     if isinstance(structure, dict):
         return False
     return all(size is None or isinstance(size, int) for size in structure)
-
-
-class PlainOps:
-    """The skip primitives in ordinary Keras ops, for any backend and for symbolic tensors."""
-
-    def __init__(self, dtype: str) -> None:
-        self.dtype = dtype
-
-    def shape(self, value: Any) -> Shape | None:
-        if not isinstance(value, keras.KerasTensor) and not keras.ops.is_tensor(value):
-            raise TypeError(f"A layer must return one tensor. Received: {type(value).__name__}")
-        return tuple(size if isinstance(size, int) else None for size in value.shape)
-
-    def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Any) -> Any:
-        return function(*inputs)
-
-    recompute = forget = keep
-
-    def total(self, terms: Iterable[tuple[Any, Any]]) -> Any:
-        total = None
-        for term, _ in terms:
-            total = self._cast(term) if total is None else total + self._cast(term)
-        return total
-
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
-        return _ListStore(self, axis, widths, reverse)
-
-    def scaled(self, term: Any, gate: Any) -> Any:
-        self.shape(term)
-        return self._cast(term) * self._cast(gate)
-
-    gated = scaled
-
-    def private(self, tensor: Any) -> Any:
-        return tensor
-
-    def concatenate(self, pieces: Sequence[Any], axis: int) -> Any:
-        return keras.ops.concatenate([self._cast(piece) for piece in pieces], axis)
-
-    def _cast(self, tensor: Any) -> Any:
-        same = keras.backend.standardize_dtype(tensor.dtype) == self.dtype
-        return tensor if same else keras.ops.cast(tensor, self.dtype)
-
-
-class _ListStore:
-    def __init__(self, ops: PlainOps, axis: int, widths: list[int | None], reverse: bool) -> None:
-        self.ops, self.axis, self.widths, self.reverse = ops, axis, widths, reverse
-        self.pieces: list[Any] = []
-
-    def append(self, piece: Any) -> Any:
-        self.pieces.append(piece)
-        return piece
-
-    def finish(self) -> Any:
-        self.widths[:] = [piece.shape[self.axis] for piece in self.pieces]
-        return self.ops.concatenate(self.pieces[::-1] if self.reverse else self.pieces, self.axis)

@@ -7,11 +7,11 @@ from typing import Any
 
 from slimskip.backends.algorithms.skips import Concatenation, run_concat
 from slimskip.backends.protocol_skips import SkipOps
-from slimskip.layers.checks import Mode, check_choice
+from slimskip.layers.checks import Mode, check_choice, check_flag
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape
 from slimskip.layers.keras.skip_units import layer_unit
-from slimskip.layers.skip_options import CONNECTS, Connect, check_flag, check_layers
+from slimskip.layers.skip_options import CONNECTS, Connect, check_layers
 
 
 @keras.saving.register_keras_serializable(package="slimskip")
@@ -59,7 +59,7 @@ class SkipConcat(SkipLayer):
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         if not is_shape(input_shape):
-            raise TypeError(f"SkipConcat takes one tensor. Received: shapes {input_shape}")
+            raise TypeError(f"SkipConcat takes one tensor. Received: {type(input_shape).__name__}")
         return self._trace(partial(self._forward, None), [input_shape])[0].shape
 
     def call(self, inputs: Any, training: bool | None = None) -> Any:

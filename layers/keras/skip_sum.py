@@ -64,7 +64,7 @@ class SkipSum(SkipLayer):
 
     def compute_output_shape(self, inputs_shape: Any) -> Any:
         if isinstance(inputs_shape, dict):
-            raise TypeError("SkipSum takes one tensor or a list. Received: a dict")
+            raise TypeError("The inputs of SkipSum must be tensors. Received: dict")
         shapes = [inputs_shape] if is_shape(inputs_shape) else inputs_shape
         return self._trace(partial(self._forward, None, len(shapes)), shapes)[0].shape
 

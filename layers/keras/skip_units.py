@@ -4,16 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from slimskip.backends.keras_scope import stored_value
 from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
 from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.stock import AVERAGE_POOLS, CONVOLUTIONS, is_hooked, is_stock
 
-_CONVOLUTIONS = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
-_POOLS = (
-    keras.layers.AveragePooling1D,
-    keras.layers.AveragePooling2D,
-    keras.layers.AveragePooling3D,
-)
-_COSTLY = (*_CONVOLUTIONS, keras.layers.Dense)
+_COSTLY = (*CONVOLUTIONS, keras.layers.Dense)
 
 
 def unit_of(layer: Any, training: bool | None) -> Unit | None:
@@ -28,7 +24,7 @@ def layer_unit(layer: Any, training: bool | None) -> Unit:
     )
     halves = None
     costly = [index for index, step in enumerate(steps) if isinstance(step, _COSTLY)]
-    if costly and keras.backend.backend() == "torch" and not _hooked(layer):
+    if costly and keras.backend.backend() == "torch" and not is_hooked(layer):
         cut = costly[0] + 1
         halves = partial(_run, steps[:cut], training), partial(_run, steps[cut:], training)
     return Unit(
@@ -52,38 +48,19 @@ def _is_built_in(layer: Any) -> bool:
     activation = getattr(layer, "activation", keras.activations.linear)
     modules = (type(layer).__module__, getattr(activation, "__module__", ""))
     return all(name.startswith("keras.") for name in modules) and not (
-        runs_user_code or _hooked(layer)
-    )
-
-
-def _hooked(layer: Any) -> bool:
-    if keras.backend.backend() == "torch":
-        from slimskip.backends.torch.guards import has_global_hooks, is_stock
-
-        return has_global_hooks() or not is_stock(layer, type(layer))
-    return False
-
-
-def _is_stock(layer: Any, *types: type) -> bool:
-    return (
-        type(layer) in types
-        and layer.built
-        and layer.activity_regularizer is None
-        and layer.quantization_mode is None
-        and "call" not in vars(layer)
-        and not _hooked(layer)
+        runs_user_code or is_hooked(layer)
     )
 
 
 def _steps(layer: Any) -> list[Any]:
     """The layers that run, in order, with nested `Sequential`s opened."""
-    if _is_stock(layer, keras.Sequential):
+    if is_stock(layer, keras.Sequential):
         return [step for child in layer.layers for step in _steps(child)]
-    return [] if _is_stock(layer, keras.layers.Identity) else [layer]
+    return [] if is_stock(layer, keras.layers.Identity) else [layer]
 
 
 def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
-    conv = next((step for step in steps if _is_stock(step, *_CONVOLUTIONS)), None)
+    conv = next((step for step in steps if is_stock(step, *CONVOLUTIONS)), None)
     if conv is None or not _is_pointwise(conv):
         return None
     rank, axis = conv.rank + 2, -1 if conv.data_format == "channels_last" else 1
@@ -121,24 +98,18 @@ def _is_pointwise(conv: Any) -> bool:
 
 
 def _is_plain_norm(norm: Any, axis: int, rank: int) -> bool:
-    return bool(
-        _is_stock(norm, keras.layers.BatchNormalization)
-        and norm.axis % rank == axis % rank
-        and not (norm.synchronized or norm.renorm)
-    )
+    return is_stock(norm, keras.layers.BatchNormalization) and norm.axis % rank == axis % rank
 
 
 def _is_true_average(pool: Any, conv: Any) -> bool:
     return bool(
-        _is_stock(pool, _POOLS[conv.rank - 1])
+        is_stock(pool, AVERAGE_POOLS[conv.rank - 1])
         and (pool.padding, pool.data_format) == ("valid", conv.data_format)
     )
 
 
 def _value(variable: Any) -> Any:
     """The variable as a tensor of its own dtype, whatever the autocast scope."""
-    from slimskip.backends.keras_scope import stored_value
-
     return None if variable is None else keras.ops.cast(stored_value(variable), variable._dtype)
 
 

@@ -11,11 +11,10 @@ from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network, Reduction
 from slimskip.backends.algorithms.generation import Generation, Sampling
-from slimskip.backends.torch.decoder_ops import TorchDecoderOps, can_skip_call, uncompiled
-from slimskip.backends.torch.guards import exporting
-from slimskip.backends.torch.step_buffer import transformed
+from slimskip.backends.torch.decoder_ops import TorchDecoderOps, can_skip_call
+from slimskip.backends.torch.tracing import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.checks import Mode, check_count, check_mode, check_number
+from slimskip.layers.checks import Mode, check_count, check_mode
 
 
 class Decoder(nn.Module):
@@ -41,12 +40,7 @@ class Decoder(nn.Module):
         segment_steps: int | None = None,
     ) -> None:
         super().__init__()
-        for name, part in (("step", step), ("head", head)):
-            if not isinstance(part, nn.Module):
-                raise TypeError(
-                    f"`{name}` must be an `nn.Module`, so that its weights and buffers are known. "
-                    f"Move a function into a module's `forward`. Received: {name}={part!r}"
-                )
+        checks.check_parts(step, head, nn.Module)
         self.step = step
         self.head = head
         self.mode = mode
@@ -169,7 +163,7 @@ class Decoder(nn.Module):
         )
 
     def _ops(self) -> TorchDecoderOps:
-        mode = "plain" if exporting() or transformed() else self.mode
+        mode = usable_mode(self.mode, "Decoder")
         segment_steps = checks.check_segment_steps(self.segment_steps)
         return TorchDecoderOps(self.step, self.head, mode, segment_steps)
 
@@ -177,27 +171,29 @@ class Decoder(nn.Module):
 def _check_tensor(name: str, value: object, *, integer: bool) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"`{name}` must be a tensor. Received: {type(value).__name__}")
-    if integer and (value.is_floating_point() or value.is_complex() or value.dtype == torch.bool):
-        raise TypeError(f"`{name}` must hold integers. Received: dtype {value.dtype}")
+    if integer:
+        checks.check_integers(name, _dtype_name(value))
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _per_row(name: str, token: int | Tensor | None, start: Tensor) -> Tensor | None:
     if token is None:
         return None
     tensor = torch.as_tensor(token, device=start.device)
-    _check_tensor(name, tensor, integer=True)
-    if tensor.ndim:
-        checks.check_shape(name, tensor, start, "start")
+    checks.check_row_token(name, tensor, start, _dtype_name(tensor))
     return tensor.to(start.dtype)
 
 
 def _forced(teacher_forcing: float | Tensor, tokens: Tensor) -> Tensor | None:
     if isinstance(teacher_forcing, Tensor) and teacher_forcing.ndim:
-        checks.check_forcing(teacher_forcing, tokens, str(teacher_forcing.dtype))
+        checks.check_forcing(teacher_forcing, tokens, _dtype_name(teacher_forcing))
         return teacher_forcing
-    if isinstance(teacher_forcing, Tensor | bool):
+    if isinstance(teacher_forcing, Tensor):
         teacher_forcing = float(teacher_forcing)
-    chance = check_number("teacher_forcing", teacher_forcing, 0, 1)
+    chance = checks.check_chance(teacher_forcing)
     if chance == 1:
         return None
     if chance == 0:

@@ -7,8 +7,8 @@ from torch import Tensor, fx, nn
 from slimskip.backends.algorithms.skips import Concatenation, run_concat
 from slimskip.backends.protocol_skips import SkipOps
 from slimskip.backends.torch.skip_ops import run_pass
-from slimskip.layers.checks import Mode, check_choice, check_mode
-from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_flag, check_layers
+from slimskip.layers.checks import Mode, check_choice, check_flag, check_mode
+from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_layers
 from slimskip.layers.torch.skip_units import guess_width, layer_unit
 
 

@@ -72,6 +72,23 @@ class SkipGraph(nn.Module):
             nn.init.zeros_(self.gate_logits)
 
     @property
+    def nodes(self) -> dict[str, Node]:
+        wiring = self._wiring
+
+        def edge(source: str, name: str) -> Edge:
+            adapter = self.adapters[name]._modules.get(source)
+            return Edge(source, adapter, (source, name) in wiring.gated)
+
+        return {
+            name: Node(
+                self.blocks._modules.get(name),
+                [edge(source, name) for source in sources],
+                wiring.merges[name],
+            )
+            for name, sources in wiring.plan.sources.items()
+        }
+
+    @property
     def gated_edges(self) -> list[EdgeKey]:
         """The (source, node) of each entry of `gate_logits`."""
         return list(self._wiring.gated)

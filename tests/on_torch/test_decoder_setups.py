@@ -5,11 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import Case as Measured
 from benchmarks.harness import peak_mib
+from slimskip import SlimskipWarning
+from slimskip.layers.torch import Decoder
 from tests.on_torch.decoder_tools import Case, assert_same
 
 
@@ -121,7 +124,44 @@ def test_torch_func_gets_plain_ops():
     def loss(memory):
         return case.decoder(case.tokens, case.nests()[0], {"memory": memory}, targets=case.targets)
 
-    assert_same(torch.func.grad(loss)(case.memory), plain_gradients(case)[-1])
+    expected = plain_gradients(case)[-1]
+    with pytest.warns(SlimskipWarning, match="torch.func"):
+        assert_same(torch.func.grad(loss)(case.memory), expected)
+    with forward_ad.dual_level(), pytest.warns(SlimskipWarning, match="forward-mode"):
+        dual = loss(forward_ad.make_dual(case.memory, torch.ones_like(case.memory)))
+        assert_same(forward_ad.unpack_dual(dual).tangent, expected.sum())
+
+
+class CachingStep(nn.Module):
+    """Keeps its keys and its past in the context, as attention decoders often do."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.project = nn.Embedding(5, 3), nn.Linear(3, 3)
+
+    def forward(self, token, state, context):
+        if "keys" not in context:
+            context["keys"] = self.project(context["memory"])
+        context["past"].append(self.embedding(token).tanh())
+        context["coverage"] = (context["coverage"] + context["keys"] * sum(context["past"])).sin()
+        return context["coverage"], state
+
+
+@pytest.mark.parametrize("mode", ["lean", "fast", "plain"])
+def test_what_a_step_puts_into_its_context_reaches_the_later_steps(mode):
+    torch.manual_seed(0)
+    decoder = Decoder(CachingStep(), nn.Linear(3, 5), mode=mode).double()
+    tokens, memory = torch.randint(5, (2, 7)), torch.randn(2, 3, dtype=torch.float64)
+
+    def results(run):
+        logits = run({"memory": memory, "past": [], "coverage": torch.zeros_like(memory)})
+        return logits, *torch.autograd.grad(logits.square().sum(), list(decoder.parameters()))
+
+    def loop(context):
+        steps = [decoder.step(token, None, context)[0] for token in tokens.T]
+        return decoder.head(torch.stack(steps, 1))
+
+    assert_same(results(lambda context: decoder(tokens, None, context)), results(loop))
 
 
 def test_second_derivatives_need_the_plain_mode():

@@ -1,0 +1,61 @@
+"""Joining a hand-written backward pass to TensorFlow's autodiff."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.protocol import Tensor
+from slimskip.backends.tensorflow.internals import after, is_recorded
+
+
+@tf.autograph.experimental.do_not_convert
+def attach(
+    outputs: Sequence[Tensor],
+    sources: Sequence[Tensor],
+    backward: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor | None]],
+) -> list[Tensor]:
+    """Declare `outputs` a function of `sources`, with `backward(sources, output_gradients)`.
+
+    A second derivative through it raises.
+    """
+
+    @tf.custom_gradient
+    def bridge(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+        def gradient(*incoming: Tensor) -> list[Tensor | None]:
+            given = [densified(tensor) for tensor in incoming]
+            result = list(backward(list(tensors), given))
+            return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])
+
+        return [tf.identity(output) for output in outputs], gradient
+
+    return list(bridge(*sources))
+
+
+def _refusing_gradient(results: list[Tensor | None], sources: list[Tensor]) -> list[Tensor | None]:
+    """If a tape is watching the backward pass, make it fail rather than find a partial answer."""
+    if not is_recorded(sources, "second derivatives are not refused"):
+        return results
+
+    @tf.custom_gradient
+    def refuse(*_: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+        def gradient(*_: Tensor) -> None:
+            raise RuntimeError(
+                'Second derivatives need mode="plain". Received: a lean or fast layer'
+            )
+
+        return [tf.identity(result) for result in results if result is not None], gradient
+
+    guarded = iter(refuse(*sources))
+    return [None if result is None else next(guarded) for result in results]
+
+
+def finished(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+    """Tie gradients together: a weight's, if left for later, would hold on to its activations."""
+    present = [gradient for gradient in gradients if gradient is not None]
+    tied = iter(after(present, present)[0] if len(present) > 1 else present)
+    return [None if gradient is None else next(tied) for gradient in gradients]
+
+
+def densified(gradient: Any) -> Tensor | None:
+    return tf.convert_to_tensor(gradient) if isinstance(gradient, tf.IndexedSlices) else gradient
