@@ -13,7 +13,9 @@ _SOFTMAX = re.compile(r"softmax|cross_?entropy", re.IGNORECASE)
 _SMALLEST_VOCABULARY = 1000
 
 
-def advise(everything: Sequence[Allocation], alive: Sequence[Allocation], kept_graph: bool) -> str:
+def advise(
+    everything: Sequence[Allocation], alive: Sequence[Allocation], *, kept_graph: bool, tiled: bool
+) -> str:
     """`alive` are those of `everything` that make up the peak."""
     peak = _total(alive)
     if not peak:
@@ -43,6 +45,15 @@ def advise(everything: Sequence[Allocation], alive: Sequence[Allocation], kept_g
             f"computed from them holds more. Convert these blocks with `slimskip.convert(model)`, "
             f"or build them with `SkipConcat`: {_blocks(copies)}."
         )
+
+    if not training and tiled:
+        results = _total([block for block in alive if block.end is None])
+        if results > peak / 2:
+            return (
+                f"The step runs in tiles, and results hold {results / peak:.0%} of the peak. "
+                "Reduce them with `per_tile=`, or send them to a file with `out=`."
+            )
+        return "The step runs in tiles. For a lower peak, lower `tile_size` or `max_bytes`."
 
     if not training and kept_graph and len(large) > 4:
         return (

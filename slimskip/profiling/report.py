@@ -47,6 +47,7 @@ class Report:
     allocations: tuple[Allocation, ...]
     kept_graph: bool = False
     blind_spots: tuple[str, ...] = ()
+    tiled: bool = False
 
     @cached_property
     def timeline(self) -> tuple[tuple[float, int], ...]:
@@ -102,7 +103,7 @@ class Report:
     @cached_property
     def advice(self) -> str:
         alive = [block for usage in self.at_peak for block in usage.allocations]
-        return advise(self.allocations, alive, kept_graph=self.kept_graph)
+        return advise(self.allocations, alive, kept_graph=self.kept_graph, tiled=self.tiled)
 
     @property
     def headline(self) -> str:
@@ -242,6 +243,7 @@ def load(path: PathLike) -> list[Report]:
                 ),
                 bool(run["kept_graph"]),
                 tuple(map(str, run["blind_spots"])),
+                bool(run.get("tiled")),
             )
             for run in stored["runs"]
         ]

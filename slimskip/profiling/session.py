@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from slimskip.layer_calls import LayerCall, watch
-from slimskip.layers.checks import check_number
+from slimskip.layers.checks import check_count, check_number
 from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
@@ -20,6 +20,12 @@ _HEAP_SLACK = 32 * 2**20
 _HEAP_PER_EVENT = 1024
 
 _one_at_a_time = threading.Lock()
+_ran_tiles = threading.Event()
+
+
+def note_tiling() -> None:
+    """Tell the step being profiled, if there is one, that it needs no advice to tile."""
+    _ran_tiles.set()
 
 
 def profile(
@@ -45,8 +51,7 @@ def profile(
             "`step` must be a callable without arguments, such as `lambda: model(x)`. "
             f"Received: step of type {type(step).__name__}"
         )
-    if isinstance(warmup, bool) or not isinstance(warmup, int) or warmup < 0:
-        raise ValueError(f"`warmup` must be an integer of at least 0. Received: warmup={warmup!r}")
+    warmup = check_count("warmup", warmup, least=0)
     if max_seconds is not None:
         check_number("max_seconds", max_seconds, 0, float("inf"))
     if name is None:
@@ -80,6 +85,7 @@ class _Session:
 
     def run(self, step: Callable[[], object]) -> None:
         result = None
+        _ran_tiles.clear()
         with self._undo:
             self._undo.callback(lambda: self._stop(result))
             self._attach()
@@ -182,6 +188,7 @@ class _Session:
                 "compilation or a kernel's own scratch."
             )
         chosen.blind_spots = (*notes, *self._blind_spots)
+        chosen.tiled = _ran_tiles.is_set()
         return chosen
 
 

@@ -1,11 +1,13 @@
 """Reads torch's own allocator events, on CPU and CUDA, from its profiler."""
 
+import contextlib
+import ctypes
 import math
 import os
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ import torch
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, Allocation, Phase, Recording
 
 _WHOLE_STEP = "slimskip.step"
+_LOG_ERRORS = 2
 _BACKWARD_NODE = "autograd::engine::evaluate_function: "
 
 
@@ -42,12 +45,14 @@ class TorchRecorder:
             profile_memory=True, record_shapes=True, use_kineto=True
         )
         self._profiler.__enter__()
+        self._undo = contextlib.ExitStack()
+        self._undo.enter_context(_without_log_warnings())
         self._whole = torch.profiler.record_function(_WHOLE_STEP)
         self._whole.__enter__()
 
-    def scope(self, index: int) -> AbstractContextManager[object]:
+    def scope(self, index: int) -> contextlib.AbstractContextManager[object]:
         # Unlike `record_function` this is no op, so a dispatch mode or a tracer never sees it.
-        scope: AbstractContextManager[object]
+        scope: contextlib.AbstractContextManager[object]
         scope = torch._C._profiler._RecordFunctionFast(f"{SCOPE_PREFIX}{index}")
         return scope
 
@@ -57,7 +62,7 @@ class TorchRecorder:
             if isinstance(value, torch.Tensor):
                 value.detach()
         self._whole.__exit__(None, None, None)
-        with warnings.catch_warnings():
+        with self._undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             self._profiler.__exit__(None, None, None)
 
@@ -75,12 +80,15 @@ class TorchRecorder:
             if not hasattr(fields, "alloc_size"):
                 recording.kept_graph |= getattr(fields, "sequence_number", -1) >= 0
                 _learn_shapes(getattr(fields, "inputs", ()), alive)
-            elif fields.alloc_size > 0:
+                continue
+            # A new block at its address also ends one, which a thread freed unseen.
+            if block := alive.pop(fields.ptr, None):
+                end = math.nextafter(time, 0) if fields.alloc_size > 0 else time
+                block.allocation = replace(block.allocation, end=end)
+            if fields.alloc_size > 0:
                 allocation = Allocation(fields.alloc_size, time, None, *origin)
                 alive[fields.ptr] = _Block(allocation, str(fields.device))
                 blocks.append(alive[fields.ptr])
-            elif block := alive.pop(fields.ptr, None):
-                block.allocation = replace(block.allocation, end=time)
         for block in blocks:
             recording.devices.setdefault(block.device, []).append(block.allocation)
         if any(device != "cpu" for device in recording.devices):
@@ -89,6 +97,26 @@ class TorchRecorder:
                 "so the driver's own tools show more."
             )
         return recording
+
+
+@contextlib.contextmanager
+def _without_log_warnings() -> Iterator[None]:
+    """Hide C++'s complaint about freeing a block from before the step, which is rightly ignored.
+
+    Python's warnings still show, and a level that the user has set is left alone.
+    """
+    try:
+        path = next(Path(torch.__file__).parent.glob("lib/libc10.*"))
+        level = ctypes.c_int.in_dll(ctypes.CDLL(str(path)), "FLAGS_caffe2_log_level")
+    except (StopIteration, OSError, ValueError):
+        level = ctypes.c_int()
+    before = level.value
+    if not os.environ.get("TORCH_CPP_LOG_LEVEL"):
+        level.value = max(before, _LOG_ERRORS)
+    try:
+        yield
+    finally:
+        level.value = before
 
 
 def _walk(roots: Sequence[Any], layer_names: Sequence[str]) -> Iterator[tuple[Any, _Origin]]:

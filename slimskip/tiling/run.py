@@ -9,7 +9,8 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slimskip.layers.checks import check_choice
+from slimskip.layers.checks import check_count, check_flag
+from slimskip.profiling.session import note_tiling
 from slimskip.tiling.plan import Plan
 from slimskip.tiling.planner import MAX_TILES_PER_AXIS, Planner
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
@@ -65,8 +66,10 @@ def tiled(
             f"Received: tile_size={tile_size!r}, max_bytes={max_bytes!r}"
         )
     if max_bytes is not None and not (_is_number(max_bytes) and 1 <= max_bytes < math.inf):
-        raise ValueError(f"`max_bytes` must be a positive number. Received: {max_bytes!r}")
-    check_choice("progress", progress, (True, False))
+        raise ValueError(
+            f"`max_bytes` must be a positive number. Received: max_bytes={max_bytes!r}"
+        )
+    check_flag("progress", progress)
     shape = tuple(x.shape)
     axes = _check_axes(default_axes(model, x) if axes is None else axes, shape)
     halos = None if halo is None else _per_axis("halo", halo, axes, least=0)
@@ -95,6 +98,7 @@ def tiled(
             f"image's{because}",
             stacklevel=2,
         )
+    note_tiling()
     return _run(runner, plan, out, per_tile, progress)
 
 
@@ -127,12 +131,12 @@ def _check_axes(axes: Any, shape: tuple[int, ...]) -> list[int]:
 
 def _per_axis(name: str, value: Any, axes: Sequence[int], least: int) -> dict[int, int]:
     listed = list(value) if isinstance(value, Sequence) else [value] * len(axes)
-    if len(listed) != len(axes) or not all(_is_integer(n) and n >= least for n in listed):
+    if len(listed) != len(axes):
         raise ValueError(
-            f"`{name}` must be an integer of at least {least}, or one for each of the {len(axes)} "
-            f"axes. Received: {name}={value!r}"
+            f"`{name}` must be an integer, or one for each of the {len(axes)} axes. "
+            f"Received: {name}={value!r}"
         )
-    return dict(zip(axes, map(int, listed), strict=True))
+    return {axis: check_count(name, n, least) for axis, n in zip(axes, listed, strict=True)}
 
 
 def _result_bytes(runner: Runner, trace: Trace, per_tile: Callable[[Any], Any] | None) -> int:

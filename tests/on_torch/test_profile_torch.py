@@ -16,6 +16,7 @@ from torch import nn
 from benchmarks.harness import Case, peak_mib
 from slimskip.layers.torch import DenseBlock
 from slimskip.profiling import load, profile
+from slimskip.tiling import tiled
 
 MIB = 2**20
 ROOT = Path(__file__).parents[2]
@@ -76,6 +77,16 @@ def test_advice_for_inference():
     assert "Intermediates are freed" in advice and "slimskip.tiled" in advice
 
 
+def test_a_tiled_run_is_not_told_to_tile(tmp_path):
+    model, x, kept = chain(), torch.randn(1, 8, 128, 128), []
+    small = profile(lambda: kept.append(tiled(model, x, tile_size=16)))
+    assert "`out=`" in small.advice
+    assert "lower `tile_size`" in profile(lambda: tiled(model, x, tile_size=128)).advice
+    assert "Run it in tiles" in profile(torch.no_grad()(lambda: model(x))).advice
+    small.save(tmp_path / "small.json")
+    assert load(tmp_path / "small.json")[0].advice == small.advice
+
+
 def test_advice_for_large_logits():
     head, features = nn.Linear(16, 5000), torch.randn(8, 50, 16)
     targets = torch.zeros(400, dtype=torch.long)
@@ -97,6 +108,26 @@ def test_work_in_another_thread_is_unknown_and_not_zero():
     worker = threading.Thread(target=known_allocations)
     report = profile(lambda: (worker.start(), worker.join()))
     assert report.peak_bytes is None and "other threads" in report.blind_spots[0]
+
+
+def test_a_block_that_another_thread_frees_ends_when_its_address_is_reused():
+    def step():
+        for _ in range(20):
+            worker = threading.Thread(target=[torch.ones(MIB // 4)].clear)
+            worker.start(), worker.join()
+
+    assert MIB <= profile(step).peak_bytes <= 10 * MIB
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets a flag of libc10")
+def test_freeing_older_tensors_is_silent_and_earns_nothing(capfd):
+    older = [torch.ones(100) for _ in range(1001)]  # torch logs every thousandth
+    assert profile(lambda: (older.clear(), torch.ones(10))).peak_bytes == 40
+    assert capfd.readouterr().err == ""
+    older += [torch.ones(100) for _ in range(1001)]
+    with torch.autograd.profiler.profile(profile_memory=True):
+        older.clear()
+    assert "unknown size" in capfd.readouterr().err
 
 
 def test_a_device_without_allocations_points_to_the_one_with_them():
