@@ -19,6 +19,10 @@ class TraceFailure(Exception):
     """The model does not run on tensors without data. The text says where and why."""
 
 
+class FailureAfterRefusal(TraceFailure):
+    """The same, after an op that no halo makes exact. The text is about that op."""
+
+
 class LayersSeen:
     """While `watching`, this library's layers run in plain mode, whose ops can be followed."""
 

@@ -9,7 +9,7 @@ from fractions import Fraction
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.text import format_bytes
 from slimskip.tiling.geometry import Line
-from slimskip.tiling.layers_seen import TraceFailure
+from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.plan import Plan, make_plan, total_stride
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.structures import flatten
@@ -25,6 +25,14 @@ def _inexact(reason: str) -> ValueError:
     return ValueError(
         "`tiled` needs a model in which each result depends on nearby pixels only. To run this "
         f"one anyway, with an unverified result, pass `halo=`. Received: {reason}"
+    )
+
+
+def _unfollowed(reason: str) -> ValueError:
+    return ValueError(
+        "`tiled` needs a model that takes the shape and dtype of `x`, and can be followed on a "
+        "tensor without data. If `model(x)` would run, pass `halo=` for an unverified result. "
+        f"Received: {reason}"
     )
 
 
@@ -49,7 +57,8 @@ class Planner:
         except TraceFailure as failure:
             self.doubt = str(failure)
             if halos is None:
-                raise _inexact(self.doubt) from failure.__cause__
+                explain = _inexact if isinstance(failure, FailureAfterRefusal) else _unfollowed
+                raise explain(self.doubt) from failure.__cause__
         if self.doubt and halos is None:
             raise _inexact(self.doubt)
 
@@ -129,8 +138,10 @@ class Planner:
             try:
                 trace = self._runner.trace(plan.tile_shape, self._axes)
             except TraceFailure as failure:
-                reason = f"for a tile of shape {plan.tile_shape}, {failure}"
-                raise _inexact(reason) from failure.__cause__
+                raise ValueError(
+                    "`tiled` needs a model that takes a tile as well as the whole input. "
+                    f"Received: for a tile of shape {plan.tile_shape}, {failure}"
+                ) from failure.__cause__
             self._tile_traces[plan.tile_shape] = trace
         return self._tile_traces[plan.tile_shape]
 

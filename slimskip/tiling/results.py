@@ -13,10 +13,13 @@ from slimskip.tiling.plan import Index
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.trace import Value
 
+_KINDS = ("whole numbers", "fractions", "complex numbers")
+_WHOLE = 0
+
 
 def check_destination(out: Any, x: Any) -> None:
     if isinstance(out, str | os.PathLike):
-        if Path(out).exists() or not Path(out).parent.is_dir():
+        if os.path.lexists(out) or not Path(out).parent.is_dir():
             raise ValueError(
                 "`out` must name a new file in a folder that exists. To overwrite one, open it "
                 f"with `numpy.lib.format.open_memmap`. Received: out={str(out)!r}"
@@ -55,8 +58,14 @@ def _extent(array: Any) -> tuple[int, int] | None:
     return start + low, start + high + itemsize
 
 
-def _is_float(array: Any) -> bool:
-    return "int" not in str(array.dtype) and "bool" not in str(array.dtype)
+def _dtype_name(array: Any) -> str:
+    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
+
+
+def _kind(array: Any) -> int:
+    """Each kind of number holds those before it."""
+    name = _dtype_name(array)
+    return _WHOLE if "int" in name or name == "bool" else 2 if "complex" in name else 1
 
 
 def place_dims(output: Value, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
@@ -110,7 +119,21 @@ class Result:
                 f"`per_tile` must treat all tiles alike, and give this one the shape "
                 f"{tuple(expected)}. Received: shape {tuple(part.shape)}"
             )
+        if _kind(self._array) == _WHOLE:
+            self._check_range(part)
         self._runner.store(self._array, tuple(index), part)
+
+    def _check_range(self, part: Any) -> None:
+        """Every framework lets an integer that is too large wrap round."""
+        dtype = _dtype_name(self._array)
+        if _dtype_name(part) == dtype:
+            return
+        values = self._runner.to_numpy(part)
+        if not np.can_cast(values.dtype, dtype) and (values.astype(dtype) != values).any():
+            raise ValueError(
+                f"`out` must hold the result's values, which reach from {values.min()} to "
+                f"{values.max()}. Received: out.dtype={self._array.dtype}"
+            )
 
     def _open(self, shape: tuple[int, ...], like: Any) -> None:
         if self._out is None:
@@ -125,10 +148,10 @@ class Result:
                 f"`out` must have the result's shape, {shape}. "
                 f"Received: out.shape={tuple(self._out.shape)}"
             )
-        elif _is_float(like) and not _is_float(self._out):
+        elif _kind(like) > _kind(self._out):
             raise ValueError(
-                f"`out` must hold fractions, as the result ({like.dtype}) does; to round them, use "
-                f"`per_tile`. Received: out.dtype={self._out.dtype}"
+                f"`out` must hold {_KINDS[_kind(like)]}, as the result ({like.dtype}) does; to "
+                f"convert them, use `per_tile`. Received: out.dtype={self._out.dtype}"
             )
         else:
             self._array = self._out
@@ -140,8 +163,13 @@ class Result:
             self._array.flush()
         if self._partial is None:
             return self._out
-        self._array = None
-        self._partial.rename(self._out)
+        whole, self._partial, self._array = self._partial, None, None
+        if os.path.lexists(self._out):
+            raise FileExistsError(
+                f"{self._out}: It was made during the run, and is left as it is. The result is in "
+                f"{whole}."
+            )
+        whole.rename(self._out)
         return np.load(self._out, mmap_mode="r+")
 
     def discard(self) -> None:

@@ -93,23 +93,15 @@ def _settings(op: Any, dims: range, sizes: Sequence[int]) -> list[Sequence[int]]
     return [sizes, *([setting[dim] for dim in dims] for setting in named)]
 
 
-@_rule("Conv2D Conv3D DepthwiseConv2dNative")
+@_rule("Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput Conv3DBackpropInputV2")
 def _convolution(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
-    x, kernel = inputs
+    is_transposed = "Backprop" in op.type
+    x, kernel = inputs[2 if is_transposed else 0], inputs[1]
     trace.check_weights(kernel)
     dims, channels = _layout(op, len(x.shape))
     settings = _settings(op, dims, kernel.shape[:-2])
-    windows = map(geometry.window, *settings, _paddings(op, x, dims, *settings))
-    return trace.slide(x, out, dict(zip(dims, windows, strict=True)), mixes=[channels])
-
-
-@_rule("Conv2DBackpropInput Conv3DBackpropInputV2")
-def _transposed(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
-    _, kernel, x = inputs
-    trace.check_weights(kernel)
-    dims, channels = _layout(op, len(x.shape))
-    settings = _settings(op, dims, kernel.shape[:-2])
-    windows = map(geometry.transposed, *settings, _paddings(op, out, dims, *settings))
+    kind, padded = (geometry.transposed, out) if is_transposed else (geometry.window, x)
+    windows = map(kind, *settings, _paddings(op, padded, dims, *settings))
     return trace.slide(x, out, dict(zip(dims, windows, strict=True)), mixes=[channels])
 
 

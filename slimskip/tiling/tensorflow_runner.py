@@ -19,7 +19,10 @@ from slimskip.tiling.trace import Trace
 class TensorFlowRunner:
     def __init__(self, model: Callable[[Any], Any], x: Any, device: Any) -> None:
         if not tf.executing_eagerly():
-            raise RuntimeError("`tiled` traces the model itself. Call it outside `tf.function`.")
+            raise RuntimeError(
+                "`tiled` traces the model itself, so call it outside `tf.function`. "
+                "Received: a call inside one"
+            )
         self._model = model
         self._x = x
         self._device = device

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from slimskip.tiling import torch_rules
-from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
+from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten, rebuild
 from slimskip.tiling.torch_memory import MemoryCount, nbytes_of
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
@@ -45,8 +45,9 @@ def trace_torch(
     except NotBuilt:
         raise
     except Exception as error:
-        failure = layers.failure(error)
-        raise TraceFailure(trace.first_refusal or str(failure)) from error
+        if trace.first_refusal:
+            raise FailureAfterRefusal(trace.first_refusal) from error
+        raise layers.failure(error) from error
     for leaf in flatten(result):
         if not isinstance(leaf, torch.Tensor):
             raise TraceFailure(f"the model returns a {type(leaf).__name__} that is no tensor")

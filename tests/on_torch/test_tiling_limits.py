@@ -222,6 +222,25 @@ def test_files_are_neither_overwritten_nor_left_half_written(tmp_path):
     np.testing.assert_array_equal(np.load(path), x)
 
 
+def test_a_file_that_appears_during_the_run_is_kept_and_so_is_the_result(tmp_path):
+    model, x, path = convolutions(), torch.randn(1, 3, 20, 20), tmp_path / "y.npy"
+    with pytest.raises(FileExistsError, match="The result is in") as error:
+        tiled(model, x, tile_size=8, out=path, per_tile=lambda y: (path.write_text("mine"), y)[1])
+    [result] = set(tmp_path.iterdir()) - {path}
+    assert path.read_text() == "mine" and str(result) in str(error.value)
+    np.testing.assert_allclose(np.load(result), model(x), atol=1e-6)
+
+
+@pytest.mark.parametrize("out", [np.zeros((1, 20, 20), "u1"), torch.zeros(1, 20, 20).byte()])
+def test_labels_do_not_wrap_round_in_a_narrow_out(out):
+    x = torch.zeros(1, 300, 20, 20)
+    x[:, 255] = 1
+    assert (tiled(lambda x: x.argmax(1), x, tile_size=8, out=out) == 255).all()
+    x[:, 256, -1, -1] = 2
+    with pytest.raises(ValueError, match=r"from 255 to 256.*uint8"):
+        tiled(lambda x: x.argmax(1), x, tile_size=8, out=out)
+
+
 def test_axes_and_big_endian_input():
     model, x = convolutions(), torch.randn(30, 31, 3)
 
@@ -266,6 +285,10 @@ X = torch.zeros(1, 3, 20, 20)
         ({"out": X[:, :, 1:]}, "share"),
         ({"out": torch.zeros(1, 3, 20, 21)}, "result's shape"),
         ({"out": X.byte()}, "fractions"),
+        ({"out": np.zeros(X.shape, ">i2")}, "fractions"),
+        ({"out": X.clone(), "per_tile": torch.Tensor.cfloat}, "complex"),
+        ({"x": X.double()}, "shape and dtype of `x`"),
+        ({"model": lambda x: x + X, "halo": 1}, "takes a tile"),
         ({"out": 3}, "writable"),
         ({"per_tile": torch.mean}, "keep the image's axes"),
         ({"per_tile": "argmax"}, "callable"),
