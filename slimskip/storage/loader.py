@@ -1,7 +1,6 @@
 """`ShardLoader`: shuffled batches from a shard set of any size."""
 
 import functools
-import numbers
 import sys
 import warnings
 import zlib
@@ -62,8 +61,8 @@ class ShardLoader:
         verify: bool = True,
     ) -> None:
         batch_size = check_count("batch_size", batch_size)
-        seed = _check_index("seed", seed, 2**64)
-        self._prefetch = _check_index("prefetch", prefetch, 65)
+        seed = check_count("seed", seed, 0, 2**64 - 1)
+        self._prefetch = check_count("prefetch", prefetch, 0, 64)
         self._framework = resolve_framework(framework)
         self._verify = verify
         rank, world_size = _resolve_share(rank, world_size)
@@ -114,8 +113,8 @@ class ShardLoader:
 
     def set_epoch(self, epoch: int, batch: int = 0) -> None:
         """Make the next pass that of `epoch`, less its first `batch` batches."""
-        start = _check_index("epoch", epoch, 2**32), _check_index("batch", batch, len(self) + 1)
-        self._state.set_next_start(*start)
+        epoch = check_count("epoch", epoch, 0, 2**32 - 1)
+        self._state.set_next_start(epoch, check_count("batch", batch, 0, len(self)))
         self._under_way = None
 
     def state_dict(self) -> dict[str, int]:
@@ -230,15 +229,6 @@ class ShardLoader:
         return adapters.keras_dataset(self, open_epoch, self._prefetch)
 
 
-def _check_index(name: str, value: object, end: int) -> int:
-    message = f"`{name}` must be an integer from 0 to {end - 1:,}. Received: {name}={value!r}"
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(message)
-    if not 0 <= int(value) < end:
-        raise ValueError(message)
-    return int(value)
-
-
 def _resolve_share(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if rank is None and world_size is None:
         distributed = sys.modules.get("torch.distributed")
@@ -250,4 +240,4 @@ def _resolve_share(rank: int | None, world_size: int | None) -> tuple[int, int]:
             f"Pass both `rank` and `world_size`. Received: rank={rank}, world_size={world_size}"
         )
     world_size = check_count("world_size", world_size)
-    return _check_index("rank", rank or 0, world_size), world_size
+    return check_count("rank", rank or 0, 0, world_size - 1), world_size
