@@ -53,13 +53,18 @@ class ConvertedModel(Functional):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         backend = lean_backend(self.mode)
+        # Outside `__call__`, an explicit `training=` holds for its own layer alone.
+        if backend is not None and self._plan.graph.last_pin and not graphs.has_call_context():
+            _warn_of_plain_mode(f"`{self.name}` was run through `call`, not called")
+            backend = None
         if backend is None:
             return super().call(inputs, training=training, mask=mask)
         flat = self._standardize_inputs(inputs)
         for tensor, each in zip(flat, keras.tree.flatten(mask), strict=False):
             if each is not None:
                 tensor._keras_mask = each
-        outputs = self._plan.run(self, backend, flat)
+        with graphs.call_context(self):
+            outputs = self._plan.run(self, backend, flat)
         return unpack_singleton(keras.tree.pack_sequence_as(self.output, outputs))
 
     def get_config(self) -> dict[str, Any]:
@@ -140,18 +145,21 @@ def why_closed(model: Any) -> str | None:
     return f"it {odd}" if (odd := oddity(model)) else None
 
 
+def _warn_of_plain_mode(cause: str) -> None:
+    warnings.warn(
+        f'{cause}, so it runs in plain mode; pass mode="plain" to say so yourself.',
+        SlimskipWarning,
+        stacklevel=3,
+    )
+
+
 def _run_part(
     part: Part, model: Any, backend: Framework, training: bool | None, values: Values
 ) -> None:
     inputs = [values[id(symbol)] for symbol in part.sources]
     masked = graphs.has_mask(inputs)
     if masked:
-        warnings.warn(
-            f'`{part.name}` was given a Keras mask, so it runs in plain mode; pass mode="plain" '
-            "to say so yourself.",
-            SlimskipWarning,
-            stacklevel=2,
-        )
+        _warn_of_plain_mode(f"`{part.name}` was given a Keras mask")
     # Keras finds shapes by calling a model on torch's meta device.
     if masked or any(x is None or getattr(x, "is_meta", False) or 0 in x.shape for x in inputs):
         for call in part.calls:

@@ -3,9 +3,12 @@
 Keras has no public view of its graph, so every use of its node objects is in this file.
 """
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from keras.src.backend.common import global_state
 
 from slimskip.layers.keras.dispatch import keras
 
@@ -127,6 +130,24 @@ def functional_of(model: Any) -> Any:
     if isinstance(model, keras.Sequential):
         return model._functional
     return model if isinstance(model, keras.Model) and isinstance(model, keras.Function) else None
+
+
+def has_call_context() -> bool:
+    return global_state.get_global_attribute("current_call_ctx") is not None
+
+
+@contextlib.contextmanager
+def call_context(model: Any) -> Iterator[None]:
+    """Close the context that `get_training` opens under a direct `model.call(x)`.
+
+    Left open, it would hand the `training` of one later call on to the next, of any model.
+    """
+    direct = not has_call_context()
+    try:
+        yield
+    finally:
+        if direct:
+            model._maybe_reset_call_context()
 
 
 def get_training(caller: Any) -> bool | None:

@@ -6,13 +6,12 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from slimskip.layers.conversion_findings import Finding
+from slimskip.layers.conversion_findings import LONGEST_STEM, Finding
 from slimskip.layers.keras import converted_stock as stock
 from slimskip.layers.keras.converted_graph import Call, Graph, Region, Symbol, has_mask
 from slimskip.layers.keras.converted_parts import Chain, Part, Run, Sum
 from slimskip.layers.keras.dispatch import keras
 
-_LONGEST_STEM = 3  # convolutions; recomputing a whole network before its first block is too slow
 _LONGEST_RUN = 32  # calls, in a stem or a transition
 _LARGEST_BRANCH = 256  # calls, in one layer of a chain or one branch of a sum
 
@@ -194,7 +193,7 @@ class Search:
                 break
             run.insert(0, call)
             symbol = call.inputs[0]
-        starts = [at for at, call in enumerate(run) if _convolves(call)][-_LONGEST_STEM:]
+        starts = [at for at, call in enumerate(run) if _convolves(call)][-LONGEST_STEM:]
         padded = [at > 0 and isinstance(run[at - 1].operation, stock.PADDINGS) for at in starts]
         starts = [at - pad for at, pad in zip(starts, padded, strict=True)]
         for start, stop in itertools.pairwise([*starts, len(run)]):

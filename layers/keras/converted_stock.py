@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from slimskip.layers.keras import fused
+from slimskip.layers.keras import fused, stock
 from slimskip.layers.keras.converted_graph import Call, Region
 from slimskip.layers.keras.dispatch import keras
 
 _layers = keras.layers
-CONVOLUTIONS = (_layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
-AVERAGE_POOLS = (_layers.AveragePooling1D, _layers.AveragePooling2D, _layers.AveragePooling3D)
-POOLS = (*AVERAGE_POOLS, _layers.MaxPooling1D, _layers.MaxPooling2D, _layers.MaxPooling3D)
+POOLS = (*stock.AVERAGE_POOLS, _layers.MaxPooling1D, _layers.MaxPooling2D, _layers.MaxPooling3D)
 PADDINGS = (_layers.ZeroPadding1D, _layers.ZeroPadding2D, _layers.ZeroPadding3D)
 DROPOUTS = (
     _layers.Dropout,
@@ -26,23 +24,14 @@ def is_stock(call: Call, *types: type) -> bool:
 
 
 def oddity(layer: Any) -> str | None:
-    """What makes a call of `layer` do more than its class says."""
+    """`stock.oddity`, and what else the fused passes would skip in a layer of somebody else's."""
     if not isinstance(layer, keras.Layer):
         return None
-    if layer.activity_regularizer is not None:
-        return "has an activity regulariser"
-    if layer.quantization_mode is not None or getattr(layer, "lora_enabled", False):
-        return "is quantised or has LoRA weights"
-    if getattr(layer, "renorm", False) or getattr(layer, "synchronized", False):
-        return "is a synchronised or renormalising batch norm"
-    if "call" in vars(layer) or not layer.autocast or getattr(layer, "_remat_mode", None):
-        return "has a patched `call`, `autocast=False` or rematerialisation"
-    if keras.backend.backend() == "torch":
-        from slimskip.backends.torch import guards
-
-        if guards.has_global_hooks() or not guards.is_stock(layer, type(layer)):
-            return "has a hook"
-    return None
+    if getattr(layer, "lora_enabled", False):
+        return "has LoRA weights"
+    if not layer.autocast or getattr(layer, "_remat_mode", None):
+        return "has `autocast=False` or rematerialisation"
+    return stock.oddity(layer)
 
 
 def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] | None:
@@ -63,7 +52,7 @@ def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] 
 
 def as_transition(region: Region, axis: int) -> fused.StageModules | None:
     stage, rest = _take_stage(region.calls, axis)
-    if stage is None or len(rest) != 1 or not is_stock(rest[0], *AVERAGE_POOLS):
+    if stage is None or len(rest) != 1 or not is_stock(rest[0], *stock.AVERAGE_POOLS):
         return None
     pool, shape = rest[0].operation, region.source.shape
     sizes = [size for at, size in enumerate(shape) if at not in (0, axis)]
@@ -104,7 +93,7 @@ def _take_stage(
     norm, rest = None, calls
     if calls and is_stock(calls[0], _layers.BatchNormalization):
         norm, rest = calls[0].operation, calls[1:]
-    if len(rest) < 2 or not is_stock(rest[1], *CONVOLUTIONS):
+    if len(rest) < 2 or not is_stock(rest[1], *stock.CONVOLUTIONS):
         return None, calls
     slope, convolution = _slope(rest[0]), rest[1].operation
     rank = len(convolution.kernel_size) + 2

@@ -8,7 +8,7 @@ import functools
 from abc import ABC, abstractmethod
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from slimskip.backends.torch import guards
 from slimskip.layers.checks import Mode
@@ -28,6 +28,24 @@ class Rule(ABC):
     @abstractmethod
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         """The path that `run` would take now, and why it takes no better one."""
+
+
+class OneTensorRule(Rule):
+    """For a module that takes one batch. Other calls go to the module's own `forward`."""
+
+    def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if len(given) != 1 or not isinstance(given[0], Tensor) or given[0].ndim < 2:
+            return run_original(module, *args, **kwargs)
+        if given[0].is_meta or given[0].numel() == 0 or self.must_stay_plain(module):
+            return run_original(module, *args, **kwargs)
+        return self.run_lean(module, mode, given[0])
+
+    def must_stay_plain(self, module: Any) -> bool:
+        return False
+
+    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Any:
+        raise NotImplementedError
 
 
 # Keyed by class, or by the name of another library's class.

@@ -10,8 +10,10 @@ from torch import Tensor, nn
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.backends.torch.stem import StemSpec, grouped_stem
 from slimskip.layers.checks import Mode
+from slimskip.layers.conversion_findings import Path
 from slimskip.layers.torch import converted_steps as reading
 from slimskip.layers.torch import fused
+from slimskip.layers.torch.converted import Converted, OneTensorRule
 from slimskip.layers.torch.converted_steps import Steps
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
@@ -25,6 +27,34 @@ class StemModules(NamedTuple):
     norm: Any
     slope: float
     pool: Any
+
+
+class StemRule(OneTensorRule):
+    """A `Sequential` that holds a stem: its children up to the first converted one."""
+
+    kind = "stem"
+
+    def split(self, module: Any) -> tuple[list[list[Any]], list[Any]]:
+        """The stem's segments, and the children after them."""
+        steps = list(module._modules.values())
+        end = next((at for at, step in enumerate(steps) if isinstance(step, Converted)), len(steps))
+        return segments(steps[:end]), steps[end:]
+
+    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
+        found, rest = self.split(module)
+        for segment in found:
+            x = run_segment(segment, mode, x)
+        return reading.run_steps(rest, x)
+
+    def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
+        if mode == "fast":
+            return "replay", 'mode="fast" keeps the result of the convolution'
+        for segment in filter(holds_activations, self.split(module)[0]):
+            if recognise(segment) is None:
+                names = [name for name, child in module.named_children() if child in segment]
+                owner = nn.ModuleDict({name: module._modules[name] for name in names})
+                return "replay", reading.why_not_fused(owner, segment)
+        return "grouped", ""
 
 
 def starts_segment(module: Any) -> bool:
@@ -66,6 +96,7 @@ def recognise(segment: Steps) -> StemModules | None:
         )
         and norm.num_features == convolution.out_channels
         and len(pools) <= 1
+        and all(reading.rank_of(each) == len(convolution.kernel_size) for each in (norm, *pools))
         and all(is_stock(pool, *_MAX_POOLS, *fused.POOLS) for pool in pools)
         and not any(getattr(pool, "return_indices", False) for pool in pools)
     )
@@ -117,7 +148,7 @@ def _as_function(pool: Any) -> Any:
         kind, names = "max", [*names, "dilation"]
     else:
         kind, names = "avg", [*names, "count_include_pad", "divisor_override"]
-    function = getattr(nn.functional, f"{kind}_pool{type(pool).__name__[-2:]}")
+    function = getattr(nn.functional, f"{kind}_pool{reading.rank_of(pool)}d")
     return functools.partial(function, **{n: getattr(pool, n) for n in names if hasattr(pool, n)})
 
 

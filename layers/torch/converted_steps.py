@@ -18,6 +18,8 @@ from slimskip.layers.torch.skip_units import layer_unit
 
 Steps = Sequence[Any]
 
+IN_PLACE = "its first step works in place, and later steps see the changed input"
+
 _TIMM_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
 
 
@@ -92,7 +94,13 @@ def as_transition(steps: Steps) -> fused.StageModules | None:
     stage, rest = _take_stage(steps)
     if stage is None or len(rest) != 1 or max(stage.convolution.kernel_size) > 1:
         return None
-    return stage if fused.is_halving_pool(rest[0]) else None
+    same_rank = rank_of(rest[0]) == len(stage.convolution.kernel_size)
+    return stage if same_rank and fused.is_halving_pool(rest[0]) else None
+
+
+def rank_of(module: Any) -> int | None:
+    """The 2 of `MaxPool2d`. One of a higher rank takes a batch for a sample, and mixes channels."""
+    return {"1d": 1, "2d": 2, "3d": 3}.get(type(module).__name__[-2:])
 
 
 def suits(convolution: Any, x: Tensor) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 
 from slimskip.backends import keras_scope
 from slimskip.backends.frameworks import require
+from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 from slimskip.layers.keras.dispatch import keras
 
@@ -23,10 +24,7 @@ class ModelTrial(Trial):
                 f'`verify` needs the "tensorflow" or "torch" backend of Keras. Received: {backend}'
             )
         if not model.built:
-            raise ValueError(
-                "`verify` needs models whose weights exist. Call the model once first. Received: "
-                f"`{model.name}`, which is not built"
-            )
+            raise trials.without_weights(f"`{model.name}`, which is not built")
         self._model, self._loss, self._training = model, loss, training
         self._batch = keras.tree.map_structure(_as_tensor, batch)
         self.weights = [(variable.path, variable) for variable in model.trainable_weights]
@@ -45,9 +43,10 @@ class ModelTrial(Trial):
 
         self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
         self._gradients = [(each.value, each.value.grad) for _, each in self.weights]
-        # On torch, Keras normalises in float32 whatever the layer's dtype.
-        single = self._generators.coarsest_spacing({require("torch").float32})
-        self.precision = max(self.precision, single)
+        # Unless its `x64_mode` is set, Keras normalises in float32 whatever the layer's dtype.
+        if self.precision > _SPACINGS["float64"] or keras.config.x64_mode() == "off":
+            single = self._generators.coarsest_spacing({require("torch").float32})
+            self.precision = max(self.precision, single)
         self._differentiate = self._on_torch
 
     def _prepare_tensorflow(self) -> None:
@@ -119,7 +118,7 @@ class ModelTrial(Trial):
         outputs = [output for output in keras.tree.flatten(result) if output is not None]
         terms = list(self._model.losses)
         if self._loss is not None:
-            return outputs, [*terms, self._loss(result)]
+            return outputs, [*terms, trials.apply_loss(self._loss, result)]
         for index, output in enumerate(outputs):
             if _is_float(output):
                 weights = keras.ops.convert_to_tensor(projection(index, output.shape), output.dtype)

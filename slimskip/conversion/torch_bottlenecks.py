@@ -7,6 +7,7 @@ block spends as long on recomputing its bottlenecks, but they are small and are 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from slimskip.layers.torch import converted_dense as dense
 from slimskip.layers.torch import converted_rules as rules
 from slimskip.layers.torch.converted_steps import as_transition
 
@@ -31,7 +32,7 @@ def keep_cheap_bottlenecks(children: Sequence[Any]) -> None:
         if _peak(blocks, kept | {index}) <= _SLACK * _peak(blocks, set()):
             kept.add(index)
     for index, sizes in enumerate(blocks):
-        setattr(sizes.block, rules.KEEPS_BOTTLENECKS, index in kept)
+        setattr(sizes.block, dense.KEEPS_BOTTLENECKS, index in kept)
 
 
 def _measure(children: Sequence[Any]) -> list[_Sizes]:
@@ -40,7 +41,7 @@ def _measure(children: Sequence[Any]) -> list[_Sizes]:
         rule = getattr(type(child), "_slimskip_rule", None)
         if isinstance(rule, rules.TransitionRule) and (stage := as_transition(list(child))):
             area /= 2 ** len(stage.convolution.kernel_size)
-        elif isinstance(rule, rules.DenseRule) and (layers := rule.recognise(child)):
+        elif isinstance(rule, dense.DenseRule) and (layers := rule.recognise(child)):
             first, last = (layers[-1].stages[at].convolution for at in (0, -1))
             inner = [stage.convolution.in_channels for each in layers for stage in each.stages[1:]]
             store = area * (first.in_channels + last.out_channels)

@@ -10,8 +10,9 @@ from torch import nn
 from slimskip.conversion.torch_bottlenecks import keep_cheap_bottlenecks
 from slimskip.conversion.torch_copy import copy_modules
 from slimskip.layers.checks import Mode
-from slimskip.layers.conversion_findings import PLAIN_MODE, Finding
+from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding
 from slimskip.layers.torch import converted, converted_stem
+from slimskip.layers.torch import converted_dense as dense
 from slimskip.layers.torch import converted_rules as rules
 from slimskip.layers.torch.converted import RULES, Converted
 from slimskip.layers.torch.converted_steps import class_name, only_reads, writes_input
@@ -41,14 +42,13 @@ _CHECKPOINT_FLAGS = {
     "timm.models.vovnet.OsaStage": "grad_checkpointing",
 }
 _CONCATENATIONS = {"cat", "concat", "concatenate"}
-_LONGEST_STEM = 3  # convolutions; recomputing a whole network before its first block is too slow
 
 
 def register(
     block_type: type, forward: Callable[..., Any] | None, dense_layers: Callable[..., Any] | None
 ) -> None:
     if dense_layers is not None:
-        RULES[block_type] = rules.DescribedBlock(dense_layers)
+        RULES[block_type] = dense.DescribedBlock(dense_layers)
     else:
         RULES[block_type] = rules.WholeBlock() if forward is None else rules.CustomForward(forward)
 
@@ -66,8 +66,7 @@ def convert(model: nn.Module, mode: Mode) -> nn.Module:
         key = converted.rule_key(type(module))
         if key is not None and not _obstacle(module, key):
             module.__class__ = converted.converted_class(type(module), key, mode)
-        if flag := _CHECKPOINT_FLAGS.get(class_name(type(module))):
-            setattr(module, flag, False)
+    _stop_checkpointing(modules)
     for module in modules:
         if _holds_stem(module):
             module.__class__ = converted.converted_class(type(module), rules.STEM, mode)
@@ -90,7 +89,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
             rule, mode = module._slimskip_rule, module._slimskip_mode
             how = PLAIN_MODE if mode == "plain" else rule.explain(module, mode)
             yield Finding(name, rule.kind, *how)
-            if not isinstance(rule, rules.StemRule):
+            if not isinstance(rule, converted_stem.StemRule):
                 covered.update(inside)
         elif id(module) not in covered and (left := _why_left(module)):
             yield Finding(name, left[0], "left", left[1])
@@ -118,6 +117,16 @@ def _obstacle(module: nn.Module, key: type | str) -> str | None:
     return None
 
 
+def _stop_checkpointing(modules: list[nn.Module]) -> None:
+    """Only in or round a converted block. Where none takes its place, it still saves memory."""
+    blocks = [module for module in modules if isinstance(module, Converted)]
+    inside = {id(part) for block in blocks for part in block.modules()}
+    for module in modules:
+        flag = _CHECKPOINT_FLAGS.get(class_name(converted.original_class(module)))
+        if flag and (id(module) in inside or is_converted(module)):
+            setattr(module, flag, False)
+
+
 def _why_left(module: nn.Module) -> tuple[str, str] | None:
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule):
@@ -128,8 +137,8 @@ def _why_left(module: nn.Module) -> tuple[str, str] | None:
         return RULES[key].kind, _obstacle(module, key) or "it was added after the conversion"
     if not _is_sequential(module) and _stem_of(module):
         return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
-    if _is_sequential(module) and len(_stem_of(module)) > _LONGEST_STEM:
-        return "stem", f"it has more than {_LONGEST_STEM} convolutions"
+    if _is_sequential(module) and len(_stem_of(module)) > LONGEST_STEM:
+        return "stem", f"it has more than {LONGEST_STEM} convolutions"
     names = getattr(getattr(cls.forward, "__code__", None), "co_names", ())
     concatenates = (
         _CONCATENATIONS.intersection(names) and next(module.parameters(), None) is not None
@@ -159,13 +168,13 @@ def _stem_of(parent: nn.Module) -> list[list[Any]]:
     children = [child for child in parent._modules.values() if child is not None]
     before = list(itertools.takewhile(lambda child: not is_converted(child), children))
     first = children[len(before)] if len(before) < len(children) else None
-    if not isinstance(first, Converted) or not isinstance(first._slimskip_rule, rules.DenseRule):
+    if not isinstance(first, Converted) or not isinstance(first._slimskip_rule, dense.DenseRule):
         return []
     return list(filter(converted_stem.holds_activations, converted_stem.segments(before)))
 
 
 def _holds_stem(module: nn.Module) -> bool:
-    return _is_sequential(module) and 0 < len(_stem_of(module)) <= _LONGEST_STEM
+    return _is_sequential(module) and 0 < len(_stem_of(module)) <= LONGEST_STEM
 
 
 def _lend_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
@@ -177,8 +186,8 @@ def _lend_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
             safe = _calls_in_order(parent) and _leaves_input_alone(reader)
             lends[id(child)] = safe and lends.get(id(child), True)
     for module in modules:
-        if isinstance(module, Converted) and isinstance(module._slimskip_rule, rules.DenseRule):
-            setattr(module, rules.LENDS_OUTPUT, lends[id(module)])
+        if isinstance(module, Converted) and isinstance(module._slimskip_rule, dense.DenseRule):
+            setattr(module, dense.LENDS_OUTPUT, lends[id(module)])
 
 
 def _leaves_input_alone(reader: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 
 _TF32_SPACING = 2.0**-10
@@ -54,10 +55,7 @@ class ModelTrial(Trial):
         self.statistics = list(model.named_buffers())
         tensors = [tensor for _, tensor in (*self.weights, *self.statistics)]
         if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors):
-            raise ValueError(
-                "`verify` needs models whose weights exist. Call a lazy model once first. "
-                f"Received: a {type(model).__name__} with lazy or meta tensors"
-            )
+            raise trials.without_weights(f"a {type(model).__name__} with lazy or meta tensors")
         inputs = [tensor for _, tensor in _tensors_in(self._batch, "input")]
         self._frozen = not any(weight.requires_grad for _, weight in self.weights)
         self._values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
@@ -112,7 +110,8 @@ class ModelTrial(Trial):
         result = self._call(tree_map_only(Tensor, torch.clone, batch))  # a model may write to these
         outputs = _tensors_in(result, "output")
         if self._loss is not None:
-            self._loss(result).backward()
+            if (loss := trials.apply_loss(self._loss, result)).requires_grad:
+                loss.sum().backward()
         elif roots := [(at, each) for at, (_, each) in enumerate(outputs) if each.requires_grad]:
             upstream = [self._projection(*root) for root in roots]
             torch.autograd.backward([output for _, output in roots], upstream)

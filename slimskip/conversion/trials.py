@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slimskip.backends.frameworks import framework_of
+
 Array = NDArray[np.float64]
 Named = list[tuple[str, Any]]
 Loss = Callable[[Any], Any]
@@ -61,6 +63,20 @@ class Trial(ABC):
     @abstractmethod
     def scale(self, weight: Any, factors: Array) -> None:
         """Multiply a floating-point weight, element by element."""
+
+
+def without_weights(received: str) -> ValueError:
+    return ValueError(
+        "`verify` needs models whose weights exist. Call the model once first. "
+        f"Received: {received}"
+    )
+
+
+def apply_loss(loss: Loss, result: Any) -> Any:
+    value = loss(result)
+    if framework_of(value) is None:
+        raise TypeError(f"`loss` must return a tensor. Received: a {type(value).__name__}")
+    return value
 
 
 def projection(index: int, shape: Sequence[int]) -> NDArray[np.float32]:

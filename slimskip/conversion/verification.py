@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from slimskip.conversion.trials import Array, Loss, Named, Trial
-from slimskip.layers.checks import check_choice, check_count
+from slimskip.layers.checks import check_count, check_flag
 from slimskip.libraries import check_model
 from slimskip.profiling import profile
 from slimskip.text import format_bytes, table
@@ -29,6 +29,8 @@ _NOISE_MULTIPLE = 4
 _FLOOR_SPACINGS = 1024
 _HALF_FLOOR_SPACINGS = 4  # half precision sums in float32
 _HALF_PRECISION = 2.0**-11
+
+_NO_GRADIENT = np.zeros(())
 
 Results = dict[str, list[tuple[str, Array]]]
 
@@ -125,7 +127,7 @@ def verify(
         raise TypeError("`plain` and `lean` must be of one library. Received: torch and Keras")
     if loss is not None and not callable(loss):
         raise TypeError(f"`loss` must be a function of the model's result. Received: loss={loss!r}")
-    check_choice("training", training, (True, False))
+    check_flag("training", training)
     check_count("rounds", rounds)
     make = importlib.import_module(f"slimskip.conversion.{library}_trial").ModelTrial
     first, second = (make(model, batch, loss, training) for model in (plain, lean))
@@ -133,7 +135,7 @@ def verify(
     second.statistics = _aligned("running statistics", first.statistics, second.statistics)
     second.draw_like(first)
     notes = _notes_on_start(first, second)
-    differences = _compare(first, second)
+    differences = _compare(first, second, needs_gradients=loss is not None)
     if any(np.isnan(each.largest) for each in differences):
         notes.append("Some values are NaN, so they cannot be compared.")
     plain_cost, lean_cost = _costs([first, second], rounds)
@@ -173,17 +175,22 @@ def _run(trial: Trial, nudge: int, size: float) -> Results:
         outputs, gradients = trial.step()
         groups = (outputs, list(zip(trial.sources(), gradients, strict=True)), trial.statistics)
         return {
-            group: [(name, np.zeros(()) if x is None else trial.read(x)) for name, x in tensors]
+            group: [(name, _NO_GRADIENT if x is None else trial.read(x)) for name, x in tensors]
             for group, tensors in zip(_GROUPS, groups, strict=True)
         }
 
 
-def _compare(first: Trial, second: Trial) -> list[Difference]:
+def _compare(first: Trial, second: Trial, *, needs_gradients: bool) -> list[Difference]:
     precision = max(first.precision, second.precision)
     size = precision * (1 if precision > _HALF_PRECISION else _NUDGE_SPACINGS)
     expected = _run(first, 0, size)
     if not expected["outputs"]:
         raise ValueError("The models must return tensors. Received: a result that holds none")
+    if needs_gradients and all(x is _NO_GRADIENT for _, x in expected["gradients"]):
+        raise ValueError(
+            "`loss` must be differentiable, or there are no gradients to compare. "
+            "Received: a loss from which none flows back"
+        )
     found = _gaps(expected, _run(second, 0, size))
     least = found
     nudged = [_run(first, nudge, size) for nudge in range(1, _NUDGES + 1)]

@@ -8,8 +8,7 @@ from slimskip.conversion import convert, report
 from tests.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, randomise, to_numpy
 
 SHAPE = (10, 12, 3)
-# On torch, Keras's own convolutions refuse float64.
-WIDEST, PLAIN_TOLERANCE = ("float64", 1e-8) if ON_TENSORFLOW else ("float32", 2e-4)
+TOLERANCE = 1e-8
 
 
 def image(shape=SHAPE, **options):
@@ -149,4 +148,4 @@ def step(model, x, engine="eager", **options):
 
 def assert_same_step(plain, lean, x=None, engine="eager", **options):
     x = images(plain.input_shape[1:]) if x is None else x
-    assert_all_close(step(lean, x, engine, **options), step(plain, x, **options), PLAIN_TOLERANCE)
+    assert_all_close(step(lean, x, engine, **options), step(plain, x, **options), TOLERANCE)

@@ -14,9 +14,8 @@ from slimskip.conversion import convert, register_rule, report, verify
 from slimskip.profiling import profile
 from tests.on_keras.convert_tools import (
     FAMILIES,
-    PLAIN_TOLERANCE,
     SHAPE,
-    WIDEST,
+    TOLERANCE,
     applications_style,
     assert_same_step,
     head,
@@ -39,17 +38,19 @@ from tests.on_keras.dense_tools import (
 
 
 @pytest.fixture(autouse=True)
-def widest():
-    before = keras.config.dtype_policy(), keras.config.floatx()
-    keras.config.set_dtype_policy(WIDEST)
-    keras.config.set_floatx(WIDEST)
+def float64():
+    before = keras.config.dtype_policy(), keras.config.floatx(), keras.config.x64_mode()
+    keras.config.set_x64_mode("explicit_x64")
+    keras.config.set_dtype_policy("float64")
+    keras.config.set_floatx("float64")
     yield
     keras.config.set_dtype_policy(before[0])
     keras.config.set_floatx(before[1])
+    keras.config.set_x64_mode(before[2])
 
 
 @pytest.fixture
-def float32(widest):
+def float32(float64):
     keras.config.set_dtype_policy("float32")
     keras.config.set_floatx("float32")
 
@@ -69,7 +70,7 @@ def test_twenty_steps_give_the_same_losses_and_weights(family):
     body, expected = FAMILIES[family]
     plain, lean = pair(body)
     assert parts(lean) == expected
-    assert_all_close(fitted(lean, 20), fitted(plain, 20), PLAIN_TOLERANCE)
+    assert_all_close(fitted(lean, 20), fitted(plain, 20), TOLERANCE)
     assert_same_step(plain, lean, training=False)
 
 
@@ -145,6 +146,18 @@ def test_an_explicit_training_argument_reaches_the_same_layers(where):
         return layers.BatchNormalization()(pairwise(x, 1))
 
     assert_same_step(*pair(body))
+
+
+def test_a_direct_call_does_not_leave_later_calls_in_training():
+    plain, lean = pair(pairwise)
+    x, dropout = keras.ops.convert_to_tensor(images()), layers.Dropout(0.5)
+    assert_all_close([to_numpy(lean.call(x))], [to_numpy(plain.call(x))], TOLERANCE)
+    dropout(x, training=True)
+    np.testing.assert_array_equal(to_numpy(dropout(x)), images())
+
+    plain, lean = pair(lambda x: pairwise(layers.BatchNormalization()(x, training=True)))
+    with pytest.warns(SlimskipWarning, match="through `call`"):
+        assert_all_close([to_numpy(lean.call(x))], [to_numpy(plain.call(x))], TOLERANCE)
 
 
 def test_freezing_is_read_on_every_call():
@@ -353,6 +366,25 @@ def test_verify_passes_and_leaves_no_trace(float32):
     result = verify(original, convert(original), images(), rounds=1)
     assert result.ok and result.statistics.count == 4 and result.lean.peak_bytes > 0
     assert_all_close([to_numpy(each) for each in original.variables], before, 0)
+
+
+def test_verify_is_sharp_in_float64():
+    plain, lean = pair(pairwise)
+    assert verify(plain, lean, images(), rounds=1)
+    lean.layers[1].epsilon += 1e-7
+    assert not verify(plain, lean, images(), rounds=1).gradients.ok
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (lambda y: 1.0, TypeError, "must return a tensor"),
+        (lambda y: keras.ops.stop_gradient(keras.ops.sum(y)), ValueError, "differentiable"),
+    ],
+)
+def test_verify_refuses_a_loss_without_gradients(loss, error, message):
+    with pytest.raises(error, match=f"{message}.*Received: "):
+        verify(*pair(pairwise), images(), loss=loss)
 
 
 def test_verify_catches_the_double_update_of_remat(float32):

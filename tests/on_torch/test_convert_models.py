@@ -289,3 +289,32 @@ def test_only_small_bottlenecks_are_kept(name, expected):
         lean = convert(getattr(torchvision.models, name)())
     blocks = [module for module in lean.modules() if isinstance(module, _DenseBlock)]
     assert [block._slimskip_keeps_bottlenecks for block in blocks] == expected
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "module"),
+    [
+        ("", "pool0", nn.MaxPool3d(3, (1, 2, 2), 1)),
+        ("", "norm0", nn.InstanceNorm3d(8)),
+        ("transition1", "pool", nn.AvgPool3d(2)),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:input's size at dim")
+def test_a_step_of_a_higher_rank_mixes_channels_and_is_replayed(part, name, module):
+    def build():
+        features = torchvision_net().features[:6]
+        setattr(features.get_submodule(part), name, module)
+        return features
+
+    plain, lean = pair(build)
+    assert paths(lean)[part or "Sequential"] == "replay"
+    assert_same_step(plain, lean)
+
+
+def test_a_block_that_is_left_keeps_its_checkpointing():
+    model = torchvision_net(memory_efficient=True)
+    block = model.features.denseblock1
+    block.forward = block.forward
+    features = convert(model).features
+    assert features.denseblock1.denselayer1.memory_efficient
+    assert not features.denseblock2.denselayer1.memory_efficient

@@ -158,3 +158,16 @@ def test_bad_calls_are_refused():
         check(model, model, x, loss="mse")
     with pytest.raises(ValueError, match="`rounds` must be"):
         verify(model, model, x, rounds=0)
+
+
+@pytest.mark.parametrize(
+    ("loss", "error", "message"),
+    [
+        (lambda y: y.sum().item(), TypeError, "must return a tensor"),
+        (lambda y: y.sum().detach(), ValueError, "differentiable"),
+    ],
+)
+def test_a_loss_without_gradients_is_refused(loss, error, message):
+    model = nn.Conv2d(3, 2, 1)
+    with pytest.raises(error, match=f"{message}.*Received: "):
+        check(model, model, loss=loss)
