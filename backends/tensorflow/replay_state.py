@@ -7,7 +7,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from slimskip.backends import generators
+from slimskip.backends.algorithms import random_streams
 
 Attributes = list[tuple[Any, dict[str, Any]]]
 
@@ -19,8 +19,8 @@ class Snapshot:
         parts = [part for layer in layers for part in layer._flatten_layers() if part.built]
         self._attributes = _attributes_of(parts)
         held = [value for _, attributes in self._attributes for value in attributes.values()]
-        sources = (*generators.GLOBAL_GENERATORS, *filter(generators.is_generator, held))
-        self._streams = [generators.stream_of(source) for source in sources]
+        sources = (*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, held))
+        self._streams = [random_streams.stream_of(source) for source in sources]
         self._has_run = False
 
     @contextlib.contextmanager
@@ -30,7 +30,7 @@ class Snapshot:
             present = _attributes_of([part for part, _ in self._attributes])
             try:
                 _put(self._attributes)
-                with generators.rewound(self._streams):
+                with random_streams.rewound(self._streams):
                     yield
             finally:
                 _put(present)
@@ -39,10 +39,10 @@ class Snapshot:
             yield
         except Exception:
             _put(self._attributes)
-            for stream in generators.moved(self._streams):
+            for stream in random_streams.moved(self._streams):
                 stream.put(stream.before)
             raise
-        self._streams, self._has_run = generators.moved(self._streams), True
+        self._streams, self._has_run = random_streams.moved(self._streams), True
 
 
 def _attributes_of(parts: Sequence[Any]) -> Attributes:
@@ -51,4 +51,4 @@ def _attributes_of(parts: Sequence[Any]) -> Attributes:
 
 def _put(saved: Attributes) -> None:
     for part, attributes in saved:
-        vars(part).update(attributes)
+        part.__dict__.update(attributes)

@@ -19,8 +19,8 @@ from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
-from slimskip.backends import generators
-from slimskip.backends.generators import Stream
+from slimskip.backends.algorithms import random_streams
+from slimskip.backends.algorithms.random_streams import Stream
 
 # Larger buffers are mostly constants (masks, tables): their copies go if they did not change.
 _SMALL_BUFFER = 1 << 14
@@ -89,7 +89,7 @@ class Snapshot:
         self.weights: list[tuple[nn.Module, Tensor, int]] = []
         self.streams = [
             _torch_stream(torch.default_generator),
-            *map(generators.stream_of, generators.GLOBAL_GENERATORS),
+            *map(random_streams.stream_of, random_streams.GLOBAL_GENERATORS),
         ]
         self.hooks: list[tuple[dict[int, Any], int, _WatchedHook]] = []
         self.modules = [(module, self._describe(module)) for module in self.modules_of(layers)]
@@ -122,8 +122,8 @@ class Snapshot:
                 self.copy_before_run(value)
             elif isinstance(value, torch.Generator):
                 self.streams.append(_torch_stream(value))
-            elif generators.is_generator(value):
-                self.streams.append(generators.stream_of(value))
+            elif random_streams.is_generator(value):
+                self.streams.append(random_streams.stream_of(value))
         attributes["_buffers"] = dict(module._buffers.items())
         weights = [weight for _, weight in module._parameters.items() if weight is not None]
         if any(map(nn.parameter.is_lazy, weights)):
@@ -165,7 +165,7 @@ class Snapshot:
         """Surround the first run, to learn what it changes."""
         with self._hooks_in_place():
             yield
-        self.streams = generators.moved(self.streams)
+        self.streams = random_streams.moved(self.streams)
         self.drew_numbers = bool(self.streams)
         for module, weight, version in self.weights:
             if version_of(weight) != version:
@@ -211,7 +211,7 @@ class Snapshot:
         for _, _, hook in self.hooks:
             hook.muted_in = threading.get_ident()
             stack.callback(setattr, hook, "muted_in", None)
-        stack.enter_context(generators.rewound(self.streams))
+        stack.enter_context(random_streams.rewound(self.streams))
         for kind, dtype, enabled in self.autocast:
             if enabled or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))

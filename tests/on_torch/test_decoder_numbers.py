@@ -305,7 +305,7 @@ def test_a_step_that_breaks_the_contract_is_refused(step, state, message):
 
 def test_bad_construction_is_refused():
     case = Case()
-    with pytest.raises(TypeError, match=r"nn\.Module"):
+    with pytest.raises(TypeError, match="`step` must be a `Module`"):
         Decoder(lambda *_: None, nn.Linear(1, 1))
     with pytest.raises(ValueError, match="`mode` must be one of"):
         case.decoder.mode = "slim"
