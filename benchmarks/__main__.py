@@ -1,16 +1,69 @@
-"""Run every CPU benchmark, one after another: `python -m benchmarks`."""
+"""Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-import subprocess
+All of them take over an hour on two cores. The machine must be idle, and run Linux.
+"""
+
+import argparse
 import sys
+import time
+from pathlib import Path
 
-from benchmarks.harness import ROOT
+from benchmarks import pages, results
+from benchmarks.catalogue import TOPICS, measure, table_names
 
-NAMES = ["dense", "skips_torch", "skips_keras", "decoder", "convert"]
-NAMES += ["profiler", "tiling", "storage"]
 
-failed = [
-    name
-    for name in NAMES
-    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], cwd=ROOT).returncode
-]
-sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
+def main(arguments: list[str] | None = None) -> int:
+    known = table_names()
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks", description=__doc__, epilog=f"Tables: {', '.join(known)}"
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME", help="a topic or a table; all if none")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--output", type=Path, help="a new folder; benchmarks-<time> by default")
+    where.add_argument(
+        "--update-docs", action="store_true", help="rewrite these tables in the docs instead"
+    )
+    options = parser.parse_args(arguments)
+    if unknown := [name for name in options.names if name not in (*known, *TOPICS)]:
+        parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
+    asked = options.names or TOPICS
+    names = [name for name in known if name in asked or name.split(".")[0] in asked]
+
+    machine = results.describe_machine()
+    folder = options.output or Path(time.strftime("benchmarks-%Y%m%d-%H%M%S"))
+    found = results.Results(machine, {})
+    if options.update_docs:
+        if names != known and pages.RESULTS.exists():
+            found = results.read(pages.RESULTS)
+        if found.machine != machine:
+            parser.error(
+                f"the docs' other tables are from {found.machine!r}, so all must be run again. "
+                f"Received: {machine!r}"
+            )
+    elif folder.exists():
+        parser.error(f"the output folder must be a new one. Received: {folder}")
+
+    failed = []
+    for name in names:
+        start = time.monotonic()
+        try:
+            found.tables[name] = measure(name)
+        except Exception as error:  # an hour's other tables are still worth having
+            print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
+            failed.append(name)
+            continue
+        print(f"\n{name}, in {time.monotonic() - start:.0f} s", end="\n\n")
+        print(found.tables[name].markdown(), flush=True)
+        if options.update_docs:
+            pages.update_docs(found)
+        else:
+            pages.write_folder(found, folder)
+    if len(failed) < len(names):
+        print(f"\nWrote {'the docs' if options.update_docs else folder}")
+    if failed:
+        print(f"Failed: {' '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -24,9 +24,7 @@ def _network(family: str, memory_efficient: bool) -> nn.Module:
     return model
 
 
-def training_step(
-    kind: str, family: str, shape: list[int], channels_last: bool = True, compiled: bool = False
-) -> Step:
+def training_step(kind: str, family: str, shape: list[int], channels_last: bool = True) -> Step:
     """Forward and backward. The weights' gradients are made anew, and so count in the peak."""
     torch.manual_seed(0)
     model, images = _network(family, kind == "memory_efficient"), torch.randn(shape)
@@ -36,10 +34,9 @@ def training_step(
     if kind in ("lean", "fast"):
         model = convert(model, mode=kind)
     labels = torch.randint(2, shape[:1])
-    call = torch.compile(model, fullgraph=True) if compiled else model
 
     def step() -> None:
-        nn.functional.cross_entropy(call(images), labels).backward()
+        nn.functional.cross_entropy(model(images), labels).backward()
         model.zero_grad()
 
     return step

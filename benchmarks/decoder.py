@@ -1,113 +1,93 @@
-"""The decoder and `StepBuffer` beside their plain and hand-built peers.
+"""The decoder and `StepBuffer` beside their plain and hand-built peers."""
 
-python -m benchmarks.decoder [loss] [outputs] [buffer] [keras] [tracing] [--steps N]
-"""
-
-import argparse
 import os
+from functools import partial
 
-from benchmarks.harness import Case, compare, peak_mib, step_seconds
+from benchmarks.harness import Case, peaks_mib, step_seconds
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, race
 
 TORCH, KERAS = "benchmarks.decoder_torch", "benchmarks.decoder_keras"
-ON_TENSORFLOW = {"KERAS_BACKEND": "tensorflow"}
-BATCH, CLASSES = 32, 8000
+BATCH, STEPS, CLASSES = 32, 400, 8000
+LOSS = f"A decoder's loss over {STEPS} steps"
 
 
-def loss(steps: int) -> None:
+def in_torch() -> Table:
     methods = {
-        "List and `stack`": "stack",
-        "`checkpoint` every 20 steps, `F.linear_cross_entropy`": "hand-built",
-        "`Decoder`, lean": "lean",
-        "`Decoder`, fast": "fast",
+        "plain": {"method": "stack"},
+        "hand-built": {"method": "hand-built"},
+        "hand-built, compiled step": {"method": "hand-built", "compile_step": True},
+        "lean": {"method": "lean"},
+        "lean, compiled step": {"method": "lean", "compile_step": True},
+        "fast": {"method": "fast"},
     }
+    cases = {name: Case(f"{TORCH}:loss", options) for name, options in methods.items()}
+    return race(f"{LOSS}, torch", cases, rounds=5)
+
+
+def in_keras(engine: str) -> Table:
     cases = {
-        name: Case(f"{TORCH}:loss", {"method": method, "steps": steps})
-        for name, method in methods.items()
+        name: Case(f"{KERAS}:loss", {"method": method, "xla": engine == "xla"})
+        for name, method in {"plain": "loop", "lean": "lean"}.items()
     }
-    compare("The loss and its gradients, torch", cases, rounds=5)
+    return race(f"{LOSS}, Keras on {ENGINES[engine]}", cases, rounds=3, env=ON_TENSORFLOW)
 
 
-def outputs(steps: int) -> None:
-    size = BATCH * steps * CLASSES * 4 / 2**20
-    print(f"\nPeak over the size of the returned logits ({size:.0f} MiB), torch\n")
-    print("| | No gradients | Through backward |\n|---|--:|--:|")
-    for name, options in {
-        "List and `stack`": {"method": "stack"},
-        "`Decoder`": {"method": "lean"},
-    }.items():
-        peaks = (
-            peak_mib(Case(f"{TORCH}:outputs", {**options, "steps": steps, "backward": backward}))
+def logits() -> Table:
+    size, rows = BATCH * STEPS * CLASSES * 4 / 2**20, []
+    for name, method in {"plain": "stack", "lean": "lean"}.items():
+        cases = {
+            str(backward): Case(f"{TORCH}:outputs", {"method": method, "backward": backward})
             for backward in (False, True)
-        )
-        print(f"| {name} |", *(f"{peak / size:.2f} |" for peak in peaks), flush=True)
+        }
+        rows.append([name, *(f"{peak / size:.2f}x" for peak in peaks_mib(cases).values())])
+    title = f"Returning the logits: the peak over their {size:.0f} MiB, torch"
+    return Table(title, ["", "Without gradients", "Through backward"], rows)
 
 
-def buffer(steps: int) -> None:
-    lengths = [steps // 4, steps * 3 // 4, steps * 5 // 2]
-    print("\nMilliseconds, for steps of 32 x 2000\n")
-    print("| Steps |", *(f"{length} |" for length in lengths), "\n|---|--:|--:|--:|")
+def buffer() -> Table:
+    lengths = [100, 300, 1000]
 
-    def table(builder: str, rows: dict[str, dict[str, str]], rounds: int) -> None:
+    def rows(builder: str, rivals: dict[str, dict], rounds: int, steps=lengths) -> list[list[str]]:
         cases = {
             f"{name} {length}": Case(builder, {**options, "steps": length})
-            for length in lengths
-            for name, options in rows.items()
+            for length in steps
+            for name, options in rivals.items()
         }
         seconds = step_seconds(cases, rounds=rounds, env=ON_TENSORFLOW)
-        for name in rows:
-            cells = (f"{seconds[f'{name} {length}'] * 1000:.0f} |" for length in lengths)
-            print(f"| {name} |", *cells, flush=True)
+        cells = {name: f"{taken * 1000:.1f}" for name, taken in seconds.items()}
+        return [[name, *(cells.get(f"{name} {n}", "") for n in lengths)] for name in rivals]
 
-    rows = {
+    backward = partial(rows, f"{TORCH}:buffer_backward")
+    linear = {
         "torch backward: `stack`": {"method": "stack"},
         "torch backward: `StepBuffer`": {"method": "buffer"},
     }
-    table(f"{TORCH}:buffer_backward", rows, 15)
-    assigned = Case(f"{TORCH}:buffer_backward", {"method": "assign", "steps": lengths[0]})
-    seconds = step_seconds({"": assigned}, rounds=1)[""]
-    print(f"| torch backward: `out[:, t] = x` | {seconds * 1000:.0f} | | |")
-    rows = {
-        f"TensorFlow {engine}, both passes: `{method}`": {"method": method, "engine": engine}
+    quadratic = {"torch backward: `out[:, t] = x`": {"method": "assign"}}
+    both_passes = {
+        f"{engine}, both passes: `{method}`": {"method": method, "engine": engine}
         for engine in ("graph", "XLA")
         for method in ("TensorArray", "StepBuffer")
     }
-    table(f"{KERAS}:buffer_pass", rows, 3)
+    found = backward(linear, 15) + backward(quadratic, 1, lengths[:1])
+    found += rows(f"{KERAS}:buffer_pass", both_passes, 3)
+    columns = ["", *(f"{length} steps" for length in lengths)]
+    return Table("Milliseconds for steps of 32 x 2000", columns, found)
 
 
-def keras(steps: int) -> None:
-    for engine in ("graph", "XLA"):
-        options = {"xla": engine == "XLA", "steps": steps}
-        cases = {
-            "`tf.while_loop` and `TensorArray`": Case(
-                f"{KERAS}:loss", {"method": "loop", **options}
-            ),
-            "`Decoder`, lean": Case(f"{KERAS}:loss", {"method": "lean", **options}),
-        }
-        title = f"The loss and its gradients, Keras on TensorFlow, {engine}"
-        compare(title, cases, rounds=3, env=ON_TENSORFLOW)
-
-
-def tracing(steps: int) -> None:
+def tracing() -> Table:
     os.environ.update(ON_TENSORFLOW)
     from benchmarks.decoder_keras import tracing_seconds
 
     tracing_seconds(4)  # imports, and AutoGraph's cache
-    print("\nCPU seconds to trace the lean loss and its gradients\n")
-    for length in (steps // 10, steps, steps * 10):
-        print(f"{length} steps: {tracing_seconds(length):.2f}")
+    rows = [[str(steps), f"{tracing_seconds(steps):.1f}"] for steps in (40, 400, 4000)]
+    return Table("Tracing the lean loss and its gradients", ["Steps", "CPU seconds"], rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (loss, outputs, buffer, keras, tracing)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--steps", type=int, default=400)
-    options = parser.parse_args()
-    if options.steps < 10 or not set(options.parts) <= set(parts):
-        parser.error(f"expected parts among {list(parts)}, and at least 10 steps")
-    for name in options.parts or parts:
-        parts[name](options.steps)
-
-
-if __name__ == "__main__":
-    main()
+TABLES = {
+    "torch": in_torch,
+    "keras-graph": partial(in_keras, "graph"),
+    "keras-xla": partial(in_keras, "xla"),
+    "logits": logits,
+    "buffer": buffer,
+    "tracing": tracing,
+}

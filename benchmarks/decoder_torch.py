@@ -47,10 +47,14 @@ class Problem:
             tensor.grad = None
 
 
-def loss(method: str, segment_steps: int | None = None, **sizes: int) -> Step:
+def loss(
+    method: str, segment_steps: int | None = None, compile_step: bool = False, **sizes: int
+) -> Step:
     """`method` is "stack", "hand-built", or a mode of the decoder."""
     problem = Problem(**sizes)
     head, targets = problem.head, problem.targets
+    if compile_step:
+        problem.step.compile()
 
     def stack():
         logits, _ = problem.run(problem.tokens, problem.state, head)

@@ -1,87 +1,76 @@
-"""Dense blocks beside their peers: `python -m benchmarks.dense [table ...]`."""
+"""Dense blocks beside their peers."""
 
-import argparse
+from functools import partial
 
-from benchmarks.harness import Case, compare
+from benchmarks.harness import Case, peaks_mib
+from benchmarks.tables import ENGINES, Table, backend_for, mebibytes, race
+
+MODES = ("plain", "lean", "fast")
 
 
 def densenet(kind: str, **options: object) -> Case:
     return Case("benchmarks.dense_torch:training_step", {"kind": kind, **options})
 
 
-def torch_table() -> None:
-    cases = {
-        "plain, channels-last": densenet("plain"),
-        "plain, channels-first": densenet("plain", channels_last=False),
-        "torchvision `memory_efficient`": densenet("memory_efficient"),
-        "`checkpoint` round each layer": densenet("checkpoint"),
-        "lean": densenet("lean"),
-        "fast": densenet("fast"),
-        "lean, channels-first": densenet("lean", channels_last=False),
-    }
-    compare("DenseNet-BC-100, batch 32 of 32x32, torch", cases, rounds=5)
-
-
-def threads_table() -> None:
-    cases = {kind: densenet(kind) for kind in ("plain", "lean", "fast")}
-    compare("DenseNet-BC-100, two threads", cases, rounds=5, threads=2)
-
-
-def small_table() -> None:
-    cases = {kind: densenet(kind, batch=2, size=8) for kind in ("plain", "lean", "fast")}
-    compare("DenseNet-BC-100, batch 2 of 8x8", cases, rounds=31)
-
-
-def depth_table() -> None:
-    block = "benchmarks.dense_torch:block_step"
-    cases = {f"lean, {n} layers": Case(block, {"kind": "lean", "layers": n}) for n in (16, 160)}
-    compare("One block, whose output takes 13.5 and 121.5 MiB", cases, rounds=1)
-
-
-def compiled_table() -> None:
+def in_torch() -> Table:
     cases = {
         "plain": densenet("plain"),
-        "`torch.compile`": densenet("plain", compiled=True),
-        "`torch.compile`, budget 0.2": densenet("plain", compiled=True, memory_budget=0.2),
         "lean": densenet("lean"),
-        "lean under `torch.compile`": densenet("lean", compiled=True),
+        "fast": densenet("fast"),
+        "`memory_efficient`": densenet("memory_efficient"),
+        "`checkpoint`": densenet("checkpoint"),
+        "`torch.compile`": densenet("plain", memory_budget=1.0),
+        "`torch.compile`, budget 0.2": densenet("plain", memory_budget=0.2),
+        "lean, compiled": densenet("lean", memory_budget=1.0),
+        "plain, channels-first": densenet("plain", channels_last=False),
+        "lean, channels-first": densenet("lean", channels_last=False),
     }
-    compare("DenseNet-BC-100 under the compiler", cases)
+    return race("DenseNet-BC-100, batch 32 of 32x32, torch", cases, rounds=15)
 
 
-def keras_table(engine: str) -> None:
+def threads() -> Table:
+    cases = {kind: densenet(kind) for kind in MODES}
+    return race("DenseNet-BC-100 on two threads", cases, rounds=21, threads=2)
+
+
+def small() -> Table:
+    cases = {kind: densenet(kind, batch=2, size=8) for kind in MODES}
+    return race("DenseNet-BC-100, batch 2 of 8x8", cases, rounds=101)
+
+
+def depth() -> Table:
+    depths, batch = (160, 16), 16
     cases = {
-        kind: Case("benchmarks.dense_keras:block_step", {"kind": kind, "engine": engine})
-        for kind in ("plain", "remat", "lean", "fast")
+        f"{kind} {layers}": Case(
+            "benchmarks.dense_torch:block_step", {"kind": kind, "layers": layers, "batch": batch}
+        )
+        for layers in depths
+        for kind in ("lean", "checkpoint")
     }
-    backend = "torch" if engine == "torch" else "tensorflow"
-    compare(
-        f"One Keras block of 16 layers, {engine}", cases, rounds=5, env={"KERAS_BACKEND": backend}
-    )
+    peaks, rows = peaks_mib(cases), []
+    for layers in sorted(depths):
+        output = batch * (24 + 12 * layers) * 32 * 32 * 4 / 2**20
+        lean, peer = peaks[f"lean {layers}"], peaks[f"checkpoint {layers}"]
+        cells = [f"{output:.1f}", mebibytes(lean), f"{lean / output:.1f}x", mebibytes(peer)]
+        rows.append([str(layers), *cells])
+    columns = ["Layers", "Output MiB", "Lean MiB", "Over the output", "`checkpoint` MiB"]
+    return Table("One block at ten times the depth, torch", columns, rows)
+
+
+def in_keras(engine: str) -> Table:
+    kinds = {"plain": "plain", "`keras.remat`": "remat", "lean": "lean", "fast": "fast"}
+    cases = {
+        name: Case("benchmarks.dense_keras:block_step", {"kind": kind, "engine": engine})
+        for name, kind in kinds.items()
+    }
+    title = f"One dense block, Keras on {ENGINES[engine]}"
+    return race(title, cases, rounds=9 if engine == "graph" else 5, env=backend_for(engine))
 
 
 TABLES = {
-    "torch": torch_table,
-    "keras-eager": lambda: keras_table("eager"),
-    "keras-graph": lambda: keras_table("graph"),
-    "keras-xla": lambda: keras_table("xla"),
-    "keras-torch": lambda: keras_table("torch"),
-    "threads": threads_table,
-    "small": small_table,
-    "depth": depth_table,
-    "compiled": compiled_table,
+    "torch": in_torch,
+    "threads": threads,
+    "small": small,
+    "depth": depth,
+    **{f"keras-{engine}": partial(in_keras, engine) for engine in ENGINES},
 }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
-    names = parser.parse_args().tables or list(TABLES)
-    if unknown := set(names) - set(TABLES):
-        parser.error(f"unknown table: {', '.join(sorted(unknown))}")
-    for name in names:
-        TABLES[name]()
-
-
-if __name__ == "__main__":
-    main()

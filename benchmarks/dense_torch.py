@@ -5,6 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.densenet import _DenseBlock, _Transition
 
+from benchmarks.compiling import compiled, with_memory_budget
 from benchmarks.harness import Step
 from slimskip.layers.torch import DenseBlock, Transition
 
@@ -52,23 +53,20 @@ def training_step(
     size: int = 32,
     layers: int = 16,
     channels_last: bool = True,
-    compiled: bool = False,
-    memory_budget: float = 1.0,
+    memory_budget: float | None = None,
 ) -> Step:
+    """With a `memory_budget`, the model is compiled; 1 is the compiler's default."""
     torch.manual_seed(0)
     model = densenet_bc(kind, layers).to(memory_format=_layout(channels_last))
     images = torch.randn(batch, 3, size, size).contiguous(memory_format=_layout(channels_last))
     labels = torch.randint(10, (batch,))
-    call = torch.compile(model, fullgraph=True) if compiled else model
+    call = model if memory_budget is None else compiled(model)
 
     def step() -> None:
         model.zero_grad()
         nn.functional.cross_entropy(call(images), labels).backward()
 
-    if compiled:
-        with torch._functorch.config.patch(activation_memory_budget=memory_budget):
-            step()
-    return step
+    return step if memory_budget is None else with_memory_budget(step, memory_budget)
 
 
 def block_step(kind: str, layers: int = 16, batch: int = 16, training: bool = True) -> Step:

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "2000000000", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
+MOST_PROCESSES = 2
 
 Step = Callable[[], object]
 
@@ -44,40 +46,37 @@ def peak_mib(case: Case, *, threads: int = 1, env: Mapping[str, str] | None = No
     return _in_fresh_process("peak", [case], 1, threads, {**RETURN_MEMORY, **(env or {})})
 
 
-def step_seconds(
-    cases: Mapping[str, Case],
-    *,
-    rounds: int = 7,
-    threads: int = 1,
-    env: Mapping[str, str] | None = None,
+def peaks_mib(
+    cases: Mapping[str, Case], *, threads: int = 1, env: Mapping[str, str] | None = None
 ) -> dict[str, float]:
-    """Each case's median over `rounds` interleaved steps."""
-    environment = {**KEEP_MEMORY, **(env or {})}
-    medians = _in_fresh_process("time", list(cases.values()), rounds, threads, environment)
-    return dict(zip(cases, medians, strict=True))
+    """A peak needs no idle machine, so a few are measured at once."""
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROCESSES)) as pool:
+        peaks = pool.map(lambda case: peak_mib(case, threads=threads, env=env), cases.values())
+        return dict(zip(cases, peaks, strict=True))
 
 
-def compare(
-    title: str,
+def step_samples(
     cases: Mapping[str, Case],
     *,
     rounds: int = 7,
     threads: int = 1,
     env: Mapping[str, str] | None = None,
-) -> dict[str, tuple[float, float]]:
-    """Print a Markdown table against the first case; return (MiB, seconds) by name."""
-    peaks = {name: peak_mib(case, threads=threads, env=env) for name, case in cases.items()}
-    seconds = step_seconds(cases, rounds=rounds, threads=threads, env=env)
-    first = next(iter(cases))
-    print(f"\n{title}\n\n| | Peak MiB | Smaller by | Step ms | Time |\n|---|--:|--:|--:|--:|")
-    for name in cases:
-        saving = f"{peaks[first] / peaks[name]:.1f}x" if peaks[name] else "-"
-        print(
-            f"| {name} | {peaks[name]:.0f} | {saving} | {seconds[name] * 1000:.0f} "
-            f"| {seconds[name] / seconds[first]:.2f} |",
-            flush=True,
-        )
-    return {name: (peaks[name], seconds[name]) for name in cases}
+) -> dict[str, list[float]]:
+    """Each case's seconds in each of `rounds` interleaved steps."""
+    environment = {**KEEP_MEMORY, **(env or {})}
+    samples = _in_fresh_process("time", list(cases.values()), rounds, threads, environment)
+    return dict(zip(cases, samples, strict=True))
+
+
+def step_seconds(cases: Mapping[str, Case], **settings: Any) -> dict[str, float]:
+    """The medians of `step_samples`."""
+    samples = step_samples(cases, **settings)
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def profiled_and_process_mib(case: Case, env: Mapping[str, str]) -> list[float]:
+    """One step's peak by `slimskip.profile`, and by the process's high-water mark."""
+    return _in_fresh_process("profile", [case], 1, 1, {**RETURN_MEMORY, **env})
 
 
 def _in_fresh_process(
@@ -95,7 +94,7 @@ def _in_fresh_process(
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _status_mib(key: str) -> float:
+def status_mib(key: str) -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(key)) / 1024
 
@@ -107,12 +106,12 @@ def _measure_peak(step: Step) -> float:
     # Free heap left by tracing and compiling would serve the step without raising the mark.
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
-    before = _status_mib("VmRSS")
+    before = status_mib("VmRSS")
     step()
-    return _status_mib("VmHWM") - before
+    return status_mib("VmHWM") - before
 
 
-def _measure_time(steps: list[Step], rounds: int) -> list[float]:
+def _measure_time(steps: list[Step], rounds: int) -> list[list[float]]:
     warm_up = 2
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(warm_up + rounds):
@@ -120,11 +119,22 @@ def _measure_time(steps: list[Step], rounds: int) -> list[float]:
             start = time.perf_counter()
             step()
             taken.append(time.perf_counter() - start)
-    return [statistics.median(taken[warm_up:]) for taken in samples]
+    return [taken[warm_up:] for taken in samples]
+
+
+def _measure_both_peaks(step: Step) -> list[float]:
+    from slimskip import profile
+
+    process = _measure_peak(step)
+    return [profile(step).peak_bytes / 2**20, process]
 
 
 if __name__ == "__main__":
     measure, described, rounds = json.loads(sys.argv[1])
     steps = [Case(**case).build() for case in described]
-    result = _measure_peak(steps[0]) if measure == "peak" else _measure_time(steps, rounds)
-    print("\n" + json.dumps(result))
+    measures = {
+        "peak": lambda: _measure_peak(steps[0]),
+        "profile": lambda: _measure_both_peaks(steps[0]),
+        "time": lambda: _measure_time(steps, rounds),
+    }
+    print("\n" + json.dumps(measures[measure]()))

@@ -1,14 +1,8 @@
-"""Skip graphs and skip concatenation in Keras on TensorFlow, beside the loops that they replace.
+"""The Keras cases of the skip benchmarks, on TensorFlow."""
 
-python -m benchmarks.skips_keras [graph xla chain max]
-"""
+import functools
 
-import sys
-
-from benchmarks.harness import Case, compare
-
-STAGES = [(32, 1)] * 3 + [(64, 2)] * 3 + [(128, 4)] * 4  # (width, stride) of each node
-ON_TENSORFLOW = {"KERAS_BACKEND": "tensorflow"}
+from benchmarks.skips import STAGES
 
 
 def all_to_all(stages, pool):
@@ -59,29 +53,35 @@ def as_step(model, forward, x, runtime, task="training"):
 
 
 def graph(way, runtime="graph", pool="average", stages=STAGES, side=56):
+    import keras
     import tensorflow as tf
 
     from slimskip.layers.keras import SkipGraph
 
-    nodes = all_to_all(stages, pool)
-    model = SkipGraph(["x"], [list(nodes)[-1]], nodes, mode="plain" if way == "loop" else way)
+    nodes, stock = all_to_all(stages, pool), way in ("loop", "remat")
+    model = SkipGraph(["x"], [list(nodes)[-1]], nodes, mode="plain" if stock else way)
     x = tf.random.normal((4, side, side, 5))
     model.build(x.shape)
+
+    def run_node(node, gates, sources):
+        terms = [
+            gate * edge.adapter(source, training=True) if edge.adapter else source
+            for edge, gate, source in zip(node.edges, gates, sources, strict=True)
+        ]
+        merged = tf.concat(terms, -1) if node.merge == "concat" else sum(terms[1:], terms[0])
+        return node.block(merged, training=True)
 
     def loop(x):
         values, gates = {"x": x}, model.gates()
         for name, node in nodes.items():
-            terms = [
-                gates[edge.source, name] * edge.adapter(values[edge.source], training=True)
-                if edge.adapter
-                else values[edge.source]
-                for edge in node.edges
-            ]
-            merged = tf.concat(terms, -1) if node.merge == "concat" else sum(terms[1:], terms[0])
-            values[name] = node.block(merged, training=True)
+            call = functools.partial(run_node, node)
+            values[name] = (keras.remat(call) if way == "remat" else call)(
+                [gates[edge.source, name] if edge.gated else tf.ones(()) for edge in node.edges],
+                [values[edge.source] for edge in node.edges],
+            )
         return values[name]
 
-    return as_step(model, loop if way == "loop" else lambda x: model(x, training=True), x, runtime)
+    return as_step(model, loop if stock else lambda x: model(x, training=True), x, runtime)
 
 
 def chain(way, runtime="graph", task="forward", side=64):
@@ -104,28 +104,3 @@ def chain(way, runtime="graph", task="forward", side=64):
         return result
 
     return as_step(model, pairwise if way == "pairwise" else model, x, runtime, task)
-
-
-def case(builder, **options):
-    return Case(f"benchmarks.skips_keras:{builder}", options)
-
-
-def main(parts=("graph", "xla", "chain", "max")):
-    settings = {"graph": ("graph", "average"), "xla": ("xla", "average"), "max": ("graph", "max")}
-    for runtime, pool in (settings[part] for part in parts if part in settings):
-        ways = ("loop", "lean", "fast") if pool == "max" else ("loop", "lean")
-        cases = {way: case("graph", way=way, runtime=runtime, pool=pool) for way in ways}
-        title = f"Ten nodes, 45 adapters with {pool} pooling: a training step ({runtime})"
-        compare(title, cases, rounds=5, env=ON_TENSORFLOW)
-    for task in ("forward", "training") if "chain" in parts else ():
-        cases = {
-            f"{way}, {runtime}": case("chain", way=way, runtime=runtime, task=task)
-            for runtime in ("eager", "graph")
-            for way in ("pairwise", "lean")
-        }
-        title = f"A chain of 16 convolutions with a result of 64 MiB: {task}"
-        compare(title, cases, rounds=3, env=ON_TENSORFLOW)
-
-
-if __name__ == "__main__":
-    main(*[sys.argv[1:]] if sys.argv[1:] else [])

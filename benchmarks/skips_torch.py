@@ -1,19 +1,13 @@
-"""Skip graphs and skip concatenation in torch, beside the loops that they replace.
-
-python -m benchmarks.skips_torch [average max chain branches growth]
-"""
-
-import sys
+"""The torch cases of the skip benchmarks."""
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.harness import Case, compare, peak_mib
+from benchmarks.compiling import compiled, with_memory_budget
+from benchmarks.skips import STAGES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
-
-STAGES = [(32, 1)] * 3 + [(64, 2)] * 3 + [(128, 4)] * 4  # (width, stride) of each node
 
 
 class Residual(nn.Module):
@@ -57,7 +51,8 @@ def training_step(module, forward):
     return step
 
 
-def graph(way, pool="average", stages=STAGES, side=56, channels_last=False):
+def graph(way, pool="average", stages=STAGES, side=56, channels_last=False, memory_budget=None):
+    """With a `memory_budget`, the loop is compiled; 1 is the compiler's default."""
     torch.manual_seed(0)
     nodes = all_to_all(stages, pool)
     model = SkipGraph(["x"], [list(nodes)[-1]], nodes)
@@ -74,8 +69,8 @@ def graph(way, pool="average", stages=STAGES, side=56, channels_last=False):
             torch.cat(list(terms), 1) if node.merge == "concat" else sum(terms, next(terms))
         )
 
-    def loop():
-        values, gates = {"x": x}, model.gates()
+    def loop(gates):
+        values = {"x": x}
         for name, node in nodes.items():
             given = [node, [gates.get((edge.source, name)) for edge in node.edges]]
             given += [values[edge.source] for edge in node.edges]
@@ -86,7 +81,9 @@ def graph(way, pool="average", stages=STAGES, side=56, channels_last=False):
         return values[name]
 
     if way in ("loop", "checkpoint"):
-        return training_step(model, loop)
+        call = loop if memory_budget is None else compiled(loop)
+        step = training_step(model, lambda: call(model.gates()))
+        return step if memory_budget is None else with_memory_budget(step, memory_budget)
     model.mode = way
     return training_step(model, lambda: model(x))
 
@@ -128,35 +125,3 @@ def branches(order, side=64):
     model = SkipGraph(["x"], ["out"], nodes, order=order).eval()
     x = torch.randn(8, 8, side, side)
     return torch.no_grad()(lambda: model(x))
-
-
-def case(builder, **options):
-    return Case(f"benchmarks.skips_torch:{builder}", options)
-
-
-def main(parts=("average", "max", "chain", "branches", "growth")):
-    ways = ("loop", "checkpoint", "lean", "fast")
-    for pool in (part for part in parts if part in ("average", "max")):
-        cases = {way: case("graph", way=way, pool=pool) for way in ways}
-        for way in ("loop", "lean"):
-            cases[f"{way}, channels-last"] = case("graph", way=way, pool=pool, channels_last=True)
-        compare(f"Ten nodes, 45 adapters with {pool} pooling: a training step", cases, rounds=5)
-    for task in ("forward", "training") if "chain" in parts else ():
-        cases = {way: case("chain", way=way, task=task) for way in ("pairwise", "one cat", "lean")}
-        compare(f"A chain of 16 convolutions with a result of 64 MiB: {task}", cases, rounds=5)
-    if "branches" in parts:
-        print("\nInference on 16 branches\n\n| Order | Peak MiB |\n|---|--:|")
-        for order in ("declared", "auto", "best"):
-            print(f"| {order} | {peak_mib(case('branches', order=order)):.0f} |", flush=True)
-    if "growth" in parts:
-        print(
-            "\nAll to all at width 32\n\n| Nodes | Edges | Loop MiB | Lean MiB |\n|--:|--:|--:|--:|"
-        )
-        for count in (10, 40):
-            options = {"stages": [(32, 1)] * count, "side": 32}
-            loop, lean = (peak_mib(case("graph", way=way, **options)) for way in ("loop", "lean"))
-            print(f"| {count} | {count * (count - 1) // 2} | {loop:.0f} | {lean:.0f} |", flush=True)
-
-
-if __name__ == "__main__":
-    main(*[sys.argv[1:]] if sys.argv[1:] else [])

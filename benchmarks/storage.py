@@ -1,11 +1,8 @@
 """File sizes, memory and speed of `save`, `write_shards` and `ShardLoader` (Linux).
 
-    python -m benchmarks.storage [slice] [memory] [index] [speed]
-
-The memory part needs 12 GB of free space in the temporary folder.
+The memory table needs 12 GB of free space in the temporary folder.
 """
 
-import argparse
 import contextlib
 import io
 import json
@@ -17,11 +14,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import harness
+from benchmarks.tables import Table
 from slimskip import ShardLoader, cli, save, write_shards
 
 SAMPLE = (2, 8, 1320, 14)
@@ -45,8 +44,8 @@ def saving(writer: str, view: str, path: str) -> harness.Step:
     }[writer]
 
 
-def slice_sizes(folder: Path) -> None:
-    print("\n| 25 of 400 samples | File MiB | Over the data | Peak MiB |\n|---|--:|--:|--:|")
+def slice_sizes(folder: Path) -> Table:
+    rows = []
     writers = [("torch.save", ".pt"), ("clone, torch.save", ".pt")]
     writers += [("slimskip.save", ".pt"), ("slimskip.save", ".safetensors")]
     for view, written in (("first", "data[:25]"), ("strided", "data[::16]")):
@@ -57,7 +56,9 @@ def slice_sizes(folder: Path) -> None:
             size = path.stat().st_size
             excess = size / (25 * SAMPLE_BYTES) - 1
             name = f"`{written}`, {writer}, {suffix}"
-            print(f"| {name} | {size / MIB:.1f} | {excess:.3%} | {peak:.1f} |")
+            rows.append([name, f"{size / MIB:.1f}", f"{excess:.3%}", f"{peak:.1f}"])
+    columns = ["", "File MiB", "Over the data", "Peak MiB"]
+    return Table("Saving 25 of 400 samples", columns, rows)
 
 
 def added_mib(task: str, *arguments: object) -> float:
@@ -65,7 +66,7 @@ def added_mib(task: str, *arguments: object) -> float:
 
     The harness warms up first, which would hide pages that stay mapped and buffers that are kept.
     """
-    command = [sys.executable, "-m", "benchmarks.storage", "--task", task, *map(str, arguments)]
+    command = [sys.executable, "-m", "benchmarks.storage", task, *map(str, arguments)]
     return float(subprocess.check_output(command, cwd=harness.ROOT, text=True))
 
 
@@ -73,7 +74,7 @@ def run_task(task: str, *arguments: str) -> float:
     if task == "torch map":
         import torch
     Path("/proc/self/clear_refs").write_text("5")
-    before = harness._status_mib("VmRSS")
+    before = harness.status_mib("VmRSS")
     if task == "command":
         with contextlib.redirect_stdout(io.StringIO()):
             if cli.main(arguments):
@@ -85,10 +86,10 @@ def run_task(task: str, *arguments: str) -> float:
     else:
         for batch in ShardLoader(arguments[0], int(arguments[1])):
             batch["data"].max()
-    return harness._status_mib("VmHWM") - before
+    return harness.status_mib("VmHWM") - before
 
 
-def memory(folder: Path) -> None:
+def memory(folder: Path) -> Table:
     rows: dict[str, list[float]] = {}
     block, shards = samples(10), folder / "shards"
     for count in (340, 3400):
@@ -115,9 +116,8 @@ def memory(folder: Path) -> None:
         rows.setdefault("One epoch, batches of 56 MiB", []).append(added_mib("epoch", shards, 50))
         shutil.rmtree(shards)
         npy.unlink()
-    print("\n| Resident MiB added | 0.4 GB | 4 GB |\n|---|--:|--:|")
-    for name, (small, large) in rows.items():
-        print(f"| {name} | {small:.0f} | {large:.0f} |")
+    cells = [[name, *(f"{size:.0f}" for size in sizes)] for name, sizes in rows.items()]
+    return Table("Resident MiB added to the imports", ["", "0.4 GB", "4 GB"], cells)
 
 
 def write_many_shards(folder: Path) -> None:
@@ -134,11 +134,13 @@ def write_many_shards(folder: Path) -> None:
     (folder / "index.json").write_text(json.dumps(index))
 
 
-def time_opening(folder: Path) -> None:
+def time_opening(folder: Path) -> Table:
+    write_many_shards(folder)
     seconds = statistics.median(
         _timed(lambda: next(iter(ShardLoader(folder, 50)))) for _ in range(3)
     )
-    print(f"\n100,000 shards: {seconds:.2f} s to open, check every size and read a batch")
+    title = "Opening a set, checking every file's size and reading a batch"
+    return Table(title, ["Shards", "Seconds"], [["100,000", f"{seconds:.2f}"]])
 
 
 def _timed(action: Callable[[], object]) -> float:
@@ -157,10 +159,11 @@ def write_large_shards(folder: Path) -> None:
     os.sync()
 
 
-def time_batches(folder: Path, rounds: int = 3) -> None:
+def time_batches(folder: Path, rounds: int = 5) -> Table:
     import safetensors.torch
     import torch
 
+    write_large_shards(folder)
     paths = sorted(folder.glob("*.safetensors"))
     pairs = np.random.default_rng(0).permutation(np.array(paths)).reshape(-1, 2)
     buffer = np.ones((2, 25 * SAMPLE_BYTES), np.uint8)
@@ -202,35 +205,25 @@ def time_batches(folder: Path, rounds: int = 3) -> None:
     times = [{name: _timed(rival) for name, rival in rivals.items()} for _ in range(1 + rounds)]
     rates = {n: len(pairs) / statistics.median(row[n] for row in times[1:]) for n in rivals}
     loading, _, raw, *_ = rates.values()
-    print("\n| Two 28 MiB shards | Batches a second | Against `torch.load` | Against raw |")
-    print("|---|--:|--:|--:|")
-    for name, rate in rates.items():
-        print(f"| {name} | {rate:.0f} | {rate / loading:.1f}x | {rate / raw:.0%} |")
+    rows = [
+        [name, f"{rate:.0f}", f"{rate / loading:.1f}x", f"{rate / raw:.0%}"]
+        for name, rate in rates.items()
+    ]
+    columns = ["", "A second", "Against `torch.load`", "Against raw"]
+    return Table("Batches of two 28 MiB shards, from a warm cache", columns, rows)
 
 
-PARTS = {
-    "slice": [slice_sizes],
-    "memory": [memory],
-    "index": [write_many_shards, time_opening],
-    "speed": [write_large_shards, time_batches],
+def in_new_folder(measure: Callable[[Path], Table]) -> Table:
+    with tempfile.TemporaryDirectory() as folder:
+        return measure(Path(folder))
+
+
+TABLES = {
+    "slice": partial(in_new_folder, slice_sizes),
+    "memory": partial(in_new_folder, memory),
+    "index": partial(in_new_folder, time_opening),
+    "speed": partial(in_new_folder, time_batches),
 }
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=", ".join(PARTS))
-    parser.add_argument("--task", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.task:
-        print(run_task(*arguments.task))
-        return
-    if unknown := set(arguments.parts) - PARTS.keys():
-        parser.error(f"unknown parts: {', '.join(unknown)}")
-    for part in arguments.parts or PARTS:
-        with tempfile.TemporaryDirectory() as folder:
-            for stage in PARTS[part]:
-                stage(Path(folder))
-
-
 if __name__ == "__main__":
-    main()
+    print(run_task(*sys.argv[1:]))

@@ -1,17 +1,14 @@
-"""Inference on a large image: whole, in exact tiles, and through MONAI's sliding window.
+"""Inference on a large image: whole, in exact tiles, and through MONAI's sliding window."""
 
-python -m benchmarks.tiling [torch] [scaling] [tensorflow] [--only memory|time]
-"""
-
-import argparse
 import itertools
-import re
+import os
 import statistics
 import timeit
 
 import numpy as np
 
-from benchmarks.harness import Case, Step, peak_mib, step_seconds
+from benchmarks.harness import Case, Step
+from benchmarks.tables import ON_TENSORFLOW, Table, race
 from slimskip import profile, tiled
 
 HEIGHT, WIDTH, TILE = 1023, 1025, 128
@@ -61,86 +58,54 @@ def keras_step(kind: str) -> Step:
     return lambda: tiled(model, x, tile_size=TILE, progress=False)
 
 
-def errors(cases: dict[str, Case]) -> dict[str, str]:
-    """Each case's largest error against the first, and the share of its results that are wrong."""
-    results = {name: np.asarray(case.build()()) for name, case in cases.items()}
-    exact = next(iter(results.values()))
-    relative = {name: np.abs(y - exact) / np.abs(exact).max() for name, y in results.items()}
-    return {name: f"{e.max():.1g} | {(e > TOLERANCE).mean():.1%}" for name, e in relative.items()}
+def race_with_errors(title: str, builder: str, rivals: dict[str, dict]) -> Table:
+    """Also each case's largest error against the first, and the share of its results that err."""
+    os.environ.update(ON_TENSORFLOW)
+    cases = {name: Case(f"benchmarks.tiling:{builder}", each) for name, each in rivals.items()}
+    table = race(title, cases, rounds=7)
+    table.columns = [*table.columns, "Largest error", "Wrong"]
+    exact, *others = (np.asarray(case.build()()) for case in cases.values())
+    table.rows[0] += ["", ""]
+    for row, result in zip(table.rows[1:], others, strict=True):
+        error = np.abs(result - exact) / np.abs(exact).max()
+        row += [f"{error.max():.1g}", f"{(error > TOLERANCE).mean():.1%}"]
+    return table
 
 
-def table(title: str, cases: dict[str, Case], only: str | None, rounds: int) -> None:
-    env = {"KERAS_BACKEND": "tensorflow"}
-    columns = {}
-    if only != "time":
-        columns["Peak MiB"] = {
-            name: f"{peak_mib(case, env=env):.1f}" for name, case in cases.items()
-        }
-    if only != "memory":
-        seconds = step_seconds(cases, rounds=rounds, env=env)
-        columns["Seconds"] = {name: f"{taken:.2f}" for name, taken in seconds.items()}
-    if only != "time":
-        columns["Largest error | Wrong"] = errors(cases)
-    header = " | ".join(columns)
-    print(f"\n{title}\n\n| | {header} |\n|---|{re.sub(r'[^|]+', '--:', header)}|")
-    for name in cases:
-        print(f"| {name} | {' | '.join(column[name] for column in columns.values())} |", flush=True)
+def in_torch() -> Table:
+    rivals = {
+        "plain": {"kind": "plain"},
+        "plain, channels-last": {"kind": "channels_last"},
+        "tiled": {"kind": "tiled"},
+        "tiled, `max_bytes` of 32 MiB": {"kind": "tiled", "budget": 32 * MIB},
+        "MONAI's sliding window": {"kind": "monai"},
+    }
+    return race_with_errors("Inference on a megapixel, torch", "torch_step", rivals)
 
 
-def scaling(only: str | None) -> None:
-    """Ten times the pixels, in this process and with the allocator as users have it."""
+def in_keras() -> Table:
+    rivals = {"plain": {"kind": "plain"}, "tiled": {"kind": "tiled"}}
+    return race_with_errors("Inference on a megapixel, Keras on TensorFlow", "keras_step", rivals)
+
+
+def scaling() -> Table:
+    """In this process, and with the allocator as users have it."""
     import torch
 
     torch.set_num_threads(1)
-    print("\ntorch: ten times the pixels\n\n| | MiB beyond the result | Seconds |\n|---|--:|--:|")
+    rows = []
     for kind, height, width, rounds in (
         ("plain", HEIGHT, WIDTH, 3),
         ("tiled", HEIGHT, WIDTH, 3),
         ("tiled", 3235, 3241, 1),
     ):
         torch_step(kind, 200, 200)()  # a warm-up
-        step, memory, seconds = torch_step(kind, height, width), "-", "-"
-        if only != "time":
-            memory = f"{(profile(step).peak_bytes - height * width * 3 * 4) / MIB:.1f}"
-        if only != "memory":
-            seconds = f"{statistics.median(timeit.repeat(step, number=1, repeat=rounds)):.2f}"
-        print(f"| {kind}, {height}x{width} | {memory} | {seconds} |", flush=True)
+        step = torch_step(kind, height, width)
+        memory = (profile(step).peak_bytes - height * width * 3 * 4) / MIB
+        seconds = statistics.median(timeit.repeat(step, number=1, repeat=rounds))
+        rows.append([f"{kind}, {height}x{width}", f"{memory:.1f}", f"{seconds:.2f}"])
+    title = "Ten times the pixels, with the default allocator, torch"
+    return Table(title, ["", "MiB beyond the result", "Seconds"], rows)
 
 
-def main() -> None:
-    parts = ["torch", "scaling", "tensorflow"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=parts, help=f"any of {', '.join(parts)}")
-    parser.add_argument("--only", choices=["memory", "time"])
-    parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
-    if not set(arguments.parts) <= set(parts):
-        parser.error(f"the parts are {', '.join(parts)}")
-
-    def case(builder: str, kind: str, **options: int) -> Case:
-        return Case(f"benchmarks.tiling:{builder}_step", {"kind": kind, **options})
-
-    def show(title: str, cases: dict[str, Case]) -> None:
-        table(title, cases, arguments.only, arguments.rounds)
-
-    if "torch" in arguments.parts:
-        cases = {
-            "whole image": case("torch", "plain"),
-            "whole image, channels last": case("torch", "channels_last"),
-            f"`tile_size={TILE}`": case("torch", "tiled"),
-            "`max_bytes` of 32 MiB": case("torch", "tiled", budget=32 * MIB),
-            f"MONAI, windows of {TILE}": case("torch", "monai"),
-        }
-        show(f"torch: six 3x3 convolutions on 1x3x{HEIGHT}x{WIDTH}", cases)
-    if "scaling" in arguments.parts:
-        scaling(arguments.only)
-    if "tensorflow" in arguments.parts:
-        cases = {
-            "whole image, graph": case("keras", "plain"),
-            f"`tile_size={TILE}`": case("keras", "tiled"),
-        }
-        show(f"Keras on TensorFlow: the same network on 1x{HEIGHT}x{WIDTH}x3", cases)
-
-
-if __name__ == "__main__":
-    main()
+TABLES = {"torch": in_torch, "keras": in_keras, "scaling": scaling}

@@ -1,0 +1,29 @@
+"""Every table by name. A topic is a module whose `TABLES` maps names to functions."""
+
+import importlib
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.tables import Table
+
+TOPICS = ("dense", "convert", "skips", "decoder", "tiling", "profiler", "storage")
+
+
+def table_names() -> list[str]:
+    return [f"{topic}.{table}" for topic in TOPICS for table in _tables_of(topic)]
+
+
+def measure(name: str) -> Table:
+    """In a process of its own, since some tables load a framework."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_measure_here, name).result()
+
+
+def _measure_here(name: str) -> Table:
+    topic, table = name.split(".")
+    return _tables_of(topic)[table]()
+
+
+def _tables_of(topic: str) -> dict[str, Callable[[], Table]]:
+    return importlib.import_module(f"benchmarks.{topic}").TABLES

@@ -1,0 +1,25 @@
+"""`torch.compile` as a peer."""
+
+import types
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.harness import Step
+
+
+def compiled(function: Callable) -> Callable:
+    """Dynamo caches by code object, so rivals in one process would share the first one's graph."""
+
+    def call(*arguments):
+        return function(*arguments)
+
+    own = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
+    return torch.compile(own)
+
+
+def with_memory_budget(step: Step, budget: float) -> Step:
+    """The budget is read when compiling, which the first step does."""
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        step()
+    return step

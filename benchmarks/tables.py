@@ -1,0 +1,75 @@
+"""A benchmark's result, and the usual way to get one: a race on memory and time."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchmarks.harness import Case, peaks_mib, step_samples
+
+ON_TENSORFLOW, ON_TORCH = {"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}
+ENGINES = {
+    "eager": "TensorFlow, eager",
+    "graph": "TensorFlow, graph",
+    "xla": "TensorFlow, XLA",
+    "torch": "torch",
+}
+RACE_COLUMNS = ["", "Peak MiB", "Smaller by", "Step ms", "Time", "Middle half"]
+
+
+@dataclass
+class Table:
+    """A race also has `points`: each row's peak in MiB, and its time over the first row's."""
+
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    points: dict[str, Sequence[float]] = field(default_factory=dict)
+
+    def markdown(self) -> str:
+        return f"**{self.title}**\n\n{self.grid()}"
+
+    def grid(self) -> str:
+        rule = "|---|" + "--:|" * (len(self.columns) - 1)
+        header, *rows = (
+            "|" + "".join(f" {cell} |" if cell else " |" for cell in row)
+            for row in [self.columns, *self.rows]
+        )
+        return "\n".join([header, rule, *rows])
+
+
+def race(title: str, cases: Mapping[str, Case], *, rounds: int = 7, **settings: Any) -> Table:
+    """Measure all cases against the first. `settings` are the harness's `threads` and `env`."""
+    peaks = peaks_mib(cases, **settings)
+    return race_table(title, peaks, step_samples(cases, rounds=rounds, **settings))
+
+
+def race_table(
+    title: str, peaks: Mapping[str, float], samples: Mapping[str, Sequence[float]]
+) -> Table:
+    """Times are divided round by round, which cancels a machine's slow drifts. Winners are bold."""
+    table, first = Table(title, list(RACE_COLUMNS), []), next(iter(peaks))
+    for name, peak in peaks.items():
+        ratios = [ours / theirs for ours, theirs in zip(samples[name], samples[first], strict=True)]
+        low, ratio, high = _quartiles(ratios)
+        row = [name, mebibytes(peak), f"{peaks[first] / peak:.1f}x" if peak > 0 else ""]
+        row += [f"{statistics.median(samples[name]) * 1000:.0f}", f"{ratio:.2f}"]
+        table.rows.append([*row, "" if name == first else f"{low:.2f}–{high:.2f}"])
+        table.points[name] = [round(peak, 2), round(ratio, 4)]
+    for measure, column in enumerate(("Peak MiB", "Time")):
+        values = [point[measure] for point in table.points.values()]
+        winner, at = table.rows[values.index(min(values))], RACE_COLUMNS.index(column)
+        winner[at] = f"**{winner[at]}**"
+    return table
+
+
+def backend_for(engine: str) -> dict[str, str]:
+    return ON_TORCH if engine == "torch" else ON_TENSORFLOW
+
+
+def mebibytes(size: float) -> str:
+    return f"{size:.{0 if size >= 10 else 1}f}"
+
+
+def _quartiles(values: list[float]) -> list[float]:
+    return statistics.quantiles(values, method="inclusive") if len(values) > 1 else values * 3
