@@ -1,0 +1,88 @@
+"""The benchmark command's arithmetic and files, and that the docs show what it measured."""
+
+import subprocess
+import sys
+
+import pytest
+
+from benchmarks import __main__ as command
+from benchmarks import pages, results
+from benchmarks.harness import ROOT
+from benchmarks.results import Results
+from benchmarks.tables import Table, race_table
+
+
+def example(title="A race"):
+    samples = {"plain": [1.0, 2.0, 4.0], "peer": [0.5, 1.0, 3.0], "lean": [1.5, 1.0, 5.0]}
+    return race_table(title, {"plain": 100.0, "peer": 5.0, "lean": 10.0}, samples)
+
+
+def test_a_race_divides_round_by_round_and_lets_a_peer_win():
+    assert example().markdown().splitlines()[2:] == [
+        "| | Peak MiB | Smaller by | Step ms | Time | Middle half |",
+        "|---|--:|--:|--:|--:|--:|",
+        "| plain | 100 | 1.0x | 2000 | 1.00 | |",
+        "| peer | **5.0** | 20.0x | 1000 | **0.50** | 0.50–0.62 |",
+        "| lean | 10 | 10.0x | 1500 | 1.25 | 0.88–1.38 |",
+    ]
+
+
+def test_only_marked_regions_change_and_no_figure_outlives_its_run():
+    region = "<!-- figures: {} -->\nold\n<!-- end -->".format
+    table = Table(r"\1 stays text", ["a"], [["b"]])
+    text = pages.fill(
+        f"before\n{region('x')}\nbetween\n{region('y')}\n", Results("m", {"x": table})
+    )
+    assert text == (
+        f"before\n<!-- figures: x -->\n\n{table.markdown()}\n\n<!-- end -->\n"
+        "between\n<!-- figures: y -->\n\nNot measured.\n\n<!-- end -->\n"
+    )
+
+
+@pytest.fixture
+def measured(monkeypatch):
+    def measure(name):
+        if name == "dense.broken":
+            raise RuntimeError("no compiler")
+        return example(name)
+
+    monkeypatch.setattr(command, "table_names", lambda: ["dense.broken", "dense.a", "skips.b"])
+    monkeypatch.setattr(command, "measure", measure)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.usefixtures("measured")
+class TestCommand:
+    def test_a_failed_table_is_reported_and_the_rest_are_written(self, tmp_path, capsys):
+        assert command.main(["dense", "--output", str(tmp_path / "new")]) == 1
+        assert "dense.broken failed: no compiler" in capsys.readouterr().err
+        assert results.read(tmp_path / "new/results.json").tables == {"dense.a": example("dense.a")}
+        assert example("dense.a").markdown() in (tmp_path / "new/tables.md").read_text()
+        assert (tmp_path / "new/memory-and-time.png").read_bytes().startswith(b"\x89PNG")
+
+    def test_bad_arguments_are_refused_before_anything_is_written(
+        self, tmp_path, monkeypatch, capsys
+    ):
+        monkeypatch.setattr(pages, "RESULTS", tmp_path / "other.json")
+        results.write(Results("another machine", {}), pages.RESULTS)
+        for arguments, message in [
+            (["dens"], "Received: dens"),
+            (["--output", str(tmp_path)], "must be a new one"),
+            (["skips", "--update-docs"], "'another machine', so all must be run again"),
+        ]:
+            with pytest.raises(SystemExit):
+                command.main(arguments)
+            assert message in capsys.readouterr().err
+        assert list(tmp_path.iterdir()) == [pages.RESULTS]
+        assert results.read(pages.RESULTS) == Results("another machine", {})
+
+
+def test_the_docs_show_every_table_as_it_was_measured():
+    listing = "from benchmarks.catalogue import table_names; print(*table_names())"
+    names = subprocess.check_output([sys.executable, "-c", listing], cwd=ROOT, text=True).split()
+    found, shown = results.read(pages.RESULTS), set()
+    for page in pages.PAGES:
+        text = page.read_text(encoding="utf-8")
+        assert pages.fill(text, found) == text, f"{page.name} was edited inside a marked region"
+        shown |= {name for _, name, _ in pages.REGION.findall(text)}
+    assert set(names) == set(found.tables) == shown - {"machine", "headlines"}
