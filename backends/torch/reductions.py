@@ -57,8 +57,9 @@ class NormSums:
             gradient, part = (each.view(-1, self.fold * self.channels) for each in (gradient, part))
         else:
             gradient, part = (each.movedim(-1, 0).unsqueeze(0) for each in (gradient, part))
+        weight = self.statistics[1]  # any will do, since only the input's gradient depends on it
         _, *sums = torch.ops.aten.native_batch_norm_backward.default(
-            gradient, part, None, None, None, *self.statistics, True, 0.0, [False, True, True]
+            gradient, part, weight, None, None, *self.statistics, True, 0.0, [False, True, True]
         )
         self.totals = list(map(Tensor.add_, self.totals, sums)) or sums
 

@@ -1,4 +1,4 @@
-"""What the skip layers and the decoder do under a compiler, an exporter or `torch.func`."""
+"""What layers that run users' own modules do under a compiler, an exporter or `torch.func`."""
 
 import warnings
 from collections.abc import Callable

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from slimskip.backends.torch import guards
 from slimskip.backends.torch.replay import recompute
+from slimskip.backends.torch.tracing import uncompiled
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
 from slimskip.layers.torch import fused
@@ -102,7 +103,7 @@ class DenseBlock(nn.ModuleDict):
         if len(known) == len(layers) and fused.can_fuse(known, x):
             fast = self.mode == "fast"
             return fused.fused_block(x, known, keep_input=self.keep_input, fast=fast)
-        return _outside_compiler(self._call_layers, x, replay=True)
+        return uncompiled(self._call_layers)(x, replay=True)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.num_layers}, {self.growth_rate}, mode={self.mode!r}"
@@ -162,7 +163,8 @@ class Transition(nn.Module):
         stage = fused.recognise_transition(self.norm, self.relu, self.conv, self.pool)
         if stage is not None and fused.can_fuse([fused.LayerModules((stage,))], x):
             return fused.fused_transition(x, stage)
-        return _outside_compiler(recompute, self._call_children, [self], x)
+        pooled: Tensor = uncompiled(recompute)(self._call_children, [self], x)
+        return pooled
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, mode={self.mode!r}"
@@ -228,14 +230,6 @@ def _recognise_layer(layer: nn.Module) -> fused.LayerModules | None:
 
 def _call_on_concatenation(layer: nn.Module, *features: Tensor) -> Tensor:
     result: Tensor = layer(torch.cat(features, 1))
-    return result
-
-
-def _outside_compiler(function: Any, *arguments: Any, **keywords: Any) -> Tensor:
-    """Replay cannot be traced, and a compiler would decide for itself what to keep."""
-    if torch.compiler.is_compiling():
-        function = torch.compiler.disable(function)
-    result: Tensor = function(*arguments, **keywords)
     return result
 
 
