@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FRAMEWORKS = {"torch", "tensorflow", "keras", "triton"}
-BASE = ("backends.protocol", "backends.frameworks", "backends.generators")
+BASE = ("backends.protocol", "backends.frameworks")
 SHARED = (*BASE, "backends.algorithms", "backends.kernels")
 
 # folder: (the parts of slimskip that it may import, the frameworks that it may import)
