@@ -15,12 +15,17 @@ from slimskip.backends.torch import masks
 from slimskip.backends.torch.convolutions import convolution_for
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.reductions import NormSums, moments_of
-from slimskip.backends.torch.tiles import Tiling, channels_adjacent, empty_matrix, empty_store
+from slimskip.backends.torch.tiles import Tiling, Workspace, channels_adjacent, empty_store
 
 aten = torch.ops.aten
 
 
 class TorchDenseOps(StageMaths):
+    """Lives for one pass."""
+
+    def __init__(self) -> None:
+        self._workspace = Workspace()
+
     def wrap(self, features: Tensor, *, measure: bool) -> Store:
         return Store(features, features.shape[-1], self.measure(features) if measure else None)
 
@@ -58,7 +63,7 @@ class TorchDenseOps(StageMaths):
             tiling.margins(),
             strict=True,
         ):
-            activated = _activate(part, affine, spec.slope, convolution.adjacent)
+            activated = self._activate(part, affine, spec.slope, convolution.adjacent)
             convolution.forward(activated, target, margin)
         return output
 
@@ -78,9 +83,10 @@ class TorchDenseOps(StageMaths):
         if gradient is None:
             gradient = empty_store(data.shape, data, data.dtype, channels_adjacent(data))
             gradient = gradient if overwrite else gradient.zero_()
+        dtype = stage.weights.kernel.dtype
+        takes_room = convolution.adjacent and dtype == statistics_dtype(data.dtype)
         # Then the convolution can leave its result there, which spares a pass through memory.
-        in_place = overwrite and convolution.adjacent and gradient.is_contiguous()
-        in_place &= gradient.dtype == stage.weights.kernel.dtype == statistics_dtype(data.dtype)
+        in_place = overwrite and gradient.is_contiguous() and gradient.dtype == dtype
         parts = tiling.cut(channels_of(data, 0, spec.in_channels), halo=True)
         sums = NormSums(affine, parts, convolution.adjacent) if affine else None
         for part, target, above, margin in zip(
@@ -90,9 +96,12 @@ class TorchDenseOps(StageMaths):
             tiling.margins(),
             strict=True,
         ):
-            part = _as_matrix(part, convolution.adjacent) if affine else part
-            activated = _activate(part, affine, spec.slope, convolution.adjacent)
-            behind = convolution.backward(activated, above, margin, target if in_place else None)
+            part = self._as_matrix(part, convolution.adjacent) if affine else part
+            activated = self._activate(part, affine, spec.slope, convolution.adjacent)
+            room = None
+            if takes_room:
+                room = target if in_place else self._workspace.matrix("behind", part, True)
+            behind = convolution.backward(activated, above, margin, room)
             deactivate_in_place(behind, activated, spec.slope)
             del activated
             if affine is None or sums is None:
@@ -125,6 +134,21 @@ class TorchDenseOps(StageMaths):
                 target.sub_(torch.addcmul(line.intercept, part, line.slope))
         return settled
 
+    def _as_matrix(self, part: Tensor, adjacent: bool) -> Tensor:
+        if adjacent and part.dtype == statistics_dtype(part.dtype) and part.is_contiguous():
+            return part
+        return self._workspace.matrix("source", part, adjacent).copy_(part)
+
+    def _activate(
+        self, part: Tensor, affine: Affine | None, slope: float, adjacent: bool
+    ) -> Tensor:
+        activated = self._workspace.matrix("activated", part, adjacent)
+        if affine is None:
+            activated.copy_(part)
+        else:
+            torch.addcmul(affine.shift, part, affine.scale, out=activated)
+        return activate_in_place(activated, slope)
+
 
 def bias_gradient(stage: Stage, upstream: Tensor) -> Tensor | None:
     return None if stage.weights.bias is None else upstream.sum(tuple(range(upstream.ndim - 1)))
@@ -137,22 +161,6 @@ def activate_in_place(features: Tensor, slope: float) -> Tensor:
 def channels_of(features: Tensor, start: int, stop: int) -> Tensor:
     whole = stop - start == features.shape[-1]
     return features if whole else features.narrow(-1, start, stop - start)
-
-
-def _as_matrix(part: Tensor, adjacent: bool) -> Tensor:
-    dtype = statistics_dtype(part.dtype)
-    if adjacent and part.dtype == dtype and part.is_contiguous():
-        return part
-    return empty_matrix(part, dtype, adjacent).copy_(part)
-
-
-def _activate(part: Tensor, affine: Affine | None, slope: float, adjacent: bool) -> Tensor:
-    activated = empty_matrix(part, statistics_dtype(part.dtype), adjacent)
-    if affine is None:
-        activated.copy_(part)
-    else:
-        torch.addcmul(affine.shift, part, affine.scale, out=activated)
-    return activate_in_place(activated, slope)
 
 
 def deactivate_in_place(gradient: Tensor, activated: Tensor, slope: float) -> None:

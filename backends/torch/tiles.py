@@ -1,10 +1,12 @@
-"""Cutting [batch, *spatial, channels] tensors into pieces that fit a cache."""
+"""Cutting [batch, *spatial, channels] tensors into pieces that fit a cache, and room for them."""
 
 import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from slimskip.backends.torch.dtypes import statistics_dtype
 
 # Elements in a tile. On a CPU a few tiles should stay in cache; elsewhere launches cost more than
 # memory traffic, so tiles only bound the workspace.
@@ -71,3 +73,24 @@ def empty_matrix(like: Tensor, dtype: torch.dtype, adjacent: bool) -> Tensor:
     if adjacent:
         return like.new_empty(like.shape, dtype=dtype)
     return like.new_empty((like.shape[-1], *like.shape[:-1]), dtype=dtype).movedim(0, -1)
+
+
+class Workspace:
+    """Named buffers that every tile of a pass uses again, so that they stay in cache."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+
+    def matrix(self, name: str, like: Tensor, adjacent: bool) -> Tensor:
+        """As `empty_matrix`, in the statistics' dtype; valid until `name` is asked for again."""
+        dtype = statistics_dtype(like.dtype)
+        if not like.is_cpu:
+            return empty_matrix(like, dtype, adjacent)
+        buffer = self._buffers.pop((name, dtype), None)
+        if buffer is None or buffer.numel() < like.numel():
+            del buffer  # before the larger one is made
+            buffer = like.new_empty(like.numel(), dtype=dtype)
+        self._buffers[name, dtype] = buffer
+        if adjacent:
+            return buffer[: like.numel()].view(like.shape)
+        return buffer[: like.numel()].view(like.shape[-1], *like.shape[:-1]).movedim(0, -1)
