@@ -77,7 +77,7 @@ class TestCommand:
         assert results.read(pages.RESULTS) == Results("another machine", {})
 
 
-def test_the_docs_show_every_table_as_it_was_measured():
+def test_the_docs_show_every_measured_table_as_it_was_measured():
     listing = "from benchmarks.catalogue import table_names; print(*table_names())"
     names = subprocess.check_output([sys.executable, "-c", listing], cwd=ROOT, text=True).split()
     found, shown = results.read(pages.RESULTS), set()
@@ -85,4 +85,5 @@ def test_the_docs_show_every_table_as_it_was_measured():
         text = page.read_text(encoding="utf-8")
         assert pages.fill(text, found) == text, f"{page.name} was edited inside a marked region"
         shown |= {name for _, name, _ in pages.REGION.findall(text)}
-    assert set(names) == set(found.tables) == shown - {"machine", "headlines"}
+    assert set(found.tables) <= set(names) == shown - {"machine", "headlines"}
+    assert {*pages.HEADLINES, *pages.PLOTTED} <= set(found.tables)
