@@ -1,6 +1,6 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-All of them take over an hour on two cores. The machine must be idle, and run Linux.
+All of them take about two hours on two cores. The machine must be idle, and run Linux.
 """
 
 import argparse
@@ -48,7 +48,7 @@ def main(arguments: list[str] | None = None) -> int:
         start = time.monotonic()
         try:
             found.tables[name] = measure(name)
-        except Exception as error:  # an hour's other tables are still worth having
+        except Exception as error:  # the other tables are still worth having
             print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)
             continue
