@@ -51,12 +51,14 @@ def training_step(module, forward):
     return step
 
 
-def graph(way, pool="average", stages=STAGES, side=56, channels_last=False, memory_budget=None):
+def graph(
+    way, pool="average", stages=STAGES, batch=4, side=56, channels_last=False, memory_budget=None
+):
     """With a `memory_budget`, the loop is compiled; 1 is the compiler's default."""
     torch.manual_seed(0)
     nodes = all_to_all(stages, pool)
     model = SkipGraph(["x"], [list(nodes)[-1]], nodes)
-    x = torch.randn(4, 5, side, side)
+    x = torch.randn(batch, 5, side, side)
     if channels_last:
         model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
 
