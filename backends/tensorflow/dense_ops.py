@@ -26,13 +26,16 @@ Pieces = list[Tensor]
 # Narrow pieces make slow matrix products and many ops; wide ones make large temporaries.
 PIECE_CHANNELS = 64
 MOST_PIECES = 6
+# An accelerator waits for the host between products, and each piece costs a layer four of them.
+MOST_ACCELERATOR_PIECES = 2
 
 
 class TensorFlowDenseOps(StageMaths):
     """For a store that will hold `channels` channels."""
 
-    def __init__(self, channels: int) -> None:
-        self.piece_channels = max(PIECE_CHANNELS, channels // MOST_PIECES)
+    def __init__(self, channels: int, *, accelerator: bool = False) -> None:
+        share = -(-channels // MOST_ACCELERATOR_PIECES) if accelerator else channels // MOST_PIECES
+        self.piece_channels = max(PIECE_CHANNELS, share)
 
     def start(self, features: Tensor, *, measure: bool) -> Store:
         """A store that begins with `features` and can be appended to."""

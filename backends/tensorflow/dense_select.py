@@ -4,6 +4,8 @@ import tensorflow as tf
 
 from slimskip.backends.protocol import Tensor
 from slimskip.backends.tensorflow.dense_kernels import FAMILY, StoreOps, dense_ops
+from slimskip.backends.tensorflow.dense_ops import TensorFlowDenseOps
+from slimskip.backends.tensorflow.kernel_runner import device_for
 
 
 def dense_ops_for(features: Tensor, channels: int) -> StoreOps:
@@ -13,4 +15,6 @@ def dense_ops_for(features: Tensor, channels: int) -> StoreOps:
         and tf.config.experimental.tensor_float_32_execution_enabled()
         and bool(tf.config.get_visible_devices("GPU"))
     )
-    return dense_ops(FAMILY.runner(features, tf32), channels, tf32)
+    if (runner := FAMILY.runner(features, tf32)) is not None:
+        return dense_ops(runner, channels, tf32)
+    return TensorFlowDenseOps(channels, accelerator=not device_for(features).startswith("CPU"))
