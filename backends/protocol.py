@@ -61,7 +61,8 @@ class Stage(NamedTuple):
 class Store(NamedTuple):
     """Features, of which the first `filled` channels are written.
 
-    `moments` covers at least those channels, or is None if no reader needs batch statistics.
+    `moments` is None if no reader needs batch statistics. Otherwise it covers at least the channels
+    that such a reader has read.
     """
 
     data: Any  # opaque: one buffer in torch, a list of pieces in TensorFlow

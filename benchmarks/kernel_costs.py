@@ -7,7 +7,9 @@ batch norm count as two, and the norm reads its inputs twice. FLOPs are those of
 """
 
 import collections
+import os
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -17,6 +19,11 @@ from torch.utils.flop_counter import flop_registry
 from benchmarks.kernel_plans import DENSENET_121, meta_step, planning, trunk
 from slimskip.backends.kernels.execution import leaves, value_of
 from slimskip.backends.kernels.launch import Array, Launch
+from slimskip.backends.torch import dense_select
+
+# Below autograd these arrive whole, and the copies and products inside them would go uncounted.
+COMPOSITES = {"contiguous", "reshape", "flatten", "to", "linear", "matmul"}
+FREE = {"_unsafe_view", "promote_types"}
 
 
 @dataclass
@@ -54,9 +61,12 @@ class CountingOps(TorchDispatchMode):
         self.costs = costs
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
-        if op.is_view or "empty" in name:
+        if name in COMPOSITES:
+            with self:
+                return op.decompose(*args, **(kwargs or {}))
+        result = op(*args, **(kwargs or {}))
+        if op.is_view or "empty" in name or name in FREE:
             return result
         if name == "convolution":  # cuDNN follows its input's layout; the meta device does not
             result = result.contiguous(memory_format=torch.channels_last)
@@ -82,6 +92,16 @@ def step_costs(kind: str, network=DENSENET_121, shape=(64, 64, 56, 56)) -> dict[
     for launch in launches:
         costs[f"`{launch.kernel.__name__}`"].add(1, bytes_moved(launch), flops(launch))
     return costs
+
+
+def costs_without_kernels(**sizes) -> tuple[Cost, Cost]:
+    """Plain's and lean's, on an accelerator that has only torch's own ops."""
+    with (
+        mock.patch.object(dense_select, "on_accelerator", return_value=True),
+        mock.patch.dict(os.environ, SLIMSKIP_KERNELS="off"),
+    ):
+        plain, lean = (total(step_costs(kind, **sizes).values()) for kind in ("plain", "lean"))
+    return plain, lean
 
 
 def total(costs) -> Cost:

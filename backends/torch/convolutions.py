@@ -30,7 +30,7 @@ class Convolution(ABC):
 
     @abstractmethod
     def whole(self, activated: Tensor) -> Tensor:
-        """The output for an input that is not cut into strips, with its channels adjacent."""
+        """The output, with its channels adjacent, for an input that is not cut into strips."""
 
     @abstractmethod
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
@@ -67,7 +67,9 @@ class Pointwise(Convolution):
         self.matrix: Tensor = stage.weights.kernel.flatten(1)
 
     def whole(self, activated: Tensor) -> Tensor:
-        return functional.linear(self._pool(activated), self.matrix, self.stage.weights.bias)
+        batch, *sizes, _ = activated.shape
+        output = functional.linear(self._rows(activated), self.matrix, self.stage.weights.bias)
+        return output.view(batch, *(n // 2 if self.stage.spec.pool else n for n in sizes), -1)
 
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
         target = output.view(-1, output.shape[-1])
@@ -100,6 +102,11 @@ class Pointwise(Convolution):
         if not self.stage.spec.pool:
             return activated
         axes = range(1, activated.ndim - 1)
+        if not activated.is_cpu or activated.dtype != statistics_dtype(activated.dtype):
+            # One launch, and one rounding. On a CPU the sums below are faster.
+            for axis in reversed(axes):
+                activated = _pairs(activated, axis)
+            return activated.mean([2 * axis for axis in axes])
         for axis in axes:
             activated = torch.add(*_pairs(activated, axis).unbind(axis + 1))
         return activated.mul_(0.5 ** len(axes))

@@ -108,7 +108,9 @@ class TorchDenseOps(StageMaths):
                 target.add_(behind)
                 continue
             sums.add(behind, part)
-            if overwrite:
+            if overwrite and behind.data_ptr() == target.data_ptr():
+                target.mul_(affine.scale)
+            elif overwrite:
                 torch.mul(behind, affine.scale, out=target)
             else:
                 target.addcmul_(behind, affine.scale)

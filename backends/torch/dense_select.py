@@ -6,6 +6,7 @@ from torch import Tensor
 from slimskip.backends.protocol import DenseOps
 from slimskip.backends.torch.dense_kernels import FAMILY, dense_ops
 from slimskip.backends.torch.dense_small_ops import SmallDenseOps, is_small
+from slimskip.backends.torch.dense_whole_ops import WholeDenseOps
 from slimskip.backends.torch.tiles import channels_adjacent
 
 
@@ -17,7 +18,13 @@ def dense_ops_for(features: Tensor, kernel: Tensor) -> DenseOps:
         runner = FAMILY.runner(features, kernel.dtype, channels_adjacent(features), tf32)
     if runner is None and is_small(features, kernel):
         return SmallDenseOps()
+    if runner is None and on_accelerator(features) and features.numel():
+        return WholeDenseOps()
     return dense_ops(runner, tf32)
+
+
+def on_accelerator(features: Tensor) -> bool:
+    return not (features.is_cpu or features.is_meta)
 
 
 def _cudnn_uses_tf32() -> bool:

@@ -1,27 +1,15 @@
-"""The dense primitives for inputs so small that the time goes to calls, not to arithmetic.
-
-Tiles and deferred batch-norm terms save passes over memory, at the price of many calls on
-per-channel vectors. Here each stage calls torch's own batch norm on its whole input. What is kept
-for backward is the same.
-"""
-
-from typing import NamedTuple
+"""The whole-tensor primitives on a CPU, for inputs so small that the time goes to calls."""
 
 import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms.stage import moments_read_by
-from slimskip.backends.protocol import GradientStore, Moments, Stage, StageSpec, StageWeights, Store
-from slimskip.backends.torch.convolutions import convolution_for, narrows
-from slimskip.backends.torch.dense_ops import (
-    TorchDenseOps,
-    activate_in_place,
-    bias_gradient,
-    channels_of,
-    deactivate_in_place,
-)
+from slimskip.backends.protocol import Moments, Stage, StageSpec, Store
+from slimskip.backends.torch.convolutions import narrows
+from slimskip.backends.torch.dense_ops import TorchDenseOps, channels_of
+from slimskip.backends.torch.dense_whole_ops import Statistics, WholeDenseOps
+from slimskip.backends.torch.reductions import moments_of
 from slimskip.backends.torch.small_convolution import convolve_by_taps, convolve_by_taps_backward
-from slimskip.backends.torch.tiles import channels_adjacent, empty_store
 
 # The most elements in a store that these primitives take.
 SMALL_ELEMENTS = 1 << 18
@@ -39,107 +27,66 @@ def is_small(features: Tensor, kernel: Tensor) -> bool:
     )
 
 
-class Activation(NamedTuple):
-    """A stage up to its convolution. Both tensors are [positions, channels]."""
+class SmallDenseOps(WholeDenseOps):
+    """Every activation is [positions, channels], and every norm uses the store's moments."""
 
-    stage: Stage
-    source: Tensor
-    moments: Moments | None
-    result: Tensor
-
-
-class SmallDenseOps(TorchDenseOps):
-    """Lives for one pass."""
-
-    # Backward recomputes a bottleneck shortly before it needs that stage's activation itself.
-    _latest: Activation | None = None
+    append = TorchDenseOps.append
 
     def measure(self, features: Tensor) -> Moments:
         if self.rows(features) > FEW_ROWS:
-            return super().measure(features)
+            return moments_of(features)
         if features.is_contiguous():
             features = features.view(-1, features.shape[-1])
         else:
             features = features.movedim(-1, 1)
         return Moments(*torch.batch_norm_update_stats(features, None, None, 0.0))
 
-    def convolve(self, store: Store, stage: Stage) -> Tensor:
-        self._latest = _activate(store, stage)
-        spec, weights, positions = stage.spec, stage.weights, store.data.shape[:-1]
+    def _groups(self, data: Tensor, channels: int) -> list[slice]:
+        return [slice(0, channels)]
+
+    def _source(self, data: Tensor, stage: Stage) -> Tensor:
+        channels = stage.spec.in_channels
+        if data.shape[-1] > channels and data.is_contiguous():
+            data = torch.narrow_copy(data, -1, 0, channels)
+        return channels_of(data, 0, channels).contiguous().view(-1, channels)
+
+    def _normalise(self, source: Tensor, store: Store, stage: Stage) -> tuple[Tensor, Statistics]:
+        spec, weights, moments = stage.spec, stage.weights, moments_read_by(stage, store)
+        assert spec.eps is not None
+        normalised, _, _ = torch.native_batch_norm(
+            source, weights.gamma, weights.beta, *moments, False, 0.0, spec.eps
+        )
+        return normalised, moments
+
+    def _convolution(self, stage: Stage, activated: Tensor, positions: torch.Size) -> Tensor:
+        spec, weights = stage.spec, stage.weights
         if spec.pointwise and not spec.pool:
-            matrix = weights.kernel.flatten(1)
-            output = torch.nn.functional.linear(self._latest.result, matrix, weights.bias)
+            output = torch.nn.functional.linear(activated, weights.kernel.flatten(1), weights.bias)
             return output.view(*positions, -1)
-        activated = self._latest.result.view(*positions, -1)
         if _goes_by_taps(spec):
-            return convolve_by_taps(stage, activated)
-        return convolution_for(stage, True).whole(activated)
+            return convolve_by_taps(stage, activated.view(*positions, -1))
+        return super()._convolution(stage, activated, positions)
 
-    def convolve_backward(
-        self, store: Store, gradient: GradientStore | None, stage: Stage, upstream: Tensor
-    ) -> tuple[GradientStore, StageWeights]:
-        spec, data, activation = stage.spec, store.data, self._latest
-        if activation is None or activation.stage is not stage:
-            activation = _activate(store, stage)
-        shape = (*data.shape[:-1], spec.in_channels)
-        share, kernel = _convolution_backward(stage, activation.result, shape, upstream)
-        deactivate_in_place(share, activation.result, spec.slope)
-        share, gamma, beta = _norm_backward(activation, share)
-        share = share.view(shape)
-        if gradient is not None:
-            channels_of(gradient.data, 0, spec.in_channels).add_(share)
-        elif channels_adjacent(data):
-            gradient = GradientStore(share)
-        else:
-            gradient = GradientStore(empty_store(shape, data, data.dtype, False).copy_(share))
-        return gradient, StageWeights(kernel, bias_gradient(stage, upstream), gamma, beta)
+    def _convolution_backward(
+        self, stage: Stage, activated: Tensor, positions: torch.Size, upstream: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        spec, kernel = stage.spec, stage.weights.kernel
+        if spec.pointwise and not spec.pool:
+            rows = upstream.reshape(-1, spec.out_channels)
+            found = None if stage.frozen_kernel else rows.t().mm(activated).view(kernel.shape)
+            return torch.mm(rows, kernel.flatten(1)), found
+        if _goes_by_taps(spec):
+            return convolve_by_taps_backward(stage, activated.view(*positions, -1), upstream)
+        return super()._convolution_backward(stage, activated, positions, upstream)
 
-
-def _activate(store: Store, stage: Stage) -> Activation:
-    spec, weights, source = stage.spec, stage.weights, store.data
-    if source.shape[-1] > spec.in_channels and source.is_contiguous():
-        source = torch.narrow_copy(source, -1, 0, spec.in_channels)
-    source = channels_of(source, 0, spec.in_channels).contiguous().view(-1, spec.in_channels)
-    if spec.eps is None:
-        return Activation(stage, source, None, activate_in_place(source.clone(), spec.slope))
-    moments = moments_read_by(stage, store)
-    normalised, _, _ = torch.native_batch_norm(
-        source, weights.gamma, weights.beta, *moments, False, 0.0, spec.eps
-    )
-    return Activation(stage, source, moments, activate_in_place(normalised, spec.slope))
+    def _for_backward(self, statistics: Statistics, spec: StageSpec) -> Statistics:
+        mean, variance = statistics
+        if not spec.batch_statistics:
+            return mean, variance, None, None
+        assert variance is not None
+        return None, None, mean, (variance + spec.eps).rsqrt_()
 
 
 def _goes_by_taps(spec: StageSpec) -> bool:
     """Dilation would multiply the padded positions, each of which costs a full product."""
     return not spec.pointwise and narrows(spec) and max(spec.dilation) == 1
-
-
-def _convolution_backward(
-    stage: Stage, rows: Tensor, shape: tuple[int, ...], upstream: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    """The gradients of the input, which is `rows` in that `shape`, and of the kernel."""
-    spec, kernel = stage.spec, stage.weights.kernel
-    if spec.pointwise and not spec.pool:
-        upstream = upstream.reshape(-1, spec.out_channels)
-        found = None if stage.frozen_kernel else torch.mm(upstream.t(), rows).view(kernel.shape)
-        return torch.mm(upstream, kernel.flatten(1)), found
-    if _goes_by_taps(spec):
-        return convolve_by_taps_backward(stage, rows.view(shape), upstream)
-    convolution = convolution_for(stage, True, backward=True)
-    gradient = convolution.backward(rows.view(shape), upstream, 0)
-    return gradient.view(rows.shape), convolution.kernel_gradient()
-
-
-def _norm_backward(
-    activation: Activation, upstream: Tensor
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The gradients of the stage's input, γ and β."""
-    (spec, weights, _), source, moments, _ = activation
-    if moments is None:
-        return upstream, None, None
-    statistics = (*moments, None, None)
-    if spec.batch_statistics:
-        statistics = (None, None, moments.mean, (moments.variance + spec.eps).rsqrt_())
-    return torch.ops.aten.native_batch_norm_backward.default(  # type: ignore[no-any-return]
-        upstream, source, weights.gamma, *statistics, spec.batch_statistics, spec.eps, [True] * 3
-    )

@@ -1,12 +1,10 @@
-import contextlib
-
 import pytest
 
-from tests.on_torch.dense_tools import as_if_large
+from tests.on_torch.dense_tools import PATHS
 
 
-@pytest.fixture(params=["small", "tiled"])
-def either_path(request):
-    """On a CPU, the dense layers have one set of primitives for small inputs and one for large."""
-    with as_if_large() if request.param == "tiled" else contextlib.nullcontext():
+@pytest.fixture(params=PATHS)
+def every_path(request):
+    """Each set of the dense layers' primitives that needs no kernels."""
+    with PATHS[request.param]():
         yield

@@ -7,7 +7,13 @@ from unittest import mock
 import torch
 from torch import nn
 
-from slimskip.backends.torch import dense_small_ops, reductions, tiles
+from slimskip.backends.torch import (
+    dense_select,
+    dense_small_ops,
+    dense_whole_ops,
+    reductions,
+    tiles,
+)
 from tests.reference import dense as reference
 
 
@@ -21,6 +27,25 @@ def as_if_large(tile_elements=1 << 18, threads=1):
         mock.patch.object(torch, "get_num_threads", lambda: threads),
     ):
         yield
+
+
+@contextlib.contextmanager
+def as_if_on_an_accelerator(workspace=1 << 25):
+    """CPU tensors take the path of a GPU without kernels, in groups beyond that `workspace`."""
+    with (
+        as_if_large(),
+        mock.patch.object(dense_select, "on_accelerator", return_value=True),
+        mock.patch.multiple(dense_whole_ops, WORKSPACE_ELEMENTS=workspace, CHANNEL_MULTIPLE=2),
+    ):
+        yield
+
+
+PATHS = {
+    "small": contextlib.nullcontext,
+    "tiled": as_if_large,
+    "whole": as_if_on_an_accelerator,
+    "groups": lambda: as_if_on_an_accelerator(100),
+}
 
 
 def randomise(module, seed=0):

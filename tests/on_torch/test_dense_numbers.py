@@ -1,4 +1,3 @@
-import contextlib
 import copy
 import itertools
 
@@ -38,9 +37,11 @@ def vary_children(data, module):
 
 
 def draw_path(data):
-    size = data.draw(st.sampled_from([8, 300, 1 << 18, None]))
-    threads = data.draw(st.sampled_from([1, 2, 3]))
-    return tools.as_if_large(size, threads) if size else contextlib.nullcontext()
+    name = data.draw(st.sampled_from([*tools.PATHS, "tiled", "tiled"]))
+    if name != "tiled":
+        return tools.PATHS[name]()
+    size = data.draw(st.sampled_from([8, 300, 1 << 18]))
+    return tools.as_if_large(size, threads=data.draw(st.sampled_from([1, 2, 3])))
 
 
 def check_against_reference(found, expected, back, stages, modules, before):
@@ -71,7 +72,7 @@ def stages_of(layer):
 
 
 @pytest.mark.parametrize("narrowing", [False, True])
-@settings(max_examples=100)
+@settings(max_examples=150)
 @given(st.data())
 def test_block_matches_plain_layers_and_reference(narrowing, data):
     shape = data.draw(cases.shapes())
@@ -102,7 +103,7 @@ def test_block_matches_plain_layers_and_reference(narrowing, data):
     check_against_reference(found, expected, back, [s for each in layers for s in each], *flat)
 
 
-@settings(max_examples=60)
+@settings(max_examples=90)
 @given(st.data())
 def test_transition_matches_plain_layers_and_reference(data):
     shape = data.draw(cases.shapes())
@@ -142,7 +143,7 @@ def network(**options):
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 @pytest.mark.parametrize("mode", LEAN_MODES)
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("every_path")
 def test_training_matches_torchvision_step_for_step(mode, layout):
     from torchvision.models.densenet import _DenseBlock, _Transition
 
@@ -168,7 +169,7 @@ def test_training_matches_torchvision_step_for_step(mode, layout):
 
 @pytest.mark.parametrize("change", [{"affine": False}, {"track_running_stats": False}])
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("every_path")
 def test_norms_without_weights_or_buffers(change, training):
     model = network()
     model[0].denselayer2.norm1 = nn.BatchNorm2d(8, **change)
@@ -179,7 +180,7 @@ def test_norms_without_weights_or_buffers(change, training):
     assert_same(step(model, x), step(plain, x))
 
 
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("every_path")
 def test_cumulative_average_over_several_steps():
     model = network(momentum=None).double()
     plain = in_mode(model, "plain")
@@ -212,6 +213,7 @@ def test_a_mean_of_1000_keeps_its_accuracy_in_float32(layout, shape):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("how", ["autocast", "autocast with a half input", "half weights"])
 @pytest.mark.parametrize("mode", LEAN_MODES)
+@pytest.mark.usefixtures("every_path")
 def test_half_precision_is_as_accurate_as_plain(mode, how, dtype):
     model = network(mode=mode, bias=True)
     x = torch.randn(4, 4, 12, 12).to(dtype)
@@ -242,7 +244,7 @@ def test_half_precision_is_as_accurate_as_plain(mode, how, dtype):
 
 @pytest.mark.parametrize("dims", [1, 2, 3])
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
-@pytest.mark.usefixtures("either_path")
+@pytest.mark.usefixtures("every_path")
 def test_axes_of_size_one_whose_layout_is_ambiguous(dims, dtype):
     sizes = [(1,) * dims, (2,) + (1,) * (dims - 1), (1,) * (dims - 1) + (2,)]
     kernels = [3, (1,) * (dims - 1) + (3,), (3,) + (1,) * (dims - 1)]

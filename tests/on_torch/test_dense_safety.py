@@ -15,7 +15,7 @@ LAYERS = [
     lambda **options: Transition(3, 2, **options),
 ]
 
-pytestmark = pytest.mark.usefixtures("either_path")
+pytestmark = pytest.mark.usefixtures("every_path")
 
 
 @pytest.mark.parametrize(
