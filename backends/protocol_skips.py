@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 # A framework's own tensor. Only the functions given to `keep` and `recompute` compute with one.
 Tensor = Any
 # What passes between the primitives: a tensor, or a framework's wrapper round one.
 Value = Any
 Shape = tuple[int | None, ...]
+# How a device multiplies float64 matrices. "slow" is a 32nd of its float32 speed, or less.
+Float64 = Literal["fast", "slow", "missing"]
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,14 @@ class Fold:
     read: Callable[[], FoldWeights]
     norm: Any = None
     epsilon: float | None = None  # None: no norm
-    # Given (mean, biased variance, count) in float64. None: the norm uses its running statistics.
+    # Given (mean, biased variance, count). None: the norm uses its running statistics.
     update: Callable[[Tensor, Tensor, int | None], None] | None = None
     pool: Any = None
     pool_key: Hashable = None  # equal for pools that compute the same
     norm_follows_pool: bool = False
     dtype: str | None = None  # of the result, if the adapter fixes it
     channels_last: bool = False  # torch's memory format, if the kernel imposes it
+    float64: Float64 = "fast"  # on the adapter's device
 
 
 @dataclass(frozen=True)
@@ -110,18 +113,18 @@ class FoldOps(SkipOps, Protocol):
         """`layer(x)`, for a cheap layer without state: backward makes the result again, once."""
 
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """The channels' mean [C] and biased covariance [C, C], computed in float64."""
+        """The channels' mean [C], in float32 at least, and biased covariance [C, C] in float64."""
 
-    def widened(self, tensor: Tensor) -> Tensor:
-        """`tensor` in float64."""
+    def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
+        """`tensor` in float32, or in float64 if `like` is."""
 
-    def ones(self, count: int, beside: Tensor) -> Tensor:
-        """In float64, on the device of `beside`."""
+    def ones(self, count: int, like: Tensor) -> Tensor:
+        """In the dtype that `widened` gives, on the device of `like`."""
 
     def output_moments(
         self, matrix: Tensor, mean: Tensor, covariance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Wμ, which need not be differentiable, and diag(WΣWᵀ), in float64."""
+        """Wμ, which need not be differentiable, and diag(WΣWᵀ), found in float64; `widened`."""
 
     def project(
         self,

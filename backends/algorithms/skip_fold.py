@@ -5,20 +5,34 @@ variance diag(WΣWᵀ). So the norm is known without that output, and norm and g
 and one offset a channel. What is left is affine in each pixel, and commutes with an unpadded
 average pool, which can go first. All edges from one source share its μ, Σ and pooled copies.
 
-WΣWᵀ cancels when channels share a large common part, so everything but the last product is done in
-float64. That product takes x − μ, so a large mean does not cancel either.
+WΣWᵀ cancels when channels share a large common part, so Σ and that product are in float64. Where
+that costs too much the adapter is not folded: in float32 the error would be the square of the plain
+code's. The last product takes x − μ, so a large mean does not cancel either.
 """
 
 import math
 
-from slimskip.backends.protocol_skips import Fold, FoldOps, Shape, Tensor
+from slimskip.backends.protocol_skips import Float64, Fold, FoldOps, Shape, Tensor
 
 # Σ takes in_channels² products a pixel, and the convolution in_channels * out_channels.
 _WIDEST_BOTTLENECK = 8
+# The slow float64 products, for each output channel and pixel, that take about as long as the
+# general path's passes over memory, going by a T4's specification.
+_SLOW_PRODUCTS = 32
+# P100, V100, A100 and B200. Major version 9 is H100, and AMD's Instinct cards under ROCm.
+_FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (10, 0)}
+
+
+def float64_of_card(capability: tuple[int, int]) -> Float64:
+    return "fast" if capability in _FAST_FLOAT64 or capability[0] == 9 else "slow"
 
 
 def pays_off(fold: Fold) -> bool:
-    return fold.update is None or fold.in_channels <= _WIDEST_BOTTLENECK * fold.out_channels
+    if fold.update is None:  # it needs no Σ, and no float64
+        return True
+    if fold.float64 == "missing" or fold.in_channels > _WIDEST_BOTTLENECK * fold.out_channels:
+        return False
+    return fold.float64 == "fast" or fold.in_channels**2 <= _SLOW_PRODUCTS * fold.out_channels
 
 
 def suits(fold: Fold, shape: Shape | None) -> bool:
@@ -46,26 +60,34 @@ def coefficients(
     μ is 0); and then the gate, if there is one.
     """
     weights = fold.read()
-    scale = ops.ones(fold.out_channels, weights.matrix)
-    offset = scale * 0 if weights.bias is None else ops.widened(weights.bias)
+    matrix = weights.matrix
 
+    def wide(tensor: Tensor | None) -> Tensor | None:
+        return None if tensor is None else ops.widened(tensor, matrix)
+
+    # None stands for a scale of 1 or an offset of 0, which cost no op.
+    scale, offset = None, wide(weights.bias)
     if fold.epsilon is not None:
         if fold.update is not None:
-            mean, variance = ops.output_moments(weights.matrix, *inputs[:2])
-            fold.update(mean + offset, variance, count)
-            offset = offset * 0  # the bias cancels, but gets its zero gradient: DDP waits for it
+            mean, variance = ops.output_moments(matrix, *inputs[:2])
+            fold.update(_plus(mean, offset), variance, count)
+            # The bias cancels, but gets its zero gradient: DDP waits for it.
+            offset = None if offset is None else offset * 0
         else:
-            variance = ops.widened(weights.running_variance)
-            offset = offset - ops.widened(weights.running_mean)
-        scale = (variance + fold.epsilon) ** -0.5
-        if weights.gamma is not None:
-            scale = scale * ops.widened(weights.gamma)
-        if fold.update is None:
-            offset = offset * scale
-        if weights.beta is not None:
-            offset = offset + ops.widened(weights.beta)
+            variance = ops.widened(weights.running_variance, matrix)
+            offset = _plus(offset, -ops.widened(weights.running_mean, matrix))
+        scale = _times((variance + fold.epsilon) ** -0.5, wide(weights.gamma))
+        offset = _plus(offset if fold.update else offset * scale, wide(weights.beta))
 
-    if gated:
-        gate = ops.widened(inputs[-1])
-        scale, offset = scale * gate, offset * gate
-    return weights.matrix, scale, offset
+    scale = ops.ones(fold.out_channels, matrix) if scale is None else scale
+    offset = ops.ones(fold.out_channels, matrix) * 0 if offset is None else offset
+    gate = wide(inputs[-1]) if gated else None
+    return matrix, _times(scale, gate), _times(offset, gate)
+
+
+def _plus(first: Tensor | None, second: Tensor | None) -> Tensor:
+    return second if first is None else first if second is None else first + second
+
+
+def _times(tensor: Tensor, factor: Tensor | None) -> Tensor:
+    return tensor if factor is None else tensor * factor

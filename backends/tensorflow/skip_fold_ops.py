@@ -1,34 +1,56 @@
 """The arithmetic of the folded path, in ordinary ops."""
 
+import functools
+from typing import Any
+
 import tensorflow as tf
 
-from slimskip.backends.protocol_skips import Fold, Tensor
+from slimskip.backends.algorithms.skip_fold import float64_of_card
+from slimskip.backends.protocol_skips import Float64, Fold, Tensor
 from slimskip.backends.tensorflow.tensors import from_channels_last, to_channels_last
+
+
+def float64_of_devices() -> Float64:
+    """The worst among the visible accelerators: a graph is placed only after it is traced."""
+    cards = [_float64_of(card) for card in tf.config.get_visible_devices("GPU")]
+    if "missing" in cards or tf.config.list_logical_devices("TPU"):
+        return "missing"
+    return "slow" if "slow" in cards else "fast"
+
+
+@functools.cache
+def _float64_of(card: Any) -> Float64:
+    capability = tf.config.experimental.get_device_details(card).get("compute_capability")
+    return "missing" if capability is None else float64_of_card(capability)  # Metal has none
+
+
+def _precise(dtype: Any) -> Any:
+    return tf.float64 if dtype == tf.float64 else tf.float32
 
 
 class FoldArithmetic:
     """The primitives of `FoldOps` that work on tensors."""
 
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        rows = self.widened(tf.reshape(to_channels_last(x, axis), [-1, x.shape[axis]]))
+        rows = tf.cast(tf.reshape(to_channels_last(x, axis), [-1, x.shape[axis]]), tf.float64)
         mean = tf.reduce_mean(rows, 0)
         # The centred rows sum to zero, so the mean's gradient through them is zero too.
         centred = rows - tf.stop_gradient(mean)
-        count = self.widened(tf.shape(rows)[0])
+        count = tf.cast(tf.shape(rows)[0], tf.float64)
         return mean, tf.matmul(centred, centred, transpose_a=True) / count
 
-    def widened(self, tensor: Tensor) -> Tensor:
-        return tf.cast(tensor, tf.float64)
+    def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return tf.cast(tensor, _precise(like.dtype))
 
-    def ones(self, count: int, beside: Tensor) -> Tensor:
-        return tf.ones([count], tf.float64)
+    def ones(self, count: int, like: Tensor) -> Tensor:
+        return tf.ones([count], _precise(like.dtype))
 
     def output_moments(
         self, matrix: Tensor, mean: Tensor, covariance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        wide = self.widened(matrix)
-        variance = tf.reduce_sum(tf.matmul(wide, covariance) * wide, 1)
-        return tf.reduce_sum(wide * mean, 1), tf.maximum(variance, 0)
+        wide = tf.cast(matrix, tf.float64)
+        variance = tf.maximum(tf.reduce_sum(tf.matmul(wide, covariance) * wide, 1), 0)
+        return self.widened(tf.reduce_sum(wide * mean, 1), matrix), self.widened(variance, matrix)
 
     def project(
         self,
@@ -42,7 +64,7 @@ class FoldArithmetic:
         dtype = tf.as_dtype(fold.dtype or x.dtype)
         last = to_channels_last(x, fold.axis)
         rows = tf.reshape(last, [-1, fold.in_channels])
-        precise = tf.float64 if dtype == tf.float64 else tf.float32
+        precise = _precise(dtype)
         if centre is not None:
             rows = tf.cast(rows, precise) - tf.cast(centre, precise)
         matrix = tf.cast(matrix, precise) * tf.cast(scale, precise)[:, None]

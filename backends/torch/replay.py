@@ -55,9 +55,12 @@ class Recomputer:
     ) -> Result:
         if not torch.is_grad_enabled():
             return function(*inputs)
-        frame = _Frame(function, [self._hold(tensor) for tensor in inputs])
+        saved = [self._save(tensor) for tensor in inputs]
         was_nested, self._nested = self._nested, True
         try:
+            if _thread.replaying:
+                return _run_and_drop(function, inputs)
+            frame = _Frame(function, list(map(_Held, inputs, saved)))
             return frame.run_first(list(layers), inputs)  # type: ignore[no-any-return]
         finally:
             self._nested = was_nested
@@ -71,23 +74,38 @@ class Recomputer:
         """`function(tensor)`, for a cheap, pure function whose result backward makes again."""
         result = function(tensor)
         if torch.is_grad_enabled() and not self._nested:
-            derived = _Derived(function, self._hold(tensor), result.dtype)
+            derived = _Derived(function, _Held(tensor, self._save(tensor)), result.dtype)
             self._saved[id(result)] = (weakref.ref(result), derived)
         return result
 
-    def _hold(self, tensor: Tensor) -> "_Held":
+    def _save(self, tensor: Tensor) -> "_Saved | _Derived":
         if self._nested:  # a replay of the enclosing call has to save the same things again
-            return _Held(tensor, _Saved(tensor))
+            return _Saved(tensor)
         source = _look_up(self._stand_ins, tensor, tensor)
         saved = _look_up(self._saved, source, None) or _Saved(source)
         self._saved[id(source)] = (weakref.ref(source), saved)
-        return _Held(tensor, saved)
+        return saved
 
     def close(self) -> None:
         """End the forward pass. From here on, an input lives only as long as its readers."""
         self._saved.clear()
         self._stand_ins.clear()
         self._nested = True
+
+
+def _run_and_drop(function: Callable[..., Result], inputs: Sequence[Tensor]) -> Result:
+    """A call inside a replay, whose graph is thrown away: what it saves lasts until it returns."""
+    kept: list[Tensor] = []
+
+    def pack(tensor: Tensor) -> int:
+        kept.append(tensor)
+        return len(kept) - 1
+
+    try:
+        with saved_tensors_hooks(pack, kept.__getitem__):
+            return function(*inputs)
+    finally:
+        kept.clear()
 
 
 def _look_up(table: dict[int, Any], tensor: Tensor, default: Any) -> Any:
@@ -132,9 +150,6 @@ class _Slot:
 
     def __init__(self, tensor: Tensor) -> None:
         self.signature = _signature(tensor)
-        self.fill(tensor)
-
-    def fill(self, tensor: Tensor) -> None:
         self.tensor: Tensor | None = tensor.detach()
         self.version = tensor._version
 
@@ -150,27 +165,29 @@ class _Slot:
 
 
 def _signature(tensor: Tensor) -> tuple[object, ...]:
-    return (None if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
-
-
-class _Save(torch.autograd.Function):
-    """Saves through autograd, so that outer saved-tensor hooks apply."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, tensor: Tensor) -> Tensor:
-        ctx.save_for_backward(tensor)
-        return anchor.new_empty(0)
+    return None if tensor.is_nested else tensor.shape, tensor.dtype
 
 
 class _Saved:
+    """A tensor, saved as autograd would save it: through the outer saved-tensor hooks, if any."""
+
+    __slots__ = ("_packed", "_slot", "_unpack")
+
     def __init__(self, tensor: Tensor) -> None:
-        anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self._output = _Save.apply(anchor, tensor.detach())
-        self._slot: _Slot | None = None
+        if tensor.is_inference():
+            raise RuntimeError(
+                "Inference tensors cannot be saved for backward. Clone the input outside "
+                "`inference_mode`. Received: a tensor that was made under it"
+            )
+        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        self._slot = None if hooks else _Slot(tensor)
+        if hooks:
+            pack, self._unpack = hooks
+            self._packed = pack(tensor.detach())
 
     def read(self) -> Tensor:
         if self._slot is None:  # an outer checkpoint hands a tensor over only once
-            self._slot = _Slot(self._output.grad_fn.saved_tensors[0])
+            self._slot = _Slot(self._unpack(self._packed))
         return self._slot.read()
 
 
@@ -189,6 +206,8 @@ class _Derived:
 
 class _Held:
     """An input, to be handed to a replay as the first run got it."""
+
+    __slots__ = ("device", "dtype", "needs_gradient", "saved", "strides")
 
     def __init__(self, tensor: Tensor, saved: _Saved | _Derived) -> None:
         self.saved = saved
@@ -221,27 +240,23 @@ class _Frame:
         self.turn: threading.Event | None = None
 
     def run_first(self, layers: list[nn.Module], inputs: Sequence[Tensor]) -> Any:
-        if _thread.replaying:  # the graph of a replay is thrown away, and this frame with it
-            with saved_tensors_hooks(self._pack, self._unpack):
+        with _taking_turn(self.device):
+            self.turn = _thread.turn
+            snapshot = _snapshot_type(layers)(layers, inputs)
+            with snapshot.watching(), saved_tensors_hooks(self._pack, self._unpack):
                 result = self.function(*inputs)
-        else:
-            with _taking_turn(self.device):
-                self.turn = _thread.turn
-                snapshot = _snapshot_type(layers)(layers, inputs)
-                with snapshot.watching(), saved_tensors_hooks(self._pack, self._unpack):
-                    result = self.function(*inputs)
-            if snapshot.obstacle and self.slots:
-                warnings.warn(
-                    f"{snapshot.obstacle}, so its activations are kept instead of recomputed. "
-                    "Results are unchanged.",
-                    SlimskipWarning,
-                    stacklevel=3,
-                )
-            if snapshot.obstacle or snapshot.initialising:
-                return result
-            self.snapshot = snapshot
-            if snapshot.drew_numbers:
-                self.fingerprint = _fingerprint(result)
+        if snapshot.obstacle and self.slots:
+            warnings.warn(
+                f"{snapshot.obstacle}, so its activations are kept instead of recomputed. "
+                "Results are unchanged.",
+                SlimskipWarning,
+                stacklevel=3,
+            )
+        if snapshot.obstacle or snapshot.initialising:
+            return result
+        self.snapshot = snapshot
+        if snapshot.drew_numbers:
+            self.fingerprint = _fingerprint(result)
         for reference in self.slots:
             if slot := reference():
                 slot.tensor = None
@@ -272,14 +287,15 @@ class _Frame:
             nonlocal count
             slot = slots[count] if count < wanted else None
             count += 1
+            detached = tensor.detach()
             if slot is not None:
                 if slot.signature != _signature(tensor):
                     raise _diverged(f"{_signature(tensor)} in place of {slot.signature}")
-                slot.fill(tensor)
+                slot.tensor, slot.version = detached, tensor._version
             if count == wanted and self.fingerprint is None:
                 raise _Enough
             # A layer that takes a gradient inside its forward reads what it has just saved.
-            return tensor.detach()
+            return detached
 
         with _taking_turn(self.device, self.turn), snapshot.restored(), torch.enable_grad():
             was_replaying, _thread.replaying = _thread.replaying, True

@@ -115,22 +115,22 @@ class Snapshot:
             self.copies[id(tensor)] = (tensor, tensor.clone())
 
     def _describe(self, module: nn.Module) -> dict[str, Any]:
-        attributes = dict(vars(module))
-        held = (*attributes.values(), *module._buffers.values())
-        for value in [value for value in held if type(value) not in _INERT]:
-            if isinstance(value, Tensor):
-                self.copy_before_run(value)
-            elif isinstance(value, torch.Generator):
-                self.streams.append(_torch_stream(value))
-            elif random_streams.is_generator(value):
-                self.streams.append(random_streams.stream_of(value))
-        attributes["_buffers"] = dict(module._buffers.items())
-        weights = [weight for _, weight in module._parameters.items() if weight is not None]
-        if any(map(nn.parameter.is_lazy, weights)):
+        attributes = vars(module).copy()
+        buffers = attributes["_buffers"] = dict(module._buffers.items())
+        for value in buffers.values():
+            self._note(value)
+        if not _INERT.issuperset(map(type, attributes.values())):
+            for value in attributes.values():
+                if type(value) not in _INERT:
+                    self._note(value)
+        parameters = dict(module._parameters.items())
+        weights = [weight for weight in parameters.values() if weight is not None]
+        special = [weight for weight in weights if type(weight) is not nn.Parameter]
+        if any(map(nn.parameter.is_lazy, special)):
             self.initialising = True
         # FSDP's hooks gather a sharded weight into this very table, in a replay too.
-        elif not any(hasattr(weight, "placements") for weight in weights):
-            attributes["_parameters"] = dict(module._parameters.items())
+        elif not any(hasattr(weight, "placements") for weight in special):
+            attributes["_parameters"] = parameters
             self.weights += [(module, weight, version_of(weight)) for weight in weights]
         if parametrize._cache_enabled and parametrize.is_parametrized(module):
             self.obstacle = f"`{type(module).__name__}` runs under `parametrize.cached()`"
@@ -139,6 +139,14 @@ class Snapshot:
             attributes[name] = self._wrap_hooks(table, name == _HOOK_TABLES[0]) if table else {}
             attributes[options] = dict(attributes[options])
         return attributes
+
+    def _note(self, value: object) -> None:
+        if isinstance(value, Tensor):
+            self.copy_before_run(value)
+        elif isinstance(value, torch.Generator):
+            self.streams.append(_torch_stream(value))
+        elif random_streams.is_generator(value):
+            self.streams.append(random_streams.stream_of(value))
 
     def _wrap_hooks(self, table: dict[int, Any], sets_weights: bool) -> dict[int, Any]:
         wrapped = OrderedDict(table)

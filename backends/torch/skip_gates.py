@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.gate_kernels import add_scaled, gate_gradients
 
 
@@ -22,13 +23,22 @@ def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tenso
         if total is None:
             return term.clone()
         return total.add_(term) if _holds(total, term.dtype) else total + term
-    if total is not None and not _holds(total, torch.result_type(term, gate)):
-        total = total.to(torch.promote_types(total.dtype, torch.result_type(term, gate)))
-    return _Accumulate.apply(total, term, gate.detach())  # type: ignore[no-any-return]
+    gate = _beside(gate.detach(), term)
+    if total is not None and not _holds(total, dtype := torch.result_type(term, gate)):
+        total = total.to(torch.promote_types(total.dtype, dtype))
+    return _Accumulate.apply(total, term, gate)  # type: ignore[no-any-return]
+
+
+def _beside(gate: Tensor, term: Tensor) -> Tensor:
+    """A gate on the host is filled in on the term's device. A copy would wait for that device."""
+    if term.is_cpu or not gate.is_cpu or type(gate) is not Tensor or gate.is_complex():
+        return gate
+    dtype = statistics_dtype(term.dtype.to_real())
+    return torch.full((), gate.item(), dtype=dtype, device=term.device)
 
 
 def _holds(total: Tensor, dtype: torch.dtype) -> bool:
-    return torch.promote_types(total.dtype, dtype) == total.dtype
+    return total.dtype == dtype or torch.promote_types(total.dtype, dtype) == total.dtype
 
 
 class _Gated(torch.autograd.Function):

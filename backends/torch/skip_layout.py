@@ -10,14 +10,18 @@ CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 def memory_format_of(tensor: Tensor) -> torch.memory_format:
     """The format that torch's ops take `tensor` to have, which they pass on to their results."""
-    if tensor.dim() not in CHANNELS_LAST or not tensor.numel() or not tensor.stride(1):
+    rank = tensor.dim()
+    if rank not in CHANNELS_LAST:
         return torch.contiguous_format
-    least = tensor.stride(1)
-    for axis in (1, *range(tensor.dim() - 1, 1, -1), 0):
-        if tensor.stride(axis) < least or (axis == 0 and least == tensor.stride(1)):
+    shape, strides = tensor.shape, tensor.stride()
+    least = strides[1]
+    if not least or 0 in shape:
+        return torch.contiguous_format
+    for axis in (1, *range(rank - 1, 1, -1), 0):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
             return torch.contiguous_format
-        least = tensor.stride(axis) * tensor.shape[axis]
-    return CHANNELS_LAST[tensor.dim()]
+        least = strides[axis] * shape[axis]
+    return CHANNELS_LAST[rank]
 
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from slimskip.backends.protocol_skips import Fold, Shape, SkipOps, Store
 from slimskip.backends.torch import skip_gates
+from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.guards import exporting
 from slimskip.backends.torch.replay import Recomputer
 from slimskip.backends.torch.skip_fold_ops import Moments, OutputMoments, Projection
@@ -110,8 +111,7 @@ class LeanOps(PlainOps):
         return skip_gates.gated(term, gate)
 
     def can_fold(self, value: Tensor) -> bool:
-        has_float64 = value.device.type in ("cpu", "cuda")
-        return type(value) is Tensor and value.is_floating_point() and has_float64
+        return type(value) is Tensor and value.is_floating_point() and not value.is_meta
 
     def derive(self, layer: Any, x: Tensor) -> Tensor:
         return self.recomputer.derive(layer, x)
@@ -119,11 +119,11 @@ class LeanOps(PlainOps):
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         return Moments.apply(x, axis)  # type: ignore[no-any-return]
 
-    def widened(self, tensor: Tensor) -> Tensor:
-        return tensor.double()
+    def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return cast(tensor, statistics_dtype(like.dtype))
 
-    def ones(self, count: int, beside: Tensor) -> Tensor:
-        return beside.new_ones(count, dtype=torch.float64)
+    def ones(self, count: int, like: Tensor) -> Tensor:
+        return like.new_ones(count, dtype=statistics_dtype(like.dtype))
 
     def output_moments(
         self, matrix: Tensor, mean: Tensor, covariance: Tensor
@@ -140,7 +140,8 @@ class LeanOps(PlainOps):
         centre: Tensor | None = None,
     ) -> Tensor:
         dtype = x.dtype if fold.dtype is None else getattr(torch, fold.dtype)
-        if torch.is_autocast_enabled(x.device.type) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(x.device.type)
+        device = x.device.type
+        if torch.is_autocast_enabled(device) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
         layout = fold.axis, fold.channels_last
         return Projection.apply(x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]

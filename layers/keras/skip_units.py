@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from slimskip.backends.keras_scope import stored_value
-from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
+from slimskip.backends.protocol_skips import Float64, Fold, FoldWeights, Unit
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.stock import AVERAGE_POOLS, CONVOLUTIONS, is_hooked, is_stock
 
@@ -86,7 +86,20 @@ def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
         pool_key=pool and f"{pool.pool_size} by {pool.strides}, {axis}, {pool.compute_dtype}",
         norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
         dtype=conv.compute_dtype,
+        float64=_float64_of(conv),
     )
+
+
+def _float64_of(conv: Any) -> Float64:
+    if keras.backend.backend() == "torch":
+        from slimskip.backends.torch.skip_fold_ops import float64_of
+
+        return float64_of(stored_value(conv._kernel).device)
+    if keras.backend.backend() == "tensorflow":
+        from slimskip.backends.tensorflow.skip_fold_ops import float64_of_devices
+
+        return float64_of_devices()
+    return "missing"
 
 
 def _is_pointwise(conv: Any) -> bool:

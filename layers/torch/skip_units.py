@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
+from slimskip.backends.torch.dtypes import cast
 from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
+from slimskip.backends.torch.skip_fold_ops import float64_of
 from slimskip.backends.torch.skip_layout import in_format, memory_format_of
 from slimskip.layers.torch.fused import CONVOLUTIONS, NORMS, POOLS
 
@@ -103,6 +105,7 @@ def _fold(steps: Sequence[Any]) -> Fold | None:
     ):
         return None
     uses_batch = norm is not None and (norm.training or norm.running_mean is None)
+    weight = conv.weight
     return Fold(
         rank=dims + 3,
         axis=1,
@@ -115,7 +118,8 @@ def _fold(steps: Sequence[Any]) -> Fold | None:
         pool=pool,
         pool_key=None if pool is None else _pool_key(pool, dims),
         norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
-        channels_last=memory_format_of(conv.weight) != torch.contiguous_format,
+        channels_last=memory_format_of(weight) != torch.contiguous_format,
+        float64=float64_of(weight.device),
     )
 
 
@@ -149,13 +153,16 @@ def _read(conv: Any, norm: Any) -> FoldWeights:
 
 def _update(norm: Any, mean: Tensor, variance: Tensor, count: int | None) -> None:
     """What torch's batch norm does to its buffers."""
-    if not (norm.training and norm.track_running_stats) or norm.running_mean is None:
+    running_mean, batches = norm.running_mean, norm.num_batches_tracked
+    if not (norm.training and norm.track_running_stats) or running_mean is None:
         return
     assert count is not None
-    if norm.num_batches_tracked is not None:
-        norm.num_batches_tracked.add_(1)
-    momentum = 1 / float(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    if batches is not None:
+        batches.add_(1)
+    momentum = norm.momentum
+    if momentum is None:  # it stays a tensor: reading the count would wait for the device
+        momentum = cast(batches.to(mean.dtype).reciprocal(), running_mean.dtype)
     unbiased = variance.detach() * (count / (count - 1))
-    for running, batch in ((norm.running_mean, mean.detach()), (norm.running_var, unbiased)):
+    for running, batch in ((running_mean, mean.detach()), (norm.running_var, unbiased)):
         # Like torch's own update, this is invisible to an earlier call that saved the buffer.
-        running.data.lerp_(batch.to(running.dtype), momentum)
+        running.data.lerp_(cast(batch, running.dtype), momentum)
