@@ -25,7 +25,12 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parent.parent
-RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "65536"}
+RETURN_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": "65536",
+    # Either of TensorFlow's pools would serve the step from what the warm-up left in it.
+    "TF_ONEDNN_USE_SYSTEM_ALLOCATOR": "true",
+    "TF_CPU_ALLOCATOR_USE_BFC": "false",
+}
 KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "2000000000", "MALLOC_TRIM_THRESHOLD_": "8000000000"}
 MOST_PROCESSES = 2
 

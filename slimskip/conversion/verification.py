@@ -138,7 +138,8 @@ def verify(
     differences = _compare(first, second, needs_gradients=loss is not None)
     if any(np.isnan(each.largest) for each in differences):
         notes.append("Some values are NaN, so they cannot be compared.")
-    plain_cost, lean_cost = _costs([first, second], rounds)
+    (plain_cost, lean_cost), unseen = _costs([first, second], rounds)
+    notes += unseen
     outputs, gradients, running = differences
     result = Verification(outputs, gradients, running, plain_cost, lean_cost, tuple(notes))
     print(result)
@@ -251,11 +252,15 @@ def _summary(
     return Difference(float(found.max()), float(excess[worst]), expected[worst][0], len(expected))
 
 
-def _costs(trials: list[Trial], rounds: int) -> list[Cost]:
-    peaks = []
+def _costs(trials: list[Trial], rounds: int) -> tuple[list[Cost], list[str]]:
+    """Also the profiler's reasons for any peak that it could not see."""
+    peaks, unseen = [], list[str]()
     for trial in trials:
         with trial.running():
-            peaks.append(profile(trial.step).peak_bytes)
+            report = profile(trial.step)
+        peaks.append(report.peak_bytes)
+        if report.peak_bytes is None:
+            unseen = list(report.blind_spots)
     seconds: list[list[float]] = [[] for _ in trials]
     for _ in range(rounds):
         for trial, taken in zip(trials, seconds, strict=True):
@@ -263,4 +268,5 @@ def _costs(trials: list[Trial], rounds: int) -> list[Cost]:
                 start = time.perf_counter()
                 trial.step()
                 taken.append(time.perf_counter() - start)
-    return [Cost(peak, statistics.median(t)) for peak, t in zip(peaks, seconds, strict=True)]
+    medians = map(statistics.median, seconds)
+    return [Cost(*pair) for pair in zip(peaks, medians, strict=True)], unseen

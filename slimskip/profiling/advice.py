@@ -19,7 +19,9 @@ def advise(
     """`alive` are those of `everything` that make up the peak."""
     peak = _total(alive)
     if not peak:
-        return "Check that the step runs the model itself, in this thread, and profile it again."
+        return (
+            "Check that the step runs the model itself, in a way that is seen, and profile again."
+        )
     training = any(block.phase == "backward" for block in everything)
     convolves = any(map(_from_convolution, everything))
     largest = max(alive, key=lambda block: block.nbytes)
@@ -71,7 +73,10 @@ def advise(
         return f"{finding} Run it in tiles: `slimskip.tiled(model, x, tile_size=256)`."
 
     forward = [block for block in alive if block.phase == "forward" and block.layer[:1] != "("]
-    if training and len({block.layer for block in forward}) > 3 and _total(forward) > peak / 2:
+    # A kernel's scratch differs from one CPU to the next, so it has a say only when it is large.
+    scratch = _total([b for b in alive if b.shape is None and b.phase == "backward"])
+    most = _total(forward) > max((peak - scratch) / 2, scratch)
+    if training and len({block.layer for block in forward}) > 3 and most:
         return (
             f"Results of the forward pass hold {_total(forward) / peak:.0%} of the peak, across "
             "many layers. `SkipSum` and `SkipGraph` recompute branches instead of keeping them; "

@@ -39,6 +39,8 @@ class Recording:
     seconds: float
     devices: dict[str, list[Allocation]] = field(default_factory=dict)
     blind_spots: list[str] = field(default_factory=list)
+    # What else this framework may have put on the heap, each as a phrase.
+    untracked: list[str] = field(default_factory=list)
     # Whether autograd recorded the forward pass, which keeps its intermediates alive.
     kept_graph: bool = False
     events: int = 0

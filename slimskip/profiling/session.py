@@ -159,6 +159,9 @@ class _Session:
             for place, allocations in recording.devices.items()
             if allocations
         ]
+        untracked = ", ".join(
+            [*(each for recording in recordings for each in recording.untracked), "NumPy's arrays"]
+        )
         wanted = [pair for pair in reports if device is None or _same(pair[0].device, device)]
         if wanted:
             chosen, recording = max(
@@ -170,8 +173,8 @@ class _Session:
             chosen = Report(name, " and ".join(self._recorders), device or "cpu", seconds, ())
             notes = [note for recording in recordings for note in recording.blind_spots]
             notes.append(
-                f"No tensor allocation was recorded{f' on {device}' if device else ''}. NumPy's "
-                "arrays, other processes and torch's work in other threads cannot be seen."
+                f"No tensor allocation was recorded{f' on {device}' if device else ''}. "
+                f"The profiler cannot see {untracked} or other processes."
             )
         notes += [
             f"{other.framework} also held up to {format_bytes(other.peak_bytes or 0)} on "
@@ -184,8 +187,8 @@ class _Session:
         if chosen.device == "cpu" and self._heap_growth > 1.5 * on_host + slack:
             notes.append(
                 f"The process's heap grew by {format_bytes(self._heap_growth)}, well beyond the "
-                "tensors recorded. The rest may be NumPy's arrays, other threads, imports, "
-                "compilation or a kernel's own scratch."
+                f"tensors recorded. The rest may be {untracked}, imports, compilation or a "
+                "kernel's own scratch."
             )
         chosen.blind_spots = (*notes, *self._blind_spots)
         chosen.tiled = _ran_tiles.is_set()

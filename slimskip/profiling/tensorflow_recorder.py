@@ -1,9 +1,7 @@
 """Reads TensorFlow's own allocator events, on CPU and GPU, from its profiler."""
 
 import contextlib
-import ctypes
 import importlib
-import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -13,9 +11,11 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.profiling import tensorflow_allocator
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
 
 _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
+_FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
 _WHOLE_STEP = "slimskip.step"
 _GRADIENT = "slimskip.gradient."
 _XPLANE = "tensorflow.tsl.profiler.protobuf.xplane_pb2"
@@ -46,8 +46,7 @@ class TensorFlowRecorder:
             ) from error
         self._undo = contextlib.ExitStack()
         self._undo.callback(tf.profiler.experimental.stop)
-        switched_on = self._undo.enter_context(_cpu_allocator_events())
-        self._sees_cpu = switched_on or os.environ.get(_FLAG, "").lower() in ("1", "true")
+        self._switched_on = self._undo.enter_context(tensorflow_allocator.reporting())
         self._undo.enter_context(self._mark_eager_gradients())
         self._undo.enter_context(tf.profiler.experimental.Trace(_WHOLE_STEP))
 
@@ -116,53 +115,31 @@ class TensorFlowRecorder:
                     blocks.append(block)
                 elif (index := alive.pop((device, stats["addr"]), None)) is not None:
                     blocks[index] = replace(blocks[index], end=time)
-        recording.blind_spots = self._blind_spots(recording, allocators)
+        # The flag counts by its effect, since it may have been set too late.
+        if not self._switched_on and _FLAG_POOL not in allocators:
+            recording.devices.pop("cpu", None)  # oneDNN's large tensors alone would read too low
+            recording.blind_spots.append(
+                "TensorFlow's CPU allocator does not report every tensor here. "
+                f"Set {_FLAG}=true before TensorFlow is imported."
+            )
+        if allocators & {_FLAG_POOL, _ONEDNN_POOL}:
+            recording.untracked.append("the unused part of TensorFlow's pool")
+        recording.blind_spots += _blind_spots(recording)
         return recording
 
-    def _blind_spots(self, recording: Recording, allocators: set[str]) -> list[str]:
-        found = []
-        if not self._sees_cpu and not recording.devices.get("cpu"):
-            found.append(
-                f"TensorFlow's CPU allocator keeps no records. Set {_FLAG}=true before "
-                "TensorFlow is imported."
-            )
-        if "mklcpu" in allocators:
-            found.append("With oneDNN on, TensorFlow keeps no records of small CPU tensors.")
-        if any(block.op == XLA_OP for blocks in recording.devices.values() for block in blocks):
-            found.append(
-                "XLA allocates one arena for a whole program. Its size is counted, but the layers "
-                "inside it cannot be seen, nor scratch that its kernels take from the system."
-            )
-        if any(device != "cpu" for device in recording.devices):
-            found.append(
-                "TensorFlow reserves most of a GPU in advance, so the driver's own tools show more."
-            )
-        return found
 
-
-@contextlib.contextmanager
-def _cpu_allocator_events() -> Iterator[bool]:
-    """Have the default CPU allocator report, through a switch that only C++ is offered.
-
-    The documented flag swaps the allocator, and is too late once TensorFlow has started.
-    """
-    try:
-        path = next(Path(tf.sysconfig.get_lib()).glob("libtensorflow_framework.*"))
-        library = ctypes.CDLL(str(path))
-        enabled = library["_ZN3tsl24CPUAllocatorStatsEnabledEv"]
-        enable = library["_ZN3tsl23EnableCPUAllocatorStatsEv"]
-        disable = library["_ZN3tsl24DisableCPUAllocatorStatsEv"]
-    except (StopIteration, OSError, AttributeError):
-        yield False
-        return
-    enabled.restype = ctypes.c_bool
-    was_enabled = enabled()
-    enable()
-    try:
-        yield True
-    finally:
-        if not was_enabled:
-            disable()
+def _blind_spots(recording: Recording) -> list[str]:
+    found = []
+    if any(block.op == XLA_OP for blocks in recording.devices.values() for block in blocks):
+        found.append(
+            "XLA allocates one arena for a whole program. Its size is counted, but the layers "
+            "inside it cannot be seen, nor scratch that its kernels take from the system."
+        )
+    if any(device != "cpu" for device in recording.devices):
+        found.append(
+            "TensorFlow reserves most of a GPU in advance, so the driver's own tools show more."
+        )
+    return found
 
 
 def _events(space: Any) -> Iterator[tuple[int, int, str, dict[str, Any]]]:

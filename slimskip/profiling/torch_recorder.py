@@ -72,6 +72,7 @@ class TorchRecorder:
         whole = next(event for event in roots if event.name == _WHOLE_STEP)
         zero = whole.start_time_ns
         recording = Recording("torch", (whole.end_time_ns - zero) / 1e9)
+        recording.untracked.append("torch's work in other threads")
         blocks: list[_Block] = []
         alive: dict[int, _Block] = {}
         for event, origin in sorted(_walk(roots, layer_names), key=lambda e: e[0].start_time_ns):
