@@ -1,7 +1,10 @@
-"""Flags, images and the closing comparison for the two DenseNet examples."""
+"""Flags, images and the opening comparison for the two DenseNet examples."""
 
 import argparse
+import os
+import shutil
 import statistics
+import subprocess
 import tarfile
 import time
 import urllib.request
@@ -20,6 +23,7 @@ CIFAR_URL = "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz"
 CIFAR_CACHE = Path.home() / ".cache" / "slimskip" / "cifar-10-binary.tar.gz"
 
 Split = tuple[np.ndarray, np.ndarray]  # images [n, height, width, channels], and their labels
+Step = Callable[[], object]
 
 
 def parse_flags(description: str, depth: int, epochs: int) -> argparse.Namespace:
@@ -130,15 +134,52 @@ def read_image(path: Path, size: int) -> np.ndarray:
         raise ValueError(f"{path} is no readable image ({error})") from error
 
 
-def compare(steps: dict[str, Callable[[], object]], rounds: int = 5) -> None:
-    """Print the peak memory and the time of each training step, taking turns."""
-    seconds: dict[str, list[float]] = {mode: [] for mode in steps}
-    for _ in range(1 + rounds):
-        for mode, step in steps.items():
+def mention_unused_gpu(cause: str) -> None:
+    """For a run on the CPU: a framework that cannot use the machine's card does not say so."""
+    if shutil.which("nvidia-smi") and "CUDA_VISIBLE_DEVICES" not in os.environ:
+        cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True).stdout
+        if cards.startswith("GPU"):
+            print(f"The machine's NVIDIA GPU is not in use. Most likely {cause}.")
+
+
+def profiled_peak(step: Step) -> int | None:
+    report = slimskip.profile(step)
+    if report.peak_bytes is None:
+        print(*report.blind_spots, sep="\n")
+    return report.peak_bytes
+
+
+def compare(
+    step_in: Callable[[str], Step],
+    mode: str,
+    wait: Callable[[], object],
+    peak_of: Callable[[Step], int | None] = profiled_peak,
+    rounds: int = 3,
+) -> None:
+    """Print a training step's peak memory, then its time, in plain mode and in a saving one.
+
+    `step_in(mode)` makes a step of a model of its own. `wait()` returns once the device is idle.
+    """
+    steps, peaks = {}, {}
+    print("\nPeak memory of one training step", flush=True)
+    for name in ("plain", "lean" if mode == "plain" else mode):
+        steps[name] = step_in(name)
+        steps[name]()  # traces, compiles and fills caches
+        peaks[name] = peak = peak_of(steps[name])
+        line = f"{peak / 2**20:8.1f} MiB" if peak else "not measured"
+        if name != "plain" and peak and peaks["plain"]:
+            line += f"  {peak / peaks['plain']:.0%} of plain's"
+        print(f"  {name:6}{line}", flush=True)
+
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):  # taking turns, so that a busy moment hits both
+        for name, step in steps.items():
+            wait()
             start = time.perf_counter()
             step()
-            seconds[mode].append(time.perf_counter() - start)
-    print(f"\n{'one step':10}{'peak MiB':>10}{'ms':>8}")
-    for mode, step in steps.items():
-        peak = slimskip.profile(step).peak_bytes / 2**20
-        print(f"{mode:10}{peak:10.0f}{statistics.median(seconds[mode][1:]) * 1000:8.0f}")
+            wait()
+            seconds[name].append(time.perf_counter() - start)
+    print("Time of one training step")
+    for name, taken in seconds.items():
+        print(f"  {name:6}{statistics.median(taken) * 1000:8.1f} ms")
+    print(f"\nTraining in {mode} mode", flush=True)

@@ -1,7 +1,9 @@
-"""Train a DenseNet-BC with Keras, then set its memory and time beside the plain code's."""
+"""Set a DenseNet-BC's memory and time beside the plain code's, then train it with Keras."""
 
 import math
 import os
+from collections.abc import Callable
+from functools import partial
 
 # Only this allocator tells the profiler what TensorFlow holds on a CPU.
 os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
@@ -27,12 +29,41 @@ def densenet(shape: tuple[int, ...], classes: int, layers: int, growth: int, mod
     )
 
 
+def describe_tensorflow() -> None:
+    import tensorflow as tf
+
+    from slimskip.backends.tensorflow.dense_kernels import FAMILY
+
+    versions = f"with TensorFlow {tf.__version__} and Keras {keras.__version__}"
+    if cards := tf.config.get_visible_devices("GPU"):  # there Keras compiles with XLA by itself
+        name = tf.config.experimental.get_device_details(cards[0]).get("device_name", "unnamed")
+        print(f"Device: gpu:0 ({name}), {versions}", flush=True)
+        obstacle = FAMILY.obstacle("GPU:0", "float32")
+        path = f"TensorFlow's ops, since {obstacle.reason}" if obstacle else "Triton kernels"
+        print(f"Path: XLA, with {path}")
+    else:
+        print(f"Device: cpu, {versions}")
+        densenet_data.mention_unused_gpu('it needs `pip install "tensorflow[and-cuda]"`')
+        print("Path: TensorFlow's ops")
+
+
+def compare(step_in: Callable[[str], densenet_data.Step], mode: str) -> None:
+    if keras.backend.backend() == "tensorflow":
+        import tensorflow as tf
+
+        describe_tensorflow()
+        densenet_data.compare(step_in, mode, tf.test.experimental.sync_devices)
+    elif keras.backend.backend() == "torch":
+        import densenet_torch
+
+        densenet_torch.compare(step_in, mode)
+
+
 def main() -> None:
     flags = densenet_data.parse_flags(__doc__, depth=40, epochs=3)
     (images, labels), held_out = densenet_data.load(flags.data, flags.size)
     classes = int(max(labels.max(), held_out[1].max())) + 1
     steps = flags.epochs * math.ceil(len(labels) / flags.batch)
-    keras.utils.set_random_seed(0)
 
     def compiled(mode: str) -> keras.Model:
         model = densenet(images.shape[1:], classes, flags.layers, flags.growth, mode)
@@ -41,14 +72,15 @@ def main() -> None:
         model.compile(keras.optimizers.Adam(rate), loss, metrics=["accuracy"])
         return model
 
+    def step_in(mode: str) -> densenet_data.Step:
+        return partial(compiled(mode).train_on_batch, images[: flags.batch], labels[: flags.batch])
+
+    compare(step_in, flags.mode)
+
+    keras.utils.set_random_seed(0)
     model = compiled(flags.mode)
     model.fit(images, labels, flags.batch, flags.epochs)
     print(f"held-out accuracy: {model.evaluate(*held_out, flags.batch, verbose=0)[1]:.1%}")
-
-    def step(model: keras.Model):
-        return lambda: model.train_on_batch(images[: flags.batch], labels[: flags.batch])
-
-    densenet_data.compare({"plain": step(compiled("plain")), flags.mode: step(model)})
 
 
 if __name__ == "__main__":

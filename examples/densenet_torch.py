@@ -1,16 +1,26 @@
-"""Train a DenseNet-BC with torch, then set its memory and time beside the plain code's."""
+"""Set a DenseNet-BC's memory and time beside the plain code's, then train it with torch."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import densenet_data
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
+from slimskip.backends.torch.dense_kernels import FAMILY
 from slimskip.layers.torch import DenseBlock, Transition
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("mps" if torch.backends.mps.is_available() else "cpu")
+
+
+DEVICE = best_device()
 
 
 def densenet(in_channels: int, classes: int, layers: int, growth: int, mode: str) -> nn.Module:
@@ -27,10 +37,46 @@ def densenet(in_channels: int, classes: int, layers: int, growth: int, mode: str
     return model.to(DEVICE, memory_format=torch.channels_last)
 
 
-def backward(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> float:
+def backward(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
     loss = nn.functional.cross_entropy(model(images.to(DEVICE)), labels.to(DEVICE))
     loss.backward()
-    return loss.item()
+    return loss.detach()
+
+
+def describe_device() -> None:
+    on_cuda = DEVICE.type == "cuda"
+    name = f" ({torch.cuda.get_device_name(DEVICE)})" if on_cuda else ""
+    print(f"Device: {DEVICE}{name}, with torch {torch.__version__}", flush=True)
+    if DEVICE.type == "cpu":
+        densenet_data.mention_unused_gpu("this build of torch does not fit it or its driver")
+    obstacle = FAMILY.obstacle(DEVICE, "float32")
+    if obstacle is None:
+        print("Path: slimskip's Triton kernels, which take a while to compile on the first run")
+    else:
+        print("Path: torch's ops" + (f", since {obstacle.reason}" if on_cuda else ""))
+
+
+def counted_peak(allocated: Callable[[], int], step: densenet_data.Step) -> int:
+    """Read the allocator after each op, for MPS, which keeps no peak and tells no profiler."""
+    readings = [allocated()]
+
+    class Reading(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            result = op(*args, **(kwargs or {}))
+            readings.append(allocated())
+            return result
+
+    with Reading():
+        step()
+    return max(readings) - readings[0]
+
+
+def compare(step_in: Callable[[str], densenet_data.Step], mode: str) -> None:
+    describe_device()
+    peak_of = densenet_data.profiled_peak
+    if DEVICE.type == "mps":
+        peak_of = partial(counted_peak, torch.mps.current_allocated_memory)
+    densenet_data.compare(step_in, mode, torch.get_device_module(DEVICE).synchronize, peak_of)
 
 
 def main() -> None:
@@ -40,6 +86,19 @@ def main() -> None:
         for x, y in densenet_data.load(flags.data, flags.size)
     )
     shape = (images.shape[1], int(max(labels.max(), test_labels.max())) + 1)
+
+    def step_in(mode: str) -> densenet_data.Step:
+        model = densenet(*shape, flags.layers, flags.growth, mode)
+        batch = images[: flags.batch].to(DEVICE), labels[: flags.batch].to(DEVICE)
+
+        def step() -> None:
+            backward(model, *batch)
+            model.zero_grad()
+
+        return step
+
+    compare(step_in, flags.mode)
+
     torch.manual_seed(0)
     model = densenet(*shape, flags.layers, flags.growth, flags.mode)
     optimiser = torch.optim.AdamW(model.parameters(), fused=True)
@@ -53,19 +112,12 @@ def main() -> None:
             optimiser.step()
             optimiser.zero_grad()
             schedule.step()
-            progress.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
 
     model.eval()
     with torch.no_grad():
         scores = torch.cat([model(x.to(DEVICE)).cpu() for x in test_images.split(flags.batch)])
     print(f"held-out accuracy: {(scores.argmax(1) == test_labels).float().mean():.1%}")
-
-    def step(model: nn.Module) -> None:
-        backward(model, images[: flags.batch], labels[: flags.batch])
-        model.zero_grad()
-
-    rivals = {m: densenet(*shape, flags.layers, flags.growth, m) for m in ("plain", flags.mode)}
-    densenet_data.compare({mode: partial(step, rival) for mode, rival in rivals.items()})
 
 
 if __name__ == "__main__":
