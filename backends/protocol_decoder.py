@@ -18,11 +18,11 @@ class ChunkOps(Protocol):
     """Row-wise work on one chunk of logits. None of it is differentiated by the framework."""
 
     def fold_chunks(
-        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], classes: int
+        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Any
     ) -> tuple[list[Tensor], list[Tensor]]:
         """Run `body(chunks, totals) -> (outputs, totals)` over the rows; join the outputs.
 
-        A chunk is sized for rows of `classes` logits. The last may be filled up with zeros.
+        A chunk is sized for the logits of `head`. The last may be filled up with zeros.
         """
 
     def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

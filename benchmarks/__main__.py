@@ -4,6 +4,7 @@ All of them take about two hours on two cores. The machine must be idle, and run
 """
 
 import argparse
+import dataclasses
 import sys
 import time
 from pathlib import Path
@@ -31,15 +32,10 @@ def main(arguments: list[str] | None = None) -> int:
 
     machine = results.describe_machine()
     folder = options.output or Path(time.strftime("benchmarks-%Y%m%d-%H%M%S"))
-    found = results.Results(machine, {})
+    found: results.Results = {}
     if options.update_docs:
         if names != known and pages.RESULTS.exists():
             found = results.read(pages.RESULTS)
-        if found.machine != machine:
-            parser.error(
-                f"the docs' other tables are from {found.machine!r}, so all must be run again. "
-                f"Received: {machine!r}"
-            )
     elif folder.exists():
         parser.error(f"the output folder must be a new one. Received: {folder}")
 
@@ -47,13 +43,13 @@ def main(arguments: list[str] | None = None) -> int:
     for name in names:
         start = time.monotonic()
         try:
-            found.tables[name] = measure(name)
+            found[name] = dataclasses.replace(measure(name), machine=machine)
         except Exception as error:  # the other tables are still worth having
             print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)
             continue
         print(f"\n{name}, in {time.monotonic() - start:.0f} s", end="\n\n")
-        print(found.tables[name].markdown(), flush=True)
+        print(found[name].markdown(), flush=True)
         if options.update_docs:
             pages.update_docs(found)
         else:

@@ -1,7 +1,4 @@
-"""How many convolutions and matrix products a Keras dense block gives a GPU. Needs no GPU.
-
-KERAS_BACKEND=tensorflow python -m benchmarks.dense_products
-"""
+"""How many convolutions and matrix products a Keras dense block gives a GPU. Needs no GPU."""
 
 from typing import Any
 
@@ -46,7 +43,3 @@ def product_counts(device: str = "GPU:0") -> dict[str, int]:
         mode: count_products(traced_step(DenseBlock(24, 32, mode=mode), 256, device))
         for mode in ("plain", "lean")
     }
-
-
-if __name__ == "__main__":
-    print(product_counts())

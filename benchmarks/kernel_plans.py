@@ -8,10 +8,9 @@ import torch
 from torch import nn
 
 from benchmarks.dense_torch import OURS, dense_block
-from slimskip.backends.kernels import execution
+from slimskip.backends.kernels import selection
 from slimskip.backends.kernels.launch import Launch
-from slimskip.backends.torch import dense_select
-from slimskip.backends.torch.dense_kernels import dense_ops
+from slimskip.backends.torch import dense_kernel_trial, dense_select
 from slimskip.backends.torch.kernel_runner import TorchRunner
 from slimskip.layers.torch import Transition
 
@@ -25,8 +24,22 @@ class Planner(TorchRunner):
         super().__init__(torch.device("meta"))
         self.launches = launches
 
-    def _execute(self, launcher, operands, settings, addresses) -> None:
-        self.launches += execution.plan(launcher, operands, settings)
+    def interpret(self, launch, addresses) -> None:
+        self.launches.append(launch)
+
+
+@contextlib.contextmanager
+def running_on(runner: TorchRunner) -> Iterator[None]:
+    """Dense layers take `runner` for a card with TF32, and trust its kernels unchecked."""
+    with (
+        mock.patch.multiple(
+            dense_select,
+            runner_for=lambda _: None if selection.setting() == "off" else runner,
+            uses_tf32=lambda _: True,
+        ),
+        mock.patch.object(dense_kernel_trial, "check", return_value=None),
+    ):
+        yield
 
 
 @contextlib.contextmanager
@@ -34,9 +47,8 @@ def planning() -> Iterator[list[Launch]]:
     """Dense layers on the meta device add their launches to the list."""
     planner = Planner([])
     with (
-        mock.patch.object(dense_select, "dense_ops", lambda *_: dense_ops(planner, True)),
+        running_on(planner),
         mock.patch("slimskip.layers.torch.dense._runs_plain", return_value=False),
-        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
     ):
         yield planner.launches
 

@@ -29,9 +29,9 @@ HEADLINES = {
 def write_folder(found: Results, folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     results.write(found, folder / "results.json")
-    text = "\n\n".join([found.machine, *(table.markdown() for table in found.tables.values())])
+    text = "\n\n".join([machines(found), *(table.markdown() for table in found.values())])
     (folder / "tables.md").write_text(text + "\n", encoding="utf-8")
-    if races := [table for table in found.tables.values() if table.points]:
+    if races := [table for table in found.values() if table.points]:
         plot.draw(races, folder / PICTURE.name)
 
 
@@ -39,24 +39,28 @@ def update_docs(found: Results) -> None:
     results.write(found, RESULTS)
     for page in PAGES:
         page.write_text(fill(page.read_text(encoding="utf-8"), found), encoding="utf-8")
-    if all(name in found.tables for name in PLOTTED):
-        plot.draw([found.tables[name] for name in PLOTTED], PICTURE)
+    if all(name in found for name in PLOTTED):
+        plot.draw([found[name] for name in PLOTTED], PICTURE)
 
 
 def fill(text: str, found: Results) -> str:
     """A region whose table was not measured is emptied, so that no figure outlives its run."""
-    contents = {name: table.markdown() for name, table in found.tables.items()}
-    contents |= {"machine": f"{found.machine}.", "headlines": headlines(found).grid()}
+    contents = {name: table.markdown() for name, table in found.items()}
+    contents |= {"machine": machines(found), "headlines": headlines(found).grid()}
     return REGION.sub(
         lambda at: f"{at[1]}\n{contents.get(at[2], 'Not measured.')}\n\n{at[3]}", text
     )
 
 
+def machines(found: Results) -> str:
+    return "\n".join(f"- {each}." for each in sorted({table.machine for table in found.values()}))
+
+
 def headlines(found: Results) -> Table:
     rows = []
     for name, ours in HEADLINES.items():
-        if table := found.tables.get(name):
+        if table := found.get(name):
             (plain, _), (peak, ratio) = table.points["plain"], table.points[ours]
             sizes = [mebibytes(plain), mebibytes(peak), f"{plain / peak:.1f}x"]
-            rows.append([table.title, *sizes, f"{ratio:.2f}"])
-    return Table("", ["", "Plain MiB", "slimskip MiB", "Smaller by", "Time"], rows)
+            rows.append([table.title, *sizes, f"{ratio:.2f}", table.cpu])
+    return Table("", ["", "Plain MiB", "slimskip MiB", "Smaller by", "Time", "CPU"], rows)

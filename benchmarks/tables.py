@@ -25,9 +25,14 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     points: dict[str, Sequence[float]] = field(default_factory=dict)
+    machine: str = ""  # its CPU, and after a semicolon all else
+
+    @property
+    def cpu(self) -> str:
+        return self.machine.partition(";")[0]
 
     def markdown(self) -> str:
-        return f"**{self.title}**\n\n{self.grid()}"
+        return f"**{self.title}**{self.cpu and f', on {self.cpu}'}\n\n{self.grid()}"
 
     def grid(self) -> str:
         rule = "|---|" + "--:|" * (len(self.columns) - 1)

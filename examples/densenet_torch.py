@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
-from slimskip.backends.torch.dense_kernels import FAMILY
+from slimskip.backends.torch.kernel_runner import find_obstacle
 from slimskip.layers.torch import DenseBlock, Transition
 
 
@@ -49,7 +49,7 @@ def describe_device() -> None:
     print(f"Device: {DEVICE}{name}, with torch {torch.__version__}", flush=True)
     if DEVICE.type == "cpu":
         densenet_data.mention_unused_gpu("this build of torch does not fit it or its driver")
-    obstacle = FAMILY.obstacle(DEVICE, "float32")
+    obstacle = find_obstacle(DEVICE, "float32")
     if obstacle is None:
         print("Path: slimskip's Triton kernels, which take a while to compile on the first run")
     else:

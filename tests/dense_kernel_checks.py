@@ -1,14 +1,14 @@
 """Checks of whole dense layers through the kernels, shared by the interpreter and a GPU."""
 
 import contextlib
-import threading
 from unittest import mock
 
 import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from slimskip.backends.torch.kernel_runner import TorchRunner
+from slimskip.backends.kernels.launch import name_of
+from slimskip.backends.torch.kernel_recording import Recording
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_cases as cases
 from tests.on_torch.dense_tools import in_mode, norms_of, randomise, relative_error, step
@@ -19,16 +19,14 @@ LAYOUTS = ["usual", "channels last", "strided", "cropped"]
 @contextlib.contextmanager
 def launchers_run():
     """The names of the launchers that run outside a first-use check."""
+    names, run = [], Recording.run
 
-    names, run, caller = [], TorchRunner.run, threading.current_thread()
+    def spy(self, tensors, sizes, watch=None):
+        if watch is None:
+            names.extend(".".join(name_of(each).split(".")[-2:]) for each in self.launchers)
+        return run(self, tensors, sizes, watch)
 
-    def spy(self, launcher, *operands, **settings):
-        thread = threading.current_thread()
-        if thread is caller or not thread.name.startswith("ThreadPool"):
-            names.append(f"{launcher.__module__.rpartition('.')[2]}.{launcher.__name__}")
-        return run(self, launcher, *operands, **settings)
-
-    with mock.patch.object(TorchRunner, "run", spy):
+    with mock.patch.object(Recording, "run", spy):
         yield names
 
 

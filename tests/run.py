@@ -18,12 +18,19 @@ ROOT = Path(__file__).resolve().parent.parent
 TENSORFLOW, TORCH = {"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}
 INTERPRET = {"TRITON_INTERPRET": "1"}
 
+# Both frameworks allocate and convolve in other ways on other CPUs. Memory tests run on both.
+ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
+AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+MEMORY = "test_profile or _memory or test_verify_passes"
+
 # The longest come first, so that the cores finish together.
 SUITES = {
-    "keras-tensorflow": ("on_keras", TENSORFLOW),
+    "keras-tensorflow": ("on_keras", TENSORFLOW | ONEDNN),
     "torch": ("on_torch", {}),
     "keras-torch": ("on_keras", TORCH),
     "kernels-compiled": ("kernels_compiled", {}),
+    "keras-without-onednn": ("on_keras", TENSORFLOW | NO_ONEDNN, "-k", MEMORY),
+    "torch-avx2": ("on_torch", AVX2, "-k", "test_profile or test_dense_memory"),
     "kernels": ("kernels", INTERPRET),
     "kernels-tensorflow": ("kernels_tensorflow", INTERPRET | TENSORFLOW),
     "core": ("core", {}),
@@ -32,7 +39,7 @@ SUITES = {
 
 
 def run_suite(name, flags):
-    folder, variables = SUITES[name]
+    folder, variables, *selection = SUITES[name]
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
@@ -45,6 +52,7 @@ def run_suite(name, flags):
                 "-q",
                 f"tests/{folder}",
                 f"--junitxml={report}",
+                *selection,
                 *flags,
             ],
             cwd=ROOT,

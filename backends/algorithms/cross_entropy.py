@@ -18,6 +18,9 @@ _CHUNK_ON_CPU = 2**21
 _CHUNK_ON_ACCELERATOR = 2**24
 # Each chunk reads the whole head, which a few rows would not repay.
 _FEWEST_ROWS = 64
+# Each chunk also passes over the head's whole gradient, and a GPU would spend its time on that. So
+# there a chunk's logits may number a quarter of the head's weights.
+_CHUNKS_IN_A_HEAD = 4
 
 
 class Head(NamedTuple):
@@ -34,8 +37,10 @@ class Wanted(NamedTuple):
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def chunk_rows(classes: int, *, on_cpu: bool) -> int:
-    rows = (_CHUNK_ON_CPU if on_cpu else _CHUNK_ON_ACCELERATOR) // classes
+def chunk_rows(classes: int, width: int, *, on_cpu: bool) -> int:
+    rows = _CHUNK_ON_CPU // classes
+    if not on_cpu:
+        rows = max(_CHUNK_ON_ACCELERATOR // classes, width // _CHUNKS_IN_A_HEAD)
     return max(1, rows // _FEWEST_ROWS) * _FEWEST_ROWS
 
 
@@ -48,7 +53,7 @@ def losses(
         logits = ops.linear(chunks[0], *head)
         return [ops.softmax_loss(logits, chunks[1], None, smoothing)[0]], []
 
-    return ops.fold_chunks(body, [features, targets], [], head.weight.shape[0])[0][0]
+    return ops.fold_chunks(body, [features, targets], [], head)[0][0]
 
 
 def losses_and_gradients(
@@ -71,7 +76,7 @@ def losses_and_gradients(
         return [loss, *outputs], totals
 
     (loss, *outputs), totals = ops.fold_chunks(
-        body, [features, targets, scales], _zero_totals(ops, head, wanted), head.weight.shape[0]
+        body, [features, targets, scales], _zero_totals(ops, head, wanted), head
     )
     return loss, _in_order(outputs + totals, wanted)
 
@@ -87,7 +92,7 @@ def log_softmax_gradients(
         return _carry_back(ops, d_logits, rows, head, totals, wanted)
 
     outputs, totals = ops.fold_chunks(
-        body, [features, log_probs, gradient], _zero_totals(ops, head, wanted), head.weight.shape[0]
+        body, [features, log_probs, gradient], _zero_totals(ops, head, wanted), head
     )
     return _in_order(outputs + totals, wanted)
 

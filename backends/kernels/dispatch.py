@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimskip.backends.kernels.launch import Runner
-from slimskip.backends.kernels.selection import Sample
+from slimskip.backends.kernels.selection import Sample, trial_rows
 from slimskip.backends.protocol import Tensor
 
 # `ChunkOps.softmax_loss`, in a framework's own ops.
 SoftmaxLoss = Callable[[Tensor, Tensor, Any, float], tuple[Tensor, Any]]
+_TRIAL_CLASSES = 9000  # more than two of the kernel's largest blocks
 
 
 def softmax_loss(
@@ -29,22 +30,26 @@ def softmax_loss(
     return cross_entropy.softmax_loss(runner, logits, targets, scales, smoothing)
 
 
+def loss_variant(classes: int, scales: Tensor | None, smoothing: float) -> tuple[Any, ...]:
+    """The options of `loss_trial`: a vocabulary of modest size that picks the same kernel."""
+    return min(classes, _TRIAL_CLASSES + classes % 8), scales is not None, smoothing > 0
+
+
 def loss_trial(
     fallback: SoftmaxLoss,
     padded_rows: Callable[[list[int], Tensor], tuple[Tensor, Tensor]],
     runner: Runner | None,
     sample: Sample,
+    classes: int = _TRIAL_CLASSES,
+    with_gradient: bool = True,
+    smoothed: bool = False,
 ) -> list[Tensor]:
-    """A vocabulary within one block and one of several, each with a row of padding.
-
-    `padded_rows(targets, scales)` makes the targets a tensor, and zeroes the padding's scale.
-    """
-    results: list[Tensor] = []
-    for classes, smoothing in ((37, 0.0), (4200, 0.1)):
-        logits = sample((3, classes)) * 4
-        targets, scales = padded_rows([classes - 1, -1, 0], sample((3,), "float32"))
-        results += softmax_loss(runner, fallback, logits, targets, scales, smoothing)
-    return results
+    """`padded_rows(targets, scales)` makes the targets a tensor, and zeroes the padding's scale."""
+    logits = sample((3, classes)) * 4
+    targets, scales = padded_rows([classes - 1, -1, 0], sample((3,), "float32"))
+    settings = (scales if with_gradient else None, 0.1 if smoothed else 0.0)
+    results = softmax_loss(runner, fallback, logits, targets, *settings)
+    return [each for each in results if each is not None]
 
 
 def gate_trial(
@@ -53,9 +58,9 @@ def gate_trial(
     runner: Runner | None,
     sample: Sample,
 ) -> list[Tensor]:
-    """An odd length within one block, and an aligned one of several."""
+    """Both variants: an odd length, and an aligned one. Each spans many blocks."""
     results: list[Tensor] = []
-    for count in (37, 9000):
+    for count in (600 * trial_rows() + 37, 600 * trial_rows()):
         total, term, gate = sample((count,)), sample((count,)), sample((1,), "float32")[0]
         results += [
             add_scaled(runner, total, term, gate),

@@ -23,12 +23,16 @@ from slimskip.backends.kernels.launch import (
     Launcher,
     Multiple,
 )
+from slimskip.backends.kernels.selection import version_of
+from slimskip.backends.kernels.sizes import reaches
 
 # An `Array`'s dtype, shape, strides and alignment. Plain tuples are quick to build and to hash.
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int]
 Descriptions = tuple[Description | None, ...]
 Settings = tuple[tuple[str, Any], ...]
 Step = Callable[[Sequence[int], int], None]
+# enqueue(grid, stream, *arguments), with addresses for arrays. What is compiled in is ignored.
+Enqueue = Callable[..., None]
 
 _compiling = threading.Lock()
 
@@ -41,7 +45,7 @@ class Variant(NamedTuple):
     constants: tuple[tuple[tuple[int, ...], Any], ...]
     factors: tuple[tuple[tuple[int, ...], int], ...]
     num_warps: int
-    num_stages: int
+    num_stages: int | ByCard
 
 
 def plan(launcher: Launcher, operands: Descriptions, settings: Settings) -> list[Launch]:
@@ -71,7 +75,7 @@ def execute(
 def variant_of(launch: Launch) -> Variant:
     constants, factors = [], []
     for path, leaf in leaves(launch.arguments):
-        if leaf is None or isinstance(leaf, Constant):
+        if is_compiled_in(leaf):
             constants.append((path, value_of(leaf)))
         elif isinstance(leaf, Array | Multiple):
             factors.append((path, leaf.alignment if isinstance(leaf, Array) else leaf.factor))
@@ -87,13 +91,37 @@ def compile_variant(variant: Variant, target: Any = None) -> Any:
     signature = dict(zip(variant.kernel.arg_names, variant.types, strict=True))
     hints = {path: [["tt.divisibility", factor]] for path, factor in variant.factors if factor > 1}
     target = target or triton.runtime.driver.active.get_current_target()
-    constants = dict(variant.constants)
-    for path, value in variant.constants:
-        if isinstance(value, ByCard):
-            constants[path] = value.on_hopper if target.arch == 90 else value.usually
+
+    def chosen(value: Any) -> Any:
+        return value.on(target.arch) if isinstance(value, ByCard) else value
+
+    constants = {path: chosen(value) for path, value in variant.constants}
     source = ASTSource(variant.kernel, signature, constants, hints)
-    options = {"num_warps": variant.num_warps, "num_stages": variant.num_stages}
+    options = {"num_warps": variant.num_warps, "num_stages": chosen(variant.num_stages)}
     return triton.compile(source, target=target, options=options)
+
+
+@functools.cache
+def enqueuer(variant: Variant, device: int) -> Enqueue:
+    """Compile and load the variant. `device` has to be the current one."""
+    kernel = _compiled(variant, device)
+    run = kernel.run  # reading this loads the kernel
+    handles = (kernel.function, kernel.packed_metadata, None, None, None)  # and no launch hooks
+
+    def enqueue(grid: Sequence[int], stream: int, *arguments: Any) -> None:
+        run(*grid, stream, *handles, *arguments)
+
+    # Triton 3.8 spends most of a launch in Python, looking for scratch that no kernel here wants.
+    if version_of(triton) != (3, 8) or run.global_scratch_size or run.profile_scratch_size:
+        return enqueue
+    flags = (run.launch_cooperative_grid, run.launch_pdl)
+    layout = (run.arg_annotations, run.kernel_signature)
+    native, fixed = run.launch, (kernel.function, *flags, *handles[1:], None, None, *layout)
+
+    def enqueue_natively(grid: Sequence[int], stream: int, *arguments: Any) -> None:
+        native(*grid, stream, *fixed, arguments)
+
+    return enqueue_natively
 
 
 def leaves(arguments: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
@@ -111,15 +139,19 @@ def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
     return type(argument)(*mapped) if hasattr(argument, "_fields") else tuple(mapped)
 
 
+def is_compiled_in(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, Constant)
+
+
 def type_of(leaf: Any) -> str:
-    if leaf is None or isinstance(leaf, Constant):
+    if is_compiled_in(leaf):
         return "constexpr"
     if isinstance(leaf, Array):
         return "*" + DTYPES[leaf.dtype][0]
     if isinstance(leaf, float):
         return "fp32"
     # Half the range, so that rounding an index up to a whole tile cannot overflow.
-    return "i32" if abs(value_of(leaf)) < 2**30 else "i64"
+    return "i64" if reaches(value_of(leaf), 2**30) else "i32"
 
 
 def value_of(leaf: Any) -> Any:
@@ -131,15 +163,15 @@ def _prepare(
     launcher: Launcher, operands: Descriptions, settings: Settings, device: int
 ) -> tuple[Step, ...]:
     """Every launch is compiled before any runs, so a failure leaves the operands as they were."""
-    with _compiling:
-        return tuple(_bind(each, device) for each in plan(launcher, operands, settings))
+    return tuple(_bind(each, device) for each in plan(launcher, operands, settings))
 
 
 @functools.cache
 def _compiled(variant: Variant, device: int) -> Any:
     """One for each device, since it holds that device's handles."""
-    _choose_driver()
-    return compile_variant(variant)
+    with _compiling:
+        _choose_driver()
+        return compile_variant(variant)
 
 
 @functools.cache
@@ -152,7 +184,7 @@ def _choose_driver() -> None:
 
 
 def _bind(launch: Launch, device: int) -> Step:
-    enqueue = _compiled(variant_of(launch), device)[launch.grid]
+    enqueue = enqueuer(variant_of(launch), device)
     template = map_leaves(value_of, launch.arguments)
     pointers = [(path, leaf) for path, leaf in leaves(launch.arguments) if isinstance(leaf, Array)]
     direct = [(path[0], leaf.slot, leaf.offset) for path, leaf in pointers if len(path) == 1]
@@ -170,6 +202,6 @@ def _bind(launch: Launch, device: int) -> Step:
             for inner, slot, offset in members:
                 group[inner] = addresses[slot] + offset
             arguments[place] = tuple(group)
-        enqueue(*arguments, stream=stream)
+        enqueue(launch.grid, stream, *arguments)
 
     return step

@@ -8,7 +8,6 @@ sample. Arithmetic is float32 whatever the dtype in memory, and offsets are 64-b
 # mypy: disable-error-code="no-untyped-def"
 
 import math
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import triton
@@ -22,6 +21,7 @@ from slimskip.backends.kernels.launch import (
     blocks,
     merged_stride,
 )
+from slimskip.backends.kernels.sizes import larger
 
 # Elements in a tile of the kernels that multiply no matrices: 16 for each thread of four warps.
 TILE_ELEMENTS = 2048
@@ -78,9 +78,8 @@ def norm_of(vectors: tuple[Array | None, ...], channels: int, eps: float | None)
 
 
 def part_of(vector: Array | None, start: int, stop: int, *, hinted: bool = True) -> Array | None:
-    """Where `start` varies, a hint of the alignment would add variants for next to no gain."""
     part = vector and vector.narrow(0, start, stop)
-    return replace(part, alignment=part.itemsize) if part and not hinted else part
+    return part.unhinted() if part and not hinted else part
 
 
 def rows_of(array: Array) -> int:
@@ -100,7 +99,7 @@ def most_groups(channels: int) -> int:
 def split_rows(rows: int, block_rows: int, most: int, fewest_tiles: int = 1) -> tuple[int, int]:
     """The number of groups, none of them empty, and the tiles in each."""
     tiles = blocks(rows, block_rows)
-    tiles_per_group = max(fewest_tiles, blocks(tiles, most))
+    tiles_per_group = larger(fewest_tiles, blocks(tiles, most))
     return blocks(tiles, tiles_per_group), tiles_per_group
 
 

@@ -17,9 +17,9 @@ import triton.language as tl
 from slimskip.backends.kernels.launch import (
     InPlace,
     Launch,
+    Multiple,
     New,
     Runner,
-    aligned,
     blocks,
     launch,
     launcher,
@@ -69,11 +69,18 @@ def _count(*arrays: Any) -> int:
     return count
 
 
+def _hinted(count: int) -> Multiple:
+    """Two variants only, so that one trial covers them."""
+    return Multiple(count, 1 if count % 8 else 8)
+
+
 @launcher
 def gated_add(total: Any, term: Any, gate: Any) -> Iterator[Launch]:
     count = _count(total, term)
     grid = [blocks(count, _BLOCK)]
-    yield launch(_gated_add, grid, total, term, gate, *aligned(count), BLOCK=_BLOCK, num_warps=8)
+    yield launch(
+        _gated_add, grid, total, term, gate.unhinted(), _hinted(count), BLOCK=_BLOCK, num_warps=8
+    )
 
 
 @launcher
@@ -82,7 +89,7 @@ def gated_backward(
 ) -> Iterator[Launch]:
     count = _count(gradient, term, of_term)
     grid = [blocks(count, _BLOCK)]
-    operands = (gradient, term, gate, of_term, partials, *aligned(count))
+    operands = (gradient, term, gate.unhinted(), of_term, partials, _hinted(count))
     yield launch(_gate_gradients, grid, *operands, BLOCK=_BLOCK, num_warps=8)
     yield launch(_sum_partials, [1], partials, of_gate, grid[0], BLOCK=1024)
 

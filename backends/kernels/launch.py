@@ -3,6 +3,7 @@
 A launcher is a pure function from `Array`s (shapes, strides and dtypes, but no addresses) and
 settings to `Launch`es. Each kernel's grid and tiles so stand once, and a plan can be cached,
 compiled without a GPU or counted without being run. A framework's `Runner` supplies the memory.
+A size may be a `sizes.Size`, so launchers use that module's functions in place of `max` and `gcd`.
 """
 
 import math
@@ -10,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
+from slimskip.backends.kernels.sizes import common_factor
 from slimskip.backends.protocol import Tensor
 
 # Each dtype's name in Triton, and its size in bytes.
@@ -44,12 +46,16 @@ class Array:
     def itemsize(self) -> int:
         return DTYPES[self.dtype][1]
 
+    def unhinted(self) -> "Array":
+        """For an array whose alignment varies: a hint would add variants for next to no gain."""
+        return replace(self, alignment=self.itemsize)
+
     def narrow(self, axis: int, start: int, stop: int) -> "Array":
         if not 0 <= start <= stop <= self.shape[axis]:
             raise ValueError(f"Expected a part of axis {axis} of {self}. Received: {start}:{stop}")
         shape, shift = list(self.shape), start * self.strides[axis] * self.itemsize
         shape[axis] = stop - start
-        alignment = math.gcd(self.alignment, shift)
+        alignment = common_factor(self.alignment, shift)
         return replace(self, shape=tuple(shape), alignment=alignment, offset=self.offset + shift)
 
 
@@ -70,10 +76,16 @@ class Constant:
 
 @dataclass(frozen=True, slots=True)
 class ByCard:
-    """A constexpr that differs on sm_90, which has room for more. It must not change results."""
+    """A constexpr or an option that depends on the card. It must not change results."""
 
     usually: int
     on_hopper: int
+    on_blackwell: int
+
+    def on(self, architecture: int) -> int:
+        if architecture >= 100:
+            return self.on_blackwell
+        return self.on_hopper if architecture == 90 else self.usually
 
 
 def aligned(*values: int) -> tuple[Multiple | Constant, ...]:
@@ -81,7 +93,7 @@ def aligned(*values: int) -> tuple[Multiple | Constant, ...]:
 
     The factor is 8 at most, so any number of widths makes four compiled variants at most.
     """
-    factor = math.gcd(8, *(value for value in values if value != 1))
+    factor = common_factor(8, *(value for value in values if value != 1))
     return tuple(Constant(1) if value == 1 else Multiple(value, factor) for value in values)
 
 
@@ -90,7 +102,7 @@ class Launch(NamedTuple):
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
     num_warps: int
-    num_stages: int
+    num_stages: int | ByCard
 
 
 def launch(
@@ -98,7 +110,7 @@ def launch(
     grid: Sequence[int],
     *arguments: Any,
     num_warps: int = 4,
-    num_stages: int = 3,
+    num_stages: int | ByCard = 3,
     **constants: Any,
 ) -> Launch:
     """Describe `kernel[grid](*arguments, **constants)`.
@@ -158,7 +170,7 @@ class New(NamedTuple):
 
     shape: Sequence[Any]
     dtype: str
-    like: Tensor = None  # it follows this tensor's order of axes in memory, given a choice
+    like: Tensor = None  # in a recording, it follows this tensor's order of axes in memory
 
 
 class InPlace(NamedTuple):

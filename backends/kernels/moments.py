@@ -26,6 +26,7 @@ from slimskip.backends.kernels.features import (
     tiling,
 )
 from slimskip.backends.kernels.launch import Array, Launch, blocks, launch, launcher
+from slimskip.backends.kernels.sizes import larger
 
 MERGE_TILE = {"BLOCK_GROUPS": 256, "BLOCK_CHANNELS": 8}
 
@@ -116,7 +117,7 @@ def append(
     """Write `source` and its moments from channel `start` on. Either job may be left out."""
     rows, stop = rows_of(source), start + source.shape[-1]
     block_rows, block_channels, channel_tiles = tiling(source.shape[-1])
-    most = partials.shape[0] if partials else max(1, blocks(rows, 4 * block_rows))
+    most = partials.shape[0] if partials else larger(1, blocks(rows, 4 * block_rows))
     groups, tiles_per_group = split_rows(rows, block_rows, most)
     partials = partials and partials.narrow(0, 0, groups)
     yield launch(

@@ -44,6 +44,7 @@ from slimskip.backends.kernels.launch import (
     launch,
     launcher,
 )
+from slimskip.backends.kernels.sizes import reaches
 
 # Backward holds all outputs of a row at once.
 MOST_OUTPUTS = 128
@@ -185,6 +186,11 @@ def most_backward_groups(inputs: int) -> int:
     return max(1, _BACKWARD_PROGRAMS // int(blocks(inputs, _BACKWARD_INPUTS)))
 
 
+def _stages(usually: int, on_hopper: int) -> ByCard:
+    """On Blackwell, Triton's pipelined products can race: triton-lang/triton 9871 and 10590."""
+    return ByCard(usually, on_hopper, on_blackwell=1)
+
+
 def _loads_wide(x: Features) -> bool:
     """Whether four or more values load at once. Otherwise addresses take up many registers."""
     adjacent = x.channels if isinstance(x.channels, Multiple) else x.positions
@@ -212,7 +218,7 @@ def forward(
     """Fill `output` and, if `partials` is given, its `mean` and `variance`."""
     rows, outputs = rows_of(store), output.shape[-1]
     half = max(store.itemsize, kernel.itemsize) == 2
-    block_rows = FEWEST_FORWARD_ROWS * (2 if rows >= _TALL_TILES_FROM else 1)
+    block_rows = FEWEST_FORWARD_ROWS * (2 if reaches(rows, _TALL_TILES_FROM) else 1)
     block_outputs = 64 if outputs <= 64 else 128
     partials = partials and partials.narrow(0, 0, blocks(rows, block_rows))
     yield launch(
@@ -230,7 +236,7 @@ def forward(
         BLOCK_INPUTS=32 if half else 16,
         BLOCK_OUTPUTS=block_outputs,
         num_warps=block_rows // 16,
-        num_stages=4 if half else 3,
+        num_stages=_stages(4, 4) if half else _stages(3, 3),
     )
     if partials:
         yield moments.merging(partials, mean, variance, rows, block_rows)
@@ -281,9 +287,10 @@ def backward(
             tiles_per_group,
             SLOPE=float(slope),
             PRECISION=precision,
-            STAGES=ByCard(usually=2, on_hopper=4 if half else 2),
+            STAGES=_stages(2, 4 if half else 2),
             BLOCK_ROWS=block_rows,
             BLOCK_INPUTS=_BACKWARD_INPUTS,
             BLOCK_OUTPUTS=64 if outputs <= 64 else MOST_OUTPUTS,
+            num_stages=_stages(3, 3),
         )
     yield from sums.merging(norm, norm_sums, groups, kernel_sums)

@@ -1,5 +1,6 @@
 """Whether kernels are used: the setting, what the machine allows, and a check on first use."""
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -9,28 +10,29 @@ import shutil
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.backends.kernels.launch import Runner
 from slimskip.backends.protocol import Tensor
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 # Of a result's norm. They allow for TF32, and for rounding at other places.
 TOLERANCES = {"float32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
-OLDEST_TRITON = (3, 6)
+OLDEST_TRITON = (3, 5)
 OLDEST_SAFE_TENSORFLOW = (2, 22)
 UNFIT_CARD = "kernels need an NVIDIA GPU of compute capability 8.0 or more"
 
 # sample(shape, dtype=the dtype under test): seeded normal values on the device under test.
 Sample = Callable[..., Tensor]
-# trial(runner, sample, *options): results for a small input, by plain ops if `runner` is None.
+# trial(runner, sample, *options): results for sampled inputs, by plain ops if `runner` is None.
 Trial = Callable[..., Sequence[Tensor]]
 Results = Sequence[NDArray[Any]]
+# evaluate(with_kernels): a trial's results.
+Evaluate = Callable[[bool], Results]
 
 
 class Obstacle(NamedTuple):
@@ -42,6 +44,7 @@ class Obstacle(NamedTuple):
 
 _verdicts: dict[Hashable, Obstacle | None] = {}
 _warned: set[Hashable] = set()
+_collections: list[list[Obstacle]] = []
 _checking = threading.RLock()
 
 
@@ -99,19 +102,22 @@ def _import_triton() -> str | None:
     except Exception as error:
         return f"Triton cannot be imported ({error})"
     if version_of(triton) < OLDEST_TRITON:
-        return f"Triton {triton.__version__} is older than 3.6"
+        return f"Triton {triton.__version__} is older than 3.5"
     return None
 
 
-def check_once(
-    key: Hashable, dtype: str, evaluate: Callable[[Runner | None], Results], runner: Runner
-) -> Obstacle | None:
-    """Compare `evaluate(runner)` with `evaluate(None)`, the first time that `key` is seen."""
+def check_once(key: Hashable, dtype: str, evaluate: Evaluate) -> Obstacle | None:
+    """`compare`, the first time that `key` is seen."""
     if key not in _verdicts:
         with _checking:
             if key not in _verdicts:
-                _verdicts[key] = _compare(evaluate, runner, TOLERANCES[dtype])
+                _verdicts[key] = compare(evaluate, TOLERANCES[dtype])
     return _verdicts[key]
+
+
+def trial_rows() -> int:
+    """Enough to fill every tile and pipeline several times. The interpreter has no pipelines."""
+    return 16 if interpreting() else 4096
 
 
 def is_checked(key: Hashable) -> bool:
@@ -123,8 +129,21 @@ def normal_values(seed: int, shape: Sequence[int]) -> NDArray[np.float32]:
     return np.random.default_rng(seed).standard_normal(tuple(shape), np.float32)
 
 
+@contextlib.contextmanager
+def collecting() -> Iterator[list[Obstacle]]:
+    """Gather the obstacles that layers meet, in place of warning of them."""
+    found: list[Obstacle] = []
+    _collections.append(found)
+    try:
+        yield found
+    finally:
+        _collections.pop()
+
+
 def warn_once(obstacle: Obstacle) -> None:
-    if obstacle.unexpected and obstacle.reason not in _warned:
+    if _collections:
+        _collections[-1].append(obstacle)
+    elif obstacle.unexpected and obstacle.reason not in _warned:
         _warned.add(obstacle.reason)
         warnings.warn(
             f"slimskip uses the framework's ops in place of its kernels: {obstacle.reason}. "
@@ -135,11 +154,9 @@ def warn_once(obstacle: Obstacle) -> None:
         )
 
 
-def _compare(
-    evaluate: Callable[[Runner | None], Results], runner: Runner, tolerance: float
-) -> Obstacle | None:
+def compare(evaluate: Evaluate, tolerance: float) -> Obstacle | None:
     try:
-        pairs = list(zip(evaluate(runner), evaluate(None), strict=True))
+        pairs = list(zip(evaluate(True), evaluate(False), strict=True))
     except Exception as error:
         if not interpreting() and not compiler():
             return Obstacle("Triton needs a C compiler at its first launch, and found none", True)

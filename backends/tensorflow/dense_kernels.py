@@ -1,24 +1,11 @@
 """The dense primitives through the Triton kernels, with XLA for spatial convolutions."""
 
-from collections.abc import Sequence
-from typing import Protocol
-
-from slimskip.backends.kernels import dense_trial
 from slimskip.backends.kernels.launch import Runner
-from slimskip.backends.kernels.selection import Sample
-from slimskip.backends.protocol import DenseOps, GradientStore, Store, Tensor
-from slimskip.backends.tensorflow.dense_ops import TensorFlowDenseOps
+from slimskip.backends.kernels.selection import Sample, interpreting, trial_rows
+from slimskip.backends.protocol import Tensor
+from slimskip.backends.tensorflow import dense_trial
+from slimskip.backends.tensorflow.dense_ops import StoreOps, TensorFlowDenseOps
 from slimskip.backends.tensorflow.kernel_runner import Family
-
-
-class StoreOps(DenseOps, Protocol):
-    """`DenseOps`, and the ways into and out of a store; see `TensorFlowDenseOps`."""
-
-    def start(self, features: Tensor, *, measure: bool) -> Store: ...
-
-    def contents(self, store: Store, start: int) -> Tensor: ...
-
-    def reopen(self, parts: Sequence[Tensor]) -> Tensor: ...
 
 
 def dense_ops(runner: Runner | None, channels: int, tf32: bool) -> StoreOps:
@@ -31,16 +18,13 @@ def dense_ops(runner: Runner | None, channels: int, tf32: bool) -> StoreOps:
 
 
 def _trial(runner: Runner | None, sample: Sample, tf32: bool = False) -> list[Tensor]:
-    ops, x = dense_ops(runner, dense_trial.STORE_SHAPE[-1], tf32), sample(dense_trial.INPUT_SHAPE)
-    return dense_trial.run(
-        ops,
-        ops.start(x, measure=True),
-        sample,
-        x.dtype.name,
-        outputs_first=False,
-        joined=lambda store: ops.contents(store, 0),
-        as_gradient=lambda gradient: GradientStore(ops.reopen([gradient])),
-    )
+    """The batch is not known while tracing, so both heights of the product's tiles are tried."""
+    results = []
+    for rows in (trial_rows(), 8 * trial_rows())[: 1 if interpreting() else 2]:
+        x = sample(dense_trial.input_shape(rows))
+        ops = dense_ops(runner, x.shape[-1] + dense_trial.GROWTH, tf32)
+        results += dense_trial.run(ops, x, sample, x.dtype.name)
+    return results
 
 
-FAMILY = Family("dense block and transition", _trial)
+FAMILY = Family(_trial)

@@ -5,11 +5,13 @@ are worked on one after another, and so no temporary is wider than a piece.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 import tensorflow as tf
 
 from slimskip.backends.algorithms.stage import Affine, Line, StageMaths
 from slimskip.backends.protocol import (
+    DenseOps,
     GradientStore,
     Moments,
     Stage,
@@ -28,6 +30,16 @@ PIECE_CHANNELS = 64
 MOST_PIECES = 6
 # An accelerator waits for the host between products, and each piece costs a layer four of them.
 MOST_ACCELERATOR_PIECES = 2
+
+
+class StoreOps(DenseOps, Protocol):
+    """`DenseOps`, and the ways into and out of a store; see `TensorFlowDenseOps`."""
+
+    def start(self, features: Tensor, *, measure: bool) -> Store: ...
+
+    def contents(self, store: Store, start: int) -> Tensor: ...
+
+    def reopen(self, parts: Sequence[Tensor]) -> Tensor: ...
 
 
 class TensorFlowDenseOps(StageMaths):

@@ -3,8 +3,8 @@
 import tensorflow as tf
 
 from slimskip.backends.protocol import Tensor
-from slimskip.backends.tensorflow.dense_kernels import FAMILY, StoreOps, dense_ops
-from slimskip.backends.tensorflow.dense_ops import TensorFlowDenseOps
+from slimskip.backends.tensorflow.dense_kernels import FAMILY, dense_ops
+from slimskip.backends.tensorflow.dense_ops import StoreOps, TensorFlowDenseOps
 from slimskip.backends.tensorflow.kernel_runner import device_for
 
 

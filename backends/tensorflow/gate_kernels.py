@@ -57,4 +57,4 @@ def _shaped_like(model: Tensor, flat: Tensor) -> Tensor:
     return shaped
 
 
-FAMILY = Family("gated sum", partial(gate_trial, add_scaled, _gate_gradients))
+FAMILY = Family(partial(gate_trial, add_scaled, _gate_gradients))

@@ -15,10 +15,10 @@ from slimskip.backends.tensorflow.tensors import widen
 
 class TensorFlowChunkOps:
     def fold_chunks(
-        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], classes: int
+        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
     ) -> tuple[list[Tensor], list[Tensor]]:
         on_cpu = not tf.config.list_logical_devices("GPU")
-        most = cross_entropy.chunk_rows(classes, on_cpu=on_cpu)
+        most = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=on_cpu)
         count = tf.shape(arrays[0])[0]
         chunks = tf.maximum((count + most - 1) // most, 1)
         rows = (count + chunks - 1) // chunks
@@ -129,7 +129,7 @@ def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
 
     if features.shape.rank == 2:  # one step is no more than a chunk
         return best([rows], [])[0][0]
-    return _unflattened(_OPS.fold_chunks(best, [rows], [], head.weight.shape[0])[0][0], features)
+    return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
 
 
 def head_losses(

@@ -58,9 +58,8 @@ class XlaRunner:
 
 
 class Family(NamedTuple):
-    """Kernels that are checked and used together. `info` finds each `*_kernels.FAMILY`."""
+    """Kernels that are checked and used together."""
 
-    name: str
     trial: Trial
 
     def runner(self, tensor: Tensor, *options: Hashable) -> Runner | None:
@@ -85,12 +84,12 @@ class Family(NamedTuple):
             if obstacle := _register():
                 return obstacle
         evaluate = functools.partial(self._evaluate, device, dtype, options)
-        return selection.check_once((self, device, dtype, options), dtype, evaluate, XlaRunner())
+        return selection.check_once((self, device, dtype, options), dtype, evaluate)
 
     def _evaluate(
-        self, device: str, dtype: str, options: Sequence[Hashable], runner: Runner | None
+        self, device: str, dtype: str, options: Sequence[Hashable], with_kernels: bool
     ) -> Results:
-        seeds = itertools.count()
+        runner, seeds = XlaRunner() if with_kernels else None, itertools.count()
 
         def sample(shape: Sequence[int], dtype: str = dtype) -> Tensor:
             values = tf.cast(selection.normal_values(next(seeds), shape), dtype)

@@ -14,7 +14,7 @@ from slimskip.backends.tensorflow.tensors import widen
 def softmax_loss(
     logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor | None]:
-    runner = FAMILY.runner(logits)
+    runner = FAMILY.runner(logits, *dispatch.loss_variant(logits.shape[1], scales, smoothing))
     return dispatch.softmax_loss(runner, _with_tensorflow_ops, logits, targets, scales, smoothing)
 
 
@@ -48,4 +48,4 @@ def _padded_rows(targets: list[int], scales: Tensor) -> tuple[Tensor, Tensor]:
     return tf.constant(targets), scales * [float(target >= 0) for target in targets]
 
 
-FAMILY = Family("decoder loss", partial(dispatch.loss_trial, _with_tensorflow_ops, _padded_rows))
+FAMILY = Family(partial(dispatch.loss_trial, _with_tensorflow_ops, _padded_rows))

@@ -3,6 +3,7 @@
 import functools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ from slimskip.backends.torch.reductions import contract_rows
 from slimskip.backends.torch.tiles import empty_matrix
 
 VECTOR_FILTERS = 8
+_convolution_backward = torch.ops.aten.convolution_backward.default
+# `movedim` takes the host twice as long as `permute` does.
+_CHANNELS_FIRST = {4: (0, 3, 1, 2), 5: (0, 4, 1, 2, 3)}
+_CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
 
 
 class Convolution(ABC):
@@ -128,19 +133,14 @@ class Spatial(Convolution):
     def __init__(self, stage: Stage) -> None:
         super().__init__(stage)
         self.skips, self.padding, self.geometry = _geometry(stage.spec)
-        self.halo = self.padding[0]
-        self.kernel: Tensor = stage.weights.kernel
+        self.halo, self.uneven = self.padding[0], any(self.skips)
         self.lifted = len(self.padding) == 1
-        if self.lifted:
-            self.kernel = self.kernel.unsqueeze(2)
-        layout = torch.channels_last if self.kernel.ndim == 4 else torch.channels_last_3d
-        # Once, and not for every tile. An axis of size 1 can pass for either layout.
-        if 1 in self.kernel.shape or not self.kernel.is_contiguous(memory_format=layout):
-            self.kernel = self.kernel.clone(memory_format=layout)
+        kernel = stage.weights.kernel
+        self.kernel = _channels_last(kernel.unsqueeze(2) if self.lifted else kernel)
 
     def whole(self, activated: Tensor) -> Tensor:
         result = self._padded_alike(activated)
-        return (self._own(result, activated, 0) if any(self.skips) else result).contiguous()
+        return (self._own(result, activated, 0) if self.uneven else result).contiguous()
 
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
         result = self._padded_alike(activated)
@@ -149,12 +149,12 @@ class Spatial(Convolution):
     def backward(
         self, activated: Tensor, upstream: Tensor, margin: int, room: Tensor | None = None
     ) -> Tensor:
-        sizes = [size + skip for size, skip in zip(activated.shape[1:-1], self.skips, strict=True)]
-        if sizes != list(upstream.shape[1:-1]):
+        if self.uneven or activated.shape[1] != upstream.shape[1]:
+            sizes = [n + skip for n, skip in zip(activated.shape[1:-1], self.skips, strict=True)]
             padded = upstream.new_zeros((upstream.shape[0], *sizes, upstream.shape[-1]))
             self._own(padded, upstream, margin).copy_(upstream)
             upstream = padded
-        gradient, share, _ = torch.ops.aten.convolution_backward.default(
+        gradient, share, _ = _convolution_backward(
             self._to_torch(upstream.contiguous()),
             self._to_torch(activated),
             self.kernel,
@@ -182,10 +182,11 @@ class Spatial(Convolution):
 
     def _to_torch(self, features: Tensor) -> Tensor:
         features = cast(features, self.kernel.dtype)
-        return (features.unsqueeze(1) if self.lifted else features).movedim(-1, 1)
+        features = features.unsqueeze(1) if self.lifted else features
+        return features.permute(_CHANNELS_FIRST[features.ndim])
 
     def _from_torch(self, features: Tensor) -> Tensor:
-        features = features.movedim(1, -1)
+        features = features.permute(_CHANNELS_LAST[features.ndim])
         return features.squeeze(1) if self.lifted else features
 
 
@@ -261,6 +262,43 @@ def convolution_for(stage: Stage, adjacent: bool, *, backward: bool = False) -> 
     return Rounded(stage) if spec.out_channels % VECTOR_FILTERS else Spatial(stage)
 
 
+def whole_convolution(spec: StageSpec) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """`Spatial.whole` from an input, a kernel and a bias, with what can be settled in advance."""
+    skips, _, geometry = _geometry(spec)
+    if any(skips) or len(skips) == 1:
+        return lambda x, kernel, bias: Spatial(Stage(spec, StageWeights(kernel, bias))).whole(x)
+    first, last = _CHANNELS_FIRST[len(skips) + 2], _CHANNELS_LAST[len(skips) + 2]
+
+    def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+        result = torch.convolution(x.permute(first), _channels_last(kernel), bias, *geometry)
+        return result.permute(last).contiguous()
+
+    return convolve
+
+
+def whole_backward(spec: StageSpec, frozen: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
+    """Likewise, the gradients of the input and the kernel, from those two and the upstream one."""
+    skips, _, geometry = _geometry(spec)
+    settings = (None, *geometry, [True, not frozen, False])
+
+    def in_general(x: Tensor, kernel: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        convolution = Spatial(Stage(spec, StageWeights(kernel), frozen))
+        return convolution.backward(x, upstream, 0), convolution.kernel_gradient()
+
+    if any(skips) or len(skips) == 1:
+        return in_general
+    first, last = _CHANNELS_FIRST[len(skips) + 2], _CHANNELS_LAST[len(skips) + 2]
+
+    def backward(x: Tensor, kernel: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
+        upstream = cast(upstream.contiguous(), x.dtype).permute(first)
+        gradient, share, _ = _convolution_backward(
+            upstream, x.permute(first), _channels_last(kernel), *settings
+        )
+        return gradient.permute(last).contiguous(), share
+
+    return backward
+
+
 def narrows(spec: StageSpec) -> bool:
     """Whether the outputs are few, and a window of them is not much wider than the input."""
     return max(9, math.prod(spec.kernel_size)) * spec.out_channels <= 3 * spec.in_channels
@@ -277,6 +315,14 @@ def _geometry(spec: StageSpec) -> tuple[list[int], list[int], tuple[Any, ...]]:
         ([0, *padding], [1, *spec.dilation]) if len(skips) == 1 else (padding, spec.dilation)
     )
     return skips, padding, ([1] * len(sides), sides, gaps, False, [0] * len(sides), 1)
+
+
+def _channels_last(kernel: Tensor) -> Tensor:
+    layout = torch.channels_last if kernel.ndim == 4 else torch.channels_last_3d
+    # An axis of size 1 can pass for either layout.
+    if 1 in kernel.shape or not kernel.is_contiguous(memory_format=layout):
+        return kernel.clone(memory_format=layout)
+    return kernel
 
 
 def _product(rows: Tensor, matrix: Tensor, room: Tensor | None) -> Tensor:

@@ -12,6 +12,7 @@ from slimskip.backends.protocol import Moments
 from slimskip.backends.torch import dense_passes as passes
 from slimskip.backends.torch import masks
 from slimskip.backends.torch.dense_compiled import run_compiled
+from slimskip.backends.torch.dense_operands import Plan
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.ownership import count_holders, sole_holder
 
@@ -33,7 +34,7 @@ def run_dense(
     training = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in [x, *tensors]
     )
-    plan = passes.Plan(
+    plan = Plan(
         layers=tuple(tuple(stage.spec for stage in layer.stages) for layer in layers),
         mask_scales=tuple(layer.mask_scale for layer in layers),
         frozen_kernels=tuple(
@@ -47,8 +48,10 @@ def run_dense(
     if torch.compiler.is_compiling():
         output, *saved = run_compiled(plan, x, tensors)
     else:
-        output, *saved = _Dense.apply(plan, x, *tensors)
-    return output, dense.batch_moments(*passes.read_stores(plan, output, saved), layers)
+        saved = []
+        output = _Dense.apply(plan, saved, x, *tensors)
+    stores = passes.read_stores(plan, output.movedim(channel_axis, -1), saved)
+    return output, dense.batch_moments(*stores, layers)
 
 
 def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
@@ -63,34 +66,41 @@ def _bare_ops(like: Tensor) -> Iterator[None]:
     The passes write only to buffers of their own, and tracking costs as much as a small op does.
     """
     untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
-    with torch.autocast(like.device.type, enabled=False), untracked():
+    device = like.device.type
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with (
+        torch.autocast(device, enabled=False) if casting else contextlib.nullcontext(),
+        untracked(),
+    ):
         yield
 
 
 class _Dense(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: passes.Plan, x: Tensor, *tensors: Tensor | None) -> Any:
+    def forward(
+        ctx: Any, plan: Plan, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
+    ) -> Any:
+        """Fills `saved`. As results, its hundred small tensors would each cost autograd time."""
         with _bare_ops(x):
-            result, *saved = passes.forward(plan, x, tensors)
+            result, *saved[:] = passes.forward(plan, x, tensors)
         ctx.plan, ctx.tensor_count = plan, len(tensors)
         ctx.save_for_backward(x if plan.is_transition else result, *tensors, *saved)
-        ctx.mark_non_differentiable(*saved)
         ctx.set_materialize_grads(False)
         if not plan.keep_input:
             result = result.tensor_split([plan.in_channels], plan.channel_axis)[1].detach()
-        return result, *saved
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
         holders = count_holders(gradient)
-        plan: passes.Plan = ctx.plan
+        plan: Plan = ctx.plan
         refuse_second_derivative("Transition" if plan.is_transition else "DenseBlock")
         if gradient is None:
-            return (None,) * (2 + ctx.tensor_count)
+            return (None,) * (3 + ctx.tensor_count)
         data, *rest = ctx.saved_tensors
         tensors, saved = rest[: ctx.tensor_count], rest[ctx.tensor_count :]
         if not plan.is_transition:
             ours = sole_holder() is not None and holders == sole_holder()
             gradient = passes.gradient_store(plan, data, gradient, ours=ours)
         with _bare_ops(data):
-            return None, *passes.backward(plan, data, saved, tensors, gradient)
+            return None, None, *passes.backward(plan, data, saved, tensors, gradient)

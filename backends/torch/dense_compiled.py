@@ -12,7 +12,8 @@ from torch import Tensor
 
 from slimskip.backends.protocol import StageSpec, StageWeights
 from slimskip.backends.torch import dense_passes as passes
-from slimskip.backends.torch.dense_passes import Plan, Tensors
+from slimskip.backends.torch.dense_operands import Plan
+from slimskip.backends.torch.dense_passes import Tensors
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.tiles import empty_store
 
@@ -100,16 +101,16 @@ def _forward_shapes(x: Tensor, present: list[Tensor], numbers: list[float]) -> l
     plan, _ = _decode(numbers, present)
     result = passes.new_result(plan, x, present[0])
     dtype = statistics_dtype(result.dtype)
-    saved = []
-    if any(specs[0].batch_statistics for specs in plan.layers):
+    saved, kept = [], []
+    if plan.measures_store:
         channels = plan.in_channels if plan.is_transition else result.shape[-1]
         saved += [x.new_empty(channels, dtype=dtype) for _ in range(2)]
     for spec in [spec for specs in plan.layers for spec in specs[1:]]:
         if spec.batch_statistics:
             saved += [x.new_empty(spec.in_channels, dtype=dtype) for _ in range(2)]
         if plan.keep_bottlenecks:
-            saved.append(present[0].new_empty((*result.shape[:-1], spec.in_channels)))
-    return [passes.to_caller(plan, result), *saved]
+            kept.append(present[0].new_empty((*result.shape[:-1], spec.in_channels)))
+    return [passes.to_caller(plan, result), *saved, *kept]
 
 
 @torch.library.custom_op("slimskip::dense_backward", mutates_args=("upstream",))

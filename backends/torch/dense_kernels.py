@@ -1,47 +1,84 @@
-"""The dense primitives through the Triton kernels, with cuDNN for spatial convolutions."""
+"""Running a dense pass through the Triton kernels: each is recorded and checked on first use."""
 
+import functools
+import itertools
+import threading
+from collections.abc import Hashable
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from slimskip.backends.kernels import dense_trial
-from slimskip.backends.kernels.launch import Runner
-from slimskip.backends.kernels.selection import Sample
-from slimskip.backends.protocol import DenseOps, GradientStore, Moments, Store
-from slimskip.backends.torch.dense_ops import TorchDenseOps
-from slimskip.backends.torch.kernel_runner import Family
-from slimskip.backends.torch.tiles import empty_store
+from slimskip.backends.kernels import selection
+from slimskip.backends.kernels.launch import VECTOR_BYTES
+from slimskip.backends.kernels.selection import Obstacle
+from slimskip.backends.torch import dense_kernel_trial
+from slimskip.backends.torch.dense_kernel_ops import TorchKernelDenseOps
+from slimskip.backends.torch.dense_operands import Operands, Pass, Plan
+from slimskip.backends.torch.kernel_recording import Recorder, Recording, sizes_of
+from slimskip.backends.torch.kernel_runner import TorchRunner, capturing
+
+_MOST_KINDS = 1024
+_recording = threading.Lock()
 
 
-def dense_ops(runner: Runner | None, tf32: bool) -> DenseOps:
-    if runner is None:
-        return TorchDenseOps()
-    from slimskip.backends.torch.dense_kernel_ops import TorchKernelDenseOps  # loads Triton
+def run(
+    runner: TorchRunner, function: Pass, plan: Plan, operands: Operands, *, tf32: bool
+) -> list[Any] | None:
+    """The pass's results, or None, with a warning, if its kernels are not to be trusted."""
+    known = recordings_of((runner, function, plan, tf32, _kind(operands)))
+    given = sizes_of(operands.features)
+    if (found := _find(known, given)) is None:
+        if obstacle := capturing(runner.device):
+            selection.warn_once(obstacle)
+            return None
+        with _recording:
+            if _find(known, given) is None:
+                new = _record(runner, function, plan, operands, tf32)
+                known.append((new, dense_kernel_trial.check(new, function, plan, operands)))
+        found = _find(known, given)
+    assert found is not None
+    recording, obstacle, sizes = found
+    if obstacle:
+        selection.warn_once(obstacle)
+        return None
+    return recording.run(operands.flat(), sizes)
 
-    return TorchKernelDenseOps(runner, tf32=tf32)
+
+@functools.lru_cache(_MOST_KINDS)
+def recordings_of(kind: Hashable) -> list[tuple[Recording, Obstacle | None]]:
+    """One for each class of sizes, with what its check found. They hold no tensor."""
+    return []
 
 
-def _trial(
-    runner: Runner | None,
-    sample: Sample,
-    kernel_dtype: Any = None,
-    adjacent: bool = True,
-    tf32: bool = False,
-) -> list[Tensor]:
-    ops, x = dense_ops(runner, tf32), sample(dense_trial.INPUT_SHAPE)
-    x = empty_store(x.shape, x, x.dtype, adjacent).copy_(x)
-    data = empty_store(dense_trial.STORE_SHAPE, x, x.dtype, adjacent)
-    moments = Moments(*(x.new_empty(data.shape[-1], dtype=torch.float32) for _ in range(2)))
-    return dense_trial.run(
-        ops,
-        ops.append(Store(data, 0, moments), x),
-        sample,
-        str(kernel_dtype or x.dtype).removeprefix("torch."),
-        outputs_first=True,
-        joined=lambda store: store.data,
-        as_gradient=GradientStore,
+def _find(
+    known: list[tuple[Recording, Obstacle | None]], given: list[int]
+) -> tuple[Recording, Obstacle | None, tuple[int, ...]] | None:
+    for recording, obstacle in known:
+        if sizes := recording.evaluate(given, True):
+            return recording, obstacle, sizes
+    return None
+
+
+def _kind(operands: Operands) -> tuple[Any, ...]:
+    """All that a recording takes for granted about its tensors. Every pass waits for this."""
+    features, moments, weights, masks = operands
+    fixed = [*moments, *(each for each in weights if each is not None)]
+    return (
+        *((x.dtype, x.device, x.ndim, x.shape[-1]) for x in features),
+        *(each.dtype for each in fixed),
+        *map(Tensor.get_device, fixed),
+        *map(Tensor.numel, fixed),  # the plan has the kernels' shapes
+        *map(Tensor.stride, fixed),
+        bytes([address % VECTOR_BYTES for address in map(Tensor.data_ptr, (*features, *fixed))]),
+        bytes([each is None for each in (*weights, *masks)]),
     )
 
 
-FAMILY = Family("dense block and transition", _trial)
+def _record(
+    runner: TorchRunner, function: Pass, plan: Plan, operands: Operands, tf32: bool
+) -> Recording:
+    features, moments, weights, masks = operands
+    recorder = Recorder(runner, features, [*moments, *weights], masks)
+    inputs = iter(recorder.inputs)
+    stand_ins = Operands(*(list(itertools.islice(inputs, len(each))) for each in operands))
+    return recorder.finish(function(TorchKernelDenseOps(recorder, tf32=tf32), plan, stand_ins))

@@ -40,7 +40,7 @@ class TorchDenseOps(StageMaths):
         return moments_of(features)
 
     def drop(self, features: Tensor, mask: Tensor, scale: float) -> Tensor:
-        return features.mul_(masks.unpack(mask, features)).mul_(scale)
+        return masks.apply(features, mask, scale)
 
     def wait(
         self, store: Store, gradient: GradientStore, done: Sequence[StageWeights]

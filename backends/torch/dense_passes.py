@@ -6,62 +6,32 @@ caller's axis order; the algorithms see views of them with channels last.
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms import dense
 from slimskip.backends.protocol import (
+    DenseOps,
     GradientStore,
     Moments,
     Stage,
-    StageSpec,
     StageWeights,
     Store,
 )
-from slimskip.backends.torch.dense_select import dense_ops_for
+from slimskip.backends.torch.dense_operands import Operands, Plan
+from slimskip.backends.torch.dense_select import run_pass
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.tiles import channels_adjacent, empty_store, tile_elements
 
 Tensors = Sequence[Tensor | None]
 
 
-class Plan(NamedTuple):
-    """All that is not a tensor. A transition is one layer of one stage, which pools."""
-
-    layers: tuple[tuple[StageSpec, ...], ...]
-    mask_scales: tuple[float, ...]
-    frozen_kernels: tuple[bool, ...]
-    channel_axis: int
-    adjacent: bool  # the result's channels lie side by side in memory
-    keep_input: bool
-    keep_bottlenecks: bool
-
-    @property
-    def is_transition(self) -> bool:
-        return self.layers[0][0].pool
-
-    @property
-    def in_channels(self) -> int:
-        return self.layers[0][0].in_channels
-
-
 def flatten(layers: Sequence[dense.Layer]) -> list[Tensor | None]:
     """Every stage's weights, then every layer's mask."""
     weights = [tensor for layer in layers for stage in layer.stages for tensor in stage.weights]
     return weights + [layer.mask for layer in layers]
-
-
-def unflatten(plan: Plan, tensors: Tensors) -> list[dense.Layer]:
-    width, count = len(StageWeights._fields), len(plan.frozen_kernels)
-    weights = (StageWeights(*tensors[at * width : (at + 1) * width]) for at in range(count))
-    frozen = iter(plan.frozen_kernels)
-    stages = [
-        tuple(Stage(spec, next(weights), next(frozen)) for spec in specs) for specs in plan.layers
-    ]
-    masks = tensors[count * width :]
-    return [dense.Layer(*parts) for parts in zip(stages, masks, plan.mask_scales, strict=True)]
 
 
 def new_result(plan: Plan, x: Tensor, kernel: Tensor) -> Tensor:
@@ -76,49 +46,34 @@ def new_result(plan: Plan, x: Tensor, kernel: Tensor) -> Tensor:
 
 
 def forward(plan: Plan, x: Tensor, tensors: Tensors) -> list[Tensor]:
-    """The result (a block's includes its input), then what `read_stores` needs beside the data."""
-    layers = unflatten(plan, tensors)
-    first = layers[0].stages[0]
+    """The result (a block's includes its input), all moments, and the bottlenecks that are kept."""
+    weights, masks = _weights_and_masks(plan, tensors)
     features = x.movedim(plan.channel_axis, -1)
-    bottlenecks: list[Store | None] = []
     if plan.is_transition:
-        ops = dense_ops_for(features, first.weights.kernel)
-        result, store = dense.stage_forward(ops, features, first)
+        operands = Operands([features], [], weights, masks)
+        result, *saved = run_pass(_transition_forward, plan, operands)
         if not plan.adjacent:
-            result = new_result(plan, x, first.weights.kernel).copy_(result)
-    else:
-        result = new_result(plan, x, first.weights.kernel)
-        ops = dense_ops_for(result, first.weights.kernel)
-        moments = None
-        if dense.needs_moments(layers):
-            dtype = statistics_dtype(result.dtype)
-            moments = Moments(*(x.new_empty(result.shape[-1], dtype=dtype) for _ in range(2)))
-        for samples in _independent_samples(plan, layers, result):
-            store = ops.append(Store(result[samples], 0, moments), features[samples])
-            store, bottlenecks = dense.block_forward(
-                ops, store, layers, keep_bottlenecks=plan.keep_bottlenecks
-            )
-    saved = list(store.moments or ())
-    for bottleneck in filter(None, bottlenecks):
-        saved += bottleneck.moments or ()
-        saved += [bottleneck.data] if plan.keep_bottlenecks else []
+            result = new_result(plan, x, weights[0]).copy_(result)
+        return [to_caller(plan, result), *saved]
+    result, moments = new_result(plan, x, weights[0]), []
+    if plan.measures_store:
+        dtype = statistics_dtype(result.dtype)
+        moments = [x.new_empty(result.shape[-1], dtype=dtype) for _ in range(2)]
+    for samples in _independent_samples(plan, masks, result):
+        operands = Operands([result[samples], features[samples]], moments, weights, masks)
+        _, *saved = run_pass(_block_forward, plan, operands)
     return [to_caller(plan, result), *saved]
 
 
-def read_stores(
-    plan: Plan, data: Tensor, saved: Sequence[Tensor]
-) -> tuple[Store, list[Store | None]]:
-    """The stores of a forward pass; `data` is a block's result or a transition's input."""
-    remaining = iter(saved)
-    data = data.movedim(plan.channel_axis, -1)
-    measured = any(specs[0].batch_statistics for specs in plan.layers)
-    store = Store(data, data.shape[-1], _next_moments(remaining, measured))
+def read_stores(plan: Plan, data: Any, saved: Sequence[Any]) -> tuple[Store, list[Store | None]]:
+    """The stores of a forward pass. `data` is a block's result or a transition's input."""
+    moments, kept = map(iter, _moments_and_bottlenecks(plan, saved))
+    store = Store(data, data.shape[-1], _next_moments(moments, plan.measures_store))
     bottlenecks: list[Store | None] = [None] * len(plan.layers)
     for index, specs in enumerate(plan.layers):
         for spec in specs[1:]:
-            moments = _next_moments(remaining, spec.batch_statistics)
-            kept = next(remaining) if plan.keep_bottlenecks else None
-            bottlenecks[index] = Store(kept, spec.in_channels, moments)
+            measured = _next_moments(moments, spec.batch_statistics)
+            bottlenecks[index] = Store(next(kept, None), spec.in_channels, measured)
     return store, bottlenecks
 
 
@@ -138,21 +93,11 @@ def backward(
     plan: Plan, data: Tensor, saved: Sequence[Tensor], tensors: Tensors, upstream: Tensor
 ) -> list[Tensor | None]:
     """The gradients of the input and of `tensors`. A block overwrites `upstream`."""
-    layers = unflatten(plan, tensors)
-    first = layers[0].stages[0]
-    store, bottlenecks = read_stores(plan, data, saved)
-    ops = dense_ops_for(store.data, first.weights.kernel)
-    upstream = upstream.movedim(plan.channel_axis, -1)
-    if plan.is_transition:
-        gradient, weights = dense.stage_backward(ops, store, first, upstream)
-        found = [weights]
-    else:
-        gradient, found = dense.block_backward(
-            ops, store, bottlenecks, layers, GradientStore(upstream)
-        )
-    flat = [tensor for weights in found for tensor in weights] + [None] * len(layers)
-    wanted = [None if given is None else each for given, each in zip(tensors, flat, strict=True)]
-    return [to_caller(plan, gradient), *wanted]
+    moments, kept = _moments_and_bottlenecks(plan, saved)
+    features = [*(each.movedim(plan.channel_axis, -1) for each in (data, upstream)), *kept]
+    operands = Operands(features, moments, *_weights_and_masks(plan, tensors))
+    gradient, *found = run_pass(_backward, plan, operands)
+    return [to_caller(plan, gradient), *found, *[None] * len(plan.layers)]
 
 
 def result_is_adjacent(x: Tensor, channel_axis: int) -> bool:
@@ -167,17 +112,72 @@ def to_caller(plan: Plan, features: Tensor) -> Tensor:
     return features.movedim(-1, plan.channel_axis).detach()
 
 
+def _transition_forward(ops: DenseOps, plan: Plan, operands: Operands) -> list[Any]:
+    result, store = dense.stage_forward(
+        ops, operands.features[0], _layers(plan, operands)[0].stages[0]
+    )
+    return [result, *(store.moments or ())]
+
+
+def _block_forward(ops: DenseOps, plan: Plan, operands: Operands) -> list[Any]:
+    data, features = operands.features
+    moments = Moments(*operands.moments) if operands.moments else None
+    store, bottlenecks = dense.block_forward(
+        ops,
+        ops.append(Store(data, 0, moments), features),
+        _layers(plan, operands),
+        keep_bottlenecks=plan.keep_bottlenecks,
+    )
+    stores = [store, *filter(None, bottlenecks)]
+    vectors = [vector for each in stores for vector in each.moments or ()]
+    return [store.data, *vectors, *(each.data for each in stores[1:] if plan.keep_bottlenecks)]
+
+
+def _backward(ops: DenseOps, plan: Plan, operands: Operands) -> list[Any]:
+    (data, upstream, *kept), layers = operands.features, _layers(plan, operands)
+    store, bottlenecks = read_stores(plan, data, [*operands.moments, *kept])
+    if plan.is_transition:
+        gradient, *found = dense.stage_backward(ops, store, layers[0].stages[0], upstream)
+    else:
+        gradient, found = dense.block_backward(
+            ops, store, bottlenecks, layers, GradientStore(upstream)
+        )
+    pairs = zip(operands.weights, (each for weights in found for each in weights), strict=True)
+    return [gradient, *(None if given is None else each for given, each in pairs)]
+
+
+def _layers(plan: Plan, operands: Operands) -> list[dense.Layer]:
+    width, flat = len(StageWeights._fields), operands.weights
+    weights = (StageWeights(*flat[at : at + width]) for at in range(0, len(flat), width))
+    frozen = iter(plan.frozen_kernels)
+    stages = [
+        tuple(Stage(spec, next(weights), next(frozen)) for spec in specs) for specs in plan.layers
+    ]
+    return [
+        dense.Layer(*each) for each in zip(stages, operands.masks, plan.mask_scales, strict=True)
+    ]
+
+
+def _weights_and_masks(plan: Plan, tensors: Tensors) -> tuple[Sequence[Any], Tensors]:
+    return tensors[: -len(plan.layers)], tensors[-len(plan.layers) :]
+
+
+def _moments_and_bottlenecks(plan: Plan, saved: Sequence[Any]) -> tuple[Sequence[Any], ...]:
+    kept = sum(len(specs) - 1 for specs in plan.layers) if plan.keep_bottlenecks else 0
+    return saved[: len(saved) - kept], saved[len(saved) - kept :]
+
+
 def _next_moments(saved: Iterator[Tensor], measured: bool) -> Moments | None:
     return Moments(next(saved), next(saved)) if measured else None
 
 
-def _independent_samples(plan: Plan, layers: Sequence[dense.Layer], data: Tensor) -> list[slice]:
+def _independent_samples(plan: Plan, masks: Tensors, data: Tensor) -> list[slice]:
     """Without batch statistics a few samples can run at a time, in a smaller workspace."""
     specs = [spec for specs in plan.layers for spec in specs]
     if (
         plan.keep_bottlenecks
         or any(spec.batch_statistics for spec in specs)
-        or any(layer.mask is not None for layer in layers)
+        or any(mask is not None for mask in masks)
     ):
         return [slice(None)]
     per_sample = math.prod(data.shape[1:-1]) * max(spec.out_channels for spec in specs)

@@ -1,31 +1,40 @@
-"""Choosing the dense primitives for a tensor."""
+"""Choosing the primitives that run a dense pass."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from slimskip.backends.protocol import DenseOps
-from slimskip.backends.torch.dense_kernels import FAMILY, dense_ops
+from slimskip.backends.torch.dense_operands import Operands, Pass, Plan
+from slimskip.backends.torch.dense_ops import TorchDenseOps
 from slimskip.backends.torch.dense_small_ops import SmallDenseOps, is_small
 from slimskip.backends.torch.dense_whole_ops import WholeDenseOps
-from slimskip.backends.torch.tiles import channels_adjacent
+from slimskip.backends.torch.kernel_runner import runner_for
 
 
-def dense_ops_for(features: Tensor, kernel: Tensor) -> DenseOps:
-    """`features` gives the store's device, dtype and layout; `kernel` the convolutions' dtype."""
-    runner, tf32 = None, False
-    if kernel.dtype != torch.float64 and features.numel():
-        tf32 = kernel.dtype == torch.float32 and features.is_cuda and _cudnn_uses_tf32()
-        runner = FAMILY.runner(features, kernel.dtype, channels_adjacent(features), tf32)
-    if runner is None and is_small(features, kernel):
-        return SmallDenseOps()
-    if runner is None and on_accelerator(features) and features.numel():
-        return WholeDenseOps()
-    return dense_ops(runner, tf32)
+def run_pass(function: Pass, plan: Plan, operands: Operands) -> list[Any]:
+    data, kernel = operands.features[0], operands.weights[0]
+    runner = runner_for(data) if kernel.dtype != torch.float64 and data.numel() else None
+    if runner is not None:
+        from slimskip.backends.torch import dense_kernels  # loads Triton
+
+        tf32 = kernel.dtype == torch.float32 and uses_tf32(data)
+        if (results := dense_kernels.run(runner, function, plan, operands, tf32=tf32)) is not None:
+            return results
+    return function(_torch_ops_for(data, kernel), plan, operands)
 
 
 def on_accelerator(features: Tensor) -> bool:
     return not (features.is_cpu or features.is_meta)
 
 
-def _cudnn_uses_tf32() -> bool:
-    return bool(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
+def uses_tf32(features: Tensor) -> bool:
+    """Whether the framework's own float32 convolutions would."""
+    return features.is_cuda and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+
+
+def _torch_ops_for(data: Tensor, kernel: Tensor) -> DenseOps:
+    if is_small(data, kernel):
+        return SmallDenseOps()
+    return WholeDenseOps() if on_accelerator(data) and data.numel() else TorchDenseOps()

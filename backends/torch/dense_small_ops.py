@@ -83,7 +83,7 @@ class SmallDenseOps(WholeDenseOps):
         mean, variance = statistics
         if not spec.batch_statistics:
             return mean, variance, None, None
-        assert variance is not None
+        assert variance is not None and spec.eps is not None
         return None, None, mean, (variance + spec.eps).rsqrt_()
 
 

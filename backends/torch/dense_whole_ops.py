@@ -158,7 +158,7 @@ class WholeDenseOps(TorchDenseOps):
         spec, weights = stage.spec, stage.weights
         assert spec.eps is not None
         gamma, measures = _gamma(stage, source), spec.batch_statistics
-        running: Statistics = (None, None)
+        running: tuple[Tensor | None, Tensor | None] = (None, None)
         if self._measuring or not measures:
             running = moments_read_by(stage, store)
         # With a momentum of 1, running statistics become the batch's, but for Bessel's factor.

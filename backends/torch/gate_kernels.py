@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.kernels.dispatch import gate_trial
-from slimskip.backends.kernels.launch import Runner
+from slimskip.backends.kernels.launch import VECTOR_BYTES, Runner
 from slimskip.backends.torch.kernel_runner import Family
 
 
@@ -23,7 +23,7 @@ def gate_gradients(gradient: Tensor, term: Tensor, gate: Tensor) -> tuple[Tensor
 
 
 def _runner(first: Tensor, second: Tensor) -> Runner | None:
-    """The kernels walk both tensors as one flat run of memory."""
+    """The kernels walk both tensors as one flat, aligned run of memory."""
     alike = all(
         type(each) is Tensor and each.layout == torch.strided and each.is_floating_point()
         for each in (first, second)
@@ -31,7 +31,7 @@ def _runner(first: Tensor, second: Tensor) -> Runner | None:
     if not alike or (first.dtype, first.device) != (second.dtype, second.device):
         return None
     runner = FAMILY.runner(first) if first.numel() else None
-    if runner is None:
+    if runner is None or first.data_ptr() % VECTOR_BYTES or second.data_ptr() % VECTOR_BYTES:
         return None
     order = first.dim_order()
     return runner if all(each.permute(order).is_contiguous() for each in (first, second)) else None
@@ -64,4 +64,4 @@ def _gate_gradients(
     return of_term.as_strided(gradient.shape, gradient.stride()), of_gate[0]
 
 
-FAMILY = Family("gated sum", partial(gate_trial, _add_scaled, _gate_gradients))
+FAMILY = Family(partial(gate_trial, _add_scaled, _gate_gradients))

@@ -1,6 +1,7 @@
 """The chunked head in torch: its primitives, and its bridges into autograd."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ from slimskip.backends.protocol_decoder import ChunkBody
 from slimskip.backends.torch import loss_kernels
 from slimskip.backends.torch.guards import refuse_second_derivative
 
+_PRODUCT_ELEMENTS = 1 << 24
+
 
 def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
@@ -21,10 +24,10 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 class TorchChunkOps:
     def fold_chunks(
-        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], classes: int
+        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
     ) -> tuple[list[Tensor], list[Tensor]]:
         count = len(arrays[0])
-        rows = cross_entropy.chunk_rows(classes, on_cpu=arrays[0].is_cpu)
+        rows = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=arrays[0].is_cpu)
         joined: list[Tensor] = []
         totals = list(totals)
         for start in range(0, max(count, 1), rows):
@@ -51,7 +54,13 @@ class TorchChunkOps:
     def add_outer(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
         if total.dtype == left.dtype:
             return total.addmm_(left.T, right)
-        return total.add_(left.T @ right)
+        if _adds_widely(total.device, left.dtype):
+            return _add_widely(total, left.T, right)
+        # A few classes at a time, so that no product as large as the head exists.
+        step = max(1, _PRODUCT_ELEMENTS // total.shape[1])
+        for part, columns in zip(total.split(step), left.split(step, 1), strict=True):
+            part.add_(columns.T @ right)
+        return total
 
     def accumulator(self, like: Tensor) -> Tensor:
         return torch.zeros_like(like, dtype=wide(like.dtype))
@@ -61,6 +70,23 @@ class TorchChunkOps:
 
 
 _OPS = TorchChunkOps()
+
+
+def _add_widely(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """total += left·right for half-precision factors, with no product in memory."""
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+@functools.cache
+def _adds_widely(device: torch.device, dtype: torch.dtype) -> bool:
+    """Only recent versions of torch can, and only on some cards, so it is tried."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return False
+    ones = torch.ones(16, 16, dtype=dtype, device=device)
+    try:
+        return bool((_add_widely(ones.float(), ones.T, ones) == 17).all())
+    except (RuntimeError, TypeError):
+        return False
 
 
 def _autocasting(device: str) -> bool:
@@ -148,7 +174,7 @@ class _LogProbs(torch.autograd.Function):
                 lambda rows, _: ([_OPS.linear(rows[0], *head).log_softmax(1, dtype)], []),
                 [features.flatten(0, -2)],
                 [],
-                len(weight),
+                head,
             )
         # Detached, so that the result is no view and may be changed in place like any other.
         log_probs = log_probs.view(*features.shape[:-1], len(weight)).detach()
@@ -203,6 +229,6 @@ def head_predictions(features: Tensor, head: Head) -> Tensor:
             lambda chunks, _: ([_OPS.linear(chunks[0], *cast).argmax(1)], []),
             [rows],
             [],
-            len(head.weight),
+            cast,
         )
     return predictions.view(features.shape[:-1])

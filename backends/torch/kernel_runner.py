@@ -1,53 +1,58 @@
 """Running the shared kernels on torch tensors, on torch's current stream."""
 
 import concurrent.futures
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from slimskip.backends.kernels import selection
-from slimskip.backends.kernels.launch import DTYPES, VECTOR_BYTES, InPlace, Launcher, New, Runner
-from slimskip.backends.kernels.selection import Obstacle, Results, Trial
+from slimskip.backends.kernels.launch import (
+    DTYPES,
+    VECTOR_BYTES,
+    InPlace,
+    Launch,
+    Launcher,
+    New,
+    Runner,
+)
+from slimskip.backends.kernels.selection import Obstacle, Results, Sample, Trial
 
 _NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in (*DTYPES, "float64")}
 
 
 class TorchRunner:
+    """Runs one launcher at a time. The dense passes have too many, and record theirs."""
+
     def __init__(self, device: torch.device) -> None:
         from slimskip.backends.kernels import execution  # loads Triton
 
         self.device = device
+        self.card: int | None = device.index if device.type == "cuda" else None  # None interprets
         self._execution = execution
 
     def run(self, launcher: Launcher, *operands: Any, **settings: Any) -> list[Tensor]:
-        written, addresses = [], []
-        described: list[Any] = []
+        written, tensors = [], []
         for operand in operands:
             tensor = operand
             if type(operand) is New:
-                written.append(tensor := self._allocate(operand))
+                dtype = getattr(torch, operand.dtype)
+                written.append(
+                    tensor := torch.empty(operand.shape, dtype=dtype, device=self.device)
+                )
             elif type(operand) is InPlace:
                 written.append(tensor := operand.tensor)
-            if tensor is None:
-                described.append(None)
-                addresses.append(0)
-                continue
-            # A kernel would read another device's address as its own.
-            if tensor.device != self.device:
-                raise ValueError(
-                    f"Expected every tensor on {self.device}. Move the layer and its inputs to one "
-                    f"device. Received: a tensor on {tensor.device}"
-                )
-            address = tensor.data_ptr()
-            alignment = math.gcd(address, VECTOR_BYTES)
-            described.append((_NAMES[tensor.dtype], tensor.shape, tensor.stride(), alignment))
-            addresses.append(address)
-        self._execute(launcher, tuple(described), tuple(settings.items()), addresses)
+            tensors.append(tensor)
+        described = tuple(None if each is None else describe(each, self.device) for each in tensors)
+        addresses = [0 if each is None else each.data_ptr() for each in tensors]
+        call = (launcher, described, tuple(settings.items()), addresses, self.card)
+        with contextlib.nullcontext(0) if self.card is None else self.stream() as stream:
+            self._execution.execute(*call, stream)
         return written
 
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
@@ -56,31 +61,21 @@ class TorchRunner:
     def dtype(self, tensor: Tensor) -> str:
         return _NAMES[tensor.dtype]
 
-    def _execute(self, launcher: Launcher, operands: Any, settings: Any, addresses: Any) -> None:
-        call = (launcher, operands, settings, addresses)
-        if self.device.type == "cpu":
-            return self._execution.execute(*call, None)
-        index = self.device.index
-        stream = torch._C._cuda_getCurrentRawStream(index)
-        if torch.cuda.current_device() == index:
-            return self._execution.execute(*call, index, stream)
-        with torch.cuda.device(index):
-            return self._execution.execute(*call, index, stream)
+    @contextlib.contextmanager
+    def stream(self) -> Iterator[int]:
+        """Make the card current, and yield the handle of torch's stream on it."""
+        with torch.cuda.device(self.card):
+            yield torch._C._cuda_getCurrentRawStream(self.device.index)
 
-    def _allocate(self, new: New) -> Tensor:
-        dtype = getattr(torch, new.dtype)
-        if new.like is not None and new.like.shape == new.shape:
-            return torch.empty_like(new.like, dtype=dtype)
-        if new.like is None or new.like.is_contiguous():
-            return torch.empty(new.shape, dtype=dtype, device=self.device)
-        order = new.like.dim_order()
-        return torch.empty_permuted(new.shape, order, dtype=dtype, device=self.device)
+    def interpret(self, launch: Launch, addresses: Sequence[int]) -> None:
+        from slimskip.backends.kernels import interpreter
+
+        interpreter.interpret(launch, addresses)
 
 
 class Family(NamedTuple):
-    """Kernels that are checked and used together. `info` finds each `*_kernels.FAMILY`."""
+    """Kernels that are checked and used together."""
 
-    name: str
     trial: Trial
 
     def runner(self, tensor: Tensor, *options: Hashable) -> Runner | None:
@@ -88,41 +83,83 @@ class Family(NamedTuple):
 
         The first call for a device, a dtype and `options` runs the trial, which gets the options.
         """
-        if torch.compiler.is_compiling() or not _has_memory(tensor):
+        runner = runner_for(tensor)
+        if runner and (obstacle := self._check(tensor.device, _NAMES[tensor.dtype], options)):
+            selection.warn_once(obstacle)
             return None
-        obstacle = self.obstacle(tensor.device, _NAMES.get(tensor.dtype, "other"), *options)
-        if obstacle is None:
-            return _runner_for(tensor.device)
+        return runner
+
+    def obstacle(self, device: torch.device, dtype: str) -> Obstacle | None:
+        return find_obstacle(device, dtype) or self._check(device, dtype, ())
+
+    def _check(
+        self, device: torch.device, dtype: str, options: Sequence[Hashable]
+    ) -> Obstacle | None:
+        key = (self, device, dtype, options)
+        if not selection.is_checked(key) and (obstacle := capturing(device)):
+            return obstacle
+
+        def trial(with_kernels: bool, sample: Sample) -> Sequence[Tensor]:
+            return self.trial(_runner_on(device) if with_kernels else None, sample, *options)
+
+        evaluate = functools.partial(run_trial, trial, device=device, dtype=dtype)
+        return selection.check_once(key, dtype, evaluate)
+
+
+def runner_for(tensor: Tensor) -> TorchRunner | None:
+    """None where kernels are ruled out before any is tried."""
+    if torch.compiler.is_compiling() or not _has_memory(tensor):
+        return None
+    if obstacle := find_obstacle(tensor.device, dtype_name(tensor.dtype)):
         selection.warn_once(obstacle)
         return None
+    return _runner_on(tensor.device)
 
-    def obstacle(self, device: torch.device, dtype: str, *options: Hashable) -> Obstacle | None:
-        obstacle = selection.find_obstacle(device.type, dtype)
-        if obstacle or (obstacle := _unfit(device)):
-            return obstacle
-        key = (self, device, dtype, options)
-        if not selection.is_checked(key) and _capturing(device):
-            return Obstacle("they cannot be checked while a CUDA graph is captured", True)
-        evaluate = functools.partial(self._evaluate, device, dtype, options)
-        return selection.check_once(key, dtype, evaluate, _runner_for(device))
 
-    def _evaluate(
-        self, device: torch.device, dtype: str, options: Sequence[Hashable], runner: Runner | None
-    ) -> Results:
-        seeds = itertools.count()
+def find_obstacle(device: torch.device, dtype: str) -> Obstacle | None:
+    return selection.find_obstacle(device.type, dtype) or _unfit(device)
 
-        def sample(shape: Sequence[int], dtype: str = dtype) -> Tensor:
-            values = torch.from_numpy(selection.normal_values(next(seeds), shape))
-            return values.to(device, getattr(torch, dtype))
 
-        @torch.no_grad()
-        def results() -> Results:
-            found = self.trial(runner, sample, *options)
-            return [each.detach().cpu().double().numpy() for each in found]
+def capturing(device: torch.device) -> Obstacle | None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        return Obstacle("they cannot be checked while a CUDA graph is captured", True)
+    return None
 
-        # A new thread is free of the caller's autocast, dispatch modes and saved-tensor hooks.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(results).result()
+
+def run_trial(
+    trial: Callable[[bool, Sample], Sequence[Tensor]],
+    with_kernels: bool,
+    device: torch.device,
+    dtype: str,
+) -> Results:
+    seeds = itertools.count()
+
+    def sample(shape: Sequence[int], dtype: str = dtype) -> Tensor:
+        values = torch.from_numpy(selection.normal_values(next(seeds), shape))
+        return values.to(device, getattr(torch, dtype))
+
+    @torch.no_grad()
+    def results() -> Results:
+        return [each.detach().cpu().double().numpy() for each in trial(with_kernels, sample)]
+
+    # A new thread is free of the caller's autocast, dispatch modes and saved-tensor hooks.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(results).result()
+
+
+def describe(tensor: Tensor, device: torch.device) -> tuple[str, Any, tuple[int, ...], int]:
+    """An `execution.Description`."""
+    if tensor.device != device:  # a kernel would read another device's address as its own
+        raise ValueError(
+            f"Expected every tensor on {device}. Move the layer and its inputs to one device. "
+            f"Received: a tensor on {tensor.device}"
+        )
+    alignment = math.gcd(tensor.data_ptr(), VECTOR_BYTES)
+    return _NAMES[tensor.dtype], tensor.shape, tensor.stride(), alignment
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return _NAMES.get(dtype, "other")
 
 
 def devices() -> list[torch.device]:
@@ -131,7 +168,7 @@ def devices() -> list[torch.device]:
 
 
 @functools.cache
-def _runner_for(device: torch.device) -> Runner:
+def _runner_on(device: torch.device) -> TorchRunner:
     return TorchRunner(device)
 
 
@@ -142,10 +179,6 @@ def _unfit(device: torch.device) -> Obstacle | None:
     ):
         return Obstacle(selection.UNFIT_CARD)
     return None
-
-
-def _capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def _has_memory(tensor: Tensor) -> bool:

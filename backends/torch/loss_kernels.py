@@ -12,7 +12,7 @@ from slimskip.backends.torch.kernel_runner import Family
 def softmax_loss(
     logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
 ) -> tuple[Tensor, Tensor | None]:
-    runner = FAMILY.runner(logits)
+    runner = FAMILY.runner(logits, *dispatch.loss_variant(logits.shape[1], scales, smoothing))
     return dispatch.softmax_loss(runner, _with_torch_ops, logits, targets, scales, smoothing)
 
 
@@ -42,4 +42,4 @@ def _padded_rows(targets: list[int], scales: Tensor) -> tuple[Tensor, Tensor]:
     return made, scales * (made >= 0)
 
 
-FAMILY = Family("decoder loss", partial(dispatch.loss_trial, _with_torch_ops, _padded_rows))
+FAMILY = Family(partial(dispatch.loss_trial, _with_torch_ops, _padded_rows))

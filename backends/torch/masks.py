@@ -15,9 +15,10 @@ def pack(kept: Tensor) -> Tensor:
     return (groups << _shifts(kept)).sum(0, dtype=torch.uint8)
 
 
-def unpack(bits: Tensor, like: Tensor) -> Tensor:
-    """The zeros and ones of a mask for `like`."""
-    return (bits >> _shifts(bits)).bitwise_and_(1).view(-1)[: like.numel()].view(like.shape)
+def apply(features: Tensor, bits: Tensor, scale: float) -> Tensor:
+    """Scale what the mask keeps and zero the rest, in place."""
+    kept = (bits >> _shifts(bits)).bitwise_and_(1).view(-1)[: features.numel()]
+    return features.mul_(kept.view(features.shape)).mul_(scale)
 
 
 def _shifts(like: Tensor) -> Tensor:

@@ -180,7 +180,7 @@ class _Saved:
                 "`inference_mode`. Received: a tensor that was made under it"
             )
         hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        self._slot = None if hooks else _Slot(tensor)
+        self._slot: _Slot | None = None if hooks else _Slot(tensor)
         if hooks:
             pack, self._unpack = hooks
             self._packed = pack(tensor.detach())

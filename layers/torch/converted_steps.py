@@ -51,6 +51,8 @@ def steps_of(module: nn.Module) -> list[Any]:
 
 def split_norm_act(steps: Steps) -> tuple[Any, Any, Steps]:
     """The norm and the activation that `steps` start with, and the rest. timm has both in one."""
+    if len(steps) > 1 and type(steps[0]) in fused.NORMS:
+        return steps[0], steps[1], steps[2:]
     if steps and is_named(steps[0], _TIMM_NORM_ACT) and is_stock(steps[0].drop, nn.Identity):
         return steps[0], steps[0].act, steps[1:]
     if steps and fused.slope_of(steps[0]) is not None:
@@ -60,9 +62,9 @@ def split_norm_act(steps: Steps) -> tuple[Any, Any, Steps]:
 
 
 def is_batch_norm(norm: Any) -> bool:
-    if is_named(norm, _TIMM_NORM_ACT):
-        return is_stock(norm.drop, nn.Identity)
-    return is_stock(norm, *fused.NORMS)
+    if is_stock(norm, *fused.NORMS):
+        return True
+    return is_named(norm, _TIMM_NORM_ACT) and is_stock(norm.drop, nn.Identity)
 
 
 def _take_stage(steps: Steps) -> tuple[fused.StageModules | None, Steps]:
@@ -72,7 +74,7 @@ def _take_stage(steps: Steps) -> tuple[fused.StageModules | None, Steps]:
         return None, steps
     if norm is None or is_stock(norm, nn.Identity):
         return fused.StageModules(None, slope, rest[0]), rest[1:]
-    if is_batch_norm(norm) and norm.num_features == rest[0].weight.shape[1]:
+    if is_batch_norm(norm) and norm.num_features == fused.inputs_of(rest[0]):
         return fused.StageModules(norm, slope, rest[0]), rest[1:]
     return None, steps
 

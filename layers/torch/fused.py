@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights
 from slimskip.backends.torch.dense import keep_mask, run_dense
-from slimskip.backends.torch.dtypes import cast, statistics_dtype
+from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -45,15 +45,12 @@ def is_same_convolution(convolution: Any) -> bool:
     """A stock convolution with stride 1, one group and "same" zero padding."""
     if not is_stock(convolution, *CONVOLUTIONS):
         return False
-    sizes = zip(convolution.kernel_size, convolution.dilation, strict=True)
-    reaches = [(size - 1) * gap for size, gap in sizes]
-    padding = [0] * len(reaches) if convolution.padding == "valid" else convolution.padding
     return bool(
-        (padding == "same" or [2 * each for each in padding] == reaches)
+        _keeps_size(convolution.kernel_size, convolution.dilation, convolution.padding)
         and max(convolution.stride) == 1
         and convolution.groups == 1
         and convolution.padding_mode == "zeros"
-        and _is_ordinary(convolution.weight)
+        and _is_ordinary(tensor_of(convolution, "weight"))
     )
 
 
@@ -75,7 +72,7 @@ def recognise_stage(norm: Any, activation: Any, convolution: Any) -> StageModule
         return None
     if is_stock(norm, nn.Identity):
         return StageModules(None, slope, convolution)
-    if is_stock(norm, *NORMS) and norm.num_features == convolution.weight.shape[1]:
+    if is_stock(norm, *NORMS) and norm.num_features == inputs_of(convolution):
         return StageModules(norm, slope, convolution)
     return None
 
@@ -108,7 +105,7 @@ def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
     for layer in layers:
         channels = in_channels
         for stage in layer.stages:
-            shape = stage.convolution.weight.shape
+            shape = tensor_of(stage.convolution, "weight").shape
             if shape[1] != channels:
                 return False
             channels = shape[0]
@@ -141,11 +138,34 @@ def fused_transition(x: Tensor, stage: StageModules) -> Tensor:
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
     """The dtype that a convolution with this weight runs in."""
-    device = weight.device.type
-    castable = weight.is_floating_point() and weight.dtype != torch.float64
+    dtype, device = weight.dtype, "cuda" if weight.is_cuda else weight.device.type
+    castable = dtype.is_floating_point and dtype != torch.float64
     if not castable or device == "meta" or not torch.is_autocast_enabled(device):
-        return weight.dtype
+        return dtype
     return torch.get_autocast_dtype(device)
+
+
+def inputs_of(convolution: Any) -> int:
+    return tensor_of(convolution, "weight").shape[1]  # type: ignore[no-any-return]
+
+
+def tensor_of(module: Any, name: str) -> Any:
+    """`getattr` for a stock module, which finds a parameter only after a slow, failed search."""
+    parameters = module._parameters
+    return (
+        parameters[name]
+        if name in parameters and name not in module.__dict__
+        else getattr(module, name)
+    )
+
+
+def _keeps_size(kernel_size: Sequence[int], dilation: Sequence[int], padding: Any) -> bool:
+    if padding == "same":
+        return True
+    for axis, size in enumerate(kernel_size):
+        if (size - 1) * dilation[axis] != (0 if padding == "valid" else 2 * padding[axis]):
+            return False
+    return True
 
 
 def _all_equal(sizes: int | Sequence[int], size: int) -> bool:
@@ -159,9 +179,9 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stage:
     norm, slope, convolution = modules
-    kernel = convolution.weight
+    kernel = tensor_of(convolution, "weight")
     dtype = compute_dtype(kernel)
-    tensors = _cast(dtype, kernel, convolution.bias)
+    tensors = _cast(dtype, kernel, tensor_of(convolution, "bias"))
     batch_statistics = norm is not None and (norm.training or norm.running_mean is None)
     if batch_statistics and x.numel() == x.shape[1]:
         raise ValueError(
@@ -170,13 +190,13 @@ def _read_stage(x: Tensor, modules: StageModules, *, pool: bool = False) -> Stag
         )
     if norm is not None:
         dtype = statistics_dtype(dtype)
-        tensors += _cast(dtype, norm.weight, norm.bias)
+        tensors += _cast(dtype, tensor_of(norm, "weight"), tensor_of(norm, "bias"))
         if not batch_statistics:
             # Copied, since a training call or DDP's broadcast may change them before backward.
             fixed = (norm.running_mean, norm.running_var)
             tensors += [each.to(dtype, copy=torch.is_grad_enabled()) for each in fixed]
-    out_channels, in_channels, *kernel_size = kernel.shape
-    window = tuple(kernel_size), tuple(convolution.dilation)
+    shape = tuple(kernel.shape)
+    out_channels, in_channels, window = *shape[:2], (shape[2:], tuple(convolution.dilation))
     eps = None if norm is None else norm.eps
     spec = StageSpec(in_channels, out_channels, *window, slope, eps, batch_statistics, pool)
     return Stage(spec, StageWeights(*tensors))
@@ -215,30 +235,31 @@ def _convolution_format(x: Tensor, kernel: Tensor) -> torch.memory_format:
 @torch.no_grad()
 def _update_statistics(norms: Sequence[Any], moments: Sequence[Moments | None], x: Tensor) -> None:
     """As `nn.BatchNorm` does it, but in a few launches for the whole block."""
-    tracked = [
-        (norm, measured)
-        for norm, measured in zip(norms, moments, strict=True)
-        if measured and norm.training and norm.track_running_stats and norm.running_mean is not None
-    ]
-    if not tracked:
+    counters, means, variances, buffers, momenta = [], [], [], [], []
+    for norm, measured in zip(norms, moments, strict=True):
+        held = norm._buffers if measured and norm.training and norm.track_running_stats else {}
+        if measured and held.get("running_mean") is not None:
+            counters.append(held["num_batches_tracked"])
+            means.append(measured.mean)
+            variances.append(measured.variance)
+            buffers.append((held["running_mean"], held["running_var"]))
+            momenta.append(norm.momentum)
+    if not counters:
         return
     rows = x.numel() // x.shape[1]
-    torch._foreach_add_([norm.num_batches_tracked for norm, _ in tracked], 1)
-    unbiased = torch._foreach_mul([each.variance for _, each in tracked], rows / (rows - 1))
-    buffers, values, momenta = [], [], []
-    compiling = torch.compiler.is_compiling()
-    for (norm, measured), variance in zip(tracked, unbiased, strict=True):
-        for buffer, value in ((norm.running_mean, measured.mean), (norm.running_var, variance)):
-            # Like torch's own update, this must not invalidate a call that saved the buffer.
-            buffer = buffer if compiling else buffer.data
-            if norm.momentum is None:
-                buffer += (value - buffer) / norm.num_batches_tracked
-            else:
-                buffers.append(buffer)
-                values.append(cast(value, buffer.dtype))
-                momenta.append(norm.momentum)
-    if len(set(momenta)) == 1:
-        torch._foreach_lerp_(buffers, values, momenta[0])
-    else:
-        for buffer, value, momentum in zip(buffers, values, momenta, strict=True):
-            buffer.lerp_(value, momentum)
+    # As tensors, since torch would otherwise make one of a number for each member of a list.
+    torch._foreach_add_(counters, [counters[0].new_ones(())] * len(counters))
+    values = [*means, *torch._foreach_mul(variances, variances[0].new_full((), rows / (rows - 1)))]
+    running = [pair[at] for at in range(2) for pair in buffers]
+    # Like torch's own update, this must not invalidate a call that saved the buffer.
+    running = running if torch.compiler.is_compiling() else [each.data for each in running]
+    dtype = values[0].dtype
+    if len(set(momenta)) == 1 and momenta[0] is not None and all(b.dtype == dtype for b in running):
+        torch._foreach_lerp_(running, values, momenta[0])
+        return
+    # In half precision a batch's variance may overflow where the running one would not.
+    for buffer, value, momentum, counter in zip(
+        running, values, momenta * 2, counters * 2, strict=True
+    ):
+        change = value - buffer
+        buffer += change / counter if momentum is None else change * momentum

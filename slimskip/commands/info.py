@@ -4,13 +4,14 @@ Each kernel's first-use check is run for real, so on a GPU the first call compil
 """
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
 import importlib.util
-import pkgutil
 import platform
 import subprocess
 import sys
+from typing import Any
 
 import slimskip
 
@@ -54,24 +55,46 @@ def _version(distribution: str) -> str:
 def _describe(framework: str) -> None:
     from slimskip.backends.kernels import selection
 
-    backend = importlib.import_module(f"slimskip.backends.{framework}")
-    runner = importlib.import_module(f"{backend.__name__}.kernel_runner")
-    families = [
-        importlib.import_module(f"{backend.__name__}.{module.name}").FAMILY
-        for module in pkgutil.iter_modules(backend.__path__)
-        if module.name.endswith("_kernels")
-    ]
+    def module(name: str) -> Any:
+        return importlib.import_module(f"slimskip.backends.{framework}.{name}")
+
+    runner = module("kernel_runner")
+    dense = _torch_dense if framework == "torch" else module("dense_kernels").FAMILY.obstacle
+    checks = {
+        "dense block and transition": dense,
+        "gated sum": module("gate_kernels").FAMILY.obstacle,
+        "decoder loss": module("loss_kernels").FAMILY.obstacle,
+    }
     kernels = "Triton kernels" + (", interpreted" if selection.interpreting() else "")
     kernels += " (under XLA only)" if framework == "tensorflow" else ""
     print(f"{framework} {sys.modules[framework].__version__}")
     for device in runner.devices():
         print(f"  {device}")
-        for family in families:
+        for name, check in checks.items():
             paths: dict[str, list[str]] = {}
             for dtype in selection.FLOAT_DTYPES:
-                obstacle = family.obstacle(device, dtype)
+                obstacle = check(device, dtype)
                 path = f"{framework} ops: {obstacle.reason}" if obstacle else kernels
                 paths.setdefault(path, []).append(dtype)
             for path, dtypes in paths.items():
                 which = f" in {', '.join(dtypes)}" if len(paths) > 1 else ""
-                print(f"    {family.name}{which}: {path}", flush=True)
+                print(f"    {name}{which}: {path}", flush=True)
+
+
+def _torch_dense(device: Any, dtype: str) -> Any:
+    """Train two layers of DenseNet-121 as a user would: the default layout, TF32 and autocast."""
+    import torch
+
+    from slimskip.backends.kernels import selection
+    from slimskip.backends.torch.kernel_runner import find_obstacle
+    from slimskip.layers.torch import DenseBlock, Transition
+
+    if obstacle := find_obstacle(device, dtype):
+        return obstacle
+    model = torch.nn.Sequential(DenseBlock(64, 2, 32), Transition(128, 64)).to(device)
+    x = torch.ones(2, 64, 4, 4, dtype=getattr(torch, dtype), device=device)
+    with selection.collecting() as obstacles:
+        with torch.autocast(device.type, x.dtype) if x.itemsize == 2 else contextlib.nullcontext():
+            output = model(x)
+        output.sum().backward()
+    return next(iter(obstacles), None)

@@ -44,7 +44,9 @@ class ModelTrial(Trial):
         self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
         self._gradients = [(each.value, each.value.grad) for _, each in self.weights]
         # Unless its `x64_mode` is set, Keras normalises in float32 whatever the layer's dtype.
-        if self.precision > _SPACINGS["float64"] or keras.config.x64_mode() == "off":
+        # Older versions have no such mode.
+        x64_mode = getattr(keras.config, "x64_mode", lambda: "off")()
+        if self.precision > _SPACINGS["float64"] or x64_mode == "off":
             single = self._generators.coarsest_spacing({require("torch").float32})
             self.precision = max(self.precision, single)
         self._differentiate = self._on_torch

@@ -31,7 +31,7 @@ class TorchGenerators:
 
     def wait(self) -> None:
         for device in self.devices:
-            torch.get_device_module(device).synchronize(device)
+            torch.accelerator.synchronize(device)
 
     def coarsest_spacing(self, dtypes: set[torch.dtype]) -> float:
         """Of `dtypes`, and of what autocast and TF32 put in place of float32."""
@@ -127,7 +127,7 @@ class ModelTrial(Trial):
 
     def scale(self, weight: Any, factors: Array) -> None:
         if weight.is_floating_point():
-            weight.data.copy_(torch.as_tensor(self.read(weight) * factors))
+            weight.data.copy_(torch.as_tensor(self.read(weight) * factors).to(weight.dtype))
 
     def _is_source(self, x: Tensor) -> bool:
         return x.requires_grad or (self._frozen and x.is_floating_point())

@@ -2,13 +2,13 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
 from benchmarks import __main__ as command
 from benchmarks import pages, results
 from benchmarks.harness import ROOT
-from benchmarks.results import Results
 from benchmarks.tables import Table, race_table
 
 
@@ -30,9 +30,7 @@ def test_a_race_divides_round_by_round_and_lets_a_peer_win():
 def test_only_marked_regions_change_and_no_figure_outlives_its_run():
     region = "<!-- figures: {} -->\nold\n<!-- end -->".format
     table = Table(r"\1 stays text", ["a"], [["b"]])
-    text = pages.fill(
-        f"before\n{region('x')}\nbetween\n{region('y')}\n", Results("m", {"x": table})
-    )
+    text = pages.fill(f"before\n{region('x')}\nbetween\n{region('y')}\n", {"x": table})
     assert text == (
         f"before\n<!-- figures: x -->\n\n{table.markdown()}\n\n<!-- end -->\n"
         "between\n<!-- figures: y -->\n\nNot measured.\n\n<!-- end -->\n"
@@ -56,25 +54,31 @@ class TestCommand:
     def test_a_failed_table_is_reported_and_the_rest_are_written(self, tmp_path, capsys):
         assert command.main(["dense", "--output", str(tmp_path / "new")]) == 1
         assert "dense.broken failed: no compiler" in capsys.readouterr().err
-        assert results.read(tmp_path / "new/results.json").tables == {"dense.a": example("dense.a")}
-        assert example("dense.a").markdown() in (tmp_path / "new/tables.md").read_text()
+        table = replace(example("dense.a"), machine=results.describe_machine())
+        assert results.read(tmp_path / "new/results.json") == {"dense.a": table}
+        assert table.markdown() in (tmp_path / "new/tables.md").read_text()
         assert (tmp_path / "new/memory-and-time.png").read_bytes().startswith(b"\x89PNG")
 
-    def test_bad_arguments_are_refused_before_anything_is_written(
-        self, tmp_path, monkeypatch, capsys
-    ):
-        monkeypatch.setattr(pages, "RESULTS", tmp_path / "other.json")
-        results.write(Results("another machine", {}), pages.RESULTS)
+    def test_bad_arguments_are_refused_before_anything_is_written(self, tmp_path, capsys):
         for arguments, message in [
             (["dens"], "Received: dens"),
             (["--output", str(tmp_path)], "must be a new one"),
-            (["skips", "--update-docs"], "'another machine', so all must be run again"),
         ]:
             with pytest.raises(SystemExit):
                 command.main(arguments)
             assert message in capsys.readouterr().err
-        assert list(tmp_path.iterdir()) == [pages.RESULTS]
-        assert results.read(pages.RESULTS) == Results("another machine", {})
+        assert not list(tmp_path.iterdir())
+
+    def test_each_table_in_the_docs_names_its_own_cpu(self, tmp_path, monkeypatch):
+        page = tmp_path / "page.md"
+        page.write_text("".join(f"<!-- figures: {x} -->\n<!-- end -->" for x in ("old", "skips.b")))
+        monkeypatch.setattr(pages, "PAGES", [page])
+        monkeypatch.setattr(pages, "RESULTS", tmp_path / "results.json")
+        monkeypatch.setattr(results, "describe_machine", lambda: "this CPU; 2 cores")
+        results.write({"old": replace(example("old"), machine="that CPU; 4 cores")}, pages.RESULTS)
+        assert command.main(["skips", "--update-docs"]) == 0
+        assert "**old**, on that CPU\n" in page.read_text()
+        assert "**skips.b**, on this CPU\n" in page.read_text()
 
 
 def test_the_docs_show_every_measured_table_as_it_was_measured():
@@ -85,5 +89,5 @@ def test_the_docs_show_every_measured_table_as_it_was_measured():
         text = page.read_text(encoding="utf-8")
         assert pages.fill(text, found) == text, f"{page.name} was edited inside a marked region"
         shown |= {name for _, name, _ in pages.REGION.findall(text)}
-    assert set(found.tables) <= set(names) == shown - {"machine", "headlines"}
-    assert {*pages.HEADLINES, *pages.PLOTTED} <= set(found.tables)
+    assert set(found) <= set(names) == shown - {"machine", "headlines"}
+    assert {*pages.HEADLINES, *pages.PLOTTED} <= set(found)

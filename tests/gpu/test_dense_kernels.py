@@ -26,7 +26,7 @@ pytestmark = [
 def default_setting(monkeypatch):
     monkeypatch.setenv("SLIMSKIP_KERNELS", "on" if DRY_RUN else "auto")
     if DRY_RUN:
-        monkeypatch.setattr(selection, "_compare", lambda *_: None)
+        monkeypatch.setattr(selection, "compare", lambda *_: None)
 
 
 def case(growth=32, size=56, layout="channels last"):

@@ -65,7 +65,7 @@ def test_huge_logits_and_a_whole_block_of_banned_tokens():
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_the_decoder_uses_the_kernel_and_matches_the_plain_loop(monkeypatch, reduction):
     monkeypatch.setenv("SLIMSKIP_KERNELS", "on")
-    monkeypatch.setattr(algorithm, "chunk_rows", lambda classes, on_cpu: 8)
+    monkeypatch.setattr(algorithm, "chunk_rows", lambda *_, on_cpu: 8)
     results = []
     with watched() as seen:
         for mode in ("lean", "plain"):

@@ -1,5 +1,7 @@
 """Whole blocks through the interpreter. Every launch is watched for stray accesses and races."""
 
+import collections
+import copy
 from unittest import mock
 
 import pytest
@@ -8,9 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.kernel_plans import planning
 from slimskip import SlimskipWarning
 from slimskip.backends.kernels import dense, features, moments, pointwise, selection, sums
-from slimskip.backends.torch import dense_kernel_ops
+from slimskip.backends.kernels.execution import variant_of
+from slimskip.backends.torch import dense_kernel_ops, dense_kernel_trial, dense_kernels
+from slimskip.commands import info
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_kernel_checks as checks
 from tests.dense_kernel_checks import assert_matches_plain, launchers_run, network
@@ -30,8 +35,9 @@ def kernels_on(monkeypatch):
 def seen(request):
     """The first-use check is slow in the interpreter, so only its own tests run it."""
     skipped = "first_use" not in request.node.name
-    compare = (lambda *_: None) if skipped else selection._compare
-    fresh = mock.patch.multiple(selection, _verdicts={}, _warned=set(), _compare=compare)
+    compare = (lambda *_: None) if skipped else selection.compare
+    fresh = mock.patch.multiple(selection, _verdicts={}, _warned=set(), compare=compare)
+    dense_kernels.recordings_of.cache_clear()
     with fresh, watched() as seen:
         yield seen
 
@@ -202,28 +208,128 @@ def test_no_kernel_runs_where_none_should(value, dtype, monkeypatch, seen):
     assert not seen
 
 
+def recordings_made(monkeypatch):
+    made, record = [], dense_kernels._record
+    monkeypatch.setattr(dense_kernels, "_record", lambda *a: made.append(record(*a)) or made[-1])
+    return made
+
+
+@BOTH_LAYOUTS
+def test_one_recording_serves_other_sizes(layout, monkeypatch):
+    made, block = recordings_made(monkeypatch), network()[0]
+    for shape in [(2, 8, 3, 5), (3, 8, 5, 3), (5, 8, 3, 3)]:
+        assert_matches_plain(copy.deepcopy(block), torch.randn(shape), layout)
+    assert len(made) == 2  # forward and backward
+
+
+@BOTH_LAYOUTS
+def test_sizes_that_need_other_kernels_get_their_own_recording(layout):
+    """The watcher would fail a launch whose hints do not hold."""
+    model = network()
+    for shape in [(2, 8, 4, 4), (2, 8, 5, 4), (1, 8, 4, 6), (2, 8, 2, 2), (3, 8, 5, 5)]:
+        assert_matches_plain(copy.deepcopy(model), torch.randn(shape), layout)
+
+
+def test_a_recording_notices_weights_that_moved():
+    block, x = randomise(DenseBlock(4, 1, 4)), torch.randn(2, 4, 4, 4)
+    moves = [
+        lambda weight: weight,
+        lambda weight: torch.cat([weight.new_zeros(1), weight.flatten()])[1:].view(weight.shape),
+        lambda weight: checks.laid_out(weight, "strided"),
+    ]
+    for move in moves:
+        moved = copy.deepcopy(block)
+        for parameter in moved.parameters():
+            parameter.data = move(parameter.data)
+        assert_same(step(moved, x), step(in_mode(block, "plain"), x), 1e-4)
+
+
 @pytest.mark.parametrize(
-    ("store", "kernel", "adjacent", "tf32"),
+    ("how", "dtype", "layout", "options"),
     [
-        (torch.float32, torch.float32, False, True),
-        (torch.float32, torch.float16, True, False),
-        (torch.bfloat16, torch.bfloat16, True, False),
+        ("half weights", torch.float32, "usual", {"dropout": 0.3, "bias": True}),
+        ("autocast", torch.float16, "channels last", {"mode": "fast"}),
+        ("half weights", torch.bfloat16, "channels last", {}),
     ],
 )
-def test_first_use_check_passes_and_tries_every_kernel(store, kernel, adjacent, tf32, seen):
-    from slimskip.backends.torch.dense_kernels import FAMILY
-
-    assert FAMILY.runner(torch.ones(1, dtype=store), kernel, adjacent, tf32)
+def test_first_use_check_runs_every_variant_and_passes(
+    how, dtype, layout, options, monkeypatch, seen
+):
+    made, model = recordings_made(monkeypatch), network(**options)[:2]
+    x = checks.laid_out(torch.randn(2, 8, 2, 11), layout)
+    if how == "half weights":
+        model, x = model.to(dtype), x.to(dtype)
+    step(model, x, torch.autocast("cpu", torch.float16, enabled=how == "autocast")(model.forward))
+    runs = collections.Counter(variant_of(each.launch) for each in seen)
+    real = collections.Counter(variant for each in made for variant in each.variants)
+    assert runs == real + real
     assert len({each.name for each in seen}) == 8
 
 
-def test_first_use_check_catches_a_wrong_kernel(monkeypatch):
-    merging = moments.merging
-    monkeypatch.setattr(
-        moments, "merging", lambda *given: merging(*given[:3], 2 * given[3], given[4])
-    )
+@pytest.mark.parametrize("fault", ["moments", "one variant of the backward product"])
+def test_first_use_check_catches_a_wrong_kernel(fault, monkeypatch):
+    merging, launch = moments.merging, pointwise.launch
+
+    def with_another_slope(kernel, *arguments, **constants):
+        wrong = kernel is pointwise.pointwise_backward and arguments[5] is None
+        return launch(kernel, *arguments, **constants | ({"SLOPE": 0.5} if wrong else {}))
+
+    if fault == "moments":
+        monkeypatch.setattr(moments, "merging", lambda *a: merging(*a[:3], 2 * a[3], a[4]))
+    else:
+        monkeypatch.setattr(pointwise, "launch", with_another_slope)
     block, x = randomise(DenseBlock(4, 1, 4)), torch.randn(2, 4, 4, 4)
     expected = step(in_mode(block, "plain"), x)
     with pytest.warns(SlimskipWarning, match="results differ") as caught:
         assert_same(step(block, x), expected, 1e-4)
     assert len(caught) == 1
+
+
+def test_first_use_check_runs_the_tall_tiles_and_groups_of_a_large_input(monkeypatch, seen):
+    monkeypatch.setattr(pointwise, "_TALL_TILES_FROM", 100)
+    monkeypatch.setattr(dense_kernel_ops, "WORKSPACE_ELEMENTS", 600)
+    with torch.no_grad():
+        DenseBlock(2, 1, 1)(torch.randn(3, 2, 10, 10))
+    products = [each.launch.arguments for each in seen if each.name == "pointwise_forward"]
+    assert [(each[0].rows.value, each[-3].value) for each in products] == [(60, 128), (300, 128)]
+    assert sum(each.name == "activate_forward" for each in seen) == 2 * 3
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_the_check_finds_twins_for_any_size_and_layout(data):
+    sizes = data.draw(st.lists(st.integers(2, 300), min_size=1, max_size=3))
+    shape = (data.draw(st.sampled_from([1, 2, 7, 64, 333])), data.draw(st.integers(1, 40)), *sizes)
+    options = {"spatial_dims": len(sizes), "device": "meta"}
+    block = DenseBlock(shape[1], 2, 12, keep_input=data.draw(st.booleans()), mode="fast", **options)
+    model = nn.Sequential(block, Transition(block.out_channels, 5, **options))
+    x = checks.laid_out(
+        torch.empty(shape, device="meta"), data.draw(st.sampled_from(checks.LAYOUTS))
+    )
+    rows = []
+
+    def check(recording, function, plan, real):
+        (store, *_), _ = dense_kernel_trial.twin_layouts(recording, plan, real)
+        rows.append(store.numel() // store.shape[-1])
+
+    with (
+        planning(),
+        mock.patch.object(dense_kernel_trial, "check", check),
+        mock.patch.object(selection, "trial_rows", lambda: 4096),
+    ):
+        model(x).sum().backward()
+    real = x.numel() // shape[1]
+    assert len(rows) == 4
+    assert all(min(real, 4096) <= each <= max(real, 16000) for each in rows)
+
+
+def test_first_use_check_of_info_takes_the_default_layout(monkeypatch):
+    layouts = []
+
+    def check(recording, function, plan, real):
+        layouts.append(plan.adjacent)
+        return selection.Obstacle("a reason", True)
+
+    monkeypatch.setattr(dense_kernel_trial, "check", check)
+    assert info._torch_dense(torch.device("cpu"), "bfloat16").reason == "a reason"
+    assert layouts == [False] * 4

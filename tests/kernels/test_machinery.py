@@ -32,7 +32,7 @@ def toy_family(factor=2.0, calls=None):
             calls.append(torch.is_autocast_enabled("cpu"))
         return run_toy(runner, total, source, factor)[:1]
 
-    return Family("toy", trial)
+    return Family(trial)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -126,7 +126,7 @@ def test_an_unknown_setting_is_refused(monkeypatch):
 def test_a_missing_compiler_is_named(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setenv("CC", "no-such-compiler")
-    obstacle = selection.check_once("key", "float32", lambda _: 1 / 0, RUNNER)
+    obstacle = selection.check_once("key", "float32", lambda _: 1 / 0)
     assert "C compiler" in obstacle.reason
 
 

@@ -4,9 +4,10 @@ import functools
 
 import pytest
 import torch
+from triton.backends.compiler import GPUTarget
 
 from benchmarks.kernel_plans import DENSENET_121, DENSENET_BC_100, meta_step, planning, trunk
-from slimskip.backends.kernels.execution import type_of, variant_of
+from slimskip.backends.kernels.execution import compile_variant, type_of, variant_of
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.kernel_tools import ARCHITECTURES, compiled
 
@@ -63,6 +64,21 @@ def test_other_products_keep_within_registers(network, size, dtype, adjacent, ar
     check(densenet(network, size, dtype, adjacent), architecture, only="pointwise")
 
 
+def test_products_are_not_pipelined_on_blackwell():
+    """Pipelined, they can race there."""
+    products = [
+        each for each in densenet((64, 32, (1,)), 56) if "pointwise" in each.kernel.__name__
+    ]
+    assert len(products) == 3
+    for launch in products:
+        hopper, blackwell = (
+            compile_variant(variant_of(launch), GPUTarget("cuda", card, 32)).asm["ptx"]
+            for card in (90, 100)
+        )
+        assert "cp.async" in hopper
+        assert "cp.async" not in blackwell
+
+
 def test_other_options_compile():
     block = DenseBlock(5, 1, 3, bottleneck=None, norm=None, spatial_dims=3, activation="leaky_relu")
     model = torch.nn.Sequential(block, Transition(8, 2, spatial_dims=3).eval())
@@ -80,6 +96,7 @@ def test_more_rows_than_32_bits_can_count():
 
 def test_variants_are_few_and_do_not_grow_with_depth():
     assert len(densenet(DENSENET_121, 56)) <= 24
+    assert len(densenet(DENSENET_121, 56, adjacent=False)) <= 43
     assert len(densenet(DENSENET_BC_100, 32)) <= 48
     shallow, deep = (densenet((24, 12, (depth,)), 8) for depth in (6, 22))
     assert len(shallow) == len(deep)

@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from benchmarks import kernel_costs
+from benchmarks import kernel_costs, mock_driver
 from benchmarks.harness import ROOT
-from tests.kernels_compiled import mock_driver
+from tests.kernels_compiled import mock_launch
 
 
 def python(*arguments, **environment):
@@ -16,16 +16,14 @@ def python(*arguments, **environment):
 
 
 def test_the_driver_gets_each_argument_and_the_callers_stream_without_torch(tmp_path):
-    mock_driver.build(tmp_path)
-    folders = dict.fromkeys(
-        ["LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH", "TRITON_CACHE_DIR"], str(tmp_path)
+    done = python(
+        mock_launch.__name__, **mock_driver.build(tmp_path), TRITON_CACHE_DIR=str(tmp_path)
     )
-    done = python(mock_driver.__name__, **folders)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
     assert (found["device"], found["torch"]) == (mock_driver.DEVICE, False)
     for base, launch in zip(
-        (mock_driver.BASE, 2 * mock_driver.BASE), found["launches"], strict=True
+        (mock_launch.BASE, 2 * mock_launch.BASE), found["launches"], strict=True
     ):
         store, output, mean, variance, _, beta = (base + 4096 * slot for slot in range(6))
         expected = [store, 48, 24, 36, mean, variance, beta, 0.25, output, 12, 24, 24, 6, 4]

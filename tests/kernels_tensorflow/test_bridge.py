@@ -20,7 +20,7 @@ def trial(runner, sample, factor=2.0):
     return run_toy(runner, total, source, factor)[:1] if runner else [total + 2 * source]
 
 
-TOY = Family("toy", trial)
+TOY = Family(trial)
 
 
 def add_twice(total, source, *options):

@@ -15,7 +15,7 @@ class Step(keras.Layer):
 
 def test_the_loss_runs_on_the_kernel_under_xla_and_matches_the_plain_loop(monkeypatch):
     monkeypatch.setenv("SLIMSKIP_KERNELS", "on")
-    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda classes, on_cpu: 4)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_, on_cpu: 4)
     decoder, rng = Decoder(Step(), keras.layers.Dense(11)), np.random.default_rng(0)
     tokens, targets = rng.integers(11, size=(2, 3, 3))
     targets[1] = -100

@@ -17,7 +17,7 @@ def kernels_on(monkeypatch, request):
     monkeypatch.setenv("SLIMSKIP_KERNELS", "on")
     monkeypatch.setattr(selection, "_verdicts", {})
     if "first_use" not in request.node.name:  # it is slow in the interpreter
-        monkeypatch.setattr(selection, "_compare", lambda *_: None)
+        monkeypatch.setattr(selection, "compare", lambda *_: None)
     yield
     assert "torch" not in sys.modules
 

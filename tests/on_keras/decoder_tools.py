@@ -4,6 +4,7 @@ import pytest
 from keras import layers, ops
 
 from slimskip.layers.keras.decoder import Decoder
+from tests.on_keras import precision
 from tests.reference import decoder as reference
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -18,10 +19,8 @@ else:
 
 @pytest.fixture(autouse=True)
 def real_float64():
-    before = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    yield
-    keras.config.set_x64_mode(before)
+    with precision.unrounded():
+        yield
 
 
 def compiled(function, engine, **options):

@@ -6,6 +6,7 @@ import pytest
 from keras import layers, ops
 
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
+from tests.on_keras import precision
 from tests.reference.skips import random_graph
 
 ON_TORCH = keras.backend.backend() == "torch"
@@ -15,12 +16,8 @@ tensorflow_only = pytest.mark.skipif(ON_TORCH, reason="needs the TensorFlow back
 
 @pytest.fixture
 def float64():
-    x64_mode = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64"), keras.config.set_dtype_policy("float64")
-    yield
-    keras.config.set_floatx("float32"), keras.config.set_dtype_policy("float32")
-    keras.config.set_x64_mode(x64_mode)
+    with precision.float64_by_default():
+        yield
 
 
 @keras.saving.register_keras_serializable("skip_tests")

@@ -12,6 +12,7 @@ from keras import layers
 from slimskip import SlimskipWarning
 from slimskip.conversion import convert, register_rule, report, verify
 from slimskip.profiling import profile
+from tests.on_keras import precision
 from tests.on_keras.convert_tools import (
     FAMILIES,
     SHAPE,
@@ -39,14 +40,8 @@ from tests.on_keras.dense_tools import (
 
 @pytest.fixture(autouse=True)
 def float64():
-    before = keras.config.dtype_policy(), keras.config.floatx(), keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_dtype_policy("float64")
-    keras.config.set_floatx("float64")
-    yield
-    keras.config.set_dtype_policy(before[0])
-    keras.config.set_floatx(before[1])
-    keras.config.set_x64_mode(before[2])
+    with precision.float64_by_default():
+        yield
 
 
 @pytest.fixture

@@ -29,7 +29,7 @@ if ON_TENSORFLOW:
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda classes, on_cpu: 4)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_, on_cpu: 4)
 
 
 def assert_matches_reference(case, function, expected, engine, **options):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from slimskip.layers.keras import DenseBlock, Transition
 from tests import dense_cases as cases
 from tests.on_keras import dense_tools as tools
+from tests.on_keras import precision
 from tests.on_keras.dense_tools import ENGINES, assert_all_close, randomise, step, twin
 from tests.reference import dense as reference
 
@@ -18,11 +19,8 @@ RENAMED = {"bias": "use_bias", "dilation": "dilation_rate"}
 
 @pytest.fixture(autouse=True)
 def real_float64():
-    """On torch, Keras otherwise rounds the inputs of its own ops to float32."""
-    before = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    yield
-    keras.config.set_x64_mode(before)
+    with precision.unrounded():
+        yield
 
 
 def draw_layer(data, layer_type, options, shape):

@@ -15,6 +15,7 @@ from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
 from slimskip.profiling import profile
 from slimskip.tiling import tiled
+from tests.on_keras import precision
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 CHANNELS = 4
@@ -22,15 +23,8 @@ CHANNELS = 4
 
 @pytest.fixture(autouse=True)
 def float64():
-    floatx, policy = keras.config.floatx(), keras.config.dtype_policy()
-    x64_mode = keras.config.x64_mode()
-    keras.config.set_x64_mode("explicit_x64")
-    keras.config.set_floatx("float64")
-    keras.config.set_dtype_policy("float64")
-    yield
-    keras.config.set_x64_mode(x64_mode)
-    keras.config.set_floatx(floatx)
-    keras.config.set_dtype_policy(policy)
+    with precision.float64_by_default():
+        yield
 
 
 def image(*shape, dtype="float64"):

@@ -14,7 +14,7 @@ from tests.reference import decoder as reference
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda classes, on_cpu: 4)
+    monkeypatch.setattr(cross_entropy, "chunk_rows", lambda *_, on_cpu: 4)
 
 
 def assert_matches_reference(case, result, function):
