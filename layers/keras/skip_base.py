@@ -91,6 +91,8 @@ class SkipLayer(keras.layers.Layer):
             )
 
     def _as_gate(self, gate: Any) -> Any:
+        if isinstance(gate, int | float) and keras.backend.backend() == "torch":
+            return keras.ops.ones((), self.variable_dtype) * gate  # a copy would wait for a GPU
         return keras.ops.convert_to_tensor(gate, self.variable_dtype)
 
     def _indices(self) -> dict[int, int | None]:

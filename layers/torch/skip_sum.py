@@ -87,7 +87,9 @@ class SkipSum(nn.Module):
 
 def as_gate(gate: Tensor | float) -> Tensor:
     """A number becomes a float64 scalar, which changes the dtype of nothing it multiplies."""
-    return gate if isinstance(gate, Tensor | fx.Proxy) else torch.tensor(gate, dtype=torch.float64)
+    if isinstance(gate, Tensor | fx.Proxy):
+        return gate
+    return torch.tensor(gate, dtype=torch.float64, device="cpu")
 
 
 def check_tensors(name: str, inputs: Sequence[object]) -> None:

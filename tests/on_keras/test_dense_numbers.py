@@ -45,7 +45,11 @@ def narrow_pieces(data):
 
         return as_if_large(300) if data.draw(st.booleans()) else contextlib.nullcontext()
     width = data.draw(st.sampled_from([3, 6, 64]))
-    return mock.patch("slimskip.backends.tensorflow.dense_ops.PIECE_CHANNELS", width)
+    patches, package = contextlib.ExitStack(), "slimskip.backends.tensorflow"
+    patches.enter_context(mock.patch(f"{package}.dense_ops.PIECE_CHANNELS", width))
+    device = data.draw(st.sampled_from(["CPU:0", "GPU:0"]))
+    patches.enter_context(mock.patch(f"{package}.dense_select.device_for", lambda _: device))
+    return patches
 
 
 def check_against_reference(data, layer, x, engine, stages, run_reference):

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import keras
@@ -42,6 +43,28 @@ def test_known_allocations():
     assert report.timeline[-1][1] == pytest.approx(5 * MIB, rel=0.001)
     largest = report.at_peak[0].allocations[0]
     assert (largest.shape, largest.dtype) == ((8, MIB // 4), "float32")
+
+
+def test_small_tensors_are_counted():
+    """oneDNN takes those under 256 KiB from an allocator of their own."""
+    size = 2**14
+    report = profile(lambda: [ops.ones((size // 4,)) * factor for factor in range(2, 12)])
+    assert 10 * size <= report.peak_bytes < 13 * size
+
+
+@needs_tensorflow
+def test_tensors_outlive_a_profile_and_other_threads_go_on():
+    def churn(kept):
+        for factor in range(300):
+            kept[factor % len(kept)] = ops.ones((100,)) * factor
+        return float(kept[-1][0])
+
+    with ThreadPoolExecutor(1) as pool:
+        ours, theirs = [None] * 50, [None] * 50
+        running = pool.map(lambda _: churn(theirs), range(6))
+        for _ in range(3):
+            profile(lambda: churn(ours))
+        assert [*running, churn(ours)] == [299] * 7
 
 
 @pytest.mark.parametrize("eager", [True, False] if ON_TENSORFLOW else [True])

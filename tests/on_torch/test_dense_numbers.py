@@ -277,3 +277,21 @@ def test_a_pool_of_another_rank_is_called_as_it_is():
     found = step(transition, x)
     assert found["output"].shape == (2, 2, 2, 2)
     assert_same(found, step(plain, x))
+
+
+def test_a_variance_beyond_float16_moves_the_running_one_as_in_plain_code():
+    torch.manual_seed(0)
+    lean, x = Transition(2, 2).half(), (torch.randn(4, 2, 8, 8) * 300).half()
+    expected = 0.9 + 0.1 * x.double().var((0, 2, 3))
+    assert (x.double().var((0, 2, 3)) > torch.finfo(torch.float16).max).all()
+    lean(x)
+    assert_same(lean.norm.running_var.double(), expected, 1e-3)
+
+
+def test_strips_of_a_second_stage_that_is_pointwise():
+    """Its gradient is made in place, and comes back as a view with other strides."""
+    block = randomise(DenseBlock(2, 1, 1, kernel_size=1).double())
+    x = torch.randn(3, 2, 4, 4, dtype=torch.float64)
+    expected = step(in_mode(block, "plain"), x)
+    with tools.as_if_large(8):
+        assert_same(step(block, x), expected)
