@@ -1,6 +1,7 @@
 """Finding frameworks without loading them."""
 
 import importlib
+import re
 import sys
 from types import ModuleType
 from typing import Literal
@@ -32,6 +33,11 @@ def require(module: str, extra: str | None = None) -> ModuleType:
             f'slimskip[{extra}]: in a clone, `pip install ".[{extra}]"`.{advice}',
             name=missing,
         ) from error
+
+
+def version_of(module: ModuleType) -> tuple[int, ...]:
+    """Its major and minor number."""
+    return tuple(int(part) for part in re.findall(r"\d+", module.__version__)[:2])
 
 
 def framework_of(tensor: object) -> Framework | None:

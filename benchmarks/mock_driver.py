@@ -40,4 +40,5 @@ def build(folder: Path) -> dict[str, str]:
     )
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1"]
     subprocess.run(["cc", *flags, "mock.c", "-o", "libcuda.so.1"], cwd=folder, check=True)
+    (folder / "libcuda.so").symlink_to("libcuda.so.1")  # Triton 3.5 links by this name
     return dict.fromkeys(["LD_LIBRARY_PATH", "TRITON_LIBCUDA_PATH"], str(folder))

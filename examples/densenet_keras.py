@@ -1,12 +1,8 @@
 """Set a DenseNet-BC's memory and time beside the plain code's, then train it with Keras."""
 
 import math
-import os
 from collections.abc import Callable
 from functools import partial
-
-# Only this allocator tells the profiler what TensorFlow holds on a CPU.
-os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
 import densenet_data
 import keras

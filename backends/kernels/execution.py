@@ -14,6 +14,7 @@ import triton
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
+from slimskip.backends.frameworks import version_of
 from slimskip.backends.kernels.launch import (
     DTYPES,
     Array,
@@ -23,7 +24,6 @@ from slimskip.backends.kernels.launch import (
     Launcher,
     Multiple,
 )
-from slimskip.backends.kernels.selection import version_of
 from slimskip.backends.kernels.sizes import reaches
 
 # An `Array`'s dtype, shape, strides and alignment. Plain tuples are quick to build and to hash.

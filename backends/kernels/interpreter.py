@@ -71,7 +71,10 @@ def _once_per_module(patch_language: Callable[[Any], Any]) -> Callable[[Any], An
             return None
         seen.add(names)
         scope = patch_language(function)
-        scope.set_attr(tl.tensor, "__index__", lambda self: int(self.handle.data.item()))
+        # Triton 3.5 has no scope, and never undoes its patches.
+        (scope.set_attr if scope else setattr)(
+            tl.tensor, "__index__", lambda self: int(self.handle.data.item())
+        )
         return scope
 
     return patch

@@ -5,7 +5,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import re
 import shutil
 import sys
 import threading
@@ -16,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import SlimskipWarning, version_of
 from slimskip.backends.protocol import Tensor
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
@@ -80,10 +79,6 @@ def find_obstacle(device_type: str, dtype: str, *, opt_in: bool = False) -> Obst
         return Obstacle(f"there are no kernels for {device_type} devices")
     missing = _import_triton()
     return Obstacle(missing, forced) if missing else None
-
-
-def version_of(module: Any) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", module.__version__)[:2])
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import SlimskipWarning, version_of
 
 _RECORD = "tensorflow.python.eager.record"
 _XLA = "tensorflow.compiler.tf2xla.python.xla"
@@ -92,6 +92,17 @@ def compiling_with_xla() -> bool:
     return bool(in_xla and in_xla(tf.compat.v1.get_default_graph()))
 
 
+def _warn_if_barriers_are_dropped() -> None:
+    """Older versions of XLA's CPU compiler remove them before it orders the ops."""
+    if version_of(tf) < (2, 22) and not tf.config.get_visible_devices("GPU"):
+        warnings.warn(
+            "Before TensorFlow 2.22, XLA on a CPU undoes most of the saving. Results are "
+            f"unchanged. Use jit_compile=False, or upgrade. Received: TensorFlow {tf.__version__}",
+            SlimskipWarning,
+            stacklevel=1,
+        )
+
+
 def after(values: Sequence[Any], done: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Return `values` and `done` again, such that no reader of either starts before `done` exists.
 
@@ -103,6 +114,7 @@ def after(values: Sequence[Any], done: Sequence[Any]) -> tuple[list[Any], list[A
     if compiling_with_xla():
         barrier = _find(_XLA, "optimization_barrier", "XLA saves less memory")
         if barrier:
+            _warn_if_barriers_are_dropped()
             tied = barrier(*values, *done)
             return list(tied[: len(values)]), list(tied[len(values) :])
     with tf.control_dependencies(done):

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from slimskip.backends.frameworks import version_of
 from slimskip.backends.kernels import selection
 from slimskip.backends.kernels.launch import InPlace, Launcher, Runner
 from slimskip.backends.kernels.selection import Obstacle, Results, Trial
@@ -137,10 +138,7 @@ def _saving() -> bool:
 def _unfit(device: str) -> Obstacle | None:
     if not device.startswith("GPU"):
         return None
-    if (
-        selection.version_of(sys.modules["triton"]) < _TORCH_FREE_TRITON
-        and "torch" not in sys.modules
-    ):
+    if version_of(sys.modules["triton"]) < _TORCH_FREE_TRITON and "torch" not in sys.modules:
         return Obstacle("before version 3.8, Triton cannot launch without torch", True)
     for card in tf.config.get_visible_devices("GPU"):
         details = tf.config.experimental.get_device_details(card)

@@ -4,12 +4,16 @@ import torch
 from torch import nn
 from torch.nn.modules import module as torch_module
 
+from slimskip.backends.frameworks import version_of
+
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
+_COMPILES_AS_EXPORT = version_of(torch) < (2, 11)
 
 
 def exporting() -> bool:
     """Whether the call is being recorded for another runtime, which needs plain ops."""
-    if torch.compiler.is_exporting():
+    if torch.compiler._is_exporting_flag if _COMPILES_AS_EXPORT else torch.compiler.is_exporting():
         return True
     if torch.compiler.is_compiling():
         return False

@@ -28,17 +28,9 @@ from slimskip.layers.keras.dispatch import keras, lean_backend
 class ConvertedModel(Functional):
     """What `slimskip.convert` returns for a Keras model. `mode` is read on every call."""
 
-    # Keras saves and loads a subclass as a graph only if it takes these positional arguments.
-    def __init__(
-        self,
-        inputs: Any,
-        outputs: Any,
-        name: str | None = None,
-        *,
-        mode: Mode = "lean",
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(inputs, outputs, name=name, **kwargs)
+    # With no other signature does every version of Keras save and load a subclass as a graph.
+    def __init__(self, *args: Any, mode: Mode = "lean", **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self.mode = check_mode(mode)
         self._plan = Plan(self)
 
@@ -64,6 +56,8 @@ class ConvertedModel(Functional):
             if each is not None:
                 tensor._keras_mask = each
         with graphs.call_context(self):
+            if graphs.overrides(training):
+                graphs.set_training(self, training)
             outputs = self._plan.run(self, backend, flat)
         return unpack_singleton(keras.tree.pack_sequence_as(self.output, outputs))
 
@@ -129,7 +123,7 @@ class Plan:
                 _run_part(step, model, backend, training, values)
             for key in dying:
                 values.pop(key, None)
-        if self.graph.last_pin:
+        if self.graph.last_pin and not graphs.overrides(training):
             graphs.set_training(model, *self.graph.last_pin)
         return [values[id(symbol)] for symbol in self.graph.outputs]
 
@@ -165,7 +159,7 @@ def _run_part(
         for call in part.calls:
             call.run(values, model, training)
         return
-    if not part.calls[0].steered:
+    if not part.calls[0].steered and not graphs.overrides(training):
         training = graphs.get_training(model)
     results = part.compute(backend, model.mode, training, inputs)
     values.update(zip(map(id, part.outputs), results, strict=True))

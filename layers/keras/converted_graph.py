@@ -9,11 +9,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from keras.src.backend.common import global_state
+from keras.src.models import functional
 
 from slimskip.layers.keras.dispatch import keras
 
 Symbol = Any  # a KerasTensor. It overloads `==`, so symbols are compared by identity.
 Values = dict[int, Any]
+
+# Before Keras 3.16, a model's own `training`, unless None, replaces that of every call in it.
+MODEL_OVERRIDES = hasattr(functional, "operation_fn")
+
+
+def overrides(training: bool | None) -> bool:
+    return MODEL_OVERRIDES and training is not None
 
 
 class Call:
@@ -47,13 +55,15 @@ class Call:
         return cls.__module__.startswith("keras.src.ops.") and cls.__name__ in names
 
     def training(self, inherited: bool | None) -> bool | None:
-        return self.pinned[0] if self.pinned else inherited
+        return self.pinned[0] if self.pinned and not overrides(inherited) else inherited
 
     def run(self, values: Values, caller: Any, training: bool | None, stand_in: Any = None) -> None:
         """Add the call's results to `values`. `caller` is the layer that is now running."""
-        if self.steered:
+        if self.steered or overrides(training):
             set_training(caller, self.training(training))
         args, kwargs = self._arguments.fill_in(values)
+        if overrides(training) and "training" in kwargs:
+            kwargs = {**kwargs, "training": training}
         results = (self.operation if stand_in is None else stand_in)(*args, **kwargs)
         values.update(zip(map(id, self.outputs), keras.tree.flatten(results), strict=False))
 
@@ -120,6 +130,12 @@ class Graph:
             call.pinned = pin
             if (inner := functional_of(call.operation)) is not None:
                 pin = Graph(inner).last_pin or pin
+        # Those versions note `training=False` on every dropout. It counts only if the model's is
+        # None, which means the same.
+        if MODEL_OVERRIDES and (True,) not in (pin, *(call.pinned for call in self.calls)):
+            pin = ()
+            for call in self.calls:
+                call.pinned = ()
         for call in self.calls:
             call.steered = bool(pin)
         return pin

@@ -11,15 +11,17 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.frameworks import version_of
 from slimskip.profiling import tensorflow_allocator
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
 
 _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
 _FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
+_TAKES_OPTIONS = version_of(tf) > (2, 20)  # that one logs a warning for each, and ignores it
 _WHOLE_STEP = "slimskip.step"
 _GRADIENT = "slimskip.gradient."
 _XPLANE = "tensorflow.tsl.profiler.protobuf.xplane_pb2"
-_XLA_EVENT = "Executable::Execute"
+_XLA_EVENT = re.compile("(Executable|ThunkExecutor)::Execute")
 _PROGRAM = re.compile(r"(__inference_|__forward_|cluster_|(Stateful)?PartitionedCall).*")
 # Name scopes that TensorFlow's own functions open below a layer's.
 _INNER_SCOPE = re.compile(
@@ -37,7 +39,7 @@ class TensorFlowRecorder:
             host_tracer_level=1, python_tracer_level=0, device_tracer_level=0
         )
         try:
-            tf.profiler.experimental.start(self._folder.name, options)
+            tf.profiler.experimental.start(self._folder.name, options if _TAKES_OPTIONS else None)
         except tf.errors.AlreadyExistsError as error:
             self._folder.cleanup()
             raise RuntimeError(
@@ -93,7 +95,7 @@ class TensorFlowRecorder:
         scopes: list[tuple[int, str, bool]] = []  # end, layer, whether in backward
         alive: dict[tuple[str, int], int] = {}
         allocators = set()
-        ran_xla = any(_XLA_EVENT in event[2] for event in events)
+        ran_xla = any(_XLA_EVENT.search(event[2]) for event in events)
         for start, end, name, stats in events:
             while scopes and scopes[-1][0] < start:
                 scopes.pop()
@@ -156,7 +158,7 @@ def _events(space: Any) -> Iterator[tuple[int, int, str, dict[str, Any]]]:
                         value = getattr(stat, kind) if kind else ""
                         value = words[value] if kind == "ref_value" else value
                         stats[words[stat.metadata_id]] = value
-                elif not name.startswith("slimskip.") and _XLA_EVENT not in name:
+                elif not name.startswith("slimskip.") and not _XLA_EVENT.search(name):
                     continue
                 start = line.timestamp_ns * 1000 + event.offset_ps
                 yield start, start + event.duration_ps, name, stats

@@ -92,6 +92,11 @@ class _Follower(TorchDispatchMode):
         kwargs = kwargs or {}
         if func.namespace == "prim":
             return func(*args, **kwargs)
+        if func is torch.ops.aten.repeat_interleave.self_Tensor and _is_known_number(args[1]):
+            # Keras's upsampling before 3.16. Given a tensor, torch cannot tell the result's size.
+            repeats = int(args[1])
+            with self:
+                return torch.repeat_interleave(args[0], repeats, *args[2:], **kwargs)
         op = func.overloadpacket.__name__ if func.namespace == "aten" else str(func.overloadpacket)
         rule = torch_rules.find_rule(op)
         if rule is None and torch.Tag.pointwise in func.tags:
@@ -178,6 +183,10 @@ class _Follower(TorchDispatchMode):
             else:
                 view.refusal = view.refusal or f"{where} writes into a part of a larger tensor"
             self._values[other] = view
+
+
+def _is_known_number(tensor: torch.Tensor) -> bool:
+    return tensor.numel() == 1 and getattr(tensor, "constant", tensor) is not None
 
 
 def _blank(tensor: torch.Tensor) -> Value:

@@ -9,15 +9,16 @@ from unittest import mock
 import triton
 
 from benchmarks.mock_driver import DEVICE, STREAM
+from slimskip.backends.frameworks import version_of
 
 BASE = 0x7E00_0000_0000
 
 
 def main():
-    from slimskip.backends.kernels import activation, execution, selection, xla_handler
+    from slimskip.backends.kernels import activation, execution, xla_handler
     from tests.kernel_tools import described
 
-    if selection.version_of(triton) < (3, 8):  # it asks torch for the device
+    if version_of(triton) < (3, 8):  # it asks torch for the device
         sys.modules["torch"] = torch = mock.MagicMock()
         torch.version.hip = None
         torch.cuda.current_device.return_value = DEVICE

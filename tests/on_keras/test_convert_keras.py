@@ -406,3 +406,14 @@ def test_verify_catches_the_double_update_of_remat(float32):
     ]
     result = verify(*models, images(), rounds=1)
     assert result.outputs.ok and not result.statistics.ok
+
+
+@pytest.mark.parametrize("training", [True, False, None])
+@pytest.mark.parametrize("pinned", [True, False])
+def test_a_models_training_meets_a_layers_own_as_in_this_version_of_keras(training, pinned):
+    def body(x):
+        x = layers.Concatenate()([x, layers.Dropout(0.3, seed=1)(stage(x, 2))])
+        x = layers.Dropout(0.3, seed=2)(pairwise(x, 1), training=pinned)
+        return layers.Add()([x, layers.Dropout(0.3, seed=3)(stage(x, 7)), stage(x, 7, 1)])
+
+    assert_same_step(*pair(body), training=training)

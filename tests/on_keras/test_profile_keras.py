@@ -72,7 +72,8 @@ def test_both_passes_are_charged_to_layers(eager):
     original = keras.Layer.__call__
     report = profile(dense_step(run_eagerly=eager, jit_compile=False), warmup=1)
     for phase in ("forward", "backward"):
-        charged = {block.layer for block in report.allocations if block.phase == phase}
+        layers_of = (block.layer for block in report.allocations if block.phase == phase)
+        charged = {layer.replace("_1", "") for layer in layers_of}  # older graphs add that
         assert {f"net/conv{index}" for index in range(6)} <= charged
     assert not any("XLA" in note for note in report.blind_spots)
     assert keras.Layer.__call__ is original
