@@ -23,6 +23,7 @@ from slimskip.backends.torch import dense_select
 
 # Below autograd these arrive whole, and the copies and products inside them would go uncounted.
 COMPOSITES = {"contiguous", "reshape", "flatten", "to", "linear", "matmul"}
+UNREAD_FIRST = {"copy_", "new_zeros", "new_ones"}
 FREE = {"_unsafe_view", "promote_types"}
 
 
@@ -72,7 +73,7 @@ class CountingOps(TorchDispatchMode):
             result = result.contiguous(memory_format=torch.channels_last)
         read, written = (
             sum(each.nbytes for each in tree_leaves(group) if isinstance(each, torch.Tensor))
-            for group in (args[1:] if name == "copy_" else args, result)
+            for group in (args[1:] if name in UNREAD_FIRST else args, result)
         )
         launches = 1
         if "batch_norm" in name:

@@ -119,5 +119,7 @@ def batch_moments(
     return [
         moments_read_by(stage, source) if source and stage.spec.batch_statistics else None
         for layer, bottleneck in zip(layers, bottlenecks, strict=True)
-        for stage, source in zip(layer.stages, (store, bottleneck), strict=False)
+        for stage, source in zip(
+            layer.stages, (store, bottleneck)[: len(layer.stages)], strict=True
+        )
     ]

@@ -1,12 +1,14 @@
 """What a dense pass is given, whichever primitives run it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from slimskip.backends.protocol import DenseOps, StageSpec
 
 
-class Plan(NamedTuple):
+@dataclass(frozen=True)  # torch 2.9 cannot compile the properties of a named tuple
+class Plan:
     """All that is not a tensor. A transition is one layer of one stage, which pools."""
 
     layers: tuple[tuple[StageSpec, ...], ...]

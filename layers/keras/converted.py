@@ -45,10 +45,14 @@ class ConvertedModel(Functional):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         backend = lean_backend(self.mode)
-        # Outside `__call__`, an explicit `training=` holds for its own layer alone.
-        if backend is not None and self._plan.graph.last_pin and not graphs.has_call_context():
-            _warn_of_plain_mode(f"`{self.name}` was run through `call`, not called")
-            backend = None
+        if backend is not None and self._plan.graph.last_pin:
+            if graphs.MODEL_OVERRIDES and training is None:
+                _warn_of_plain_mode(f"`{self.name}` has a call with `training=True`, but got none")
+                backend = None
+            # Outside `__call__`, an explicit `training=` holds for its own layer alone.
+            elif not graphs.MODEL_OVERRIDES and not graphs.has_call_context():
+                _warn_of_plain_mode(f"`{self.name}` was run through `call`, not called")
+                backend = None
         if backend is None:
             return super().call(inputs, training=training, mask=mask)
         flat = self._standardize_inputs(inputs)

@@ -55,7 +55,7 @@ class Call:
         return cls.__module__.startswith("keras.src.ops.") and cls.__name__ in names
 
     def training(self, inherited: bool | None) -> bool | None:
-        return self.pinned[0] if self.pinned and not overrides(inherited) else inherited
+        return self.pinned[0] if self.pinned else inherited
 
     def run(self, values: Values, caller: Any, training: bool | None, stand_in: Any = None) -> None:
         """Add the call's results to `values`. `caller` is the layer that is now running."""
@@ -130,12 +130,13 @@ class Graph:
             call.pinned = pin
             if (inner := functional_of(call.operation)) is not None:
                 pin = Graph(inner).last_pin or pin
-        # Those versions note `training=False` on every dropout. It counts only if the model's is
-        # None, which means the same.
-        if MODEL_OVERRIDES and (True,) not in (pin, *(call.pinned for call in self.calls)):
-            pin = ()
+        if MODEL_OVERRIDES:
+            # A pin counts only where the model's own is None. False then changes nothing, and True
+            # sends the model to plain mode.
+            trains = (True,) in (pin, *(call.pinned for call in self.calls))
             for call in self.calls:
                 call.pinned = ()
+            return (True,) * trains
         for call in self.calls:
             call.steered = bool(pin)
         return pin

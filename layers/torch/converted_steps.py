@@ -5,7 +5,7 @@ Classes of other libraries are known by name, so none of those libraries is impo
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +23,11 @@ IN_PLACE = "its first step works in place, and later steps see the changed input
 _TIMM_NORM_ACT = "timm.layers.norm_act.BatchNormAct2d"
 
 
-class FunctionalDropout(NamedTuple):
+class FunctionalDropout:
     """`F.dropout`, where a layer calls it in place of a module."""
 
-    p: float
-    training: bool
+    def __init__(self, p: float, training: bool) -> None:
+        self.p, self.training = p, training
 
     def __call__(self, x: Tensor) -> Tensor:
         return nn.functional.dropout(x, self.p, self.training)

@@ -151,7 +151,7 @@ def test_a_direct_call_does_not_leave_later_calls_in_training():
     np.testing.assert_array_equal(to_numpy(dropout(x)), images())
 
     plain, lean = pair(lambda x: pairwise(layers.BatchNormalization()(x, training=True)))
-    with pytest.warns(SlimskipWarning, match="through `call`"):
+    with pytest.warns(SlimskipWarning, match="runs in plain mode"):
         assert_all_close([to_numpy(lean.call(x))], [to_numpy(plain.call(x))], TOLERANCE)
 
 
@@ -408,6 +408,7 @@ def test_verify_catches_the_double_update_of_remat(float32):
     assert result.outputs.ok and not result.statistics.ok
 
 
+@pytest.mark.filterwarnings("ignore:.*has a call with `training=True`")
 @pytest.mark.parametrize("training", [True, False, None])
 @pytest.mark.parametrize("pinned", [True, False])
 def test_a_models_training_meets_a_layers_own_as_in_this_version_of_keras(training, pinned):

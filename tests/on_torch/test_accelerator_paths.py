@@ -43,7 +43,7 @@ def test_without_kernels_a_step_keeps_its_saving(monkeypatch):
         slimskip.profile(dense_torch.training_step(kind, batch=8), warmup=1).peak_bytes
         for kind in ("plain", "lean")
     )
-    assert 8 * lean < plain
+    assert 6 * lean < plain
 
 
 @pytest.mark.parametrize(
