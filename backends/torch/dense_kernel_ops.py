@@ -13,7 +13,7 @@ from slimskip.backends.kernels.launch import New, merged_stride
 from slimskip.backends.kernels.sizes import fixed, larger, reaches
 from slimskip.backends.protocol import GradientStore, Stage, StageWeights, Store
 from slimskip.backends.torch import masks
-from slimskip.backends.torch.convolutions import whole_backward, whole_convolution
+from slimskip.backends.torch.convolutions.spatial import whole_backward, whole_convolution
 from slimskip.backends.torch.kernel_recording import Recorder, StandIn
 
 # cuDNN needs its input in memory. Without a bottleneck that is as wide as the store, so beyond

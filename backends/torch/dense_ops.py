@@ -12,7 +12,7 @@ from torch import Tensor
 from slimskip.backends.algorithms.stage import Affine, Line, StageMaths
 from slimskip.backends.protocol import GradientStore, Moments, Stage, StageWeights, Store
 from slimskip.backends.torch import masks
-from slimskip.backends.torch.convolutions import convolution_for
+from slimskip.backends.torch.convolutions.choice import convolution_for
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.reductions import NormSums, moments_of
 from slimskip.backends.torch.tiles import Tiling, Workspace, channels_adjacent, empty_store

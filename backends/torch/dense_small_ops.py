@@ -5,7 +5,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.stage import moments_read_by
 from slimskip.backends.protocol import Moments, Stage, StageSpec, Store
-from slimskip.backends.torch.convolutions import narrows
+from slimskip.backends.torch.convolutions.narrow import narrows
 from slimskip.backends.torch.dense_ops import TorchDenseOps, channels_of
 from slimskip.backends.torch.dense_whole_ops import Statistics, WholeDenseOps
 from slimskip.backends.torch.reductions import moments_of

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.stage import moments_read_by
 from slimskip.backends.protocol import GradientStore, Moments, Stage, StageSpec, StageWeights, Store
-from slimskip.backends.torch.convolutions import convolution_for
+from slimskip.backends.torch.convolutions.choice import convolution_for
 from slimskip.backends.torch.dense_ops import (
     TorchDenseOps,
     activate_in_place,

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from slimskip.backends.torch.dtypes import statistics_dtype
 
+# CPUs with AVX-512 also have a second-level cache of 1 MiB or more, which smaller tiles can use.
+WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Elements in a tile. On a CPU a few tiles should stay in cache; elsewhere launches cost more than
 # memory traffic, so tiles only bound the workspace.
-CPU_ELEMENTS_PER_THREAD = 1 << 19
+CPU_ELEMENTS_PER_THREAD = 1 << (18 if WIDE_VECTORS else 19)
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
 
@@ -80,17 +82,25 @@ class Workspace:
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}
+        self._views: dict[tuple[str, torch.dtype, torch.Size, bool], Tensor] = {}
 
     def matrix(self, name: str, like: Tensor, adjacent: bool) -> Tensor:
         """As `empty_matrix`, in the statistics' dtype; valid until `name` is asked for again."""
+        key = (name, like.dtype, like.shape, adjacent)
+        if (view := self._views.get(key)) is not None:
+            return view
         dtype = statistics_dtype(like.dtype)
         if not like.is_cpu:
             return empty_matrix(like, dtype, adjacent)
         buffer = self._buffers.pop((name, dtype), None)
         if buffer is None or buffer.numel() < like.numel():
             del buffer  # before the larger one is made
+            self._views.clear()
             buffer = like.new_empty(like.numel(), dtype=dtype)
         self._buffers[name, dtype] = buffer
+        view = buffer[: like.numel()]
         if adjacent:
-            return buffer[: like.numel()].view(like.shape)
-        return buffer[: like.numel()].view(like.shape[-1], *like.shape[:-1]).movedim(0, -1)
+            self._views[key] = view.view(like.shape)
+        else:
+            self._views[key] = view.view(like.shape[-1], *like.shape[:-1]).movedim(0, -1)
+        return self._views[key]

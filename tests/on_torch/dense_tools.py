@@ -18,11 +18,12 @@ from tests.reference import dense as reference
 
 
 @contextlib.contextmanager
-def as_if_large(tile_elements=1 << 18, threads=1):
+def as_if_large(tile_elements=1 << 18, threads=1, wide_vectors=tiles.WIDE_VECTORS):
     """Small inputs take the paths of large ones: strips, halos, sample groups, split sums."""
     with (
         mock.patch.object(dense_small_ops, "SMALL_ELEMENTS", 0),
         mock.patch.object(tiles, "CPU_ELEMENTS_PER_THREAD", tile_elements),
+        mock.patch.object(tiles, "WIDE_VECTORS", wide_vectors),
         mock.patch.object(reductions, "MANY_ROWS", 4),
         mock.patch.object(torch, "get_num_threads", lambda: threads),
     ):

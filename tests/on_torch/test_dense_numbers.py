@@ -41,7 +41,8 @@ def draw_path(data):
     if name != "tiled":
         return tools.PATHS[name]()
     size = data.draw(st.sampled_from([8, 300, 1 << 18]))
-    return tools.as_if_large(size, threads=data.draw(st.sampled_from([1, 2, 3])))
+    threads, wide_vectors = data.draw(st.sampled_from([1, 2, 3])), data.draw(st.booleans())
+    return tools.as_if_large(size, threads, wide_vectors)
 
 
 def check_against_reference(found, expected, back, stages, modules, before):
