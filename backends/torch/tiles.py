@@ -12,7 +12,7 @@ from slimskip.backends.torch.dtypes import statistics_dtype
 WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Elements in a tile. On a CPU a few tiles should stay in cache; elsewhere launches cost more than
 # memory traffic, so tiles only bound the workspace.
-CPU_ELEMENTS_PER_THREAD = 1 << (18 if WIDE_VECTORS else 19)
+CPU_ELEMENTS_PER_THREAD = (3 if WIDE_VECTORS else 4) << 17
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
 
