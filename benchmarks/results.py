@@ -19,9 +19,9 @@ Results = dict[str, Table]
 def describe_machine() -> str:
     info = Path("/proc/cpuinfo").read_text()
     fields = dict(re.findall(r"^(.+?)\s*: (.*)", info, re.M))
-    cpu = fields.get("model name", platform.machine())
+    cpu = re.sub(r"\((R|TM)\)| Processor", "", fields.get("model name", platform.machine()))
     if "cpu family" in fields:  # a virtual machine may leave the generation out of the name
-        cpu += f" {fields['cpu family']}/{fields['model']}"
+        cpu += f" (family {fields['cpu family']}, model {fields['model']})"
     cpu += next((f" with {name}" for flag, name in VECTORS.items() if flag in info), "")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     parts = [f"{os.cpu_count()} cores", f"{memory:.0f} GiB", f"Python {platform.python_version()}"]
