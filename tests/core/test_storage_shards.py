@@ -535,3 +535,11 @@ def test_memory_does_not_grow_with_the_data(tmp_path, fortran_order):
         assert benchmark.added_mib("epoch", folder, 10) < 70
     assert load(folder / "shard-0-000007.safetensors")["data"][-1, -2:].tolist() == [0, 1]
     shutil.rmtree(tmp_path)
+
+
+def test_a_pickled_loader_of_the_first_release_goes_on_with_its_epoch(monkeypatch):
+    monkeypatch.chdir(VERSION_1)  # it names its folder as "set"
+    stored = pickle.loads((VERSION_1 / "loader.pickle").read_bytes())
+    fresh = ShardLoader("set", 2, seed=3)
+    fresh.set_epoch(1)
+    assert ids_of(stored) == ids_of(fresh)

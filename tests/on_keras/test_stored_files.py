@@ -1,6 +1,7 @@
 """The `.keras` files that the first release wrote still open whole, on either backend."""
 
 import json
+import pickle
 import zipfile
 from pathlib import Path
 
@@ -73,3 +74,11 @@ def test_a_converted_model_is_still_lean():
     model = keras.saving.load_model(FOLDER / "ConvertedModel.keras")
     paths = [finding.path for finding in slimskip.conversion.report(model).findings]
     assert paths == ["fused", "fused"]
+
+
+def test_a_pickled_converted_model_keeps_its_paths_and_its_numbers():
+    stored = pickle.loads((FOLDER.parent / "converted_version_1" / "model.pickle").read_bytes())
+    findings = slimskip.conversion.report(stored["model"]).findings
+    assert [finding[1:3] for finding in findings] == stored["findings"]
+    output = stored["model"](np.array(stored["x"], "float32"))
+    np.testing.assert_allclose(to_numpy(output), stored["output"], atol=1e-5)

@@ -1,0 +1,54 @@
+"""A pickle of each kind of converted model, as the first release wrote it, still opens whole.
+
+The files in `converted_version_1` name the classes below, so those must stay as they are.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from slimskip.conversion import register_rule, report
+from tests.on_torch.test_stored_files import results
+
+FOLDER = Path(__file__).parent / "converted_version_1"
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), nn.Conv2d(width, 2, 3, padding=1))
+            for width in (3, 5)
+        )
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = torch.cat([x, layer(x)], 1)
+        return x
+
+
+class Described(Block):
+    pass
+
+
+class Whole(Block):
+    pass
+
+
+class Custom(Block):
+    pass
+
+
+register_rule(Described, dense_layers=lambda block: block.layers)
+register_rule(Whole)
+register_rule(Custom, forward=lambda block, mode, x: Block.forward(block, x))
+
+
+@pytest.mark.parametrize("name", ["timm", "monai", "vovnet", "described", "whole", "custom"])
+def test_a_pickled_converted_model_keeps_its_paths_and_its_numbers(name):
+    stored = torch.load(FOLDER / f"{name}.pt", weights_only=False)
+    model = stored["model"]
+    assert [finding[:3] for finding in report(model).findings] == stored["findings"]
+    torch.testing.assert_close(results(model, [stored["x"]]), stored["results"])
