@@ -17,9 +17,9 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.kernel_plans import DENSENET_121, meta_step, planning, trunk
-from slimskip.backends.kernels.execution import leaves, value_of
-from slimskip.backends.kernels.launch import Array, Launch
-from slimskip.backends.torch import dense_select
+from slimskip.backends.kernels.runtime.execution import leaves, value_of
+from slimskip.backends.kernels.runtime.launch import Array, Launch
+from slimskip.backends.torch.dense import choice
 
 # Below autograd these arrive whole, and the copies and products inside them would go uncounted.
 COMPOSITES = {"contiguous", "reshape", "flatten", "to", "linear", "matmul"}
@@ -98,7 +98,7 @@ def step_costs(kind: str, network=DENSENET_121, shape=(64, 64, 56, 56)) -> dict[
 def costs_without_kernels(**sizes) -> tuple[Cost, Cost]:
     """Plain's and lean's, on an accelerator that has only torch's own ops."""
     with (
-        mock.patch.object(dense_select, "on_accelerator", return_value=True),
+        mock.patch.object(choice, "on_accelerator", return_value=True),
         mock.patch.dict(os.environ, SLIMSKIP_KERNELS="off"),
     ):
         plain, lean = (total(step_costs(kind, **sizes).values()) for kind in ("plain", "lean"))

@@ -19,7 +19,7 @@ import slimskip
 from benchmarks import mock_driver
 from benchmarks.harness import Case, Step, step_samples
 from benchmarks.kernel_plans import DENSENET_121, running_on
-from slimskip.backends.torch import dense_kernels
+from slimskip.backends.torch.dense.kernels import running
 from slimskip.backends.torch.kernel_runner import TorchRunner
 
 # DenseNet-121's layers at a quarter of their width, since the CPU does the arithmetic.
@@ -73,7 +73,7 @@ def step_at_new_sizes(again: bool, forgetting: bool = False) -> Step:
 
     def run() -> None:
         if forgetting and not again:
-            dense_kernels.recordings_of.cache_clear()
+            running.recordings_of.cache_clear()
         train(*((2, 32, 32) if forgetting else next(sizes)))
 
     return run

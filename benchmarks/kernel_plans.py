@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from benchmarks.dense_torch import OURS, dense_block
-from slimskip.backends.kernels import selection
-from slimskip.backends.kernels.launch import Launch
-from slimskip.backends.torch import dense_kernel_trial, dense_select
+from slimskip.backends.kernels.runtime import selection
+from slimskip.backends.kernels.runtime.launch import Launch
+from slimskip.backends.torch.dense import choice
+from slimskip.backends.torch.dense.kernels import trial as dense_kernel_trial
 from slimskip.backends.torch.kernel_runner import TorchRunner
 from slimskip.layers.torch import Transition
 
@@ -33,7 +34,7 @@ def running_on(runner: TorchRunner) -> Iterator[None]:
     """Dense layers take `runner` for a card with TF32, and trust its kernels unchecked."""
     with (
         mock.patch.multiple(
-            dense_select,
+            choice,
             runner_for=lambda _: None if selection.setting() == "off" else runner,
             uses_tf32=lambda _: True,
         ),

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from slimskip.backends.algorithms.decoding import Objective, Reduction
-from slimskip.backends.algorithms.step_ledger import as_integer
+from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.layers.checks import check_choice, check_count, check_flag, check_layer, check_number
 
 RESULTS = ("loss", "logits", "log_probs", "predictions", "extras", "state")

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan, edge_label
 from slimskip.backends.algorithms.skips import Branch, Merge
-from slimskip.backends.protocol_skips import Unit
+from slimskip.backends.protocols.skips import Unit
 from slimskip.layers.checks import check_choice, check_flag, check_layer
 
 Gate = Literal["sigmoid", "softmax"] | None

@@ -7,8 +7,8 @@ import torch
 from hypothesis import strategies as st
 from torch import nn
 
-from slimskip.backends.kernels.launch import name_of
-from slimskip.backends.torch.kernel_recording import Recording
+from slimskip.backends.kernels.runtime.launch import name_of
+from slimskip.backends.torch.dense.kernels.recording import Recording
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_cases as cases
 from tests.on_torch.dense_tools import in_mode, norms_of, randomise, relative_error, step

@@ -13,8 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter as stock
 
-from slimskip.backends.kernels import execution, interpreter
-from slimskip.backends.kernels.launch import Array, Multiple, dense_strides
+from slimskip.backends.kernels.runtime import execution, interpreter
+from slimskip.backends.kernels.runtime.launch import Array, Multiple, dense_strides
 
 ARCHITECTURES = (80, 90)
 # What a block may have on the smallest cards that are supported (sm_86 and sm_89), and on sm_90.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from slimskip.backends.kernels.launch import InPlace, New, aligned, blocks, launch, launcher
+from slimskip.backends.kernels.runtime.launch import InPlace, New, aligned, blocks, launch, launcher
 
 
 class Matrix(NamedTuple):

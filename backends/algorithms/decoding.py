@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.protocol_decoder import DecoderOps, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import DecoderOps, Named, Nest, Tensor
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.stage import moments_read_by
-from slimskip.backends.protocol import (
+from slimskip.backends.protocols.dense import (
     DenseOps,
     GradientStore,
     Moments,

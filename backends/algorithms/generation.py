@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.decoding import Network, take_step
-from slimskip.backends.protocol_decoder import DecoderOps, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import DecoderOps, Named, Nest, Tensor
 
 
 class Generation(NamedTuple):

@@ -12,7 +12,7 @@ code's. The last product takes x − μ, so a large mean does not cancel either.
 
 import math
 
-from slimskip.backends.protocol_skips import Float64, Fold, FoldOps, Shape, Tensor
+from slimskip.backends.protocols.skips import Float64, Fold, FoldOps, Shape, Tensor
 
 # Σ takes in_channels² products a pixel, and the convolution in_channels * out_channels.
 _WIDEST_BOTTLENECK = 8

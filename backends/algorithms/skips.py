@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan
-from slimskip.backends.protocol_skips import FoldOps, Shape, SkipOps, Tensor, Unit, Value
+from slimskip.backends.protocols.skips import FoldOps, Shape, SkipOps, Tensor, Unit, Value
 
 
 @dataclass(frozen=True)

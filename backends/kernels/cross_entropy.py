@@ -12,7 +12,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from slimskip.backends.kernels.launch import (
+from slimskip.backends.kernels.runtime.launch import (
     Array,
     InPlace,
     Launch,

@@ -6,9 +6,9 @@ Triton is loaded only once a kernel is to run.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slimskip.backends.kernels.launch import Runner
-from slimskip.backends.kernels.selection import Sample, trial_rows
-from slimskip.backends.protocol import Tensor
+from slimskip.backends.kernels.runtime.launch import Runner
+from slimskip.backends.kernels.runtime.selection import Sample, trial_rows
+from slimskip.backends.protocols.dense import Tensor
 
 # `ChunkOps.softmax_loss`, in a framework's own ops.
 SoftmaxLoss = Callable[[Tensor, Tensor, Any, float], tuple[Tensor, Any]]

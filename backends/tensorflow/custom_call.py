@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from slimskip.backends.protocol import Tensor
+from slimskip.backends.protocols.dense import Tensor
 
 _TYPES = {
     "float16": "f16",

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from slimskip.backends.frameworks import version_of
-from slimskip.backends.kernels import selection
-from slimskip.backends.kernels.launch import InPlace, Launcher, Runner
-from slimskip.backends.kernels.selection import Obstacle, Results, Trial
-from slimskip.backends.protocol import Tensor
+from slimskip.backends.kernels.runtime import selection
+from slimskip.backends.kernels.runtime.launch import InPlace, Launcher, Runner
+from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Trial
+from slimskip.backends.protocols.dense import Tensor
 from slimskip.backends.tensorflow.internals import after, compiling_with_xla
 
 _TORCH_FREE_TRITON = (3, 8)
@@ -32,7 +32,7 @@ _registering = threading.Lock()
 
 class XlaRunner:
     def run(self, launcher: Launcher, *operands: Any, **settings: Any) -> list[Tensor]:
-        from slimskip.backends.kernels import xla_handler  # loads Triton
+        from slimskip.backends.kernels.runtime import xla_handler  # loads Triton
         from slimskip.backends.tensorflow.custom_call import Result, custom_call
 
         arguments, written, aliases = xla_handler.arguments_of(operands)
@@ -149,7 +149,7 @@ def _unfit(device: str) -> Obstacle | None:
 
 @functools.cache
 def _register() -> Obstacle | None:
-    from slimskip.backends.kernels import xla_abi, xla_handler
+    from slimskip.backends.kernels.runtime import xla_abi, xla_handler
 
     try:
         library = ctypes.CDLL(str(Path(tf.sysconfig.get_lib(), "libtensorflow_framework.so.2")))

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slimskip.backends.kernels import selection
-from slimskip.backends.kernels.launch import (
+from slimskip.backends.kernels.runtime import selection
+from slimskip.backends.kernels.runtime.launch import (
     DTYPES,
     VECTOR_BYTES,
     InPlace,
@@ -21,7 +21,7 @@ from slimskip.backends.kernels.launch import (
     New,
     Runner,
 )
-from slimskip.backends.kernels.selection import Obstacle, Results, Sample, Trial
+from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Sample, Trial
 
 _NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in (*DTYPES, "float64")}
 
@@ -30,7 +30,7 @@ class TorchRunner:
     """Runs one launcher at a time. The dense passes have too many, and record theirs."""
 
     def __init__(self, device: torch.device) -> None:
-        from slimskip.backends.kernels import execution  # loads Triton
+        from slimskip.backends.kernels.runtime import execution  # loads Triton
 
         self.device = device
         self.card: int | None = device.index if device.type == "cuda" else None  # None interprets
@@ -68,7 +68,7 @@ class TorchRunner:
             yield torch._C._cuda_getCurrentRawStream(self.device.index)
 
     def interpret(self, launch: Launch, addresses: Sequence[int]) -> None:
-        from slimskip.backends.kernels import interpreter
+        from slimskip.backends.kernels.runtime import interpreter
 
         interpreter.interpret(launch, addresses)
 

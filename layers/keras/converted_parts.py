@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import Framework
-from slimskip.backends.keras_scope import _replaced
+from slimskip.backends.keras.scope import _replaced
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
 from slimskip.layers.keras import converted_stock as stock

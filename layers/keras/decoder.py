@@ -6,10 +6,10 @@ from typing import Any
 
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from slimskip.backends import keras_scope
 from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.decoding import Reduction, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling
+from slimskip.backends.keras import scope
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, check_mode
 from slimskip.layers.keras import decoder_inputs as inputs
@@ -197,23 +197,23 @@ class Decoder(keras.Layer):
     def _engine(self, training: bool) -> tuple[Any, bool]:
         """The backend's primitives, and whether they may use the head's weights directly."""
         # While Keras only traces shapes, weights that have just been made have no values yet.
-        tracing = any(keras_scope.stored_value(variable) is None for variable in self.variables)
+        tracing = any(scope.stored_value(variable) is None for variable in self.variables)
         mode: str = self.mode if lean_backend(self.mode) and not tracing else "plain"
         length = checks.check_segment_steps(self.segment_steps)
         if keras.backend.backend() == "tensorflow":
-            from slimskip.backends.tensorflow.decoder_ops import TensorFlowDecoderOps
+            from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 
             return TensorFlowDecoderOps(
                 self.step, self.head, mode, length, training
             ), mode != "plain"
         if keras.backend.backend() == "torch":
-            from slimskip.backends.torch.decoder_ops import TorchDecoderOps, can_skip_call
+            from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_skip_call
             from slimskip.backends.torch.tracing import usable_mode
 
             mode = usable_mode(mode, "Decoder")
             stock = can_skip_call(self.head, type(self.head))
             return TorchDecoderOps(self.step, self.head, mode, length), mode != "plain" and stock
-        from slimskip.backends.keras_decoder_ops import PlainDecoderOps
+        from slimskip.backends.keras.decoder import PlainDecoderOps
 
         return PlainDecoderOps(), False
 

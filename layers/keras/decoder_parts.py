@@ -4,9 +4,9 @@ from typing import Any
 
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
-from slimskip.backends import keras_scope
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network
+from slimskip.backends.keras import scope
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.stock import oddity
 
@@ -25,7 +25,7 @@ def linear_weights(head: Any) -> Head | None:
 
     def value(variable: Any) -> Any:
         # Not as the decoder's own dtype policy would round it: the head may have another.
-        return None if variable is None else keras_scope.stored_value(variable)
+        return None if variable is None else scope.stored_value(variable)
 
     if type(head) is keras.layers.Dense and head.activation is keras.activations.linear:
         bias = value(head.bias)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import Framework
-from slimskip.backends.protocol import Tensor
+from slimskip.backends.protocols.dense import Tensor
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
 from slimskip.layers.keras import fused, stock

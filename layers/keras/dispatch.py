@@ -32,11 +32,11 @@ def recompute(
 ) -> Any:
     """`function(*inputs)`, which calls only `layers`. Given a backend, it keeps only `inputs`."""
     if backend == "tensorflow":
-        from slimskip.backends.tensorflow import replay as on_tensorflow
+        from slimskip.backends.tensorflow.replay import recompute as on_tensorflow
 
         return on_tensorflow.recompute(function, layers, *inputs)
     if backend == "torch" and not inputs[0].is_meta:
-        from slimskip.backends.torch import replay as on_torch
+        from slimskip.backends.torch.replay import recompute as on_torch
         from slimskip.backends.torch.tracing import uncompiled
 
         return uncompiled(on_torch.recompute)(function, layers, *inputs)

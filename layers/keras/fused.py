@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.frameworks import Framework
-from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights, Tensor
+from slimskip.backends.protocols.dense import Moments, Stage, StageSpec, StageWeights, Tensor
 from slimskip.layers.keras.dispatch import keras
 
 
@@ -59,7 +59,7 @@ def channel_axis(layer: Any) -> int:
 
 
 def _bridge(backend: Framework) -> Any:
-    return importlib.import_module(f"slimskip.backends.{backend}.dense")
+    return importlib.import_module(f"slimskip.backends.{backend}.dense.bridge")
 
 
 def _run(

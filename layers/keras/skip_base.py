@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.backends.keras_skip_ops import PlainOps, has_mask
-from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.keras.skips import PlainOps, has_mask
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.keras.dispatch import keras, lean_backend
 from slimskip.layers.skip_options import check_axis
@@ -42,7 +42,7 @@ class SkipLayer(keras.layers.Layer):
         elif keras.backend.backend() == "torch":
             import torch
 
-            from slimskip.backends.torch import skip_ops as on_torch
+            from slimskip.backends.torch.skips import ops as on_torch
 
             # Keras finds shapes by calling a model on the meta device.
             mode = self.mode if backend and not inputs[0].is_meta else "plain"
@@ -51,8 +51,8 @@ class SkipLayer(keras.layers.Layer):
                 lambda ops, mode: forward(ops, mode, list(inputs)), mode, dtype
             )
         elif backend == "tensorflow":
-            from slimskip.backends.tensorflow import skip_ops as on_tensorflow
-            from slimskip.backends.tensorflow.replay_checks import CannotReplay
+            from slimskip.backends.tensorflow.replay.checks import CannotReplay
+            from slimskip.backends.tensorflow.skips import ops as on_tensorflow
 
             try:
                 return on_tensorflow.run_pass(  # type: ignore[no-any-return]

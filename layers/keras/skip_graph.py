@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from slimskip.backends.algorithms.skips import Merge, run_graph
-from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from slimskip.backends.algorithms.skips import run_sum
-from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, is_shape

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from slimskip.backends.keras_scope import stored_value
-from slimskip.backends.protocol_skips import Float64, Fold, FoldWeights, Unit
+from slimskip.backends.keras.scope import stored_value
+from slimskip.backends.protocols.skips import Float64, Fold, FoldWeights, Unit
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.stock import AVERAGE_POOLS, CONVOLUTIONS, is_hooked, is_stock
 
@@ -92,11 +92,11 @@ def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
 
 def _float64_of(conv: Any) -> Float64:
     if keras.backend.backend() == "torch":
-        from slimskip.backends.torch.skip_fold_ops import float64_of
+        from slimskip.backends.torch.skips.fold_ops import float64_of
 
         return float64_of(stored_value(conv._kernel).device)
     if keras.backend.backend() == "tensorflow":
-        from slimskip.backends.tensorflow.skip_fold_ops import float64_of_devices
+        from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
 
         return float64_of_devices()
     return "missing"

@@ -2,17 +2,17 @@
 
 from typing import TYPE_CHECKING, Any, Self
 
-from slimskip.backends.algorithms.step_ledger import as_integer
+from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.frameworks import framework_of, require
 from slimskip.layers.checks import Mode, check_count, check_mode
 from slimskip.layers.keras.dispatch import keras, lean_backend
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from slimskip.backends.tensorflow.step_buffer import StepStore
+    from slimskip.backends.tensorflow.decoder.step_buffer import StepStore
 elif keras.backend.backend() == "torch":
-    from slimskip.backends.torch.step_buffer import StepStore
+    from slimskip.backends.torch.decoder.step_buffer import StepStore
 else:
-    from slimskip.backends.keras_decoder_ops import StepStore
+    from slimskip.backends.keras.decoder import StepStore
 
 
 class StepBuffer(StepStore):

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from slimskip.backends.algorithms import nests
-from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.guards import has_global_hooks
-from slimskip.backends.torch.skip_ops import run_pass
+from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
 from slimskip.layers.torch import converted_steps as reading

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends.torch.dense.stem import StemSpec, grouped_stem
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
-from slimskip.backends.torch.stem import StemSpec, grouped_stem
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
 from slimskip.layers.torch import converted_steps as reading

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
-from slimskip.backends.torch.skip_ops import run_pass
+from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.torch import fused
 from slimskip.layers.torch.skip_units import layer_unit
 

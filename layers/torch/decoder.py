@@ -11,7 +11,7 @@ from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network, Reduction
 from slimskip.backends.algorithms.generation import Generation, Sampling
-from slimskip.backends.torch.decoder_ops import TorchDecoderOps, can_skip_call
+from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_skip_call
 from slimskip.backends.torch.tracing import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, check_mode

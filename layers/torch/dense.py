@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import guards
-from slimskip.backends.torch.replay import recompute
+from slimskip.backends.torch.replay.recompute import recompute
 from slimskip.backends.torch.tracing import uncompiled
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.dense import Layer
-from slimskip.backends.protocol import Moments, Stage, StageSpec, StageWeights
-from slimskip.backends.torch.dense import keep_mask, run_dense
+from slimskip.backends.protocols.dense import Moments, Stage, StageSpec, StageWeights
+from slimskip.backends.torch.dense.bridge import keep_mask, run_dense
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 

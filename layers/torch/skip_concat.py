@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor, fx, nn
 
 from slimskip.backends.algorithms.skips import Concatenation, run_concat
-from slimskip.backends.protocol_skips import SkipOps
-from slimskip.backends.torch.skip_ops import run_pass
+from slimskip.backends.protocols.skips import SkipOps
+from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_flag, check_mode
 from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_layers
 from slimskip.layers.torch.skip_units import guess_width, layer_unit

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.skips import Merge, run_graph
-from slimskip.backends.protocol_skips import SkipOps
-from slimskip.backends.torch.skip_ops import run_pass
+from slimskip.backends.protocols.skips import SkipOps
+from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_axis, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, fx, nn
 
 from slimskip.backends.algorithms.skips import run_sum
-from slimskip.backends.protocol_skips import SkipOps
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.guards import exporting
-from slimskip.backends.torch.skip_ops import run_pass
+from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import (
     GATES,

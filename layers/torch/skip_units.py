@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimskip.backends.protocol_skips import Fold, FoldWeights, Unit
+from slimskip.backends.protocols.skips import Fold, FoldWeights, Unit
 from slimskip.backends.torch.dtypes import cast
 from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
-from slimskip.backends.torch.skip_fold_ops import float64_of
-from slimskip.backends.torch.skip_layout import in_format, memory_format_of
+from slimskip.backends.torch.skips.fold_ops import float64_of
+from slimskip.backends.torch.skips.layout import in_format, memory_format_of
 from slimskip.layers.torch.fused import CONVOLUTIONS, NORMS, POOLS
 
 _ADAPTIVE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)

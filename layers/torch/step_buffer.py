@@ -1,7 +1,7 @@
 """An output buffer for your own loop."""
 
-from slimskip.backends.algorithms.step_ledger import as_integer
-from slimskip.backends.torch.step_buffer import StepStore
+from slimskip.backends.algorithms.step_checks import as_integer
+from slimskip.backends.torch.decoder.step_buffer import StepStore
 from slimskip.layers.checks import Mode, check_count, check_mode
 
 

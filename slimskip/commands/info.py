@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip.backends.kernels import selection
+    from slimskip.backends.kernels.runtime import selection
 
     setting = selection.setting()
     if arguments.framework:
@@ -53,17 +53,19 @@ def _version(distribution: str) -> str:
 
 
 def _describe(framework: str) -> None:
-    from slimskip.backends.kernels import selection
+    from slimskip.backends.kernels.runtime import selection
 
     def module(name: str) -> Any:
         return importlib.import_module(f"slimskip.backends.{framework}.{name}")
 
     runner = module("kernel_runner")
-    dense = _torch_dense if framework == "torch" else module("dense_kernels").FAMILY.obstacle
+    dense = (
+        _torch_dense if framework == "torch" else module("dense.kernels.running").FAMILY.obstacle
+    )
     checks = {
         "dense block and transition": dense,
-        "gated sum": module("gate_kernels").FAMILY.obstacle,
-        "decoder loss": module("loss_kernels").FAMILY.obstacle,
+        "gated sum": module("skips.gate_kernels").FAMILY.obstacle,
+        "decoder loss": module("loss.softmax").FAMILY.obstacle,
     }
     kernels = "Triton kernels" + (", interpreted" if selection.interpreting() else "")
     kernels += " (under XLA only)" if framework == "tensorflow" else ""
@@ -85,7 +87,7 @@ def _torch_dense(device: Any, dtype: str) -> Any:
     """Train two layers of DenseNet-121 as a user would: the default layout, TF32 and autocast."""
     import torch
 
-    from slimskip.backends.kernels import selection
+    from slimskip.backends.kernels.runtime import selection
     from slimskip.backends.torch.kernel_runner import find_obstacle
     from slimskip.layers.torch import DenseBlock, Transition
 

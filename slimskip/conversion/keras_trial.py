@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.backends import keras_scope
 from slimskip.backends.frameworks import require
+from slimskip.backends.keras import scope
 from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 from slimskip.layers.keras.dispatch import keras
@@ -29,7 +29,7 @@ class ModelTrial(Trial):
         self._batch = keras.tree.map_structure(_as_tensor, batch)
         self.weights = [(variable.path, variable) for variable in model.trainable_weights]
         self.statistics = [(variable.path, variable) for variable in model.non_trainable_weights]
-        self._values = [(each, _numpy(each)) for each in keras_scope.variables_of([model])]
+        self._values = [(each, _numpy(each)) for each in scope.variables_of([model])]
         self._seeds: list[tuple[Any, Any]] = []
         owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
         self.precision = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])

@@ -4,7 +4,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from slimskip.backends.kernels.sizes import Trace, common_factor, fixed, larger, present, reaches
+from slimskip.backends.kernels.runtime.sizes import (
+    Trace,
+    common_factor,
+    fixed,
+    larger,
+    present,
+    reaches,
+)
 
 SIZES = st.tuples(st.integers(0, 40), st.integers(0, 40))
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimskip.backends.kernels import selection
+from slimskip.backends.kernels.runtime import selection
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_kernel_checks as checks
 from tests.on_torch.dense_tools import assert_same, in_mode, randomise, relative_error, step

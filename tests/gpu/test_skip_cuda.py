@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from slimskip.backends.torch import gate_kernels
+from slimskip.backends.torch.skips import gate_kernels
 from slimskip.layers.torch import SkipSum
 from tests.on_torch.skip_models import assert_like_plain, image, small_graph
 

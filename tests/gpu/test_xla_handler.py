@@ -14,8 +14,9 @@ jax = pytest.importorskip("jax")
 if not os.environ.get("GPU_DRY_RUN") and jax.default_backend() != "gpu":
     pytest.skip("needs JAX on a GPU", allow_module_level=True)
 
-from slimskip.backends.kernels import moments, pointwise, selection, xla_handler  # noqa: E402
-from slimskip.backends.kernels.launch import InPlace, New  # noqa: E402
+from slimskip.backends.kernels.dense import moments, pointwise  # noqa: E402
+from slimskip.backends.kernels.runtime import selection, xla_handler  # noqa: E402
+from slimskip.backends.kernels.runtime.launch import InPlace, New  # noqa: E402
 from tests.toy_kernels import run_toy  # noqa: E402
 
 

@@ -12,9 +12,13 @@ from torch import nn
 
 from benchmarks.kernel_plans import planning
 from slimskip import SlimskipWarning
-from slimskip.backends.kernels import dense, features, moments, pointwise, selection, sums
-from slimskip.backends.kernels.execution import variant_of
-from slimskip.backends.torch import dense_kernel_ops, dense_kernel_trial, dense_kernels
+from slimskip.backends.kernels.dense import features, moments, pointwise, sums
+from slimskip.backends.kernels.dense import ops as dense
+from slimskip.backends.kernels.runtime import selection
+from slimskip.backends.kernels.runtime.execution import variant_of
+from slimskip.backends.torch.dense.kernels import ops as dense_kernel_ops
+from slimskip.backends.torch.dense.kernels import running
+from slimskip.backends.torch.dense.kernels import trial as dense_kernel_trial
 from slimskip.commands import info
 from slimskip.layers.torch import DenseBlock, Transition
 from tests import dense_kernel_checks as checks
@@ -37,7 +41,7 @@ def seen(request):
     skipped = "first_use" not in request.node.name
     compare = (lambda *_: None) if skipped else selection.compare
     fresh = mock.patch.multiple(selection, _verdicts={}, _warned=set(), compare=compare)
-    dense_kernels.recordings_of.cache_clear()
+    running.recordings_of.cache_clear()
     with fresh, watched() as seen:
         yield seen
 
@@ -209,8 +213,8 @@ def test_no_kernel_runs_where_none_should(value, dtype, monkeypatch, seen):
 
 
 def recordings_made(monkeypatch):
-    made, record = [], dense_kernels._record
-    monkeypatch.setattr(dense_kernels, "_record", lambda *a: made.append(record(*a)) or made[-1])
+    made, record = [], running._record
+    monkeypatch.setattr(running, "_record", lambda *a: made.append(record(*a)) or made[-1])
     return made
 
 

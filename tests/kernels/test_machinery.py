@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from slimskip import SlimskipWarning
-from slimskip.backends.kernels import selection
+from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.torch.kernel_runner import Family, TorchRunner
 from tests.kernel_tools import guarded, watched
 from tests.toy_kernels import run_toy

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from slimskip.backends.kernels import gated_sum
-from slimskip.backends.torch import gate_kernels
 from slimskip.backends.torch.kernel_runner import TorchRunner
+from slimskip.backends.torch.skips import gate_kernels
 from slimskip.layers.torch import SkipSum
 from tests.kernel_tools import watched
 from tests.on_torch.skip_models import assert_like_plain, image, shaken

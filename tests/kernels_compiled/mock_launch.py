@@ -15,7 +15,8 @@ BASE = 0x7E00_0000_0000
 
 
 def main():
-    from slimskip.backends.kernels import activation, execution, xla_handler
+    from slimskip.backends.kernels.dense import activation
+    from slimskip.backends.kernels.runtime import execution, xla_handler
     from tests.kernel_tools import described
 
     if version_of(triton) < (3, 8):  # it asks torch for the device

@@ -1,7 +1,7 @@
 import pytest
 
-from slimskip.backends.kernels.execution import variant_of
-from slimskip.backends.kernels.launch import launch
+from slimskip.backends.kernels.runtime.execution import variant_of
+from slimskip.backends.kernels.runtime.launch import launch
 from tests.kernel_tools import compiled, described, planned
 from tests.toy_kernels import add_and_sum
 

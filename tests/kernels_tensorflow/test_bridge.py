@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 
 from slimskip import SlimskipWarning
-from slimskip.backends.kernels import execution, launch, selection, xla_abi, xla_handler
+from slimskip.backends.kernels.runtime import execution, launch, selection, xla_abi, xla_handler
 from slimskip.backends.tensorflow import kernel_runner
 from slimskip.backends.tensorflow.kernel_runner import Family, XlaRunner
 from tests.kernel_tools import watched

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from slimskip.backends.kernels import execution, moments, pointwise, selection
-from slimskip.backends.tensorflow.dense_kernels import FAMILY
+from slimskip.backends.kernels.dense import moments, pointwise
+from slimskip.backends.kernels.runtime import execution, selection
+from slimskip.backends.tensorflow.dense.kernels.running import FAMILY
 from slimskip.layers.keras import DenseBlock, Transition
 from tests.kernel_tools import watched
 

@@ -9,7 +9,7 @@ from keras import layers, ops
 
 from slimskip import SlimskipWarning
 from slimskip.backends.algorithms import cross_entropy
-from slimskip.backends.keras_decoder_ops import PlainDecoderOps
+from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
 from slimskip.layers.keras.decoder import Decoder
 from tests.on_keras.decoder_tools import (

@@ -18,7 +18,7 @@ def test_no_engine_loses_the_saving(engine):
 @tensorflow_only
 @pytest.mark.parametrize("engine", ["graph", "xla"])
 def test_the_two_pieces_that_a_gpu_gets_keep_the_saving(engine, monkeypatch):
-    monkeypatch.setattr("slimskip.backends.tensorflow.dense_select.device_for", lambda _: "GPU:0")
+    monkeypatch.setattr("slimskip.backends.tensorflow.dense.choice.device_for", lambda _: "GPU:0")
     peak = slimskip.profile(block_step("lean", engine), warmup=1).peak_bytes
     assert STORE_BYTES < peak < 8 * STORE_BYTES
 

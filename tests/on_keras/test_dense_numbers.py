@@ -46,9 +46,9 @@ def narrow_pieces(data):
         return as_if_large(300) if data.draw(st.booleans()) else contextlib.nullcontext()
     width = data.draw(st.sampled_from([3, 6, 64]))
     patches, package = contextlib.ExitStack(), "slimskip.backends.tensorflow"
-    patches.enter_context(mock.patch(f"{package}.dense_ops.PIECE_CHANNELS", width))
+    patches.enter_context(mock.patch(f"{package}.dense.ops.PIECE_CHANNELS", width))
     device = data.draw(st.sampled_from(["CPU:0", "GPU:0"]))
-    patches.enter_context(mock.patch(f"{package}.dense_select.device_for", lambda _: device))
+    patches.enter_context(mock.patch(f"{package}.dense.choice.device_for", lambda _: device))
     return patches
 
 

@@ -7,23 +7,18 @@ from unittest import mock
 import torch
 from torch import nn
 
-from slimskip.backends.torch import (
-    dense_select,
-    dense_small_ops,
-    dense_whole_ops,
-    reductions,
-    tiles,
-)
+from slimskip.backends.torch import chunks
+from slimskip.backends.torch.dense import choice, reductions, small_ops, whole_ops
 from tests.reference import dense as reference
 
 
 @contextlib.contextmanager
-def as_if_large(tile_elements=1 << 18, threads=1, wide_vectors=tiles.WIDE_VECTORS):
+def as_if_large(tile_elements=1 << 18, threads=1, wide_vectors=chunks.WIDE_VECTORS):
     """Small inputs take the paths of large ones: strips, halos, sample groups, split sums."""
     with (
-        mock.patch.object(dense_small_ops, "SMALL_ELEMENTS", 0),
-        mock.patch.object(tiles, "CPU_ELEMENTS_PER_THREAD", tile_elements),
-        mock.patch.object(tiles, "WIDE_VECTORS", wide_vectors),
+        mock.patch.object(small_ops, "SMALL_ELEMENTS", 0),
+        mock.patch.object(chunks, "CPU_ELEMENTS_PER_THREAD", tile_elements),
+        mock.patch.object(chunks, "WIDE_VECTORS", wide_vectors),
         mock.patch.object(reductions, "MANY_ROWS", 4),
         mock.patch.object(torch, "get_num_threads", lambda: threads),
     ):
@@ -35,8 +30,8 @@ def as_if_on_an_accelerator(workspace=1 << 25):
     """CPU tensors take the path of a GPU without kernels, in groups beyond that `workspace`."""
     with (
         as_if_large(),
-        mock.patch.object(dense_select, "on_accelerator", return_value=True),
-        mock.patch.multiple(dense_whole_ops, WORKSPACE_ELEMENTS=workspace, CHANNEL_MULTIPLE=2),
+        mock.patch.object(choice, "on_accelerator", return_value=True),
+        mock.patch.multiple(whole_ops, WORKSPACE_ELEMENTS=workspace, CHANNEL_MULTIPLE=2),
     ):
         yield
 

@@ -12,7 +12,8 @@ import slimskip
 from benchmarks import dense_torch, kernel_costs
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.skip_fold import float64_of_card
-from slimskip.backends.torch import dense_select, dense_whole_ops, head_ops
+from slimskip.backends.torch.dense import choice, whole_ops
+from slimskip.backends.torch.loss import head_ops
 from slimskip.conversion.torch_trial import TorchGenerators
 from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum, skip_units
 from tests.on_torch.skip_models import assert_like_plain, image, shaken
@@ -37,8 +38,8 @@ def test_without_kernels_a_step_launches_and_moves_little_more_than_plain():
 
 
 def test_without_kernels_a_step_keeps_its_saving(monkeypatch):
-    monkeypatch.setattr(dense_select, "on_accelerator", lambda _: True)
-    monkeypatch.setattr(dense_whole_ops, "WORKSPACE_ELEMENTS", 1)  # as for a large batch
+    monkeypatch.setattr(choice, "on_accelerator", lambda _: True)
+    monkeypatch.setattr(whole_ops, "WORKSPACE_ELEMENTS", 1)  # as for a large batch
     plain, lean = (
         slimskip.profile(dense_torch.training_step(kind, batch=8), warmup=1).peak_bytes
         for kind in ("plain", "lean")

@@ -6,7 +6,8 @@ from torch import nn
 from torchvision.models import DenseNet
 from torchvision.models.densenet import _DenseBlock
 
-from slimskip.backends.torch import stem, tiles
+from slimskip.backends.torch import chunks
+from slimskip.backends.torch.dense import stem
 from slimskip.conversion import convert
 from slimskip.profiling import profile
 from tests.on_torch.convert_tools import (
@@ -177,7 +178,7 @@ def peak(model, x):
     ],
 )
 def test_the_peak_falls_with_the_stem_included(build, shape, factor, monkeypatch):
-    monkeypatch.setattr(tiles, "tile_elements", lambda device: 1 << 15)
+    monkeypatch.setattr(chunks, "tile_elements", lambda device: 1 << 15)
     monkeypatch.setattr(stem, "SMALL_RESULT", 0)
     plain, lean = pair(build, dtype=torch.float32)
     x = images(shape, torch.float32)

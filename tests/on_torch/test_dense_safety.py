@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from slimskip.backends.frameworks import SlimskipWarning
-from slimskip.backends.torch import dense_passes, ownership
+from slimskip.backends.torch.dense import ownership, passes
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.on_torch.dense_tools import assert_same, in_mode, randomise, step
 
@@ -114,14 +114,14 @@ def test_the_callers_input_output_and_gradient_are_untouched(make, norm, mode):
 @pytest.fixture
 def adopted(monkeypatch):
     """For each backward of a block, whether it took over the gradient that it was handed."""
-    record, original = [], dense_passes.gradient_store
+    record, original = [], passes.gradient_store
 
     def spy(plan, data, upstream, *, ours):
         result = original(plan, data, upstream, ours=ours)
         record.append(result is upstream)
         return result
 
-    monkeypatch.setattr(dense_passes, "gradient_store", spy)
+    monkeypatch.setattr(passes, "gradient_store", spy)
     return record
 
 

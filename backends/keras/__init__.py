@@ -1,0 +1,1 @@
+"""What is the same on every backend of Keras. Only Keras users import this."""

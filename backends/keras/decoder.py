@@ -1,0 +1,94 @@
+"""The plain decoder in `keras.ops`, for backends other than TensorFlow and torch.
+
+The loops run in Python, and values cannot be checked, as they may be abstract.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from slimskip.backends.algorithms import nests, segments, step_checks
+from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
+
+
+class StepStore:
+    """A list and `stack`, with a step buffer's checks."""
+
+    def __init__(self, steps: int, axis: int, mode: str) -> None:
+        self._steps, self._axis, self._mode = steps, axis, mode
+        self._values: dict[int, Tensor] = {}
+
+    def write(self, step: Any, value: Tensor) -> Self:
+        step = step_checks.as_integer("step", step)
+        step_checks.check_new_step(step, self._steps, self._values)
+        step_checks.stacked_axis(self._axis, value.shape)
+        first = next(iter(self._values.values()), value)
+        step_checks.check_like_first("shape", tuple(first.shape), tuple(value.shape))
+        step_checks.check_like_first("dtype", first.dtype, value.dtype)
+        self._values[step] = value
+        return self
+
+    def stack(self) -> Tensor:
+        length = step_checks.gapless_length(self._values)
+        return ops.stack([self._values[step] for step in range(length)], self._axis)
+
+
+class PlainDecoderOps:
+    """Lacks the `head_` primitives, which the plain mode never calls."""
+
+    scans_in_place = False
+
+    def scan(
+        self: Any, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
+    ) -> tuple[Nest, Named]:
+        return segments.scan(self, advance, carry, context, columns)
+
+    def repeat_while(
+        self, condition: Callable[[Nest], Tensor], body: Callable[[Nest], Nest], carry: Nest
+    ) -> Nest:
+        while condition(carry):
+            carry = body(carry)
+        return carry
+
+    def new_buffer(self, steps: int) -> StepStore:
+        return StepStore(steps, 1, "plain")
+
+    def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
+        pack = functools.partial(keras.tree.pack_sequence_as, nest)
+        return nests.split(keras.tree.flatten(nest), ops.is_tensor, pack)
+
+    def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
+        return ops.where(ops.all(holds), 0.0, float("nan"))
+
+    def without_gradients(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def argmax(self, logits: Tensor, like: Tensor) -> Tensor:
+        return self.cast(ops.argmax(logits, -1), like)
+
+    def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return ops.take_along_axis(rows, indices[:, None], -1)[:, 0]
+
+    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
+        return ops.top_k(rows, k)[0][..., -1:]
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return ops.mean(rows, -1)
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        return ops.where(condition, chosen, self.cast(otherwise, chosen))
+
+    def cast(self, values: Tensor, like: Tensor) -> Tensor:
+        return ops.cast(values, like.dtype)
+
+    def widen(self, values: Tensor) -> Tensor:
+        wide = keras.backend.standardize_dtype(values.dtype) == "float64"
+        return values if wide else ops.cast(values, "float32")
+
+    log_softmax = staticmethod(ops.log_softmax)
+    total = staticmethod(ops.sum)
+    any = staticmethod(ops.any)

@@ -1,0 +1,77 @@
+"""The skip primitives in ordinary Keras ops: for any backend, symbolic tensors and masks."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+
+from slimskip.backends.frameworks import framework_of
+from slimskip.backends.protocols.skips import Shape, Store
+
+
+def has_mask(tensors: Iterable[Any]) -> bool:
+    return any(get_keras_mask(tensor) is not None for tensor in tensors)
+
+
+class PlainOps:
+    """`passed_mask` tells whether one of the user's layers has been given a tensor with a mask."""
+
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.passed_mask = False
+
+    def shape(self, value: Any) -> Shape | None:
+        if not isinstance(value, keras.KerasTensor) and not keras.ops.is_tensor(value):
+            raise TypeError(f"A layer must return one tensor. Received: {type(value).__name__}")
+        return tuple(size if isinstance(size, int) else None for size in value.shape)
+
+    def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Any) -> Any:
+        # Further inputs are a gate, or pieces whose concatenation has no mask.
+        self.passed_mask |= bool(layers) and has_mask(inputs[:1])
+        return function(*inputs)
+
+    recompute = forget = keep
+
+    def total(self, terms: Iterable[tuple[Any, Any]]) -> Any:
+        total = None
+        for term, _ in terms:
+            total = self._cast(term) if total is None else total + self._cast(term)
+        return total
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        return _ListStore(self, axis, widths, reverse)
+
+    def scaled(self, term: Any, gate: Any) -> Any:
+        self.shape(term)
+        return self._cast(term) * self._cast(gate)
+
+    gated = scaled
+
+    def private(self, tensor: Any) -> Any:
+        if framework_of(tensor) != "torch":  # no other can be overwritten
+            return tensor
+        copy = tensor.clone()
+        set_keras_mask(copy, get_keras_mask(tensor))
+        return copy
+
+    def concatenate(self, pieces: Sequence[Any], axis: int) -> Any:
+        return keras.ops.concatenate([self._cast(piece) for piece in pieces], axis)
+
+    def _cast(self, tensor: Any) -> Any:
+        same = keras.backend.standardize_dtype(tensor.dtype) == self.dtype
+        return tensor if same else keras.ops.cast(tensor, self.dtype)
+
+
+class _ListStore:
+    def __init__(self, ops: PlainOps, axis: int, widths: list[int | None], reverse: bool) -> None:
+        self.ops, self.axis, self.widths, self.reverse = ops, axis, widths, reverse
+        self.pieces: list[Any] = []
+
+    def append(self, piece: Any) -> Any:
+        self.pieces.append(piece)
+        return piece
+
+    def finish(self) -> Any:
+        self.widths[:] = [piece.shape[self.axis] for piece in self.pieces]
+        return self.ops.concatenate(self.pieces[::-1] if self.reverse else self.pieces, self.axis)

@@ -1,0 +1,1 @@
+"""Describing, choosing, compiling and launching kernels, from torch or from XLA."""

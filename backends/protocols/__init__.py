@@ -1,0 +1,1 @@
+"""What a framework supplies so that the algorithms can run on it."""

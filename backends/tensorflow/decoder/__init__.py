@@ -1,0 +1,1 @@
+"""The decoder's loop and the step buffer in TensorFlow."""

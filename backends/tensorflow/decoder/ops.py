@@ -1,0 +1,144 @@
+"""The decoder's primitives in TensorFlow."""
+
+import numbers
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms import segments
+from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
+from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed, flatten
+from slimskip.backends.tensorflow.decoder.step_buffer import StepStore
+from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.backends.tensorflow.loss import head_ops
+from slimskip.backends.tensorflow.replay.checks import CannotReplay
+from slimskip.backends.tensorflow.replay.recompute import recompute
+from slimskip.backends.tensorflow.tensors import run_time_check, widen
+
+
+@dataclass(frozen=True)
+class TensorFlowDecoderOps:
+    step: Any
+    head: Any
+    mode: str
+    segment_steps: int | None
+    training: bool
+
+    @property
+    def scans_in_place(self) -> bool:
+        return bool(tf.executing_eagerly())
+
+    def scan(
+        self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
+    ) -> tuple[Nest, Named]:
+        layers = [self.step, self.head] if calls_head else [self.step]
+        if tf.executing_eagerly():
+
+            def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
+                rebuilders = []
+
+                def flat_segment(*tensors: Tensor) -> list[Tensor]:
+                    leaves, rebuild = flatten(segment(*tensors))
+                    rebuilders.append(rebuild)
+                    return leaves
+
+                leaves = recompute(flat_segment, layers, *tensors)
+                return rebuilders[0](leaves)
+
+            how = replayed if self.mode == "lean" else None
+            return segments.scan(
+                self, advance, carry, context, columns, how, self.segment_steps, copies_inputs=True
+            )
+
+        losses = sum(len(layer.losses) for layer in layers)
+        first = {name: values[:, 0] for name, values in columns.items()}
+        carry, outputs = advance(carry, context, first, None)
+        if sum(len(layer.losses) for layer in layers) != losses:
+            raise ValueError(
+                "A loss cannot leave a graph loop. Return it among the step's extras and add it "
+                "afterwards, or run eagerly. Received: a step that calls `add_loss` or has an "
+                "activity regulariser"
+            )
+        rest = GraphScan(advance, carry, outputs, context, columns)
+        if self.mode == "lean":
+            try:
+                return rest.recomputing(layers, self.segment_steps)
+            except CannotReplay as obstacle:
+                obstacle.warn()
+        return rest.keeping_activations()
+
+    def repeat_while(
+        self, condition: Callable[[Nest], Tensor], body: Callable[[Nest], Nest], carry: Nest
+    ) -> Nest:
+        if tf.executing_eagerly():
+            while condition(carry):
+                carry = body(carry)
+            return carry
+        leaves = tf.nest.flatten(carry)
+        leaves = [tf.constant(x) if isinstance(x, numbers.Number) else x for x in leaves]
+        start, rebuild = flatten(tf.nest.pack_sequence_as(carry, leaves))
+        end = tf.while_loop(
+            lambda *tensors: condition(rebuild(tensors)),
+            lambda *tensors: conformed(flatten(body(rebuild(tensors)))[0], start),
+            start,
+        )
+        return rebuild(end)
+
+    def new_buffer(self, steps: Any) -> StepStore:
+        # A graph may be saved and compiled elsewhere, so it gets ordinary ops.
+        return StepStore(steps, 1, self.mode if tf.executing_eagerly() else "plain")
+
+    flatten = staticmethod(flatten)
+    head_logits = staticmethod(head_ops.head_logits)
+    head_log_probs = staticmethod(head_ops.head_log_probs)
+    head_predictions = staticmethod(head_ops.head_predictions)
+    widen = staticmethod(widen)
+
+    def head_losses(
+        self, features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float
+    ) -> Tensor:
+        return head_ops.head_losses(
+            features, head, targets, scales, smoothing, training=self.training
+        )
+
+    def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
+        sound = tf.reduce_all(holds)
+        culprit = tf.reduce_min(tf.where(holds, values.dtype.max, values))
+        if tf.executing_eagerly() and not sound:
+            raise ValueError(f"{message} {int(culprit)}")
+        with tf.control_dependencies(run_time_check(sound, message, culprit)):
+            return tf.where(sound, 0.0, float("nan"))
+
+    def without_gradients(self) -> AbstractContextManager[object]:
+        return pause_tape()
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return tf.nn.log_softmax(logits)
+
+    def argmax(self, logits: Tensor, like: Tensor) -> Tensor:
+        return tf.cast(tf.argmax(logits, -1), like.dtype)
+
+    def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return tf.gather(rows, indices, axis=1, batch_dims=1)
+
+    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
+        return tf.math.top_k(rows, k).values[..., -1:]
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return tf.reduce_mean(rows, -1)
+
+    def total(self, values: Tensor) -> Tensor:
+        return tf.reduce_sum(values)
+
+    def any(self, flags: Tensor) -> Tensor:
+        return tf.reduce_any(flags)
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        return tf.where(condition, chosen, tf.convert_to_tensor(otherwise, chosen.dtype))
+
+    def cast(self, values: Tensor, like: Tensor) -> Tensor:
+        return tf.cast(values, like.dtype)

@@ -1,0 +1,1 @@
+"""The dense block and the transition in TensorFlow."""

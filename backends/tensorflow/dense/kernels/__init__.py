@@ -1,0 +1,1 @@
+"""The dense passes through the Triton kernels, from TensorFlow."""

@@ -1,0 +1,1 @@
+"""The chunked head and its cross-entropy in TensorFlow."""

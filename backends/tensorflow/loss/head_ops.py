@@ -1,0 +1,172 @@
+"""The chunked head in TensorFlow: its primitives, and its bridges into autodiff."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.cross_entropy import Head, Wanted
+from slimskip.backends.protocols.decoder import ChunkBody, Tensor
+from slimskip.backends.tensorflow.gradients import attach
+from slimskip.backends.tensorflow.loss import softmax
+from slimskip.backends.tensorflow.tensors import widen
+
+
+class TensorFlowChunkOps:
+    def fold_chunks(
+        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        on_cpu = not tf.config.list_logical_devices("GPU")
+        most = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=on_cpu)
+        count = tf.shape(arrays[0])[0]
+        chunks = tf.maximum((count + most - 1) // most, 1)
+        rows = (count + chunks - 1) // chunks
+        # XLA wants chunks of one size.
+        split = [_split(array, chunks, rows) for array in arrays]
+
+        def advance(at: Tensor, parts: list[Any], totals: list[Tensor]) -> tuple[Any, ...]:
+            outputs, updated = body([array[at] for array in split], totals)
+            if not parts:
+                parts = [tf.TensorArray(x.dtype, chunks, element_shape=x.shape) for x in outputs]
+            for total, before in zip(updated, totals, strict=True):
+                total.set_shape(before.shape)
+            return at + 1, [p.write(at, x) for p, x in zip(parts, outputs, strict=True)], updated
+
+        # The first chunk tells the outputs' types. One at a time, or a graph would hold ten.
+        first = advance(tf.constant(0), [], list(totals))
+        _, parts, totals = tf.while_loop(
+            lambda at, *_: at < chunks, advance, first, parallel_iterations=1
+        )
+        stacks = (part.stack() for part in parts)
+        return [tf.reshape(x, [-1, *x.shape[2:]])[:count] for x in stacks], list(totals)
+
+    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        logits = tf.matmul(features, weight, transpose_b=True)
+        return logits if bias is None else tf.nn.bias_add(logits, bias)
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return tf.matmul(left, right)
+
+    def softmax_loss(
+        self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
+    ) -> tuple[Tensor, Tensor | None]:
+        return softmax.softmax_loss(logits, targets, scales, smoothing)
+
+    def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
+        total = tf.reduce_sum(gradient, 1, keepdims=True)
+        return tf.cast(gradient - tf.exp(log_probs) * total, like.dtype)
+
+    def add_outer(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        return total + widen(tf.matmul(left, right, transpose_a=True))
+
+    def accumulator(self, like: Tensor) -> Tensor:
+        return widen(tf.zeros_like(like))
+
+    def row_total(self, rows: Tensor) -> Tensor:
+        return tf.reduce_sum(widen(rows), 0)
+
+
+_OPS = TensorFlowChunkOps()
+
+
+def _split(array: Tensor, chunks: Tensor, rows: Tensor) -> Tensor:
+    filling = [[0, chunks * rows - tf.shape(array)[0]], *[[0, 0]] * (array.shape.rank - 1)]
+    return tf.reshape(tf.pad(array, filling), [chunks, rows, *array.shape[1:]])
+
+
+def _rows(features: Tensor, head: Head) -> Tensor:
+    return tf.reshape(features, [-1, head.weight.shape[1]])
+
+
+def _in_dtype_of(features: Tensor, head: Head) -> Head:
+    return Head(*(None if part is None else tf.cast(part, features.dtype) for part in head))
+
+
+def _unwatched(features: Tensor, head: Head) -> tuple[Tensor, Head]:
+    """Rows and head with no gradient, so that a tape keeps nothing of what is made from them."""
+    stopped = Head(*(None if part is None else tf.stop_gradient(part) for part in head))
+    return _rows(tf.stop_gradient(features), head), _in_dtype_of(features, stopped)
+
+
+def _unflattened(rows: Tensor, features: Tensor) -> Tensor:
+    """One result for each row of `features`, in its leading shape."""
+    result = tf.reshape(rows, tf.concat([tf.shape(features)[:-1], tf.shape(rows)[1:]], 0))
+    result.set_shape([*features.shape[:-1], *rows.shape[1:]])
+    return result
+
+
+def _shaped_as(gradients: Sequence[Tensor | None], sources: Sequence[Tensor]) -> list[Any]:
+    found = (gradient for gradient in gradients if gradient is not None)
+    pairs = zip(found, sources, strict=True)
+    return [tf.reshape(tf.cast(d, source.dtype), tf.shape(source)) for d, source in pairs]
+
+
+def head_logits(features: Tensor, head: Head) -> Tensor:
+    return _unflattened(_OPS.linear(_rows(features, head), *_in_dtype_of(features, head)), features)
+
+
+def head_log_probs(features: Tensor, head: Head) -> Tensor:
+    rows, cast = _unwatched(features, head)
+    # The softmax takes over the logits' memory, since nothing else reads them.
+    log_probs = tf.nn.log_softmax(widen(_OPS.linear(rows, *cast)))
+
+    def backward(sources: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
+        gradient = tf.reshape(incoming[0], [-1, head.weight.shape[0]])
+        wanted = Wanted(bias=head.bias is not None)
+        found = cross_entropy.log_softmax_gradients(_OPS, rows, cast, log_probs, gradient, wanted)
+        return _shaped_as(found, sources)
+
+    sources = [part for part in (features, *head) if part is not None]
+    return attach([_unflattened(log_probs, features)], sources, backward)[0]
+
+
+def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
+    rows, cast = _unwatched(features, head)
+
+    def best(chunks: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        return [tf.cast(tf.argmax(_OPS.linear(chunks[0], *cast), 1), like.dtype)], []
+
+    if features.shape.rank == 2:  # one step is no more than a chunk
+        return best([rows], [])[0][0]
+    return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
+
+
+def head_losses(
+    features: Tensor,
+    head: Head,
+    targets: Tensor,
+    scales: Tensor | None,
+    smoothing: float,
+    *,
+    training: bool,
+) -> Tensor:
+    """Only `training` tells whether the gradients are worth finding during the forward pass."""
+    rows, cast = _unwatched(features, head)
+    flat_targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
+    sources = [part for part in (features, *head) if part is not None]
+
+    def differentiate(scales: Tensor) -> tuple[Tensor, cross_entropy.Gradients]:
+        flat = tf.reshape(tf.stop_gradient(scales), [-1])
+        flat = tf.where(flat_targets < 0, tf.zeros_like(flat), flat)
+        return cross_entropy.losses_and_gradients(
+            _OPS, rows, cast, flat_targets, flat, smoothing, Wanted(bias=head.bias is not None)
+        )
+
+    # In float16 the gradient must wait for the loss scale, without which it would underflow.
+    if scales is None or not training or features.dtype == tf.float16:
+        losses = cross_entropy.losses(_OPS, rows, cast, flat_targets, smoothing)
+        (losses,) = attach(
+            [_unflattened(losses, features)],
+            sources,
+            lambda sources, incoming: _shaped_as(differentiate(incoming[0])[1], sources),
+        )
+        return losses if scales is None else tf.reduce_sum(losses * scales)
+
+    losses, found = differentiate(scales)
+    ready = _shaped_as([*found, losses], [*sources, scales])
+    return attach(
+        [tf.reduce_sum(ready[-1] * tf.stop_gradient(scales))],
+        [*sources, scales],
+        lambda _, incoming: [tf.cast(widen(d) * incoming[0], d.dtype) for d in ready],
+    )[0]

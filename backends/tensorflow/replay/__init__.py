@@ -1,0 +1,1 @@
+"""Running users' layers a second time for backward, in TensorFlow."""

@@ -1,0 +1,1 @@
+"""Skip sums, graphs and concatenations in TensorFlow."""

@@ -1,0 +1,138 @@
+"""The decoder's primitives in torch."""
+
+import numbers
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from slimskip.backends.algorithms import nests, segments
+from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.protocols.decoder import Advance, Named, Nest
+from slimskip.backends.torch.decoder.step_buffer import StepStore
+from slimskip.backends.torch.guards import has_global_hooks, is_stock
+from slimskip.backends.torch.loss import head_ops
+from slimskip.backends.torch.replay.recompute import recompute
+from slimskip.backends.torch.replay.state import version_of
+from slimskip.backends.torch.tracing import traced
+
+_IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class TorchDecoderOps:
+    step: nn.Module
+    head: nn.Module
+    mode: str
+    segment_steps: int | None
+    scans_in_place: bool = True
+
+    def scan(
+        self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
+    ) -> tuple[Nest, Named]:
+        if self.mode != "lean" or not torch.is_grad_enabled() or columns["tokens"].is_meta:
+            return segments.scan(self, advance, carry, context, columns)
+        layers = [self.step, self.head] if calls_head else [self.step]
+
+        def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
+            versions = [version_of(tensor) for tensor in tensors]
+            result = recompute(segment, layers, *tensors)
+            if versions != [version_of(tensor) for tensor in tensors]:
+                raise RuntimeError(
+                    "A step that is recomputed must not change its token, state or context in "
+                    'place. Return a new tensor, or use mode="fast". Received: an in-place change'
+                )
+            _check_state(result[0])
+            return result
+
+        _check_state(carry)
+        # Autograd cannot keep a tensor that was made under `inference_mode`.
+        columns = {name: x.clone() if x.is_inference() else x for name, x in columns.items()}
+        return segments.scan(self, advance, carry, context, columns, replayed, self.segment_steps)
+
+    def repeat_while(
+        self, condition: Callable[[Nest], Any], body: Callable[[Nest], Nest], carry: Nest
+    ) -> Nest:
+        # A meta tensor has no value to stop on; one step has already given the shapes.
+        while not getattr(more := condition(carry), "is_meta", False) and more:
+            carry = body(carry)
+        return carry
+
+    def new_buffer(self, steps: int) -> StepStore:
+        return StepStore(steps, 1, self.mode)
+
+    def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
+        leaves, structure = tree_flatten(nest)
+        return nests.split(
+            leaves, torch.is_tensor, lambda filled: tree_unflatten(filled, structure)
+        )
+
+    head_logits = staticmethod(head_ops.head_logits)
+    head_losses = staticmethod(head_ops.head_losses)
+    head_log_probs = staticmethod(head_ops.head_log_probs)
+
+    def head_predictions(self, features: Tensor, head: Head, like: Tensor) -> Tensor:
+        return head_ops.head_predictions(features, head).to(like.dtype)
+
+    def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
+        if traced() or holds.is_meta:
+            return torch.where(holds.all(), 0.0, torch.nan)
+        if not holds.all():
+            raise ValueError(f"{message} {values[~holds][0].item()}")
+        return torch.zeros((), device=holds.device)
+
+    def without_gradients(self) -> AbstractContextManager[object]:
+        return torch.no_grad()
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return logits.log_softmax(-1)
+
+    def argmax(self, logits: Tensor, like: Tensor) -> Tensor:
+        return logits.detach().argmax(-1).to(like.dtype)
+
+    def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
+        return rows.gather(-1, indices.long()[..., None])[..., 0]
+
+    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
+        return rows.topk(k).values[..., -1:]
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return rows.mean(-1)
+
+    def total(self, values: Tensor) -> Tensor:
+        return values.sum()
+
+    def any(self, flags: Tensor) -> Tensor:
+        return flags.any()
+
+    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+        return torch.where(condition, chosen, otherwise)
+
+    def cast(self, values: Tensor, like: Tensor) -> Tensor:
+        return values.to(like.dtype)
+
+    def widen(self, values: Tensor) -> Tensor:
+        return values.to(head_ops.wide(values.dtype))
+
+
+def can_skip_call(head: nn.Module, exact_type: type) -> bool:
+    """Whether the head's weights may be used in place of calling it."""
+    if not is_stock(head, exact_type) or has_global_hooks():
+        return False
+    # A tensor subclass (quantised, sharded) has its own idea of `linear`.
+    return all(type(weight) in (Tensor, nn.Parameter) for weight in head.parameters())
+
+
+def _check_state(carry: Nest) -> None:
+    """An object that the step could change would be changed again by the replay."""
+    for leaf in tree_leaves(carry):
+        if not isinstance(leaf, (Tensor, *_IMMUTABLE)):
+            raise TypeError(
+                "`state` must be tensors, numbers or None, nested in tuples, lists, dicts or "
+                'registered pytree classes. For other objects use mode="fast". '
+                f"Received: {type(leaf).__name__}"
+            )

@@ -1,0 +1,78 @@
+"""A preallocated buffer that autograd sees as `torch.stack`.
+
+A write copies into a slot: a tensor that shares the buffer's memory but is no view of it to
+autograd, so its history is one copy and not the whole buffer's. `stack` then joins the slots'
+histories and hands out the memory that they already fill.
+"""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.algorithms import step_checks
+from slimskip.backends.torch.tracing import traced
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, store: Tensor, axis: int, *slots: Tensor) -> Tensor:
+        ctx.axis = axis
+        return store.narrow(axis, 0, len(slots)).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *gradients[0].unbind(ctx.axis)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return torch.stack(tangents[2:], ctx.axis)
+
+
+class StepStore:
+    def __init__(self, steps: int, axis: int, mode: str) -> None:
+        self._steps = steps
+        self._axis = axis
+        self._mode = mode
+        self._slots: dict[int, Tensor] = {}
+        self._store: Tensor | None = None
+        self._all_stored = True
+
+    def write(self, step: Any, value: Tensor) -> Self:
+        """Put `value` at `step`, and return the buffer."""
+        step = step_checks.as_integer("step", step)
+        step_checks.check_new_step(step, self._steps, self._slots)
+        if not isinstance(value, Tensor):
+            raise TypeError(f"A StepBuffer holds tensors. Received: {type(value).__name__}")
+        axis = step_checks.stacked_axis(self._axis, value.shape)
+        if self._slots:
+            first = next(iter(self._slots.values()))
+            step_checks.check_like_first("shape", tuple(first.shape), tuple(value.shape))
+            step_checks.check_like_first("dtype", first.dtype, value.dtype)
+            step_checks.check_like_first("device", first.device, value.device)
+        if self._mode == "plain" or not self._all_stored or traced():
+            self._all_stored = False
+            self._slots[step] = value.clone()
+            return self
+        if self._store is None:
+            self._store = value.new_empty((*value.shape[:axis], self._steps, *value.shape[axis:]))
+        # `.data` has its own version counter. That hides no overlap, as no step is written twice.
+        self._slots[step] = self._store.select(axis, step).data.copy_(value)
+        return self
+
+    def stack(self) -> Tensor:
+        """The steps written so far, along `axis`. The result shares the buffer's memory."""
+        slots = [self._slots[step] for step in range(step_checks.gapless_length(self._slots))]
+        if self._store is None or not self._all_stored or traced():
+            return torch.stack(slots, self._axis)
+        if not self._store.is_inference() and self._store._version:
+            raise RuntimeError(
+                "`stack()` shares the buffer's memory, so clone its result before changing it. "
+                "Received: a StepBuffer whose earlier result was changed in place"
+            )
+        stacked: Tensor = _Join.apply(self._store, self._axis, *slots)
+        return stacked
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Pickling parts the slots from the store, so a copy goes on as a plain list.
+        return self.__dict__ | {"_store": None, "_all_stored": not self._slots}

@@ -1,0 +1,105 @@
+"""The bridge from the dense passes into autograd."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.algorithms import dense
+from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.torch.dense import masks, passes
+from slimskip.backends.torch.dense.compiled import run_compiled
+from slimskip.backends.torch.dense.operands import Plan
+from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
+from slimskip.backends.torch.guards import refuse_second_derivative
+
+
+def run_dense(
+    x: Tensor,
+    layers: Sequence[dense.Layer],
+    *,
+    channel_axis: int,
+    keep_input: bool = True,
+    keep_bottlenecks: bool = False,
+) -> tuple[Tensor, list[Moments | None]]:
+    """Run a block, or a transition (one layer of one stage that pools).
+
+    `channel_axis` is 1 or -1. Returns the output, and the batch statistics of each stage that used
+    them; updating running statistics is the caller's job.
+    """
+    tensors = passes.flatten(layers)
+    training = torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in [x, *tensors]
+    )
+    plan = Plan(
+        layers=tuple(tuple(stage.spec for stage in layer.stages) for layer in layers),
+        mask_scales=tuple(layer.mask_scale for layer in layers),
+        frozen_kernels=tuple(
+            not stage.weights.kernel.requires_grad for layer in layers for stage in layer.stages
+        ),
+        channel_axis=channel_axis,
+        adjacent=passes.result_is_adjacent(x, channel_axis),
+        keep_input=keep_input,
+        keep_bottlenecks=keep_bottlenecks and training,
+    )
+    if torch.compiler.is_compiling():
+        output, *saved = run_compiled(plan, x, tensors)
+    else:
+        saved = []
+        output = _Dense.apply(plan, saved, x, *tensors)
+    stores = passes.read_stores(plan, output.movedim(channel_axis, -1), saved)
+    return output, dense.batch_moments(*stores, layers)
+
+
+def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
+    """A layer's mask, from the result of its dropout on ones."""
+    return masks.pack(dropped_ones.movedim(channel_axis, -1) != 0)
+
+
+@contextlib.contextmanager
+def _bare_ops(like: Tensor) -> Iterator[None]:
+    """As inside a custom operator: no autocast, and no tracking of views or versions.
+
+    The passes write only to buffers of their own, and tracking costs as much as a small op does.
+    """
+    untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+    device = like.device.type
+    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    with (
+        torch.autocast(device, enabled=False) if casting else contextlib.nullcontext(),
+        untracked(),
+    ):
+        yield
+
+
+class _Dense(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, plan: Plan, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
+    ) -> Any:
+        """Fills `saved`. As results, its hundred small tensors would each cost autograd time."""
+        with _bare_ops(x):
+            result, *saved[:] = passes.forward(plan, x, tensors)
+        ctx.plan, ctx.tensor_count = plan, len(tensors)
+        ctx.save_for_backward(x if plan.is_transition else result, *tensors, *saved)
+        ctx.set_materialize_grads(False)
+        if not plan.keep_input:
+            result = result.tensor_split([plan.in_channels], plan.channel_axis)[1].detach()
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
+        holders = count_holders(gradient)
+        plan: Plan = ctx.plan
+        refuse_second_derivative("Transition" if plan.is_transition else "DenseBlock")
+        if gradient is None:
+            return (None,) * (3 + ctx.tensor_count)
+        data, *rest = ctx.saved_tensors
+        tensors, saved = rest[: ctx.tensor_count], rest[ctx.tensor_count :]
+        if not plan.is_transition:
+            ours = sole_holder() is not None and holders == sole_holder()
+            gradient = passes.gradient_store(plan, data, gradient, ours=ours)
+        with _bare_ops(data):
+            return None, None, *passes.backward(plan, data, saved, tensors, gradient)

@@ -1,0 +1,234 @@
+"""The chunked head in torch: its primitives, and its bridges into autograd."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.cross_entropy import Head, Wanted
+from slimskip.backends.protocols.decoder import ChunkBody
+from slimskip.backends.torch.guards import refuse_second_derivative
+from slimskip.backends.torch.loss import softmax
+
+_PRODUCT_ELEMENTS = 1 << 24
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+class TorchChunkOps:
+    def fold_chunks(
+        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        count = len(arrays[0])
+        rows = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=arrays[0].is_cpu)
+        joined: list[Tensor] = []
+        totals = list(totals)
+        for start in range(0, max(count, 1), rows):
+            outputs, totals = body([array[start : start + rows] for array in arrays], totals)
+            joined = joined or [part.new_empty((count, *part.shape[1:])) for part in outputs]
+            for whole, part in zip(joined, outputs, strict=True):
+                whole[start : start + rows] = part
+        return joined, totals
+
+    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return functional.linear(features, weight, bias)
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right
+
+    def softmax_loss(
+        self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
+    ) -> tuple[Tensor, Tensor | None]:
+        return softmax.softmax_loss(logits, targets, scales, smoothing)
+
+    def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
+        return log_probs.exp().mul_(-gradient.sum(1, keepdim=True)).add_(gradient).to(like.dtype)
+
+    def add_outer(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+        if total.dtype == left.dtype:
+            return total.addmm_(left.T, right)
+        if _adds_widely(total.device, left.dtype):
+            return _add_widely(total, left.T, right)
+        # A few classes at a time, so that no product as large as the head exists.
+        step = max(1, _PRODUCT_ELEMENTS // total.shape[1])
+        for part, columns in zip(total.split(step), left.split(step, 1), strict=True):
+            part.add_(columns.T @ right)
+        return total
+
+    def accumulator(self, like: Tensor) -> Tensor:
+        return torch.zeros_like(like, dtype=wide(like.dtype))
+
+    def row_total(self, rows: Tensor) -> Tensor:
+        return rows.sum(0, dtype=wide(rows.dtype))
+
+
+_OPS = TorchChunkOps()
+
+
+def _add_widely(total: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """total += left·right for half-precision factors, with no product in memory."""
+    return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+
+
+@functools.cache
+def _adds_widely(device: torch.device, dtype: torch.dtype) -> bool:
+    """Only recent versions of torch can, and only on some cards, so it is tried."""
+    if device.type != "cuda" or torch.cuda.is_current_stream_capturing():
+        return False
+    ones = torch.ones(16, 16, dtype=dtype, device=device)
+    try:
+        return bool((_add_widely(ones.float(), ones.T, ones) == 17).all())
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _autocasting(device: str) -> bool:
+    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def _as_autocast_would(features: Tensor) -> Tensor:
+    if _autocasting(features.device.type) and features.dtype != torch.float64:
+        return features.to(torch.get_autocast_dtype(features.device.type))
+    return features
+
+
+@contextlib.contextmanager
+def _in_dtype_of(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Head]:
+    """The head in the features' dtype, with autocast out of the way."""
+    device = features.device.type
+    with torch.autocast(device, enabled=False) if _autocasting(device) else contextlib.ExitStack():
+        yield Head(weight.to(features.dtype), None if bias is None else bias.to(features.dtype))
+
+
+class _Losses(torch.autograd.Function):
+    """Each row's loss. Backward projects again, as it alone knows each row's scale."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        smoothing: float,
+    ) -> Any:
+        ctx.save_for_backward(features, weight, bias, targets)
+        ctx.smoothing = smoothing
+        with _in_dtype_of(features, weight, bias) as head:
+            return cross_entropy.losses(_OPS, features, head, targets, smoothing)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Decoder")
+        features, weight, bias, targets = ctx.saved_tensors
+        scales = torch.where(targets < 0, 0.0, gradients[0])
+        wanted = Wanted(*ctx.needs_input_grad[:3])
+        with _in_dtype_of(features, weight, bias) as head:
+            _, found = cross_entropy.losses_and_gradients(
+                _OPS, features, head, targets, scales, ctx.smoothing, wanted
+            )
+        return *found, None, None
+
+
+class _TotalLoss(torch.autograd.Function):
+    """Σ scale·loss. Forward finds the gradients too, and backward only multiplies them."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        features: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        scales: Tensor,
+        targets: Tensor,
+        smoothing: float,
+    ) -> Any:
+        wanted = Wanted(*ctx.needs_input_grad[:3])
+        with _in_dtype_of(features, weight, bias) as head:
+            losses, found = cross_entropy.losses_and_gradients(
+                _OPS, features, head, targets, scales, smoothing, wanted
+            )
+        ctx.save_for_backward(*found, losses if ctx.needs_input_grad[3] else None)
+        return (losses * scales).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Decoder")
+        scaled = (None if part is None else part * gradients[0] for part in ctx.saved_tensors)
+        return *scaled, None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        dtype = wide(features.dtype)
+        with _in_dtype_of(features, weight, bias) as head:
+            (log_probs,), _ = _OPS.fold_chunks(
+                lambda rows, _: ([_OPS.linear(rows[0], *head).log_softmax(1, dtype)], []),
+                [features.flatten(0, -2)],
+                [],
+                head,
+            )
+        # Detached, so that the result is no view and may be changed in place like any other.
+        log_probs = log_probs.view(*features.shape[:-1], len(weight)).detach()
+        ctx.save_for_backward(features, weight, bias, log_probs)
+        return log_probs
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("Decoder")
+        features, weight, bias, log_probs = ctx.saved_tensors
+        with _in_dtype_of(features, weight, bias) as head:
+            d_features, d_weight, d_bias = cross_entropy.log_softmax_gradients(
+                _OPS,
+                features.flatten(0, -2),
+                head,
+                log_probs.flatten(0, -2),
+                gradients[0].flatten(0, -2),
+                Wanted(*ctx.needs_input_grad),
+            )
+        return None if d_features is None else d_features.view_as(features), d_weight, d_bias
+
+
+def head_logits(features: Tensor, head: Head) -> Tensor:
+    features = _as_autocast_would(features)
+    with _in_dtype_of(features, *head) as cast:
+        return functional.linear(features, *cast)
+
+
+def head_losses(
+    features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float
+) -> Tensor:
+    rows = _as_autocast_would(features).flatten(0, -2)
+    flat_targets = targets.flatten().long()
+    # In float16 the gradient must wait for the loss scale, without which it would underflow.
+    if scales is not None and torch.is_grad_enabled() and rows.dtype != torch.float16:
+        total: Tensor = _TotalLoss.apply(rows, *head, scales.flatten(), flat_targets, smoothing)
+        return total
+    losses: Tensor = _Losses.apply(rows, *head, flat_targets, smoothing).view(targets.shape)
+    return losses if scales is None else (losses * scales).sum()
+
+
+def head_log_probs(features: Tensor, head: Head) -> Tensor:
+    log_probs: Tensor = _LogProbs.apply(_as_autocast_would(features), *head)
+    return log_probs
+
+
+@torch.no_grad()
+def head_predictions(features: Tensor, head: Head) -> Tensor:
+    rows = _as_autocast_would(features).flatten(0, -2)
+    with _in_dtype_of(rows, *head) as cast:
+        (predictions,), _ = _OPS.fold_chunks(
+            lambda chunks, _: ([_OPS.linear(chunks[0], *cast).argmax(1)], []),
+            [rows],
+            [],
+            cast,
+        )
+    return predictions.view(features.shape[:-1])

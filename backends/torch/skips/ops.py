@@ -1,0 +1,147 @@
+"""The skip primitives in torch, for torch modules and for Keras layers."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.protocols.skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.torch.dtypes import cast, statistics_dtype
+from slimskip.backends.torch.guards import exporting
+from slimskip.backends.torch.replay.recompute import Recomputer
+from slimskip.backends.torch.skips import gates
+from slimskip.backends.torch.skips.collectors import BufferStore, ListStore
+from slimskip.backends.torch.skips.fold_ops import Moments, OutputMoments, Projection
+from slimskip.backends.torch.tracing import uncompiled, usable_mode
+
+Result = TypeVar("Result")
+
+
+def run_pass(
+    forward: Callable[[SkipOps, str], Result], mode: str, dtype: torch.dtype | None = None
+) -> Result:
+    """Call `forward(ops, mode)`. `dtype`, if given, is what merged values are cast to."""
+    if usable_mode(mode, "a skip layer") == "plain":
+        return forward(PlainOps(dtype), "plain")
+    if torch.compiler.is_compiling():
+        return uncompiled(run_pass)(forward, mode, dtype)
+    ops = LeanOps(dtype)
+    try:
+        return forward(ops, mode)
+    finally:
+        ops.recomputer.close()
+
+
+class PlainOps:
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self.dtype = dtype
+        self.tracing = exporting()
+
+    def shape(self, value: Any) -> Shape | None:
+        if isinstance(value, Tensor):
+            return None if self.tracing else tuple(value.shape)
+        if isinstance(value, torch.fx.Proxy):
+            return None
+        raise TypeError(f"A layer must return one tensor. Received: {type(value).__name__}")
+
+    def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
+        return function(*inputs)
+
+    def recompute(
+        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
+    ) -> Any:
+        return function(*inputs)
+
+    def forget(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
+        return self.recompute(function, layers, *inputs)
+
+    def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+        total, count = None, 0
+        for term, _ in terms:
+            total = self._cast(term) if total is None else total + self._cast(term)
+            count += 1
+        assert total is not None
+        return total.clone() if count == 1 else total
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        return ListStore(axis, reverse, self.dtype)
+
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        return self.scaled(term, gate)
+
+    def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
+        self.shape(term)
+        return term * gate
+
+    def private(self, tensor: Tensor) -> Tensor:
+        return tensor.clone()
+
+    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        return torch.cat([self._cast(piece) for piece in pieces], axis)
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor if self.dtype is None else tensor.to(self.dtype)
+
+
+class LeanOps(PlainOps):
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        super().__init__(dtype)
+        self.recomputer = Recomputer()
+
+    def recompute(
+        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
+    ) -> Any:
+        return self.recomputer(function, layers, *inputs)
+
+    def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+        total = None
+        for term, gate in terms:
+            total = gates.accumulate(total, self._cast(term), gate)
+            del term  # or it would live while the next one is computed
+        assert total is not None
+        return total
+
+    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+        on_write = self.recomputer.replace if reread and torch.is_grad_enabled() else None
+        return BufferStore(axis, reverse, self.dtype, widths, on_write)
+
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        self.shape(term)
+        return gates.gated(term, gate)
+
+    def can_fold(self, value: Tensor) -> bool:
+        return type(value) is Tensor and value.is_floating_point() and not value.is_meta
+
+    def derive(self, layer: Any, x: Tensor) -> Tensor:
+        return self.recomputer.derive(layer, x)
+
+    def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+        return Moments.apply(x, axis)  # type: ignore[no-any-return]
+
+    def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
+        return cast(tensor, statistics_dtype(like.dtype))
+
+    def ones(self, count: int, like: Tensor) -> Tensor:
+        return like.new_ones(count, dtype=statistics_dtype(like.dtype))
+
+    def output_moments(
+        self, matrix: Tensor, mean: Tensor, covariance: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        return OutputMoments.apply(matrix, mean, covariance)  # type: ignore[no-any-return]
+
+    def project(
+        self,
+        fold: Fold,
+        x: Tensor,
+        matrix: Tensor,
+        scale: Tensor,
+        offset: Tensor,
+        centre: Tensor | None = None,
+    ) -> Tensor:
+        dtype = x.dtype if fold.dtype is None else getattr(torch, fold.dtype)
+        device = x.device.type
+        if torch.is_autocast_enabled(device) and dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+        layout = fold.axis, fold.channels_last
+        return Projection.apply(x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]
