@@ -10,7 +10,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice, check_flag
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape
-from slimskip.layers.keras.skip_units import layer_unit
+from slimskip.layers.keras.user_layers import layer_unit
 from slimskip.layers.skip_options import CONNECTS, Connect, check_layers
 
 

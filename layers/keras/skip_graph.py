@@ -11,7 +11,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape
-from slimskip.layers.keras.skip_units import unit_of
+from slimskip.layers.keras.user_layers import unit_of
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node

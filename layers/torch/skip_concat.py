@@ -9,7 +9,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_flag, check_mode
 from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_layers
-from slimskip.layers.torch.skip_units import guess_width, layer_unit
+from slimskip.layers.torch.user_layers import guess_width, layer_unit
 
 
 class SkipConcat(nn.Module):

@@ -14,7 +14,7 @@ from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_a
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
 from slimskip.layers.torch.skip_sum import as_gate, check_tensors
-from slimskip.layers.torch.skip_units import guess_width, unit_of
+from slimskip.layers.torch.user_layers import guess_width, unit_of
 
 
 class SkipGraph(nn.Module):

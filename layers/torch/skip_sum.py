@@ -17,7 +17,7 @@ from slimskip.layers.skip_options import (
     check_sum_gates,
     check_sum_inputs,
 )
-from slimskip.layers.torch.skip_units import unit_of
+from slimskip.layers.torch.user_layers import unit_of
 
 
 class SkipSum(nn.Module):

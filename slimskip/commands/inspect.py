@@ -18,9 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
 
-    from slimskip.storage.index import INDEX_NAME, read_index
     from slimskip.storage.reports import describe_file, describe_set
-    from slimskip.storage.shard_reader import check_shard
+    from slimskip.storage.shards.index import INDEX_NAME, read_index
+    from slimskip.storage.shards.reader import check_shard
 
     path: Path = arguments.path
     if not path.is_dir() and path.name != INDEX_NAME:

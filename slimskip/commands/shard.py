@@ -20,9 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from slimskip.storage import write_shards
-    from slimskip.storage.index import read_index
     from slimskip.storage.reports import describe_set
-    from slimskip.storage.sources import Sources
+    from slimskip.storage.shards.index import read_index
+    from slimskip.storage.shards.sources import Sources
 
     if arguments.folder.is_file():
         raise ValueError(f"The last argument must be a folder. Received: {arguments.folder}")

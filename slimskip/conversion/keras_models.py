@@ -5,7 +5,7 @@ from typing import Any
 
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Finding
-from slimskip.layers.keras.converted import ConvertedModel, why_closed
+from slimskip.layers.keras.converted.model import ConvertedModel, why_closed
 from slimskip.layers.keras.dispatch import keras
 
 EXPECTED = "`convert` looks for chains of concatenations, and for sums of branches."

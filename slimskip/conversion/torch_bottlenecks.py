@@ -7,9 +7,9 @@ block spends as long on recomputing its bottlenecks, but they are small and are 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from slimskip.layers.torch import converted_dense as dense
-from slimskip.layers.torch import converted_rules as rules
-from slimskip.layers.torch.converted_steps import as_transition
+from slimskip.layers.torch.converted import blocks as rules
+from slimskip.layers.torch.converted import dense
+from slimskip.layers.torch.converted.steps import as_transition
 
 # How far the features alive at once may exceed the least possible. Weights' gradients come on top
 # of both, so the peak grows by less.

@@ -11,11 +11,11 @@ from slimskip.conversion.torch_bottlenecks import keep_cheap_bottlenecks
 from slimskip.conversion.torch_copy import copy_modules
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding
-from slimskip.layers.torch import converted, converted_stem
-from slimskip.layers.torch import converted_dense as dense
-from slimskip.layers.torch import converted_rules as rules
-from slimskip.layers.torch.converted import RULES, Converted
-from slimskip.layers.torch.converted_steps import class_name, only_reads, writes_input
+from slimskip.layers.torch import converted
+from slimskip.layers.torch.converted import RULES, Converted, dense
+from slimskip.layers.torch.converted import blocks as rules
+from slimskip.layers.torch.converted import stem as converted_stem
+from slimskip.layers.torch.converted.steps import class_name, only_reads, writes_input
 
 EXPECTED = (
     "`convert` knows the DenseNets of torchvision, timm and MONAI, and timm's VoVNet. For a block "

@@ -12,7 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.frameworks import version_of
-from slimskip.profiling import tensorflow_allocator
+from slimskip.profiling import tensorflow_internals
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
 
 _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
@@ -48,7 +48,7 @@ class TensorFlowRecorder:
             ) from error
         self._undo = contextlib.ExitStack()
         self._undo.callback(tf.profiler.experimental.stop)
-        self._switched_on = self._undo.enter_context(tensorflow_allocator.reporting())
+        self._switched_on = self._undo.enter_context(tensorflow_internals.reporting())
         self._undo.enter_context(self._mark_eager_gradients())
         self._undo.enter_context(tf.profiler.experimental.Trace(_WHOLE_STEP))
 

@@ -11,8 +11,9 @@ import numpy as np
 from slimskip import files
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.files import Bytes, PathLike
-from slimskip.storage import pickles, pt_format, safetensors_format, trees
-from slimskip.storage.layout import Layout, plan
+from slimskip.storage import trees
+from slimskip.storage.formats import pickles, pt, safetensors
+from slimskip.storage.formats.layout import Layout, plan
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework, view_of
 from slimskip.storage.trees import TorchValue, Trail
 from slimskip.storage.views import View
@@ -106,9 +107,9 @@ class Contents:
             )
         with files.replacing(path) as file:
             if as_safetensors:
-                safetensors_format.write(file, self.tree, self.layout, self.names)
+                safetensors.write(file, self.tree, self.layout, self.names)
             else:
-                pt_format.write(file, self.tree, self.layout)
+                pt.write(file, self.tree, self.layout)
 
 
 def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
@@ -121,9 +122,9 @@ def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
         if mapped:
             fetch = functools.partial(_slice, np.memmap(file, np.uint8, "r"))
         if kind == "pt":
-            tree = pt_format.read(file, fetch, verify=verify)
+            tree = pt.read(file, fetch, verify=verify)
         else:
-            tree = safetensors_format.read(file, fetch)
+            tree = safetensors.read(file, fetch)
         trees.check_size(tree)
         return trees.map_leaves(tree, lambda leaf, _: pickles.check_leaf(leaf))
 
@@ -146,9 +147,9 @@ def format_of(file: IO[bytes]) -> str:
     """Told from the first bytes, since suffixes such as .bin and .ckpt say nothing."""
     file.seek(0)
     start = file.read(9)
-    if start[8:] == b"{" and (start[4:8] == bytes(4) or not start.startswith(pt_format.MAGIC)):
+    if start[8:] == b"{" and (start[4:8] == bytes(4) or not start.startswith(pt.MAGIC)):
         return "safetensors"
-    if start.startswith(pt_format.MAGIC):
+    if start.startswith(pt.MAGIC):
         return "pt"
     if start.startswith(b"\x93NUMPY"):
         return "npy"

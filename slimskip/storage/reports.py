@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from slimskip.storage.checkpoints import Contents, read_views
-from slimskip.storage.index import Index
-from slimskip.storage.layout import plan
+from slimskip.storage.formats.layout import plan
+from slimskip.storage.shards.index import Index
 from slimskip.text import format_bytes
 
 _LISTED_TENSORS = 20

@@ -11,8 +11,8 @@ from typing import Any
 
 from slimskip.layers.checks import check_count, check_flag
 from slimskip.profiling.session import note_tiling
-from slimskip.tiling.plan import Plan
-from slimskip.tiling.planner import MAX_TILES_PER_AXIS, Planner
+from slimskip.tiling.grid import Plan
+from slimskip.tiling.grid_search import MAX_TILES_PER_AXIS, Planner
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, choose_runner, default_axes
 from slimskip.tiling.structures import flatten, match, rebuild

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from slimskip.backends.frameworks import framework_of
 from slimskip.libraries import is_keras_layer, library_of
-from slimskip.tiling.plan import Index
+from slimskip.tiling.grid import Index
 from slimskip.tiling.trace import Trace
 
 
@@ -61,11 +61,11 @@ def choose_runner(model: Callable[[Any], Any], x: Any, device: Any) -> Runner:
             f"Received: a {framework_of(x)} tensor"
         )
     if framework == "torch":
-        from slimskip.tiling.torch_runner import TorchRunner
+        from slimskip.tiling.torch.runner import TorchRunner
 
         return TorchRunner(model, x, device)
     if framework == "tensorflow":
-        from slimskip.tiling.tensorflow_runner import TensorFlowRunner
+        from slimskip.tiling.tensorflow.runner import TensorFlowRunner
 
         return TensorFlowRunner(model, x, device)
     raise TypeError(

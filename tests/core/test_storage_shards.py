@@ -21,9 +21,10 @@ from hypothesis import strategies as st
 
 from benchmarks import storage as benchmark
 from slimskip import SlimskipWarning, files
-from slimskip.storage import ShardLoader, index, load, loader, write_shards
+from slimskip.storage import ShardLoader, load, write_shards
 from slimskip.storage.dtypes import DTYPES
-from slimskip.storage.shared_state import SharedState
+from slimskip.storage.shards import index, loader
+from slimskip.storage.shards.shared_state import SharedState
 
 VERSION_1 = Path(__file__).parent / "storage_version_1"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's process interfaces")

@@ -97,9 +97,9 @@ def test_the_xla_arena_is_counted_and_said_to_be_opaque():
 
 @needs_tensorflow
 def test_an_allocator_without_records_gives_no_false_zero(monkeypatch):
-    from slimskip.profiling import tensorflow_allocator
+    from slimskip.profiling import tensorflow_internals
 
-    monkeypatch.setattr(tensorflow_allocator, "reporting", lambda: contextlib.nullcontext(False))
+    monkeypatch.setattr(tensorflow_internals, "reporting", lambda: contextlib.nullcontext(False))
     report = profile(known_allocations)
     assert report.peak_bytes is None
     assert "TF_CPU_ALLOCATOR_USE_BFC=true" in report.blind_spots[0]

@@ -15,7 +15,7 @@ from slimskip.backends.algorithms.skip_fold import float64_of_card
 from slimskip.backends.torch.dense import choice, whole_ops
 from slimskip.backends.torch.loss import head_ops
 from slimskip.conversion.torch_trial import TorchGenerators
-from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum, skip_units
+from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum, user_layers
 from tests.on_torch.skip_models import assert_like_plain, image, shaken
 
 
@@ -61,7 +61,7 @@ def test_a_fold_uses_float64_only_where_that_is_cheap(float64, channels, trainin
     adapter = nn.Sequential(nn.Conv2d(channels, 64, 1), nn.BatchNorm2d(64), nn.AvgPool2d(2))
     graph = SkipGraph(["x"], ["a"], {"a": Node(None, [Edge("x", adapter, gated=True)])})
     graph.train(training)
-    with mock.patch.object(skip_units, "float64_of", lambda _: float64):
+    with mock.patch.object(user_layers, "float64_of", lambda _: float64):
         assert f"x ({path}, gated)" in graph.summary(None)
         with Calls() as calls:
             graph(torch.randn(2, channels, 4, 4, requires_grad=True)).sum().backward()

@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from slimskip.tiling.structures import flatten
-from slimskip.tiling.torch_rules import CONVOLUTIONS
+from slimskip.tiling.torch.rules import CONVOLUTIONS
 
 _CONVOLUTION = re.compile(CONVOLUTIONS)
 # Ops that may copy their input and their output to another layout or precision.

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from slimskip.backends.frameworks import require
-from slimskip.storage.batches import prefetched
-from slimskip.storage.index import Field
+from slimskip.storage.shards.batches import prefetched
+from slimskip.storage.shards.index import Field
 
 Arrange = Callable[[Mapping[str, Any]], Any]
 ReadBatch = Callable[[int], Any]

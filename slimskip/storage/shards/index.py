@@ -14,7 +14,7 @@ from slimskip import files
 from slimskip.storage import checks
 from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.dtypes import DType, dtype_named
-from slimskip.storage.safetensors_format import METADATA, Entry
+from slimskip.storage.formats.safetensors import METADATA, Entry
 
 FORMAT = "slimskip-shards"
 VERSION = 1

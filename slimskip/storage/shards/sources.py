@@ -8,8 +8,8 @@ from pathlib import Path
 from slimskip import files
 from slimskip.storage import trees
 from slimskip.storage.checkpoints import read_views
-from slimskip.storage.index import Field
-from slimskip.storage.shard_writer import common_length
+from slimskip.storage.shards.index import Field
+from slimskip.storage.shards.writer import common_length
 from slimskip.storage.views import View
 
 UNNAMED_FIELD = "data"

@@ -12,10 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from slimskip.layer_calls import LayerCall
-from slimskip.tiling import tensorflow_rules
 from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten
-from slimskip.tiling.tensorflow_memory import Operation, peak_bytes
+from slimskip.tiling.tensorflow import rules
+from slimskip.tiling.tensorflow.memory import Operation, peak_bytes
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
 # Inputs that state the result's size, and so differ between a tile and the image.
@@ -137,19 +137,19 @@ class _Walker:
                 self._digests[output] = repr([value.shape for value in inputs]).encode()
             return
         derived = any(value.derived for value in inputs)
-        rule = tensorflow_rules.RULES.get(op.type, tensorflow_rules.refuse)
+        rule = rules.RULES.get(op.type, rules.refuse)
         sized = all(tensor.shape.is_fully_defined() for tensor in (*op.inputs, *op.outputs))
 
         def place(output: Value) -> Lines:
             if "Random" in op.type:
                 raise Refusal(RANDOM.partition(";")[0] + ", as in training")
-            if derived and not sized and rule is not tensorflow_rules.refuse:
+            if derived and not sized and rule is not rules.refuse:
                 raise Refusal("has a size that is not known until it runs")
             return rule(self._trace, op, inputs, output) if derived else {}
 
         self._trace.follow(where, inputs, outputs, place)
         self.operations.append(Operation(op.type, inputs, outputs))
-        broadcasts = rule in (tensorflow_rules.elementwise, tensorflow_rules.broadcast)
+        broadcasts = rule in (rules.elementwise, rules.broadcast)
         any_shape = broadcasts or op.type in ("Fill", "ConcatV2", "Pack")
         size_input = _SIZE_INPUTS.get(op.type) if derived or any_shape else None
         operands = [value for index, value in enumerate(inputs) if index != size_input]

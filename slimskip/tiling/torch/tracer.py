@@ -14,10 +14,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from slimskip.tiling import torch_rules
 from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten, rebuild
-from slimskip.tiling.torch_memory import MemoryCount, nbytes_of
+from slimskip.tiling.torch import rules
+from slimskip.tiling.torch.memory import MemoryCount, nbytes_of
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
 # These come and go with a tensor's strides, so two traces need not agree on them.
@@ -98,9 +98,9 @@ class _Follower(TorchDispatchMode):
             with self:
                 return torch.repeat_interleave(args[0], repeats, *args[2:], **kwargs)
         op = func.overloadpacket.__name__ if func.namespace == "aten" else str(func.overloadpacket)
-        rule = torch_rules.find_rule(op)
+        rule = rules.find_rule(op)
         if rule is None and torch.Tag.pointwise in func.tags:
-            rule = torch_rules.elementwise
+            rule = rules.elementwise
         if rule is None and func._can_decompose():
             with self:
                 return func.decompose(*args, **kwargs)
@@ -122,7 +122,7 @@ class _Follower(TorchDispatchMode):
         self,
         func: Any,
         op: str,
-        rule: torch_rules.Rule | None,
+        rule: rules.Rule | None,
         arguments: dict[str, Any],
         tensors: Sequence[torch.Tensor],
         written: Sequence[torch.Tensor],
@@ -133,7 +133,7 @@ class _Follower(TorchDispatchMode):
         if fills:
             read.pop("self", None)  # it lends only its dtype
         named = rebuild(read, (self._wrap(leaf) for leaf in flatten(read)))
-        inputs = torch_rules.values_in(named)
+        inputs = rules.values_in(named)
         outputs = [_blank(tensor) for tensor in tensors]
         derived = any(value.derived for value in inputs)
 
@@ -143,10 +143,10 @@ class _Follower(TorchDispatchMode):
             if not derived:
                 return {}
             numbered = named | {"output_number": outputs.index(output)}
-            return (rule or torch_rules.refuse)(trace, op, numbered, output)
+            return (rule or rules.refuse)(trace, op, numbered, output)
 
         trace.follow(where, inputs, outputs, place)
-        broadcasts = fills or rule is torch_rules.elementwise
+        broadcasts = fills or rule is rules.elementwise
         for tensor in written:
             self._update_views(tensor, outputs[0], where)
         for tensor, output in zip(tensors, outputs, strict=True):

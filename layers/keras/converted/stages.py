@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from slimskip.layers.keras import fused, stock
-from slimskip.layers.keras.converted_graph import Call, Region
+from slimskip.layers.keras.converted.graph import Call, Region
 from slimskip.layers.keras.dispatch import keras
 
 _layers = keras.layers

@@ -11,10 +11,10 @@ from slimskip.backends.torch.dense.stem import StemSpec, grouped_stem
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch import converted_steps as reading
 from slimskip.layers.torch import fused
 from slimskip.layers.torch.converted import Converted, OneTensorRule
-from slimskip.layers.torch.converted_steps import Steps
+from slimskip.layers.torch.converted import steps as reading
+from slimskip.layers.torch.converted.steps import Steps
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)

@@ -13,12 +13,12 @@ from slimskip.backends.torch.guards import has_global_hooks
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch import converted_steps as reading
 from slimskip.layers.torch import fused
 from slimskip.layers.torch.converted import RULES, OneTensorRule, Rule, run_original
-from slimskip.layers.torch.converted_dense import ListBlock, MonaiBlock
-from slimskip.layers.torch.converted_stem import StemRule
-from slimskip.layers.torch.skip_units import guess_width
+from slimskip.layers.torch.converted import steps as reading
+from slimskip.layers.torch.converted.dense import ListBlock, MonaiBlock
+from slimskip.layers.torch.converted.stem import StemRule
+from slimskip.layers.torch.user_layers import guess_width
 
 STEM = "stem"
 

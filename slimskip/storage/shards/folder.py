@@ -10,7 +10,7 @@ import sys
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-from slimskip.storage.index import INDEX_NAME, UNFINISHED_NAME, read_index
+from slimskip.storage.shards.index import INDEX_NAME, UNFINISHED_NAME, read_index
 
 _SHARD_NAME = re.compile(r"shard-([0-9]+)-[0-9]{6}\.safetensors")
 

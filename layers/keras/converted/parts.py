@@ -13,9 +13,9 @@ from slimskip.backends.frameworks import Framework
 from slimskip.backends.keras.scope import _replaced
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.keras import converted_stock as stock
 from slimskip.layers.keras import fused
-from slimskip.layers.keras.converted_graph import Call, Graph, Region, Symbol, last_uses
+from slimskip.layers.keras.converted import stages as stock
+from slimskip.layers.keras.converted.graph import Call, Graph, Region, Symbol, last_uses
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_sum import SkipSum

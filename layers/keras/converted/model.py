@@ -16,11 +16,11 @@ from keras.src.models.functional import Functional, unpack_singleton
 from slimskip.backends.frameworks import Framework, SlimskipWarning
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.conversion_findings import PLAIN_MODE, Finding
-from slimskip.layers.keras import converted_graph as graphs
-from slimskip.layers.keras.converted_graph import Call, Graph, Values
-from slimskip.layers.keras.converted_parts import Part
-from slimskip.layers.keras.converted_search import Search
-from slimskip.layers.keras.converted_stock import oddity
+from slimskip.layers.keras.converted import graph as graphs
+from slimskip.layers.keras.converted.graph import Call, Graph, Values
+from slimskip.layers.keras.converted.parts import Part
+from slimskip.layers.keras.converted.search import Search
+from slimskip.layers.keras.converted.stages import oddity
 from slimskip.layers.keras.dispatch import keras, lean_backend
 
 

@@ -12,11 +12,11 @@ from slimskip.backends.torch.guards import has_global_hooks
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch import converted_steps as reading
 from slimskip.layers.torch import fused
 from slimskip.layers.torch.converted import OneTensorRule
-from slimskip.layers.torch.converted_steps import Steps
-from slimskip.layers.torch.skip_units import guess_width
+from slimskip.layers.torch.converted import steps as reading
+from slimskip.layers.torch.converted.steps import Steps
+from slimskip.layers.torch.user_layers import guess_width
 
 # Set on a block whose reader is known to leave its output alone. Any other block returns a copy.
 LENDS_OUTPUT = "_slimskip_lends_output"

@@ -13,12 +13,12 @@ import numpy as np
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.files import PathLike
 from slimskip.layers.checks import check_count
-from slimskip.storage import adapters
-from slimskip.storage.batches import BufferPool, prefetched
-from slimskip.storage.index import read_index
-from slimskip.storage.order import EpochOrder, Schedule
-from slimskip.storage.shard_reader import read_samples
-from slimskip.storage.shared_state import MAX_WORKERS, SharedState
+from slimskip.storage.shards import adapters
+from slimskip.storage.shards.batches import BufferPool, prefetched
+from slimskip.storage.shards.index import read_index
+from slimskip.storage.shards.order import EpochOrder, Schedule
+from slimskip.storage.shards.reader import read_samples
+from slimskip.storage.shards.shared_state import MAX_WORKERS, SharedState
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework
 from slimskip.storage.views import View, contiguous_strides
 

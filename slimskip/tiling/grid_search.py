@@ -9,8 +9,8 @@ from fractions import Fraction
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.text import format_bytes
 from slimskip.tiling.geometry import Line
+from slimskip.tiling.grid import Plan, make_plan, total_stride
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
-from slimskip.tiling.plan import Plan, make_plan, total_stride
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference

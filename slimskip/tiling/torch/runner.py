@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from slimskip.libraries import is_keras_layer
+from slimskip.tiling.grid import Index
 from slimskip.tiling.layers_seen import TraceFailure, any_input_size
-from slimskip.tiling.plan import Index
-from slimskip.tiling.torch_tracer import trace_torch
+from slimskip.tiling.torch.tracer import trace_torch
 from slimskip.tiling.trace import Trace
 
 

@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.torch import fused
-from slimskip.layers.torch.skip_units import layer_unit
+from slimskip.layers.torch.user_layers import layer_unit
 
 Steps = Sequence[Any]
 

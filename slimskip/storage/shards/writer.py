@@ -12,11 +12,11 @@ import numpy as np
 from slimskip import files
 from slimskip.files import Bytes, PathLike
 from slimskip.layers.checks import check_count
-from slimskip.storage import index as indexes
 from slimskip.storage.checksum import Crc32
-from slimskip.storage.index import Field, Index, Shard
-from slimskip.storage.safetensors_format import encode_header, widest_first
-from slimskip.storage.shard_folder import claim, remove_other_shards, shard_path
+from slimskip.storage.formats.safetensors import encode_header, widest_first
+from slimskip.storage.shards import index as indexes
+from slimskip.storage.shards.folder import claim, remove_other_shards, shard_path
+from slimskip.storage.shards.index import Field, Index, Shard
 from slimskip.storage.tensors import view_of
 from slimskip.storage.views import View, copy_into
 

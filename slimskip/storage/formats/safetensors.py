@@ -11,7 +11,7 @@ from slimskip.files import Bytes
 from slimskip.storage import checks, trees
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
-from slimskip.storage.layout import Block, Layout, arranged_as_one_view
+from slimskip.storage.formats.layout import Block, Layout, arranged_as_one_view
 from slimskip.storage.views import View, contiguous_strides, pieces, stored_view
 
 VERSION = 1

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from slimskip import files
 from slimskip.files import Bytes
 from slimskip.storage.checksum import Crc32, crc32_of_file
-from slimskip.storage.index import Index, Shard
-from slimskip.storage.safetensors_format import Header, read_header
+from slimskip.storage.formats.safetensors import Header, read_header
+from slimskip.storage.shards.index import Index, Shard
 
 Rows = NDArray[np.int64]
 

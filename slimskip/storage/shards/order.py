@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from slimskip.storage.shard_reader import Rows
+from slimskip.storage.shards.reader import Rows
 
 _SHARDS, _SAMPLES, _ROWS = range(3)
 

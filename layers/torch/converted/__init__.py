@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from slimskip.backends.torch import guards
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch.converted_steps import class_name
+from slimskip.layers.torch.converted.steps import class_name
 
 
 class Rule(ABC):
@@ -68,7 +68,7 @@ class Converted:
 
 def rebuild(original: type[nn.Module], key: type | str, mode: Mode) -> Any:
     """An empty converted module. Pickles name this function, so it must stay as it is."""
-    import slimskip.layers.torch.converted_rules  # noqa: F401  (fills the table)
+    import slimskip.layers.torch.converted.blocks  # noqa: F401  (fills the table)
 
     if key not in RULES:
         raise RuntimeError(

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from slimskip.layers.conversion_findings import LONGEST_STEM, Finding
-from slimskip.layers.keras import converted_stock as stock
-from slimskip.layers.keras.converted_graph import Call, Graph, Region, Symbol, has_mask
-from slimskip.layers.keras.converted_parts import Chain, Part, Run, Sum
+from slimskip.layers.keras.converted import stages as stock
+from slimskip.layers.keras.converted.graph import Call, Graph, Region, Symbol, has_mask
+from slimskip.layers.keras.converted.parts import Chain, Part, Run, Sum
 from slimskip.layers.keras.dispatch import keras
 
 _LONGEST_RUN = 32  # calls, in a stem or a transition

@@ -13,11 +13,12 @@ from typing import IO, Any
 
 from slimskip import files
 from slimskip.files import Bytes
-from slimskip.storage import checks, pickles
+from slimskip.storage import checks
 from slimskip.storage.checksum import crc32_of_file
-from slimskip.storage.layout import Block, Layout
-from slimskip.storage.pickles import Call, StorageId
-from slimskip.storage.safetensors_format import write_block
+from slimskip.storage.formats import pickles
+from slimskip.storage.formats.layout import Block, Layout
+from slimskip.storage.formats.pickles import Call, StorageId
+from slimskip.storage.formats.safetensors import write_block
 from slimskip.storage.trees import TorchValue
 from slimskip.storage.views import View
 

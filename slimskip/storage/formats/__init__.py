@@ -1,0 +1,1 @@
+"""The bytes of .pt and safetensors files."""

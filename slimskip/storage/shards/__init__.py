@@ -1,0 +1,1 @@
+"""Shard sets: their index, their writer and their loader."""
