@@ -12,8 +12,8 @@ import slimskip.storage
 import slimskip.tiling
 from slimskip import conversion, profiling
 from slimskip.cli import build_parser
-from tests import api_page
-from tests.api_page import PAGE, differences, entries, public
+from tests.support import api_page
+from tests.support.api_page import PAGE, differences, entries, public
 
 ROOT = PAGE.parents[1]
 

@@ -4,7 +4,7 @@ from torch import nn
 
 from slimskip.backends.torch.skips import gate_kernels
 from slimskip.layers.torch import SkipSum
-from tests.on_torch.skip_models import assert_like_plain, image, small_graph
+from tests.support.on_torch.skip_models import assert_like_plain, image, small_graph
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 

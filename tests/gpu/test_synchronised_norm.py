@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from tests.on_torch.dense_tools import assert_same
-from tests.on_torch.every_layer import build, features
+from tests.support.on_torch.dense_tools import assert_same
+from tests.support.on_torch.every_layer import build, features
 
 NAMES = ["DenseBlock", "Transition", "SkipConcat", "SkipSum", "SkipGraph"]
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

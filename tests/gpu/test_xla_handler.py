@@ -17,7 +17,7 @@ if not os.environ.get("GPU_DRY_RUN") and jax.default_backend() != "gpu":
 from slimskip.backends.kernels.dense import moments, pointwise  # noqa: E402
 from slimskip.backends.kernels.runtime import selection, xla_handler  # noqa: E402
 from slimskip.backends.kernels.runtime.launch import InPlace, New  # noqa: E402
-from tests.toy_kernels import run_toy  # noqa: E402
+from tests.support.toy_kernels import run_toy  # noqa: E402
 
 
 @functools.cache

@@ -8,8 +8,8 @@ import torch
 from slimskip import SlimskipWarning
 from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.torch.kernel_runner import Family, TorchRunner
-from tests.kernel_tools import guarded, watched
-from tests.toy_kernels import run_toy
+from tests.support.kernel_tools import guarded, watched
+from tests.support.toy_kernels import run_toy
 
 RUNNER = TorchRunner(torch.device("cpu"))
 

@@ -6,8 +6,8 @@ from slimskip.backends.kernels import gated_sum
 from slimskip.backends.torch.kernel_runner import TorchRunner
 from slimskip.backends.torch.skips import gate_kernels
 from slimskip.layers.torch import SkipSum
-from tests.kernel_tools import watched
-from tests.on_torch.skip_models import assert_like_plain, image, shaken
+from tests.support.kernel_tools import watched
+from tests.support.on_torch.skip_models import assert_like_plain, image, shaken
 
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

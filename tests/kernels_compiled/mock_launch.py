@@ -17,7 +17,7 @@ BASE = 0x7E00_0000_0000
 def main():
     from slimskip.backends.kernels.dense import activation
     from slimskip.backends.kernels.runtime import execution, xla_handler
-    from tests.kernel_tools import described
+    from tests.support.kernel_tools import described
 
     if version_of(triton) < (3, 8):  # it asks torch for the device
         sys.modules["torch"] = torch = mock.MagicMock()

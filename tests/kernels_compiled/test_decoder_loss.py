@@ -1,7 +1,7 @@
 import pytest
 
 from slimskip.backends.kernels.cross_entropy import softmax_loss_rows
-from tests.kernel_tools import compiled, described, planned
+from tests.support.kernel_tools import compiled, described, planned
 
 
 @pytest.mark.parametrize(

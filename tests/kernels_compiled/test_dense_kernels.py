@@ -9,7 +9,7 @@ from triton.backends.compiler import GPUTarget
 from benchmarks.kernel_plans import DENSENET_121, DENSENET_BC_100, meta_step, planning, trunk
 from slimskip.backends.kernels.runtime.execution import compile_variant, type_of, variant_of
 from slimskip.layers.torch import DenseBlock, Transition
-from tests.kernel_tools import ARCHITECTURES, compiled
+from tests.support.kernel_tools import ARCHITECTURES, compiled
 
 BOTH_CARDS = pytest.mark.parametrize("architecture", ARCHITECTURES)
 

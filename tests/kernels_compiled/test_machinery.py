@@ -2,8 +2,8 @@ import pytest
 
 from slimskip.backends.kernels.runtime.execution import variant_of
 from slimskip.backends.kernels.runtime.launch import launch
-from tests.kernel_tools import compiled, described, planned
-from tests.toy_kernels import add_and_sum
+from tests.support.kernel_tools import compiled, described, planned
+from tests.support.toy_kernels import add_and_sum
 
 
 def toy(columns, sums=None):

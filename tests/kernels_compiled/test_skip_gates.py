@@ -1,7 +1,7 @@
 import pytest
 
 from slimskip.backends.kernels.gated_sum import gated_add, gated_backward
-from tests.kernel_tools import compiled, described, planned
+from tests.support.kernel_tools import compiled, described, planned
 
 
 @pytest.mark.parametrize(

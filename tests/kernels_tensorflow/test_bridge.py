@@ -11,8 +11,8 @@ from slimskip import SlimskipWarning
 from slimskip.backends.kernels.runtime import execution, launch, selection, xla_abi, xla_handler
 from slimskip.backends.tensorflow import kernel_runner
 from slimskip.backends.tensorflow.kernel_runner import Family, XlaRunner
-from tests.kernel_tools import watched
-from tests.toy_kernels import run_toy
+from tests.support.kernel_tools import watched
+from tests.support.toy_kernels import run_toy
 
 
 def trial(runner, sample, factor=2.0):

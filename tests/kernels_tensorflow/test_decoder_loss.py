@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.layers.keras.decoder import Decoder
-from tests.kernel_tools import watched
+from tests.support.kernel_tools import watched
 
 
 class Step(keras.Layer):

@@ -10,7 +10,7 @@ from slimskip.backends.kernels.dense import moments, pointwise
 from slimskip.backends.kernels.runtime import execution, selection
 from slimskip.backends.tensorflow.dense.kernels.running import FAMILY
 from slimskip.layers.keras import DenseBlock, Transition
-from tests.kernel_tools import watched
+from tests.support.kernel_tools import watched
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ import tensorflow as tf
 def main():
     devices = [tf.config.LogicalDeviceConfiguration()] * 2
     tf.config.set_logical_device_configuration(tf.config.list_physical_devices("CPU")[0], devices)
-    from tests.on_keras.every_layer import BUILDERS, build, distance, fit
+    from tests.support.on_keras.every_layer import BUILDERS, build, distance, fit
 
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     cases = [(name, {}) for name in BUILDERS]

@@ -1,6 +1,6 @@
 from slimskip.layers import keras as slim
-from tests.api_page import differences
-from tests.on_keras.every_layer import BUILDERS, IMAGES
+from tests.support.api_page import differences
+from tests.support.on_keras.every_layer import BUILDERS, IMAGES
 
 
 def test_the_reference_has_every_name_as_the_code_has_it():

@@ -12,8 +12,8 @@ from keras import layers
 from slimskip import SlimskipWarning
 from slimskip.conversion import convert, register_rule, report, verify
 from slimskip.profiling import profile
-from tests.on_keras import precision
-from tests.on_keras.convert_tools import (
+from tests.support.on_keras import precision
+from tests.support.on_keras.convert_tools import (
     FAMILIES,
     SHAPE,
     TOLERANCE,
@@ -30,7 +30,7 @@ from tests.on_keras.convert_tools import (
     stage,
     step,
 )
-from tests.on_keras.dense_tools import (
+from tests.support.on_keras.dense_tools import (
     ON_TENSORFLOW,
     assert_all_close,
     tensorflow_only,

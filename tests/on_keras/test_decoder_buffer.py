@@ -4,7 +4,7 @@ import pytest
 from keras import ops
 
 from slimskip.layers.keras.step_buffer import StepBuffer
-from tests.on_keras.decoder_tools import (
+from tests.support.on_keras.decoder_tools import (
     ENGINES,
     ON_TENSORFLOW,
     assert_same,

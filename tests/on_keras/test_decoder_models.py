@@ -8,7 +8,12 @@ from keras import layers, ops
 from benchmarks.harness import Case as Measured
 from benchmarks.harness import peak_mib
 from slimskip.layers.keras.decoder import Decoder
-from tests.on_keras.decoder_tools import ENGINES, ON_TENSORFLOW, assert_same, only_tensorflow
+from tests.support.on_keras.decoder_tools import (
+    ENGINES,
+    ON_TENSORFLOW,
+    assert_same,
+    only_tensorflow,
+)
 
 if ON_TENSORFLOW:
     import tensorflow as tf

@@ -12,7 +12,8 @@ from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
 from slimskip.layers.keras.decoder import Decoder
-from tests.on_keras.decoder_tools import (
+from tests.reference import decoder as reference
+from tests.support.on_keras.decoder_tools import (
     ENGINES,
     ON_TENSORFLOW,
     Case,
@@ -21,7 +22,6 @@ from tests.on_keras.decoder_tools import (
     only_tensorflow,
     real_float64,  # noqa: F401
 )
-from tests.reference import decoder as reference
 
 if ON_TENSORFLOW:
     import tensorflow as tf

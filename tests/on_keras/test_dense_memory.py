@@ -3,7 +3,7 @@ import pytest
 
 import slimskip
 from benchmarks.dense_keras import block_step
-from tests.on_keras.dense_tools import ENGINES, tensorflow_only
+from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
 
 STORE_BYTES = 16 * 32 * 32 * (24 + 16 * 12) * 4
 

@@ -12,8 +12,8 @@ import pytest
 
 from slimskip import SlimskipWarning
 from slimskip.layers.keras import DenseBlock, Transition, dispatch
-from tests.on_keras import dense_tools as tools
-from tests.on_keras.dense_tools import ENGINES, assert_all_close, tensorflow_only, to_numpy
+from tests.support.on_keras import dense_tools as tools
+from tests.support.on_keras.dense_tools import ENGINES, assert_all_close, tensorflow_only, to_numpy
 
 RANDOM = np.random.default_rng(0)
 IMAGES, TARGETS = RANDOM.standard_normal((10, 6, 5, 3), "float32"), RANDOM.standard_normal((10, 2))

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slimskip.layers.keras import DenseBlock, Transition
-from tests import dense_cases as cases
-from tests.on_keras import dense_tools as tools
-from tests.on_keras import precision
-from tests.on_keras.dense_tools import ENGINES, assert_all_close, randomise, step, twin
 from tests.reference import dense as reference
+from tests.support import dense_cases as cases
+from tests.support.on_keras import dense_tools as tools
+from tests.support.on_keras import precision
+from tests.support.on_keras.dense_tools import ENGINES, assert_all_close, randomise, step, twin
 
 RENAMED = {"bias": "use_bias", "dilation": "dilation_rate"}
 
@@ -41,7 +41,7 @@ def freeze_some(data, stages):
 def narrow_pieces(data):
     """Narrow pieces make small blocks take the paths of wide ones."""
     if not tools.ON_TENSORFLOW:
-        from tests.on_torch.dense_tools import as_if_large
+        from tests.support.on_torch.dense_tools import as_if_large
 
         return as_if_large(300) if data.draw(st.booleans()) else contextlib.nullcontext()
     width = data.draw(st.sampled_from([3, 6, 64]))

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.doc_blocks import pages_for, run_page
-from tests.on_keras.dense_tools import ON_TENSORFLOW
+from tests.support.doc_blocks import pages_for, run_page
+from tests.support.on_keras.dense_tools import ON_TENSORFLOW
 
 FRAMEWORKS = ("keras", "tensorflow") if ON_TENSORFLOW else ("keras",)
 

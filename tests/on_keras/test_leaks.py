@@ -12,8 +12,8 @@ from keras import layers, ops
 
 import slimskip
 from slimskip.layers import keras as slim
-from tests import leaks
-from tests.on_keras.dense_tools import ENGINES, tensorflow_only
+from tests.support import leaks
+from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
 
 IMAGES = np.random.default_rng(0).standard_normal((2, 4, 4, 2), "float32")
 TARGETS = np.zeros((2, 1), "float32")

@@ -18,7 +18,7 @@ from slimskip.layers.keras import (
     SkipSum,
     Transition,
 )
-from tests.on_keras.skip_tools import (
+from tests.support.on_keras.skip_tools import (
     ON_TORCH,
     RUNTIMES,
     assert_like_plain,

@@ -1,4 +1,4 @@
-from tests.seq2seq_case import error_rate_on_a_users_pairs
+from tests.support.seq2seq_case import error_rate_on_a_users_pairs
 
 
 def test_the_example_learns_a_users_pairs(tmp_path, monkeypatch, capsys):

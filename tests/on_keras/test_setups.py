@@ -12,8 +12,8 @@ import keras
 import numpy as np
 import pytest
 
-from tests.on_keras.dense_tools import step, tensorflow_only, to_numpy
-from tests.on_keras.every_layer import BUILDERS, IMAGES, build, distance, fit
+from tests.support.on_keras.dense_tools import step, tensorflow_only, to_numpy
+from tests.support.on_keras.every_layer import BUILDERS, IMAGES, build, distance, fit
 
 every_layer = pytest.mark.parametrize("name", BUILDERS)
 

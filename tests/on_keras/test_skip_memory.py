@@ -8,7 +8,7 @@ import slimskip
 from benchmarks import skips_keras
 from examples import skip_graph_keras
 from slimskip.layers.keras import Edge, Node, SkipGraph
-from tests.on_keras.skip_tools import ON_TORCH, image, observe
+from tests.support.on_keras.skip_tools import ON_TORCH, image, observe
 
 
 def test_the_example_trains():

@@ -6,7 +6,8 @@ from keras import layers, ops
 from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
-from tests.on_keras.skip_tools import (
+from tests.reference import skips as reference
+from tests.support.on_keras.skip_tools import (
     ON_TORCH,
     RUNTIMES,
     Residual,
@@ -20,7 +21,6 @@ from tests.on_keras.skip_tools import (
     shake,
     to_numpy,
 )
-from tests.reference import skips as reference
 
 pytestmark = pytest.mark.usefixtures("float64")
 

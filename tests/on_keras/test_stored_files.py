@@ -11,7 +11,7 @@ import pytest
 
 import slimskip
 import slimskip.layers.keras
-from tests.on_keras.dense_tools import assert_all_close, to_numpy
+from tests.support.on_keras.dense_tools import assert_all_close, to_numpy
 
 FOLDER = Path(__file__).parent / "layers_version_1"
 NAMES = ["SkipConcat", "SkipSum", "SkipGraph", "Decoder", "ConvertedModel"]

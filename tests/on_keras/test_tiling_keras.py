@@ -15,7 +15,7 @@ from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
 from slimskip.profiling import profile
 from slimskip.tiling import tiled
-from tests.on_keras import precision
+from tests.support.on_keras import precision
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 CHANNELS = 4

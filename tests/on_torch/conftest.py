@@ -1,6 +1,6 @@
 import pytest
 
-from tests.on_torch.dense_tools import PATHS
+from tests.support.on_torch.dense_tools import PATHS
 
 
 @pytest.fixture(params=PATHS)

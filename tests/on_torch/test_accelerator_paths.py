@@ -16,7 +16,7 @@ from slimskip.backends.torch.dense import choice, whole_ops
 from slimskip.backends.torch.loss import head_ops
 from slimskip.conversion.torch_trial import TorchGenerators
 from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum, user_layers
-from tests.on_torch.skip_models import assert_like_plain, image, shaken
+from tests.support.on_torch.skip_models import assert_like_plain, image, shaken
 
 
 class Calls(TorchDispatchMode):

@@ -1,6 +1,6 @@
 from slimskip.backends.algorithms.generation import Generation
 from slimskip.layers import torch as slim
-from tests.api_page import differences
+from tests.support.api_page import differences
 
 
 def test_the_reference_has_every_name_as_the_code_has_it():

@@ -16,7 +16,7 @@ from slimskip.conversion import convert, register_rule, report
 from slimskip.layers.torch import DenseBlock
 from slimskip.layers.torch.converted.blocks import RULES
 from slimskip.layers.torch.skip_concat import SkipConcat
-from tests.on_torch.convert_tools import (
+from tests.support.on_torch.convert_tools import (
     OwnBlock,
     assert_same_step,
     images,

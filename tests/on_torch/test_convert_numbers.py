@@ -10,7 +10,7 @@ from slimskip.backends.torch import chunks
 from slimskip.backends.torch.dense import stem
 from slimskip.conversion import convert
 from slimskip.profiling import profile
-from tests.on_torch.convert_tools import (
+from tests.support.on_torch.convert_tools import (
     FAMILIES,
     MonaiDenseNet,
     assert_same_step,

@@ -12,7 +12,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
 
 from slimskip.conversion import convert
-from tests.on_torch.convert_tools import (
+from tests.support.on_torch.convert_tools import (
     FAMILIES,
     assert_same_step,
     images,

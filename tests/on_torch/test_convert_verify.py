@@ -8,7 +8,7 @@ from torch import nn
 from torchvision.models import DenseNet
 
 from slimskip.conversion import convert, verify
-from tests.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
+from tests.support.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
 
 
 def check(plain, lean, batch=None, **options):

@@ -8,8 +8,8 @@ from torch import nn
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.layers.checks import MODES
 from slimskip.layers.torch.decoder import Decoder
-from tests.on_torch.decoder_tools import Case, assert_same
 from tests.reference import decoder as reference
+from tests.support.on_torch.decoder_tools import Case, assert_same
 
 
 @pytest.fixture(autouse=True)

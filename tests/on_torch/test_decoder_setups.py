@@ -13,7 +13,7 @@ from benchmarks.harness import Case as Measured
 from benchmarks.harness import peak_mib
 from slimskip import SlimskipWarning
 from slimskip.layers.torch import Decoder
-from tests.on_torch.decoder_tools import Case, assert_same
+from tests.support.on_torch.decoder_tools import Case, assert_same
 
 
 def plain_gradients(case):

@@ -8,7 +8,7 @@ from torch import nn
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.backends.torch.dense import ownership, passes
 from slimskip.layers.torch import DenseBlock, Transition
-from tests.on_torch.dense_tools import assert_same, in_mode, randomise, step
+from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, step
 
 LAYERS = [
     lambda **options: DenseBlock(3, 2, 2, **options),

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.doc_blocks import pages_for, run_page
+from tests.support.doc_blocks import pages_for, run_page
 
 
 @pytest.mark.parametrize("page", pages_for("numpy", "torch"), ids=lambda page: page.name)

@@ -9,8 +9,8 @@ from torch import nn
 from torchvision.models import DenseNet
 
 import slimskip
-from tests import leaks
-from tests.on_torch.every_layer import BUILDERS, Decoding, build, features
+from tests.support import leaks
+from tests.support.on_torch.every_layer import BUILDERS, Decoding, build, features
 
 
 class MeanLoss(Decoding):

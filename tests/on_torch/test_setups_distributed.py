@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.on_torch.dense_tools import assert_same
-from tests.on_torch.every_layer import BUILDERS, build, features, inner_layer
+from tests.support.on_torch.dense_tools import assert_same
+from tests.support.on_torch.every_layer import BUILDERS, build, features, inner_layer
 
 
 def fsdp(model, nested):

@@ -8,7 +8,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from slimskip.layers.torch.skip_concat import SkipConcat
-from tests.on_torch.skip_models import (
+from tests.reference.skips import plain_concat
+from tests.support.on_torch.skip_models import (
     MODES,
     Function,
     assert_like_plain,
@@ -17,7 +18,6 @@ from tests.on_torch.skip_models import (
     observe,
     shaken,
 )
-from tests.reference.skips import plain_concat
 
 # How the models that concatenate build one layer, from `wide` channels to `new`.
 STYLES = {

@@ -10,7 +10,8 @@ from torch import nn
 
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.torch.skip_sum import SkipSum
-from tests.on_torch.skip_models import (
+from tests.reference import skips as reference
+from tests.support.on_torch.skip_models import (
     MODES,
     Function,
     assert_like_plain,
@@ -22,7 +23,6 @@ from tests.on_torch.skip_models import (
     shaken,
     small_graph,
 )
-from tests.reference import skips as reference
 
 
 def on_a_copy(module, x):

@@ -19,7 +19,7 @@ from slimskip import SlimskipWarning
 from slimskip.backends.torch.replay.recompute import recompute
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_sum import SkipSum
-from tests.on_torch.skip_models import (
+from tests.support.on_torch.skip_models import (
     Function,
     assert_like_plain,
     assert_same,

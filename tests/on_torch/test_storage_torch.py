@@ -17,7 +17,7 @@ from benchmarks import storage as benchmark
 from slimskip.cli import main
 from slimskip.storage import ShardLoader, load, save, tensors, write_shards
 from slimskip.storage.dtypes import DTYPES
-from tests.core.test_storage_files import random_views
+from tests.support.storage_views import random_views
 
 READERS = {
     "torch.load": (".pt", lambda path: torch.load(path, weights_only=True)),

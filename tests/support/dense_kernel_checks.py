@@ -10,8 +10,8 @@ from torch import nn
 from slimskip.backends.kernels.runtime.launch import name_of
 from slimskip.backends.torch.dense.kernels.recording import Recording
 from slimskip.layers.torch import DenseBlock, Transition
-from tests import dense_cases as cases
-from tests.on_torch.dense_tools import in_mode, norms_of, randomise, relative_error, step
+from tests.support import dense_cases as cases
+from tests.support.on_torch.dense_tools import in_mode, norms_of, randomise, relative_error, step
 
 LAYOUTS = ["usual", "channels last", "strided", "cropped"]
 

@@ -6,8 +6,8 @@ import pytest
 from keras import layers, ops
 
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
-from tests.on_keras import precision
 from tests.reference.skips import random_graph
+from tests.support.on_keras import precision
 
 ON_TORCH = keras.backend.backend() == "torch"
 RUNTIMES = ["eager"] if ON_TORCH else ["eager", "graph", "xla"]

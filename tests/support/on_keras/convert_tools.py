@@ -5,7 +5,7 @@ import numpy as np
 from keras import layers
 
 from slimskip.conversion import convert, report
-from tests.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, randomise, to_numpy
+from tests.support.on_keras.dense_tools import ON_TENSORFLOW, assert_all_close, randomise, to_numpy
 
 SHAPE = (10, 12, 3)
 TOLERANCE = 1e-8

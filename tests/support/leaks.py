@@ -89,7 +89,7 @@ def growths_from(module):
         pytest.skip("needs mallinfo2, of glibc 2.33 or later")
     done = subprocess.run(
         [sys.executable, "-m", module],
-        cwd=Path(__file__).parents[1],
+        cwd=Path(__file__).parents[2],
         # Freed blocks in a thread's cache would count as in use.
         env=os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"},
         capture_output=True,

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import slimskip
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).parents[2] / "docs" / "api.md"
 
 
 def entries(title):

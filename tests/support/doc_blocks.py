@@ -1,6 +1,6 @@
 """The Python blocks of the README and the docs, sorted by the framework that they need.
 
-`python tests/doc_blocks.py FRAMEWORK ...` runs them without pytest, each page in a new folder.
+`python tests/support/doc_blocks.py FRAMEWORK ...` runs them without pytest, in new folders.
 """
 
 import contextlib
@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -4,8 +4,8 @@ import pytest
 from keras import layers, ops
 
 from slimskip.layers.keras.decoder import Decoder
-from tests.on_keras import precision
 from tests.reference import decoder as reference
+from tests.support.on_keras import precision
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 ENGINES = ("eager", "graph", "xla") if ON_TENSORFLOW else ("eager",)

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from slimskip.layers import torch as slim
-from tests.on_torch.dense_tools import randomise
+from tests.support.on_torch.dense_tools import randomise
 
 
 def unit(channels, out=4, dropout=0.0):
