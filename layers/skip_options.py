@@ -8,7 +8,7 @@ from typing import Any, Literal
 from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan, edge_label
 from slimskip.backends.algorithms.skips import Branch, Merge
-from slimskip.backends.protocols.skips import Unit
+from slimskip.backends.protocols.skips import UserLayer
 from slimskip.layers.checks import check_choice, check_flag, check_layer
 
 Gate = Literal["sigmoid", "softmax"] | None
@@ -137,7 +137,7 @@ class Wiring:
         return self._sized_order if sized else self._structural_order
 
     def merge(
-        self, name: str, block: Unit | None, adapters: Sequence[Unit | None], axis: int
+        self, name: str, block: UserLayer | None, adapters: Sequence[UserLayer | None], axis: int
     ) -> Merge:
         branches = [
             Branch(source, edge_label(source, name), adapter)
@@ -174,11 +174,11 @@ class Wiring:
         return passed
 
     def summary(
-        self, order: Sequence[str], merge_of: Callable[[str], Merge], folding: bool, unit: str
+        self, order: Sequence[str], merge_of: Callable[[str], Merge], folding: bool, measure: str
     ) -> str:
         last, gated = self.plan.last_steps(order), set(self.gated)
         alive = self.plan.alive(order, self.sizes) if self.sizes else None
-        rows = [["Step", "Node", "Merge", "Last reader", unit, "Alive", "Edges"]]
+        rows = [["Step", "Node", "Merge", "Last reader", measure, "Alive", "Edges"]]
         for step, name in enumerate(order):
             edges = []
             for branch in merge_of(name).branches:

@@ -5,7 +5,7 @@ Only the forward passes are written out. They say what is recomputed, and backwa
 - An edge is always recomputed on its own, so one adapter's activations exist at a time.
 - In lean mode a node is forgotten as a whole. Backward merges its edges again, reruns its block,
   and then reruns the edges one by one. In fast mode the merged input is kept.
-- A concatenation keeps its store, and each layer is recomputed from its part of it.
+- A concatenation keeps its result, and each layer is recomputed from its part of it.
 
 Functions that are kept until backward close over no values, only over the layers and their labels.
 """
@@ -18,14 +18,14 @@ from typing import Any, cast
 
 from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan
-from slimskip.backends.protocols.skips import FoldOps, Shape, SkipOps, Tensor, Unit, Value
+from slimskip.backends.protocols.skips import FoldOps, Shape, SkipOps, Tensor, UserLayer, Value
 
 
 @dataclass(frozen=True)
 class Branch:
     source: Hashable
     label: str
-    adapter: Unit | None
+    adapter: UserLayer | None
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Merge:
 
     label: str
     branches: Sequence[Branch]
-    block: Unit | None = None
+    block: UserLayer | None = None
     axis: int | None = None  # None: a sum
     widths: list[int | None] = field(default_factory=list)
 
@@ -65,7 +65,7 @@ class Merger:
     def run(self, node: Merge, gates: Sequence[Value | None]) -> Value:
         terms: list[_Term] = []
         inputs: list[Value] = []
-        general: list[Unit] = []
+        general: list[UserLayer] = []
         for branch, gate in zip(node.branches, gates, strict=True):
             given = [] if gate is None else [gate]
             with _naming(f"{branch.label} of {node.label}"):
@@ -77,21 +77,23 @@ class Merger:
         function = partial(_run_node, self.ops, node, terms)
         if self.mode != "lean" or node.block is None:
             return function(*inputs)
-        return self.ops.forget(function, [unit.layer for unit in (*general, node.block)], *inputs)
+        return self.ops.forget(
+            function, [layer.original for layer in (*general, node.block)], *inputs
+        )
 
     def _general(
         self, branch: Branch, gate: list[Value], summed: bool
     ) -> tuple[_Term, list[Value]]:
         ops, adapter = self.ops, branch.adapter
         function = partial(_run_branch, ops, adapter, ops.gated if summed else ops.scaled)
-        layers = [] if adapter is None else [adapter.layer]
+        layers = [] if adapter is None else [adapter.original]
         term = _Term(
             branch.label, function if layers or gate else None, layers, 1 + len(gate), bool(gate)
         )
         return term, [self.values[branch.source], *gate]
 
     def _folded(
-        self, branch: Branch, gate: list[Value], earlier: Sequence[Unit]
+        self, branch: Branch, gate: list[Value], earlier: Sequence[UserLayer]
     ) -> tuple[_Term, list[Value]] | None:
         """Work out the adapter's scale and offset now; None if it has to take the general path."""
         ops, adapter, x = cast(FoldOps, self.ops), branch.adapter, self.values[branch.source]
@@ -102,7 +104,7 @@ class Merger:
         ):
             return None
         # The `earlier` adapters have yet to run, and a norm's updates must stay in order.
-        if fold.update and any(part is fold.norm for unit in earlier for part in unit.parts()):
+        if fold.update and any(part is fold.norm for layer in earlier for part in layer.parts()):
             return None
         derived = self._derived.setdefault(branch.source, {})
         if fold.pool is not None and fold.pool_key not in derived:
@@ -119,22 +121,22 @@ class Merger:
                 derived[key] = ops.keep(partial(ops.moments, axis=fold.axis), [], normed)
             moments = derived[key]
         function = partial(skip_fold.coefficients, ops, fold, count, bool(gate))
-        given = [pooled, *ops.keep(function, [adapter.layer], *moments, *gate), *moments[:1]]
+        given = [pooled, *ops.keep(function, [adapter.original], *moments, *gate), *moments[:1]]
         return _Term(branch.label, partial(ops.project, fold), [], len(given)), given
 
 
-def _run_unit(ops: SkipOps, unit: Unit, shared: bool, x: Tensor) -> Tensor:
-    return unit.run(ops.private(x) if shared and unit.may_write_input else x)
+def _run_layer(ops: SkipOps, layer: UserLayer, shared: bool, x: Tensor) -> Tensor:
+    return layer.run(ops.private(x) if shared and layer.may_write_input else x)
 
 
 def _run_branch(
     ops: SkipOps,
-    adapter: Unit | None,
+    adapter: UserLayer | None,
     apply_gate: Callable[[Tensor, Tensor], Tensor],
     x: Tensor,
     gate: Tensor | None = None,
 ) -> Tensor:
-    term = x if adapter is None else _run_unit(ops, adapter, True, x)
+    term = x if adapter is None else _run_layer(ops, adapter, True, x)
     return term if gate is None else apply_gate(term, gate)
 
 
@@ -146,15 +148,17 @@ def _run_node(ops: SkipOps, node: Merge, terms: Sequence[_Term], *inputs: Value)
     elif node.axis is None:
         merged = ops.total(computed)
     else:
-        store = ops.store(node.axis, node.widths, reverse=False, reread=False)
+        collector = ops.collector(node.axis, node.widths, reverse=False, reread=False)
         for piece, _ in computed:
-            store.append(piece)
+            collector.append(piece)
             del piece  # or it would live while the next one is computed
-        merged = store.finish()
+        merged = collector.finish()
     if node.block is None:
         return merged
     with _naming(f"the block of {node.label}, fed by {terms[0].label}"):
-        output = ops.keep(partial(_run_unit, ops, node.block, alone), [node.block.layer], merged)
+        output = ops.keep(
+            partial(_run_layer, ops, node.block, alone), [node.block.original], merged
+        )
         ops.shape(output)
     return output
 
@@ -202,7 +206,7 @@ def run_graph(
 def run_sum(
     ops: SkipOps,
     mode: str,
-    branches: Sequence[Unit | None],
+    branches: Sequence[UserLayer | None],
     inputs: Sequence[Value],
     gates: Sequence[Value] | None,
 ) -> Value:
@@ -211,8 +215,8 @@ def run_sum(
     node = Merge(
         "the SkipSum",
         [
-            Branch(id(source), f"branch {index}", unit)
-            for index, (source, unit) in enumerate(zip(sources, branches, strict=True))
+            Branch(id(source), f"branch {index}", layer)
+            for index, (source, layer) in enumerate(zip(sources, branches, strict=True))
         ],
     )
     merger = Merger(ops, mode, {id(source): source for source in sources})
@@ -231,43 +235,43 @@ def run_concat(
     ops: SkipOps,
     mode: str,
     options: Concatenation,
-    units: Sequence[Unit],
+    layers: Sequence[UserLayer],
     widths: list[int | None],
     x: Value,
 ) -> Value:
     """`widths` guesses the width of each piece of the output, in the order they are made."""
     agreement = _Agreement(ops, "the SkipConcat", options.axis)
-    store = ops.store(options.axis, widths, options.new_first, reread=True)
-    if options.keep_input or (options.dense and len(units) > 1):
+    collector = ops.collector(options.axis, widths, options.new_first, reread=True)
+    if options.keep_input or (options.dense and len(layers) > 1):
         agreement.check("the input", x)
-    pieces = [store.append(x) if options.keep_input else x]
+    pieces = [collector.append(x) if options.keep_input else x]
     given = [x]
-    for index, unit in enumerate(units):
+    for index, layer in enumerate(layers):
         with _naming(f"layer {index} of the SkipConcat"):
-            output = _run_concat_layer(ops, mode, options, unit, given)
+            output = _run_concat_layer(ops, mode, options, layer, given)
             agreement.check(f"layer {index}", output)
-        pieces.append(store.append(output))
+        pieces.append(collector.append(output))
         given = pieces if options.dense else [output]
         del output
     del given
-    return store.finish()
+    return collector.finish()
 
 
 def _run_concat_layer(
-    ops: SkipOps, mode: str, options: Concatenation, unit: Unit, given: Sequence[Value]
+    ops: SkipOps, mode: str, options: Concatenation, layer: UserLayer, given: Sequence[Value]
 ) -> Value:
     def on_pieces(run: Callable[[Tensor], Tensor], *pieces: Tensor) -> Tensor:
         if len(pieces) > 1:
             return run(ops.concatenate(pieces[::-1] if options.new_first else pieces, options.axis))
-        return run(ops.private(pieces[0]) if unit.may_write_input else pieces[0])
+        return run(ops.private(pieces[0]) if layer.may_write_input else pieces[0])
 
     if mode == "fast" and len(given) == 1:
-        return ops.keep(partial(on_pieces, unit.run), [unit.layer], *given)
-    if mode == "fast" and unit.halves is not None:
-        head, tail = unit.halves
-        narrow = ops.recompute(partial(on_pieces, head), [unit.layer], *given)
-        return ops.keep(tail, [unit.layer], narrow)
-    return ops.recompute(partial(on_pieces, unit.run), [unit.layer], *given)
+        return ops.keep(partial(on_pieces, layer.run), [layer.original], *given)
+    if mode == "fast" and layer.halves is not None:
+        head, tail = layer.halves
+        narrow = ops.recompute(partial(on_pieces, head), [layer.original], *given)
+        return ops.keep(tail, [layer.original], narrow)
+    return ops.recompute(partial(on_pieces, layer.run), [layer.original], *given)
 
 
 class _Agreement:

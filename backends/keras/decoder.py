@@ -15,7 +15,7 @@ from slimskip.backends.algorithms import nests, segments, step_checks
 from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
 
 
-class StepStore:
+class StepBufferBase:
     """A list and `stack`, with a step buffer's checks."""
 
     def __init__(self, steps: int, axis: int, mode: str) -> None:
@@ -54,8 +54,8 @@ class PlainDecoderOps:
             carry = body(carry)
         return carry
 
-    def new_buffer(self, steps: int) -> StepStore:
-        return StepStore(steps, 1, "plain")
+    def new_buffer(self, steps: int) -> StepBufferBase:
+        return StepBufferBase(steps, 1, "plain")
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
         pack = functools.partial(keras.tree.pack_sequence_as, nest)

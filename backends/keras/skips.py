@@ -7,7 +7,7 @@ import keras
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from slimskip.backends.frameworks import framework_of
-from slimskip.backends.protocols.skips import Shape, Store
+from slimskip.backends.protocols.skips import Collector, Shape
 
 
 def has_mask(tensors: Iterable[Any]) -> bool:
@@ -39,8 +39,10 @@ class PlainOps:
             total = self._cast(term) if total is None else total + self._cast(term)
         return total
 
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
-        return _ListStore(self, axis, widths, reverse)
+    def collector(
+        self, axis: int, widths: list[int | None], reverse: bool, reread: bool
+    ) -> Collector:
+        return _ListCollector(self, axis, widths, reverse)
 
     def scaled(self, term: Any, gate: Any) -> Any:
         self.shape(term)
@@ -63,7 +65,7 @@ class PlainOps:
         return tensor if same else keras.ops.cast(tensor, self.dtype)
 
 
-class _ListStore:
+class _ListCollector:
     def __init__(self, ops: PlainOps, axis: int, widths: list[int | None], reverse: bool) -> None:
         self.ops, self.axis, self.widths, self.reverse = ops, axis, widths, reverse
         self.pieces: list[Any] = []

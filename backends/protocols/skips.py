@@ -47,10 +47,10 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Unit:
+class UserLayer:
     """A user's layer, ready to be called on one tensor."""
 
-    layer: Any
+    original: Any
     run: Callable[[Tensor], Tensor]
     parts: Callable[[], Iterable[Any]]  # the layer and all those inside it
     may_write_input: bool = False
@@ -59,11 +59,11 @@ class Unit:
     halves: tuple[Callable[[Tensor], Tensor], Callable[[Tensor], Tensor]] | None = None
 
 
-class Store(Protocol):
+class Collector(Protocol):
     """A concatenation that is filled one piece at a time."""
 
     def append(self, piece: Value) -> Value:
-        """Add `piece`, and return an equal value that costs no memory besides the store."""
+        """Add `piece`, and return an equal value that costs no memory besides the collector."""
 
     def finish(self) -> Value: ...
 
@@ -88,7 +88,9 @@ class SkipOps(Protocol):
     def total(self, terms: Iterable[tuple[Value, Value | None]]) -> Value:
         """A new sum of (term, gate) pairs, each term having passed through `gated`."""
 
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+    def collector(
+        self, axis: int, widths: list[int | None], reverse: bool, reread: bool
+    ) -> Collector:
         """`widths` is a guess, which is corrected in place. `reread`: pieces are read again."""
 
     # The rest work on tensors.

@@ -8,22 +8,22 @@ from torch import Tensor
 
 from slimskip.backends.torch.dtypes import statistics_dtype
 
-# CPUs with AVX-512 also have a second-level cache of 1 MiB or more, which smaller tiles can use.
+# CPUs with AVX-512 also have a second-level cache of 1 MiB or more, which smaller chunks can use.
 WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Elements in a tile. On a CPU a few tiles should stay in cache; elsewhere launches cost more than
-# memory traffic, so tiles only bound the workspace.
+# Elements in a chunk. On a CPU a few chunks should stay in cache; elsewhere launches cost more than
+# memory traffic, so chunks only bound the workspace.
 CPU_ELEMENTS_PER_THREAD = (3 if WIDE_VECTORS else 4) << 17
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
 
 
-def tile_elements(device: torch.device) -> int:
+def chunk_elements(device: torch.device) -> int:
     if device.type != "cpu":
         return ACCELERATOR_ELEMENTS
     return CPU_ELEMENTS_PER_THREAD * min(torch.get_num_threads(), CPU_MOST_THREADS)
 
 
-class Tiling:
+class Chunking:
     """A cover of `like` by groups of samples or, if one sample is too large, by strips of each.
 
     Strips run along the first spatial axis and start on even rows, so that they can be pooled.
@@ -31,7 +31,7 @@ class Tiling:
 
     def __init__(self, like: Tensor, channels: int, halo: int = 0) -> None:
         self.batch, height, *others, _ = like.shape
-        rows = tile_elements(like.device) // (channels * math.prod(others))
+        rows = chunk_elements(like.device) // (channels * math.prod(others))
         rows = max(2, rows - rows % 2, 8 * halo)  # a thin strip would be mostly halo
         self.halo = halo
         self.samples = max(1, rows // height)
@@ -42,7 +42,7 @@ class Tiling:
     def cut(
         self, features: Tensor, *, halo: bool = False, pooled: bool = False
     ) -> Sequence[Tensor]:
-        """Each tile's view of `features`, which may be the pooled counterpart of `like`."""
+        """Each chunk's view of `features`, which may be the pooled counterpart of `like`."""
         if len(self.strips) == 1:
             return [features] if self.samples >= self.batch else features.split(self.samples)
         margin, step = self.halo if halo else 0, 2 if pooled else 1
@@ -53,7 +53,7 @@ class Tiling:
         ]
 
     def margins(self) -> list[int]:
-        """The rows of halo above each tile, which the image's border cuts off."""
+        """The rows of halo above each chunk, which the image's border cuts off."""
         groups = math.ceil(self.batch / self.samples)
         return [min(start, self.halo) for start, _ in self.strips] * groups
 
@@ -78,7 +78,7 @@ def empty_matrix(like: Tensor, dtype: torch.dtype, adjacent: bool) -> Tensor:
 
 
 class Workspace:
-    """Named buffers that every tile of a pass uses again, so that they stay in cache."""
+    """Named buffers that every chunk of a pass uses again, so that they stay in cache."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, torch.dtype], Tensor] = {}

@@ -8,7 +8,7 @@ from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network
 from slimskip.backends.keras import scope
 from slimskip.layers.keras.dispatch import keras
-from slimskip.layers.keras.stock import oddity
+from slimskip.layers.keras.stock import alteration
 
 
 def call_head(head: Any, features: Any, training: bool | None) -> Any:
@@ -20,7 +20,7 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
 
 def linear_weights(head: Any) -> Head | None:
     """The weights of a built head, if using them directly is the same as calling it."""
-    if oddity(head) or getattr(head, "lora_enabled", False):
+    if alteration(head) or getattr(head, "lora_enabled", False):
         return None
 
     def value(variable: Any) -> Any:

@@ -19,7 +19,7 @@ Shape = tuple[int | None, ...]
 
 
 def _unaltered(*layers: Any) -> bool:
-    return not any(layer is not None and stock.oddity(layer) for layer in layers)
+    return not any(layer is not None and stock.alteration(layer) for layer in layers)
 
 
 def _call_on_concatenation(layer: Any, axis: int, training: bool, *features: Tensor) -> Tensor:
@@ -62,10 +62,10 @@ class Stage(keras.layers.Layer):
             x = self.norm(x, training=training)
         return self.conv(keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x))
 
-    def lend(self) -> fused.StageModules:
+    def for_fusing(self) -> fused.StageModules:
         return fused.StageModules(self.norm, self.slope, self.conv)
 
-    def can_lend(self) -> bool:
+    def can_fuse(self) -> bool:
         return _unaltered(self, self.norm, self.conv)
 
 
@@ -105,11 +105,11 @@ class DenseLayer(keras.layers.Layer):
             x = stage(x, training=training)
         return x if self.dropout is None else self.dropout(x, training=training)
 
-    def lend(self) -> fused.LayerModules:
-        return fused.LayerModules(tuple(stage.lend() for stage in self.stages), self.dropout)
+    def for_fusing(self) -> fused.LayerModules:
+        return fused.LayerModules(tuple(stage.for_fusing() for stage in self.stages), self.dropout)
 
-    def can_lend(self) -> bool:
-        return _unaltered(self, self.dropout) and all(stage.can_lend() for stage in self.stages)
+    def can_fuse(self) -> bool:
+        return _unaltered(self, self.dropout) and all(stage.can_fuse() for stage in self.stages)
 
 
 class _DenseBase(keras.layers.Layer):
@@ -257,11 +257,11 @@ class DenseBlock(_DenseBase):
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, backend = self._check_call(x)
-        if backend is not None and all(layer.can_lend() for layer in self.dense_layers):
+        if backend is not None and all(layer.can_fuse() for layer in self.dense_layers):
             return fused.fused_block(
                 backend,
                 x,
-                [layer.lend() for layer in self.dense_layers],
+                [layer.for_fusing() for layer in self.dense_layers],
                 training=bool(training),
                 keep_input=self.keep_input,
                 fast=self.mode == "fast",
@@ -306,8 +306,10 @@ class Transition(_DenseBase):
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, backend = self._check_call(x)
         options.check_poolable("Transition", self._spatial(x.shape))
-        if backend is not None and self.stage.can_lend() and _unaltered(self.pool):
-            return fused.fused_transition(backend, x, self.stage.lend(), training=bool(training))
+        if backend is not None and self.stage.can_fuse() and _unaltered(self.pool):
+            return fused.fused_transition(
+                backend, x, self.stage.for_fusing(), training=bool(training)
+            )
 
         def call(x: Tensor) -> Tensor:
             # Concatenating drops a Keras mask, which the norm would honour in this mode alone.

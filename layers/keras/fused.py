@@ -1,6 +1,6 @@
 """Running stock Keras norm and convolution layers through the fused dense passes.
 
-The layers only lend their weights and settings, which are read afresh on every call.
+The layers only supply their weights and settings, which are read afresh on every call.
 """
 
 import importlib

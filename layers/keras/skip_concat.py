@@ -10,7 +10,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice, check_flag
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape
-from slimskip.layers.keras.user_layers import layer_unit
+from slimskip.layers.keras.user_layers import describe
 from slimskip.layers.skip_options import CONNECTS, Connect, check_layers
 
 
@@ -51,8 +51,8 @@ class SkipConcat(SkipLayer):
 
     def _forward(self, training: bool | None, ops: SkipOps, mode: str, inputs: list[Any]) -> Any:
         options = Concatenation(self.connect == "dense", self.keep_input, self.new_first, self.axis)
-        units = [layer_unit(layer, training) for layer in self._chain.layers]
-        return [run_concat(ops, mode, options, units, self._chain.widths, inputs[0])]
+        described = [describe(layer, training) for layer in self._chain.layers]
+        return [run_concat(ops, mode, options, described, self._chain.widths, inputs[0])]
 
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)

@@ -11,7 +11,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, channel_axis, is_shape
-from slimskip.layers.keras.user_layers import unit_of
+from slimskip.layers.keras.user_layers import describe_optional
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
@@ -91,8 +91,10 @@ class SkipGraph(SkipLayer):
 
     def _merge(self, training: bool | None, name: str) -> Merge:
         node = self._graph.nodes[name]
-        adapters = [unit_of(edge.adapter, training) for edge in node.edges]
-        return self._wiring.merge(name, unit_of(node.block, training), adapters, self.axis)
+        adapters = [describe_optional(edge.adapter, training) for edge in node.edges]
+        return self._wiring.merge(
+            name, describe_optional(node.block, training), adapters, self.axis
+        )
 
     def _forward(
         self,

@@ -10,7 +10,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_choice
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.skip_base import SkipLayer, is_shape
-from slimskip.layers.keras.user_layers import unit_of
+from slimskip.layers.keras.user_layers import describe_optional
 from slimskip.layers.skip_options import (
     GATES,
     Gate,
@@ -55,9 +55,9 @@ class SkipSum(SkipLayer):
     def _forward(
         self, training: bool | None, count: int, ops: SkipOps, mode: str, values: list[Any]
     ) -> list[Any]:
-        units = [unit_of(branch, training) for branch in self._sum.branches]
-        check_sum_inputs(count, len(units))
-        return [run_sum(ops, mode, units, values[:count], values[count:] or None)]
+        described = [describe_optional(branch, training) for branch in self._sum.branches]
+        check_sum_inputs(count, len(described))
+        return [run_sum(ops, mode, described, values[:count], values[count:] or None)]
 
     def build(self, inputs_shape: Any) -> None:
         self.compute_output_shape(inputs_shape)

@@ -8,14 +8,14 @@ from slimskip.layers.checks import Mode, check_count, check_mode
 from slimskip.layers.keras.dispatch import keras, lean_backend
 
 if TYPE_CHECKING or keras.backend.backend() == "tensorflow":
-    from slimskip.backends.tensorflow.decoder.step_buffer import StepStore
+    from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 elif keras.backend.backend() == "torch":
-    from slimskip.backends.torch.decoder.step_buffer import StepStore
+    from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 else:
-    from slimskip.backends.keras.decoder import StepStore
+    from slimskip.backends.keras.decoder import StepBufferBase
 
 
-class StepBuffer(StepStore):
+class StepBuffer(StepBufferBase):
     """A preallocated, differentiable stand-in for a list and `keras.ops.stack`.
 
     `buffer = buffer.write(t, x)` costs one step's size, `buffer.stack()` copies nothing, and

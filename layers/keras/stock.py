@@ -10,7 +10,7 @@ CONVOLUTIONS = (_layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
 AVERAGE_POOLS = (_layers.AveragePooling1D, _layers.AveragePooling2D, _layers.AveragePooling3D)
 
 
-def oddity(layer: Any) -> str | None:
+def alteration(layer: Any) -> str | None:
     """What makes a call of `layer` do more than its class says. LoRA is left to the caller."""
     settings = vars(layer)
     if layer.activity_regularizer is not None:
@@ -34,4 +34,4 @@ def is_hooked(layer: Any) -> bool:
 
 
 def is_stock(layer: Any, *types: type) -> bool:
-    return type(layer) in types and layer.built and oddity(layer) is None
+    return type(layer) in types and layer.built and alteration(layer) is None

@@ -5,18 +5,18 @@ from functools import partial
 from typing import Any
 
 from slimskip.backends.keras.scope import stored_value
-from slimskip.backends.protocols.skips import Float64, Fold, FoldWeights, Unit
+from slimskip.backends.protocols.skips import Float64, Fold, FoldWeights, UserLayer
 from slimskip.layers.keras.dispatch import keras
 from slimskip.layers.keras.stock import AVERAGE_POOLS, CONVOLUTIONS, is_hooked, is_stock
 
 _COSTLY = (*CONVOLUTIONS, keras.layers.Dense)
 
 
-def unit_of(layer: Any, training: bool | None) -> Unit | None:
-    return None if layer is None else layer_unit(layer, training)
+def describe_optional(layer: Any, training: bool | None) -> UserLayer | None:
+    return None if layer is None else describe(layer, training)
 
 
-def layer_unit(layer: Any, training: bool | None) -> Unit:
+def describe(layer: Any, training: bool | None) -> UserLayer:
     steps = _steps(layer)
     # On torch, `x += y` in a user's `call` writes in place.
     may_write = keras.backend.backend() == "torch" and not all(
@@ -27,7 +27,7 @@ def layer_unit(layer: Any, training: bool | None) -> Unit:
     if costly and keras.backend.backend() == "torch" and not is_hooked(layer):
         cut = costly[0] + 1
         halves = partial(_run, steps[:cut], training), partial(_run, steps[cut:], training)
-    return Unit(
+    return UserLayer(
         layer,
         partial(_run, [layer], training),
         layer._flatten_layers,

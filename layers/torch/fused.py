@@ -1,6 +1,6 @@
 """Running stock norm, activation and convolution modules through the fused dense passes.
 
-The modules only lend their weights and settings, which are read afresh on every call.
+The modules only supply their weights and settings, which are read afresh on every call.
 """
 
 from collections.abc import Sequence

@@ -9,7 +9,7 @@ from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_flag, check_mode
 from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_layers
-from slimskip.layers.torch.user_layers import guess_width, layer_unit
+from slimskip.layers.torch.user_layers import describe, guess_width
 
 
 class SkipConcat(nn.Module):
@@ -53,8 +53,8 @@ class SkipConcat(nn.Module):
         options = Concatenation(self.connect == "dense", self.keep_input, self.new_first, self.axis)
 
         def forward(ops: SkipOps, mode: str) -> Tensor:
-            units = [layer_unit(layer, mode) for layer in self.layers]
-            return run_concat(ops, mode, options, units, self._widths, x)  # type: ignore[no-any-return]
+            described = [describe(layer, mode) for layer in self.layers]
+            return run_concat(ops, mode, options, described, self._widths, x)  # type: ignore[no-any-return]
 
         return run_pass(forward, check_mode(self.mode))
 

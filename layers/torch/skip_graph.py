@@ -14,7 +14,7 @@ from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_a
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
 from slimskip.layers.torch.skip_sum import as_gate, check_tensors
-from slimskip.layers.torch.user_layers import guess_width, unit_of
+from slimskip.layers.torch.user_layers import describe_optional, guess_width
 
 
 class SkipGraph(nn.Module):
@@ -161,9 +161,12 @@ class SkipGraph(nn.Module):
 
     def _merge(self, mode: str, name: str) -> Merge:
         adapters = self.adapters[name]._modules
-        units = [unit_of(adapters.get(source), mode) for source in self._wiring.plan.sources[name]]
+        described = [
+            describe_optional(adapters.get(source), mode)
+            for source in self._wiring.plan.sources[name]
+        ]
         return self._wiring.merge(
-            name, unit_of(self.blocks._modules.get(name), mode), units, self.axis
+            name, describe_optional(self.blocks._modules.get(name), mode), described, self.axis
         )
 
     def extra_repr(self) -> str:

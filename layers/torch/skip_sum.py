@@ -17,7 +17,7 @@ from slimskip.layers.skip_options import (
     check_sum_gates,
     check_sum_inputs,
 )
-from slimskip.layers.torch.user_layers import unit_of
+from slimskip.layers.torch.user_layers import describe_optional
 
 
 class SkipSum(nn.Module):
@@ -76,8 +76,8 @@ class SkipSum(nn.Module):
             check_sum_gates((len(weights), *shape), count)
 
         def forward(ops: SkipOps, mode: str) -> Tensor:
-            units = [unit_of(branch, mode) for branch in self.branches]
-            return run_sum(ops, mode, units, sources, weights)  # type: ignore[no-any-return]
+            described = [describe_optional(branch, mode) for branch in self.branches]
+            return run_sum(ops, mode, described, sources, weights)  # type: ignore[no-any-return]
 
         return run_pass(forward, check_mode(self.mode))
 

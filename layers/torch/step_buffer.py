@@ -1,11 +1,11 @@
 """An output buffer for your own loop."""
 
 from slimskip.backends.algorithms.step_checks import as_integer
-from slimskip.backends.torch.decoder.step_buffer import StepStore
+from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.layers.checks import Mode, check_count, check_mode
 
 
-class StepBuffer(StepStore):
+class StepBuffer(StepBufferBase):
     """A preallocated, differentiable stand-in for a list and `torch.stack`.
 
     `buffer = buffer.write(t, x)` costs one step's size, `buffer.stack()` copies nothing, and

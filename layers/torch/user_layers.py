@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimskip.backends.protocols.skips import Fold, FoldWeights, Unit
+from slimskip.backends.protocols.skips import Fold, FoldWeights, UserLayer
 from slimskip.backends.torch.dtypes import cast
 from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
 from slimskip.backends.torch.skips.fold_ops import float64_of
@@ -25,21 +25,21 @@ _FRESH_OUTPUT = (
 )
 
 
-def unit_of(module: nn.Module | None, mode: str) -> Unit | None:
-    return None if module is None else layer_unit(module, mode)
+def describe_optional(module: nn.Module | None, mode: str) -> UserLayer | None:
+    return None if module is None else describe(module, mode)
 
 
-def layer_unit(module: nn.Module, mode: str = "lean") -> Unit:
+def describe(module: nn.Module, mode: str = "lean") -> UserLayer:
     if has_global_hooks():
-        return Unit(module, module, module.modules, may_write_input=True)
+        return UserLayer(module, module, module.modules, may_write_input=True)
     steps = _steps(module)
     harmless = not steps or (
         is_stock(steps[0], *_FRESH_OUTPUT) and not getattr(steps[0], "inplace", False)
     )
     if mode == "plain" or exporting():
-        return Unit(module, module, module.modules, not harmless)
+        return UserLayer(module, module, module.modules, not harmless)
     run = partial(_run_channels_last, module) if _prefers_channels_last(steps) else module
-    return Unit(module, run, module.modules, not harmless, _fold(steps), _halves(steps))
+    return UserLayer(module, run, module.modules, not harmless, _fold(steps), _halves(steps))
 
 
 def guess_width(module: nn.Module | None) -> int | None:

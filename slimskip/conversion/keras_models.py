@@ -38,4 +38,4 @@ def convert(model: Any, mode: Mode) -> Any:
 
 
 def findings(model: Any) -> Iterator[Finding]:
-    return model._plan.findings(model.mode)  # type: ignore[no-any-return]
+    return model._lean.findings(model.mode)  # type: ignore[no-any-return]

@@ -73,7 +73,7 @@ def convert(model: nn.Module, mode: Mode) -> nn.Module:
         stem = module._modules.get("stem") if _is_vovnet(module) else None
         if stem is not None and _is_sequential(stem):
             stem.__class__ = converted.converted_class(type(stem), rules.STEM, mode)
-    _lend_outputs(lean, modules)
+    _share_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
     return lean
@@ -177,17 +177,17 @@ def _holds_stem(module: nn.Module) -> bool:
     return _is_sequential(module) and 0 < len(_stem_of(module)) <= LONGEST_STEM
 
 
-def _lend_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
+def _share_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
     """Spare a block the copy of its output, if every reader of it is known to leave it alone."""
-    lends = {id(model): False}
+    shares = {id(model): False}
     for parent in modules:
         children = list(parent._modules.values())
         for child, reader in itertools.zip_longest(children, children[1:]):
             safe = _calls_in_order(parent) and _leaves_input_alone(reader)
-            lends[id(child)] = safe and lends.get(id(child), True)
+            shares[id(child)] = safe and shares.get(id(child), True)
     for module in modules:
         if isinstance(module, Converted) and isinstance(module._slimskip_rule, dense.DenseRule):
-            setattr(module, dense.LENDS_OUTPUT, lends[id(module)])
+            setattr(module, dense.SHARES_OUTPUT, shares[id(module)])
 
 
 def _leaves_input_alone(reader: Any) -> bool:

@@ -13,7 +13,7 @@ from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.files import Bytes, PathLike
 from slimskip.storage import trees
 from slimskip.storage.formats import pickles, pt, safetensors
-from slimskip.storage.formats.layout import Layout, plan
+from slimskip.storage.formats.layout import Layout, lay_out
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework, view_of
 from slimskip.storage.trees import TorchValue, Trail
 from slimskip.storage.views import View
@@ -67,7 +67,7 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
 
 
 class Contents:
-    """A tree that is ready to be written: its tensors as views, and the plan of their bytes."""
+    """A tree that is ready to be written: its tensors as views, and the layout of their bytes."""
 
     def __init__(self, obj: object) -> None:
         trees.check_size(obj)
@@ -75,7 +75,7 @@ class Contents:
         self._by_identity: dict[object, View] = {}
         self._by_object: dict[int, tuple[object, View | None]] = {}
         self.tree = trees.map_leaves(obj, self._take)
-        self.layout: Layout = plan(self.names)
+        self.layout: Layout = lay_out(self.names)
 
     def _take(self, leaf: object, trail: Trail) -> object:
         if leaf is None or isinstance(leaf, TorchValue):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from slimskip.storage.checkpoints import Contents, read_views
-from slimskip.storage.formats.layout import plan
+from slimskip.storage.formats.layout import lay_out
 from slimskip.storage.shards.index import Index
 from slimskip.text import format_bytes
 
@@ -21,7 +21,7 @@ def describe_file(path: Path) -> str:
     lines = [
         f"{path}: {format_bytes(used)} used of {format_bytes(stored)} stored ({used / stored:.1%})"
     ]
-    sizes = {view: plan([view]).nbytes for view in contents.names}
+    sizes = {view: lay_out([view]).nbytes for view in contents.names}
     # Those that leave most of their storage unused come first.
     ranked = sorted(sizes, key=lambda view: (sizes[view] - view.owner.nbytes, -sizes[view]))
     for view in ranked[:_LISTED_TENSORS]:

@@ -1,4 +1,4 @@
-"""Turns a model and a tile size, or a budget, into a plan that is known to be exact."""
+"""Turns a model and a tile size, or a budget, into a grid that is known to be exact."""
 
 import bisect
 import math
@@ -9,14 +9,14 @@ from fractions import Fraction
 from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.text import format_bytes
 from slimskip.tiling.geometry import Line
-from slimskip.tiling.grid import Plan, make_plan, total_stride
+from slimskip.tiling.grid import Grid, make_grid, total_stride
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference
 
 MAX_TILES_PER_AXIS = 1_000_000
-# Room for the trace, the plan and the allocator's rounding.
+# Room for the trace, the grid and the allocator's rounding.
 _OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
 _WORTH_A_WARNING = 64 * 2**20
 
@@ -36,7 +36,7 @@ def _unfollowed(reason: str) -> ValueError:
     )
 
 
-class Planner:
+class GridSearch:
     def __init__(
         self,
         runner: Runner,
@@ -70,25 +70,25 @@ class Planner:
             return "the model has a result that lacks an axis of the image"
         return refusal
 
-    def by_size(self, sizes: Mapping[int, int]) -> Plan:
+    def by_size(self, sizes: Mapping[int, int]) -> Grid:
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
-            return make_plan(self._measure_scales(sizes), sizes, self._halos)
+            return make_grid(self._measure_scales(sizes), sizes, self._halos)
         for axis, reason in whole.uncut.items():
             if reason and self._halos is None and sizes[axis] < self._shape[axis]:
                 raise _inexact(reason)
-        plan = make_plan(whole, sizes, self._halos)
-        self._verify(whole, plan)
+        grid = make_grid(whole, sizes, self._halos)
+        self._verify(whole, grid)
         asked = math.prod(min(1, size / self._shape[axis]) for axis, size in sizes.items())
-        if len(plan) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
+        if len(grid) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
             warnings.warn(
                 "With its halo, one tile covers the whole input, so `tiled` saves no memory.",
                 SlimskipWarning,
                 stacklevel=3,
             )
-        return plan
+        return grid
 
-    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Plan:
+    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Grid:
         """The largest tiles that fit. Each try costs a trace, so it is aimed from the last two."""
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
@@ -98,27 +98,27 @@ class Planner:
             )
         kept = result_bytes(whole)
 
-        def plan_for(size: int) -> Plan:
-            return make_plan(whole, dict.fromkeys(self._axes, size), self._halos)
+        def grid_for(size: int) -> Grid:
+            return make_grid(whole, dict.fromkeys(self._axes, size), self._halos)
 
         def pixels(size: int) -> int:
-            return math.prod(plan_for(size).tile_shape)
+            return math.prod(grid_for(size).tile_shape)
 
         size = max(self._shape[axis] for axis in self._axes)
         smallest = math.ceil(size / MAX_TILES_PER_AXIS)
         previous = (0, kept + _OVERHEAD_BYTES)
         while True:
-            plan = plan_for(size)
-            tile = self._trace_tile(plan)
+            grid = grid_for(size)
+            tile = self._trace_tile(grid)
             # The kept part of a result is copied once, and `per_tile` may make two more like it.
             busy = max(tile.peak_bytes, 4 * sum(output.nbytes for output in tile.outputs))
             needed = kept + _OVERHEAD_BYTES + math.ceil(busy * _OVERHEAD_SHARE)
             if needed <= max_bytes:
-                self._verify(whole, plan)
-                return plan
+                self._verify(whole, grid)
+                return grid
             if size == smallest:
                 break
-            now = math.prod(plan.tile_shape)
+            now = math.prod(grid.tile_shape)
             slope = (needed - previous[1]) / (now - previous[0]) if now != previous[0] else 0
             aim = now - (needed - max_bytes) / slope if slope > 0 else now / 2
             fitting = bisect.bisect_right(range(smallest, size), aim, key=pixels)
@@ -130,23 +130,23 @@ class Planner:
         share = f", of which {format_bytes(kept)} is the result (see `out=`)" if kept else ""
         raise ValueError(
             f"`max_bytes` must be at least {needed} ({format_bytes(needed)}{share}) for this "
-            f"model's smallest tile, of shape {plan.tile_shape}. Received: max_bytes={max_bytes}"
+            f"model's smallest tile, of shape {grid.tile_shape}. Received: max_bytes={max_bytes}"
         )
 
-    def _trace_tile(self, plan: Plan) -> Trace:
-        if plan.tile_shape not in self._tile_traces:
+    def _trace_tile(self, grid: Grid) -> Trace:
+        if grid.tile_shape not in self._tile_traces:
             try:
-                trace = self._runner.trace(plan.tile_shape, self._axes)
+                trace = self._runner.trace(grid.tile_shape, self._axes)
             except TraceFailure as failure:
                 raise ValueError(
                     "`tiled` needs a model that takes a tile as well as the whole input. "
-                    f"Received: for a tile of shape {plan.tile_shape}, {failure}"
+                    f"Received: for a tile of shape {grid.tile_shape}, {failure}"
                 ) from failure.__cause__
-            self._tile_traces[plan.tile_shape] = trace
-        return self._tile_traces[plan.tile_shape]
+            self._tile_traces[grid.tile_shape] = trace
+        return self._tile_traces[grid.tile_shape]
 
-    def _verify(self, whole: Trace, plan: Plan) -> None:
-        tile = self._trace_tile(plan)
+    def _verify(self, whole: Trace, grid: Grid) -> None:
+        tile = self._trace_tile(grid)
         if self._halos is None and (difference := find_difference(whole, tile)):
             raise _inexact(difference)
 

@@ -17,10 +17,10 @@ SIZES = st.tuples(st.integers(0, 40), st.integers(0, 40))
 
 
 def plan(rows, stride):
-    tile = 8 if reaches(rows, 20) else 4
-    tiles = larger(2, (rows + tile - 1) // tile)
+    panel = 8 if reaches(rows, 20) else 4
+    panels = larger(2, (rows + panel - 1) // panel)
     last = 100 // stride if stride and stride <= rows else 50 - rows % 3
-    return [tile, tiles * 1, 0 * rows, common_factor(4, rows * stride), last, min(rows, stride)]
+    return [panel, panels * 1, 0 * rows, common_factor(4, rows * stride), last, min(rows, stride)]
 
 
 @given(SIZES, SIZES)

@@ -60,15 +60,15 @@ def test_transition_matches_plain_layers(data):
 
 @BOTH_LAYOUTS
 @pytest.mark.parametrize("growth", [12, 31])
-def test_several_tiles_and_groups_each_way(layout, growth, monkeypatch, seen):
-    monkeypatch.setattr(pointwise, "_FEWEST_TILES", 2)
+def test_several_panels_and_groups_each_way(layout, growth, monkeypatch, seen):
+    monkeypatch.setattr(pointwise, "_FEWEST_PANELS", 2)
     monkeypatch.setattr(pointwise, "_BACKWARD_PROGRAMS", 4)
-    monkeypatch.setitem(sums._KERNEL_TILE, "KERNEL_GROUPS", 1)
-    monkeypatch.setitem(sums._KERNEL_TILE, "KERNEL_ELEMENTS", 2048)
+    monkeypatch.setitem(sums._KERNEL_PANEL, "KERNEL_GROUPS", 1)
+    monkeypatch.setitem(sums._KERNEL_PANEL, "KERNEL_ELEMENTS", 2048)
     monkeypatch.setattr(features, "REDUCING_PROGRAMS", 6)
-    monkeypatch.setitem(moments.MERGE_TILE, "BLOCK_GROUPS", 2)
-    monkeypatch.setitem(moments.MERGE_TILE, "BLOCK_CHANNELS", 64)
-    monkeypatch.setattr(pointwise, "_TALL_TILES_FROM", 100 if growth == 12 else 1000)
+    monkeypatch.setitem(moments.MERGE_PANEL, "BLOCK_GROUPS", 2)
+    monkeypatch.setitem(moments.MERGE_PANEL, "BLOCK_CHANNELS", 64)
+    monkeypatch.setattr(pointwise, "_TALL_PANELS_FROM", 100 if growth == 12 else 1000)
     torch.manual_seed(0)
     model = randomise(nn.Sequential(DenseBlock(68, 1, growth), Transition(68 + growth, 3)))
     assert_matches_plain(model, torch.randn(2, 68, 9, 9), layout)
@@ -289,8 +289,8 @@ def test_first_use_check_catches_a_wrong_kernel(fault, monkeypatch):
     assert len(caught) == 1
 
 
-def test_first_use_check_runs_the_tall_tiles_and_groups_of_a_large_input(monkeypatch, seen):
-    monkeypatch.setattr(pointwise, "_TALL_TILES_FROM", 100)
+def test_first_use_check_runs_the_tall_panels_and_groups_of_a_large_input(monkeypatch, seen):
+    monkeypatch.setattr(pointwise, "_TALL_PANELS_FROM", 100)
     monkeypatch.setattr(dense_kernel_ops, "WORKSPACE_ELEMENTS", 600)
     with torch.no_grad():
         DenseBlock(2, 1, 1)(torch.randn(3, 2, 10, 10))

@@ -28,7 +28,7 @@ def main():
     operands = (described((2, 4, 6, 36), "float16"), described((2, 2, 3, 24), "float16"))
     operands += (vector, vector, None, vector)
     settings = (("channels", 24), ("eps", 0.25), ("slope", 0.0), ("pool", True))
-    (launch,) = execution.plan(activation.forward, operands, settings)
+    (launch,) = execution.launches_of(activation.forward, operands, settings)
     kinds = {"u64": ctypes.c_uint64, "u32": ctypes.c_uint32, "f32": ctypes.c_float}
     seen = []
 

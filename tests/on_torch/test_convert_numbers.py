@@ -178,7 +178,7 @@ def peak(model, x):
     ],
 )
 def test_the_peak_falls_with_the_stem_included(build, shape, factor, monkeypatch):
-    monkeypatch.setattr(chunks, "tile_elements", lambda device: 1 << 15)
+    monkeypatch.setattr(chunks, "chunk_elements", lambda device: 1 << 15)
     monkeypatch.setattr(stem, "SMALL_RESULT", 0)
     plain, lean = pair(build, dtype=torch.float32)
     x = images(shape, torch.float32)

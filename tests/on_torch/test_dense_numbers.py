@@ -37,8 +37,8 @@ def vary_children(data, module):
 
 
 def draw_path(data):
-    name = data.draw(st.sampled_from([*tools.PATHS, "tiled", "tiled"]))
-    if name != "tiled":
+    name = data.draw(st.sampled_from([*tools.PATHS, "chunked", "chunked"]))
+    if name != "chunked":
         return tools.PATHS[name]()
     size = data.draw(st.sampled_from([8, 300, 1 << 18]))
     threads, wide_vectors = data.draw(st.sampled_from([1, 2, 3])), data.draw(st.booleans())
@@ -197,7 +197,7 @@ def test_dropout_of_everything():
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-@pytest.mark.parametrize("shape", [(16, 4, 48, 48), (6, 4, 48, 48)], ids=["tiled", "small"])
+@pytest.mark.parametrize("shape", [(16, 4, 48, 48), (6, 4, 48, 48)], ids=["chunked", "small"])
 def test_a_mean_of_1000_keeps_its_accuracy_in_float32(layout, shape):
     model = network()
     x = (torch.randn(shape) + 1000).contiguous(memory_format=layout)

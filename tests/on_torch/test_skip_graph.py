@@ -175,7 +175,7 @@ def test_each_adapter_takes_its_path_and_matches(path, dims, make):
     assert_like_plain(graph, x, lambda graph, x: graph(x) * graph(x * 2))
 
 
-def test_the_fold_runs_no_norm_and_tiles_large_sources(monkeypatch):
+def test_the_fold_runs_no_norm_and_chunks_large_sources(monkeypatch):
     layer = shaken(SkipSum([conv_norm_pool()]))
     x = image(2, 3, 250, 190).requires_grad_()
     assert_like_plain(layer, x)

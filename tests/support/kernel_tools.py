@@ -129,7 +129,7 @@ def described(shape, dtype, strides=None, alignment=16):
 
 def planned(launcher, *operands, **settings):
     """The launches for `described` operands (or None), without running them."""
-    return execution.plan(launcher, operands, tuple(settings.items()))
+    return execution.launches_of(launcher, operands, tuple(settings.items()))
 
 
 class Compiled(NamedTuple):

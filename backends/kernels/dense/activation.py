@@ -19,19 +19,19 @@ from slimskip.backends.kernels.dense.features import (
     features,
     fold,
     gate,
+    load_panel,
     load_rows,
-    load_tile,
     load_vector,
     locate,
     most_groups,
     norm_of,
     normalise,
+    panels_of_group,
     part_of,
     rows_of,
     split_rows,
     store_pair,
-    store_tile,
-    tiles_of_group,
+    store_panel,
     tiling,
 )
 from slimskip.backends.kernels.runtime.launch import Array, Launch, blocks, launch, launcher
@@ -88,11 +88,11 @@ def activate_forward(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_CHANNELS: tl.constexpr,
 ):
-    tile, channels = locate(x, BLOCK_CHANNELS)
-    rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    panel, channels = locate(x, BLOCK_CHANNELS)
+    rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     mean, scale, beta = fold(norm, channels, x.channels)
     if POOL == 0:
-        normalised = normalise(load_tile(x, rows, channels), mean, scale, beta)
+        normalised = normalise(load_panel(x, rows, channels), mean, scale, beta)
         result = gate(normalised, normalised, SLOPE)
     else:
         result = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
@@ -101,7 +101,7 @@ def activate_forward(
             values = load_rows(x, window_rows, rows < output.rows, channels)
             normalised = normalise(values, mean, scale, beta)
             result += gate(normalised, normalised, SLOPE) * (1.0 / (1 << POOL))
-    store_tile(output, rows, channels, result)
+    store_panel(output, rows, channels, result)
 
 
 @triton.jit
@@ -112,7 +112,7 @@ def activate_backward(
     gradient,
     partials,
     sizes,
-    tiles_per_group,
+    panels_per_group,
     POOL: tl.constexpr,
     SLOPE: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -122,15 +122,15 @@ def activate_backward(
     mean, scale, beta = fold(norm, channels, x.channels)
     plain = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     weighted = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    first, last = tiles_of_group(x, group, tiles_per_group, BLOCK_ROWS)
-    for tile in range(first, last):
-        rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
-        values = load_tile(x, rows, channels)
+    first, last = panels_of_group(x, group, panels_per_group, BLOCK_ROWS)
+    for panel in range(first, last):
+        rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
+        values = load_panel(x, rows, channels)
         share = _load_behind(behind, x, rows, channels, sizes, POOL)
         share = gate(share, normalise(values, mean, scale, beta), SLOPE)
         if gradient is not None:
-            store_tile(
-                gradient, rows, channels, load_tile(gradient, rows, channels) + share * scale
+            store_panel(
+                gradient, rows, channels, load_panel(gradient, rows, channels) + share * scale
             )
         plain += share
         weighted += share * (values - mean)
@@ -153,12 +153,12 @@ def settle_gradient(
     BLOCK_CHANNELS: tl.constexpr,
 ):
     """`source` is the gradient store or, if BEHIND, the gradient behind `norm`'s activation."""
-    tile, channels = locate(output, BLOCK_CHANNELS)
-    rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    panel, channels = locate(output, BLOCK_CHANNELS)
+    rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     if x is not None:
-        values = load_tile(x, rows, channels)
+        values = load_panel(x, rows, channels)
     if not BEHIND:
-        result = load_tile(source, rows, channels)
+        result = load_panel(source, rows, channels)
     else:
         mean, scale, beta = fold(norm, channels, x.channels)
         result = _load_behind(source, x, rows, channels, sizes, POOL)
@@ -168,7 +168,7 @@ def settle_gradient(
         tilt = load_vector(owed.tilt, channels, x.channels, 0.0) / x.rows.to(tl.float32)
         centred = values - load_vector(owed.mean, channels, x.channels, 0.0)[None, :]
         result -= offset[None, :] + centred * tilt[None, :]
-    store_tile(output, rows, channels, result)
+    store_panel(output, rows, channels, result)
 
 
 def _geometry(store: Array, channels: int, slope: float, pool: bool) -> tuple[Any, dict[str, Any]]:
@@ -178,9 +178,9 @@ def _geometry(store: Array, channels: int, slope: float, pool: bool) -> tuple[An
     return sizes or None, constants | {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels}
 
 
-def _tiles(output: Array) -> list[int]:
-    block_rows, _, channel_tiles = tiling(output.shape[-1])
-    return [blocks(rows_of(output), block_rows) * channel_tiles]
+def _panels(output: Array) -> list[int]:
+    block_rows, _, channel_panels = tiling(output.shape[-1])
+    return [blocks(rows_of(output), block_rows) * channel_panels]
 
 
 @launcher
@@ -195,7 +195,7 @@ def forward(
 ) -> Iterator[Launch]:
     sizes, constants = _geometry(store, channels, slope, pool)
     arguments = (features(store, 0, channels), norm_of(norm, channels, eps), features(output))
-    yield launch(activate_forward, _tiles(output), *arguments, sizes, **constants)
+    yield launch(activate_forward, _panels(output), *arguments, sizes, **constants)
 
 
 @launcher
@@ -211,20 +211,20 @@ def backward(
 ) -> Iterator[Launch]:
     """Add to `gradient`, if given. `vectors` are the four of a `Norm`, then those of `NormSums`."""
     sizes, constants = _geometry(store, channels, slope, pool)
-    block_rows, _, channel_tiles = tiling(channels)
-    groups, tiles_per_group = split_rows(rows_of(store), block_rows, most_groups(channels))
+    block_rows, _, channel_panels = tiling(channels)
+    groups, panels_per_group = split_rows(rows_of(store), block_rows, most_groups(channels))
     norm = norm_of(vectors[:4], channels, eps)
     norm_sums = sums.norm_sums_of(vectors[4:], groups, channels)
     yield launch(
         activate_backward,
-        [groups * channel_tiles],
+        [groups * channel_panels],
         features(store, 0, channels),
         norm,
         features(behind),
         gradient and features(gradient, 0, channels),
         norm_sums and norm_sums.partials,
         sizes,
-        tiles_per_group,
+        panels_per_group,
         **constants,
     )
     yield from sums.merging(norm, norm_sums, groups)
@@ -240,7 +240,7 @@ def settle(
     _, constants = _geometry(store, stop - start, 0.0, False)
     x = features(store, start, stop) if owed else None
     arguments = (x, None, features(gradient, start, stop), owed, features(output), None)
-    yield launch(settle_gradient, _tiles(output), *arguments, BEHIND=False, **constants)
+    yield launch(settle_gradient, _panels(output), *arguments, BEHIND=False, **constants)
 
 
 @launcher
@@ -264,7 +264,7 @@ def settle_behind(
     )
     yield launch(
         settle_gradient,
-        _tiles(output),
+        _panels(output),
         *arguments,
         owed,
         features(output),

@@ -23,8 +23,8 @@ from slimskip.backends.kernels.runtime.launch import (
 )
 from slimskip.backends.kernels.runtime.sizes import larger
 
-# Elements in a tile of the kernels that multiply no matrices: 16 for each thread of four warps.
-TILE_ELEMENTS = 2048
+# Elements in a panel of the kernels that multiply no matrices: 16 for each thread of four warps.
+PANEL_ELEMENTS = 2048
 # Programs of such a kernel when it reduces. No card is asked, so every card sums in one order.
 REDUCING_PROGRAMS = 1024
 
@@ -52,7 +52,7 @@ class Norm(NamedTuple):
 class Tiling(NamedTuple):
     block_rows: int
     block_channels: int
-    channel_tiles: int
+    channel_panels: int
 
 
 def features(array: Array, start: int = 0, stop: int | None = None) -> Features:
@@ -88,34 +88,34 @@ def rows_of(array: Array) -> int:
 
 def tiling(channels: int) -> Tiling:
     block = 16 if channels <= 16 else 32 if channels <= 32 else 64
-    return Tiling(TILE_ELEMENTS // block, block, blocks(channels, block))
+    return Tiling(PANEL_ELEMENTS // block, block, blocks(channels, block))
 
 
 def most_groups(channels: int) -> int:
     """Into how many groups a reducing kernel may split the rows; each leaves partial sums."""
-    return max(1, REDUCING_PROGRAMS // tiling(channels).channel_tiles)
+    return max(1, REDUCING_PROGRAMS // tiling(channels).channel_panels)
 
 
-def split_rows(rows: int, block_rows: int, most: int, fewest_tiles: int = 1) -> tuple[int, int]:
-    """The number of groups, none of them empty, and the tiles in each."""
-    tiles = blocks(rows, block_rows)
-    tiles_per_group = larger(fewest_tiles, blocks(tiles, most))
-    return blocks(tiles, tiles_per_group), tiles_per_group
+def split_rows(rows: int, block_rows: int, most: int, fewest_panels: int = 1) -> tuple[int, int]:
+    """The number of groups, none of them empty, and the panels in each."""
+    panels = blocks(rows, block_rows)
+    panels_per_group = larger(fewest_panels, blocks(panels, most))
+    return blocks(panels, panels_per_group), panels_per_group
 
 
 @triton.jit
 def locate(x, BLOCK_CHANNELS: tl.constexpr):
-    """This program's tile or group of rows, and its channels. Channels vary fastest."""
-    channel_tiles = (x.channels + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
+    """This program's panel or group of rows, and its channels. Channels vary fastest."""
+    channel_panels = (x.channels + BLOCK_CHANNELS - 1) // BLOCK_CHANNELS
     program = tl.program_id(0)
-    channels = program % channel_tiles * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
-    return (program // channel_tiles).to(x.rows.dtype), channels
+    channels = program % channel_panels * BLOCK_CHANNELS + tl.arange(0, BLOCK_CHANNELS)
+    return (program // channel_panels).to(x.rows.dtype), channels
 
 
 @triton.jit
-def tiles_of_group(x, group, tiles_per_group, BLOCK_ROWS: tl.constexpr):
-    first = group * tiles_per_group
-    return first, tl.minimum(first + tiles_per_group, (x.rows + BLOCK_ROWS - 1) // BLOCK_ROWS)
+def panels_of_group(x, group, panels_per_group, BLOCK_ROWS: tl.constexpr):
+    first = group * panels_per_group
+    return first, tl.minimum(first + panels_per_group, (x.rows + BLOCK_ROWS - 1) // BLOCK_ROWS)
 
 
 @triton.jit
@@ -143,12 +143,12 @@ def load_rows(x, rows, wanted, channels):
 
 
 @triton.jit
-def load_tile(x, rows, channels):
+def load_panel(x, rows, channels):
     return load_rows(x, rows, rows < x.rows, channels)
 
 
 @triton.jit
-def store_tile(x, rows, channels, values):
+def store_panel(x, rows, channels, values):
     store_at(x, rows[:, None], channels[None, :], values)
 
 

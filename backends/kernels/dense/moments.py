@@ -15,39 +15,39 @@ import triton.language as tl
 from slimskip.backends.kernels.dense.features import (
     features,
     load_pairs,
-    load_tile,
+    load_panel,
     locate,
+    panels_of_group,
     part_of,
     rows_of,
     split_rows,
     store_pair,
-    store_tile,
-    tiles_of_group,
+    store_panel,
     tiling,
 )
 from slimskip.backends.kernels.runtime.launch import Array, Launch, blocks, launch, launcher
 from slimskip.backends.kernels.runtime.sizes import larger
 
-MERGE_TILE = {"BLOCK_GROUPS": 256, "BLOCK_CHANNELS": 8}
+MERGE_PANEL = {"BLOCK_GROUPS": 256, "BLOCK_CHANNELS": 8}
 
 
 @triton.jit
 def write_and_measure(
-    x, target, partials, tiles_per_group, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
+    x, target, partials, panels_per_group, BLOCK_ROWS: tl.constexpr, BLOCK_CHANNELS: tl.constexpr
 ):
     group, channels = locate(x, BLOCK_CHANNELS)
-    first, last = tiles_of_group(x, group, tiles_per_group, BLOCK_ROWS)
+    first, last = panels_of_group(x, group, panels_per_group, BLOCK_ROWS)
     remaining = x.rows - first * BLOCK_ROWS
-    # Sums are taken about the first tile's mean, which is close to the group's.
-    leading = load_tile(x, first * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), channels)
+    # Sums are taken about the first panel's mean, which is close to the group's.
+    leading = load_panel(x, first * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS), channels)
     pivot = tl.sum(leading, 0) / tl.minimum(remaining, BLOCK_ROWS).to(tl.float32)
     sums = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
     squares = tl.zeros((BLOCK_ROWS, BLOCK_CHANNELS), tl.float32)
-    for tile in range(first, last):
-        rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
-        values = load_tile(x, rows, channels)
+    for panel in range(first, last):
+        rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
+        values = load_panel(x, rows, channels)
         if target is not None:
-            store_tile(target, rows, channels, values)
+            store_panel(target, rows, channels, values)
         centred = tl.where((rows < x.rows)[:, None], values - pivot[None, :], 0.0)
         sums += centred
         squares += centred * centred
@@ -99,9 +99,9 @@ def merging(
     partials: Array, mean: Array | None, variance: Array | None, rows: int, rows_per_group: int
 ) -> Launch:
     groups, _, channels = partials.shape
-    grid = [blocks(channels, MERGE_TILE["BLOCK_CHANNELS"])]
+    grid = [blocks(channels, MERGE_PANEL["BLOCK_CHANNELS"])]
     sizes = (groups, channels, rows, rows_per_group)
-    return launch(merge_moments, grid, partials, mean, variance, *sizes, **MERGE_TILE)
+    return launch(merge_moments, grid, partials, mean, variance, *sizes, **MERGE_PANEL)
 
 
 @launcher
@@ -116,20 +116,20 @@ def append(
 ) -> Iterator[Launch]:
     """Write `source` and its moments from channel `start` on. Either job may be left out."""
     rows, stop = rows_of(source), start + source.shape[-1]
-    block_rows, block_channels, channel_tiles = tiling(source.shape[-1])
+    block_rows, block_channels, channel_panels = tiling(source.shape[-1])
     most = partials.shape[0] if partials else larger(1, blocks(rows, 4 * block_rows))
-    groups, tiles_per_group = split_rows(rows, block_rows, most)
+    groups, panels_per_group = split_rows(rows, block_rows, most)
     partials = partials and partials.narrow(0, 0, groups)
     yield launch(
         write_and_measure,
-        [groups * channel_tiles],
+        [groups * channel_panels],
         features(source),
         store and features(store, start, stop),
         partials,
-        tiles_per_group,
+        panels_per_group,
         BLOCK_ROWS=block_rows,
         BLOCK_CHANNELS=block_channels,
     )
     if partials:
         parts = [part_of(each, start, stop, hinted=False) for each in (mean, variance)]
-        yield merging(partials, parts[0], parts[1], rows, tiles_per_group * block_rows)
+        yield merging(partials, parts[0], parts[1], rows, panels_per_group * block_rows)

@@ -21,17 +21,17 @@ from slimskip.backends.kernels.dense.features import (
     fold,
     gate,
     load_at,
-    load_tile,
+    load_panel,
     load_vector,
     locate,
     norm_of,
     normalise,
+    panels_of_group,
     rows_of,
     split_rows,
     store_at,
     store_pair,
-    store_tile,
-    tiles_of_group,
+    store_panel,
 )
 from slimskip.backends.kernels.runtime.launch import (
     Array,
@@ -49,12 +49,12 @@ from slimskip.backends.kernels.runtime.sizes import reaches
 # Backward holds all outputs of a row at once.
 MOST_OUTPUTS = 128
 FEWEST_FORWARD_ROWS = 64
-# Tall tiles halve the reads of the kernel, but only from this many rows do they fill a large card.
-_TALL_TILES_FROM = 256 * 128
-# Backward's programs: a large card holds this many at once. Each leaves a tile of partial sums.
+# Tall panels halve the reads of the kernel, but only from this many rows do they fill a large card.
+_TALL_PANELS_FROM = 256 * 128
+# Backward's programs: a large card holds this many at once. Each leaves a panel of partial sums.
 _BACKWARD_PROGRAMS = 256
 _BACKWARD_INPUTS = 64
-_FEWEST_TILES = 8
+_FEWEST_PANELS = 8
 
 
 class Matrix(NamedTuple):
@@ -96,13 +96,13 @@ def pointwise_forward(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ):
-    tile, outputs = locate(output, BLOCK_OUTPUTS)
-    rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    panel, outputs = locate(output, BLOCK_OUTPUTS)
+    rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     result = tl.zeros((BLOCK_ROWS, BLOCK_OUTPUTS), tl.float32)
     for start in range(0, x.channels, BLOCK_INPUTS):
         inputs = start + tl.arange(0, BLOCK_INPUTS)
         mean, scale, beta = fold(norm, inputs, matrix.inputs)
-        normalised = normalise(load_tile(x, rows, inputs), mean, scale, beta)
+        normalised = normalise(load_panel(x, rows, inputs), mean, scale, beta)
         activated = _factor(gate(normalised, normalised, SLOPE), matrix, PRECISION)
         offsets, inside = _entries(matrix, inputs[:, None], outputs[None, :])
         weights = _factor(tl.load(matrix.pointer + offsets, inside, 0.0), matrix, PRECISION)
@@ -110,13 +110,13 @@ def pointwise_forward(
     if bias is not None:
         result += load_vector(bias, outputs, output.channels, 0.0)[None, :]
     rounded = result.to(output.pointer.dtype.element_ty)
-    store_tile(output, rows, outputs, rounded)
+    store_panel(output, rows, outputs, rounded)
     if partials is not None:
         real = (rows < x.rows)[:, None]
-        count = tl.minimum(x.rows - tile * BLOCK_ROWS, BLOCK_ROWS).to(tl.float32)
+        count = tl.minimum(x.rows - panel * BLOCK_ROWS, BLOCK_ROWS).to(tl.float32)
         average = tl.sum(tl.where(real, rounded.to(tl.float32), 0.0), 0) / count
         centred = tl.where(real, rounded.to(tl.float32) - average[None, :], 0.0)
-        store_pair(partials, tile, outputs, output.channels, average, tl.sum(centred * centred, 0))
+        store_pair(partials, panel, outputs, output.channels, average, tl.sum(centred * centred, 0))
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def pointwise_backward(
     gradient,
     norm_partials,
     kernel_partials,
-    tiles_per_group,
+    panels_per_group,
     SLOPE: tl.constexpr,
     PRECISION: tl.constexpr,
     STAGES: tl.constexpr,
@@ -136,7 +136,7 @@ def pointwise_backward(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
 ):
-    """Tiles are [channels, rows], so that a thread sees few channels and sums stay in a warp."""
+    """Panels are [channels, rows], so that a thread sees few channels and sums stay in a warp."""
     group, inputs = locate(x, BLOCK_INPUTS)
     down, outputs = inputs[:, None], tl.arange(0, BLOCK_OUTPUTS)[None, :]
     mean, scale, beta = fold(norm, inputs, matrix.inputs, 1)
@@ -145,9 +145,9 @@ def pointwise_backward(
     plain = tl.zeros((BLOCK_INPUTS,), tl.float32)
     weighted = tl.zeros((BLOCK_INPUTS,), tl.float32)
     kernel_share = tl.zeros((BLOCK_INPUTS, BLOCK_OUTPUTS), tl.float32)
-    first, last = tiles_of_group(x, group, tiles_per_group, BLOCK_ROWS)
-    for tile in tl.range(first, last, num_stages=STAGES):
-        rows = tile * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
+    first, last = panels_of_group(x, group, panels_per_group, BLOCK_ROWS)
+    for panel in tl.range(first, last, num_stages=STAGES):
+        rows = panel * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS).to(x.rows.dtype)
         across, real = rows[None, :], rows[None, :] < x.rows
         ahead = load_at(upstream, rows[:, None], rows[:, None] < upstream.rows, outputs)
         ahead = _factor(ahead, matrix, PRECISION)
@@ -218,7 +218,7 @@ def forward(
     """Fill `output` and, if `partials` is given, its `mean` and `variance`."""
     rows, outputs = rows_of(store), output.shape[-1]
     half = max(store.itemsize, kernel.itemsize) == 2
-    block_rows = FEWEST_FORWARD_ROWS * (2 if reaches(rows, _TALL_TILES_FROM) else 1)
+    block_rows = FEWEST_FORWARD_ROWS * (2 if reaches(rows, _TALL_PANELS_FROM) else 1)
     block_outputs = 64 if outputs <= 64 else 128
     partials = partials and partials.narrow(0, 0, blocks(rows, block_rows))
     yield launch(
@@ -263,7 +263,7 @@ def backward(
     wide = _loads_wide(x) and _loads_wide(ahead)
     block_rows = 32 if wide else 16
     most = most_backward_groups(channels)
-    groups, tiles_per_group = split_rows(rows_of(store), block_rows, most, _FEWEST_TILES)
+    groups, panels_per_group = split_rows(rows_of(store), block_rows, most, _FEWEST_PANELS)
     norm = norm_of(vectors[:4], channels, eps)
     norm_sums = sums.norm_sums_of(vectors[4:], groups, channels)
     jobs: list[tuple[Any, ...]] = [
@@ -284,7 +284,7 @@ def backward(
             _matrix(kernel, outputs_first),
             ahead,
             *job,
-            tiles_per_group,
+            panels_per_group,
             SLOPE=float(slope),
             PRECISION=precision,
             STAGES=_stages(2, 4 if half else 2),

@@ -16,10 +16,10 @@ from slimskip.backends.kernels.dense.features import (
     load_vector,
     part_of,
 )
-from slimskip.backends.kernels.dense.moments import MERGE_TILE
+from slimskip.backends.kernels.dense.moments import MERGE_PANEL
 from slimskip.backends.kernels.runtime.launch import Array, Launch, aligned, blocks, launch
 
-_KERNEL_TILE = {"KERNEL_GROUPS": 16, "KERNEL_ELEMENTS": 256}
+_KERNEL_PANEL = {"KERNEL_GROUPS": 16, "KERNEL_ELEMENTS": 256}
 
 
 class NormSums(NamedTuple):
@@ -114,14 +114,14 @@ def merging(
 ) -> Iterator[Launch]:
     """`kernel` is the partial sums of a kernel's gradient, and the gradient."""
     channels = sums.gamma.size if sums else 0
-    norm_programs = blocks(channels, MERGE_TILE["BLOCK_CHANNELS"])
+    norm_programs = blocks(channels, MERGE_PANEL["BLOCK_CHANNELS"])
     size = kernel[1].size if kernel else 0
-    grid = [norm_programs + blocks(size, _KERNEL_TILE["KERNEL_ELEMENTS"])]
+    grid = [norm_programs + blocks(size, _KERNEL_PANEL["KERNEL_ELEMENTS"])]
     arguments = (
         sums,
         kernel and KernelSums(*kernel, *aligned(size)),
         norm._replace(mean=None, beta=None),
     )
     sizes = (channels, groups, norm_programs)
-    constants = {"HAS_NORM": sums is not None, **MERGE_TILE, **_KERNEL_TILE}
+    constants = {"HAS_NORM": sums is not None, **MERGE_PANEL, **_KERNEL_PANEL}
     yield launch(merge_sums, grid, *arguments, *sizes, **constants)

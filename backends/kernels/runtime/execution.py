@@ -1,4 +1,4 @@
-"""Compiling and running a launcher's plan, on addresses and a stream that the caller supplies.
+"""Compiling and running a launcher's launches, on addresses and a stream from the caller.
 
 Triton's own launch path is passed over. It would take torch's stream, compile a variant for each
 integer that happens to be 1 or a multiple of 16, and yet miss that 12 channels allow vector loads.
@@ -48,7 +48,7 @@ class Variant(NamedTuple):
     num_stages: int | ByCard
 
 
-def plan(launcher: Launcher, operands: Descriptions, settings: Settings) -> list[Launch]:
+def launches_of(launcher: Launcher, operands: Descriptions, settings: Settings) -> list[Launch]:
     arrays = [each and Array(slot, *each) for slot, each in enumerate(operands)]
     return [each for each in launcher(*arrays, **dict(settings)) if all(each.grid)]
 
@@ -65,7 +65,7 @@ def execute(
     if device is None:
         from slimskip.backends.kernels.runtime import interpreter
 
-        for each in plan(launcher, operands, settings):
+        for each in launches_of(launcher, operands, settings):
             interpreter.interpret(each, addresses)
     else:
         for step in _prepare(launcher, operands, settings, device):
@@ -150,7 +150,7 @@ def type_of(leaf: Any) -> str:
         return "*" + DTYPES[leaf.dtype][0]
     if isinstance(leaf, float):
         return "fp32"
-    # Half the range, so that rounding an index up to a whole tile cannot overflow.
+    # Half the range, so that rounding an index up to a whole panel cannot overflow.
     return "i64" if reaches(value_of(leaf), 2**30) else "i32"
 
 
@@ -163,7 +163,7 @@ def _prepare(
     launcher: Launcher, operands: Descriptions, settings: Settings, device: int
 ) -> tuple[Step, ...]:
     """Every launch is compiled before any runs, so a failure leaves the operands as they were."""
-    return tuple(_bind(each, device) for each in plan(launcher, operands, settings))
+    return tuple(_bind(each, device) for each in launches_of(launcher, operands, settings))
 
 
 @functools.cache

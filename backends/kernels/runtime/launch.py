@@ -1,7 +1,7 @@
 """How kernels are described, so that any framework can launch them.
 
 A launcher is a pure function from `Array`s (shapes, strides and dtypes, but no addresses) and
-settings to `Launch`es. Each kernel's grid and tiles so stand once, and a plan can be cached,
+settings to `Launch`es. Each kernel's grid and panels so stand once, and launches can be cached,
 compiled without a GPU or counted without being run. A framework's `Runner` supplies the memory.
 A size may be a `sizes.Size`, so launchers use that module's functions in place of `max` and `gcd`.
 """

@@ -111,7 +111,7 @@ def check_once(key: Hashable, dtype: str, evaluate: Evaluate) -> Obstacle | None
 
 
 def trial_rows() -> int:
-    """Enough to fill every tile and pipeline several times. The interpreter has no pipelines."""
+    """Enough to fill every panel and pipeline several times. The interpreter has no pipelines."""
     return 16 if interpreting() else 4096
 
 

@@ -1,7 +1,7 @@
-"""Sizes that remember how they were computed, so that a plan made for one input serves others.
+"""Sizes that remember how they were computed, so that one input's launches serve others.
 
 A launcher computes with a `Size` as with an int. Each operation adds a formula to the size's
-`Trace`. Each comparison answers for the present input, and adds a condition. The plan is right for
+`Trace`. Each comparison answers for the present input, and adds a condition. Launches are right for
 any input that meets all the conditions. A `Size` is no int, so any other use of it raises.
 """
 

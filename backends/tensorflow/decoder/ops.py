@@ -12,7 +12,7 @@ from slimskip.backends.algorithms import segments
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
 from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed, flatten
-from slimskip.backends.tensorflow.decoder.step_buffer import StepStore
+from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
@@ -88,9 +88,9 @@ class TensorFlowDecoderOps:
         )
         return rebuild(end)
 
-    def new_buffer(self, steps: Any) -> StepStore:
+    def new_buffer(self, steps: Any) -> StepBufferBase:
         # A graph may be saved and compiled elsewhere, so it gets ordinary ops.
-        return StepStore(steps, 1, self.mode if tf.executing_eagerly() else "plain")
+        return StepBufferBase(steps, 1, self.mode if tf.executing_eagerly() else "plain")
 
     flatten = staticmethod(flatten)
     head_logits = staticmethod(head_ops.head_logits)

@@ -34,7 +34,7 @@ class _Layout:
     listed: bool = False
 
 
-class StepStore:
+class StepBufferBase:
     def __init__(self, steps: Any, axis: int, mode: str) -> None:
         self._layout = _Layout(steps, axis, mode)
         # Written steps: a set while they are known, and then a count for each, with one more count
@@ -122,8 +122,8 @@ class StepStore:
             buffer._data = buffer._data if buffer._written else None
         return buffer
 
-    def _fresh(self) -> "StepStore":
-        return StepStore(self._layout.steps, self._layout.axis, self._layout.mode)
+    def _fresh(self) -> "StepBufferBase":
+        return StepBufferBase(self._layout.steps, self._layout.axis, self._layout.mode)
 
     def _checked(self, value: Tensor) -> Tensor:
         layout = self._layout

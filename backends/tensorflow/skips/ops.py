@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.kernels.runtime.launch import Runner
-from slimskip.backends.protocols.skips import Shape, SkipOps, Store, Tensor
+from slimskip.backends.protocols.skips import Collector, Shape, SkipOps, Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import is_recorded
 from slimskip.backends.tensorflow.replay.recompute import Replay
@@ -181,8 +181,10 @@ class LeanOps(FoldArithmetic):
         """A part of a merge is read in backward only if the merge is forgotten."""
         return self.needed(value) if self._region and self.recording else value.origin
 
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
-        return _Store(self, axis, reverse, reread)
+    def collector(
+        self, axis: int, widths: list[int | None], reverse: bool, reread: bool
+    ) -> Collector:
+        return _Collector(self, axis, reverse, reread)
 
     def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
         self.shape(Value(term, Origin()))
@@ -213,7 +215,7 @@ def _cast_gradient(gradient: Tensor, dtype: Any) -> Tensor | None:
     return tf.cast(gradient, dtype) if dtype.is_floating or dtype.is_complex else None
 
 
-class _Store:
+class _Collector:
     """A list of pieces and one `concat`: no write in place works in eager, graph and XLA alike."""
 
     def __init__(self, ops: LeanOps, axis: int, reverse: bool, reread: bool) -> None:

@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from slimskip.backends.algorithms import nests, segments
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.protocols.decoder import Advance, Named, Nest
-from slimskip.backends.torch.decoder.step_buffer import StepStore
+from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.backends.torch.loss import head_ops
 from slimskip.backends.torch.replay.recompute import recompute
@@ -62,8 +62,8 @@ class TorchDecoderOps:
             carry = body(carry)
         return carry
 
-    def new_buffer(self, steps: int) -> StepStore:
-        return StepStore(steps, 1, self.mode)
+    def new_buffer(self, steps: int) -> StepBufferBase:
+        return StepBufferBase(steps, 1, self.mode)
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
         leaves, structure = tree_flatten(nest)

@@ -29,7 +29,7 @@ class _Join(torch.autograd.Function):
         return torch.stack(tangents[2:], ctx.axis)
 
 
-class StepStore:
+class StepBufferBase:
     def __init__(self, steps: int, axis: int, mode: str) -> None:
         self._steps = steps
         self._axis = axis

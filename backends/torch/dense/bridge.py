@@ -11,7 +11,7 @@ from slimskip.backends.algorithms import dense
 from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
-from slimskip.backends.torch.dense.operands import Plan
+from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
 from slimskip.backends.torch.guards import refuse_second_derivative
 
@@ -33,7 +33,7 @@ def run_dense(
     training = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in [x, *tensors]
     )
-    plan = Plan(
+    config = PassConfig(
         layers=tuple(tuple(stage.spec for stage in layer.stages) for layer in layers),
         mask_scales=tuple(layer.mask_scale for layer in layers),
         frozen_kernels=tuple(
@@ -45,11 +45,11 @@ def run_dense(
         keep_bottlenecks=keep_bottlenecks and training,
     )
     if torch.compiler.is_compiling():
-        output, *saved = run_compiled(plan, x, tensors)
+        output, *saved = run_compiled(config, x, tensors)
     else:
         saved = []
-        output = _Dense.apply(plan, saved, x, *tensors)
-    stores = passes.read_stores(plan, output.movedim(channel_axis, -1), saved)
+        output = _Dense.apply(config, saved, x, *tensors)
+    stores = passes.read_stores(config, output.movedim(channel_axis, -1), saved)
     return output, dense.batch_moments(*stores, layers)
 
 
@@ -77,29 +77,29 @@ def _bare_ops(like: Tensor) -> Iterator[None]:
 class _Dense(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, plan: Plan, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
+        ctx: Any, config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> Any:
         """Fills `saved`. As results, its hundred small tensors would each cost autograd time."""
         with _bare_ops(x):
-            result, *saved[:] = passes.forward(plan, x, tensors)
-        ctx.plan, ctx.tensor_count = plan, len(tensors)
-        ctx.save_for_backward(x if plan.is_transition else result, *tensors, *saved)
+            result, *saved[:] = passes.forward(config, x, tensors)
+        ctx.config, ctx.tensor_count = config, len(tensors)
+        ctx.save_for_backward(x if config.is_transition else result, *tensors, *saved)
         ctx.set_materialize_grads(False)
-        if not plan.keep_input:
-            result = result.tensor_split([plan.in_channels], plan.channel_axis)[1].detach()
+        if not config.keep_input:
+            result = result.tensor_split([config.in_channels], config.channel_axis)[1].detach()
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
         holders = count_holders(gradient)
-        plan: Plan = ctx.plan
-        refuse_second_derivative("Transition" if plan.is_transition else "DenseBlock")
+        config: PassConfig = ctx.config
+        refuse_second_derivative("Transition" if config.is_transition else "DenseBlock")
         if gradient is None:
             return (None,) * (3 + ctx.tensor_count)
         data, *rest = ctx.saved_tensors
         tensors, saved = rest[: ctx.tensor_count], rest[ctx.tensor_count :]
-        if not plan.is_transition:
+        if not config.is_transition:
             ours = sole_holder() is not None and holders == sole_holder()
-            gradient = passes.gradient_store(plan, data, gradient, ours=ours)
+            gradient = passes.gradient_store(config, data, gradient, ours=ours)
         with _bare_ops(data):
-            return None, None, *passes.backward(plan, data, saved, tensors, gradient)
+            return None, None, *passes.backward(config, data, saved, tensors, gradient)

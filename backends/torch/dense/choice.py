@@ -7,22 +7,22 @@ from torch import Tensor
 
 from slimskip.backends.protocols.dense import DenseOps
 from slimskip.backends.torch.dense.chunked_ops import TorchDenseOps
-from slimskip.backends.torch.dense.operands import Operands, Pass, Plan
+from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
 from slimskip.backends.torch.dense.small_ops import SmallDenseOps, is_small
 from slimskip.backends.torch.dense.whole_ops import WholeDenseOps
 from slimskip.backends.torch.kernel_runner import runner_for
 
 
-def run_pass(function: Pass, plan: Plan, operands: Operands) -> list[Any]:
+def run_pass(function: Pass, config: PassConfig, operands: Operands) -> list[Any]:
     data, kernel = operands.features[0], operands.weights[0]
     runner = runner_for(data) if kernel.dtype != torch.float64 and data.numel() else None
     if runner is not None:
         from slimskip.backends.torch.dense.kernels import running  # loads Triton
 
         tf32 = kernel.dtype == torch.float32 and uses_tf32(data)
-        if (results := running.run(runner, function, plan, operands, tf32=tf32)) is not None:
+        if (results := running.run(runner, function, config, operands, tf32=tf32)) is not None:
             return results
-    return function(_torch_ops_for(data, kernel), plan, operands)
+    return function(_torch_ops_for(data, kernel), config, operands)
 
 
 def on_accelerator(features: Tensor) -> bool:

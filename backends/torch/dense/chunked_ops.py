@@ -1,6 +1,6 @@
 """The dense primitives in torch ops.
 
-A store is one buffer in either memory layout. It is read a tile at a time, so that the normalised
+A store is one buffer in either memory layout. It is read a chunk at a time, so that the normalised
 features stay in cache and never exist whole.
 """
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.stage import Affine, Line, StageMaths
 from slimskip.backends.protocols.dense import GradientStore, Moments, Stage, StageWeights, Store
-from slimskip.backends.torch.chunks import Tiling, Workspace, channels_adjacent, empty_store
+from slimskip.backends.torch.chunks import Chunking, Workspace, channels_adjacent, empty_store
 from slimskip.backends.torch.dense import masks
 from slimskip.backends.torch.dense.convolutions.choice import convolution_for
 from slimskip.backends.torch.dense.reductions import NormSums, moments_of
@@ -53,14 +53,14 @@ class TorchDenseOps(StageMaths):
     def apply(self, data: Tensor, affine: Affine | None, stage: Stage) -> Tensor:
         spec = stage.spec
         convolution = convolution_for(stage, channels_adjacent(data))
-        tiling = Tiling(data, spec.in_channels, convolution.halo)
+        chunking = Chunking(data, spec.in_channels, convolution.halo)
         sizes = [size // 2 if spec.pool else size for size in data.shape[1:-1]]
         shape = (data.shape[0], *sizes, spec.out_channels)
         output = data.new_empty(shape, dtype=stage.weights.kernel.dtype)
         for part, target, margin in zip(
-            tiling.cut(channels_of(data, 0, spec.in_channels), halo=True),
-            tiling.cut(output, pooled=spec.pool),
-            tiling.margins(),
+            chunking.cut(channels_of(data, 0, spec.in_channels), halo=True),
+            chunking.cut(output, pooled=spec.pool),
+            chunking.margins(),
             strict=True,
         ):
             activated = self._activate(part, affine, spec.slope, convolution.adjacent)
@@ -77,9 +77,9 @@ class TorchDenseOps(StageMaths):
     ) -> tuple[Tensor, StageWeights]:
         spec = stage.spec
         convolution = convolution_for(stage, channels_adjacent(data), backward=True)
-        tiling = Tiling(data, convolution.backward_width, convolution.halo)
-        # A new gradient store is written outright, unless halos make tiles overlap.
-        overwrite = gradient is None and affine is not None and not any(tiling.margins())
+        chunking = Chunking(data, convolution.backward_width, convolution.halo)
+        # A new gradient store is written outright, unless halos make chunks overlap.
+        overwrite = gradient is None and affine is not None and not any(chunking.margins())
         if gradient is None:
             gradient = empty_store(data.shape, data, data.dtype, channels_adjacent(data))
             gradient = gradient if overwrite else gradient.zero_()
@@ -87,13 +87,13 @@ class TorchDenseOps(StageMaths):
         takes_room = convolution.adjacent and dtype == statistics_dtype(data.dtype)
         # Then the convolution can leave its result there, which spares a pass through memory.
         in_place = overwrite and gradient.is_contiguous() and gradient.dtype == dtype
-        parts = tiling.cut(channels_of(data, 0, spec.in_channels), halo=True)
+        parts = chunking.cut(channels_of(data, 0, spec.in_channels), halo=True)
         sums = NormSums(affine, parts, convolution.adjacent) if affine else None
         for part, target, above, margin in zip(
             parts,
-            tiling.cut(channels_of(gradient, 0, spec.in_channels), halo=True),
-            tiling.cut(upstream, pooled=spec.pool),
-            tiling.margins(),
+            chunking.cut(channels_of(gradient, 0, spec.in_channels), halo=True),
+            chunking.cut(upstream, pooled=spec.pool),
+            chunking.margins(),
             strict=True,
         ):
             part = self._as_matrix(part, convolution.adjacent) if affine else part
@@ -127,9 +127,9 @@ class TorchDenseOps(StageMaths):
             settled = settled.clone()  # as a view it would keep the whole gradient store alive
         if line is None:
             return settled
-        tiling = Tiling(data, stop - start)
-        sources = tiling.cut(channels_of(data, start, stop))
-        for part, target in zip(sources, tiling.cut(settled), strict=True):
+        chunking = Chunking(data, stop - start)
+        sources = chunking.cut(channels_of(data, start, stop))
+        for part, target in zip(sources, chunking.cut(settled), strict=True):
             if target.dtype == line.slope.dtype:
                 target.addcmul_(part, line.slope, value=-1).sub_(line.intercept)
             else:  # half precision may be rounded only once

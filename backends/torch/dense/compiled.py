@@ -1,6 +1,6 @@
 """The dense passes as two custom operators, for `torch.compile`.
 
-The compiler sees each pass as one opaque call, so it neither unrolls the tiles nor chooses to keep
+The compiler sees each pass as one opaque call, so it neither unrolls the chunks nor chooses to keep
 what the block would recompute.
 """
 
@@ -13,39 +13,39 @@ from torch import Tensor
 from slimskip.backends.protocols.dense import StageSpec, StageWeights
 from slimskip.backends.torch.chunks import empty_store
 from slimskip.backends.torch.dense import passes
-from slimskip.backends.torch.dense.operands import Plan
+from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.passes import Tensors
 from slimskip.backends.torch.dtypes import statistics_dtype
 
 
-def run_compiled(plan: Plan, x: Tensor, tensors: Tensors) -> list[Tensor]:
+def run_compiled(config: PassConfig, x: Tensor, tensors: Tensors) -> list[Tensor]:
     """The output, then the tensors saved for backward."""
     present = [tensor for tensor in tensors if tensor is not None]
-    result, *saved = _forward(x, present, _encode(plan, tensors))
-    if not plan.keep_input:
-        channels = result.shape[plan.channel_axis] - plan.in_channels
-        result = result.narrow(plan.channel_axis, plan.in_channels, channels)
+    result, *saved = _forward(x, present, _encode(config, tensors))
+    if not config.keep_input:
+        channels = result.shape[config.channel_axis] - config.in_channels
+        result = result.narrow(config.channel_axis, config.in_channels, channels)
     return [result, *(tensor.detach() for tensor in saved)]
 
 
-def _encode(plan: Plan, tensors: Tensors) -> list[float]:
-    """An operator takes no objects, so the plan travels as numbers."""
-    dimensions = len(plan.layers[0][0].kernel_size)
-    adjacent = 1 if plan.adjacent else 0  # may be symbolic, and only a branch settles it
-    numbers: list[float] = [plan.channel_axis, adjacent, plan.keep_bottlenecks]
-    numbers += [dimensions, len(plan.layers)]
-    for specs in plan.layers:
+def _encode(config: PassConfig, tensors: Tensors) -> list[float]:
+    """An operator takes no objects, so the config travels as numbers."""
+    dimensions = len(config.layers[0][0].kernel_size)
+    adjacent = 1 if config.adjacent else 0  # may be symbolic, and only a branch settles it
+    numbers: list[float] = [config.channel_axis, adjacent, config.keep_bottlenecks]
+    numbers += [dimensions, len(config.layers)]
+    for specs in config.layers:
         numbers.append(len(specs))
         for spec in specs:
             numbers += [spec.in_channels, spec.out_channels, *spec.kernel_size, *spec.dilation]
             eps = -1.0 if spec.eps is None else spec.eps
             numbers += [spec.slope, eps, spec.batch_statistics, spec.pool]
-    numbers += [*plan.mask_scales, *plan.frozen_kernels]
+    numbers += [*config.mask_scales, *config.frozen_kernels]
     numbers += [tensor is not None for tensor in tensors]
     return [float(number) for number in numbers]
 
 
-def _decode(numbers: Sequence[float], present: Sequence[Tensor]) -> tuple[Plan, Tensors]:
+def _decode(numbers: Sequence[float], present: Sequence[Tensor]) -> tuple[PassConfig, Tensors]:
     remaining = iter(numbers)
     axis, adjacent, keep_bottlenecks, dimensions, count = _integers(remaining, 5)
     layers = tuple(
@@ -54,9 +54,9 @@ def _decode(numbers: Sequence[float], present: Sequence[Tensor]) -> tuple[Plan, 
     )
     scales = tuple(next(remaining) for _ in layers)
     frozen = tuple(bool(next(remaining)) for specs in layers for _ in specs)
-    plan = Plan(layers, scales, frozen, axis, bool(adjacent), True, bool(keep_bottlenecks))
+    config = PassConfig(layers, scales, frozen, axis, bool(adjacent), True, bool(keep_bottlenecks))
     given = iter(present)
-    return plan, [next(given) if is_there else None for is_there in remaining]
+    return config, [next(given) if is_there else None for is_there in remaining]
 
 
 def _decode_stage(numbers: Iterator[float], dimensions: int) -> StageSpec:
@@ -73,44 +73,44 @@ def _integers(numbers: Iterator[float], count: int) -> tuple[int, ...]:
     return tuple(int(next(numbers)) for _ in range(count))
 
 
-def _differentiated(plan: Plan, tensors: Tensors) -> dict[int, Tensor]:
+def _differentiated(config: PassConfig, tensors: Tensors) -> dict[int, Tensor]:
     """Those of `tensors` for which backward returns a gradient, by their place."""
     width = len(StageWeights._fields)
     return {
         place: tensor
-        for stage, frozen in enumerate(plan.frozen_kernels)
+        for stage, frozen in enumerate(config.frozen_kernels)
         for field in range(int(frozen), StageWeights._fields.index("mean"))
         if (tensor := tensors[place := stage * width + field]) is not None
     }
 
 
-def _empty_input_gradient(plan: Plan, data: Tensor) -> Tensor:
-    shape = (*data.movedim(plan.channel_axis, -1).shape[:-1], plan.in_channels)
-    return passes.to_caller(plan, empty_store(shape, data, data.dtype, plan.adjacent))
+def _empty_input_gradient(config: PassConfig, data: Tensor) -> Tensor:
+    shape = (*data.movedim(config.channel_axis, -1).shape[:-1], config.in_channels)
+    return passes.to_caller(config, empty_store(shape, data, data.dtype, config.adjacent))
 
 
 @torch.library.custom_op("slimskip::dense_forward", mutates_args=())
 def _forward(x: Tensor, present: list[Tensor], numbers: list[float]) -> list[Tensor]:
-    plan, tensors = _decode(numbers, present)
+    config, tensors = _decode(numbers, present)
     with torch.autocast(x.device.type, enabled=False):
-        return passes.forward(plan, x, tensors)
+        return passes.forward(config, x, tensors)
 
 
 @_forward.register_fake
 def _forward_shapes(x: Tensor, present: list[Tensor], numbers: list[float]) -> list[Tensor]:
-    plan, _ = _decode(numbers, present)
-    result = passes.new_result(plan, x, present[0])
+    config, _ = _decode(numbers, present)
+    result = passes.new_result(config, x, present[0])
     dtype = statistics_dtype(result.dtype)
     saved, kept = [], []
-    if plan.measures_store:
-        channels = plan.in_channels if plan.is_transition else result.shape[-1]
+    if config.measures_store:
+        channels = config.in_channels if config.is_transition else result.shape[-1]
         saved += [x.new_empty(channels, dtype=dtype) for _ in range(2)]
-    for spec in [spec for specs in plan.layers for spec in specs[1:]]:
+    for spec in [spec for specs in config.layers for spec in specs[1:]]:
         if spec.batch_statistics:
             saved += [x.new_empty(spec.in_channels, dtype=dtype) for _ in range(2)]
-        if plan.keep_bottlenecks:
+        if config.keep_bottlenecks:
             kept.append(present[0].new_empty((*result.shape[:-1], spec.in_channels)))
-    return [passes.to_caller(plan, result), *saved, *kept]
+    return [passes.to_caller(config, result), *saved, *kept]
 
 
 @torch.library.custom_op("slimskip::dense_backward", mutates_args=("upstream",))
@@ -118,14 +118,14 @@ def _backward(
     upstream: Tensor, data: Tensor, saved: list[Tensor], present: list[Tensor], numbers: list[float]
 ) -> tuple[Tensor, Tensor]:
     """The input's gradient, and the weights' end to end: a writing operator can return no list."""
-    plan, tensors = _decode(numbers, present)
+    config, tensors = _decode(numbers, present)
     with torch.autocast(data.device.type, enabled=False):
-        found: list[Any] = passes.backward(plan, data, saved, tensors, upstream)
-    gradient, promised = found[0], _empty_input_gradient(plan, data.to("meta"))
+        found: list[Any] = passes.backward(config, data, saved, tensors, upstream)
+    gradient, promised = found[0], _empty_input_gradient(config, data.to("meta"))
     if gradient.stride() != promised.stride():  # compiled code relies on them
         gradient = torch.empty_like(promised, device=data.device).copy_(gradient)
     dtype = statistics_dtype(data.dtype)
-    shares = [found[1 + place].flatten().to(dtype) for place in _differentiated(plan, tensors)]
+    shares = [found[1 + place].flatten().to(dtype) for place in _differentiated(config, tensors)]
     return gradient, torch.cat([data.new_empty(0, dtype=dtype), *shares])
 
 
@@ -133,27 +133,27 @@ def _backward(
 def _backward_shapes(
     upstream: Tensor, data: Tensor, saved: list[Tensor], present: list[Tensor], numbers: list[float]
 ) -> tuple[Tensor, Tensor]:
-    plan, tensors = _decode(numbers, present)
-    size = sum(weight.numel() for weight in _differentiated(plan, tensors).values())
+    config, tensors = _decode(numbers, present)
+    size = sum(weight.numel() for weight in _differentiated(config, tensors).values())
     weights = data.new_empty(size, dtype=statistics_dtype(data.dtype))
-    return _empty_input_gradient(plan, data), weights
+    return _empty_input_gradient(config, data), weights
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, present, ctx.numbers = inputs
-    plan, _ = _decode(ctx.numbers, present)
+    config, _ = _decode(ctx.numbers, present)
     ctx.count = len(present)
-    ctx.save_for_backward(x if plan.is_transition else output[0], *present, *output[1:])
+    ctx.save_for_backward(x if config.is_transition else output[0], *present, *output[1:])
 
 
 def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
     data, *rest = ctx.saved_tensors
     present, saved = rest[: ctx.count], rest[ctx.count :]
-    plan, tensors = _decode(ctx.numbers, present)
+    config, tensors = _decode(ctx.numbers, present)
     # The operator overwrites this copy. Inductor drops it where nothing else reads the original.
     upstream = gradients[0].clone()
     gradient, joined = _backward(upstream, data, saved, present, ctx.numbers)
-    weights = _differentiated(plan, tensors)
+    weights = _differentiated(config, tensors)
     shares = joined.split([weight.numel() for weight in weights.values()]) if weights else []
     by_place = {
         place: share.view(weight.shape).to(weight.dtype)

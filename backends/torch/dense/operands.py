@@ -8,7 +8,7 @@ from slimskip.backends.protocols.dense import DenseOps, StageSpec
 
 
 @dataclass(frozen=True)  # torch 2.9 cannot compile the properties of a named tuple
-class Plan:
+class PassConfig:
     """All that is not a tensor. A transition is one layer of one stage, which pools."""
 
     layers: tuple[tuple[StageSpec, ...], ...]
@@ -45,4 +45,4 @@ class Operands(NamedTuple):
 
 
 # It touches its operands only through the primitives, so it can be recorded.
-Pass: TypeAlias = Callable[[DenseOps, Plan, Operands], list[Any]]
+Pass: TypeAlias = Callable[[DenseOps, PassConfig, Operands], list[Any]]

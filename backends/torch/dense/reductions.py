@@ -1,4 +1,4 @@
-"""Sums over the positions of [batch, *spatial, channels] tiles.
+"""Sums over the positions of [batch, *spatial, channels] chunks.
 
 Left to itself, torch on a CPU reduces a short row at a time, and its threads either divide the
 channels or write to the same cache lines. So several positions are viewed as one long row, each
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.stage import Affine
 from slimskip.backends.protocols.dense import Moments
-from slimskip.backends.torch.chunks import Tiling
+from slimskip.backends.torch.chunks import Chunking
 from slimskip.backends.torch.dtypes import statistics_dtype
 
 POSITIONS_IN_A_ROW = 8
@@ -23,7 +23,7 @@ MANY_ROWS = 1024
 def moments_of(features: Tensor) -> Moments:
     """Two passes, so that a large mean costs no accuracy."""
     channels, dtype = features.shape[-1], statistics_dtype(features.dtype)
-    parts = Tiling(features, channels).cut(features)
+    parts = Chunking(features, channels).cut(features)
     fold, rows = 1, features.numel() // channels
     if features.is_cpu and features.is_contiguous():
         fold = _fold_for(parts)
@@ -41,11 +41,11 @@ def moments_of(features: Tensor) -> Moments:
 
 
 class NormSums:
-    """Σd·x̂ and Σd over a stage's tiles. Batch norm's own backward takes both in one pass."""
+    """Σd·x̂ and Σd over a stage's chunks. Batch norm's own backward takes both in one pass."""
 
-    def __init__(self, affine: Affine, tiles: Sequence[Tensor], adjacent: bool) -> None:
+    def __init__(self, affine: Affine, chunks: Sequence[Tensor], adjacent: bool) -> None:
         self.adjacent, self.channels = adjacent, affine.mean.shape[0]
-        self.fold = _fold_for(tiles) if adjacent and affine.mean.is_cpu else 1
+        self.fold = _fold_for(chunks) if adjacent and affine.mean.is_cpu else 1
         self.statistics = [
             torch.cat([each] * self.fold) for each in (affine.mean, affine.inverse_deviation)
         ]
@@ -79,8 +79,8 @@ def contract_rows(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left.t(), right)
 
 
-def _fold_for(tiles: Sequence[Tensor]) -> int:
-    return math.gcd(POSITIONS_IN_A_ROW, *(tile.numel() // tile.shape[-1] for tile in tiles))
+def _fold_for(chunks: Sequence[Tensor]) -> int:
+    return math.gcd(POSITIONS_IN_A_ROW, *(chunk.numel() // chunk.shape[-1] for chunk in chunks))
 
 
 def _by_thread(matrix: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """The dense primitives in the fewest calls, for an accelerator that cannot run the kernels.
 
-Tiles and deferred batch-norm terms save passes over memory, at the price of many calls. Here each
+Chunks and deferred batch-norm terms save passes over memory, at the price of many calls. Here each
 stage calls torch's own batch norm on its whole input, in the input's dtype. What is kept for
 backward is the same.
 

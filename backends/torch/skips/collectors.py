@@ -16,7 +16,7 @@ from torch import Tensor
 from slimskip.backends.torch.skips.layout import memory_format_of
 
 
-class ListStore:
+class ListCollector:
     """Plain ops: a list and one `cat`."""
 
     def __init__(self, axis: int, reverse: bool, dtype: torch.dtype | None) -> None:
@@ -31,7 +31,7 @@ class ListStore:
         return torch.cat(self.pieces[::-1] if self.reverse else self.pieces, self.axis)
 
 
-class BufferStore(ListStore):
+class BufferCollector(ListCollector):
     def __init__(
         self,
         axis: int,

@@ -15,8 +15,8 @@ from slimskip.backends.protocols.skips import Float64
 from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.skips.layout import memory_format_of
 
-_TILE_ELEMENTS = {"cpu": 1 << 17}
-_DEVICE_TILE_ELEMENTS = 1 << 23
+_CHUNK_ELEMENTS = {"cpu": 1 << 17}
+_DEVICE_CHUNK_ELEMENTS = 1 << 23
 
 
 @functools.cache
@@ -54,10 +54,10 @@ def _mix(matrix: Tensor, planes: Tensor, offset: Tensor | None, inner: bool) -> 
     return torch.baddbmm(offset.unsqueeze(1), matrices, planes)
 
 
-def _tiles(planes: Tensor) -> Iterator[Tensor]:
-    limit = _TILE_ELEMENTS.get(planes.device.type, _DEVICE_TILE_ELEMENTS)
+def _chunks(planes: Tensor) -> Iterator[Tensor]:
+    limit = _CHUNK_ELEMENTS.get(planes.device.type, _DEVICE_CHUNK_ELEMENTS)
     groups, channels, pixels = planes.shape
-    # A tile has a product of channels² for each of its groups.
+    # A chunk has a product of channels² for each of its groups.
     some, span = max(limit // (channels * max(pixels, channels)), 1), max(limit // channels, 1)
     for group in range(0, groups, some):
         for pixel in range(0, pixels, span):
@@ -69,7 +69,7 @@ def _centred(planes: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tenso
 
 
 class Moments(torch.autograd.Function):
-    """Channel mean, and covariance in float64, a tile at a time: no wide copy of x exists."""
+    """Channel mean, and covariance in float64, a chunk at a time: no wide copy of x exists."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
@@ -80,8 +80,8 @@ class Moments(torch.autograd.Function):
         rough = planes.mean((0, 2)).double()
         rest = rough.new_zeros(channels)
         products = rough.new_zeros(channels, channels)
-        for tile in _tiles(planes):
-            wide = tile.to(torch.float64, copy=True).sub_(rough[:, None])
+        for chunk in _chunks(planes):
+            wide = chunk.to(torch.float64, copy=True).sub_(rough[:, None])
             rest += wide.sum((0, 2))
             products += torch.bmm(wide, wide.mT).sum(0)
         rest /= groups * pixels
@@ -96,15 +96,17 @@ class Moments(torch.autograd.Function):
         count = planes.shape[0] * planes.shape[2]
         mixing, shift = (of_covariance + of_covariance.T) / count, of_mean.double() / count
 
-        def of_tile(tile: Tensor) -> Tensor:
-            return _mix(mixing, tile.to(torch.float64, copy=True).sub_(mean[:, None]), shift, inner)
+        def of_chunk(chunk: Tensor) -> Tensor:
+            return _mix(
+                mixing, chunk.to(torch.float64, copy=True).sub_(mean[:, None]), shift, inner
+            )
 
         if torch.is_grad_enabled():
-            gradient = of_tile(planes).to(x.dtype)
+            gradient = of_chunk(planes).to(x.dtype)
         else:
             gradient = torch.empty_like(planes)
-            for tile, target in zip(_tiles(planes), _tiles(gradient), strict=True):
-                target.copy_(of_tile(tile))
+            for chunk, target in zip(_chunks(planes), _chunks(gradient), strict=True):
+                target.copy_(of_chunk(chunk))
         return _unplanes(gradient, x.shape, *ctx.layout), None
 
 

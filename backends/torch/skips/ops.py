@@ -6,12 +6,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from slimskip.backends.protocols.skips import Fold, Shape, SkipOps, Store
+from slimskip.backends.protocols.skips import Collector, Fold, Shape, SkipOps
 from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.guards import exporting
 from slimskip.backends.torch.replay.recompute import Recomputer
 from slimskip.backends.torch.skips import gates
-from slimskip.backends.torch.skips.collectors import BufferStore, ListStore
+from slimskip.backends.torch.skips.collectors import BufferCollector, ListCollector
 from slimskip.backends.torch.skips.fold_ops import Moments, OutputMoments, Projection
 from slimskip.backends.torch.tracing import uncompiled, usable_mode
 
@@ -64,8 +64,10 @@ class PlainOps:
         assert total is not None
         return total.clone() if count == 1 else total
 
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
-        return ListStore(axis, reverse, self.dtype)
+    def collector(
+        self, axis: int, widths: list[int | None], reverse: bool, reread: bool
+    ) -> Collector:
+        return ListCollector(axis, reverse, self.dtype)
 
     def gated(self, term: Tensor, gate: Tensor) -> Tensor:
         return self.scaled(term, gate)
@@ -102,9 +104,11 @@ class LeanOps(PlainOps):
         assert total is not None
         return total
 
-    def store(self, axis: int, widths: list[int | None], reverse: bool, reread: bool) -> Store:
+    def collector(
+        self, axis: int, widths: list[int | None], reverse: bool, reread: bool
+    ) -> Collector:
         on_write = self.recomputer.replace if reread and torch.is_grad_enabled() else None
-        return BufferStore(axis, reverse, self.dtype, widths, on_write)
+        return BufferCollector(axis, reverse, self.dtype, widths, on_write)
 
     def gated(self, term: Tensor, gate: Tensor) -> Tensor:
         self.shape(term)

@@ -20,7 +20,7 @@ from slimskip.layers.keras.converted import graph as graphs
 from slimskip.layers.keras.converted.graph import Call, Graph, Values
 from slimskip.layers.keras.converted.parts import Part
 from slimskip.layers.keras.converted.search import Search
-from slimskip.layers.keras.converted.stages import oddity
+from slimskip.layers.keras.converted.stages import alteration
 from slimskip.layers.keras.dispatch import keras, lean_backend
 
 
@@ -32,7 +32,7 @@ class ConvertedModel(Functional):
     def __init__(self, *args: Any, mode: Mode = "lean", **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.mode = check_mode(mode)
-        self._plan = Plan(self)
+        self._lean = LeanGraph(self)
 
     @classmethod
     def over(cls, model: Any, mode: Mode) -> "ConvertedModel":
@@ -45,7 +45,7 @@ class ConvertedModel(Functional):
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         backend = lean_backend(self.mode)
-        if backend is not None and self._plan.graph.last_pin:
+        if backend is not None and self._lean.graph.last_pin:
             if graphs.MODEL_OVERRIDES and training is None:
                 _warn_of_plain_mode(f"`{self.name}` has a call with `training=True`, but got none")
                 backend = None
@@ -62,14 +62,14 @@ class ConvertedModel(Functional):
         with graphs.call_context(self):
             if graphs.overrides(training):
                 graphs.set_training(self, training)
-            outputs = self._plan.run(self, backend, flat)
+            outputs = self._lean.run(self, backend, flat)
         return unpack_singleton(keras.tree.pack_sequence_as(self.output, outputs))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mode": self.mode}
 
 
-class Plan:
+class LeanGraph:
     """The order in which a graph's parts and its remaining calls run."""
 
     def __init__(self, model: Any) -> None:
@@ -100,7 +100,7 @@ class Plan:
             return
         twin = ConvertedModel.over(inner, "lean")
         self._nested.append((call.position, twin))
-        if twin._plan.parts or twin._plan._twins:
+        if twin._lean.parts or twin._lean._twins:
             self._twins[id(inner)] = twin
 
     def findings(self, mode: Mode, prefix: str = "") -> Iterator[Finding]:
@@ -112,7 +112,7 @@ class Plan:
             if isinstance(item, Finding):
                 yield item._replace(name=prefix + item.name)
             else:
-                yield from item._plan.findings(mode, f"{prefix}{item.name}/")
+                yield from item._lean.findings(mode, f"{prefix}{item.name}/")
 
     def run(self, model: Any, backend: Framework, inputs: Sequence[Any]) -> list[Any]:
         training = graphs.get_training(model)
@@ -140,7 +140,7 @@ def why_closed(model: Any) -> str | None:
         return "it is subclassed, and so has no graph" if built else "it has no input shape yet"
     if type(model).call not in stock_calls:
         return f"{type(model).__name__} overrides `call`"
-    return f"it {odd}" if (odd := oddity(model)) else None
+    return f"it {odd}" if (odd := alteration(model)) else None
 
 
 def _warn_of_plain_mode(cause: str) -> None:

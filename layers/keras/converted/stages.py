@@ -20,18 +20,20 @@ DROPOUTS = (
 
 def is_stock(call: Call, *types: type) -> bool:
     """Whether reading the layer's weights in place of calling it changes nothing."""
-    return type(call.operation) in types and call.takes_only_tensors and not oddity(call.operation)
+    return (
+        type(call.operation) in types and call.takes_only_tensors and not alteration(call.operation)
+    )
 
 
-def oddity(layer: Any) -> str | None:
-    """`stock.oddity`, and what else the fused passes would skip in a layer of somebody else's."""
+def alteration(layer: Any) -> str | None:
+    """`stock.alteration`, and more."""
     if not isinstance(layer, keras.Layer):
         return None
     if getattr(layer, "lora_enabled", False):
         return "has LoRA weights"
     if not layer.autocast or getattr(layer, "_remat_mode", None):
         return "has `autocast=False` or rematerialisation"
-    return stock.oddity(layer)
+    return stock.alteration(layer)
 
 
 def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] | None:
@@ -67,7 +69,7 @@ def as_transition(region: Region, axis: int) -> fused.StageModules | None:
 
 def why_not_fused(regions: Sequence[Region], axis: int) -> str:
     for call in (call for region in regions for call in region.calls):
-        if odd := oddity(call.operation):
+        if odd := alteration(call.operation):
             return f"`{call.operation.name}` {odd}"
     if all(region.is_linear for region in regions) and not _uniform(regions):
         return "its layers differ in dtype policy or in `training`"

@@ -61,20 +61,22 @@ class OsaRule(OneTensorRule):
         links = [[link] for link in block.conv_mid]
         if block.conv_reduction is not None:
             links[0].insert(0, block.conv_reduction)
-        store = ops.store(1, [None, *(guess_width(link[-1]) for link in links)], False, True)
-        store.append(x)
+        collector = ops.collector(
+            1, [None, *(guess_width(link[-1]) for link in links)], False, True
+        )
+        collector.append(x)
         features = x
         for link in links:
             features = ops.recompute(
                 functools.partial(reading.run_on_own_input, link), link, features
             )
-            store.append(features)
+            collector.append(features)
         tail = [
             step for step in (block.conv_concat, block.attn, block.drop_path) if step is not None
         ]
         run = ops.keep if mode == "fast" else ops.recompute
         output: Tensor = run(
-            functools.partial(reading.run_on_own_input, tail), tail, store.finish()
+            functools.partial(reading.run_on_own_input, tail), tail, collector.finish()
         )
         return output + x if block.residual else output
 

@@ -19,7 +19,7 @@ from slimskip.layers.torch.converted.steps import Steps
 from slimskip.layers.torch.user_layers import guess_width
 
 # Set on a block whose reader is known to leave its output alone. Any other block returns a copy.
-LENDS_OUTPUT = "_slimskip_lends_output"
+SHARES_OUTPUT = "_slimskip_lends_output"
 # Set on a block whose bottlenecks are small beside the network's largest block.
 KEEPS_BOTTLENECKS = "_slimskip_keeps_bottlenecks"
 
@@ -65,8 +65,8 @@ class DenseRule(OneTensorRule):
         else:
             output = self.replay(module, x)
         # Backward reads the output, so a reader that may work in place gets its own.
-        lent = getattr(module, LENDS_OUTPUT, False) and not module._forward_hooks
-        return output if lent or not output.requires_grad else output.clone()
+        shared = getattr(module, SHARES_OUTPUT, False) and not module._forward_hooks
+        return output if shared or not output.requires_grad else output.clone()
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         if self.must_stay_plain(module):
@@ -162,10 +162,10 @@ def _on_concatenation(steps: Steps, *features: Tensor) -> Tensor:
 def _replay_dense(layers: Sequence[tuple[Callable[..., Tensor], Steps]], x: Tensor) -> Tensor:
     def forward(ops: SkipOps, mode: str) -> Tensor:
         widths = [guess_width(nn.ModuleList(modules)) for _, modules in layers]
-        store = ops.store(1, [None, *widths], False, True)
-        pieces = [store.append(x)]
+        collector = ops.collector(1, [None, *widths], False, True)
+        pieces = [collector.append(x)]
         for function, modules in layers:
-            pieces.append(store.append(ops.recompute(function, modules, *pieces)))
-        return store.finish()  # type: ignore[no-any-return]
+            pieces.append(collector.append(ops.recompute(function, modules, *pieces)))
+        return collector.finish()  # type: ignore[no-any-return]
 
     return run_pass(forward, "lean")

@@ -19,7 +19,7 @@ from slimskip.layers.torch.converted.steps import Steps
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
 _CONV_NORM_ACT = "timm.layers.conv_bn_act.ConvNormAct"
-_TIMM_UNITS = (_CONV_NORM_ACT, "timm.layers.separable_conv.SeparableConvNormAct")
+_TIMM_CONVOLUTIONS = (_CONV_NORM_ACT, "timm.layers.separable_conv.SeparableConvNormAct")
 
 
 class StemModules(NamedTuple):
@@ -58,7 +58,10 @@ class StemRule(OneTensorRule):
 
 
 def starts_segment(module: Any) -> bool:
-    return isinstance(module, fused.CONVOLUTIONS) or reading.class_name(type(module)) in _TIMM_UNITS
+    return (
+        isinstance(module, fused.CONVOLUTIONS)
+        or reading.class_name(type(module)) in _TIMM_CONVOLUTIONS
+    )
 
 
 def segments(steps: Steps) -> list[list[Any]]:

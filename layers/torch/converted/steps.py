@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from slimskip.backends.torch.guards import has_global_hooks, is_stock
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.torch import fused
-from slimskip.layers.torch.user_layers import layer_unit
+from slimskip.layers.torch.user_layers import describe
 
 Steps = Sequence[Any]
 
@@ -157,7 +157,7 @@ def only_reads(module: Any) -> bool:
     if class_name(type(module)).startswith("timm.layers.norm_act."):
         return is_stock(module, type(module))
     passes_it_on = isinstance(module, nn.Identity | nn.Sequential)
-    return not passes_it_on and not layer_unit(module).may_write_input
+    return not passes_it_on and not describe(module).may_write_input
 
 
 def why_not_fused(owner: nn.Module, steps: Steps) -> str:

@@ -54,7 +54,7 @@ class Layout:
         return sum(block.nbytes for block in self.blocks)
 
 
-def plan(views: Iterable[View]) -> Layout:
+def lay_out(views: Iterable[View]) -> Layout:
     order = {view: position for position, view in enumerate(views)}
     layout = Layout()
     spaces = defaultdict(list)

@@ -131,7 +131,7 @@ class _Follower(TorchDispatchMode):
         read = {name: value for name, value in arguments.items() if name != "out"}
         fills = bool(_FILLS.fullmatch(op))
         if fills:
-            read.pop("self", None)  # it lends only its dtype
+            read.pop("self", None)  # it gives only its dtype
         named = rebuild(read, (self._wrap(leaf) for leaf in flatten(read)))
         inputs = rules.values_in(named)
         outputs = [_blank(tensor) for tensor in tensors]

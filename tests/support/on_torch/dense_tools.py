@@ -13,11 +13,11 @@ from tests.reference import dense as reference
 
 
 @contextlib.contextmanager
-def as_if_large(tile_elements=1 << 18, threads=1, wide_vectors=chunks.WIDE_VECTORS):
+def as_if_large(chunk_elements=1 << 18, threads=1, wide_vectors=chunks.WIDE_VECTORS):
     """Small inputs take the paths of large ones: strips, halos, sample groups, split sums."""
     with (
         mock.patch.object(small_ops, "SMALL_ELEMENTS", 0),
-        mock.patch.object(chunks, "CPU_ELEMENTS_PER_THREAD", tile_elements),
+        mock.patch.object(chunks, "CPU_ELEMENTS_PER_THREAD", chunk_elements),
         mock.patch.object(chunks, "WIDE_VECTORS", wide_vectors),
         mock.patch.object(reductions, "MANY_ROWS", 4),
         mock.patch.object(torch, "get_num_threads", lambda: threads),
@@ -38,7 +38,7 @@ def as_if_on_an_accelerator(workspace=1 << 25):
 
 PATHS = {
     "small": contextlib.nullcontext,
-    "tiled": as_if_large,
+    "chunked": as_if_large,
     "whole": as_if_on_an_accelerator,
     "groups": lambda: as_if_on_an_accelerator(100),
 }

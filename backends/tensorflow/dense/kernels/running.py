@@ -18,7 +18,7 @@ def dense_ops(runner: Runner | None, channels: int, tf32: bool) -> StoreOps:
 
 
 def _trial(runner: Runner | None, sample: Sample, tf32: bool = False) -> list[Tensor]:
-    """The batch is not known while tracing, so both heights of the product's tiles are tried."""
+    """The batch is not known while tracing, so both heights of the product's panels are tried."""
     results = []
     for rows in (trial_rows(), 8 * trial_rows())[: 1 if interpreting() else 2]:
         x = sample(dense_trial.input_shape(rows))

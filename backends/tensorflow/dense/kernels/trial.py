@@ -21,7 +21,7 @@ _INPUTS, GROWTH, _BOTTLENECK = 160, 32, 128
 
 
 def input_shape(rows: int) -> tuple[int, ...]:
-    """With a few more rows than these, so that the last tile is ragged."""
+    """With a few more rows than these, so that the last panel is ragged."""
     return rows // 24 + 1, 4, 6, _INPUTS
 
 

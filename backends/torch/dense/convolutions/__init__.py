@@ -1,1 +1,1 @@
-"""A stage's convolution on one tile, forward and backward. Kernels are [out, in, *size]."""
+"""A stage's convolution on one chunk, forward and backward. Kernels are [out, in, *size]."""

@@ -1,4 +1,4 @@
-"""What every convolution of a tile offers."""
+"""What every convolution of a chunk offers."""
 
 from abc import ABC, abstractmethod
 
@@ -10,7 +10,7 @@ from slimskip.backends.torch.dtypes import cast, statistics_dtype
 
 
 class Convolution(ABC):
-    """Lives for one pass over a stage's tiles, and adds up the kernel's gradient."""
+    """Lives for one pass over a stage's chunks, and adds up the kernel's gradient."""
 
     adjacent = True  # the layout in which it wants its input
     halo = 0
@@ -26,7 +26,7 @@ class Convolution(ABC):
 
     @abstractmethod
     def forward(self, activated: Tensor, output: Tensor, margin: int) -> None:
-        """Write a tile's output; its input starts with `margin` rows of halo."""
+        """Write a chunk's output; its input starts with `margin` rows of halo."""
 
     @abstractmethod
     def backward(

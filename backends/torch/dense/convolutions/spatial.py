@@ -65,7 +65,7 @@ class Spatial(Convolution):
         return self._from_torch(result)
 
     def _own(self, result: Tensor, like: Tensor, margin: int) -> Tensor:
-        """A tile's own outputs within `_padded_alike`'s, less halo and skipped rows."""
+        """A chunk's own outputs within `_padded_alike`'s, less halo and skipped rows."""
         first = margin + self.skips[0]
         others = (slice(skip, None) for skip in self.skips[1:])
         return result[(slice(None), slice(first, first + like.shape[1]), *others)]

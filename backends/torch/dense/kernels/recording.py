@@ -1,6 +1,6 @@
 """A pass through the kernels, written down once and then run as a flat list of calls.
 
-Planning a launch costs the host many times what the launch does, and a GPU would wait for it. So a
+Preparing a launch costs the host many times what the launch does, and a GPU would wait for it. So a
 pass first runs on stand-ins for its tensors. Each allocation, launch and framework call becomes one
 line of a Python function. Each buffer is dropped after its last use, and the small ones that only
 kernels see share one workspace. The sizes in those lines are formulas (see `sizes`), so the

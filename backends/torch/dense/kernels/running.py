@@ -14,7 +14,7 @@ from slimskip.backends.kernels.runtime.selection import Obstacle
 from slimskip.backends.torch.dense.kernels import trial as dense_kernel_trial
 from slimskip.backends.torch.dense.kernels.ops import TorchKernelDenseOps
 from slimskip.backends.torch.dense.kernels.recording import Recorder, Recording, sizes_of
-from slimskip.backends.torch.dense.operands import Operands, Pass, Plan
+from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
 from slimskip.backends.torch.kernel_runner import TorchRunner, capturing
 
 _MOST_KINDS = 1024
@@ -22,10 +22,10 @@ _recording = threading.Lock()
 
 
 def run(
-    runner: TorchRunner, function: Pass, plan: Plan, operands: Operands, *, tf32: bool
+    runner: TorchRunner, function: Pass, config: PassConfig, operands: Operands, *, tf32: bool
 ) -> list[Any] | None:
     """The pass's results, or None, with a warning, if its kernels are not to be trusted."""
-    known = recordings_of((runner, function, plan, tf32, _kind(operands)))
+    known = recordings_of((runner, function, config, tf32, _kind(operands)))
     given = sizes_of(operands.features)
     if (found := _find(known, given)) is None:
         if obstacle := capturing(runner.device):
@@ -33,8 +33,8 @@ def run(
             return None
         with _recording:
             if _find(known, given) is None:
-                new = _record(runner, function, plan, operands, tf32)
-                known.append((new, dense_kernel_trial.check(new, function, plan, operands)))
+                new = _record(runner, function, config, operands, tf32)
+                known.append((new, dense_kernel_trial.check(new, function, config, operands)))
         found = _find(known, given)
     assert found is not None
     recording, obstacle, sizes = found
@@ -67,7 +67,7 @@ def _kind(operands: Operands) -> tuple[Any, ...]:
         *((x.dtype, x.device, x.ndim, x.shape[-1]) for x in features),
         *(each.dtype for each in fixed),
         *map(Tensor.get_device, fixed),
-        *map(Tensor.numel, fixed),  # the plan has the kernels' shapes
+        *map(Tensor.numel, fixed),  # the config has the kernels' shapes
         *map(Tensor.stride, fixed),
         bytes([address % VECTOR_BYTES for address in map(Tensor.data_ptr, (*features, *fixed))]),
         bytes([each is None for each in (*weights, *masks)]),
@@ -75,10 +75,10 @@ def _kind(operands: Operands) -> tuple[Any, ...]:
 
 
 def _record(
-    runner: TorchRunner, function: Pass, plan: Plan, operands: Operands, tf32: bool
+    runner: TorchRunner, function: Pass, config: PassConfig, operands: Operands, tf32: bool
 ) -> Recording:
     features, moments, weights, masks = operands
     recorder = Recorder(runner, features, [*moments, *weights], masks)
     inputs = iter(recorder.inputs)
     stand_ins = Operands(*(list(itertools.islice(inputs, len(each))) for each in operands))
-    return recorder.finish(function(TorchKernelDenseOps(recorder, tf32=tf32), plan, stand_ins))
+    return recorder.finish(function(TorchKernelDenseOps(recorder, tf32=tf32), config, stand_ins))

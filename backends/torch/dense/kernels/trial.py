@@ -2,7 +2,7 @@
 
 Both run on sampled twins of the real operands. A twin keeps all that a compiled kernel depends on:
 its dtype, its alignment, its order of axes, and each size and stride modulo 8. So the recording
-itself runs, with every variant that it has, on enough rows to fill each tile and each pipeline.
+itself runs, with every variant that it has, on enough rows to fill each panel and each pipeline.
 """
 
 import math
@@ -17,7 +17,7 @@ from slimskip.backends.kernels.runtime.selection import Obstacle, Sample
 from slimskip.backends.protocols.dense import StageWeights, Store
 from slimskip.backends.torch.dense.chunked_ops import TorchDenseOps
 from slimskip.backends.torch.dense.kernels.recording import Recording, Watch, sizes_of
-from slimskip.backends.torch.dense.operands import Operands, Pass, Plan
+from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
 from slimskip.backends.torch.kernel_runner import dtype_name, run_trial
 
 _MODULUS = 8
@@ -36,8 +36,10 @@ class _WatchedOps(TorchDenseOps):
         return store
 
 
-def check(recording: Recording, function: Pass, plan: Plan, real: Operands) -> Obstacle | None:
-    if (found := twin_layouts(recording, plan, real)) is None:
+def check(
+    recording: Recording, function: Pass, config: PassConfig, real: Operands
+) -> Obstacle | None:
+    if (found := twin_layouts(recording, config, real)) is None:
         return Obstacle("they cannot be checked on tensors with these strides", True)
     features, sizes = found
 
@@ -54,7 +56,7 @@ def check(recording: Recording, function: Pass, plan: Plan, real: Operands) -> O
         if with_kernels:
             found = recording.run(twins.flat(), sizes, watch)
         else:
-            found = function(_WatchedOps(watch), plan, twins)
+            found = function(_WatchedOps(watch), config, twins)
         results = [each.flatten().float() for each in (*seen, *found) if each is not None]
         short = [each for each in results if len(each) < _FEW_VALUES]
         long = [each for each in results if len(each) >= _FEW_VALUES]
@@ -68,13 +70,13 @@ def check(recording: Recording, function: Pass, plan: Plan, real: Operands) -> O
 
 
 def twin_layouts(
-    recording: Recording, plan: Plan, real: Operands
+    recording: Recording, config: PassConfig, real: Operands
 ) -> tuple[list[Tensor], tuple[int, ...]] | None:
     """Twins of the features on the meta device, and the recording's sizes for them."""
     store = real.features[0]
     # The batch can shrink too, unless the recording takes a few samples at a time.
     for keep_batch in (False, True):
-        positions = _positions(store.shape[:-1], keep_batch, plan.is_transition)
+        positions = _positions(store.shape[:-1], keep_batch, config.is_transition)
         features = [_empty_twin(each, store, positions) for each in real.features]
         if sizes := recording.evaluate(sizes_of(features), False):
             return features, sizes
