@@ -3,6 +3,7 @@
 import importlib
 import re
 import sys
+import warnings
 from types import ModuleType
 from typing import Literal
 
@@ -11,6 +12,15 @@ Framework = Literal["torch", "tensorflow"]
 
 class SlimskipWarning(UserWarning):
     """A result is still right, but was reached with more memory or time than promised."""
+
+
+def warn(message: str, stacklevel: int = 3) -> None:
+    """`stacklevel` counts from the caller, as in `warnings.warn`."""
+    warnings.warn(message, SlimskipWarning, stacklevel=stacklevel + 1)
+
+
+def warn_of_plain_mode(cause: str) -> None:
+    warn(f'{cause}, so it runs in plain mode; pass mode="plain" to say so yourself.', 4)
 
 
 def require(module: str, extra: str | None = None) -> ModuleType:

@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.kernel_plans import DENSENET_121, meta_step, planning, trunk
-from slimskip.backends.kernels.runtime.execution import leaves, value_of
-from slimskip.backends.kernels.runtime.launch import Array, Launch
+from slimskip.backends.kernels.runtime.launch import Array, Launch, leaves, value_of
 from slimskip.backends.torch.dense import choice
 
 # Below autograd these arrive whole, and the copies and products inside them would go uncounted.

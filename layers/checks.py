@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 Mode = Literal["lean", "fast", "plain"]
 MODES: tuple[Mode, ...] = ("lean", "fast", "plain")
@@ -55,3 +55,12 @@ def check_layer(place: str, layer: object, kind: type, optional: bool = True) ->
             f"{place} must be a `{kind.__name__}`{' or None' * optional}; wrap a function in one. "
             f"Received: {layer!r}"
         )
+
+
+def mode_property() -> Any:
+    """An attribute `mode` that refuses a wrong value when it is set."""
+
+    def store(owner: Any, mode: Mode) -> None:
+        owner._mode = check_mode(mode)
+
+    return property(lambda owner: owner._mode, store)

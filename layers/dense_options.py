@@ -1,12 +1,25 @@
 """The options and input checks that the dense layers of both front ends share."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from slimskip.layers.checks import check_choice, check_count, check_number
 
 Activation = Literal["relu", "leaky_relu"]
 NormKind = Literal["batch"] | None
+
+
+class StageModules(NamedTuple):
+    """A framework's own layers, whose weights the fused passes read in place of calling them."""
+
+    norm: Any  # a batch norm over the channels, or None
+    slope: float
+    convolution: Any  # linear, with stride 1, one group and "same" zero padding
+
+
+class LayerModules(NamedTuple):
+    stages: tuple[StageModules, ...]
+    dropout: Any = None
 
 
 def check_activation(activation: object, negative_slope: float | None, default: float) -> float:

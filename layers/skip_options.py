@@ -176,7 +176,8 @@ class Wiring:
     def summary(
         self, order: Sequence[str], merge_of: Callable[[str], Merge], folding: bool, measure: str
     ) -> str:
-        last, gated = self.plan.last_steps(order), set(self.gated)
+        freed, gated = zip(order, self.plan.freed(order), strict=True), set(self.gated)
+        last_readers = {name: node for node, dying in freed for name in dying}
         alive = self.plan.alive(order, self.sizes) if self.sizes else None
         rows = [["Step", "Node", "Merge", "Last reader", measure, "Alive", "Edges"]]
         for step, name in enumerate(order):
@@ -186,7 +187,7 @@ class Wiring:
                 path = "folded" if fold and skip_fold.pays_off(fold) else "general"
                 notes = [path] * bool(branch.adapter) + ["gated"] * ((branch.source, name) in gated)
                 edges.append(f"{branch.source} ({', '.join(notes)})" if notes else branch.source)
-            reader = "(output)" if last[name] == len(order) else order[last[name]]
+            reader = last_readers.get(name, "(output)")
             sizes = [f"{self.sizes[name]:,}", f"{alive[step]:,}"] if self.sizes and alive else "??"
             reader = "(none)" if reader == name else reader
             rows.append(

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from slimskip.backends.private import Attribute
 from slimskip.libraries import Library
 
 
@@ -95,14 +96,16 @@ def _wrap_keras(original: Callable[..., Any]) -> Callable[..., Any]:
 def watch(library: Library, around: Around, *, all_threads: bool = False) -> Iterator[None]:
     """Run each layer call of an imported `library` inside `around(call)`."""
     if library == "torch":
-        owner, method, wrap = sys.modules["torch"].nn.Module, "_call_impl", _wrap_torch
+        from slimskip.backends.torch.internals import call_module as method
+
+        owner, wrap = sys.modules["torch"].nn.Module, _wrap_torch
     else:
-        owner, method, wrap = sys.modules["keras"].layers.Layer, "__call__", _wrap_keras
+        owner, method, wrap = sys.modules["keras"].layers.Layer, Attribute("__call__"), _wrap_keras
     watcher = _Watcher(around, None if all_threads else threading.get_ident())
     with _lock:
         if not _watchers[library]:
-            _originals[library] = getattr(owner, method)
-            setattr(owner, method, wrap(_originals[library]))
+            _originals[library] = method(owner)
+            method.set(owner, wrap(_originals[library]))
         _watchers[library] += (watcher,)
     try:
         yield
@@ -110,4 +113,4 @@ def watch(library: Library, around: Around, *, all_threads: bool = False) -> Ite
         with _lock:
             _watchers[library] = tuple(w for w in _watchers[library] if w is not watcher)
             if not _watchers[library]:
-                setattr(owner, method, _originals.pop(library))
+                method.set(owner, _originals.pop(library))

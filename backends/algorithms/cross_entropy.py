@@ -11,7 +11,8 @@ up to one scalar factor: three matrix products in all, as many as the plain code
 
 from typing import NamedTuple
 
-from slimskip.backends.protocols.decoder import ChunkOps, Tensor
+from slimskip.backends.protocols.loss import ChunkOps
+from slimskip.backends.protocols.types import Tensor
 
 # Logits in a chunk: a CPU wants them in cache, a GPU wants few launches.
 _CHUNK_ON_CPU = 2**21

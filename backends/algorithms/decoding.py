@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.protocols.decoder import DecoderOps, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import DecoderOps, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 
 Reduction = Literal["mean", "sum", "none"]
 

@@ -19,8 +19,8 @@ from slimskip.backends.protocols.dense import (
     Stage,
     StageWeights,
     Store,
-    Tensor,
 )
+from slimskip.backends.protocols.types import Tensor
 
 
 class Layer(NamedTuple):

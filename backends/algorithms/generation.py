@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.decoding import Network, take_step
-from slimskip.backends.protocols.decoder import DecoderOps, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import DecoderOps, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 
 
 class Generation(NamedTuple):

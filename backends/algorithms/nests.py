@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slimskip.backends.protocols.decoder import Nest, Tensor
+from slimskip.backends.protocols.types import Nest, Tensor
 
 
 def split(

@@ -8,7 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slimskip.backends.protocols.decoder import Advance, DecoderOps, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import Advance, DecoderOps, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 
 # recompute(function, *tensors) gives function(*tensors), and may call it again in backward.
 Recompute = Callable[..., Any]

@@ -12,7 +12,9 @@ code's. The last product takes x − μ, so a large mean does not cancel either.
 
 import math
 
-from slimskip.backends.protocols.skips import Float64, Fold, FoldOps, Shape, Tensor
+from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.protocols.skips import Float64, Fold, FoldOps
+from slimskip.backends.protocols.types import Shape, Tensor
 
 # Σ takes in_channels² products a pixel, and the convolution in_channels * out_channels.
 _WIDEST_BOTTLENECK = 8
@@ -70,7 +72,7 @@ def coefficients(
     if fold.epsilon is not None:
         if fold.update is not None:
             mean, variance = ops.output_moments(matrix, *inputs[:2])
-            fold.update(_plus(mean, offset), variance, count)
+            fold.update(Moments(_plus(mean, offset), variance), count)
             # The bias cancels, but gets its zero gradient: DDP waits for it.
             offset = None if offset is None else offset * 0
         else:

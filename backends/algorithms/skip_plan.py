@@ -8,6 +8,8 @@ import heapq
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from slimskip.backends.algorithms import liveness
+
 
 class Plan:
     """`sources` lists, for each node in declaration order, the names that it reads."""
@@ -53,28 +55,14 @@ class Plan:
                     "twice"
                 )
 
-    def _waiting_counts(self) -> dict[str, int]:
-        return {
-            node: sum(source in self.sources for source in names)
-            for node, names in self.sources.items()
-        }
-
     def _stable_order(self) -> tuple[str, ...]:
-        """Always the earliest declared node that can run."""
         names = list(self.sources)
         position = {name: index for index, name in enumerate(names)}
-        waiting = self._waiting_counts()
-        ready = [position[name] for name in names if not waiting[name]]
-        order = []
-        while ready:
-            order.append(names[heapq.heappop(ready)])
-            for reader in self.readers[order[-1]]:
-                waiting[reader] -= 1
-                if not waiting[reader]:
-                    heapq.heappush(ready, position[reader])
+        needs = [[position[s] for s in read if s in position] for read in self.sources.values()]
+        order = tuple(names[index] for index in liveness.earliest_first(needs))
         if len(order) < len(names):
-            raise ValueError(self._describe_cycle({name for name in names if waiting[name]}))
-        return tuple(order)
+            raise ValueError(self._describe_cycle(set(names) - set(order)))
+        return order
 
     def _describe_cycle(self, stuck: set[str]) -> str:
         node = next(name for name in self.sources if name in stuck)
@@ -89,19 +77,10 @@ class Plan:
             f"cannot have a cycle. Received: {' -> '.join(shown)}"
         )
 
-    def last_steps(self, order: Sequence[str]) -> dict[str, int]:
-        """The step after which each value is freed; len(order) for outputs."""
-        last = dict.fromkeys(self.inputs, 0)
-        for step, node in enumerate(order):
-            last.update(dict.fromkeys((node, *self.sources[node]), step))
-        return last | dict.fromkeys(self.outputs, len(order))
-
     def freed(self, order: Sequence[str]) -> list[list[str]]:
-        """The values that die with each step."""
-        dying: list[list[str]] = [[] for _ in range(len(order) + 1)]
-        for name, step in self.last_steps(order).items():
-            dying[step].append(name)
-        return dying[:-1]
+        """The values that die with each step. An input that nothing reads dies with the first."""
+        uses = [(node, *self.sources[node]) for node in order]
+        return liveness.dying([(*self.inputs, *uses[0]), *uses[1:]] if uses else [], self.outputs)
 
     def alive(self, order: Sequence[str], sizes: Mapping[str, int]) -> list[int]:
         """The total size of the node outputs at each step. The caller owns the inputs."""
@@ -148,7 +127,7 @@ class Plan:
 
     def _greedy(self, sizes: Mapping[str, int]) -> tuple[str, ...]:
         """Always the node that adds least, and among equals the one that became ready last."""
-        waiting = self._waiting_counts()
+        waiting = {node: len(self.sources.keys() & read) for node, read in self.sources.items()}
         unread = {node: len(self.readers[node]) + (node in self.outputs) for node in self.sources}
         order: dict[str, None] = {}
         ready: list[tuple[int, int, str]] = []

@@ -18,7 +18,8 @@ from typing import Any, cast
 
 from slimskip.backends.algorithms import skip_fold
 from slimskip.backends.algorithms.skip_plan import Plan
-from slimskip.backends.protocols.skips import FoldOps, Shape, SkipOps, Tensor, UserLayer, Value
+from slimskip.backends.protocols.skips import FoldOps, SkipOps, UserLayer, Value
+from slimskip.backends.protocols.types import Shape, Tensor
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,8 @@ in two numbers per channel, so all readers of a channel add theirs up, and it is
 from abc import ABC, abstractmethod
 from typing import Any, NamedTuple
 
-from slimskip.backends.protocols.dense import (
-    GradientStore,
-    Moments,
-    Stage,
-    StageWeights,
-    Store,
-    Tensor,
-)
+from slimskip.backends.protocols.dense import GradientStore, Moments, Stage, StageWeights, Store
+from slimskip.backends.protocols.types import Tensor
 
 
 class Affine(NamedTuple):

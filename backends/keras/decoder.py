@@ -1,4 +1,4 @@
-"""The plain decoder in `keras.ops`, for backends other than TensorFlow and torch.
+"""The plain decoder in `keras.ops`, for a backend that has no decoder of its own.
 
 The loops run in Python, and values cannot be checked, as they may be abstract.
 """
@@ -12,10 +12,11 @@ import keras
 from keras import ops
 
 from slimskip.backends.algorithms import nests, segments, step_checks
-from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import Advance, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 
 
-class StepBufferBase:
+class ListStepBuffer:
     """A list and `stack`, with a step buffer's checks."""
 
     def __init__(self, steps: int, axis: int, mode: str) -> None:
@@ -54,8 +55,8 @@ class PlainDecoderOps:
             carry = body(carry)
         return carry
 
-    def new_buffer(self, steps: int) -> StepBufferBase:
-        return StepBufferBase(steps, 1, "plain")
+    def new_buffer(self, steps: int) -> ListStepBuffer:
+        return ListStepBuffer(steps, 1, "plain")
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
         pack = functools.partial(keras.tree.pack_sequence_as, nest)

@@ -2,7 +2,6 @@
 
 Keras keeps four things in thread-local state, all of which are gone by the time of the backward
 pass: substituted variables, the autocast dtype, the call's context (`training`) and the device.
-Only Keras users import this module.
 """
 
 import contextlib
@@ -11,8 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
-from keras.src.backend.common import global_state
-from keras.src.layers.layer import CallContext
+
+from slimskip.backends.keras import internals
 
 _AMBIENT = ("autocast_scope", "current_call_ctx", "torch_device")
 
@@ -24,27 +23,31 @@ def variables_of(layers: Iterable[Any]) -> list[Any]:
         for layer in layers
         for variable in (*layer.variables, *getattr(layer, "metrics_variables", ()))
     ]
-    unseeded = global_state.get_global_attribute("global_seed_generator")
-    if unseeded is not None and unseeded.state._value is not None:
+    unseeded = internals.get_state("global_seed_generator")
+    if unseeded is not None and internals.raw_value(unseeded.state) is not None:
         found.append(unseeded.state)
     return list({id(variable): variable for variable in found}.values())
 
 
 def active_scope() -> Any:
-    return global_state.get_global_attribute("stateless_scope")
+    return internals.get_state("stateless_scope")
 
 
 def stored_value(variable: Any) -> Any:
     """The variable's value as a layer would find it now, before any autocast."""
     scope = active_scope()
     value = None if scope is None else scope.get_current_value(variable)
-    return variable._value if value is None else value
+    return internals.raw_value(variable) if value is None else value
 
 
 def store_value(variable: Any, value: Any) -> None:
     """`variable.assign(value)`, without rounding to the autocast dtype."""
-    with _replaced({"autocast_scope": None}):
+    with without_autocast():
         variable.assign(value)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    return _replaced({"autocast_scope": None})
 
 
 class Substitution(keras.StatelessScope):  # type: ignore[misc]
@@ -79,23 +82,23 @@ class Ambience:
     """The thread-local settings of the moment of creation, to be entered again later."""
 
     def __init__(self) -> None:
-        self._settings = {name: global_state.get_global_attribute(name) for name in _AMBIENT}
+        self._settings = {name: internals.get_state(name) for name in _AMBIENT}
         # Each layer call writes its `training` into the context, so it is copied.
         self._settings["current_call_ctx"] = copy.copy(self._settings["current_call_ctx"])
 
     def entered(self) -> contextlib.AbstractContextManager[None]:
         # Without a context, a layer would take itself for the entry point and clear its losses.
-        context = self._settings["current_call_ctx"] or CallContext(None)
+        context = self._settings["current_call_ctx"] or internals.new_call_context(None)
         return _replaced({**self._settings, "current_call_ctx": copy.copy(context)})
 
 
 @contextlib.contextmanager
 def _replaced(settings: Mapping[str, Any]) -> Iterator[None]:
-    before = {name: global_state.get_global_attribute(name) for name in settings}
+    before = {name: internals.get_state(name) for name in settings}
     try:
         for name, value in settings.items():
-            global_state.set_global_attribute(name, value)
+            internals.set_state(name, value)
         yield
     finally:
         for name, value in before.items():
-            global_state.set_global_attribute(name, value)
+            internals.set_state(name, value)

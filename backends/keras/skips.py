@@ -4,14 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 
 from slimskip.backends.frameworks import framework_of
-from slimskip.backends.protocols.skips import Collector, Shape
+from slimskip.backends.keras.internals import mask_of, set_mask
+from slimskip.backends.protocols.skips import Collector
+from slimskip.backends.protocols.types import Shape
 
 
 def has_mask(tensors: Iterable[Any]) -> bool:
-    return any(get_keras_mask(tensor) is not None for tensor in tensors)
+    return any(mask_of(tensor) is not None for tensor in tensors)
 
 
 class PlainOps:
@@ -54,7 +55,7 @@ class PlainOps:
         if framework_of(tensor) != "torch":  # no other can be overwritten
             return tensor
         copy = tensor.clone()
-        set_keras_mask(copy, get_keras_mask(tensor))
+        set_mask(copy, mask_of(tensor))
         return copy
 
     def concatenate(self, pieces: Sequence[Any], axis: int) -> Any:

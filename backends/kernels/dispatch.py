@@ -8,48 +8,39 @@ from typing import Any
 
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.kernels.runtime.selection import Sample, trial_rows
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 
-# `ChunkOps.softmax_loss`, in a framework's own ops.
-SoftmaxLoss = Callable[[Tensor, Tensor, Any, float], tuple[Tensor, Any]]
 _TRIAL_CLASSES = 9000  # more than two of the kernel's largest blocks
 
 
-def softmax_loss(
-    runner: Runner | None,
-    fallback: SoftmaxLoss,
-    logits: Tensor,
-    targets: Tensor,
-    scales: Tensor | None,
-    smoothing: float,
-) -> tuple[Tensor, Tensor | None]:
-    if runner is None or 0 in tuple(logits.shape):
-        return fallback(logits, targets, scales, smoothing)
-    from slimskip.backends.kernels import cross_entropy
+class SoftmaxLoss:
+    """`ChunkOps.softmax_loss`: by the kernel where it can run, and else by `fallback`.
 
-    return cross_entropy.softmax_loss(runner, logits, targets, scales, smoothing)
+    `padded_rows(targets, scales)` makes a trial's targets a tensor, and zeroes the padding's scale.
+    """
 
+    def __init__(self, family: Any, fallback: Callable[..., Any], padded_rows: Callable[..., Any]):
+        self.family, self._fallback, self._padded_rows = family(self._trial), fallback, padded_rows
 
-def loss_variant(classes: int, scales: Tensor | None, smoothing: float) -> tuple[Any, ...]:
-    """The options of `loss_trial`: a vocabulary of modest size that picks the same kernel."""
-    return min(classes, _TRIAL_CLASSES + classes % 8), scales is not None, smoothing > 0
+    def __call__(self, logits: Tensor, targets: Tensor, scales: Tensor, smoothing: float) -> Any:
+        # For the trial, a vocabulary of modest size that picks the same kernel.
+        classes = min(logits.shape[1], _TRIAL_CLASSES + logits.shape[1] % 8)
+        runner = self.family.runner(logits, classes, scales is not None, smoothing > 0)
+        return self._run(runner, logits, targets, scales, smoothing)
 
+    def _run(self, runner: Runner | None, logits: Tensor, *others: Any) -> Any:
+        if runner is None or 0 in tuple(logits.shape):
+            return self._fallback(logits, *others)
+        from slimskip.backends.kernels import cross_entropy
 
-def loss_trial(
-    fallback: SoftmaxLoss,
-    padded_rows: Callable[[list[int], Tensor], tuple[Tensor, Tensor]],
-    runner: Runner | None,
-    sample: Sample,
-    classes: int = _TRIAL_CLASSES,
-    with_gradient: bool = True,
-    smoothed: bool = False,
-) -> list[Tensor]:
-    """`padded_rows(targets, scales)` makes the targets a tensor, and zeroes the padding's scale."""
-    logits = sample((3, classes)) * 4
-    targets, scales = padded_rows([classes - 1, -1, 0], sample((3,), "float32"))
-    settings = (scales if with_gradient else None, 0.1 if smoothed else 0.0)
-    results = softmax_loss(runner, fallback, logits, targets, *settings)
-    return [each for each in results if each is not None]
+        return cross_entropy.softmax_loss(runner, logits, *others)
+
+    def _trial(self, runner: Runner | None, sample: Sample, *options: Any) -> list[Tensor]:
+        classes, with_gradient, smoothed = options or (_TRIAL_CLASSES, True, False)
+        logits = sample((3, classes)) * 4
+        targets, scales = self._padded_rows([classes - 1, -1, 0], sample((3,), "float32"))
+        settings = (scales if with_gradient else None, 0.1 if smoothed else 0.0)
+        return [each for each in self._run(runner, logits, targets, *settings) if each is not None]
 
 
 def gate_trial(

@@ -24,8 +24,7 @@ from slimskip.backends.kernels.runtime.launch import (
     launch,
     launcher,
 )
-
-Tensor = Any
+from slimskip.backends.protocols.types import Tensor
 
 _BLOCK = 2048
 

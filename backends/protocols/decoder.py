@@ -1,54 +1,16 @@
-"""The primitives that the decoder and its loss need from a framework."""
+"""The primitives that the decoder needs from a framework."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-Tensor = Any
-Nest = Any
+from slimskip.backends.protocols.types import Nest, Tensor
+
 Named = dict[str, Nest]
 
 # advance(carry, context, column, prediction) -> (carry, outputs). `column` holds one step of each
 # input. A replay passes the `prediction` of the first run, so that no near tie can fall otherwise.
 Advance = Callable[[Nest, Nest, Named, Tensor | None], tuple[Nest, Named]]
-ChunkBody = Callable[[list[Tensor], list[Tensor]], tuple[list[Tensor], list[Tensor]]]
-
-
-class ChunkOps(Protocol):
-    """Row-wise work on one chunk of logits. None of it is differentiated by the framework."""
-
-    def fold_chunks(
-        self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Any
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """Run `body(chunks, totals) -> (outputs, totals)` over the rows; join the outputs.
-
-        A chunk is sized for the logits of `head`. The last may be filled up with zeros.
-        """
-
-    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        """features [..., width] · weight [classes, width]ᵀ + bias."""
-
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor: ...
-
-    def softmax_loss(
-        self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-    ) -> tuple[Tensor, Tensor | None]:
-        """Each row's cross-entropy and, given `scales`, the gradient of Σ scale·loss.
-
-        Consumes `logits`. A row with a negative target has a loss of 0, and needs a scale of 0.
-        """
-
-    def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
-        """The gradient of the logits, in the dtype of `like`."""
-
-    def add_outer(self, total: Tensor, left: Tensor, right: Tensor) -> Tensor:
-        """total + leftᵀ·right. Consumes `total`, whose dtype may be the wider."""
-
-    def accumulator(self, like: Tensor) -> Tensor:
-        """Zeros shaped as `like`, in float32 at least."""
-
-    def row_total(self, rows: Tensor) -> Tensor:
-        """The sum over axis 0, in float32 at least."""
 
 
 class DecoderOps(Protocol):

@@ -1,4 +1,4 @@
-"""What a framework supplies so that the algorithms can run on it.
+"""The primitives that the dense block and the transition need from a framework.
 
 Unless a primitive says otherwise, feature tensors are indexed [batch, *spatial, channels], with any
 strides, and per-channel vectors are float32 (float64 for float64 features). A store or gradient
@@ -6,10 +6,9 @@ store passed to a primitive is consumed: use the one that comes back.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
-# The backend's own tensor type. Algorithms use its arithmetic operators and slicing only.
-Tensor: TypeAlias = Any
+from slimskip.backends.protocols.types import Tensor
 
 
 class Moments(NamedTuple):

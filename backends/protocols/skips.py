@@ -4,11 +4,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
-# A framework's own tensor. Only the functions given to `keep` and `recompute` compute with one.
-Tensor = Any
-# What passes between the primitives: a tensor, or a framework's wrapper round one.
+from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.protocols.types import Shape, Tensor
+
+# What passes between the primitives: a tensor, or a framework's wrapper round one. Only the
+# functions given to `keep` and `recompute` compute with tensors.
 Value = Any
-Shape = tuple[int | None, ...]
 # How a device multiplies float64 matrices. "slow" is a 32nd of its float32 speed, or less.
 Float64 = Literal["fast", "slow", "missing"]
 
@@ -36,8 +37,8 @@ class Fold:
     read: Callable[[], FoldWeights]
     norm: Any = None
     epsilon: float | None = None  # None: no norm
-    # Given (mean, biased variance, count). None: the norm uses its running statistics.
-    update: Callable[[Tensor, Tensor, int | None], None] | None = None
+    # Given the batch's moments and their count. None: the norm uses its running statistics.
+    update: Callable[[Moments, int | None], None] | None = None
     pool: Any = None
     pool_key: Hashable = None  # equal for pools that compute the same
     norm_follows_pool: bool = False

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
-from tensorflow.compiler.tf2xla.python import xla
 
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.internals import any_platform, call_module
 
 _TYPES = {
     "float16": "f16",
@@ -84,14 +84,14 @@ def custom_call(
         f"return {names} : {types}",
         "}}",
     ]
-    found = xla.call_module(
+    found = call_module(
         inputs,
         version=_MODULE_VERSION,
         module="\n".join(module),
         Tout=[tf.as_dtype(result.dtype) for result in results],
         Sout=[result.known for result in results],
         platforms=["CPU"],
-        disabled_checks=[xla.call_module_disable_check_platform()],
+        disabled_checks=[any_platform()],
     )
     return list(found)
 

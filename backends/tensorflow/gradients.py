@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after, is_recorded
 
 

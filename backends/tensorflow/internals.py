@@ -1,75 +1,88 @@
-"""TensorFlow's private calls, each with a fallback that warns.
+"""TensorFlow's private names. Most have a fallback that warns; the rest raise `MissingInternal`.
 
-What is lost without one is the saving, or a check on a user's layer.
+What a fallback loses is the saving, or a check on a user's layer.
 """
 
 import contextlib
-import importlib
-import warnings
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.frameworks import SlimskipWarning, version_of
+from slimskip.backends.frameworks import version_of, warn
+from slimskip.backends.private import Attribute, Internal
 
-_RECORD = "tensorflow.python.eager.record"
-_XLA = "tensorflow.compiler.tf2xla.python.xla"
-_CONTROL_FLOW = "tensorflow.python.ops.control_flow_util"
-_CALLBACKS = "tensorflow.python.framework.op_callbacks"
-_CONTEXT = "tensorflow.python.eager.context"
-_HANDLES = "tensorflow.python.ops.handle_data_util"
+_PYTHON, _XLA = "tensorflow.python.", "tensorflow.compiler.tf2xla.python.xla:"
 
 
-def _find(module: str, name: str, loss: str) -> Any:
-    try:
-        return getattr(importlib.import_module(module), name)
-    except (ImportError, AttributeError):
-        warnings.warn(
-            f"TensorFlow {tf.__version__} has no `{module}.{name}`. Results are unchanged, "
-            f"but {loss}.",
-            SlimskipWarning,
-            stacklevel=3,
-        )
-        return None
+def _optional(path: str, loss: str) -> Internal:
+    return Internal(_PYTHON + path, lambda *_: None, loss)
 
 
-def pause_tape() -> contextlib.AbstractContextManager[None]:
-    """Hide ops from every open tape, which would otherwise keep all their results."""
-    stop_recording = _find(_RECORD, "stop_recording", "eager training saves no memory")
-    return stop_recording() if stop_recording else contextlib.nullcontext()
+# Hides ops from every open tape, which would otherwise keep all their results.
+pause_tape = Internal(
+    _PYTHON + "eager.record:stop_recording", contextlib.nullcontext, "eager steps save no memory"
+)
+# Whether a tape is watching any of a list of tensors. None if that is unknown.
+is_recorded = _optional(
+    "eager.record:should_record_backprop",
+    "eager inference keeps node outputs, and closed-over tensors go unnoticed",
+)
+add_callback, remove_callback = (
+    _optional(f"framework.op_callbacks:{verb}_op_callback", "stateful random ops go unnoticed")
+    for verb in ("add", "remove")
+)
+context = _optional("eager.context:context", "random ops inside a `tf.function` go unnoticed")
+_UNTYPED = "under XLA a StepBuffer of another dtype than float32 needs a write before its loop"
+create_handle_data = _optional("ops.handle_data_util:create_handle_data", _UNTYPED)
+set_handle_data = _optional("ops.handle_data_util:set_handle_data", _UNTYPED)
+in_xla = _optional("ops.control_flow_util:GraphOrParentsInXlaContext", "XLA saves less memory")
+barrier = Internal(_XLA + "optimization_barrier", lambda *given: given, "XLA saves less memory")
+# Without it, the mark that a kernel leaves in a graph makes saving fail.
+is_saving = Internal(_PYTHON + "saved_model.save_context:in_save_context", lambda: False)
+
+call_module = Internal(_XLA + "call_module")
+any_platform = Internal(_XLA + "call_module_disable_check_platform")
+function_graph = Internal("tensorflow:__internal__.FuncGraph")
+graph_of_definition = Internal(_PYTHON + "framework.function_def_to_graph:function_def_to_graph")
+op_number, get_function = Attribute("_id"), Attribute("_get_function")
+
+profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
+gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
+register_gradients = Internal(_PYTHON + "pywrap_tfe:TFE_Py_RegisterGradientFunction")
 
 
-def is_recorded(tensors: Sequence[Any], loss: str) -> bool | None:
-    """Whether a tape is watching any of `tensors`. None if that is unknown, which costs `loss`."""
-    recorded = _find(_RECORD, "should_record_backprop", loss)
-    return bool(recorded(tensors)) if recorded else None
+def exporting() -> bool:
+    """Keras sets no flag while it traces a model for export, so look for it among the callers."""
+    frame = None if tf.executing_eagerly() else inspect.currentframe()
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith(("keras.src.export.", _PYTHON + "saved_model.save")):
+            return True
+        frame = frame.f_back
+    return False
 
 
 @contextlib.contextmanager
 def watching_ops(callback: Callable[..., None]) -> Iterator[None]:
     """Call `callback(op_type, inputs, ...)` for each op that this thread runs or traces."""
-    loss = "stateful random ops go unnoticed"
-    add, remove = (_find(_CALLBACKS, f"{verb}_op_callback", loss) for verb in ("add", "remove"))
-    if add and remove:
-        add(callback)
+    add_callback(callback)
     try:
         yield
     finally:
-        if add and remove:
-            remove(callback)
+        remove_callback(callback)
 
 
 def op_types_in(name: str) -> set[str]:
     """The ops of a traced function, and of those that it calls. Empty if `name` is no function."""
-    context = _find(_CONTEXT, "context", "random ops inside a `tf.function` go unnoticed")
     types: set[str] = set()
-    waiting, seen = [name], set()
-    while context and waiting:
-        if (name := waiting.pop()) in seen or not context().has_function(name):
+    functions, waiting, seen = context(), [name], set()
+    while functions and waiting:
+        if (name := waiting.pop()) in seen or not functions.has_function(name):
             continue
         seen.add(name)
-        for node in context().get_function_def(name).node_def:
+        for node in functions.get_function_def(name).node_def:
             types.add(node.op)
             for value in node.attr.values():
                 waiting += [each.name for each in (value.func, *value.list.func) if each.name]
@@ -78,27 +91,21 @@ def op_types_in(name: str) -> set[str]:
 
 def declare_elements(tensor_list: Any, dtype: Any) -> None:
     """Correct the dtype that a list was given before its first write."""
-    loss = "under XLA a StepBuffer of another dtype than float32 needs a write before its loop"
-    create, declare = (_find(_HANDLES, f"{verb}_handle_data", loss) for verb in ("create", "set"))
-    if create and declare:
-        declare(tensor_list, create(tf.TensorShape(None), dtype))
+    if data := create_handle_data(tf.TensorShape(None), dtype):
+        set_handle_data(tensor_list, data)
 
 
 def compiling_with_xla() -> bool:
     """Whether the ops now being traced belong to a `jit_compile=True` function."""
-    if tf.executing_eagerly():
-        return False
-    in_xla = _find(_CONTROL_FLOW, "GraphOrParentsInXlaContext", "XLA saves less memory")
-    return bool(in_xla and in_xla(tf.compat.v1.get_default_graph()))
+    return not tf.executing_eagerly() and bool(in_xla(tf.compat.v1.get_default_graph()))
 
 
 def _warn_if_barriers_are_dropped() -> None:
     """Older versions of XLA's CPU compiler remove them before it orders the ops."""
     if version_of(tf) < (2, 22) and not tf.config.get_visible_devices("GPU"):
-        warnings.warn(
+        warn(
             "Before TensorFlow 2.22, XLA on a CPU undoes most of the saving. Results are "
             f"unchanged. Use jit_compile=False, or upgrade. Received: TensorFlow {tf.__version__}",
-            SlimskipWarning,
             stacklevel=1,
         )
 
@@ -112,10 +119,8 @@ def after(values: Sequence[Any], done: Sequence[Any]) -> tuple[list[Any], list[A
     if tf.executing_eagerly():
         return list(values), list(done)
     if compiling_with_xla():
-        barrier = _find(_XLA, "optimization_barrier", "XLA saves less memory")
-        if barrier:
-            _warn_if_barriers_are_dropped()
-            tied = barrier(*values, *done)
-            return list(tied[: len(values)]), list(tied[len(values) :])
+        _warn_if_barriers_are_dropped()
+        tied = barrier(*values, *done)
+        return list(tied[: len(values)]), list(tied[len(values) :])
     with tf.control_dependencies(done):
         return [tf.identity(value) for value in values], list(done)

@@ -19,8 +19,8 @@ from slimskip.backends.frameworks import version_of
 from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.kernels.runtime.launch import InPlace, Launcher, Runner
 from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Trial
-from slimskip.backends.protocols.dense import Tensor
-from slimskip.backends.tensorflow.internals import after, compiling_with_xla
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.internals import after, compiling_with_xla, is_saving
 
 _TORCH_FREE_TRITON = (3, 8)
 _UNSAVEABLE = (
@@ -68,7 +68,8 @@ class Family(NamedTuple):
 
         The first call for a device, a dtype and `options` runs the trial, which gets the options.
         """
-        if selection.setting() != "on" or not compiling_with_xla() or _saving():
+        # `tf.saved_model.save` traces functions afresh, and those traces must hold no kernel.
+        if selection.setting() != "on" or not compiling_with_xla() or is_saving():
             return None
         obstacle = self.obstacle(device_for(tensor), tensor.dtype.name, *options)
         if obstacle is None:
@@ -123,15 +124,6 @@ def device_for(tensor: Tensor) -> str:
 def _short(name: str) -> str:
     spec = tf.DeviceSpec.from_string(name)
     return f"{spec.device_type}:{spec.device_index or 0}"
-
-
-def _saving() -> bool:
-    """`tf.saved_model.save` traces functions afresh, and those traces must hold no kernel."""
-    try:
-        from tensorflow.python.saved_model.save_context import in_save_context
-    except ImportError:
-        return False  # the mark that `run` leaves then makes saving fail
-    return bool(in_save_context())
 
 
 @functools.cache

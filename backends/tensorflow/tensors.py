@@ -4,7 +4,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import compiling_with_xla
 
 

@@ -1,27 +1,62 @@
 """Questions that every lean layer asks before it leaves the framework's own path."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 import torch
-from torch import nn
-from torch.nn.modules import module as torch_module
+from torch import Tensor, nn
 
-from slimskip.backends.frameworks import version_of
+from slimskip.backends.frameworks import warn_of_plain_mode
+from slimskip.backends.torch import internals
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
-_COMPILES_AS_EXPORT = version_of(torch) < (2, 11)
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def exporting() -> bool:
     """Whether the call is being recorded for another runtime, which needs plain ops."""
-    if torch.compiler._is_exporting_flag if _COMPILES_AS_EXPORT else torch.compiler.is_exporting():
+    if internals.under_export():
         return True
     if torch.compiler.is_compiling():
         return False
-    return bool(
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.onnx.is_in_onnx_export()
-        or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+    traced = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return bool(traced or torch.onnx.is_in_onnx_export() or internals.under_fx())
+
+
+def traced() -> bool:
+    """Whether a compiler, an exporter or `torch.func` is at work, and needs ordinary ops."""
+    return torch.compiler.is_compiling() or exporting() or internals.under_transform()
+
+
+def uncompiled(function: Function) -> Function:
+    """Keep `torch.compile` out, which would choose for itself what to keep for backward."""
+    if not torch.compiler.is_compiling():
+        return function
+    return cast(Function, torch.compiler.disable(function))
+
+
+def _transformed() -> bool:
+    """`torch.func` and forward-mode differentiation need rules that a hand-written pass lacks."""
+    return not torch.compiler.is_compiling() and (
+        internals.under_transform() or internals.forward_mode_level(torch.autograd.forward_ad) >= 0
     )
+
+
+def usable_mode(mode: str, subject: str) -> str:
+    """`mode`, or "plain" under an exporter or a transform."""
+    if mode == "plain" or exporting():
+        return "plain"
+    if not _transformed():
+        return mode
+    warn_of_plain_mode(f"{subject} is under `torch.func` or forward-mode differentiation")
+    return "plain"
+
+
+def refuse_transforms(name: str) -> None:
+    if _transformed():
+        raise RuntimeError(
+            f'{name} has a hand-written backward pass only. Use mode="plain" under `torch.func` '
+            "transforms and forward-mode differentiation. Received: a call under one of them"
+        )
 
 
 def refuse_second_derivative(name: str) -> None:
@@ -33,32 +68,11 @@ def refuse_second_derivative(name: str) -> None:
         )
 
 
-def refuse_transforms(name: str) -> None:
-    """`torch.func` and forward-mode differentiation need rules that a hand-written pass lacks."""
-    if torch.compiler.is_compiling():
-        return
-    if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
-        raise RuntimeError(
-            f'{name} has a hand-written backward pass only. Use mode="plain" under `torch.func` '
-            "transforms and forward-mode differentiation. Received: a call under one of them"
-        )
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether a hook (pruning adds one) or a patched `forward` joins in its calls."""
+    return internals.has_hooks(module) or "forward" in module.__dict__
 
 
-def is_stock(module: nn.Module, *types: type) -> bool:
-    """Whether reading `module`'s weights in place of calling it changes nothing.
-
-    Subclasses do not count (parametrisation makes one), nor modules with hooks (pruning adds one)
-    or with a patched `forward`.
-    """
-    return type(module) in types and not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or "forward" in module.__dict__
-    )
-
-
-def has_global_hooks() -> bool:
-    """Whether hooks are registered for all modules, so that every child must really be called."""
-    return any(getattr(torch_module, f"_global{hooks}") for hooks in _HOOKS)
+def is_ordinary(tensor: Tensor) -> bool:
+    """Quantised, sharded and fake tensors are of subclasses, which define their own ops."""
+    return type(tensor) in (nn.Parameter, Tensor)

@@ -22,6 +22,8 @@ from slimskip.backends.kernels.runtime.launch import (
     Runner,
 )
 from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Sample, Trial
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.guards import is_ordinary
 
 _NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in (*DTYPES, "float64")}
 
@@ -65,7 +67,7 @@ class TorchRunner:
     def stream(self) -> Iterator[int]:
         """Make the card current, and yield the handle of torch's stream on it."""
         with torch.cuda.device(self.card):
-            yield torch._C._cuda_getCurrentRawStream(self.device.index)
+            yield internals.raw_stream(self.device.index)
 
     def interpret(self, launch: Launch, addresses: Sequence[int]) -> None:
         from slimskip.backends.kernels.runtime import interpreter
@@ -108,7 +110,8 @@ class Family(NamedTuple):
 
 def runner_for(tensor: Tensor) -> TorchRunner | None:
     """None where kernels are ruled out before any is tried."""
-    if torch.compiler.is_compiling() or not _has_memory(tensor):
+    # Fake, sharded and `torch.func` tensors have no address to give.
+    if torch.compiler.is_compiling() or not is_ordinary(tensor) or internals.is_transformed(tensor):
         return None
     if obstacle := find_obstacle(tensor.device, dtype_name(tensor.dtype)):
         selection.warn_once(obstacle)
@@ -179,9 +182,3 @@ def _unfit(device: torch.device) -> Obstacle | None:
     ):
         return Obstacle(selection.UNFIT_CARD)
     return None
-
-
-def _has_memory(tensor: Tensor) -> bool:
-    """Fake, sharded and `torch.func` tensors have no address to give."""
-    ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
-    return ordinary and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)

@@ -4,17 +4,17 @@ import numbers
 from collections.abc import Sequence
 from typing import Any
 
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-
 from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.decoding import Reduction, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling
 from slimskip.backends.keras import scope
+from slimskip.backends.keras.decoder import PlainDecoderOps
+from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.checks import Mode, check_count, check_mode
+from slimskip.layers.checks import Mode, check_count, mode_property
 from slimskip.layers.keras import decoder_inputs as inputs
 from slimskip.layers.keras import decoder_parts as parts
-from slimskip.layers.keras.dispatch import keras, lean_backend
+from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 
 @keras.saving.register_keras_serializable(package="slimskip")
@@ -33,6 +33,8 @@ class Decoder(keras.Layer):
         segment_steps: how many steps lie between the states that "lean" keeps.
         seed: for `teacher_forcing` and for sampling.
     """
+
+    mode = mode_property()
 
     def __init__(
         self,
@@ -54,14 +56,6 @@ class Decoder(keras.Layer):
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.supports_masking = True
-
-    @property
-    def mode(self) -> Mode:
-        return self._mode
-
-    @mode.setter
-    def mode(self, mode: Mode) -> None:
-        self._mode = check_mode(mode)
 
     def call(
         self,
@@ -106,7 +100,7 @@ class Decoder(keras.Layer):
                 "add_loss=True needs `targets`, and a `reduction` to one number. Received: "
                 f"targets={None if targets is None else '...'}, reduction={reduction!r}"
             )
-        mask = inputs.joint_mask(tokens, mask, get_keras_mask(tokens), get_keras_mask(targets))
+        mask = inputs.joint_mask(tokens, mask, mask_of(tokens), mask_of(targets))
         tokens = inputs.integers(tokens)
         objective = checks.check_objective(
             tokens,
@@ -125,11 +119,8 @@ class Decoder(keras.Layer):
                 first = take_step(network, tokens[:, 0], state, context, needs_extras=False)
                 network.head(first[0])
         ops, linear = self._engine(bool(training))
-        decode = decoding.decode
-        if keras.backend.backend() == "torch" and lean_backend(self.mode):
-            from slimskip.backends.torch.tracing import uncompiled
-
-            decode = uncompiled(decode)
+        lean = runs_lean(self.mode, "decoder")
+        decode = backend.uncompiled(decoding.decode) if lean else decoding.decode
         results = decode(
             ops,
             caller.network(parts.linear_weights(self.head) if linear else None),
@@ -143,7 +134,7 @@ class Decoder(keras.Layer):
         if add_loss:
             self.add_loss(results["loss"])
         for name in {"logits", "log_probs", "predictions"}.intersection(names):
-            set_keras_mask(results[name], mask)
+            set_mask(results[name], mask)
         return checks.as_requested(results, returns, names)
 
     def generate(
@@ -194,28 +185,15 @@ class Decoder(keras.Layer):
             wants_extras=extras,
         )
 
-    def _engine(self, training: bool) -> tuple[Any, bool]:
+    def _engine(self, training: bool) -> Any:
         """The backend's primitives, and whether they may use the head's weights directly."""
         # While Keras only traces shapes, weights that have just been made have no values yet.
         tracing = any(scope.stored_value(variable) is None for variable in self.variables)
-        mode: str = self.mode if lean_backend(self.mode) and not tracing else "plain"
+        mode: str = self.mode if runs_lean(self.mode, "decoder") and not tracing else "plain"
         length = checks.check_segment_steps(self.segment_steps)
-        if keras.backend.backend() == "tensorflow":
-            from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
-
-            return TensorFlowDecoderOps(
-                self.step, self.head, mode, length, training
-            ), mode != "plain"
-        if keras.backend.backend() == "torch":
-            from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_skip_call
-            from slimskip.backends.torch.tracing import usable_mode
-
-            mode = usable_mode(mode, "Decoder")
-            stock = can_skip_call(self.head, type(self.head))
-            return TorchDecoderOps(self.step, self.head, mode, length), mode != "plain" and stock
-        from slimskip.backends.keras.decoder import PlainDecoderOps
-
-        return PlainDecoderOps(), False
+        if backend.decoder is None:
+            return PlainDecoderOps(), False
+        return backend.decoder(self.step, self.head, mode, length, training)
 
     def _forced(self, teacher_forcing: Any, tokens: Any) -> Any:
         chance: Any
@@ -272,7 +250,7 @@ class Decoder(keras.Layer):
         """The step and the head are built by their first call."""
 
     def get_config(self) -> dict[str, Any]:
-        inner = list(self.step._flatten_layers())
+        inner = list(flatten_layers(self.step))
         # A head that is part of the step is stored as its place there, so that it stays tied.
         places = [place for place, layer in enumerate(inner) if layer is self.head]
         serialize = keras.saving.serialize_keras_object
@@ -289,5 +267,5 @@ class Decoder(keras.Layer):
     def from_config(cls, config: dict[str, Any]) -> "Decoder":
         deserialize = keras.saving.deserialize_keras_object
         step, head = deserialize(config["step"]), config["head"]
-        head = list(step._flatten_layers())[head] if isinstance(head, int) else deserialize(head)
+        head = list(flatten_layers(step))[head] if isinstance(head, int) else deserialize(head)
         return cls(**{**config, "step": step, "head": head})

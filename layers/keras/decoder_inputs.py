@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from keras.src.backend.common.masking import get_keras_mask
-
+from slimskip.backends.keras.internals import mask_of
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.keras.dispatch import keras
 
@@ -44,5 +43,5 @@ def per_row(name: str, token: Any, start: Any) -> Any:
 def without_masks(state: Any) -> Any:
     """New tensor objects for any that have a mask, so that the caller's keep theirs."""
     return keras.tree.map_structure(
-        lambda leaf: leaf if get_keras_mask(leaf) is None else leaf[...], state
+        lambda leaf: leaf if mask_of(leaf) is None else leaf[...], state
     )

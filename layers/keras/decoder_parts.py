@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
-
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network
 from slimskip.backends.keras import scope
-from slimskip.layers.keras.dispatch import keras
+from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
+from slimskip.layers.keras.dispatch import backend, keras
 from slimskip.layers.keras.stock import alteration
 
 
@@ -20,31 +19,22 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
 
 def linear_weights(head: Any) -> Head | None:
     """The weights of a built head, if using them directly is the same as calling it."""
-    if alteration(head) or getattr(head, "lora_enabled", False):
+    if alteration(head):
         return None
 
     def value(variable: Any) -> Any:
         # Not as the decoder's own dtype policy would round it: the head may have another.
-        return None if variable is None else scope.stored_value(variable)
+        return None if variable is None else backend.as_tensor(scope.stored_value(variable))
 
     if type(head) is keras.layers.Dense and head.activation is keras.activations.linear:
-        bias = value(head.bias)
-        return Head(keras.ops.transpose(value(head.kernel)), _as_tensor(bias))
+        return Head(keras.ops.transpose(value(head.kernel)), value(head.bias))
     if type(head) is keras.layers.ReversibleEmbedding:
         if head.logit_soft_cap is not None or head.reverse_dtype is not None:
             return None
         if head.tie_weights:
-            return Head(_as_tensor(value(head.embeddings)), None)
+            return Head(value(head.embeddings), None)
         return Head(keras.ops.transpose(value(head.reverse_embeddings)), None)
     return None
-
-
-def _as_tensor(value: Any) -> Any:
-    if value is None or keras.backend.backend() != "tensorflow":
-        return value
-    import tensorflow as tf
-
-    return tf.convert_to_tensor(value)
 
 
 class Caller:
@@ -56,9 +46,7 @@ class Caller:
 
     def __init__(self, step: Any, head: Any, training: bool | None) -> None:
         self.step, self.head, self.training = step, head, training
-        self.cells = [
-            part for part in step._flatten_layers() if hasattr(part, "reset_dropout_mask")
-        ]
+        self.cells = [part for part in flatten_layers(step) if hasattr(part, "reset_dropout_mask")]
 
     def network(self, linear: Head | None = None) -> Network:
         def step(token: Any, state: Any, masked_context: Any) -> Any:
@@ -74,9 +62,9 @@ class Caller:
     def call_step(self, token: Any, state: Any, masked_context: Any) -> Any:
         context, masks = masked_context
         for leaf in _tensors(state):
-            set_keras_mask(leaf, None)
+            set_mask(leaf, None)
         for leaf, mask in zip(_tensors(context), masks, strict=True):
-            set_keras_mask(leaf, mask)
+            set_mask(leaf, mask)
         options = {} if self.training is None else {"training": self.training}
         self._forget_dropout_masks()
         try:
@@ -92,7 +80,7 @@ class Caller:
 
 
 def with_masks(context: Any) -> tuple[Any, list[Any]]:
-    return context, [get_keras_mask(leaf) for leaf in _tensors(context)]
+    return context, [mask_of(leaf) for leaf in _tensors(context)]
 
 
 def _tensors(nest: Any) -> list[Any]:

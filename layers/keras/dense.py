@@ -8,18 +8,22 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
-from slimskip.backends.frameworks import Framework
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Shape, Tensor
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
 from slimskip.layers.keras import fused, stock
-from slimskip.layers.keras.dispatch import keras, lean_backend, recompute
-
-Shape = tuple[int | None, ...]
+from slimskip.layers.keras.dispatch import backend, keras, runs_lean, supports
 
 
 def _unaltered(*layers: Any) -> bool:
-    return not any(layer is not None and stock.alteration(layer) for layer in layers)
+    return not any(
+        layer is not None and stock.alteration(layer, reads_lora=True) for layer in layers
+    )
+
+
+def _run(lean: bool, call: Any, layers: Sequence[Any], *inputs: Tensor) -> Tensor:
+    replays = lean and supports("recompute")
+    return backend.recompute(call, layers, *inputs) if replays else call(*inputs)
 
 
 def _call_on_concatenation(layer: Any, axis: int, training: bool, *features: Tensor) -> Tensor:
@@ -62,8 +66,8 @@ class Stage(keras.layers.Layer):
             x = self.norm(x, training=training)
         return self.conv(keras.ops.leaky_relu(x, self.slope) if self.slope else keras.ops.relu(x))
 
-    def for_fusing(self) -> fused.StageModules:
-        return fused.StageModules(self.norm, self.slope, self.conv)
+    def for_fusing(self) -> options.StageModules:
+        return options.StageModules(self.norm, self.slope, self.conv)
 
     def can_fuse(self) -> bool:
         return _unaltered(self, self.norm, self.conv)
@@ -105,8 +109,10 @@ class DenseLayer(keras.layers.Layer):
             x = stage(x, training=training)
         return x if self.dropout is None else self.dropout(x, training=training)
 
-    def for_fusing(self) -> fused.LayerModules:
-        return fused.LayerModules(tuple(stage.for_fusing() for stage in self.stages), self.dropout)
+    def for_fusing(self) -> options.LayerModules:
+        return options.LayerModules(
+            tuple(stage.for_fusing() for stage in self.stages), self.dropout
+        )
 
     def can_fuse(self) -> bool:
         return _unaltered(self, self.dropout) and all(stage.can_fuse() for stage in self.stages)
@@ -183,16 +189,16 @@ class _DenseBase(keras.layers.Layer):
             fused.channel_axis(self),
         )
 
-    def _check_call(self, x: Tensor) -> tuple[Tensor, Framework | None]:
-        """The input, and the backend that runs the fused passes on it, if any."""
+    def _check_call(self, x: Tensor) -> tuple[Tensor, bool]:
+        """The input, and whether it takes a path that saves memory."""
         self._check_shape(x.shape)
         if not keras.backend.is_float_dtype(x.dtype):
             raise TypeError(
                 f"{type(self).__name__} expects floating-point features. Cast or rescale them "
                 f"first. Received: dtype={keras.backend.standardize_dtype(x.dtype)}"
             )
-        backend = None if 0 in x.shape else lean_backend(self.mode)
-        return keras.ops.cast(x, self.compute_dtype), backend
+        lean = 0 not in x.shape and runs_lean(self.mode, "dense")
+        return keras.ops.cast(x, self.compute_dtype), lean
 
     def _with_channels(self, shape: Shape, channels: int) -> Shape:
         result = list(shape)
@@ -249,17 +255,17 @@ class DenseBlock(_DenseBase):
 
     def build(self, input_shape: Shape) -> None:
         self._take_shape(input_shape)
-        self.dense_layers = [DenseLayer(self, index) for index in range(self.num_layers)]
+        with keras.RematScope(None):  # under a user's scope, the layers could not be fused
+            self.dense_layers = [DenseLayer(self, index) for index in range(self.num_layers)]
         for index, layer in enumerate(self.dense_layers):
             layer.build(
                 self._with_channels(input_shape, self.in_channels + index * self.growth_rate)
             )
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        x, backend = self._check_call(x)
-        if backend is not None and all(layer.can_fuse() for layer in self.dense_layers):
+        x, lean = self._check_call(x)
+        if lean and all(layer.can_fuse() for layer in self.dense_layers):
             return fused.fused_block(
-                backend,
                 x,
                 [layer.for_fusing() for layer in self.dense_layers],
                 training=bool(training),
@@ -269,7 +275,7 @@ class DenseBlock(_DenseBase):
         axis, features = fused.channel_axis(self), [x]
         for layer in self.dense_layers:
             call = functools.partial(_call_on_concatenation, layer, axis, training)
-            features.append(recompute(backend, call, [layer], *features))
+            features.append(_run(lean, call, [layer], *features))
         return keras.ops.concatenate(features if self.keep_input else features[1:], axis)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
@@ -297,25 +303,23 @@ class Transition(_DenseBase):
 
     def build(self, input_shape: Shape) -> None:
         self._take_shape(input_shape)
-        self.stage = Stage(self, self.out_channels, "stage")
+        pool = stock.AVERAGE_POOLS[self.spatial_dims - 1]
+        with keras.RematScope(None):
+            self.stage = Stage(self, self.out_channels, "stage")
+            self.pool = pool(2, data_format=self.data_format, name="pool", dtype=self.dtype_policy)
         self.stage.build(input_shape)
-        self.pool = stock.AVERAGE_POOLS[self.spatial_dims - 1](
-            2, data_format=self.data_format, name="pool", dtype=self.dtype_policy
-        )
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
-        x, backend = self._check_call(x)
+        x, lean = self._check_call(x)
         options.check_poolable("Transition", self._spatial(x.shape))
-        if backend is not None and self.stage.can_fuse() and _unaltered(self.pool):
-            return fused.fused_transition(
-                backend, x, self.stage.for_fusing(), training=bool(training)
-            )
+        if lean and self.stage.can_fuse() and _unaltered(self.pool):
+            return fused.fused_transition(x, self.stage.for_fusing(), training=bool(training))
 
         def call(x: Tensor) -> Tensor:
             # Concatenating drops a Keras mask, which the norm would honour in this mode alone.
             return self.pool(_call_on_concatenation(self.stage, -1, training, x))
 
-        return recompute(backend, call, [self.stage, self.pool], x)
+        return _run(lean, call, [self.stage, self.pool], x)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         if self.built:

@@ -3,29 +3,18 @@
 The layers only supply their weights and settings, which are read afresh on every call.
 """
 
-import importlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from slimskip.backends.algorithms.dense import Layer
-from slimskip.backends.frameworks import Framework
-from slimskip.backends.protocols.dense import Moments, Stage, StageSpec, StageWeights, Tensor
-from slimskip.layers.keras.dispatch import keras
-
-
-class StageModules(NamedTuple):
-    norm: Any  # a built BatchNormalization over the channel axis, or None
-    slope: float
-    convolution: Any  # built, linear, with stride 1, one group and "same" padding
-
-
-class LayerModules(NamedTuple):
-    stages: tuple[StageModules, ...]
-    dropout: Any = None
+from slimskip.backends.protocols.dense import Stage, StageSpec, StageWeights
+from slimskip.backends.protocols.types import Tensor
+from slimskip.layers.dense_options import LayerModules, StageModules
+from slimskip.layers.keras.dispatch import backend, keras
+from slimskip.layers.keras.stock import update_statistics
 
 
 def fused_block(
-    backend: Framework,
     x: Tensor,
     layers: Sequence[LayerModules],
     *,
@@ -36,44 +25,32 @@ def fused_block(
     """Each layer reads all features before it; the result is their concatenation."""
     described = [
         Layer(
-            tuple(_read_stage(backend, x, stage, training) for stage in layer.stages),
-            *_draw_mask(backend, x, layer, training),
+            tuple(_read_stage(x, stage, training) for stage in layer.stages),
+            *_draw_mask(x, layer, training),
         )
         for layer in layers
     ]
     stages = [stage for layer in layers for stage in layer.stages]
-    return _run(backend, x, described, stages, keep_input=keep_input, keep_bottlenecks=fast)
+    return _run(x, described, stages, keep_input=keep_input, keep_bottlenecks=fast)
 
 
-def fused_transition(
-    backend: Framework, x: Tensor, stage: StageModules, *, training: bool
-) -> Tensor:
+def fused_transition(x: Tensor, stage: StageModules, *, training: bool) -> Tensor:
     """The stage, whose convolution is 1x1, and then a 2x average pool."""
-    return _run(
-        backend, x, [Layer((_read_stage(backend, x, stage, training, pool=True),))], [stage]
-    )
+    return _run(x, [Layer((_read_stage(x, stage, training, pool=True),))], [stage])
 
 
 def channel_axis(layer: Any) -> int:
     return 1 if layer.data_format == "channels_first" else -1
 
 
-def _bridge(backend: Framework) -> Any:
-    return importlib.import_module(f"slimskip.backends.{backend}.dense.bridge")
-
-
 def _run(
-    backend: Framework,
-    x: Tensor,
-    layers: Sequence[Layer],
-    stages: Sequence[StageModules],
-    **options: bool,
+    x: Tensor, layers: Sequence[Layer], stages: Sequence[StageModules], **options: bool
 ) -> Tensor:
     axis = channel_axis(stages[0].convolution)
-    output, moments = _bridge(backend).run_dense(x, layers, channel_axis=axis, **options)
+    output, moments = backend.dense.run_dense(x, layers, channel_axis=axis, **options)
     for stage, measured in zip(stages, moments, strict=True):
         if measured is not None:
-            _update_statistics(stage.norm, measured)
+            update_statistics(stage.norm, measured)
     return output
 
 
@@ -83,16 +60,12 @@ def _read(variable: Any, dtype: str) -> Tensor:
     )
 
 
-def _read_stage(
-    backend: Framework, x: Tensor, modules: StageModules, training: bool, *, pool: bool = False
-) -> Stage:
+def _read_stage(x: Tensor, modules: StageModules, training: bool, *, pool: bool = False) -> Stage:
     norm, slope, convolution = modules
     dtype = keras.backend.standardize_dtype(x.dtype)
     kernel = _read(convolution.kernel, dtype)
     *kernel_size, in_channels, out_channels = kernel.shape
-    if backend == "torch":
-        kernel = kernel.movedim((-1, -2), (0, 1))
-    tensors = [kernel, _read(convolution.bias, dtype)]
+    tensors = [backend.own_layout(kernel), _read(convolution.bias, dtype)]
     batch_statistics = norm is not None and training and norm.trainable
     if norm is not None:
         dtype = "float64" if dtype == "float64" else "float32"
@@ -115,9 +88,7 @@ def _read_stage(
     return Stage(spec, StageWeights(*tensors), frozen_kernel=not convolution.trainable_weights)
 
 
-def _draw_mask(
-    backend: Framework, x: Tensor, layer: LayerModules, training: bool
-) -> tuple[Tensor, float]:
+def _draw_mask(x: Tensor, layer: LayerModules, training: bool) -> tuple[Tensor, float]:
     """Let the dropout layer itself draw, on a tensor like the one it would have been given."""
     dropout, convolution = layer.dropout, layer.stages[-1].convolution
     if dropout is None or not training or dropout.rate == 0:
@@ -127,11 +98,4 @@ def _draw_mask(
     shape[axis] = convolution.filters
     dropped = dropout(keras.ops.ones(shape, x.dtype), training=True)
     scale = 1 / (1 - dropout.rate) if dropout.rate < 1 else 0.0
-    return _bridge(backend).keep_mask(dropped, axis), scale
-
-
-def _update_statistics(norm: Any, measured: Moments) -> None:
-    """As `BatchNormalization` does it: the variance is the biased one."""
-    for variable, value in zip((norm.moving_mean, norm.moving_variance), measured, strict=True):
-        old = _read(variable, value.dtype)
-        variable.assign(old * norm.momentum + value * (1 - norm.momentum))
+    return backend.dense.keep_mask(dropped, axis), scale

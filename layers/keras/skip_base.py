@@ -1,18 +1,15 @@
 """What the Keras skip layers share: choosing the primitives, building, and saving their layers."""
 
-import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn_of_plain_mode
+from slimskip.backends.keras import internals
 from slimskip.backends.keras.skips import PlainOps, has_mask
-from slimskip.backends.protocols.skips import SkipOps
+from slimskip.backends.protocols.backend import SkipPass
 from slimskip.layers.checks import Mode, check_mode
-from slimskip.layers.keras.dispatch import keras, lean_backend
+from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 from slimskip.layers.skip_options import check_axis
-
-# (ops, mode, inputs) -> outputs
-Forward = Callable[[SkipOps, str, list[Any]], list[Any]]
 
 
 class SkipLayer(keras.layers.Layer):
@@ -28,44 +25,17 @@ class SkipLayer(keras.layers.Layer):
         if not self.trainable:
             self.trainable = False  # only the setter reaches the parts
 
-    def _run(self, forward: Forward, inputs: Sequence[Any]) -> list[Any]:
-        backend = lean_backend(self.mode)
+    def _run(self, forward: SkipPass, inputs: list[Any]) -> list[Any]:
+        mode, outputs = self.mode if runs_lean(self.mode, "skips") else "plain", None
         # A mask hangs on a tensor object, which a second run would not get back.
         if self._makes_masks or has_mask(inputs):
-            if backend:
-                warnings.warn(
-                    f"A Keras mask passes through `{self.name}`, so it runs in plain mode; pass "
-                    'mode="plain" to say so yourself.',
-                    SlimskipWarning,
-                    stacklevel=2,
-                )
-        elif keras.backend.backend() == "torch":
-            import torch
+            if mode != "plain":
+                warn_of_plain_mode(f"A Keras mask passes through `{self.name}`")
+        elif backend.skips:
+            outputs = backend.skips(forward, mode, self.parts, inputs, self.compute_dtype)
+        return outputs or forward(PlainOps(self.compute_dtype), "plain", inputs)
 
-            from slimskip.backends.torch.skips import ops as on_torch
-
-            # Keras finds shapes by calling a model on the meta device.
-            mode = self.mode if backend and not inputs[0].is_meta else "plain"
-            dtype = getattr(torch, self.compute_dtype)
-            return on_torch.run_pass(
-                lambda ops, mode: forward(ops, mode, list(inputs)), mode, dtype
-            )
-        elif backend == "tensorflow":
-            from slimskip.backends.tensorflow.replay.checks import CannotReplay
-            from slimskip.backends.tensorflow.skips import ops as on_tensorflow
-
-            try:
-                return on_tensorflow.run_pass(  # type: ignore[no-any-return]
-                    lambda ops, values: forward(ops, self.mode, values),
-                    self.parts,
-                    [keras.ops.convert_to_tensor(x) for x in inputs],
-                    self.compute_dtype,
-                )
-            except CannotReplay as obstacle:
-                obstacle.warn()
-        return forward(PlainOps(self.compute_dtype), "plain", list(inputs))
-
-    def _trace(self, forward: Forward, inputs: Sequence[Any]) -> list[Any]:
+    def _trace(self, forward: SkipPass, inputs: Sequence[Any]) -> list[Any]:
         """Run on symbolic tensors or on shapes, which builds the parts and finds their masks."""
         symbolic = [
             keras.KerasTensor(x.shape, x.dtype)
@@ -81,7 +51,7 @@ class SkipLayer(keras.layers.Layer):
     def _add_gate_logits(self, count: int) -> Any:
         if not count:
             return None
-        with self._open_name_scope():
+        with internals.name_scope(self):
             return self.add_weight(
                 shape=(count,),
                 initializer="zeros",
@@ -91,8 +61,8 @@ class SkipLayer(keras.layers.Layer):
             )
 
     def _as_gate(self, gate: Any) -> Any:
-        if isinstance(gate, int | float) and keras.backend.backend() == "torch":
-            return keras.ops.ones((), self.variable_dtype) * gate  # a copy would wait for a GPU
+        if isinstance(gate, int | float):  # a copy would wait for a GPU
+            return keras.ops.ones((), self.variable_dtype) * float(gate)
         return keras.ops.convert_to_tensor(gate, self.variable_dtype)
 
     def _indices(self) -> dict[int, int | None]:

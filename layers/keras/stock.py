@@ -1,8 +1,10 @@
-"""Keras's own layers, and whether reading one's weights can stand in for calling it."""
+"""Keras's own layers: whether reading one can stand in for calling it, and what a call does."""
 
 from typing import Any
 
-from slimskip.layers.keras.dispatch import keras
+from slimskip.backends.keras import internals, scope
+from slimskip.backends.protocols.dense import Moments
+from slimskip.layers.keras.dispatch import backend, keras
 
 _layers = keras.layers
 # Each by its number of spatial axes, less one.
@@ -10,9 +12,16 @@ CONVOLUTIONS = (_layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
 AVERAGE_POOLS = (_layers.AveragePooling1D, _layers.AveragePooling2D, _layers.AveragePooling3D)
 
 
-def alteration(layer: Any) -> str | None:
-    """What makes a call of `layer` do more than its class says. LoRA is left to the caller."""
+def alteration(layer: Any, *, reads_lora: bool = False) -> str | None:
+    """What makes a call of `layer` do more than its class says.
+
+    `reads_lora`: the caller takes `layer.kernel` with its gradient, and that includes LoRA.
+    """
     settings = vars(layer)
+    if settings.get("lora_enabled") and not reads_lora:
+        return "has LoRA weights"
+    if not layer.autocast or getattr(internals.remat_mode(layer), "mode", None):
+        return "has `autocast=False` or rematerialisation"
     if layer.activity_regularizer is not None:
         return "has an activity regulariser"
     if layer.quantization_mode is not None:
@@ -21,17 +30,22 @@ def alteration(layer: Any) -> str | None:
         return "is a synchronised or renormalising batch norm"
     if "call" in settings:
         return "has a patched `call`"
-    return "has a hook" if is_hooked(layer) else None
-
-
-def is_hooked(layer: Any) -> bool:
-    """On torch, a Keras layer is a module too."""
-    if keras.backend.backend() != "torch":
-        return False
-    from slimskip.backends.torch import guards
-
-    return guards.has_global_hooks() or not guards.is_stock(layer, type(layer))
+    return "has a hook" if backend.is_hooked(layer) else None
 
 
 def is_stock(layer: Any, *types: type) -> bool:
     return type(layer) in types and layer.built and alteration(layer) is None
+
+
+def value_of(variable: Any) -> Any:
+    """The variable as a tensor of its own dtype, whatever the autocast scope."""
+    if variable is None:
+        return None
+    return keras.ops.cast(scope.stored_value(variable), internals.raw_dtype(variable))
+
+
+def update_statistics(norm: Any, measured: Moments) -> None:
+    """As `BatchNormalization` does it, with the biased variance, in the dtype of `measured`."""
+    for moving, batch in zip((norm.moving_mean, norm.moving_variance), measured, strict=True):
+        old = keras.ops.cast(value_of(moving), batch.dtype)
+        moving.assign(old * norm.momentum + keras.ops.stop_gradient(batch) * (1 - norm.momentum))

@@ -4,10 +4,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from slimskip.backends.keras.scope import stored_value
-from slimskip.backends.protocols.skips import Float64, Fold, FoldWeights, UserLayer
-from slimskip.layers.keras.dispatch import keras
-from slimskip.layers.keras.stock import AVERAGE_POOLS, CONVOLUTIONS, is_hooked, is_stock
+from slimskip.backends.keras.internals import flatten_layers, raw_value
+from slimskip.backends.protocols.skips import Fold, FoldWeights, UserLayer
+from slimskip.layers.keras.dispatch import backend, keras
+from slimskip.layers.keras.stock import (
+    AVERAGE_POOLS,
+    CONVOLUTIONS,
+    is_stock,
+    update_statistics,
+    value_of,
+)
 
 _COSTLY = (*CONVOLUTIONS, keras.layers.Dense)
 
@@ -18,19 +24,16 @@ def describe_optional(layer: Any, training: bool | None) -> UserLayer | None:
 
 def describe(layer: Any, training: bool | None) -> UserLayer:
     steps = _steps(layer)
-    # On torch, `x += y` in a user's `call` writes in place.
-    may_write = keras.backend.backend() == "torch" and not all(
-        map(_is_built_in, layer._flatten_layers())
-    )
+    may_write = backend.mutable_tensors and not all(map(_is_built_in, flatten_layers(layer)))
     halves = None
     costly = [index for index, step in enumerate(steps) if isinstance(step, _COSTLY)]
-    if costly and keras.backend.backend() == "torch" and not is_hooked(layer):
+    if costly and backend.keeps_activations and not backend.is_hooked(layer):
         cut = costly[0] + 1
         halves = partial(_run, steps[:cut], training), partial(_run, steps[cut:], training)
     return UserLayer(
         layer,
         partial(_run, [layer], training),
-        layer._flatten_layers,
+        partial(flatten_layers, layer),
         may_write,
         _fold(steps, training),
         halves,
@@ -48,7 +51,7 @@ def _is_built_in(layer: Any) -> bool:
     activation = getattr(layer, "activation", keras.activations.linear)
     modules = (type(layer).__module__, getattr(activation, "__module__", ""))
     return all(name.startswith("keras.") for name in modules) and not (
-        runs_user_code or is_hooked(layer)
+        runs_user_code or backend.is_hooked(layer)
     )
 
 
@@ -76,38 +79,24 @@ def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
     return Fold(
         rank=rank,
         axis=axis,
-        in_channels=conv._kernel.shape[-2],
+        in_channels=conv.kernel.shape[-2],
         out_channels=conv.filters,
         read=partial(_read, conv, norm),
         norm=norm,
         epsilon=None if norm is None else norm.epsilon,
-        update=partial(_update, norm) if uses_batch else None,
+        update=(lambda moments, _: update_statistics(norm, moments)) if uses_batch else None,
         pool=pool,
         pool_key=pool and f"{pool.pool_size} by {pool.strides}, {axis}, {pool.compute_dtype}",
         norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
         dtype=conv.compute_dtype,
-        float64=_float64_of(conv),
+        float64=backend.float64_of(raw_value(conv.kernel)),
     )
-
-
-def _float64_of(conv: Any) -> Float64:
-    if keras.backend.backend() == "torch":
-        from slimskip.backends.torch.skips.fold_ops import float64_of
-
-        return float64_of(stored_value(conv._kernel).device)
-    if keras.backend.backend() == "tensorflow":
-        from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
-
-        return float64_of_devices()
-    return "missing"
 
 
 def _is_pointwise(conv: Any) -> bool:
-    return (
-        {*conv.kernel_size, *conv.strides, conv.groups} == {1}
-        and conv.activation is keras.activations.linear
-        and not conv.lora_enabled
-    )
+    return {*conv.kernel_size, *conv.strides, conv.groups} == {
+        1
+    } and conv.activation is keras.activations.linear
 
 
 def _is_plain_norm(norm: Any, axis: int, rank: int) -> bool:
@@ -121,22 +110,10 @@ def _is_true_average(pool: Any, conv: Any) -> bool:
     )
 
 
-def _value(variable: Any) -> Any:
-    """The variable as a tensor of its own dtype, whatever the autocast scope."""
-    return None if variable is None else keras.ops.cast(stored_value(variable), variable._dtype)
-
-
 def _read(conv: Any, norm: Any) -> FoldWeights:
-    kernel = _value(conv._kernel)
+    kernel = value_of(conv.kernel)
     matrix = keras.ops.transpose(kernel[(0,) * conv.rank])
     if norm is None:
-        return FoldWeights(matrix, _value(conv.bias))
+        return FoldWeights(matrix, value_of(conv.bias))
     others = (conv.bias, norm.gamma, norm.beta, norm.moving_mean, norm.moving_variance)
-    return FoldWeights(matrix, *map(_value, others))
-
-
-def _update(norm: Any, mean: Any, variance: Any, count: int | None) -> None:
-    """What Keras's batch norm does to its moving statistics: the variance stays biased."""
-    for moving, batch in ((norm.moving_mean, mean), (norm.moving_variance, variance)):
-        batch = keras.ops.stop_gradient(keras.ops.cast(batch, moving.dtype))
-        moving.assign(_value(moving) * norm.momentum + batch * (1.0 - norm.momentum))
+    return FoldWeights(matrix, *map(value_of, others))

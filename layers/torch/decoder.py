@@ -11,10 +11,10 @@ from slimskip.backends.algorithms import decoding, generation
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.decoding import Network, Reduction
 from slimskip.backends.algorithms.generation import Generation, Sampling
-from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_skip_call
-from slimskip.backends.torch.tracing import uncompiled, usable_mode
+from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
+from slimskip.backends.torch.guards import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.checks import Mode, check_count, check_mode
+from slimskip.layers.checks import Mode, check_count, mode_property
 
 
 class Decoder(nn.Module):
@@ -31,6 +31,8 @@ class Decoder(nn.Module):
         segment_steps: how many steps "lean" recomputes at once. By default √steps / 4.
     """
 
+    mode = mode_property()
+
     def __init__(
         self,
         step: nn.Module,
@@ -45,14 +47,6 @@ class Decoder(nn.Module):
         self.head = head
         self.mode = mode
         self.segment_steps = checks.check_segment_steps(segment_steps)
-
-    @property
-    def mode(self) -> Mode:
-        return self._mode
-
-    @mode.setter
-    def mode(self, mode: Mode) -> None:
-        self._mode = check_mode(mode)
 
     def extra_repr(self) -> str:
         return f"mode={self.mode!r}"
@@ -106,7 +100,7 @@ class Decoder(nn.Module):
         )
         ops = self._ops()
         network = Network(self.step, self.head)
-        if ops.mode != "plain" and can_skip_call(self.head, nn.Linear):
+        if ops.mode != "plain" and type(self.head) is nn.Linear and can_read_weights(self.head):
             network = dataclasses.replace(network, linear=Head(self.head.weight, self.head.bias))
         decode = decoding.decode if ops.mode == "plain" else uncompiled(decoding.decode)
         forced = _forced(teacher_forcing, tokens)

@@ -8,27 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import guards
+from slimskip.backends.torch.dtypes import compute_dtype
+from slimskip.backends.torch.guards import uncompiled
 from slimskip.backends.torch.replay.recompute import recompute
-from slimskip.backends.torch.tracing import uncompiled
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
-from slimskip.layers.torch import fused
+from slimskip.layers.torch import fused, stages, stock
 
 
 class DenseLayer(nn.Module):
     """One layer of a block, under torchvision's names. Called, it runs ordinary ops."""
 
-    def __init__(self, stages: Sequence[tuple[nn.Module, ...]], dropout: float) -> None:
+    def __init__(self, parts: Sequence[tuple[nn.Module, ...]], dropout: float) -> None:
         super().__init__()
-        for number, stage in enumerate(stages, start=1):
+        for number, stage in enumerate(parts, start=1):
             for name, module in zip(("norm", "relu", "conv"), stage, strict=True):
                 self.add_module(f"{name}{number}", module)
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, features: Tensor) -> Tensor:
-        for module in self._modules.values():
-            features = features if module is None else module(features)
-        return features
+        return stock.run_steps(stock.children_of(self), features)
 
 
 class DenseBlock(nn.ModuleDict):
@@ -87,9 +86,9 @@ class DenseBlock(nn.ModuleDict):
         )
         for index in range(num_layers):
             channels = self.in_channels + index * self.growth_rate
-            stages = [stage(channels, width)] if width else []
-            stages.append(stage(width or channels, self.growth_rate, **window))
-            self[f"denselayer{index + 1}"] = DenseLayer(stages, dropout)
+            built = [stage(channels, width)] if width else []
+            built.append(stage(width or channels, self.growth_rate, **window))
+            self[f"denselayer{index + 1}"] = DenseLayer(built, dropout)
 
     @property
     def out_channels(self) -> int:
@@ -98,9 +97,9 @@ class DenseBlock(nn.ModuleDict):
     def forward(self, x: Tensor) -> Tensor:
         if _runs_plain(self, x):
             return self._call_layers(x, replay=False)
-        layers = [_recognise_layer(layer) for layer in self.values()]
+        layers = [_recognise(layer) for layer in self.values()]
         known = [layer for layer in layers if layer is not None]
-        if len(known) == len(layers) and fused.can_fuse(known, x):
+        if len(known) == len(layers) and stages.can_fuse(known, x):
             fast = self.mode == "fast"
             return fused.fused_block(x, known, keep_input=self.keep_input, fast=fast)
         return uncompiled(self._call_layers)(x, replay=True)
@@ -152,7 +151,7 @@ class Transition(nn.Module):
             spatial_dims, bias, norm, eps, momentum, activation, negative_slope, device, dtype
         )
         self.norm, self.relu, self.conv = stage(self.in_channels, self.out_channels)
-        self.pool: nn.Module = fused.POOLS[spatial_dims - 1](2)
+        self.pool: nn.Module = stock.POOLS[spatial_dims - 1](2)
 
     def forward(self, x: Tensor) -> Tensor:
         plain = _runs_plain(self, x)
@@ -160,8 +159,8 @@ class Transition(nn.Module):
             options.check_poolable("Transition", x.shape[2:])
         if plain:
             return self._call_children(x)
-        stage = fused.recognise_transition(self.norm, self.relu, self.conv, self.pool)
-        if stage is not None and fused.can_fuse([fused.LayerModules((stage,))], x):
+        stage = stages.as_transition([self.norm, self.relu, self.conv, self.pool])
+        if stage is not None and stages.can_fuse([options.LayerModules((stage,))], x):
             return fused.fused_transition(x, stage)
         pooled: Tensor = uncompiled(recompute)(self._call_children, [self], x)
         return pooled
@@ -206,7 +205,7 @@ class _StageBuilder:
     ) -> tuple[nn.Module, nn.Module, nn.Module]:
         norm: nn.Module = nn.Identity()
         if self.has_norm:
-            norm_type = fused.NORMS[self.spatial_dims - 1]
+            norm_type = stock.NORMS[self.spatial_dims - 1]
             norm = norm_type(in_channels, self.eps, self.momentum, **self.factory)
         reaches = [(size - 1) * gap for size, gap in zip(kernel_size, dilation, strict=True)]
         uneven = any(reach % 2 for reach in reaches)
@@ -215,17 +214,14 @@ class _StageBuilder:
             "dilation": dilation or 1,
             "padding": "same" if uneven else tuple(reach // 2 for reach in reaches) or 0,
         }
-        convolution = fused.CONVOLUTIONS[self.spatial_dims - 1](
+        convolution = stock.CONVOLUTIONS[self.spatial_dims - 1](
             in_channels, out_channels, bias=self.bias, **window, **self.factory
         )
         return norm, nn.LeakyReLU(self.slope) if self.slope else nn.ReLU(), convolution
 
 
-def _recognise_layer(layer: nn.Module) -> fused.LayerModules | None:
-    if not guards.is_stock(layer, DenseLayer) or len(layer._modules) not in (4, 7):
-        return None
-    *children, dropout = layer._modules.values()
-    return fused.recognise_layer(children, dropout)
+def _recognise(layer: nn.Module) -> options.LayerModules | None:
+    return stages.as_layer(stock.children_of(layer)) if stock.is_stock(layer, DenseLayer) else None
 
 
 def _call_on_concatenation(layer: nn.Module, *features: Tensor) -> Tensor:
@@ -252,7 +248,7 @@ def _runs_plain(module: DenseBlock | Transition, x: Tensor) -> bool:
             f"{name} has its weights on {kernel.device}, and expects its input there. Move one of "
             f"them with `.to()`. Received: device={x.device}"
         )
-    if fused.compute_dtype(x) != fused.compute_dtype(kernel):
+    if compute_dtype(x) != compute_dtype(kernel):
         raise TypeError(
             f"{name} has {kernel.dtype} weights, and expects an input of that dtype. Convert one "
             f"of them with `.to()`, or use `torch.autocast`. Received: dtype={x.dtype}"

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from slimskip.backends.algorithms.skips import Merge, run_graph
 from slimskip.backends.protocols.skips import SkipOps
+from slimskip.backends.torch.internals import children
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_axis, check_edge_gate
@@ -63,7 +64,7 @@ class SkipGraph(nn.Module):
         self.register_parameter("gate_logits", nn.Parameter(torch.zeros(gated)) if gated else None)
         for name, widths in self._wiring.widths.items():
             widths[:] = [
-                guess_width(edge.adapter or self.blocks._modules.get(edge.source))
+                guess_width(edge.adapter or children(self.blocks).get(edge.source))
                 for edge in nodes[name].edges
             ]
 
@@ -76,12 +77,12 @@ class SkipGraph(nn.Module):
         wiring = self._wiring
 
         def edge(source: str, name: str) -> Edge:
-            adapter = self.adapters[name]._modules.get(source)
+            adapter = children(self.adapters[name]).get(source)
             return Edge(source, adapter, (source, name) in wiring.gated)
 
         return {
             name: Node(
-                self.blocks._modules.get(name),
+                children(self.blocks).get(name),
                 [edge(source, name) for source in sources],
                 wiring.merges[name],
             )
@@ -160,13 +161,13 @@ class SkipGraph(nn.Module):
         return self._wiring.order(self.order, inference, sized=inference)
 
     def _merge(self, mode: str, name: str) -> Merge:
-        adapters = self.adapters[name]._modules
+        adapters = children(self.adapters[name])
         described = [
             describe_optional(adapters.get(source), mode)
             for source in self._wiring.plan.sources[name]
         ]
         return self._wiring.merge(
-            name, describe_optional(self.blocks._modules.get(name), mode), described, self.axis
+            name, describe_optional(children(self.blocks).get(name), mode), described, self.axis
         )
 
     def extra_repr(self) -> str:
@@ -189,9 +190,8 @@ class _Named(nn.Module):
                     f"Received: {name!r}"
                 )
             if module is not None:
-                self._modules[name] = module
+                children(self)[name] = module
 
     def __getitem__(self, name: str) -> nn.Module:
-        module = self._modules[name]
-        assert module is not None
+        module: nn.Module = children(self)[name]
         return module

@@ -2,7 +2,7 @@
 
 from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
-from slimskip.layers.checks import Mode, check_count, check_mode
+from slimskip.layers.checks import Mode, check_count, check_mode, mode_property
 
 
 class StepBuffer(StepBufferBase):
@@ -17,14 +17,8 @@ class StepBuffer(StepBufferBase):
         mode: "plain" keeps a list and stacks it; "lean" and "fast" are the same.
     """
 
+    mode = mode_property()
+
     def __init__(self, steps: int, axis: int = 1, *, mode: Mode = "lean") -> None:
         steps = check_count("steps", as_integer("steps", steps))
         super().__init__(steps, as_integer("axis", axis), check_mode(mode))
-
-    @property
-    def mode(self) -> Mode:
-        return check_mode(self._mode)
-
-    @mode.setter
-    def mode(self, mode: Mode) -> None:
-        self._mode = check_mode(mode)

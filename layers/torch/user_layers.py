@@ -8,11 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.protocols.skips import Fold, FoldWeights, UserLayer
-from slimskip.backends.torch.dtypes import cast
-from slimskip.backends.torch.guards import exporting, has_global_hooks, is_stock
+from slimskip.backends.torch.guards import exporting, is_ordinary
+from slimskip.backends.torch.internals import has_global_hooks
 from slimskip.backends.torch.skips.fold_ops import float64_of
 from slimskip.backends.torch.skips.layout import in_format, memory_format_of
-from slimskip.layers.torch.fused import CONVOLUTIONS, NORMS, POOLS
+from slimskip.layers.torch.stock import (
+    CONVOLUTIONS,
+    NORMS,
+    POOLS,
+    is_stock,
+    run_steps,
+    steps_of,
+    update_statistics,
+)
 
 _ADAPTIVE_POOLS = (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
 _COSTLY = (*CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d, nn.Linear)
@@ -32,7 +40,7 @@ def describe_optional(module: nn.Module | None, mode: str) -> UserLayer | None:
 def describe(module: nn.Module, mode: str = "lean") -> UserLayer:
     if has_global_hooks():
         return UserLayer(module, module, module.modules, may_write_input=True)
-    steps = _steps(module)
+    steps = steps_of(module)
     harmless = not steps or (
         is_stock(steps[0], *_FRESH_OUTPUT) and not getattr(steps[0], "inplace", False)
     )
@@ -48,24 +56,6 @@ def guess_width(module: nn.Module | None) -> int | None:
         if isinstance(part, _COSTLY):
             return part.out_features if isinstance(part, nn.Linear) else part.out_channels
     return None
-
-
-def _steps(module: nn.Module) -> list[nn.Module]:
-    """The modules that run, in order, with nested `Sequential`s opened."""
-    if is_stock(module, nn.Sequential):
-        return [
-            step
-            for child in module._modules.values()
-            if child is not None
-            for step in _steps(child)
-        ]
-    return [] if is_stock(module, nn.Identity) else [module]
-
-
-def _run_steps(steps: Sequence[nn.Module], x: Tensor) -> Tensor:
-    for step in steps:
-        x = step(x)
-    return x
 
 
 def _prefers_channels_last(steps: Sequence[Any]) -> bool:
@@ -87,7 +77,7 @@ def _run_channels_last(module: nn.Module, x: Tensor) -> Tensor:
 def _halves(steps: Sequence[nn.Module]) -> Any:
     for index, step in enumerate(steps):
         if isinstance(step, _COSTLY):
-            return partial(_run_steps, steps[: index + 1]), partial(_run_steps, steps[index + 1 :])
+            return partial(run_steps, steps[: index + 1]), partial(run_steps, steps[index + 1 :])
     return None
 
 
@@ -114,7 +104,9 @@ def _fold(steps: Sequence[Any]) -> Fold | None:
         read=partial(_read, conv, norm),
         norm=norm,
         epsilon=None if norm is None else norm.eps,
-        update=partial(_update, norm) if uses_batch else None,
+        update=(lambda found, count: update_statistics([norm], [found], count))
+        if uses_batch
+        else None,
         pool=pool,
         pool_key=None if pool is None else _pool_key(pool, dims),
         norm_follows_pool=None not in (norm, pool) and steps.index(pool) < steps.index(norm),
@@ -127,7 +119,7 @@ def _is_pointwise(conv: Any) -> bool:
     return (
         {*conv.kernel_size, *conv.stride, conv.groups} == {1}
         and (isinstance(conv.padding, str) or not any(conv.padding))
-        and type(conv.weight) in (Tensor, nn.Parameter)
+        and is_ordinary(conv.weight)
         and conv.weight.is_floating_point()
     )
 
@@ -149,20 +141,3 @@ def _read(conv: Any, norm: Any) -> FoldWeights:
     return FoldWeights(
         matrix, conv.bias, norm.weight, norm.bias, norm.running_mean, norm.running_var
     )
-
-
-def _update(norm: Any, mean: Tensor, variance: Tensor, count: int | None) -> None:
-    """What torch's batch norm does to its buffers."""
-    running_mean, batches = norm.running_mean, norm.num_batches_tracked
-    if not (norm.training and norm.track_running_stats) or running_mean is None:
-        return
-    assert count is not None
-    if batches is not None:
-        batches.add_(1)
-    momentum = norm.momentum
-    if momentum is None:  # it stays a tensor: reading the count would wait for the device
-        momentum = cast(batches.to(mean.dtype).reciprocal(), running_mean.dtype)
-    unbiased = variance.detach() * (count / (count - 1))
-    for running, batch in ((running_mean, mean.detach()), (norm.running_var, unbiased)):
-        # Like torch's own update, this is invisible to an earlier call that saved the buffer.
-        running.data.lerp_(cast(batch, running.dtype), momentum)

@@ -65,7 +65,7 @@ def _describe(framework: str) -> None:
     checks = {
         "dense block and transition": dense,
         "gated sum": module("skips.gate_kernels").FAMILY.obstacle,
-        "decoder loss": module("loss.softmax").FAMILY.obstacle,
+        "decoder loss": module("loss.softmax").softmax_loss.family.obstacle,
     }
     kernels = "Triton kernels" + (", interpreted" if selection.interpreting() else "")
     kernels += " (under XLA only)" if framework == "tensorflow" else ""

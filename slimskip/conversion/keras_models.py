@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from slimskip.backends.keras.internals import compile_config
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Finding
 from slimskip.layers.keras.converted.model import ConvertedModel, why_closed
@@ -31,9 +32,8 @@ def convert(model: Any, mode: Mode) -> Any:
             f"this one, and build this one round the result. Received: `{model.name}`; {reason}"
         )
     lean = ConvertedModel.over(model, mode)
-    settings = getattr(model, "_compile_config", None)
-    if settings is not None:
-        lean.compile(**settings.config | {"optimizer": model.optimizer})
+    if model.compiled:
+        lean.compile(**compile_config(model).config | {"optimizer": model.optimizer})
     return lean
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from slimskip.backends.frameworks import require
-from slimskip.backends.keras import scope
+from slimskip.backends.keras import internals, scope
 from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
-from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.dispatch import backend, keras
 
 _SPACINGS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 
@@ -18,10 +18,10 @@ _SPACINGS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfl
 class ModelTrial(Trial):
     def __init__(self, model: Any, batch: Any, loss: Loss | None, training: bool) -> None:
         super().__init__()
-        backend = keras.backend.backend()
-        if backend not in ("tensorflow", "torch"):
+        prepare = {"torch": self._prepare_torch, "tensorflow": self._prepare_tensorflow}
+        if backend.name not in prepare:
             raise ValueError(
-                f'`verify` needs the "tensorflow" or "torch" backend of Keras. Received: {backend}'
+                f'`verify` needs Keras on "tensorflow" or "torch". Received: {backend.name}'
             )
         if not model.built:
             raise trials.without_weights(f"`{model.name}`, which is not built")
@@ -31,12 +31,9 @@ class ModelTrial(Trial):
         self.statistics = [(variable.path, variable) for variable in model.non_trainable_weights]
         self._values = [(each, _numpy(each)) for each in scope.variables_of([model])]
         self._seeds: list[tuple[Any, Any]] = []
-        owners = [layer for layer in model._flatten_layers() if layer._trainable_variables]
+        owners = list(filter(internals.own_weights, internals.flatten_layers(model)))
         self.precision = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])
-        if backend == "torch":
-            self._prepare_torch()
-        else:
-            self._prepare_tensorflow()
+        prepare[backend.name]()
 
     def _prepare_torch(self) -> None:
         from slimskip.conversion.torch_trial import TorchGenerators
@@ -71,7 +68,7 @@ class ModelTrial(Trial):
             weight.grad = gradient
         if self._generators is not None:
             self._generators.restore()
-        self._model._clear_losses()
+        internals.clear_losses(self._model)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -158,7 +155,7 @@ def _numpy(variable: Any) -> Any:
 
 
 def _assign(variable: Any, value: Any) -> None:
-    if keras.backend.backend() == "torch":  # unseen by a graph that awaits its backward
+    if backend.mutable_tensors:  # unseen by a graph that awaits its backward
         variable.value.data.copy_(keras.ops.convert_to_tensor(value, variable.dtype))
     else:
         variable.assign(value)

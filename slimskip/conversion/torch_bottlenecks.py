@@ -7,9 +7,8 @@ block spends as long on recomputing its bottlenecks, but they are small and are 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from slimskip.layers.torch.converted import blocks as rules
 from slimskip.layers.torch.converted import dense
-from slimskip.layers.torch.converted.steps import as_transition
+from slimskip.layers.torch.converted.rule import rule_of
 
 # How far the features alive at once may exceed the least possible. Weights' gradients come on top
 # of both, so the peak grows by less.
@@ -38,10 +37,9 @@ def keep_cheap_bottlenecks(children: Sequence[Any]) -> None:
 def _measure(children: Sequence[Any]) -> list[_Sizes]:
     blocks, area = [], 1.0
     for child in children:
-        rule = getattr(type(child), "_slimskip_rule", None)
-        if isinstance(rule, rules.TransitionRule) and (stage := as_transition(list(child))):
-            area /= 2 ** len(stage.convolution.kernel_size)
-        elif isinstance(rule, dense.DenseRule) and (layers := rule.recognise(child)):
+        rule = rule_of(child)
+        area /= rule.shrinkage(child) if rule else 1
+        if rule and (layers := rule.fused_layers(child)):
             first, last = (layers[-1].stages[at].convolution for at in (0, -1))
             inner = [stage.convolution.in_channels for each in layers for stage in each.stages[1:]]
             store = area * (first.in_channels + last.out_channels)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimskip.backends.torch.internals import buffers, compiled_call
+
 _TABLES = frozenset(
     name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)
 )
@@ -47,9 +49,9 @@ def _attributes(module: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
         redirected = _redirect(value, copies, _DEEPEST)
         attributes[name] = copy.copy(redirected) if name in _TABLES else redirected
     # `.to()` moves a parameter in place but replaces a buffer. One table keeps both models on it.
-    if module._buffers:
-        attributes["_buffers"] = module._buffers
-    attributes.pop("_compiled_call_impl", None)  # it would call the original
+    if buffers(module):
+        attributes[buffers.name] = buffers(module)
+    attributes.pop(compiled_call.name, None)  # it would call the original
     return attributes
 
 

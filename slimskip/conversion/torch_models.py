@@ -12,10 +12,11 @@ from slimskip.conversion.torch_copy import copy_modules
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding
 from slimskip.layers.torch import converted
-from slimskip.layers.torch.converted import RULES, Converted, dense
-from slimskip.layers.torch.converted import blocks as rules
-from slimskip.layers.torch.converted import stem as converted_stem
-from slimskip.layers.torch.converted.steps import class_name, only_reads, writes_input
+from slimskip.layers.torch.converted import blocks, dense, stem
+from slimskip.layers.torch.converted.replaying import only_reads
+from slimskip.layers.torch.converted.rule import Converted, rule_of
+from slimskip.layers.torch.converted.table import RULES, STEM, overrides_forward, rule_key
+from slimskip.layers.torch.stock import children_of, class_name
 
 EXPECTED = (
     "`convert` knows the DenseNets of torchvision, timm and MONAI, and timm's VoVNet. For a block "
@@ -50,7 +51,9 @@ def register(
     if dense_layers is not None:
         RULES[block_type] = dense.DescribedBlock(dense_layers)
     else:
-        RULES[block_type] = rules.WholeBlock() if forward is None else rules.CustomForward(forward)
+        RULES[block_type] = (
+            blocks.WholeBlock() if forward is None else blocks.CustomForward(forward)
+        )
 
 
 def is_converted(model: nn.Module) -> bool:
@@ -63,16 +66,16 @@ def convert(model: nn.Module, mode: Mode) -> nn.Module:
     modules = [each for each in lean.modules() if not isinstance(each, torch.jit.ScriptModule)]
     for module in modules:
         module.__class__ = converted.original_class(module)
-        key = converted.rule_key(type(module))
+        key = rule_key(type(module))
         if key is not None and not _obstacle(module, key):
             module.__class__ = converted.converted_class(type(module), key, mode)
     _stop_checkpointing(modules)
     for module in modules:
         if _holds_stem(module):
-            module.__class__ = converted.converted_class(type(module), rules.STEM, mode)
-        stem = module._modules.get("stem") if _is_vovnet(module) else None
-        if stem is not None and _is_sequential(stem):
-            stem.__class__ = converted.converted_class(type(stem), rules.STEM, mode)
+            module.__class__ = converted.converted_class(type(module), STEM, mode)
+        first = getattr(module, "stem", None) if _is_vovnet(module) else None
+        if isinstance(first, nn.Module) and _is_sequential(first):
+            first.__class__ = converted.converted_class(type(first), STEM, mode)
     _share_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
@@ -89,7 +92,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
             rule, mode = module._slimskip_rule, module._slimskip_mode
             how = PLAIN_MODE if mode == "plain" else rule.explain(module, mode)
             yield Finding(name, rule.kind, *how)
-            if not isinstance(rule, converted_stem.StemRule):
+            if rule.runs_all_children:
                 covered.update(inside)
         elif id(module) not in covered and (left := _why_left(module)):
             yield Finding(name, left[0], "left", left[1])
@@ -110,7 +113,7 @@ def _refuse_wrappers(model: nn.Module) -> None:
 def _obstacle(module: nn.Module, key: type | str) -> str | None:
     if "forward" in vars(module):
         return "its `forward` is patched"
-    if converted.overrides_forward(type(module), key):
+    if overrides_forward(type(module), key):
         return f"{type(module).__name__} overrides `forward`; give it a rule of its own"
     if isinstance(module, Converted):
         return "its class is derived from a converted one"
@@ -119,8 +122,7 @@ def _obstacle(module: nn.Module, key: type | str) -> str | None:
 
 def _stop_checkpointing(modules: list[nn.Module]) -> None:
     """Only in or round a converted block. Where none takes its place, it still saves memory."""
-    blocks = [module for module in modules if isinstance(module, Converted)]
-    inside = {id(part) for block in blocks for part in block.modules()}
+    inside = {id(part) for block in modules if rule_of(block) for part in block.modules()}
     for module in modules:
         flag = _CHECKPOINT_FLAGS.get(class_name(converted.original_class(module)))
         if flag and (id(module) in inside or is_converted(module)):
@@ -133,7 +135,7 @@ def _why_left(module: nn.Module) -> tuple[str, str] | None:
         return "module", "it is TorchScript"
     if cls.__module__.startswith("slimskip."):
         return cls.__name__, "it is one of slimskip's layers already"
-    if (key := converted.rule_key(cls)) is not None:
+    if (key := rule_key(cls)) is not None:
         return RULES[key].kind, _obstacle(module, key) or "it was added after the conversion"
     if not _is_sequential(module) and _stem_of(module):
         return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
@@ -165,12 +167,12 @@ def _is_vovnet(module: Any) -> bool:
 
 def _stem_of(parent: nn.Module) -> list[list[Any]]:
     """The segments before the parent's first dense block, if any of them is worth recomputing."""
-    children = [child for child in parent._modules.values() if child is not None]
+    children = children_of(parent)
     before = list(itertools.takewhile(lambda child: not is_converted(child), children))
-    first = children[len(before)] if len(before) < len(children) else None
-    if not isinstance(first, Converted) or not isinstance(first._slimskip_rule, dense.DenseRule):
+    rule = rule_of(children[len(before)]) if len(before) < len(children) else None
+    if rule is None or not rule.ends_stem:
         return []
-    return list(filter(converted_stem.holds_activations, converted_stem.segments(before)))
+    return list(filter(stem.holds_activations, stem.segments(before)))
 
 
 def _holds_stem(module: nn.Module) -> bool:
@@ -181,17 +183,15 @@ def _share_outputs(model: nn.Module, modules: list[nn.Module]) -> None:
     """Spare a block the copy of its output, if every reader of it is known to leave it alone."""
     shares = {id(model): False}
     for parent in modules:
-        children = list(parent._modules.values())
+        children = children_of(parent)
         for child, reader in itertools.zip_longest(children, children[1:]):
             safe = _calls_in_order(parent) and _leaves_input_alone(reader)
             shares[id(child)] = safe and shares.get(id(child), True)
     for module in modules:
-        if isinstance(module, Converted) and isinstance(module._slimskip_rule, dense.DenseRule):
+        if (rule := rule_of(module)) and rule.saves_output:
             setattr(module, dense.SHARES_OUTPUT, shares[id(module)])
 
 
 def _leaves_input_alone(reader: Any) -> bool:
-    if isinstance(reader, Converted):
-        is_transition = isinstance(reader._slimskip_rule, rules.TransitionRule)
-        return is_transition and not writes_input(list(reader._modules.values()))  # type: ignore[attr-defined]
-    return reader is not None and only_reads(reader)
+    rule = rule_of(reader)
+    return rule.leaves_input_alone(reader) if rule else reader is not None and only_reads(reader)

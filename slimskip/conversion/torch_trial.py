@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_map_only
 
+from slimskip.backends.torch.internals import buffers, path_name, tree_map_only, tree_paths
 from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 
@@ -60,7 +60,7 @@ class ModelTrial(Trial):
         self._frozen = not any(weight.requires_grad for _, weight in self.weights)
         self._values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
         self._gradients = [(weight, weight.grad) for _, weight in self.weights]
-        self._modules = [(m, m.training, dict(m._buffers.items())) for m in model.modules()]
+        self._modules = [(m, m.training, dict(buffers(m).items())) for m in model.modules()]
         self._generators = TorchGenerators([*tensors, *inputs])
         self._private = [
             (value, value.get_state())
@@ -79,10 +79,10 @@ class ModelTrial(Trial):
             tensor.data.copy_(value)  # unseen by a graph that awaits its backward
         for weight, gradient in self._gradients:
             weight.grad = gradient
-        for module, training, buffers in self._modules:
+        for module, training, saved in self._modules:
             module.training = training
-            for name, buffer in buffers.items():
-                module._buffers[name] = buffer
+            for name, buffer in saved.items():
+                buffers(module)[name] = buffer
         for generator, state in self._private:
             generator.set_state(state)
         self._generators.restore()
@@ -148,5 +148,5 @@ class ModelTrial(Trial):
 
 
 def _tensors_in(structure: Any, name: str) -> Named:
-    leaves, _ = tree_flatten_with_path(structure)
-    return [(name + keystr(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor)]
+    leaves, _ = tree_paths(structure)
+    return [(name + path_name(path), leaf) for path, leaf in leaves if isinstance(leaf, Tensor)]

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from slimskip.profiling.report import Report
+from slimskip.profiling.run import Run
 from slimskip.text import BYTE_UNITS, format_bytes, printable
 
 # Okabe and Ito's palette, which survives the common kinds of colour blindness.
@@ -11,7 +11,7 @@ COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 _COLUMNS = 1000
 
 
-def unit_for(reports: Sequence[Report]) -> tuple[str, int]:
+def unit_for(reports: Sequence[Run]) -> tuple[str, int]:
     highest = max(report.peak_bytes or 0 for report in reports)
     for unit, size in BYTE_UNITS:
         if highest >= 2 * size:
@@ -19,12 +19,12 @@ def unit_for(reports: Sequence[Report]) -> tuple[str, int]:
     return "bytes", 1
 
 
-def label(report: Report) -> str:
+def label(report: Run) -> str:
     peak = "unknown" if report.peak_bytes is None else format_bytes(report.peak_bytes)
     return f"{printable(report.name, 40)}: peak {peak}"
 
 
-def outline(report: Report) -> list[tuple[float, int]]:
+def outline(report: Run) -> list[tuple[float, int]]:
     """The timeline in a few thousand points. Columns keep their extremes, so no spike is lost."""
     if not report.timeline:
         return []

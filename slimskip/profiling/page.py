@@ -6,7 +6,7 @@ from html import escape
 
 from slimskip.profiling.chart import COLOURS, label, outline, unit_for
 from slimskip.profiling.records import Allocation
-from slimskip.profiling.report import Report
+from slimskip.profiling.run import Run
 from slimskip.text import format_bytes
 
 _WIDTH, _HEIGHT = 900, 340
@@ -35,7 +35,7 @@ border-bottom:1px solid #8884}
 """
 
 
-def document(reports: Sequence[Report]) -> str:
+def document(reports: Sequence[Run]) -> str:
     title = escape("Memory of " + ", ".join(report.name for report in reports))
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -48,7 +48,7 @@ def document(reports: Sequence[Report]) -> str:
     )
 
 
-def fragment(reports: Sequence[Report]) -> str:
+def fragment(reports: Sequence[Run]) -> str:
     coloured = list(zip(reports, COLOURS, strict=False))
     legend = "".join(f"<span>{_key(colour)}{escape(label(r))}</span>" for r, colour in coloured)
     sections = "".join(_section(report, colour, reports[0]) for report, colour in coloured)
@@ -71,7 +71,7 @@ def _ticks(limit: float) -> list[float]:
     return [step * index for index in range(math.ceil(limit / step) + 1)]
 
 
-def _chart(reports: Sequence[Report]) -> str:
+def _chart(reports: Sequence[Run]) -> str:
     unit, size = unit_for(reports)
     seconds = max(1e-6, *(report.seconds for report in reports))
     levels = _ticks(max(1, *(report.peak_bytes or 0 for report in reports)) / size)
@@ -126,7 +126,7 @@ def _chart(reports: Sequence[Report]) -> str:
     )
 
 
-def _tips(report: Report, seconds: float) -> list[str]:
+def _tips(report: Run, seconds: float) -> list[str]:
     """For each column of the chart: the most in use, and the largest allocation made there."""
     width = seconds / _HOVER_COLUMNS
     largest: dict[int, Allocation] = {}
@@ -149,7 +149,7 @@ def _tips(report: Report, seconds: float) -> list[str]:
     return tips
 
 
-def _table(report: Report, limit: int) -> str:
+def _table(report: Run, limit: int) -> str:
     rows = "".join(
         f'<tr><td>{escape(layer)}</td><td class="number">{size}</td>'
         f'<td class="number">{share}</td><td>{escape(tensors)}</td></tr>'
@@ -161,7 +161,7 @@ def _table(report: Report, limit: int) -> str:
     )
 
 
-def _section(report: Report, colour: str, first: Report) -> str:
+def _section(report: Run, colour: str, first: Run) -> str:
     summary = report.headline
     if report is not first and report.peak_bytes and first.peak_bytes:
         ratio = first.peak_bytes / report.peak_bytes

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from slimskip.backends.frameworks import require
 from slimskip.profiling.chart import COLOURS, label, outline, unit_for
-from slimskip.profiling.report import Report
+from slimskip.profiling.run import Run
 
 
-def png(reports: Sequence[Report]) -> bytes:
+def png(reports: Sequence[Run]) -> bytes:
     # A bare Figure needs no display, and leaves the user's pyplot state alone.
     figure = require("matplotlib.figure", "plot").Figure(figsize=(9, 4.2), layout="constrained")
     axes = figure.subplots()

@@ -190,6 +190,8 @@ class _Session:
                 f"tensors recorded. The rest may be {untracked}, imports, compilation or a "
                 "kernel's own scratch."
             )
+        missed = getattr(sys.modules.get("slimskip.layers.keras.dispatch"), "missed", ())
+        notes += [f"The full saving, since {reason}." for reason in missed]
         chosen.blind_spots = (*notes, *self._blind_spots)
         chosen.tiled = _ran_tiles.is_set()
         return chosen

@@ -1,7 +1,6 @@
 """Reads TensorFlow's own allocator events, on CPU and GPU, from its profiler."""
 
 import contextlib
-import importlib
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.frameworks import version_of
+from slimskip.backends.tensorflow import internals
 from slimskip.profiling import tensorflow_internals
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
 
@@ -20,7 +20,6 @@ _FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
 _TAKES_OPTIONS = version_of(tf) > (2, 20)  # that one logs a warning for each, and ignores it
 _WHOLE_STEP = "slimskip.step"
 _GRADIENT = "slimskip.gradient."
-_XPLANE = "tensorflow.tsl.profiler.protobuf.xplane_pb2"
 _XLA_EVENT = re.compile("(Executable|ThunkExecutor)::Execute")
 _PROGRAM = re.compile(r"(__inference_|__forward_|cluster_|(Stateful)?PartitionedCall).*")
 # Name scopes that TensorFlow's own functions open below a layer's.
@@ -52,10 +51,8 @@ class TensorFlowRecorder:
         self._undo.enter_context(self._mark_eager_gradients())
         self._undo.enter_context(tf.profiler.experimental.Trace(_WHOLE_STEP))
 
-    def scope(self, index: int) -> contextlib.AbstractContextManager[object]:
-        scope: contextlib.AbstractContextManager[object]
-        scope = tf.profiler.experimental.Trace(f"{SCOPE_PREFIX}{index}")
-        return scope
+    def scope(self, index: int) -> Any:
+        return tf.profiler.experimental.Trace(f"{SCOPE_PREFIX}{index}")
 
     def stop(self, result: object) -> None:
         self._undo.close()
@@ -63,11 +60,8 @@ class TensorFlowRecorder:
     @contextlib.contextmanager
     def _mark_eager_gradients(self) -> Iterator[None]:
         """A tape hands each gradient function its forward op's name scope: pass that on."""
-        try:
-            backprop = importlib.import_module("tensorflow.python.eager.backprop")
-            original = backprop._gradient_function
-            register = backprop.pywrap_tfe.TFE_Py_RegisterGradientFunction
-        except (ImportError, AttributeError):
+        original, register = internals.gradient_function.found, internals.register_gradients.found
+        if not (original and register):
             yield
             return
 
@@ -84,7 +78,7 @@ class TensorFlowRecorder:
             register(original)
 
     def read(self, layer_names: Sequence[str]) -> Recording:
-        space = importlib.import_module(_XPLANE).XSpace()
+        space = internals.profile_space()
         with self._folder as folder:
             for path in Path(folder).rglob("*.xplane.pb"):
                 space.MergeFromString(path.read_bytes())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from slimskip.backends.torch import internals
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, Allocation, Phase, Recording
 
 _WHOLE_STEP = "slimskip.step"
@@ -34,7 +35,7 @@ class _Block:
 
 class TorchRecorder:
     def __init__(self) -> None:
-        if torch._C._autograd._profiler_enabled():
+        if internals.is_profiling():
             raise RuntimeError(
                 "torch runs one profiler at a time, and another is recording. "
                 "Call `slimskip.profile` outside it."
@@ -50,11 +51,8 @@ class TorchRecorder:
         self._whole = torch.profiler.record_function(_WHOLE_STEP)
         self._whole.__enter__()
 
-    def scope(self, index: int) -> contextlib.AbstractContextManager[object]:
-        # Unlike `record_function` this is no op, so a dispatch mode or a tracer never sees it.
-        scope: contextlib.AbstractContextManager[object]
-        scope = torch._C._profiler._RecordFunctionFast(f"{SCOPE_PREFIX}{index}")
-        return scope
+    def scope(self, index: int) -> Any:
+        return internals.profiler_scope(f"{SCOPE_PREFIX}{index}")
 
     def stop(self, result: object) -> None:
         # The shapes of a block are learnt from the ops that receive it, so give it to one.

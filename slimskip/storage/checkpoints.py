@@ -2,14 +2,13 @@
 
 import functools
 import sys
-import warnings
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from slimskip import files
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
 from slimskip.files import Bytes, PathLike
 from slimskip.storage import trees
 from slimskip.storage.formats import pickles, pt, safetensors
@@ -98,12 +97,10 @@ class Contents:
         if separated := self.layout.separated:
             pairs = [f"{self.names[a]!r} and {self.names[b]!r}" for a, b in separated[:5]]
             more = f" and {len(separated) - 5} more pairs" if len(separated) > 5 else ""
-            warnings.warn(
+            warn(
                 f"{path}: {'; '.join(pairs)}{more} overlap in a way that a compact file cannot "
                 "express. They are stored as separate copies, and will not share memory after "
-                "loading. To keep the link, also save the tensor that they are views of.",
-                SlimskipWarning,
-                stacklevel=3,
+                "loading. To keep the link, also save the tensor that they are views of."
             )
         with files.replacing(path) as file:
             if as_safetensors:

@@ -2,11 +2,10 @@
 
 import bisect
 import math
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
 from slimskip.text import format_bytes
 from slimskip.tiling.geometry import Line
 from slimskip.tiling.grid import Grid, make_grid, total_stride
@@ -81,11 +80,7 @@ class GridSearch:
         self._verify(whole, grid)
         asked = math.prod(min(1, size / self._shape[axis]) for axis, size in sizes.items())
         if len(grid) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
-            warnings.warn(
-                "With its halo, one tile covers the whole input, so `tiled` saves no memory.",
-                SlimskipWarning,
-                stacklevel=3,
-            )
+            warn("With its halo, one tile covers the whole input, so `tiled` saves no memory.")
         return grid
 
     def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Grid:

@@ -102,16 +102,19 @@ def any_input_size() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_size_check(call: LayerCall) -> Iterator[None]:
+    from slimskip.backends.keras.internals import MANUAL_INPUT_SPEC, inner_functional
+
+    keras, model = sys.modules["keras"], call.layer
     # A Sequential hands its input to an inner Functional, and takes its `input_spec` from that.
-    model = getattr(call.layer, "_functional", None) or call.layer
-    if not isinstance(model, sys.modules["keras"].Function) or hasattr(model, "_manual_input_spec"):
+    model = inner_functional(model) if isinstance(model, keras.Sequential) else model
+    if not isinstance(model, keras.Function) or hasattr(model, MANUAL_INPUT_SPEC):
         yield
         return
-    vars(model)["_manual_input_spec"] = None
+    vars(model)[MANUAL_INPUT_SPEC] = None
     try:
         yield
     finally:
-        vars(model).pop("_manual_input_spec", None)
+        vars(model).pop(MANUAL_INPUT_SPEC, None)
 
 
 def _describe(call: LayerCall | None) -> str:

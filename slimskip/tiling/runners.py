@@ -79,7 +79,9 @@ def default_axes(model: Any, x: Any) -> range:
     """All dimensions but batch and channels, which Keras and TensorFlow have last."""
     keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
     if keras and is_keras_layer(model):
-        layers = model._flatten_layers()
+        from slimskip.backends.keras.internals import flatten_layers
+
+        layers = flatten_layers(model)
         formats = (each.data_format for each in layers if getattr(each, "data_format", None))
         last = next(formats, keras.config.image_data_format()) == "channels_last"
     else:

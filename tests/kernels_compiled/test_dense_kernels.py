@@ -7,7 +7,8 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.kernel_plans import DENSENET_121, DENSENET_BC_100, meta_step, planning, trunk
-from slimskip.backends.kernels.runtime.execution import compile_variant, type_of, variant_of
+from slimskip.backends.kernels.runtime.execution import compile_variant, variant_of
+from slimskip.backends.kernels.runtime.launch import type_of
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support.kernel_tools import ARCHITECTURES, compiled
 

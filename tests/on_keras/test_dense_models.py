@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from slimskip import SlimskipWarning
+from slimskip.backends.protocols.backend import Backend
 from slimskip.layers.keras import DenseBlock, Transition, dispatch
 from tests.support.on_keras import dense_tools as tools
 from tests.support.on_keras.dense_tools import ENGINES, assert_all_close, tensorflow_only, to_numpy
@@ -118,9 +119,10 @@ def test_a_frozen_block_keeps_its_statistics_and_passes_gradients(when):
 def test_another_backend_runs_plain_and_warns_once(monkeypatch):
     block = DenseBlock(2, 2)
     expected = to_numpy(block(IMAGES))
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    for name, value in vars(Backend("jax")).items():
+        monkeypatch.setattr(dispatch.backend, name, value)
     monkeypatch.setattr("slimskip.layers.keras.fused.fused_block", None)
-    dispatch._warn_of_backend.cache_clear()
+    monkeypatch.setattr(dispatch, "missed", [])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         outputs = [to_numpy(block(IMAGES)) for _ in range(2)]
@@ -205,12 +207,12 @@ def test_a_tape_outside_the_traced_function(jit_compile):
 
 @tensorflow_only
 @pytest.mark.parametrize(
-    ("module", "engine"), [("_RECORD", "eager"), ("_XLA", "xla"), ("_CONTROL_FLOW", "xla")]
+    ("name", "engine"), [("pause_tape", "eager"), ("barrier", "xla"), ("in_xla", "xla")]
 )
-def test_without_a_private_call_results_hold_and_a_warning_says_so(module, engine, monkeypatch):
+def test_without_a_private_call_results_hold_and_a_warning_says_so(name, engine, monkeypatch):
     block = DenseBlock(2, 2, bottleneck=None)
     block.build(IMAGES.shape)
     expected = tools.step(block, IMAGES)
-    monkeypatch.setattr(f"slimskip.backends.tensorflow.internals.{module}", "tensorflow.gone")
+    monkeypatch.setattr(f"slimskip.backends.tensorflow.internals.{name}.found", None)
     with pytest.warns(SlimskipWarning, match="Results are unchanged"):
         assert_all_close(tools.step(block, IMAGES, engine), expected, 1e-4)

@@ -14,7 +14,7 @@ from torchvision.models.densenet import _DenseBlock
 
 from slimskip.conversion import convert, register_rule, report
 from slimskip.layers.torch import DenseBlock
-from slimskip.layers.torch.converted.blocks import RULES
+from slimskip.layers.torch.converted.table import RULES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from tests.support.on_torch.convert_tools import (
     OwnBlock,

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.dense import ownership, passes
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, step
@@ -174,7 +175,7 @@ def test_a_gradient_that_is_held_elsewhere_is_not_overwritten(holder):
 
 
 def test_without_usable_reference_counts_the_gradient_is_copied(adopted, monkeypatch):
-    monkeypatch.delattr(torch._C, "_storage_Use_Count")
+    monkeypatch.setattr(internals.storage_use_count, "found", None)
     ownership.sole_holder.cache_clear()
     model, x = block_and_transition()
     try:

@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import interpreter as stock
 
 from slimskip.backends.kernels.runtime import execution, interpreter
-from slimskip.backends.kernels.runtime.launch import Array, Multiple, dense_strides
+from slimskip.backends.kernels.runtime.launch import Array, Multiple, dense_strides, leaves
 
 ARCHITECTURES = (80, 90)
 # What a block may have on the smallest cards that are supported (sm_86 and sm_89), and on sm_90.
@@ -55,7 +55,7 @@ class _Watcher:
     def __init__(self, launch, addresses):
         self.launch, self.name = launch, launch.kernel.__name__
         self.reads, self.writes, owned = [], [], []
-        for _, leaf in execution.leaves(launch.arguments):
+        for _, leaf in leaves(launch.arguments):
             if isinstance(leaf, Multiple):
                 assert leaf.value % leaf.factor == 0, f"{self.name}: false hint {leaf}"
             if isinstance(leaf, Array):

@@ -15,14 +15,8 @@ from slimskip.backends.kernels.dense import activation, moments, pointwise
 from slimskip.backends.kernels.dense.features import most_groups
 from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.kernels.runtime.launch import InPlace, New, Runner, blocks
-from slimskip.backends.protocols.dense import (
-    GradientStore,
-    Moments,
-    Stage,
-    StageWeights,
-    Store,
-    Tensor,
-)
+from slimskip.backends.protocols.dense import GradientStore, Moments, Stage, StageWeights, Store
+from slimskip.backends.protocols.types import Tensor
 
 
 class _Product(NamedTuple):

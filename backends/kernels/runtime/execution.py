@@ -7,7 +7,7 @@ integer that happens to be 1 or a multiple of 16, and yet miss that 12 channels 
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import triton
@@ -16,15 +16,17 @@ from triton.runtime.jit import JITFunction
 
 from slimskip.backends.frameworks import version_of
 from slimskip.backends.kernels.runtime.launch import (
-    DTYPES,
     Array,
     ByCard,
-    Constant,
     Launch,
     Launcher,
     Multiple,
+    is_compiled_in,
+    leaves,
+    map_leaves,
+    type_of,
+    value_of,
 )
-from slimskip.backends.kernels.runtime.sizes import reaches
 
 # An `Array`'s dtype, shape, strides and alignment. Plain tuples are quick to build and to hash.
 Description = tuple[str, tuple[int, ...], tuple[int, ...], int]
@@ -122,40 +124,6 @@ def enqueuer(variant: Variant, device: int) -> Enqueue:
         native(*grid, stream, *fixed, arguments)
 
     return enqueue_natively
-
-
-def leaves(arguments: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
-    for place, argument in enumerate(arguments):
-        if isinstance(argument, tuple):
-            yield from (((place, inner), leaf) for inner, leaf in enumerate(argument))
-        else:
-            yield (place,), argument
-
-
-def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
-    if not isinstance(argument, tuple):
-        return function(argument)
-    mapped = [map_leaves(function, each) for each in argument]
-    return type(argument)(*mapped) if hasattr(argument, "_fields") else tuple(mapped)
-
-
-def is_compiled_in(leaf: Any) -> bool:
-    return leaf is None or isinstance(leaf, Constant)
-
-
-def type_of(leaf: Any) -> str:
-    if is_compiled_in(leaf):
-        return "constexpr"
-    if isinstance(leaf, Array):
-        return "*" + DTYPES[leaf.dtype][0]
-    if isinstance(leaf, float):
-        return "fp32"
-    # Half the range, so that rounding an index up to a whole panel cannot overflow.
-    return "i64" if reaches(value_of(leaf), 2**30) else "i32"
-
-
-def value_of(leaf: Any) -> Any:
-    return leaf.value if isinstance(leaf, Multiple | Constant) else leaf
 
 
 @functools.lru_cache(maxsize=8192)

@@ -17,8 +17,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter as stock
 
-from slimskip.backends.kernels.runtime.execution import map_leaves, type_of, value_of
-from slimskip.backends.kernels.runtime.launch import Array, Launch
+from slimskip.backends.kernels.runtime.launch import Array, Launch, map_leaves, type_of, value_of
 
 # The interpreter keeps the current program in a global, and patches `triton.language`.
 _one_at_a_time = threading.Lock()

@@ -7,12 +7,12 @@ A size may be a `sizes.Size`, so launchers use that module's functions in place 
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from slimskip.backends.kernels.runtime.sizes import common_factor
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.kernels.runtime.sizes import common_factor, reaches
+from slimskip.backends.protocols.types import Tensor
 
 # Each dtype's name in Triton, and its size in bytes.
 DTYPES = {
@@ -189,3 +189,37 @@ class Runner(Protocol):
         """Ints, or scalar tensors for sizes that are not known yet. Do only arithmetic on them."""
 
     def dtype(self, tensor: Tensor) -> str: ...
+
+
+def leaves(arguments: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], Any]]:
+    for place, argument in enumerate(arguments):
+        if isinstance(argument, tuple):
+            yield from (((place, inner), leaf) for inner, leaf in enumerate(argument))
+        else:
+            yield (place,), argument
+
+
+def map_leaves(function: Callable[[Any], Any], argument: Any) -> Any:
+    if not isinstance(argument, tuple):
+        return function(argument)
+    mapped = [map_leaves(function, each) for each in argument]
+    return type(argument)(*mapped) if hasattr(argument, "_fields") else tuple(mapped)
+
+
+def is_compiled_in(leaf: Any) -> bool:
+    return leaf is None or isinstance(leaf, Constant)
+
+
+def type_of(leaf: Any) -> str:
+    if is_compiled_in(leaf):
+        return "constexpr"
+    if isinstance(leaf, Array):
+        return "*" + DTYPES[leaf.dtype][0]
+    if isinstance(leaf, float):
+        return "fp32"
+    # Half the range, so that rounding an index up to a whole panel cannot overflow.
+    return "i64" if reaches(value_of(leaf), 2**30) else "i32"
+
+
+def value_of(leaf: Any) -> Any:
+    return leaf.value if isinstance(leaf, Multiple | Constant) else leaf

@@ -8,15 +8,14 @@ import os
 import shutil
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slimskip.backends.frameworks import SlimskipWarning, version_of
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.frameworks import version_of, warn
+from slimskip.backends.protocols.types import Tensor
 
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 # Of a result's norm. They allow for TF32, and for rounding at other places.
@@ -140,11 +139,10 @@ def warn_once(obstacle: Obstacle) -> None:
         _collections[-1].append(obstacle)
     elif obstacle.unexpected and obstacle.reason not in _warned:
         _warned.add(obstacle.reason)
-        warnings.warn(
+        warn(
             f"slimskip uses the framework's ops in place of its kernels: {obstacle.reason}. "
             "Results are unchanged. `python -m slimskip info` tells more; SLIMSKIP_KERNELS=off "
             "ends this warning.",
-            SlimskipWarning,
             stacklevel=4,
         )
 

@@ -14,7 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms import nests
-from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import Advance, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.replay.recompute import Replay
 from slimskip.backends.tensorflow.tensors import differentiable, move_first_axis, stopped

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,8 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import segments
 from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.protocols.decoder import Advance, Named, Nest, Tensor
+from slimskip.backends.protocols.decoder import Advance, Named
+from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed, flatten
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
@@ -96,6 +96,7 @@ class TensorFlowDecoderOps:
     head_logits = staticmethod(head_ops.head_logits)
     head_log_probs = staticmethod(head_ops.head_log_probs)
     head_predictions = staticmethod(head_ops.head_predictions)
+    without_gradients = pause_tape
     widen = staticmethod(widen)
 
     def head_losses(
@@ -112,9 +113,6 @@ class TensorFlowDecoderOps:
             raise ValueError(f"{message} {int(culprit)}")
         with tf.control_dependencies(run_time_check(sound, message, culprit)):
             return tf.where(sound, 0.0, float("nan"))
-
-    def without_gradients(self) -> AbstractContextManager[object]:
-        return pause_tape()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return tf.nn.log_softmax(logits)

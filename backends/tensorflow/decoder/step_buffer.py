@@ -16,7 +16,7 @@ from typing import Any, Self
 import tensorflow as tf
 
 from slimskip.backends.algorithms import step_checks
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.decoder import step_ops
 from slimskip.backends.tensorflow.internals import compiling_with_xla, declare_elements
 from slimskip.backends.tensorflow.tensors import move_first_axis, run_time_check

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms import step_checks
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import compiling_with_xla
 from slimskip.backends.tensorflow.tensors import differentiable, run_time_check
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from slimskip.backends.algorithms import dense
-from slimskip.backends.protocols.dense import GradientStore, Moments, StageWeights, Store, Tensor
+from slimskip.backends.protocols.dense import GradientStore, Moments, StageWeights, Store
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense.choice import dense_ops_for
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import after, pause_tape
@@ -30,11 +31,6 @@ def run_dense(
     keep_input: bool = True,
     keep_bottlenecks: bool = False,
 ) -> tuple[Tensor, list[Moments | None]]:
-    """Run a block, or a transition (one layer of one stage that pools).
-
-    `channel_axis` is 1 or -1. Returns the output, and the batch statistics of each stage that used
-    them; updating moving statistics is the caller's job.
-    """
     x = to_channels_last(x, channel_axis)
     with pause_tape():
         if layers[0].stages[0].spec.pool:
@@ -63,7 +59,6 @@ def run_dense(
 
 
 def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
-    """A layer's mask, from the result of its dropout on ones."""
     return to_channels_last(tf.not_equal(dropped_ones, 0), channel_axis)
 
 

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense.kernels.running import FAMILY, dense_ops
 from slimskip.backends.tensorflow.dense.ops import StoreOps, TensorFlowDenseOps
 from slimskip.backends.tensorflow.kernel_runner import device_for

@@ -7,7 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.protocols.dense import StageSpec, Tensor
+from slimskip.backends.protocols.dense import StageSpec
+from slimskip.backends.protocols.types import Tensor
 
 
 def shape_of(features: Tensor) -> list[Any]:

@@ -17,8 +17,8 @@ from slimskip.backends.protocols.dense import (
     Stage,
     StageWeights,
     Store,
-    Tensor,
 )
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense import convolutions
 from slimskip.backends.tensorflow.internals import after
 from slimskip.backends.tensorflow.tensors import widen

@@ -7,7 +7,8 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.cross_entropy import Head, Wanted
-from slimskip.backends.protocols.decoder import ChunkBody, Tensor
+from slimskip.backends.protocols.loss import ChunkBody
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.loss import softmax
 from slimskip.backends.tensorflow.tensors import widen
@@ -48,10 +49,7 @@ class TensorFlowChunkOps:
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return tf.matmul(left, right)
 
-    def softmax_loss(
-        self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-    ) -> tuple[Tensor, Tensor | None]:
-        return softmax.softmax_loss(logits, targets, scales, smoothing)
+    softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
         total = tf.reduce_sum(gradient, 1, keepdims=True)

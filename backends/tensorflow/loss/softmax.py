@@ -1,21 +1,12 @@
 """A chunk's loss and gradient: by the kernel where it can run, and else by TensorFlow's ops."""
 
-from functools import partial
-
 import tensorflow as tf
 
-from slimskip.backends.kernels import dispatch
-from slimskip.backends.protocols.decoder import Tensor
+from slimskip.backends.kernels.dispatch import SoftmaxLoss
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import compiling_with_xla
 from slimskip.backends.tensorflow.kernel_runner import Family
 from slimskip.backends.tensorflow.tensors import widen
-
-
-def softmax_loss(
-    logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-) -> tuple[Tensor, Tensor | None]:
-    runner = FAMILY.runner(logits, *dispatch.loss_variant(logits.shape[1], scales, smoothing))
-    return dispatch.softmax_loss(runner, _with_tensorflow_ops, logits, targets, scales, smoothing)
 
 
 def _with_tensorflow_ops(
@@ -48,4 +39,4 @@ def _padded_rows(targets: list[int], scales: Tensor) -> tuple[Tensor, Tensor]:
     return tf.constant(targets), scales * [float(target >= 0) for target in targets]
 
 
-FAMILY = Family(partial(dispatch.loss_trial, _with_tensorflow_ops, _padded_rows))
+softmax_loss = SoftmaxLoss(Family, _with_tensorflow_ops, _padded_rows)

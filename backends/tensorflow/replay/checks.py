@@ -1,16 +1,16 @@
 """Finding, during a layer's first run, what a second run could not repeat or differentiate."""
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
+from slimskip.backends.keras.internals import flatten_layers
 from slimskip.backends.keras.scope import Substitution
-from slimskip.backends.protocols.dense import Tensor
-from slimskip.backends.tensorflow.internals import is_recorded, op_types_in, watching_ops
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.tensors import differentiable
 
 _RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "Rng")
@@ -25,11 +25,7 @@ class CannotReplay(Exception):
     """A second run would differ from the first, or miss a gradient. No variable has changed."""
 
     def warn(self) -> None:
-        warnings.warn(
-            f"{self}, so activations are kept instead of recomputed. Results are unchanged.",
-            SlimskipWarning,
-            stacklevel=3,
-        )
+        warn(f"{self}, so activations are kept instead of recomputed. Results are unchanged.")
 
 
 class Inspection:
@@ -37,7 +33,7 @@ class Inspection:
 
     def __init__(self, layers: Sequence[Any], weight_variables: Sequence[Any]) -> None:
         self._layers, self._weight_variables = layers, weight_variables
-        self._parts = [part for layer in layers for part in layer._flatten_layers()]
+        self._parts = [part for layer in layers for part in flatten_layers(layer)]
         self._graph = _current_graph()
         self._first_op = self._graph.version if self._graph else 0
         self._found: str | None = None
@@ -52,7 +48,7 @@ class Inspection:
         # A graph may be differentiated long after it is traced, so it gets a tape of its own.
         tape = tf.GradientTape() if self._graph else contextlib.nullcontext()
         try:
-            with watching_ops(self._see_op), tape:
+            with internals.watching_ops(self._see_op), tape:
                 outputs = function()
                 found = self._misuse(scope, outputs)
         except Exception:
@@ -81,7 +77,8 @@ class Inspection:
         graph = _current_graph()
         # The bodies of loops and conditions are of subclasses.
         while graph is not None and graph is not self._graph:
-            if type(graph) is tf.__internal__.FuncGraph and graph.name not in _PASSING_FUNCTIONS:
+            is_function = type(graph) is internals.function_graph.get()
+            if is_function and graph.name not in _PASSING_FUNCTIONS:
                 self._found = _OWN_FUNCTION
                 raise self._refusal(_OWN_FUNCTION)
             graph = getattr(graph, "outer_graph", None)
@@ -89,7 +86,7 @@ class Inspection:
     def _see_op(self, op_type: Any, inputs: Sequence[Any], *_: Any, **names: Any) -> None:
         kind = op_type.decode() if isinstance(op_type, bytes) else op_type
         # Eagerly, the call of a function is an op that bears its name.
-        self._see_kinds(op_types_in(kind) if kind.startswith("__") else [kind])
+        self._see_kinds(internals.op_types_in(kind) if kind.startswith("__") else [kind])
         if self._graph and not self._found and any(map(self._comes_from_outside, inputs)):
             self._found = "reads a tensor that is not among its inputs"
 
@@ -98,7 +95,7 @@ class Inspection:
         operations = self._graph.get_operations()
         for op in operations[len(operations) - (self._graph.version - self._first_op) :]:
             if op.type == "StatefulPartitionedCall":
-                self._see_kinds(op_types_in(op.get_attr("f").name))
+                self._see_kinds(internals.op_types_in(op.get_attr("f").name))
 
     def _see_kinds(self, kinds: Iterable[str]) -> None:
         for kind in kinds:
@@ -112,7 +109,7 @@ class Inspection:
         return bool(
             tf.is_symbolic_tensor(tensor)
             and tensor.graph is self._graph
-            and tensor.op._id <= self._first_op
+            and internals.op_number(tensor.op) <= self._first_op
             and differentiable(tensor)
             and tensor.op.type != "Const"
             and not any(tensor is inner for inner in getattr(self._graph, "internal_captures", ()))
@@ -139,7 +136,7 @@ class Inspection:
         ):
             return "updates a variable inside a loop or a condition"
         tensors = [leaf for leaf in tf.nest.flatten(outputs) if tf.is_tensor(leaf)]
-        if is_recorded(tensors, "closed-over tensors go unnoticed"):
+        if internals.is_recorded(tensors):
             return "reads a differentiable tensor that is not among its inputs"
         return None
 

@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.keras import scope as keras_scope
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.gradients import attach, densified, finished
 from slimskip.backends.tensorflow.internals import after
 from slimskip.backends.tensorflow.replay.checks import CannotReplay, Inspection

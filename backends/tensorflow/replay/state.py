@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from slimskip.backends.algorithms import random_streams
+from slimskip.backends.keras.internals import flatten_layers
 
 Attributes = list[tuple[Any, dict[str, Any]]]
 
@@ -16,7 +17,7 @@ class Snapshot:
     """The attributes of `layers` and of those inside, and the host's generators, as of now."""
 
     def __init__(self, layers: Sequence[Any]) -> None:
-        parts = [part for layer in layers for part in layer._flatten_layers() if part.built]
+        parts = [part for layer in layers for part in flatten_layers(layer) if part.built]
         self._attributes = _attributes_of(parts)
         held = [value for _, attributes in self._attributes for value in attributes.values()]
         sources = (*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, held))

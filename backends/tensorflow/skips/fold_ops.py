@@ -6,7 +6,8 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms.skip_fold import float64_of_card
-from slimskip.backends.protocols.skips import Float64, Fold, Tensor
+from slimskip.backends.protocols.skips import Float64, Fold
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.tensors import from_channels_last, to_channels_last
 
 

@@ -8,9 +8,8 @@ import tensorflow as tf
 
 from slimskip.backends.kernels.dispatch import gate_trial
 from slimskip.backends.kernels.runtime.launch import Runner
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.kernel_runner import Family
-
-Tensor = Any
 
 
 def add_scaled(runner: Runner | None, total: Tensor | None, term: Tensor, gate: Tensor) -> Tensor:

@@ -13,7 +13,8 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.kernels.runtime.launch import Runner
-from slimskip.backends.protocols.skips import Collector, Shape, SkipOps, Tensor
+from slimskip.backends.protocols.skips import Collector, SkipOps
+from slimskip.backends.protocols.types import Shape, Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import is_recorded
 from slimskip.backends.tensorflow.replay.recompute import Replay
@@ -37,8 +38,7 @@ def run_pass(
     """
     whole = Replay(layers)
     sources = [*inputs, *whole.weights]
-    loss = "eager inference keeps node outputs"
-    ops = LeanOps(dtype, not tf.executing_eagerly() or is_recorded(sources, loss) is not False)
+    ops = LeanOps(dtype, not tf.executing_eagerly() or is_recorded(sources) is not False)
     starts = [Origin() for _ in inputs]
     ends: list[Origin] = []
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after
-
-Tensor = Any
 
 
 @dataclass(eq=False)

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from slimskip.backends.algorithms import nests, segments
 from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.protocols.decoder import Advance, Named, Nest
+from slimskip.backends.protocols.decoder import Advance, Named
+from slimskip.backends.protocols.types import Nest
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
-from slimskip.backends.torch.guards import has_global_hooks, is_stock
+from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.guards import is_intercepted, is_ordinary, traced
 from slimskip.backends.torch.loss import head_ops
 from slimskip.backends.torch.replay.recompute import recompute
 from slimskip.backends.torch.replay.state import version_of
-from slimskip.backends.torch.tracing import traced
 
 _IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.dtype, torch.device)
 
@@ -66,9 +67,9 @@ class TorchDecoderOps:
         return StepBufferBase(steps, 1, self.mode)
 
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
-        leaves, structure = tree_flatten(nest)
+        leaves, structure = internals.tree_flatten(nest)
         return nests.split(
-            leaves, torch.is_tensor, lambda filled: tree_unflatten(filled, structure)
+            leaves, torch.is_tensor, lambda filled: internals.tree_unflatten(filled, structure)
         )
 
     head_logits = staticmethod(head_ops.head_logits)
@@ -116,20 +117,18 @@ class TorchDecoderOps:
         return values.to(like.dtype)
 
     def widen(self, values: Tensor) -> Tensor:
-        return values.to(head_ops.wide(values.dtype))
+        return values.to(statistics_dtype(values.dtype))
 
 
-def can_skip_call(head: nn.Module, exact_type: type) -> bool:
-    """Whether the head's weights may be used in place of calling it."""
-    if not is_stock(head, exact_type) or has_global_hooks():
-        return False
-    # A tensor subclass (quantised, sharded) has its own idea of `linear`.
-    return all(type(weight) in (Tensor, nn.Parameter) for weight in head.parameters())
+def can_read_weights(head: nn.Module) -> bool:
+    """Whether nothing but its class decides what a call of the head does with its weights."""
+    hooked = is_intercepted(head) or internals.has_global_hooks()
+    return not hooked and all(map(is_ordinary, head.parameters()))
 
 
 def _check_state(carry: Nest) -> None:
     """An object that the step could change would be changed again by the replay."""
-    for leaf in tree_leaves(carry):
+    for leaf in internals.tree_leaves(carry):
         if not isinstance(leaf, (Tensor, *_IMMUTABLE)):
             raise TypeError(
                 "`state` must be tensors, numbers or None, nested in tuples, lists, dicts or "

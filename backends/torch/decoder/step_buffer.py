@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms import step_checks
-from slimskip.backends.torch.tracing import traced
+from slimskip.backends.torch.guards import traced
+from slimskip.backends.torch.replay.state import version_of
 
 
 class _Join(torch.autograd.Function):
@@ -65,7 +66,7 @@ class StepBufferBase:
         slots = [self._slots[step] for step in range(step_checks.gapless_length(self._slots))]
         if self._store is None or not self._all_stored or traced():
             return torch.stack(slots, self._axis)
-        if not self._store.is_inference() and self._store._version:
+        if version_of(self._store):
             raise RuntimeError(
                 "`stack()` shares the buffer's memory, so clone its result before changing it. "
                 "Received: a StepBuffer whose earlier result was changed in place"

@@ -1,7 +1,6 @@
 """The bridge from the dense passes into autograd."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +12,9 @@ from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
+from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
+from slimskip.backends.torch.internals import untracked_views
 
 
 def run_dense(
@@ -24,11 +25,6 @@ def run_dense(
     keep_input: bool = True,
     keep_bottlenecks: bool = False,
 ) -> tuple[Tensor, list[Moments | None]]:
-    """Run a block, or a transition (one layer of one stage that pools).
-
-    `channel_axis` is 1 or -1. Returns the output, and the batch statistics of each stage that used
-    them; updating running statistics is the caller's job.
-    """
     tensors = passes.flatten(layers)
     training = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in [x, *tensors]
@@ -54,24 +50,7 @@ def run_dense(
 
 
 def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
-    """A layer's mask, from the result of its dropout on ones."""
     return masks.pack(dropped_ones.movedim(channel_axis, -1) != 0)
-
-
-@contextlib.contextmanager
-def _bare_ops(like: Tensor) -> Iterator[None]:
-    """As inside a custom operator: no autocast, and no tracking of views or versions.
-
-    The passes write only to buffers of their own, and tracking costs as much as a small op does.
-    """
-    untracked = getattr(torch._C, "_AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
-    device = like.device.type
-    casting = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    with (
-        torch.autocast(device, enabled=False) if casting else contextlib.nullcontext(),
-        untracked(),
-    ):
-        yield
 
 
 class _Dense(torch.autograd.Function):
@@ -80,7 +59,8 @@ class _Dense(torch.autograd.Function):
         ctx: Any, config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> Any:
         """Fills `saved`. As results, its hundred small tensors would each cost autograd time."""
-        with _bare_ops(x):
+        # The passes write only to buffers of their own, and tracking costs as much as a small op.
+        with without_autocast(x), untracked_views():
             result, *saved[:] = passes.forward(config, x, tensors)
         ctx.config, ctx.tensor_count = config, len(tensors)
         ctx.save_for_backward(x if config.is_transition else result, *tensors, *saved)
@@ -101,5 +81,5 @@ class _Dense(torch.autograd.Function):
         if not config.is_transition:
             ours = sole_holder() is not None and holders == sole_holder()
             gradient = passes.gradient_store(config, data, gradient, ours=ours)
-        with _bare_ops(data):
+        with without_autocast(data), untracked_views():
             return None, None, *passes.backward(config, data, saved, tensors, gradient)

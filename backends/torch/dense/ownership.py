@@ -8,34 +8,35 @@ with a check that each kind of sharing does raise them.
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
+from slimskip.backends.private import MissingInternal
+from slimskip.backends.torch import internals
 
 Holders = tuple[int, ...]
 
 
 def count_holders(gradient: Tensor) -> Holders | None:
     """Call as the first statement of `backward(ctx, gradient, *others)`, like the probe below."""
-    if type(gradient) is not Tensor or gradient._base is not None:
-        return None
     try:
+        if type(gradient) is not Tensor or internals.base(gradient) is not None:
+            return None
         storage = gradient.untyped_storage()
         # Memory that NumPy, DLPack or another process owns has holders that nothing here counts.
         if not storage.resizable() or (gradient.is_cpu and storage.is_shared()):
             return None
         return (
             sys.getrefcount(gradient),
-            gradient._use_count(),  # type: ignore[attr-defined]
+            internals.use_count(gradient)(),
             sys.getrefcount(storage),
-            torch._C._storage_Use_Count(storage._cdata),
+            internals.storage_use_count(internals.handle(storage)),
         )
-    except (AttributeError, NotImplementedError):
+    except (MissingInternal, NotImplementedError):
         return None
 
 
@@ -72,10 +73,9 @@ def sole_holder() -> Holders | None:
         shared.append(_probe(capture=True))
     if alone is not None and alone not in shared:
         return alone
-    warnings.warn(
+    warn(
         f"torch {torch.__version__} does not show who holds a gradient. Results are unchanged, but "
         "each dense block's backward needs one more copy of its output.",
-        SlimskipWarning,
         stacklevel=2,
     )
     return None

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.replay.recompute import Recomputer
 
 # Each group reads the whole image again, and a narrow convolution is a slow one.
@@ -72,8 +73,9 @@ def _run_group(
         x = functional.batch_norm(x, given["mean"], given["variance"], *affine, eps=spec.eps)
     else:
         # With a momentum of 1, batch norm writes the batch's own statistics into these.
-        dtype = given.get("gamma", given["kernel"]).dtype
+        dtype = statistics_dtype(x.dtype)  # float16 may not hold a batch's variance
+        gamma, beta = (each if each is None else cast(each, dtype) for each in affine)
         measured = [x.new_zeros(x.shape[1], dtype=dtype) for _ in range(2)]
-        x = functional.batch_norm(x, measured[0], measured[1], *affine, True, 1.0, spec.eps)
+        x = functional.batch_norm(x, measured[0], measured[1], gamma, beta, True, 1.0, spec.eps)
     x = functional.leaky_relu(x, spec.slope, inplace=True) if spec.slope else x.relu_()
     return (x if spec.pool is None else spec.pool(x), *measured)

@@ -11,15 +11,12 @@ from torch.nn import functional
 
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.cross_entropy import Head, Wanted
-from slimskip.backends.protocols.decoder import ChunkBody
+from slimskip.backends.protocols.loss import ChunkBody
+from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.loss import softmax
 
 _PRODUCT_ELEMENTS = 1 << 24
-
-
-def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 class TorchChunkOps:
@@ -43,10 +40,7 @@ class TorchChunkOps:
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 
-    def softmax_loss(
-        self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-    ) -> tuple[Tensor, Tensor | None]:
-        return softmax.softmax_loss(logits, targets, scales, smoothing)
+    softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
         return log_probs.exp().mul_(-gradient.sum(1, keepdim=True)).add_(gradient).to(like.dtype)
@@ -63,10 +57,10 @@ class TorchChunkOps:
         return total
 
     def accumulator(self, like: Tensor) -> Tensor:
-        return torch.zeros_like(like, dtype=wide(like.dtype))
+        return torch.zeros_like(like, dtype=statistics_dtype(like.dtype))
 
     def row_total(self, rows: Tensor) -> Tensor:
-        return rows.sum(0, dtype=wide(rows.dtype))
+        return rows.sum(0, dtype=statistics_dtype(rows.dtype))
 
 
 _OPS = TorchChunkOps()
@@ -89,21 +83,10 @@ def _adds_widely(device: torch.device, dtype: torch.dtype) -> bool:
         return False
 
 
-def _autocasting(device: str) -> bool:
-    return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-
-
-def _as_autocast_would(features: Tensor) -> Tensor:
-    if _autocasting(features.device.type) and features.dtype != torch.float64:
-        return features.to(torch.get_autocast_dtype(features.device.type))
-    return features
-
-
 @contextlib.contextmanager
 def _in_dtype_of(features: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[Head]:
     """The head in the features' dtype, with autocast out of the way."""
-    device = features.device.type
-    with torch.autocast(device, enabled=False) if _autocasting(device) else contextlib.ExitStack():
+    with without_autocast(features):
         yield Head(weight.to(features.dtype), None if bias is None else bias.to(features.dtype))
 
 
@@ -168,7 +151,7 @@ class _TotalLoss(torch.autograd.Function):
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
-        dtype = wide(features.dtype)
+        dtype = statistics_dtype(features.dtype)
         with _in_dtype_of(features, weight, bias) as head:
             (log_probs,), _ = _OPS.fold_chunks(
                 lambda rows, _: ([_OPS.linear(rows[0], *head).log_softmax(1, dtype)], []),
@@ -198,7 +181,7 @@ class _LogProbs(torch.autograd.Function):
 
 
 def head_logits(features: Tensor, head: Head) -> Tensor:
-    features = _as_autocast_would(features)
+    features = features.to(compute_dtype(features))
     with _in_dtype_of(features, *head) as cast:
         return functional.linear(features, *cast)
 
@@ -206,7 +189,7 @@ def head_logits(features: Tensor, head: Head) -> Tensor:
 def head_losses(
     features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float
 ) -> Tensor:
-    rows = _as_autocast_would(features).flatten(0, -2)
+    rows = features.to(compute_dtype(features)).flatten(0, -2)
     flat_targets = targets.flatten().long()
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     if scales is not None and torch.is_grad_enabled() and rows.dtype != torch.float16:
@@ -217,13 +200,13 @@ def head_losses(
 
 
 def head_log_probs(features: Tensor, head: Head) -> Tensor:
-    log_probs: Tensor = _LogProbs.apply(_as_autocast_would(features), *head)
+    log_probs: Tensor = _LogProbs.apply(features.to(compute_dtype(features)), *head)
     return log_probs
 
 
 @torch.no_grad()
 def head_predictions(features: Tensor, head: Head) -> Tensor:
-    rows = _as_autocast_would(features).flatten(0, -2)
+    rows = features.to(compute_dtype(features)).flatten(0, -2)
     with _in_dtype_of(rows, *head) as cast:
         (predictions,), _ = _OPS.fold_chunks(
             lambda chunks, _: ([_OPS.linear(chunks[0], *cast).argmax(1)], []),

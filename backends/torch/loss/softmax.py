@@ -1,19 +1,10 @@
 """A chunk's loss and gradient: by the kernel where it can run, and else by torch's operations."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from slimskip.backends.kernels import dispatch
+from slimskip.backends.kernels.dispatch import SoftmaxLoss
 from slimskip.backends.torch.kernel_runner import Family
-
-
-def softmax_loss(
-    logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
-) -> tuple[Tensor, Tensor | None]:
-    runner = FAMILY.runner(logits, *dispatch.loss_variant(logits.shape[1], scales, smoothing))
-    return dispatch.softmax_loss(runner, _with_torch_ops, logits, targets, scales, smoothing)
 
 
 def _with_torch_ops(
@@ -42,4 +33,4 @@ def _padded_rows(targets: list[int], scales: Tensor) -> tuple[Tensor, Tensor]:
     return made, scales * (made >= 0)
 
 
-FAMILY = Family(partial(dispatch.loss_trial, _with_torch_ops, _padded_rows))
+softmax_loss = SoftmaxLoss(Family, _with_torch_ops, _padded_rows)

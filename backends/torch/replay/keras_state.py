@@ -7,7 +7,8 @@ import keras
 from torch import Tensor, nn
 
 from slimskip.backends.keras import scope
-from slimskip.backends.torch.replay.state import Snapshot
+from slimskip.backends.keras.internals import TORCH_PARAMETERS, sublayers
+from slimskip.backends.torch.replay.state import Snapshot, version_of
 
 
 class KerasSnapshot(Snapshot):
@@ -16,7 +17,7 @@ class KerasSnapshot(Snapshot):
     def __init__(self, layers: Sequence[nn.Module], inputs: Sequence[Tensor]) -> None:
         super().__init__(layers, inputs)
         owners = [module for module, _ in self.modules if isinstance(module, keras.Layer)]
-        inner = {id(child) for owner in owners for child in owner._layers}
+        inner = {id(child) for owner in owners for child in sublayers(owner)}
         self.outermost = [owner for owner in owners if id(owner) not in inner]
         self.ambience = scope.Ambience()
         self.stateless = scope.active_scope() is not None
@@ -24,7 +25,7 @@ class KerasSnapshot(Snapshot):
         for variable in scope.variables_of(self.outermost):
             value = self.values[id(variable)] = scope.stored_value(variable)
             if value.requires_grad:
-                self.weights.append((self.outermost[0], value, value._version))
+                self.weights.append((self.outermost[0], value, version_of(value)))
             else:
                 self.copy_before_run(value)
 
@@ -36,8 +37,8 @@ class KerasSnapshot(Snapshot):
             if id(module) not in found:
                 found[id(module)] = module
                 # `_torch_params` only lists the variables again, and torch misses layers in lists.
-                waiting += [c for name, c in module.named_children() if name != "_torch_params"]
-                waiting += module._layers if isinstance(module, keras.Layer) else []
+                waiting += [c for name, c in module.named_children() if name != TORCH_PARAMETERS]
+                waiting += sublayers(module) if isinstance(module, keras.Layer) else []
         return list(found.values())
 
     @contextlib.contextmanager

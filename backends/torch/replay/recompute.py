@@ -10,7 +10,6 @@ Calls may nest.
 import contextlib
 import sys
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -18,9 +17,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_leaves
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.state import Snapshot
 
 Result = TypeVar("Result")
@@ -151,15 +150,15 @@ class _Slot:
     def __init__(self, tensor: Tensor) -> None:
         self.signature = _signature(tensor)
         self.tensor: Tensor | None = tensor.detach()
-        self.version = tensor._version
+        self.version = internals.version(tensor)
 
     def read(self) -> Tensor:
         assert self.tensor is not None
-        if self.tensor._version != self.version:
+        if internals.version(self.tensor) != self.version:
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an "
                 f"inplace operation. Received: a tensor of shape {tuple(self.tensor.shape)} at "
-                f"version {self.tensor._version}; expected version {self.version}"
+                f"version {internals.version(self.tensor)}; expected version {self.version}"
             )
         return self.tensor
 
@@ -179,7 +178,7 @@ class _Saved:
                 "Inference tensors cannot be saved for backward. Clone the input outside "
                 "`inference_mode`. Received: a tensor that was made under it"
             )
-        hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        hooks = internals.saved_tensor_hooks(False)
         self._slot: _Slot | None = None if hooks else _Slot(tensor)
         if hooks:
             pack, self._unpack = hooks
@@ -246,11 +245,9 @@ class _Frame:
             with snapshot.watching(), saved_tensors_hooks(self._pack, self._unpack):
                 result = self.function(*inputs)
         if snapshot.obstacle and self.slots:
-            warnings.warn(
+            warn(
                 f"{snapshot.obstacle}, so its activations are kept instead of recomputed. "
-                "Results are unchanged.",
-                SlimskipWarning,
-                stacklevel=3,
+                "Results are unchanged."
             )
         if snapshot.obstacle or snapshot.initialising:
             return result
@@ -291,7 +288,7 @@ class _Frame:
             if slot is not None:
                 if slot.signature != _signature(tensor):
                     raise _diverged(f"{_signature(tensor)} in place of {slot.signature}")
-                slot.tensor, slot.version = detached, tensor._version
+                slot.tensor, slot.version = detached, internals.version(tensor)
             if count == wanted and self.fingerprint is None:
                 raise _Enough
             # A layer that takes a gradient inside its forward reads what it has just saved.
@@ -329,7 +326,7 @@ def _diverged(received: str) -> RuntimeError:
 
 def _fingerprint(result: Any) -> Tensor:
     """A few sums that tell two runs apart."""
-    tensors = [leaf.detach() for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+    tensors = [leaf.detach() for leaf in internals.tree_leaves(result) if isinstance(leaf, Tensor)]
     sums = [tensor.sum().real.float().to(tensors[0].device) for tensor in tensors]
     return torch.stack(sums) if sums else torch.zeros(0)
 

@@ -17,15 +17,13 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn.modules import module as module_globals
 from torch.nn.utils import parametrize
-from torch.utils._pytree import tree_leaves
 
 from slimskip.backends.algorithms import random_streams
 from slimskip.backends.algorithms.random_streams import Stream
+from slimskip.backends.torch import internals
 
 # Larger buffers are mostly constants (masks, tables): their copies go if they did not change.
 _SMALL_BUFFER = 1 << 14
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-_HOOK_OPTIONS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs")
 _INERT = frozenset({bool, int, float, str, tuple, dict, set, OrderedDict, type(None)})
 
 
@@ -68,14 +66,14 @@ class _WatchedHook:
         return result
 
     def _marks(self, module: nn.Module, arguments: object) -> list[object]:
-        watched = tree_leaves(arguments)
+        watched = internals.tree_leaves(arguments)
         if self.sets_weights:
-            watched += [*vars(module).values(), *module._buffers.values()]
+            watched += [*vars(module).values(), *internals.buffers(module).values()]
         return [(id(item), version_of(item)) for item in watched if isinstance(item, Tensor)]
 
 
 def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+    return 0 if tensor.is_inference() else internals.version(tensor)
 
 
 class Snapshot:
@@ -93,8 +91,8 @@ class Snapshot:
         ]
         self.hooks: list[tuple[dict[int, Any], int, _WatchedHook]] = []
         self.modules = [(module, self._describe(module)) for module in self.modules_of(layers)]
-        self._wrap_hooks(module_globals._global_forward_pre_hooks, sets_weights=True)
-        self._wrap_hooks(module_globals._global_forward_hooks, sets_weights=False)
+        self._wrap_hooks(internals.global_forward_pre_hooks(module_globals), sets_weights=True)
+        self._wrap_hooks(internals.global_forward_hooks(module_globals), sets_weights=False)
 
         tensors = [*inputs, *(weight for _, weight, _ in self.weights)]
         devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
@@ -116,27 +114,28 @@ class Snapshot:
 
     def _describe(self, module: nn.Module) -> dict[str, Any]:
         attributes = vars(module).copy()
-        buffers = attributes["_buffers"] = dict(module._buffers.items())
+        buffers = attributes[internals.buffers.name] = dict(internals.buffers(module).items())
         for value in buffers.values():
             self._note(value)
         if not _INERT.issuperset(map(type, attributes.values())):
             for value in attributes.values():
                 if type(value) not in _INERT:
                     self._note(value)
-        parameters = dict(module._parameters.items())
+        parameters = dict(internals.parameters(module).items())
         weights = [weight for weight in parameters.values() if weight is not None]
         special = [weight for weight in weights if type(weight) is not nn.Parameter]
         if any(map(nn.parameter.is_lazy, special)):
             self.initialising = True
         # FSDP's hooks gather a sharded weight into this very table, in a replay too.
         elif not any(hasattr(weight, "placements") for weight in special):
-            attributes["_parameters"] = parameters
+            attributes[internals.parameters.name] = parameters
             self.weights += [(module, weight, version_of(weight)) for weight in weights]
-        if parametrize._cache_enabled and parametrize.is_parametrized(module):
+        if internals.caches_parametrisations(parametrize) and parametrize.is_parametrized(module):
             self.obstacle = f"`{type(module).__name__}` runs under `parametrize.cached()`"
-        for name, options in zip(_HOOK_TABLES, _HOOK_OPTIONS, strict=True):
-            table = attributes[name]
-            attributes[name] = self._wrap_hooks(table, name == _HOOK_TABLES[0]) if table else {}
+        for hooks in (internals.forward_pre_hooks, internals.forward_hooks):
+            table, options = hooks(module), f"{hooks.name}_with_kwargs"
+            sets_weights = hooks is internals.forward_pre_hooks
+            attributes[hooks.name] = self._wrap_hooks(table, sets_weights) if table else {}
             attributes[options] = dict(attributes[options])
         return attributes
 
@@ -211,7 +210,7 @@ class Snapshot:
 
         for module, described in self.modules:
             attributes = on_scratch(described)
-            attributes["_buffers"] = on_scratch(described["_buffers"])
+            attributes[internals.buffers.name] = on_scratch(described[internals.buffers.name])
             stack.callback(object.__setattr__, module, "__dict__", vars(module))
             object.__setattr__(module, "__dict__", attributes)
         if self.hooks:

@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from slimskip.backends.protocols.skips import Collector, Fold, Shape, SkipOps
-from slimskip.backends.torch.dtypes import cast, statistics_dtype
-from slimskip.backends.torch.guards import exporting
+from slimskip.backends.protocols.skips import Collector, Fold, SkipOps
+from slimskip.backends.protocols.types import Shape
+from slimskip.backends.torch.dtypes import cast, compute_dtype, statistics_dtype
+from slimskip.backends.torch.guards import exporting, uncompiled, usable_mode
 from slimskip.backends.torch.replay.recompute import Recomputer
 from slimskip.backends.torch.skips import gates
 from slimskip.backends.torch.skips.collectors import BufferCollector, ListCollector
 from slimskip.backends.torch.skips.fold_ops import Moments, OutputMoments, Projection
-from slimskip.backends.torch.tracing import uncompiled, usable_mode
 
 Result = TypeVar("Result")
 
@@ -22,7 +22,7 @@ def run_pass(
     forward: Callable[[SkipOps, str], Result], mode: str, dtype: torch.dtype | None = None
 ) -> Result:
     """Call `forward(ops, mode)`. `dtype`, if given, is what merged values are cast to."""
-    if usable_mode(mode, "a skip layer") == "plain":
+    if usable_mode(mode, "A skip layer") == "plain":
         return forward(PlainOps(dtype), "plain")
     if torch.compiler.is_compiling():
         return uncompiled(run_pass)(forward, mode, dtype)
@@ -143,9 +143,6 @@ class LeanOps(PlainOps):
         offset: Tensor,
         centre: Tensor | None = None,
     ) -> Tensor:
-        dtype = x.dtype if fold.dtype is None else getattr(torch, fold.dtype)
-        device = x.device.type
-        if torch.is_autocast_enabled(device) and dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(device)
+        dtype = compute_dtype(x, getattr(torch, fold.dtype) if fold.dtype else None)
         layout = fold.axis, fold.channels_last
         return Projection.apply(x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]

@@ -8,20 +8,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from keras.src.backend.common import global_state
-from keras.src.models import functional
-
+from slimskip.backends.algorithms import liveness
+from slimskip.backends.keras import internals
 from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.stock import is_stock
 
 Symbol = Any  # a KerasTensor. It overloads `==`, so symbols are compared by identity.
 Values = dict[int, Any]
 
-# Before Keras 3.16, a model's own `training`, unless None, replaces that of every call in it.
-MODEL_OVERRIDES = hasattr(functional, "operation_fn")
-
 
 def overrides(training: bool | None) -> bool:
-    return MODEL_OVERRIDES and training is not None
+    return internals.MODEL_OVERRIDES and training is not None
 
 
 class Call:
@@ -49,10 +46,14 @@ class Call:
         }
         return len(keras.tree.flatten((self._arguments.args, keywords))) == len(self.inputs)
 
+    def is_layer(self, *types: type) -> bool:
+        """Whether reading the layer's weights in place of this call changes nothing."""
+        return is_stock(self.operation, *types) and self.takes_only_tensors
+
     def is_op(self, *names: str) -> bool:
         """Whether it is one of these classes behind `keras.ops`, which Keras does not export."""
         cls = type(self.operation)
-        return cls.__module__.startswith("keras.src.ops.") and cls.__name__ in names
+        return cls.__module__.startswith(internals.OPS) and cls.__name__ in names
 
     def training(self, inherited: bool | None) -> bool | None:
         return self.pinned[0] if self.pinned else inherited
@@ -86,8 +87,8 @@ class Region(NamedTuple):
 
 class Graph:
     def __init__(self, model: Any) -> None:
-        depths = sorted(model._nodes_by_depth, reverse=True)
-        nodes = [node for depth in depths for node in model._nodes_by_depth[depth]]
+        by_depth = internals.nodes_by_depth(model)
+        nodes = [node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth]]
         nodes = [node for node in nodes if node.operation is not None and not node.is_input]
         self.calls = [Call(node, position) for position, node in enumerate(nodes)]
         self.inputs: list[Symbol] = list(model.inputs)
@@ -130,7 +131,7 @@ class Graph:
             call.pinned = pin
             if (inner := functional_of(call.operation)) is not None:
                 pin = Graph(inner).last_pin or pin
-        if MODEL_OVERRIDES:
+        if internals.MODEL_OVERRIDES:
             # A pin counts only where the model's own is None. False then changes nothing, and True
             # sends the model to plain mode.
             trains = (True,) in (pin, *(call.pinned for call in self.calls))
@@ -145,12 +146,12 @@ class Graph:
 def functional_of(model: Any) -> Any:
     """The Functional model that a call of `model` runs, or None."""
     if isinstance(model, keras.Sequential):
-        return model._functional
+        return internals.inner_functional(model)
     return model if isinstance(model, keras.Model) and isinstance(model, keras.Function) else None
 
 
 def has_call_context() -> bool:
-    return global_state.get_global_attribute("current_call_ctx") is not None
+    return internals.get_state("current_call_ctx") is not None
 
 
 @contextlib.contextmanager
@@ -164,27 +165,16 @@ def call_context(model: Any) -> Iterator[None]:
         yield
     finally:
         if direct:
-            model._maybe_reset_call_context()
+            internals.close_call_context(model)
 
 
 def get_training(caller: Any) -> bool | None:
-    return caller._get_call_context().get_value("training")  # type: ignore[no-any-return]
+    return internals.call_context(caller).get_value("training")  # type: ignore[no-any-return]
 
 
 def set_training(caller: Any, training: bool | None) -> None:
-    caller._get_call_context().set_value("training", training)
-
-
-def has_mask(tensors: Iterable[Any]) -> bool:
-    return any(getattr(tensor, "_keras_mask", None) is not None for tensor in tensors)
+    internals.call_context(caller).set_value("training", training)
 
 
 def last_uses(steps: Sequence[Any], kept: Iterable[Symbol]) -> list[list[int]]:
-    """For each step, the values that nothing needs after it."""
-    last = {id(s): at for at, step in enumerate(steps) for s in (*step.outputs, *step.inputs)}
-    for symbol in kept:
-        last.pop(id(symbol), None)
-    dying: list[list[int]] = [[] for _ in steps]
-    for key, at in last.items():
-        dying[at].append(key)
-    return dying
+    return liveness.dying([map(id, (*s.outputs, *s.inputs)) for s in steps], map(id, kept))

@@ -5,27 +5,28 @@ config are the original's too, and the stored format adds only this class's name
 to fuse or replay is worked out again from the graph whenever a model is made or loaded.
 """
 
-import heapq
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras.src.models.functional import Functional, unpack_singleton
-
-from slimskip.backends.frameworks import Framework, SlimskipWarning
+from slimskip.backends.algorithms import liveness
+from slimskip.backends.frameworks import warn_of_plain_mode
+from slimskip.backends.keras import internals
+from slimskip.backends.keras.skips import has_mask
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.conversion_findings import PLAIN_MODE, Finding
 from slimskip.layers.keras.converted import graph as graphs
 from slimskip.layers.keras.converted.graph import Call, Graph, Values
 from slimskip.layers.keras.converted.parts import Part
 from slimskip.layers.keras.converted.search import Search
-from slimskip.layers.keras.converted.stages import alteration
-from slimskip.layers.keras.dispatch import keras, lean_backend
+from slimskip.layers.keras.dispatch import backend, keras, supports
+from slimskip.layers.keras.stock import alteration
+
+Functional = internals.functional_class()
 
 
 @keras.saving.register_keras_serializable(package="slimskip")
-class ConvertedModel(Functional):
+class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
     """What `slimskip.convert` returns for a Keras model. `mode` is read on every call."""
 
     # With no other signature does every version of Keras save and load a subclass as a graph.
@@ -40,30 +41,35 @@ class ConvertedModel(Functional):
         graph = graphs.functional_of(model)
         lean = cls(graph.input, graph.output, model.name, mode=mode)
         # The setters would reach into the layers, which are the original's too.
-        lean._trainable, lean._dtype_policy = model.trainable, model.dtype_policy
+        internals.own_trainable.set(lean, model.trainable)
+        internals.own_policy.set(lean, model.dtype_policy)
         return lean
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        backend = lean_backend(self.mode)
-        if backend is not None and self._lean.graph.last_pin:
-            if graphs.MODEL_OVERRIDES and training is None:
-                _warn_of_plain_mode(f"`{self.name}` has a call with `training=True`, but got none")
-                backend = None
-            # Outside `__call__`, an explicit `training=` holds for its own layer alone.
-            elif not graphs.MODEL_OVERRIDES and not graphs.has_call_context():
-                _warn_of_plain_mode(f"`{self.name}` was run through `call`, not called")
-                backend = None
-        if backend is None:
+        if not self._runs_lean(training):
             return super().call(inputs, training=training, mask=mask)
-        flat = self._standardize_inputs(inputs)
+        flat = internals.standardise_inputs(self)(inputs)
         for tensor, each in zip(flat, keras.tree.flatten(mask), strict=False):
             if each is not None:
-                tensor._keras_mask = each
+                internals.set_mask(tensor, each)
         with graphs.call_context(self):
             if graphs.overrides(training):
                 graphs.set_training(self, training)
-            outputs = self._lean.run(self, backend, flat)
-        return unpack_singleton(keras.tree.pack_sequence_as(self.output, outputs))
+            outputs = self._lean.run(self, flat)
+        return internals.unpack_singleton(keras.tree.pack_sequence_as(self.output, outputs))
+
+    def _runs_lean(self, training: bool | None) -> bool:
+        if check_mode(self.mode) == "plain" or backend.exporting():
+            return False
+        cause = None
+        if self._lean.graph.last_pin and internals.MODEL_OVERRIDES:
+            cause = training is None and "has a call with `training=True`, but got none"
+        elif self._lean.graph.last_pin:
+            # Outside `__call__`, an explicit `training=` holds for its own layer alone.
+            cause = not graphs.has_call_context() and "was run through `call`, not called"
+        if cause:
+            warn_of_plain_mode(f"`{self.name}` {cause}")
+        return not cause and (backend.dense is not None or supports("skips"))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "mode": self.mode}
@@ -114,7 +120,7 @@ class LeanGraph:
             else:
                 yield from item._lean.findings(mode, f"{prefix}{item.name}/")
 
-    def run(self, model: Any, backend: Framework, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, model: Any, inputs: Sequence[Any]) -> list[Any]:
         training = graphs.get_training(model)
         values: Values = dict(zip(map(id, self.graph.inputs), inputs, strict=True))
         for step, dying in zip(self.steps, self._dying, strict=True):
@@ -124,7 +130,7 @@ class LeanGraph:
                     twin.mode = model.mode
                 step.run(values, model, training, twin)
             else:
-                _run_part(step, model, backend, training, values)
+                _run_part(step, model, training, values)
             for key in dying:
                 values.pop(key, None)
         if self.graph.last_pin and not graphs.overrides(training):
@@ -143,21 +149,11 @@ def why_closed(model: Any) -> str | None:
     return f"it {odd}" if (odd := alteration(model)) else None
 
 
-def _warn_of_plain_mode(cause: str) -> None:
-    warnings.warn(
-        f'{cause}, so it runs in plain mode; pass mode="plain" to say so yourself.',
-        SlimskipWarning,
-        stacklevel=3,
-    )
-
-
-def _run_part(
-    part: Part, model: Any, backend: Framework, training: bool | None, values: Values
-) -> None:
+def _run_part(part: Part, model: Any, training: bool | None, values: Values) -> None:
     inputs = [values[id(symbol)] for symbol in part.sources]
-    masked = graphs.has_mask(inputs)
+    masked = has_mask(inputs)
     if masked:
-        _warn_of_plain_mode(f"`{part.name}` was given a Keras mask")
+        warn_of_plain_mode(f"`{part.name}` was given a Keras mask")
     # Keras finds shapes by calling a model on torch's meta device.
     if masked or any(x is None or getattr(x, "is_meta", False) or 0 in x.shape for x in inputs):
         for call in part.calls:
@@ -165,7 +161,7 @@ def _run_part(
         return
     if not part.calls[0].steered and not graphs.overrides(training):
         training = graphs.get_training(model)
-    results = part.compute(backend, model.mode, training, inputs)
+    results = part.compute(model.mode, training, inputs)
     values.update(zip(map(id, part.outputs), results, strict=True))
 
 
@@ -173,23 +169,10 @@ def _schedule(graph: Graph, parts: Sequence[Part]) -> list[Any]:
     """Keep the graph's order, but that readers of a part's taps wait for the whole part."""
     claimed = {call for part in parts for call in part.calls}
     steps: list[Any] = [*parts, *(call for call in graph.calls if call not in claimed)]
-    by_position = {step.position: step for step in steps}
-    made = {id(symbol) for step in steps for symbol in step.outputs}
-    missing = {step.position: made.intersection(map(id, step.inputs)) for step in steps}
-    waiting = defaultdict(list)
-    for position, keys in missing.items():
-        for key in keys:
-            waiting[key].append(position)
-    ready = sorted(position for position, keys in missing.items() if not keys)
-    order = []
-    while ready:
-        order.append(by_position[heapq.heappop(ready)])
-        for key in map(id, order[-1].outputs):
-            for position in waiting[key]:
-                missing[position].remove(key)
-                if not missing[position]:
-                    heapq.heappush(ready, position)
-    return order
+    steps.sort(key=lambda step: step.position)
+    makers = {id(symbol): at for at, step in enumerate(steps) for symbol in step.outputs}
+    needs = [{makers[id(s)] for s in step.inputs if id(s) in makers} for step in steps]
+    return [steps[at] for at in liveness.earliest_first(needs)]
 
 
 def _reordered(steps: Sequence[Any]) -> set[Call]:

@@ -9,14 +9,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from slimskip.backends.frameworks import Framework
-from slimskip.backends.keras.scope import _replaced
+from slimskip.backends.keras import internals
+from slimskip.backends.keras.scope import without_autocast
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
+from slimskip.layers.dense_options import LayerModules, StageModules
 from slimskip.layers.keras import fused
-from slimskip.layers.keras.converted import stages as stock
+from slimskip.layers.keras.converted import stages
 from slimskip.layers.keras.converted.graph import Call, Graph, Region, Symbol, last_uses
-from slimskip.layers.keras.dispatch import keras
+from slimskip.layers.keras.dispatch import keras, shortfall, supports
 from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_sum import SkipSum
 
@@ -26,7 +27,7 @@ class Branch(keras.layers.Layer):
 
     def __init__(self, region: Region) -> None:
         super().__init__(name="branch", dtype=region.result.dtype)
-        self._convert_input_args = False  # each layer inside casts for itself
+        internals.converts_inputs.set(self, False)  # each layer inside casts for itself
         operations = {id(call.operation): call.operation for call in region.calls}
         self.inner = [each for each in operations.values() if isinstance(each, keras.Layer)]
         # Behind a function, Keras does not try to track the graph's objects.
@@ -70,14 +71,19 @@ class Part(ABC):
         self._general: dict[Mode, Any] = {}
 
     @abstractmethod
-    def compute(
-        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
-    ) -> list[Any]:
+    def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
         """The values of `outputs`."""
 
     @abstractmethod
+    def why_not_fused(self) -> str | None:
+        """None if its layers suit the fused passes, and empty if its kind has no such pass."""
+
     def explain(self) -> tuple[Path, str]:
         """The path that `compute` would take now, and why it takes no better one."""
+        reason = self.why_not_fused()
+        if reason is None and (reason := shortfall("dense")) is None:
+            return "fused", ""
+        return ("plain", lack) if (lack := shortfall("skips")) else ("replay", reason)
 
     @abstractmethod
     def make_general(self, **options: Any) -> Any:
@@ -86,14 +92,15 @@ class Part(ABC):
     def replay(self, mode: Mode, training: bool | None, inputs: Any) -> Any:
         if mode not in self._general:
             layer = self.make_general(mode=mode, dtype=self.outputs[0].dtype, name=self.name)
-            layer._convert_input_args, layer.built = False, True
+            internals.converts_inputs.set(layer, False)
+            layer.built = True
             self._general[mode] = layer
         return self._general[mode](inputs, training=training)
 
-    def fuse(self, function: Any, x: Any, stage: fused.StageModules, training: bool | None) -> Any:
+    def fuse(self, function: Any, x: Any, stage: StageModules, training: bool | None) -> Any:
         """Call one of the fused passes as the layer of `stage` would be called."""
         # The model's own policy would round the weights of layers that have a wider one.
-        with _replaced({"autocast_scope": None}):
+        with without_autocast():
             x = keras.ops.cast(x, stage.convolution.compute_dtype)
             return function(x, bool(self.calls[0].training(training)))
 
@@ -131,18 +138,16 @@ class Chain(Part):
         ]
         super().__init__(calls, [self.source], [self.result, *(tap[0] for tap in taps)])
 
-    def _recognise(self) -> list[fused.LayerModules] | None:
+    def _recognise(self) -> list[LayerModules] | None:
         return (
-            stock.as_layers(self.regions, self.axis) if self.dense and not self.new_first else None
+            stages.as_layers(self.regions, self.axis) if self.dense and not self.new_first else None
         )
 
-    def compute(
-        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
-    ) -> list[Any]:
-        if layers := self._recognise():
+    def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
+        if (layers := self._recognise()) and supports("dense"):
 
             def block(x: Any, training: bool) -> Any:
-                return fused.fused_block(backend, x, layers, training=training, fast=mode == "fast")
+                return fused.fused_block(x, layers, training=training, fast=mode == "fast")
 
             result = self.fuse(block, inputs[0], layers[0].stages[0], training)
         else:
@@ -150,12 +155,12 @@ class Chain(Part):
         leading = (slice(None),) * self.axis
         return [result, *(result[(*leading, span)] for span in self._slices)]
 
-    def explain(self) -> tuple[Path, str]:
+    def why_not_fused(self) -> str | None:
         if self._recognise():
-            return "fused", ""
+            return None
         if self.new_first:
-            return "replay", "new features come first"
-        return "replay", stock.why_not_fused(self.regions, self.axis) if self.dense else ""
+            return "new features come first"
+        return stages.why_not_fused(self.regions, self.axis) if self.dense else ""
 
     def make_general(self, **options: Any) -> Any:
         layer = SkipConcat(
@@ -170,33 +175,28 @@ class Chain(Part):
         return layer
 
 
-class Run(Part):
+class Stretch(Part):
     """A transition, or one convolution of a stem with the steps after it."""
 
     def __init__(self, kind: str, region: Region, axis: int) -> None:
         self.kind, self.region, self.axis = kind, region, axis
         super().__init__(region.calls, [region.source], [region.result])
 
-    def compute(
-        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
-    ) -> list[Any]:
-        stage = stock.as_transition(self.region, self.axis)
-        if stage is None or 1 in [
-            size for at, size in enumerate(inputs[0].shape) if at not in (0, self.axis)
-        ]:
+    def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
+        stage = stages.as_transition(self.region, self.axis)
+        sizes = [size for at, size in enumerate(inputs[0].shape) if at not in (0, self.axis)]
+        if stage is None or 1 in sizes or not supports("dense"):
             return [self.replay(mode, training, inputs)]
 
         def transition(x: Any, training: bool) -> Any:
-            return fused.fused_transition(backend, x, stage, training=training)
+            return fused.fused_transition(x, stage, training=training)
 
         return [self.fuse(transition, inputs[0], stage, training)]
 
-    def explain(self) -> tuple[Path, str]:
-        if stock.as_transition(self.region, self.axis):
-            return "fused", ""
-        return "replay", "" if self.kind == "stem" else stock.why_not_fused(
-            [self.region], self.axis
-        )
+    def why_not_fused(self) -> str | None:
+        if stages.as_transition(self.region, self.axis):
+            return None
+        return "" if self.kind == "stem" else stages.why_not_fused([self.region], self.axis)
 
     def make_general(self, **options: Any) -> Any:
         return SkipSum([Branch(self.region)], gate=None, **options)
@@ -210,13 +210,11 @@ class Sum(Part):
         calls = [*(call for branch in branches for call in branch.calls), total]
         super().__init__(calls, [branch.source for branch in branches], total.outputs)
 
-    def compute(
-        self, backend: Framework, mode: Mode, training: bool | None, inputs: list[Any]
-    ) -> list[Any]:
+    def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
         return [self.replay(mode, training, inputs)]
 
-    def explain(self) -> tuple[Path, str]:
-        return "replay", ""
+    def why_not_fused(self) -> str | None:
+        return ""
 
     def make_general(self, **options: Any) -> Any:
         branches = [Branch(branch) if branch.calls else None for branch in self.branches]

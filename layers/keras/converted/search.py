@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.keras.skips import has_mask
 from slimskip.layers.conversion_findings import LONGEST_STEM, Finding
-from slimskip.layers.keras.converted import stages as stock
-from slimskip.layers.keras.converted.graph import Call, Graph, Region, Symbol, has_mask
-from slimskip.layers.keras.converted.parts import Chain, Part, Run, Sum
+from slimskip.layers.keras.converted import stages
+from slimskip.layers.keras.converted.graph import Call, Graph, Region, Symbol
+from slimskip.layers.keras.converted.parts import Chain, Part, Stretch, Sum
 from slimskip.layers.keras.dispatch import keras
 
 _LONGEST_RUN = 32  # calls, in a stem or a transition
@@ -139,7 +140,7 @@ class Search:
             axis, new_first = links[0].axis, links[0].new_first
             block = Chain(self.graph, regions, merges, axis, dense=True, new_first=new_first)
             # A lone link is as often the bottom of a U-Net, where recomputing saves little.
-            if len(links) == 1 and stock.as_layers(regions, axis) is None:
+            if len(links) == 1 and stages.as_layers(regions, axis) is None:
                 self._reasons.setdefault(merges[0], "it appends one layer's result only")
             elif any(
                 self.graph.position(s) > self.graph.position(block.source) for s in block.inputs
@@ -170,7 +171,7 @@ class Search:
             run: list[Call] = []
             call: Call | None = first
             while call is not None and self._is_step(call) and len(run) < _LONGEST_RUN:
-                follows = isinstance(call.operation, (*stock.DROPOUTS, *stock.POOLS))
+                follows = isinstance(call.operation, (*stages.DROPOUTS, *stages.POOLS))
                 if any(map(_convolves, run)) and not follows:
                     break
                 run.append(call)
@@ -180,7 +181,7 @@ class Search:
                 )
                 call = readers[0] if private else None
             if any(map(_convolves, run[1:])):
-                self._claim(Run("transition", _run_of(run), block.axis))
+                self._claim(Stretch("transition", _run_of(run), block.axis))
 
     def _find_stem(self, block: Chain) -> None:
         """The last few convolutions before a block, each with the steps that follow it."""
@@ -194,11 +195,11 @@ class Search:
             run.insert(0, call)
             symbol = call.inputs[0]
         starts = [at for at, call in enumerate(run) if _convolves(call)][-LONGEST_STEM:]
-        padded = [at > 0 and isinstance(run[at - 1].operation, stock.PADDINGS) for at in starts]
+        padded = [at > 0 and isinstance(run[at - 1].operation, stages.PADDINGS) for at in starts]
         starts = [at - pad for at, pad in zip(starts, padded, strict=True)]
         for start, stop in itertools.pairwise([*starts, len(run)]):
             if not _convolves(run[stop - 1]):  # a convolution alone keeps only its input anyway
-                self._claim(Run("stem", _run_of(run[start:stop]), block.axis))
+                self._claim(Stretch("stem", _run_of(run[start:stop]), block.axis))
 
     def _find_sum(self, call: Call) -> None:
         result = call.outputs[0]
@@ -238,14 +239,14 @@ class Search:
 def _axis_of(call: Call) -> int | None:
     """The axis of a concatenation, counted from the front."""
     is_op = call.is_op("Concatenate") and call.takes_only_tensors
-    if not (is_op or stock.is_stock(call, keras.layers.Concatenate)) or call.operation.axis is None:
+    if not (is_op or call.is_layer(keras.layers.Concatenate)) or call.operation.axis is None:
         return None
     return int(call.operation.axis % len(call.outputs[0].shape))
 
 
 def _is_sum(call: Call) -> bool:
     is_op = call.is_op("Add") and call.takes_only_tensors
-    return len(call.inputs) > 1 and (is_op or stock.is_stock(call, keras.layers.Add))
+    return len(call.inputs) > 1 and (is_op or call.is_layer(keras.layers.Add))
 
 
 def _convolves(call: Call) -> bool:

@@ -1,8 +1,8 @@
 """Recognising runs of stock Keras layers that the fused passes compute exactly."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from slimskip.layers.dense_options import LayerModules, StageModules
 from slimskip.layers.keras import fused, stock
 from slimskip.layers.keras.converted.graph import Call, Region
 from slimskip.layers.keras.dispatch import keras
@@ -18,25 +18,7 @@ DROPOUTS = (
 )
 
 
-def is_stock(call: Call, *types: type) -> bool:
-    """Whether reading the layer's weights in place of calling it changes nothing."""
-    return (
-        type(call.operation) in types and call.takes_only_tensors and not alteration(call.operation)
-    )
-
-
-def alteration(layer: Any) -> str | None:
-    """`stock.alteration`, and more."""
-    if not isinstance(layer, keras.Layer):
-        return None
-    if getattr(layer, "lora_enabled", False):
-        return "has LoRA weights"
-    if not layer.autocast or getattr(layer, "_remat_mode", None):
-        return "has `autocast=False` or rematerialisation"
-    return stock.alteration(layer)
-
-
-def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] | None:
+def as_layers(regions: Sequence[Region], axis: int) -> list[LayerModules] | None:
     """The layers of a dense block that concatenates along `axis`."""
     if not _uniform(regions):
         return None
@@ -44,17 +26,17 @@ def as_layers(regions: Sequence[Region], axis: int) -> list[fused.LayerModules] 
     for region in regions:
         first, rest = _take_stage(region.calls, axis)
         second, rest = _take_stage(rest, axis)
-        if first is None or len(rest) > 1 or (rest and not is_stock(rest[0], *DROPOUTS)):
+        if first is None or len(rest) > 1 or (rest and not rest[0].is_layer(*DROPOUTS)):
             return None
         stages = (first,) if second is None else (first, second)
-        layers.append(fused.LayerModules(stages, rest[0].operation if rest else None))
+        layers.append(LayerModules(stages, rest[0].operation if rest else None))
     norms = [id(stage.norm) for layer in layers for stage in layer.stages if stage.norm is not None]
     return layers if len(set(norms)) == len(norms) else None
 
 
-def as_transition(region: Region, axis: int) -> fused.StageModules | None:
+def as_transition(region: Region, axis: int) -> StageModules | None:
     stage, rest = _take_stage(region.calls, axis)
-    if stage is None or len(rest) != 1 or not is_stock(rest[0], *stock.AVERAGE_POOLS):
+    if stage is None or len(rest) != 1 or not rest[0].is_layer(*stock.AVERAGE_POOLS):
         return None
     pool, shape = rest[0].operation, region.source.shape
     sizes = [size for at, size in enumerate(shape) if at not in (0, axis)]
@@ -69,7 +51,7 @@ def as_transition(region: Region, axis: int) -> fused.StageModules | None:
 
 def why_not_fused(regions: Sequence[Region], axis: int) -> str:
     for call in (call for region in regions for call in region.calls):
-        if odd := alteration(call.operation):
+        if isinstance(call.operation, keras.Layer) and (odd := stock.alteration(call.operation)):
             return f"`{call.operation.name}` {odd}"
     if all(region.is_linear for region in regions) and not _uniform(regions):
         return "its layers differ in dtype policy or in `training`"
@@ -89,13 +71,11 @@ def _uniform(regions: Sequence[Region]) -> bool:
     )
 
 
-def _take_stage(
-    calls: Sequence[Call], axis: int
-) -> tuple[fused.StageModules | None, Sequence[Call]]:
+def _take_stage(calls: Sequence[Call], axis: int) -> tuple[StageModules | None, Sequence[Call]]:
     norm, rest = None, calls
-    if calls and is_stock(calls[0], _layers.BatchNormalization):
+    if calls and calls[0].is_layer(_layers.BatchNormalization):
         norm, rest = calls[0].operation, calls[1:]
-    if len(rest) < 2 or not is_stock(rest[1], *stock.CONVOLUTIONS):
+    if len(rest) < 2 or not rest[1].is_layer(*stock.CONVOLUTIONS):
         return None, calls
     slope, convolution = _slope(rest[0]), rest[1].operation
     rank = len(convolution.kernel_size) + 2
@@ -108,7 +88,7 @@ def _take_stage(
     )
     if slope is None or not exact or not 0 <= slope <= 1:
         return None, calls
-    return fused.StageModules(norm, float(slope), convolution), rest[2:]
+    return StageModules(norm, float(slope), convolution), rest[2:]
 
 
 def _slope(call: Call) -> float | None:
@@ -116,10 +96,10 @@ def _slope(call: Call) -> float | None:
     operation = call.operation
     if call.is_op("Relu"):
         return 0.0
-    if is_stock(call, _layers.Activation):
+    if call.is_layer(_layers.Activation):
         return 0.0 if operation.activation is keras.activations.relu else None
-    if is_stock(call, _layers.ReLU) and (operation.max_value is not None or operation.threshold):
+    if call.is_layer(_layers.ReLU) and (operation.max_value is not None or operation.threshold):
         return None
-    if is_stock(call, _layers.ReLU, _layers.LeakyReLU) or call.is_op("LeakyRelu"):
+    if call.is_layer(_layers.ReLU, _layers.LeakyReLU) or call.is_op("LeakyRelu"):
         return float(operation.negative_slope)
     return None

@@ -1,49 +1,52 @@
-"""The table of rules, with those for transitions, VoVNet's blocks and whole modules."""
+"""The rules for transitions, VoVNet's blocks and whole modules."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.skips import SkipOps
-from slimskip.backends.torch.guards import has_global_hooks
+from slimskip.backends.torch.internals import has_global_hooks, tree_flatten, tree_unflatten
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch import fused
-from slimskip.layers.torch.converted import RULES, OneTensorRule, Rule, run_original
-from slimskip.layers.torch.converted import steps as reading
-from slimskip.layers.torch.converted.dense import ListBlock, MonaiBlock
-from slimskip.layers.torch.converted.stem import StemRule
+from slimskip.layers.dense_options import LayerModules
+from slimskip.layers.torch import fused, stages, stock
+from slimskip.layers.torch.converted import replaying
+from slimskip.layers.torch.converted.rule import OneTensorRule, Rule, run_original
 from slimskip.layers.torch.user_layers import guess_width
-
-STEM = "stem"
 
 
 class TransitionRule(OneTensorRule):
     kind = "transition"
 
     def must_stay_plain(self, module: Any) -> bool:
-        return not len(module) or reading.writes_input(list(module))
+        return not len(module) or replaying.writes_input(list(module))
+
+    def leaves_input_alone(self, module: Any) -> bool:
+        return not replaying.writes_input(list(module))
+
+    def shrinkage(self, module: Any) -> int:
+        stage = stages.as_transition(list(module))
+        return 1 << len(stage.convolution.kernel_size) if stage else 1
 
     def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
-        steps = list(module._modules.values())
-        stage = reading.as_transition(steps)
-        if stage is None or not reading.suits(stage.convolution, x) or min(x.shape[2:]) < 2:
-            return reading.replay_steps(steps, x)
-        if not fused.can_fuse([fused.LayerModules((stage,))], x):
-            return reading.replay_steps(steps, x)
+        steps = stock.children_of(module)
+        stage = stages.as_transition(steps)
+        if stage is None or not stages.suits(stage.convolution, x) or min(x.shape[2:]) < 2:
+            return replaying.replay_steps(steps, x)
+        if not stages.can_fuse([LayerModules((stage,))], x):
+            return replaying.replay_steps(steps, x)
         return fused.fused_transition(x, stage)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         if self.must_stay_plain(module):
-            return "left", reading.IN_PLACE
-        if reading.as_transition(list(module)) and not has_global_hooks():
+            return "left", replaying.IN_PLACE
+        if stages.as_transition(list(module)) and not has_global_hooks():
             return "fused", ""
-        return "replay", reading.why_not_fused(module, list(module))
+        return "replay", replaying.why_not_fused(module, list(module))
 
 
 class OsaRule(OneTensorRule):
@@ -53,7 +56,7 @@ class OsaRule(OneTensorRule):
 
     def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
         chain = "timm.models.vovnet.SequentialAppendList"
-        if not reading.is_named(module.conv_mid, chain) or has_global_hooks():
+        if not stock.is_named(module.conv_mid, chain) or has_global_hooks():
             return WholeBlock().run(module, mode, x)  # type: ignore[no-any-return]
         return run_pass(functools.partial(self._run, module, x), mode)
 
@@ -68,7 +71,7 @@ class OsaRule(OneTensorRule):
         features = x
         for link in links:
             features = ops.recompute(
-                functools.partial(reading.run_on_own_input, link), link, features
+                functools.partial(replaying.run_on_own_input, link), link, features
             )
             collector.append(features)
         tail = [
@@ -76,7 +79,7 @@ class OsaRule(OneTensorRule):
         ]
         run = ops.keep if mode == "fast" else ops.recompute
         output: Tensor = run(
-            functools.partial(reading.run_on_own_input, tail), tail, collector.finish()
+            functools.partial(replaying.run_on_own_input, tail), tail, collector.finish()
         )
         return output + x if block.residual else output
 
@@ -98,7 +101,7 @@ class WholeBlock(Rule):
             positional, named = rebuild(inputs)
             return run_original(module, *positional, **named)
 
-        return reading.replay(function, [module], *tensors)
+        return replaying.replay(function, [module], *tensors)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         return "replay", ""
@@ -115,17 +118,3 @@ class CustomForward(Rule):
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         return "replay", f"through `{getattr(self.forward, '__name__', 'its rule')}`"
-
-
-RULES.update(
-    {
-        "torchvision.models.densenet._DenseBlock": ListBlock(),
-        "torchvision.models.densenet._Transition": TransitionRule(),
-        "timm.models.densenet.DenseBlock": ListBlock(),
-        "timm.models.densenet.DenseTransition": TransitionRule(),
-        "timm.models.vovnet.OsaBlock": OsaRule(),
-        "monai.networks.nets.densenet._DenseBlock": MonaiBlock(),
-        "monai.networks.nets.densenet._Transition": TransitionRule(),
-        STEM: StemRule(),
-    }
-)

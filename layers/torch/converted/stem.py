@@ -1,20 +1,20 @@
 """The modules before a network's first block."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.torch.dense.stem import StemSpec, grouped_stem
-from slimskip.backends.torch.guards import has_global_hooks, is_stock
+from slimskip.backends.torch.internals import has_global_hooks
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.torch import fused
-from slimskip.layers.torch.converted import Converted, OneTensorRule
-from slimskip.layers.torch.converted import steps as reading
-from slimskip.layers.torch.converted.steps import Steps
+from slimskip.layers.torch import stages, stock
+from slimskip.layers.torch.converted import replaying
+from slimskip.layers.torch.converted.rule import Converted, OneTensorRule
+from slimskip.layers.torch.stock import Steps, is_stock
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
 _MAX_POOLS = (nn.MaxPool1d, nn.MaxPool2d, nn.MaxPool3d)
@@ -33,10 +33,11 @@ class StemRule(OneTensorRule):
     """A `Sequential` that holds a stem: its children up to the first converted one."""
 
     kind = "stem"
+    runs_all_children = False
 
     def split(self, module: Any) -> tuple[list[list[Any]], list[Any]]:
         """The stem's segments, and the children after them."""
-        steps = list(module._modules.values())
+        steps = stock.children_of(module)
         end = next((at for at, step in enumerate(steps) if isinstance(step, Converted)), len(steps))
         return segments(steps[:end]), steps[end:]
 
@@ -44,23 +45,22 @@ class StemRule(OneTensorRule):
         found, rest = self.split(module)
         for segment in found:
             x = run_segment(segment, mode, x)
-        return reading.run_steps(rest, x)
+        return stock.run_steps(rest, x)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         if mode == "fast":
             return "replay", 'mode="fast" keeps the result of the convolution'
         for segment in filter(holds_activations, self.split(module)[0]):
             if recognise(segment) is None:
-                names = [name for name, child in module.named_children() if child in segment]
-                owner = nn.ModuleDict({name: module._modules[name] for name in names})
-                return "replay", reading.why_not_fused(owner, segment)
+                owner = nn.ModuleDict({n: m for n, m in module.named_children() if m in segment})
+                return "replay", replaying.why_not_fused(owner, segment)
         return "grouped", ""
 
 
 def starts_segment(module: Any) -> bool:
     return (
-        isinstance(module, fused.CONVOLUTIONS)
-        or reading.class_name(type(module)) in _TIMM_CONVOLUTIONS
+        isinstance(module, stock.CONVOLUTIONS)
+        or stock.class_name(type(module)) in _TIMM_CONVOLUTIONS
     )
 
 
@@ -76,31 +76,31 @@ def segments(steps: Steps) -> list[list[Any]]:
 
 def holds_activations(segment: Steps) -> bool:
     """A convolution on its own keeps only its input anyway."""
-    return starts_segment(segment[0]) and (len(segment) > 1 or bool(segment[0]._modules))
+    return starts_segment(segment[0]) and (len(segment) > 1 or bool(stock.children_of(segment[0])))
 
 
 def recognise(segment: Steps) -> StemModules | None:
     """Convolution, norm, activation and perhaps a pool, of kinds that never mix channels."""
     convolution, *rest = segment
-    if reading.is_named(convolution, _CONV_NORM_ACT) and getattr(convolution, "aa", None) is None:
+    if stock.is_named(convolution, _CONV_NORM_ACT) and getattr(convolution, "aa", None) is None:
         convolution, rest = convolution.conv, [convolution.bn, *rest]
-    norm, activation, pools = reading.split_norm_act(rest)
-    slope = fused.slope_of(activation)
+    norm, activation, pools = stages.split_norm_act(rest)
+    slope = stages.slope_of(activation)
     known = (
         not has_global_hooks()
-        and is_stock(convolution, *fused.CONVOLUTIONS)
+        and is_stock(convolution, *stock.CONVOLUTIONS)
         and convolution.groups == 1
         and convolution.padding_mode == "zeros"
         and not isinstance(convolution.padding, str)
-        and (torch.compiler.is_compiling() or type(convolution.weight) in (nn.Parameter, Tensor))
+        and stages.has_stock_ops(convolution.weight)
         and (
-            reading.is_batch_norm(norm)
+            stages.is_batch_norm(norm)
             or (is_stock(norm, *_INSTANCE_NORMS) and not norm.track_running_stats)
         )
         and norm.num_features == convolution.out_channels
         and len(pools) <= 1
-        and all(reading.rank_of(each) == len(convolution.kernel_size) for each in (norm, *pools))
-        and all(is_stock(pool, *_MAX_POOLS, *fused.POOLS) for pool in pools)
+        and all(stock.rank_of(each) == len(convolution.kernel_size) for each in (norm, *pools))
+        and all(is_stock(pool, *_MAX_POOLS, *stock.POOLS) for pool in pools)
         and not any(getattr(pool, "return_indices", False) for pool in pools)
     )
     if not known or slope is None:
@@ -111,13 +111,13 @@ def recognise(segment: Steps) -> StemModules | None:
 def run_segment(segment: Steps, mode: Mode, x: Any) -> Any:
     usable = isinstance(x, Tensor) and not x.is_meta and x.numel() > 0
     if not usable or not torch.is_grad_enabled() or not holds_activations(segment):
-        return reading.run_steps(segment, x)
+        return stock.run_steps(segment, x)
     if mode == "fast":  # the convolution's result is kept
         x = segment[0](x)
-        return reading.replay_steps(segment[1:], x) if len(segment) > 1 else x
+        return replaying.replay_steps(segment[1:], x) if len(segment) > 1 else x
     stem = recognise(segment)
-    if stem is None or not reading.suits(stem.convolution, x):
-        return reading.replay_steps(segment, x)
+    if stem is None or not stages.suits(stem.convolution, x):
+        return replaying.replay_steps(segment, x)
     return _run_grouped(stem, x)
 
 
@@ -137,8 +137,7 @@ def _run_grouped(stem: StemModules, x: Tensor) -> Tensor:
     spec = StemSpec(*geometry, norm.eps, per_sample, slope, _as_function(pool))
     present = {name: tensor for name, tensor in weights.items() if tensor is not None}
     output, *measured = grouped_stem(x, spec, present)
-    if measured and norm.training and norm.track_running_stats and norm.running_mean is not None:
-        _update_statistics(norm, measured)
+    stock.update_statistics([norm], [Moments(*measured) if measured else None], None)
     return output
 
 
@@ -151,17 +150,5 @@ def _as_function(pool: Any) -> Any:
         kind, names = "max", [*names, "dilation"]
     else:
         kind, names = "avg", [*names, "count_include_pad", "divisor_override"]
-    function = getattr(nn.functional, f"{kind}_pool{reading.rank_of(pool)}d")
+    function = getattr(nn.functional, f"{kind}_pool{stock.rank_of(pool)}d")
     return functools.partial(function, **{n: getattr(pool, n) for n in names if hasattr(pool, n)})
-
-
-@torch.no_grad()
-def _update_statistics(norm: Any, measured: Sequence[Tensor]) -> None:
-    norm.num_batches_tracked.add_(1)
-    for buffer, value in zip((norm.running_mean, norm.running_var), measured, strict=True):
-        # Like torch's own update, this is invisible to an earlier call that saved the buffer.
-        buffer = buffer if torch.compiler.is_compiling() else buffer.data
-        change = value.to(buffer.dtype) - buffer
-        buffer += (
-            change / norm.num_batches_tracked if norm.momentum is None else change * norm.momentum
-        )

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 import zlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from slimskip.backends.frameworks import SlimskipWarning
+from slimskip.backends.frameworks import warn
 from slimskip.files import PathLike
 from slimskip.layers.checks import check_count
 from slimskip.storage.shards import adapters
@@ -99,11 +98,9 @@ class ShardLoader:
                 f"Received: world_size={ranks}"
             )
         if self.dropped_samples:
-            warnings.warn(
+            warn(
                 f"{self._index.folder}: {samples:,} samples do not split evenly over {ranks} "
-                f"ranks, so each epoch leaves out {self.dropped_samples}.",
-                SlimskipWarning,
-                stacklevel=3,
+                f"ranks, so each epoch leaves out {self.dropped_samples}."
             )
 
     @property

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import importlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from slimskip.backends.tensorflow import internals
 from slimskip.layer_calls import LayerCall
 from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten
@@ -203,7 +203,7 @@ def _blank(tensor: Any) -> Value:
 
 def _body(op: Any) -> Any:
     """The graph of a nested function, with the shapes of this call."""
-    function = op.graph._get_function(op.get_attr("f").name)
+    function = internals.get_function(op.graph)(op.get_attr("f").name)
     if all(tensor.shape.is_fully_defined() for tensor in function.graph.inputs):
         return function.graph
     definition = copy.deepcopy(function.cached_definition)
@@ -215,7 +215,6 @@ def _body(op: Any) -> Any:
         if node.op == "ReadVariableOp":
             shape = function.graph.get_operation_by_name(node.name).outputs[0].shape
             node.attr["_output_shapes"].list.shape.append(shape.as_proto())
-    convert = importlib.import_module("tensorflow.python.framework.function_def_to_graph")
     with op.graph.as_default():
         shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
-        return convert.function_def_to_graph(definition, input_shapes=shapes)
+        return internals.graph_of_definition(definition, input_shapes=shapes)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 
+from slimskip.backends.torch.internals import fake_tensor
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.torch.rules import CONVOLUTIONS
 
@@ -28,7 +28,7 @@ class MemoryCount:
         """Count an op's outputs, and return the bytes in use while it runs."""
         for tensor in outputs:
             storage = tensor.untyped_storage()
-            if isinstance(tensor, FakeTensor) and id(storage) not in self._storages:
+            if isinstance(tensor, fake_tensor.get()) and id(storage) not in self._storages:
                 self._storages.add(id(storage))
                 self._in_use += storage.nbytes()
                 weakref.finalize(storage, self._release, id(storage), storage.nbytes())

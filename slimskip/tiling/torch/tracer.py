@@ -9,11 +9,9 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._functorch import config as fake_config
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from slimskip.backends.torch import internals
 from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten, rebuild
 from slimskip.tiling.torch import rules
@@ -61,24 +59,26 @@ def _without_data() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # A failed op is reported by its exception, and needs no traceback in the log as well.
-        log = logging.getLogger("torch._subclasses.fake_tensor")
+        log = logging.getLogger(internals.FAKE_TENSORS)
         stack.callback(setattr, log, "disabled", log.disabled)
         log.disabled = True
-        if "torch._dynamo" in sys.modules:
+        if internals.COMPILER in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # A kernel of the user's own would otherwise be launched on a null pointer, unseen.
-        stack.enter_context(fake_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False))
+        stack.enter_context(
+            internals.patch_fake_config(fake_tensor_allow_unsafe_data_ptr_access=False)
+        )
         # Only in inference mode do `linear`, `pad` and the norms arrive whole.
         stack.enter_context(torch.inference_mode())
         stack.enter_context(
-            FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+            internals.fake_mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         )
         yield
 
 
-class _Follower(TorchDispatchMode):
+class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
     def __init__(self, trace: Trace, layers: LayersSeen, image: torch.Tensor) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._trace = trace
         self._layers = layers
         self._values = WeakIdKeyDictionary()
@@ -101,12 +101,12 @@ class _Follower(TorchDispatchMode):
         rule = rules.find_rule(op)
         if rule is None and torch.Tag.pointwise in func.tags:
             rule = rules.elementwise
-        if rule is None and func._can_decompose():
+        if rule is None and internals.can_decompose(func)():
             with self:
                 return func.decompose(*args, **kwargs)
 
         arguments, written = _name_arguments(func, args, kwargs)
-        if written and not isinstance(written[0], FakeTensor):
+        if written and not isinstance(written[0], internals.fake_tensor.get()):
             result = written[0]  # a counter or a running statistic, which must stay as it is
         else:
             result = func(*args, **kwargs)
@@ -169,7 +169,7 @@ class _Follower(TorchDispatchMode):
 
     def _update_views(self, tensor: torch.Tensor, new: Value, where: str) -> None:
         """An op wrote into `tensor`, and so into every other view of its memory."""
-        if not isinstance(tensor, FakeTensor):
+        if not isinstance(tensor, internals.fake_tensor.get()):
             return
         old = self.value_of(tensor)
         successors = {line: new.lines.get(dim) for dim, line in old.lines.items()}
@@ -196,7 +196,7 @@ def _blank(tensor: torch.Tensor) -> Value:
 def _name_arguments(func: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:
     """All arguments by name, with their defaults, and the tensors that the op writes into."""
     named, written = {}, []
-    for index, argument in enumerate(func._schema.arguments):
+    for index, argument in enumerate(internals.schema(func).arguments):
         given = args[index] if index < len(args) else kwargs.get(argument.name)
         named[argument.name] = argument.default_value if given is None else given
         if argument.alias_info is not None and argument.alias_info.is_write:
@@ -211,5 +211,5 @@ def _fingerprint(leaf: Any, any_shape: bool) -> str:
 
 
 def _contents(constant: torch.Tensor) -> str:
-    with torch.utils._python_dispatch._disable_current_modes():
+    with internals.without_dispatch_modes():
         return repr(constant.tolist())

@@ -6,7 +6,8 @@ import tensorflow as tf
 
 from slimskip.backends.kernels.dense.ops import KernelDenseOps
 from slimskip.backends.kernels.runtime.launch import Runner
-from slimskip.backends.protocols.dense import GradientStore, Stage, StageWeights, Store, Tensor
+from slimskip.backends.protocols.dense import GradientStore, Stage, StageWeights, Store
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense import convolutions
 from slimskip.backends.tensorflow.dense.ops import TensorFlowDenseOps
 

@@ -2,7 +2,7 @@
 
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.kernels.runtime.selection import Sample, interpreting, trial_rows
-from slimskip.backends.protocols.dense import Tensor
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense.kernels import trial as dense_trial
 from slimskip.backends.tensorflow.dense.ops import StoreOps, TensorFlowDenseOps
 from slimskip.backends.tensorflow.kernel_runner import Family

@@ -7,14 +7,8 @@ The widths are DenseNet-121's, so most of what is compiled here is used again.
 
 from slimskip.backends.algorithms import dense
 from slimskip.backends.kernels.runtime.selection import Sample
-from slimskip.backends.protocols.dense import (
-    GradientStore,
-    Stage,
-    StageSpec,
-    StageWeights,
-    Store,
-    Tensor,
-)
+from slimskip.backends.protocols.dense import GradientStore, Stage, StageSpec, StageWeights, Store
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense.ops import StoreOps
 
 _INPUTS, GROWTH, _BOTTLENECK = 160, 32, 128

@@ -27,6 +27,10 @@ from slimskip.backends.kernels.runtime.launch import (
     Multiple,
     New,
     dense_strides,
+    is_compiled_in,
+    leaves,
+    map_leaves,
+    value_of,
 )
 from slimskip.backends.kernels.runtime.sizes import Evaluate, Size, Trace, define, listed
 from slimskip.backends.torch.kernel_runner import TorchRunner, describe
@@ -229,7 +233,7 @@ class Recording:
         def settled(numbers: Sequence[Any]) -> tuple[int, ...]:
             return tuple(sizes[each.index] if type(each) is Size else each for each in numbers)
 
-        given = (value for _, value in execution.leaves(values))
+        given = (value for _, value in leaves(values))
 
         def filled(leaf: Any) -> Any:
             value = next(given)
@@ -240,7 +244,7 @@ class Recording:
                 return Multiple(value, leaf.factor)
             return leaf if value is None else value
 
-        arguments = execution.map_leaves(filled, launch.arguments)
+        arguments = map_leaves(filled, launch.arguments)
         self.runner.interpret(launch._replace(grid=grid, arguments=arguments), [0])
 
 
@@ -275,7 +279,7 @@ def _source(argument: Any) -> str:
         return f"p{argument.slot} + {argument.offset}".removesuffix(" + 0")
     if isinstance(argument, float) and not math.isfinite(argument):
         return f"float('{argument}')"
-    return "None" if execution.is_compiled_in(argument) else repr(execution.value_of(argument))
+    return "None" if is_compiled_in(argument) else repr(value_of(argument))
 
 
 def _strides_for(new: New) -> tuple[Any, ...]:

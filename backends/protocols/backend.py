@@ -1,0 +1,51 @@
+"""All that a Keras layer asks of the framework under it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.protocols.skips import Float64, SkipOps, Value
+from slimskip.backends.protocols.types import Tensor
+
+Feature = Literal["dense", "recompute", "skips", "decoder", "step_buffer"]
+# (ops, mode, inputs) -> outputs
+SkipPass = Callable[[SkipOps, str, list[Value]], list[Value]]
+
+
+class DenseBridge(Protocol):
+    def run_dense(
+        self, x: Tensor, layers: Sequence[Any], *, channel_axis: int, **options: bool
+    ) -> tuple[Tensor, list[Moments | None]]:
+        """Run a block, or a transition (one layer of one stage that pools).
+
+        `channel_axis` is 1 or -1, and the options are `keep_input` and `keep_bottlenecks`. Returns
+        the output, and the batch statistics of each stage that used them.
+        """
+
+    def keep_mask(self, dropped_ones: Tensor, channel_axis: int) -> Tensor:
+        """A layer's mask, from the result of its dropout on ones."""
+
+
+@dataclass
+class Backend:
+    """A `Feature` that is None runs in ordinary Keras ops, with a warning."""
+
+    name: str
+    dense: Any = None  # a `DenseBridge`
+    # (function, layers, *inputs) -> function(*inputs), keeping only `inputs` for backward
+    recompute: Any = None
+    # (a `SkipPass`, mode, layers, inputs, dtype) -> the outputs, or None to use Keras's ops
+    skips: Any = None
+    # (step, head, mode, segment_steps, training) -> `DecoderOps`, and whether the head is read
+    decoder: Any = None
+    step_buffer: Any = None  # the base class of `StepBuffer`
+
+    mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
+    keeps_activations: bool = False  # `SkipOps.keep` does not recompute
+    exporting: Callable[[], bool] = lambda: False
+    is_hooked: Callable[[Any], bool] = lambda layer: False
+    uncompiled: Callable[[Any], Any] = lambda function: function
+    as_tensor: Callable[[Any], Tensor] = lambda stored_value: stored_value
+    own_layout: Callable[[Tensor], Tensor] = lambda keras_kernel: keras_kernel
+    float64_of: Callable[[Tensor], Float64] = lambda weight: "missing"

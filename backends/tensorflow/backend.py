@@ -1,0 +1,42 @@
+"""TensorFlow as the backend of Keras."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.protocols.backend import Backend, SkipPass
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
+from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
+from slimskip.backends.tensorflow.dense import bridge
+from slimskip.backends.tensorflow.replay.checks import CannotReplay
+from slimskip.backends.tensorflow.replay.recompute import recompute
+from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
+from slimskip.backends.tensorflow.skips.ops import run_pass
+
+
+def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Any], dtype: str) -> Any:
+    if mode != "plain":
+        tensors = [tf.convert_to_tensor(x) for x in inputs]
+        try:
+            return run_pass(lambda ops, values: forward(ops, mode, values), layers, tensors, dtype)
+        except CannotReplay as obstacle:
+            obstacle.warn()
+    return None
+
+
+def _decoder(step: Any, head: Any, mode: str, length: int | None, training: bool) -> Any:
+    return TensorFlowDecoderOps(step, head, mode, length, training), mode != "plain"
+
+
+BACKEND = Backend(
+    "tensorflow",
+    dense=bridge,
+    recompute=recompute,
+    skips=_skips,
+    decoder=_decoder,
+    step_buffer=StepBufferBase,
+    exporting=internals.exporting,
+    as_tensor=tf.convert_to_tensor,
+    float64_of=lambda weight: float64_of_devices(),
+)

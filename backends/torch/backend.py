@@ -1,0 +1,50 @@
+"""torch as the backend of Keras."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.protocols.backend import Backend, SkipPass
+from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
+from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
+from slimskip.backends.torch.dense import bridge
+from slimskip.backends.torch.replay.recompute import recompute
+from slimskip.backends.torch.skips.fold_ops import float64_of
+from slimskip.backends.torch.skips.ops import run_pass
+
+
+# Keras finds shapes by calling a model on the meta device.
+def _recompute(function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
+    if inputs[0].is_meta:
+        return function(*inputs)
+    return guards.uncompiled(recompute)(function, layers, *inputs)
+
+
+def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Tensor], dtype: str) -> Any:
+    mode = "plain" if inputs[0].is_meta else mode
+    return run_pass(lambda ops, mode: forward(ops, mode, inputs), mode, getattr(torch, dtype))
+
+
+def _decoder(step: Any, head: Any, mode: str, length: int | None, training: bool) -> Any:
+    mode = guards.usable_mode(mode, "Decoder")
+    return TorchDecoderOps(step, head, mode, length), mode != "plain" and can_read_weights(head)
+
+
+BACKEND = Backend(
+    "torch",
+    dense=bridge,
+    recompute=_recompute,
+    skips=_skips,
+    decoder=_decoder,
+    step_buffer=StepBufferBase,
+    mutable_tensors=True,
+    keeps_activations=True,
+    exporting=guards.exporting,
+    is_hooked=lambda layer: internals.has_global_hooks() or guards.is_intercepted(layer),
+    uncompiled=guards.uncompiled,
+    own_layout=lambda kernel: kernel.movedim((-1, -2), (0, 1)),
+    float64_of=lambda weight: float64_of(weight.device),
+)
