@@ -5,7 +5,7 @@ import re
 import sys
 import warnings
 from types import ModuleType
-from typing import Literal
+from typing import Any, Literal
 
 Framework = Literal["torch", "tensorflow"]
 
@@ -58,3 +58,8 @@ def framework_of(tensor: object) -> Framework | None:
     if tensorflow is not None and tensorflow.is_tensor(tensor):
         return "tensorflow"
     return None
+
+
+def dtype_name(array: Any) -> str:
+    """As NumPy spells it, for an array of any framework."""
+    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from slimskip.backends.algorithms.decoding import Objective, Reduction
 from slimskip.backends.algorithms.step_checks import as_integer
+from slimskip.backends.frameworks import dtype_name
 from slimskip.layers.checks import check_choice, check_count, check_flag, check_layer, check_number
 
 RESULTS = ("loss", "logits", "log_probs", "predictions", "extras", "state")
@@ -61,14 +62,14 @@ def check_shape(name: str, value: Any, like: Any, like_name: str = "tokens") -> 
         )
 
 
-def check_integers(name: str, dtype: str) -> None:
-    if "int" not in dtype:
+def check_integers(name: str, tensor: Any) -> None:
+    if "int" not in (dtype := dtype_name(tensor)):
         raise TypeError(f"`{name}` must hold integers. Received: dtype {dtype}")
 
 
-def check_row_token(name: str, token: Any, start: Any, dtype: str) -> None:
+def check_row_token(name: str, token: Any, start: Any) -> None:
     """One token for all rows, or one for each."""
-    check_integers(name, dtype)
+    check_integers(name, token)
     if len(token.shape):
         check_shape(name, token, start, "start")
 
@@ -78,9 +79,9 @@ def check_chance(teacher_forcing: object) -> float:
     return check_number("teacher_forcing", chance, 0, 1)
 
 
-def check_forcing(where: Any, tokens: Any, dtype: str) -> None:
+def check_forcing(where: Any, tokens: Any) -> None:
     check_shape("teacher_forcing", where, tokens)
-    if dtype != "bool":
+    if (dtype := dtype_name(where)) != "bool":
         raise TypeError(
             "`teacher_forcing` must be one number, or a boolean for each token. "
             f"Received: dtype {dtype}"

@@ -22,6 +22,12 @@ class LayerModules(NamedTuple):
     dropout: Any = None
 
 
+def shares_a_norm(layers: Sequence[LayerModules]) -> bool:
+    """The fused passes would update such a norm's statistics wrongly."""
+    norms = [stage.norm for layer in layers for stage in layer.stages if stage.norm is not None]
+    return len(set(norms)) < len(norms)
+
+
 def check_activation(activation: object, negative_slope: float | None, default: float) -> float:
     """The activation's slope below zero."""
     if check_choice("activation", activation, ("relu", "leaky_relu")) == "leaky_relu":

@@ -1,6 +1,5 @@
 """How a skip graph is described, and the argument checks that both front ends share."""
 
-import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -48,12 +47,6 @@ class Node:
         if edges is None or not all(isinstance(edge, Edge) for edge in edges):
             raise TypeError(f"`edges` must be a list of Edge. Received: edges={self.edges!r}")
         object.__setattr__(self, "edges", edges)
-
-
-def check_axis(axis: object) -> int:
-    if isinstance(axis, bool) or not isinstance(axis, numbers.Integral):
-        raise TypeError(f"`axis` must be an integer. Received: axis={axis!r}")
-    return int(axis)
 
 
 def check_name(name: object) -> str:

@@ -18,3 +18,8 @@ def split(
         return pack([others[at] if at in others else next(remaining) for at in range(count)])
 
     return [leaf for at, leaf in enumerate(leaves) if at not in others], rebuild
+
+
+def present(items: Sequence[Any]) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], list[Any]]]:
+    """`split` for a list in which None stands for no tensor."""
+    return split(items, lambda item: item is not None, list)

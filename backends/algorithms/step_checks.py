@@ -57,3 +57,24 @@ def gapless_length(written: Collection[int]) -> int:
         missing = next(step for step in range(last) if step not in written)
         raise ValueError(f"{GAP} Received: step {last} but not step {missing}")
     return len(written)
+
+
+class StepList:
+    """The record of a buffer whose steps are known to Python."""
+
+    def __init__(self, steps: int, axis: int, mode: str) -> None:
+        self._steps, self._axis, self._mode = steps, axis, mode
+        self._slots: dict[int, Any] = {}
+
+    def _check_write(self, step: Any, value: Any, *also_alike: str) -> int:
+        index = as_integer("step", step)
+        check_new_step(index, self._steps, self._slots)
+        stacked_axis(self._axis, value.shape)
+        first = next(iter(self._slots.values()), value)
+        check_like_first("shape", tuple(first.shape), tuple(value.shape))
+        for name in ("dtype", *also_alike):
+            check_like_first(name, getattr(first, name), getattr(value, name))
+        return index
+
+    def _in_order(self) -> list[Any]:
+        return [self._slots[step] for step in range(gapless_length(self._slots))]

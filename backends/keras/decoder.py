@@ -16,26 +16,13 @@ from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 
 
-class ListStepBuffer:
-    """A list and `stack`, with a step buffer's checks."""
-
-    def __init__(self, steps: int, axis: int, mode: str) -> None:
-        self._steps, self._axis, self._mode = steps, axis, mode
-        self._values: dict[int, Tensor] = {}
-
+class ListStepBuffer(step_checks.StepList):
     def write(self, step: Any, value: Tensor) -> Self:
-        step = step_checks.as_integer("step", step)
-        step_checks.check_new_step(step, self._steps, self._values)
-        step_checks.stacked_axis(self._axis, value.shape)
-        first = next(iter(self._values.values()), value)
-        step_checks.check_like_first("shape", tuple(first.shape), tuple(value.shape))
-        step_checks.check_like_first("dtype", first.dtype, value.dtype)
-        self._values[step] = value
+        self._slots[self._check_write(step, value)] = value
         return self
 
     def stack(self) -> Tensor:
-        length = step_checks.gapless_length(self._values)
-        return ops.stack([self._values[step] for step in range(length)], self._axis)
+        return ops.stack(self._in_order(), self._axis)
 
 
 class PlainDecoderOps:

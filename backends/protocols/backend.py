@@ -1,10 +1,9 @@
 """All that a Keras layer asks of the framework under it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
-from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.protocols.skips import Float64, SkipOps, Value
 from slimskip.backends.protocols.types import Tensor
 
@@ -13,26 +12,15 @@ Feature = Literal["dense", "recompute", "skips", "decoder", "step_buffer"]
 SkipPass = Callable[[SkipOps, str, list[Value]], list[Value]]
 
 
-class DenseBridge(Protocol):
-    def run_dense(
-        self, x: Tensor, layers: Sequence[Any], *, channel_axis: int, **options: bool
-    ) -> tuple[Tensor, list[Moments | None]]:
-        """Run a block, or a transition (one layer of one stage that pools).
-
-        `channel_axis` is 1 or -1, and the options are `keep_input` and `keep_bottlenecks`. Returns
-        the output, and the batch statistics of each stage that used them.
-        """
-
-    def keep_mask(self, dropped_ones: Tensor, channel_axis: int) -> Tensor:
-        """A layer's mask, from the result of its dropout on ones."""
-
-
 @dataclass
 class Backend:
     """A `Feature` that is None runs in ordinary Keras ops, with a warning."""
 
     name: str
-    dense: Any = None  # a `DenseBridge`
+    # `run_dense(x, layers, *, channel_axis, keep_input, keep_bottlenecks)` gives the output of a
+    # block or a transition, and each stage's `Moments` if it measured them.
+    # `keep_mask(dropped_ones, channel_axis)` gives a layer's mask from its dropout's work on ones.
+    dense: Any = None
     # (function, layers, *inputs) -> function(*inputs), keeping only `inputs` for backward
     recompute: Any = None
     # (a `SkipPass`, mode, layers, inputs, dtype) -> the outputs, or None to use Keras's ops

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from slimskip.backends.protocols.backend import Backend, SkipPass
@@ -17,7 +18,7 @@ from slimskip.backends.tensorflow.skips.ops import run_pass
 
 def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Any], dtype: str) -> Any:
     if mode != "plain":
-        tensors = [tf.convert_to_tensor(x) for x in inputs]
+        tensors = [keras.ops.convert_to_tensor(x) for x in inputs]
         try:
             return run_pass(lambda ops, values: forward(ops, mode, values), layers, tensors, dtype)
         except CannotReplay as obstacle:

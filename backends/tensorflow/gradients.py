@@ -5,6 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after, is_recorded
 
@@ -34,8 +35,9 @@ def attach(
 
 def _refusing_gradient(results: list[Tensor | None], sources: list[Tensor]) -> list[Tensor | None]:
     """If a tape is watching the backward pass, make it fail rather than find a partial answer."""
-    if not is_recorded(sources, "second derivatives are not refused"):
+    if not is_recorded(sources):
         return results
+    present, refill = nests.present(results)
 
     @tf.custom_gradient
     def refuse(*_: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
@@ -44,17 +46,15 @@ def _refusing_gradient(results: list[Tensor | None], sources: list[Tensor]) -> l
                 'Second derivatives need mode="plain". Received: a lean or fast layer'
             )
 
-        return [tf.identity(result) for result in results if result is not None], gradient
+        return [tf.identity(result) for result in present], gradient
 
-    guarded = iter(refuse(*sources))
-    return [None if result is None else next(guarded) for result in results]
+    return refill(refuse(*sources))
 
 
 def finished(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
     """Tie gradients together: a weight's, if left for later, would hold on to its activations."""
-    present = [gradient for gradient in gradients if gradient is not None]
-    tied = iter(after(present, present)[0] if len(present) > 1 else present)
-    return [None if gradient is None else next(tied) for gradient in gradients]
+    present, refill = nests.present(gradients)
+    return refill(after(present, present)[0] if len(present) > 1 else present)
 
 
 def densified(gradient: Any) -> Tensor | None:

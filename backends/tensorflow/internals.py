@@ -27,7 +27,7 @@ pause_tape = Internal(
 # Whether a tape is watching any of a list of tensors. None if that is unknown.
 is_recorded = _optional(
     "eager.record:should_record_backprop",
-    "eager inference keeps node outputs, and closed-over tensors go unnoticed",
+    "eager inference saves less, and closed-over tensors and second derivatives go unnoticed",
 )
 add_callback, remove_callback = (
     _optional(f"framework.op_callbacks:{verb}_op_callback", "stateful random ops go unnoticed")

@@ -3,7 +3,6 @@
 Outside XLA nothing can be written in place, so eager and graph execution keep the framework's ops.
 """
 
-import concurrent.futures
 import ctypes
 import functools
 import itertools
@@ -21,6 +20,7 @@ from slimskip.backends.kernels.runtime.launch import InPlace, Launcher, Runner
 from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Trial
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after, compiling_with_xla, is_saving
+from slimskip.backends.tensorflow.tensors import shape_of
 
 _TORCH_FREE_TRITON = (3, 8)
 _UNSAVEABLE = (
@@ -50,9 +50,7 @@ class XlaRunner:
         return custom_call(xla_handler.TARGET, request, tensors, results, aliases)
 
     def shape(self, tensor: Tensor) -> tuple[Any, ...]:
-        known = tensor.shape.as_list()
-        sizes = tf.shape(tensor, tf.int64) if None in known else known
-        return tuple(sizes[axis] if size is None else size for axis, size in enumerate(known))
+        return tuple(shape_of(tensor, tf.int64))
 
     def dtype(self, tensor: Tensor) -> str:
         return str(tensor.dtype.name)
@@ -97,15 +95,10 @@ class Family(NamedTuple):
             values = tf.cast(selection.normal_values(next(seeds), shape), dtype)
             return after([values], [])[0][0]  # or XLA would work the trial out as it compiles
 
-        def results() -> Results:
-            trial = functools.partial(self.trial, runner, sample, *options)
-            with tf.device(device):
-                found = tf.function(lambda: trial(), jit_compile=True, autograph=False)()
-            return [each.numpy().astype("float64") for each in found]
-
-        # A new thread is outside the caller's graph, tapes and distribution strategy.
-        with concurrent.futures.ThreadPoolExecutor(1) as pool:
-            return pool.submit(results).result()
+        trial = functools.partial(self.trial, runner, sample, *options)
+        with tf.device(device):
+            found = tf.function(lambda: trial(), jit_compile=True, autograph=False)()
+        return [each.numpy().astype("float64") for each in found]
 
 
 def devices() -> list[str]:

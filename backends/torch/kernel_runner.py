@@ -1,6 +1,5 @@
 """Running the shared kernels on torch tensors, on torch's current stream."""
 
-import concurrent.futures
 import contextlib
 import functools
 import itertools
@@ -11,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.kernels.runtime.launch import (
-    DTYPES,
     VECTOR_BYTES,
     InPlace,
     Launch,
@@ -24,8 +23,6 @@ from slimskip.backends.kernels.runtime.launch import (
 from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Sample, Trial
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import is_ordinary
-
-_NAMES: dict[torch.dtype, str] = {getattr(torch, name): name for name in (*DTYPES, "float64")}
 
 
 class TorchRunner:
@@ -61,7 +58,7 @@ class TorchRunner:
         return tensor.shape
 
     def dtype(self, tensor: Tensor) -> str:
-        return _NAMES[tensor.dtype]
+        return dtype_name(tensor)
 
     @contextlib.contextmanager
     def stream(self) -> Iterator[int]:
@@ -86,7 +83,7 @@ class Family(NamedTuple):
         The first call for a device, a dtype and `options` runs the trial, which gets the options.
         """
         runner = runner_for(tensor)
-        if runner and (obstacle := self._check(tensor.device, _NAMES[tensor.dtype], options)):
+        if runner and (obstacle := self._check(tensor.device, dtype_name(tensor), options)):
             selection.warn_once(obstacle)
             return None
         return runner
@@ -113,7 +110,7 @@ def runner_for(tensor: Tensor) -> TorchRunner | None:
     # Fake, sharded and `torch.func` tensors have no address to give.
     if torch.compiler.is_compiling() or not is_ordinary(tensor) or internals.is_transformed(tensor):
         return None
-    if obstacle := find_obstacle(tensor.device, dtype_name(tensor.dtype)):
+    if obstacle := find_obstacle(tensor.device, dtype_name(tensor)):
         selection.warn_once(obstacle)
         return None
     return _runner_on(tensor.device)
@@ -141,13 +138,8 @@ def run_trial(
         values = torch.from_numpy(selection.normal_values(next(seeds), shape))
         return values.to(device, getattr(torch, dtype))
 
-    @torch.no_grad()
-    def results() -> Results:
+    with torch.no_grad():
         return [each.detach().cpu().double().numpy() for each in trial(with_kernels, sample)]
-
-    # A new thread is free of the caller's autocast, dispatch modes and saved-tensor hooks.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(results).result()
 
 
 def describe(tensor: Tensor, device: torch.device) -> tuple[str, Any, tuple[int, ...], int]:
@@ -158,11 +150,7 @@ def describe(tensor: Tensor, device: torch.device) -> tuple[str, Any, tuple[int,
             f"Received: a tensor on {tensor.device}"
         )
     alignment = math.gcd(tensor.data_ptr(), VECTOR_BYTES)
-    return _NAMES[tensor.dtype], tensor.shape, tensor.stride(), alignment
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return _NAMES.get(dtype, "other")
+    return dtype_name(tensor), tensor.shape, tensor.stride(), alignment
 
 
 def devices() -> list[torch.device]:

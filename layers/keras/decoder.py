@@ -204,7 +204,7 @@ class Decoder(keras.Layer):
         else:
             chance = keras.ops.convert_to_tensor(teacher_forcing)
             if len(chance.shape):
-                checks.check_forcing(chance, tokens, keras.backend.standardize_dtype(chance.dtype))
+                checks.check_forcing(chance, tokens)
                 return chance
             chance = keras.ops.cast(chance, "float32")
         shape = keras.ops.shape(tokens)

@@ -36,7 +36,7 @@ def per_row(name: str, token: Any, start: Any) -> Any:
     if token is None:
         return None
     tensor = keras.ops.convert_to_tensor(token)
-    checks.check_row_token(name, tensor, start, keras.backend.standardize_dtype(tensor.dtype))
+    checks.check_row_token(name, tensor, start)
     return keras.ops.cast(tensor, start.dtype)
 
 

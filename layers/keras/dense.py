@@ -8,6 +8,7 @@ import random
 from collections.abc import Sequence
 from typing import Any
 
+from slimskip.backends.keras.internals import flatten_layers
 from slimskip.backends.protocols.types import Shape, Tensor
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
@@ -15,10 +16,9 @@ from slimskip.layers.keras import fused, stock
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean, supports
 
 
-def _unaltered(*layers: Any) -> bool:
-    return not any(
-        layer is not None and stock.alteration(layer, reads_lora=True) for layer in layers
-    )
+def _can_fuse(owner: Any) -> bool:
+    inner = flatten_layers(owner, include_self=False)
+    return not any(stock.alteration(layer, reads_lora=True) for layer in inner)
 
 
 def _run(lean: bool, call: Any, layers: Sequence[Any], *inputs: Tensor) -> Tensor:
@@ -69,9 +69,6 @@ class Stage(keras.layers.Layer):
     def for_fusing(self) -> options.StageModules:
         return options.StageModules(self.norm, self.slope, self.conv)
 
-    def can_fuse(self) -> bool:
-        return _unaltered(self, self.norm, self.conv)
-
 
 class DenseLayer(keras.layers.Layer):
     """One layer of a block. Called, it runs ordinary ops."""
@@ -113,9 +110,6 @@ class DenseLayer(keras.layers.Layer):
         return options.LayerModules(
             tuple(stage.for_fusing() for stage in self.stages), self.dropout
         )
-
-    def can_fuse(self) -> bool:
-        return _unaltered(self, self.dropout) and all(stage.can_fuse() for stage in self.stages)
 
 
 class _DenseBase(keras.layers.Layer):
@@ -264,7 +258,7 @@ class DenseBlock(_DenseBase):
 
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, lean = self._check_call(x)
-        if lean and all(layer.can_fuse() for layer in self.dense_layers):
+        if lean and _can_fuse(self):
             return fused.fused_block(
                 x,
                 [layer.for_fusing() for layer in self.dense_layers],
@@ -312,7 +306,7 @@ class Transition(_DenseBase):
     def call(self, x: Tensor, training: bool = False) -> Tensor:
         x, lean = self._check_call(x)
         options.check_poolable("Transition", self._spatial(x.shape))
-        if lean and self.stage.can_fuse() and _unaltered(self.pool):
+        if lean and _can_fuse(self):
             return fused.fused_transition(x, self.stage.for_fusing(), training=bool(training))
 
         def call(x: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.keras import internals
 from slimskip.backends.keras.skips import PlainOps, has_mask
 from slimskip.backends.protocols.backend import SkipPass
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
-from slimskip.layers.skip_options import check_axis
 
 
 class SkipLayer(keras.layers.Layer):
@@ -82,7 +82,7 @@ class SkipLayer(keras.layers.Layer):
 def channel_axis(axis: int | None) -> int:
     if axis is None:
         return -1 if keras.config.image_data_format() == "channels_last" else 1
-    return check_axis(axis)
+    return as_integer("axis", axis)
 
 
 def is_shape(structure: Any) -> bool:

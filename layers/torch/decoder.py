@@ -166,24 +166,20 @@ def _check_tensor(name: str, value: object, *, integer: bool) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"`{name}` must be a tensor. Received: {type(value).__name__}")
     if integer:
-        checks.check_integers(name, _dtype_name(value))
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+        checks.check_integers(name, value)
 
 
 def _per_row(name: str, token: int | Tensor | None, start: Tensor) -> Tensor | None:
     if token is None:
         return None
     tensor = torch.as_tensor(token, device=start.device)
-    checks.check_row_token(name, tensor, start, _dtype_name(tensor))
+    checks.check_row_token(name, tensor, start)
     return tensor.to(start.dtype)
 
 
 def _forced(teacher_forcing: float | Tensor, tokens: Tensor) -> Tensor | None:
     if isinstance(teacher_forcing, Tensor) and teacher_forcing.ndim:
-        checks.check_forcing(teacher_forcing, tokens, _dtype_name(teacher_forcing))
+        checks.check_forcing(teacher_forcing, tokens)
         return teacher_forcing
     if isinstance(teacher_forcing, Tensor):
         teacher_forcing = float(teacher_forcing)

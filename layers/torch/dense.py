@@ -1,7 +1,7 @@
 """`DenseBlock` and `Transition` for torch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -81,9 +81,8 @@ class DenseBlock(nn.ModuleDict):
             "kernel_size": options.per_axis("kernel_size", kernel_size, spatial_dims),
             "dilation": options.per_axis("dilation", dilation, spatial_dims),
         }
-        stage = _StageBuilder(
-            spatial_dims, bias, norm, eps, momentum, activation, negative_slope, device, dtype
-        )
+        settings = (spatial_dims, bias, norm, eps, momentum, activation, negative_slope)
+        stage = _stage_builder(*settings, device=device, dtype=dtype)
         for index in range(num_layers):
             channels = self.in_channels + index * self.growth_rate
             built = [stage(channels, width)] if width else []
@@ -110,7 +109,7 @@ class DenseBlock(nn.ModuleDict):
     def _call_layers(self, x: Tensor, *, replay: bool) -> Tensor:
         features = [x]
         for layer in self.values():
-            call = functools.partial(_call_on_concatenation, layer)
+            call = functools.partial(stock.run_on_concatenation, [layer])
             features.append(recompute(call, [layer], *features) if replay else call(*features))
         return torch.cat(features if self.keep_input else features[1:], 1)
 
@@ -147,9 +146,8 @@ class Transition(nn.Module):
         self.out_channels = check_count("out_channels", out_channels)
         self.spatial_dims = options.check_spatial_dims(spatial_dims)
         self.mode = check_mode(mode)
-        stage = _StageBuilder(
-            spatial_dims, bias, norm, eps, momentum, activation, negative_slope, device, dtype
-        )
+        settings = (spatial_dims, bias, norm, eps, momentum, activation, negative_slope)
+        stage = _stage_builder(*settings, device=device, dtype=dtype)
         self.norm, self.relu, self.conv = stage(self.in_channels, self.out_channels)
         self.pool: nn.Module = stock.POOLS[spatial_dims - 1](2)
 
@@ -157,76 +155,51 @@ class Transition(nn.Module):
         plain = _runs_plain(self, x)
         if not guards.exporting():
             options.check_poolable("Transition", x.shape[2:])
+        steps = [self.norm, self.relu, self.conv, self.pool]
         if plain:
-            return self._call_children(x)
-        stage = stages.as_transition([self.norm, self.relu, self.conv, self.pool])
+            return stock.run_steps(steps, x)
+        stage = stages.as_transition(steps)
         if stage is not None and stages.can_fuse([options.LayerModules((stage,))], x):
             return fused.fused_transition(x, stage)
-        pooled: Tensor = uncompiled(recompute)(self._call_children, [self], x)
+        pooled: Tensor = uncompiled(recompute)(functools.partial(stock.run_steps, steps), [self], x)
         return pooled
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, mode={self.mode!r}"
 
-    def _call_children(self, x: Tensor) -> Tensor:
-        pooled: Tensor = self.pool(self.conv(self.relu(self.norm(x))))
-        return pooled
 
+def _stage_builder(
+    spatial_dims: int,
+    bias: bool,
+    norm: object,
+    eps: float,
+    momentum: float | None,
+    activation: object,
+    negative_slope: float | None,
+    **factory: Any,
+) -> Callable[..., tuple[nn.Module, nn.Module, nn.Module]]:
+    """Check the options, and return what makes each stage's norm, activation and convolution."""
+    bias = check_choice("bias", bias, (True, False))
+    norm_type: Any = stock.NORMS[spatial_dims - 1] if options.check_norm(norm) else nn.Identity
+    eps = options.check_eps("eps", eps)
+    momentum = None if momentum is None else check_number("momentum", momentum, 0, 1)
+    slope = options.check_activation(activation, negative_slope, default=0.01)
 
-class _StageBuilder:
-    """Makes the norm, activation and convolution of each stage from checked options."""
-
-    def __init__(
-        self,
-        spatial_dims: int,
-        bias: bool,
-        norm: object,
-        eps: float,
-        momentum: float | None,
-        activation: object,
-        negative_slope: float | None,
-        device: torch.device | str | None,
-        dtype: torch.dtype | None,
-    ) -> None:
-        self.spatial_dims = spatial_dims
-        self.bias = check_choice("bias", bias, (True, False))
-        self.has_norm = options.check_norm(norm)
-        self.eps = options.check_eps("eps", eps)
-        self.momentum = None if momentum is None else check_number("momentum", momentum, 0, 1)
-        self.slope = options.check_activation(activation, negative_slope, default=0.01)
-        self.factory: dict[str, Any] = {"device": device, "dtype": dtype}
-
-    def __call__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: tuple[int, ...] = (),
-        dilation: tuple[int, ...] = (),
-    ) -> tuple[nn.Module, nn.Module, nn.Module]:
-        norm: nn.Module = nn.Identity()
-        if self.has_norm:
-            norm_type = stock.NORMS[self.spatial_dims - 1]
-            norm = norm_type(in_channels, self.eps, self.momentum, **self.factory)
+    def build(inputs: int, outputs: int, kernel_size: Any = (), dilation: Any = ()) -> Any:
         reaches = [(size - 1) * gap for size, gap in zip(kernel_size, dilation, strict=True)]
         uneven = any(reach % 2 for reach in reaches)
-        window: dict[str, Any] = {
-            "kernel_size": kernel_size or 1,
-            "dilation": dilation or 1,
-            "padding": "same" if uneven else tuple(reach // 2 for reach in reaches) or 0,
-        }
-        convolution = stock.CONVOLUTIONS[self.spatial_dims - 1](
-            in_channels, out_channels, bias=self.bias, **window, **self.factory
+        padding: Any = "same" if uneven else tuple(reach // 2 for reach in reaches) or 0
+        convolution = stock.CONVOLUTIONS[spatial_dims - 1](
+            inputs, outputs, kernel_size or 1, 1, padding, dilation or 1, bias=bias, **factory
         )
-        return norm, nn.LeakyReLU(self.slope) if self.slope else nn.ReLU(), convolution
+        activate = nn.LeakyReLU(slope) if slope else nn.ReLU()
+        return norm_type(inputs, eps, momentum, **factory), activate, convolution
+
+    return build
 
 
 def _recognise(layer: nn.Module) -> options.LayerModules | None:
     return stages.as_layer(stock.children_of(layer)) if stock.is_stock(layer, DenseLayer) else None
-
-
-def _call_on_concatenation(layer: nn.Module, *features: Tensor) -> Tensor:
-    result: Tensor = layer(torch.cat(features, 1))
-    return result
 
 
 def _runs_plain(module: DenseBlock | Transition, x: Tensor) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from torch import Tensor, fx, nn
 
 from slimskip.backends.algorithms.skips import Concatenation, run_concat
+from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_flag, check_mode
-from slimskip.layers.skip_options import CONNECTS, Connect, check_axis, check_layers
+from slimskip.layers.skip_options import CONNECTS, Connect, check_layers
 from slimskip.layers.torch.user_layers import describe, guess_width
 
 
@@ -43,7 +44,7 @@ class SkipConcat(nn.Module):
         self.connect = check_choice("connect", connect, CONNECTS)
         self.keep_input = check_flag("keep_input", keep_input)
         self.new_first = check_flag("new_first", new_first)
-        self.axis = check_axis(axis)
+        self.axis = as_integer("axis", axis)
         self.mode = check_mode(mode)
         self._widths = [guess_width(layer) for layer in (*[None] * keep_input, *self.layers)]
 

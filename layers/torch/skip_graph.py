@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.skips import Merge, run_graph
+from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.internals import children
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode, check_choice, check_mode
-from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_axis, check_edge_gate
+from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
 from slimskip.layers.torch.skip_sum import as_gate, check_tensors
@@ -51,7 +52,7 @@ class SkipGraph(nn.Module):
         super().__init__()
         self._wiring = Wiring(inputs, outputs, nodes, nn.Module)
         self.order = check_choice("order", order, ORDERS)
-        self.axis = check_axis(axis)
+        self.axis = as_integer("axis", axis)
         self.mode = check_mode(mode)
         self.blocks = _Named({name: node.block for name, node in nodes.items()})
         self.adapters = _Named(

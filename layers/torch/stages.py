@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from slimskip.backends.torch.dtypes import compute_dtype
 from slimskip.backends.torch.guards import is_ordinary
 from slimskip.backends.torch.internals import has_global_hooks
-from slimskip.layers.dense_options import LayerModules, StageModules
+from slimskip.layers.dense_options import LayerModules, StageModules, shares_a_norm
 from slimskip.layers.torch import stock
 from slimskip.layers.torch.stock import Steps, is_named, is_stock, tensor_of
 
@@ -51,7 +51,6 @@ def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
     """Whether each stage reads all channels before it, no norm serves twice, and no hook waits."""
     if not layers or has_global_hooks() or not has_stock_ops(x):
         return False
-    norms = []
     in_channels = x.shape[1]
     for layer in layers:
         channels = in_channels
@@ -60,9 +59,8 @@ def can_fuse(layers: Sequence[LayerModules], x: Tensor) -> bool:
             if shape[1] != channels:
                 return False
             channels = shape[0]
-            norms += [] if stage.norm is None else [stage.norm]
         in_channels += channels
-    return len(set(norms)) == len(norms)
+    return not shares_a_norm(layers)
 
 
 def suits(convolution: Any, x: Tensor) -> bool:

@@ -68,6 +68,10 @@ def run_steps(steps: Steps, x: Tensor) -> Tensor:
     return x
 
 
+def run_on_concatenation(steps: Steps, *features: Tensor) -> Tensor:
+    return run_steps(steps, torch.cat(features, 1))
+
+
 @torch.no_grad()
 def update_statistics(
     norms: Sequence[Any], moments: Sequence[Moments | None], rows: int | None

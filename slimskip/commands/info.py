@@ -14,6 +14,7 @@ import sys
 from typing import Any
 
 import slimskip
+from slimskip.backends.kernels.runtime import selection
 
 _FRAMEWORKS = ("torch", "tensorflow")
 
@@ -23,8 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip.backends.kernels.runtime import selection
-
     setting = selection.setting()
     if arguments.framework:
         _describe(arguments.framework)
@@ -53,15 +52,11 @@ def _version(distribution: str) -> str:
 
 
 def _describe(framework: str) -> None:
-    from slimskip.backends.kernels.runtime import selection
-
     def module(name: str) -> Any:
         return importlib.import_module(f"slimskip.backends.{framework}.{name}")
 
     runner = module("kernel_runner")
-    dense = (
-        _torch_dense if framework == "torch" else module("dense.kernels.running").FAMILY.obstacle
-    )
+    dense = _torch_dense if framework == "torch" else module("dense.choice").FAMILY.obstacle
     checks = {
         "dense block and transition": dense,
         "gated sum": module("skips.gate_kernels").FAMILY.obstacle,
@@ -87,7 +82,6 @@ def _torch_dense(device: Any, dtype: str) -> Any:
     """Train two layers of DenseNet-121 as a user would: the default layout, TF32 and autocast."""
     import torch
 
-    from slimskip.backends.kernels.runtime import selection
     from slimskip.backends.torch.kernel_runner import find_obstacle
     from slimskip.layers.torch import DenseBlock, Transition
 

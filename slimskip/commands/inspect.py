@@ -8,6 +8,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from slimskip.storage.reports import describe_file, describe_set
+from slimskip.storage.shards.index import INDEX_NAME, read_index
+from slimskip.storage.shards.reader import check_shard
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a .pt, .safetensors or .npy file, or a shard set")
@@ -17,10 +21,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from tqdm import tqdm
-
-    from slimskip.storage.reports import describe_file, describe_set
-    from slimskip.storage.shards.index import INDEX_NAME, read_index
-    from slimskip.storage.shards.reader import check_shard
 
     path: Path = arguments.path
     if not path.is_dir() and path.name != INDEX_NAME:

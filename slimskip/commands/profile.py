@@ -10,6 +10,9 @@ import sys
 import traceback
 from pathlib import Path
 
+from slimskip.profiling import Overlay, load, profile
+from slimskip.profiling.report import MAX_RUNS, check_destination
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -40,9 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip.profiling import Overlay, load, profile
-    from slimskip.profiling.report import MAX_RUNS, check_destination
-
     script = Path(arguments.script)
     if not script.is_file():
         raise ValueError(f"Expected the path of a Python file. Received: {arguments.script!r}")

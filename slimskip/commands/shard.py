@@ -8,6 +8,11 @@ interruption, run the same command again.
 import argparse
 from pathlib import Path
 
+from slimskip.storage import write_shards
+from slimskip.storage.reports import describe_set
+from slimskip.storage.shards.index import read_index
+from slimskip.storage.shards.sources import Sources
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="[NAME=]FILE")
@@ -19,11 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip.storage import write_shards
-    from slimskip.storage.reports import describe_set
-    from slimskip.storage.shards.index import read_index
-    from slimskip.storage.shards.sources import Sources
-
     if arguments.folder.is_file():
         raise ValueError(f"The last argument must be a folder. Received: {arguments.folder}")
     sources = Sources(arguments.sources, arguments.fields)

@@ -9,6 +9,11 @@ import sys
 import warnings
 from pathlib import Path
 
+from slimskip import files
+from slimskip.storage.checkpoints import Contents, format_of, read_views
+from slimskip.storage.reports import worth_shrinking
+from slimskip.text import format_bytes
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
@@ -17,11 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from slimskip import files
-    from slimskip.storage.checkpoints import Contents, format_of, read_views
-    from slimskip.storage.reports import worth_shrinking
-    from slimskip.text import format_bytes
-
     source: Path = arguments.file
     output: Path = arguments.output or source
     if arguments.output and output.exists() and not arguments.overwrite:

@@ -39,6 +39,7 @@ class ModelTrial(Trial):
         from slimskip.conversion.torch_trial import TorchGenerators
 
         self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
+        self.streams += self._generators.streams
         self._gradients = [(each.value, each.value.grad) for _, each in self.weights]
         # Unless its `x64_mode` is set, Keras normalises in float32 whatever the layer's dtype.
         # Older versions have no such mode.
@@ -66,8 +67,6 @@ class ModelTrial(Trial):
             _assign(variable, value)
         for weight, gradient in self._gradients:
             weight.grad = gradient
-        if self._generators is not None:
-            self._generators.restore()
         internals.clear_losses(self._model)
 
     @contextlib.contextmanager

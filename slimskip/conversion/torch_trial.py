@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch.internals import buffers, path_name, tree_map_only, tree_paths
+from slimskip.backends.torch.replay.state import stream_of, stream_of_device
 from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 
@@ -17,17 +18,11 @@ _TF32_SPACING = 2.0**-10
 
 
 class TorchGenerators:
-    """The states of torch's default generators, to be put back later."""
+    """The devices that a model uses, and the states of their default generators."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._cpu = torch.get_rng_state()
         self.devices = {each.device for each in tensors if each.device.type not in ("cpu", "meta")}
-        self._others = {d: torch.get_device_module(d).get_rng_state(d) for d in self.devices}
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        for device, state in self._others.items():
-            torch.get_device_module(device).set_rng_state(state, device)
+        self.streams = [stream_of(torch.default_generator), *map(stream_of_device, self.devices)]
 
     def wait(self) -> None:
         for device in self.devices:
@@ -62,12 +57,9 @@ class ModelTrial(Trial):
         self._gradients = [(weight, weight.grad) for _, weight in self.weights]
         self._modules = [(m, m.training, dict(buffers(m).items())) for m in model.modules()]
         self._generators = TorchGenerators([*tensors, *inputs])
-        self._private = [
-            (value, value.get_state())
-            for module in model.modules()
-            for value in vars(module).values()
-            if isinstance(value, torch.Generator)
-        ]
+        held = [value for module in model.modules() for value in vars(module).values()]
+        self.streams += [stream_of(each) for each in held if isinstance(each, torch.Generator)]
+        self.streams += self._generators.streams
         computing = [weight for _, weight in self.weights] or inputs
         dtypes = {tensor.dtype for tensor in computing if tensor.is_floating_point()}
         self.precision = self._generators.coarsest_spacing(dtypes)
@@ -83,9 +75,6 @@ class ModelTrial(Trial):
             module.training = training
             for name, buffer in saved.items():
                 buffers(module)[name] = buffer
-        for generator, state in self._private:
-            generator.set_state(state)
-        self._generators.restore()
         torch.clear_autocast_cache()
 
     @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """What `verify` needs from a model, whichever library it belongs to."""
 
 import contextlib
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from slimskip.backends.algorithms.random_streams import GLOBAL_GENERATORS, stream_of
 from slimskip.backends.frameworks import framework_of
 
 Array = NDArray[np.float64]
@@ -29,12 +29,12 @@ class Trial(ABC):
     precision: float
 
     def __init__(self) -> None:
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self.streams = [stream_of(generator) for generator in GLOBAL_GENERATORS]
 
     def restore(self) -> None:
         """Put the model and every random generator back as they were found."""
-        random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        for stream in self.streams:
+            stream.put(stream.before)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:

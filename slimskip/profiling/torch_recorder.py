@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.torch import internals
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, Allocation, Phase, Recording
 
@@ -154,5 +155,5 @@ def _learn_shapes(inputs: Sequence[Any], alive: dict[int, _Block]) -> None:
             nbytes = math.prod(tensor.sizes) * tensor.dtype.itemsize
             if block.explained_bytes < nbytes <= block.allocation.nbytes:
                 block.explained_bytes = nbytes
-                dtype = str(tensor.dtype).removeprefix("torch.")
+                dtype = dtype_name(tensor)
                 block.allocation = replace(block.allocation, shape=tuple(tensor.sizes), dtype=dtype)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from slimskip.backends.frameworks import framework_of, require
+from slimskip.backends.frameworks import dtype_name, framework_of, require
 from slimskip.layers.checks import check_choice
 from slimskip.storage.checks import expect_shape
 from slimskip.storage.dtypes import dtype_named
@@ -67,7 +67,7 @@ def _view_of_torch(tensor: Any) -> View:
             f"`.to_dense()` or `.full_tensor()`. Received: a {type(tensor).__name__} with "
             f"layout={tensor.layout}, device={tensor.device}, is_nested={tensor.is_nested}"
         )
-    dtype = dtype_named(str(tensor.dtype).removeprefix("torch."))
+    dtype = dtype_named(dtype_name(tensor))
     data = tensor.detach().resolve_conj().resolve_neg()
     view = View(
         dtype,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.backends.frameworks import framework_of
+from slimskip.backends.frameworks import dtype_name, framework_of
 from slimskip.files import temporary_beside
 from slimskip.tiling.grid import Index
 from slimskip.tiling.runners import Runner
@@ -58,13 +58,9 @@ def _extent(array: Any) -> tuple[int, int] | None:
     return start + low, start + high + itemsize
 
 
-def _dtype_name(array: Any) -> str:
-    return str(getattr(array.dtype, "name", array.dtype)).removeprefix("torch.")
-
-
 def _kind(array: Any) -> int:
     """Each kind of number holds those before it."""
-    name = _dtype_name(array)
+    name = dtype_name(array)
     return _WHOLE if "int" in name or name == "bool" else 2 if "complex" in name else 1
 
 
@@ -125,8 +121,8 @@ class Result:
 
     def _check_range(self, part: Any) -> None:
         """Every framework lets an integer that is too large wrap round."""
-        dtype = _dtype_name(self._array)
-        if _dtype_name(part) == dtype:
+        dtype = dtype_name(self._array)
+        if dtype_name(part) == dtype:
             return
         values = self._runner.to_numpy(part)
         if not np.can_cast(values.dtype, dtype) and (values.astype(dtype) != values).any():

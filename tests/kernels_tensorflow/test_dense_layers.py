@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from slimskip.backends.kernels.dense import moments, pointwise
 from slimskip.backends.kernels.runtime import execution, selection
-from slimskip.backends.tensorflow.dense.kernels.running import FAMILY
+from slimskip.backends.tensorflow.dense.choice import FAMILY
 from slimskip.layers.keras import DenseBlock, Transition
 from tests.support.kernel_tools import watched
 

@@ -69,10 +69,10 @@ class KernelDenseOps(ABC):
     @abstractmethod
     def apply_mask(self, features: Tensor, mask: Tensor, scale: float) -> Tensor: ...
 
-    @abstractmethod
     def wait(
         self, store: Store, gradient: GradientStore, done: Sequence[StageWeights]
-    ) -> tuple[Store, GradientStore, list[StageWeights]]: ...
+    ) -> tuple[Store, GradientStore, list[StageWeights]]:
+        return store, gradient, list(done)
 
     def addressable(self, tensor: Tensor) -> Tensor:
         """`tensor` or a copy: a vector dense, and features with one stride for their positions."""

@@ -9,6 +9,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -149,7 +150,10 @@ def warn_once(obstacle: Obstacle) -> None:
 
 def compare(evaluate: Evaluate, tolerance: float) -> Obstacle | None:
     try:
-        pairs = list(zip(evaluate(True), evaluate(False), strict=True))
+        # A new thread is free of the caller's autocast, hooks, graph, tapes and strategy.
+        with ThreadPoolExecutor(1) as pool:
+            both = [pool.submit(evaluate, with_kernels).result() for with_kernels in (True, False)]
+        pairs = list(zip(*both, strict=True))
     except Exception as error:
         if not interpreting() and not compiler():
             return Obstacle("Triton needs a C compiler at its first launch, and found none", True)

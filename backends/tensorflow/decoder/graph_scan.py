@@ -6,7 +6,6 @@ for each segment it finds the carry of every step again, then recomputes and dif
 step at a time. A small carry is kept at every step, which spares that middle pass.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,17 +17,10 @@ from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.replay.recompute import Replay
-from slimskip.backends.tensorflow.tensors import differentiable, move_first_axis, stopped
+from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
 
 # Up to this many times the size of a step's outputs, which are kept anyway, a carry is small.
 _SMALL_CARRY = 8
-
-
-def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
-    leaves = tf.nest.flatten(nest)
-    # A copy of the structure alone, so that no tensor is kept alive.
-    structure = tf.nest.pack_sequence_as(nest, [None] * len(leaves))
-    return nests.split(leaves, tf.is_tensor, functools.partial(tf.nest.pack_sequence_as, structure))
 
 
 def conformed(tensors: Sequence[Tensor], before: Sequence[Tensor]) -> list[Tensor]:
@@ -175,16 +167,10 @@ class _LeanScan:
 
         results = carry + outputs
         sources = scan.carry + scan.first + scan.context + self.replay.weights
-        real = [x for x in results if differentiable(x)]
+        real, refill = nests.split(results, differentiable, list)
         if real:
-            attached = iter(
-                attach(
-                    real,
-                    [x for x in sources if differentiable(x)],
-                    lambda _, incoming: self.backward(starts, incoming),
-                )
-            )
-            results = [next(attached) if differentiable(x) else x for x in results]
+            sources = [x for x in sources if differentiable(x)]
+            results = refill(attach(real, sources, lambda _, given: self.backward(starts, given)))
         split = len(carry)
         return scan.rebuild_carry(results[:split]), scan.rebuild_outputs(results[split:])
 

@@ -11,13 +11,13 @@ from slimskip.backends.algorithms import segments
 from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
-from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed, flatten
+from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
 from slimskip.backends.tensorflow.replay.recompute import recompute
-from slimskip.backends.tensorflow.tensors import run_time_check, widen
+from slimskip.backends.tensorflow.tensors import flatten, run_time_check, widen
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,9 @@ class TensorFlowDecoderOps:
     head_log_probs = staticmethod(head_ops.head_log_probs)
     head_predictions = staticmethod(head_ops.head_predictions)
     without_gradients = pause_tape
+    log_softmax = staticmethod(tf.nn.log_softmax)
+    total = staticmethod(tf.reduce_sum)
+    any = staticmethod(tf.reduce_any)
     widen = staticmethod(widen)
 
     def head_losses(
@@ -114,9 +117,6 @@ class TensorFlowDecoderOps:
         with tf.control_dependencies(run_time_check(sound, message, culprit)):
             return tf.where(sound, 0.0, float("nan"))
 
-    def log_softmax(self, logits: Tensor) -> Tensor:
-        return tf.nn.log_softmax(logits)
-
     def argmax(self, logits: Tensor, like: Tensor) -> Tensor:
         return tf.cast(tf.argmax(logits, -1), like.dtype)
 
@@ -128,12 +128,6 @@ class TensorFlowDecoderOps:
 
     def mean(self, rows: Tensor) -> Tensor:
         return tf.reduce_mean(rows, -1)
-
-    def total(self, values: Tensor) -> Tensor:
-        return tf.reduce_sum(values)
-
-    def any(self, flags: Tensor) -> Tensor:
-        return tf.reduce_any(flags)
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
         return tf.where(condition, chosen, tf.convert_to_tensor(otherwise, chosen.dtype))

@@ -31,6 +31,7 @@ def run_dense(
     keep_input: bool = True,
     keep_bottlenecks: bool = False,
 ) -> tuple[Tensor, list[Moments | None]]:
+    """A block, or a transition: one layer of one stage that pools. `channel_axis` is 1 or -1."""
     x = to_channels_last(x, channel_axis)
     with pause_tape():
         if layers[0].stages[0].spec.pool:

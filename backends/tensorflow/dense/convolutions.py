@@ -3,21 +3,11 @@
 Features are channels-last and kernels [*size, in, out]. Batch and spatial sizes may be unknown.
 """
 
-from typing import Any
-
 import tensorflow as tf
 
 from slimskip.backends.protocols.dense import StageSpec
 from slimskip.backends.protocols.types import Tensor
-
-
-def shape_of(features: Tensor) -> list[Any]:
-    """Python integers where sizes are known, scalar tensors elsewhere."""
-    static = features.shape.as_list()
-    if None not in static:
-        return list(static)
-    dynamic = tf.shape(features)
-    return [dynamic[axis] if size is None else size for axis, size in enumerate(static)]
+from slimskip.backends.tensorflow.tensors import shape_of
 
 
 def convolve(features: Tensor, kernel: Tensor, spec: StageSpec) -> Tensor:

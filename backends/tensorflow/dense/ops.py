@@ -21,7 +21,7 @@ from slimskip.backends.protocols.dense import (
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense import convolutions
 from slimskip.backends.tensorflow.internals import after
-from slimskip.backends.tensorflow.tensors import widen
+from slimskip.backends.tensorflow.tensors import flatten, wide_dtype, widen
 
 Pieces = list[Tensor]
 
@@ -91,17 +91,14 @@ class TensorFlowDenseOps(StageMaths):
     def wait(
         self, store: Store, gradient: GradientStore, done: Sequence[StageWeights]
     ) -> tuple[Store, GradientStore, list[StageWeights]]:
-        results = [gradient, list(done)]
-        flat = tf.nest.flatten(results)
-        pieces, tied = after(store.data, [tensor for tensor in flat if tensor is not None])
-        remaining = iter(tied)
-        flat = [None if tensor is None else next(remaining) for tensor in flat]
-        gradient, done = tf.nest.pack_sequence_as(results, flat)
+        results, rebuild = flatten([gradient, list(done)])
+        pieces, tied = after(store.data, results)
+        gradient, done = rebuild(tied)
         return store._replace(data=pieces), gradient, list(done)
 
     def rows(self, data: Pieces) -> Tensor:
         count = tf.size(data[0], tf.int64) // data[0].shape[-1]
-        return tf.cast(count, tf.float64 if data[0].dtype == tf.float64 else tf.float32)
+        return tf.cast(count, wide_dtype(data[0].dtype))
 
     def apply(self, data: Pieces, affine: Affine | None, stage: Stage) -> Tensor:
         spec, kernel = stage.spec, stage.weights.kernel

@@ -11,7 +11,7 @@ from slimskip.backends.protocols.loss import ChunkBody
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.loss import softmax
-from slimskip.backends.tensorflow.tensors import widen
+from slimskip.backends.tensorflow.tensors import shape_of, widen
 
 
 class TensorFlowChunkOps:
@@ -46,9 +46,7 @@ class TensorFlowChunkOps:
         logits = tf.matmul(features, weight, transpose_b=True)
         return logits if bias is None else tf.nn.bias_add(logits, bias)
 
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        return tf.matmul(left, right)
-
+    matmul = staticmethod(tf.matmul)
     softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
@@ -89,9 +87,7 @@ def _unwatched(features: Tensor, head: Head) -> tuple[Tensor, Head]:
 
 def _unflattened(rows: Tensor, features: Tensor) -> Tensor:
     """One result for each row of `features`, in its leading shape."""
-    result = tf.reshape(rows, tf.concat([tf.shape(features)[:-1], tf.shape(rows)[1:]], 0))
-    result.set_shape([*features.shape[:-1], *rows.shape[1:]])
-    return result
+    return tf.reshape(rows, [*shape_of(features)[:-1], *shape_of(rows)[1:]])
 
 
 def _shaped_as(gradients: Sequence[Tensor | None], sources: Sequence[Tensor]) -> list[Any]:

@@ -8,7 +8,12 @@ import tensorflow as tf
 from slimskip.backends.algorithms.skip_fold import float64_of_card
 from slimskip.backends.protocols.skips import Float64, Fold
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.tensors import from_channels_last, to_channels_last
+from slimskip.backends.tensorflow.tensors import (
+    from_channels_last,
+    shape_of,
+    to_channels_last,
+    wide_dtype,
+)
 
 
 def float64_of_devices() -> Float64:
@@ -25,10 +30,6 @@ def _float64_of(card: Any) -> Float64:
     return "missing" if capability is None else float64_of_card(capability)  # Metal has none
 
 
-def _precise(dtype: Any) -> Any:
-    return tf.float64 if dtype == tf.float64 else tf.float32
-
-
 class FoldArithmetic:
     """The primitives of `FoldOps` that work on tensors."""
 
@@ -41,10 +42,10 @@ class FoldArithmetic:
         return mean, tf.matmul(centred, centred, transpose_a=True) / count
 
     def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
-        return tf.cast(tensor, _precise(like.dtype))
+        return tf.cast(tensor, wide_dtype(like.dtype))
 
     def ones(self, count: int, like: Tensor) -> Tensor:
-        return tf.ones([count], _precise(like.dtype))
+        return tf.ones([count], wide_dtype(like.dtype))
 
     def output_moments(
         self, matrix: Tensor, mean: Tensor, covariance: Tensor
@@ -65,12 +66,11 @@ class FoldArithmetic:
         dtype = tf.as_dtype(fold.dtype or x.dtype)
         last = to_channels_last(x, fold.axis)
         rows = tf.reshape(last, [-1, fold.in_channels])
-        precise = _precise(dtype)
+        precise = wide_dtype(dtype)
         if centre is not None:
             rows = tf.cast(rows, precise) - tf.cast(centre, precise)
         matrix = tf.cast(matrix, precise) * tf.cast(scale, precise)[:, None]
         rows = tf.matmul(tf.cast(rows, dtype), tf.cast(matrix, dtype), transpose_b=True)
         rows = tf.nn.bias_add(rows, tf.cast(offset, dtype))
-        result = tf.reshape(rows, tf.concat([tf.shape(last)[:-1], [fold.out_channels]], 0))
-        result.set_shape([*last.shape[:-1], fold.out_channels])
+        result = tf.reshape(rows, [*shape_of(last)[:-1], fold.out_channels])
         return from_channels_last(result, fold.axis)

@@ -10,6 +10,7 @@ from slimskip.backends.kernels.dispatch import gate_trial
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.kernel_runner import Family
+from slimskip.backends.tensorflow.tensors import shape_of
 
 
 def add_scaled(runner: Runner | None, total: Tensor | None, term: Tensor, gate: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def add_scaled(runner: Runner | None, total: Tensor | None, term: Tensor, gate: 
     from slimskip.backends.kernels import gated_sum  # loads Triton
 
     flat = gated_sum.add_scaled(runner, _flat(total), _flat(term), _flat(tf.cast(gate, tf.float32)))
-    return _shaped_like(total, flat)
+    return tf.reshape(flat, shape_of(total))
 
 
 def gated(runner: Runner, term: Tensor, gate: Tensor) -> Tensor:
@@ -43,17 +44,11 @@ def _gate_gradients(
 
     operands = map(_flat, (gradient, term, tf.cast(gate, tf.float32)))
     of_term, of_gate = gated_sum.gate_gradients(runner, *operands)
-    return [_shaped_like(term, of_term), tf.cast(of_gate[0], gate.dtype)]
+    return [tf.reshape(of_term, shape_of(term)), tf.cast(of_gate[0], gate.dtype)]
 
 
 def _flat(tensor: Tensor) -> Tensor:
     return tf.reshape(tensor, [-1])
-
-
-def _shaped_like(model: Tensor, flat: Tensor) -> Tensor:
-    shaped = tf.reshape(flat, tf.shape(model))
-    shaped.set_shape(model.shape)
-    return shaped
 
 
 FAMILY = Family(partial(gate_trial, add_scaled, _gate_gradients))

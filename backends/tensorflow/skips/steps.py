@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after
 
@@ -71,9 +72,8 @@ class Backward:
 
     def take_in_turn(self, keys: Sequence[Hashable]) -> list[Tensor | None]:
         """These gradients, once the step before has finished."""
-        gradients = [self.take(key) for key in keys]
-        waited = iter(self.sequencer.wait([g for g in gradients if g is not None]))
-        return [None if gradient is None else next(waited) for gradient in gradients]
+        gradients, refill = nests.present([self.take(key) for key in keys])
+        return refill(self.sequencer.wait(gradients))
 
     def compute(self, origin: Origin) -> Tensor:
         if origin.kept is not None:

@@ -2,7 +2,6 @@
 
 import numbers
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms import nests, segments
-from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest
 from slimskip.backends.torch import internals
@@ -22,6 +20,11 @@ from slimskip.backends.torch.replay.recompute import recompute
 from slimskip.backends.torch.replay.state import version_of
 
 _IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.dtype, torch.device)
+
+
+def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
+    leaves, structure = internals.tree_flatten(nest)
+    return nests.split(leaves, torch.is_tensor, lambda x: internals.tree_unflatten(x, structure))
 
 
 @dataclass(frozen=True)
@@ -66,18 +69,14 @@ class TorchDecoderOps:
     def new_buffer(self, steps: int) -> StepBufferBase:
         return StepBufferBase(steps, 1, self.mode)
 
-    def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
-        leaves, structure = internals.tree_flatten(nest)
-        return nests.split(
-            leaves, torch.is_tensor, lambda filled: internals.tree_unflatten(filled, structure)
-        )
-
+    flatten = staticmethod(flatten)
+    without_gradients = staticmethod(torch.no_grad)
+    total = staticmethod(torch.sum)
+    any = staticmethod(torch.any)
     head_logits = staticmethod(head_ops.head_logits)
+    head_predictions = staticmethod(head_ops.head_predictions)
     head_losses = staticmethod(head_ops.head_losses)
     head_log_probs = staticmethod(head_ops.head_log_probs)
-
-    def head_predictions(self, features: Tensor, head: Head, like: Tensor) -> Tensor:
-        return head_ops.head_predictions(features, head).to(like.dtype)
 
     def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
         if traced() or holds.is_meta:
@@ -85,9 +84,6 @@ class TorchDecoderOps:
         if not holds.all():
             raise ValueError(f"{message} {values[~holds][0].item()}")
         return torch.zeros((), device=holds.device)
-
-    def without_gradients(self) -> AbstractContextManager[object]:
-        return torch.no_grad()
 
     def log_softmax(self, logits: Tensor) -> Tensor:
         return logits.log_softmax(-1)
@@ -103,12 +99,6 @@ class TorchDecoderOps:
 
     def mean(self, rows: Tensor) -> Tensor:
         return rows.mean(-1)
-
-    def total(self, values: Tensor) -> Tensor:
-        return values.sum()
-
-    def any(self, flags: Tensor) -> Tensor:
-        return flags.any()
 
     def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
         return torch.where(condition, chosen, otherwise)

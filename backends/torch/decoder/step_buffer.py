@@ -30,27 +30,16 @@ class _Join(torch.autograd.Function):
         return torch.stack(tangents[2:], ctx.axis)
 
 
-class StepBufferBase:
-    def __init__(self, steps: int, axis: int, mode: str) -> None:
-        self._steps = steps
-        self._axis = axis
-        self._mode = mode
-        self._slots: dict[int, Tensor] = {}
-        self._store: Tensor | None = None
-        self._all_stored = True
+class StepBufferBase(step_checks.StepList):
+    _store: Tensor | None = None
+    _all_stored = True
 
     def write(self, step: Any, value: Tensor) -> Self:
         """Put `value` at `step`, and return the buffer."""
-        step = step_checks.as_integer("step", step)
-        step_checks.check_new_step(step, self._steps, self._slots)
         if not isinstance(value, Tensor):
             raise TypeError(f"A StepBuffer holds tensors. Received: {type(value).__name__}")
+        step = self._check_write(step, value, "device")
         axis = step_checks.stacked_axis(self._axis, value.shape)
-        if self._slots:
-            first = next(iter(self._slots.values()))
-            step_checks.check_like_first("shape", tuple(first.shape), tuple(value.shape))
-            step_checks.check_like_first("dtype", first.dtype, value.dtype)
-            step_checks.check_like_first("device", first.device, value.device)
         if self._mode == "plain" or not self._all_stored or traced():
             self._all_stored = False
             self._slots[step] = value.clone()
@@ -63,7 +52,7 @@ class StepBufferBase:
 
     def stack(self) -> Tensor:
         """The steps written so far, along `axis`. The result shares the buffer's memory."""
-        slots = [self._slots[step] for step in range(step_checks.gapless_length(self._slots))]
+        slots = self._in_order()
         if self._store is None or not self._all_stored or traced():
             return torch.stack(slots, self._axis)
         if version_of(self._store):

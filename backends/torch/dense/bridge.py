@@ -25,6 +25,7 @@ def run_dense(
     keep_input: bool = True,
     keep_bottlenecks: bool = False,
 ) -> tuple[Tensor, list[Moments | None]]:
+    """A block, or a transition: one layer of one stage that pools. `channel_axis` is 1 or -1."""
     tensors = passes.flatten(layers)
     training = torch.is_grad_enabled() and any(
         tensor is not None and tensor.requires_grad for tensor in [x, *tensors]

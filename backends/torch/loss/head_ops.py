@@ -34,12 +34,8 @@ class TorchChunkOps:
                 whole[start : start + rows] = part
         return joined, totals
 
-    def linear(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return functional.linear(features, weight, bias)
-
-    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        return left @ right
-
+    linear = staticmethod(functional.linear)
+    matmul = staticmethod(torch.matmul)
     softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
@@ -205,7 +201,7 @@ def head_log_probs(features: Tensor, head: Head) -> Tensor:
 
 
 @torch.no_grad()
-def head_predictions(features: Tensor, head: Head) -> Tensor:
+def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
     rows = features.to(compute_dtype(features)).flatten(0, -2)
     with _in_dtype_of(rows, *head) as cast:
         (predictions,), _ = _OPS.fold_chunks(
@@ -214,4 +210,4 @@ def head_predictions(features: Tensor, head: Head) -> Tensor:
             [],
             cast,
         )
-    return predictions.view(features.shape[:-1])
+    return predictions.view(features.shape[:-1]).to(like.dtype)

@@ -27,11 +27,11 @@ _SMALL_BUFFER = 1 << 14
 _INERT = frozenset({bool, int, float, str, tuple, dict, set, OrderedDict, type(None)})
 
 
-def _torch_stream(generator: torch.Generator) -> Stream:
+def stream_of(generator: torch.Generator) -> Stream:
     return Stream(generator.get_state, generator.set_state, torch.equal)
 
 
-def _device_stream(device: torch.device) -> Stream:
+def stream_of_device(device: torch.device) -> Stream:
     backend = torch.get_device_module(device)
     return Stream(
         partial(backend.get_rng_state, device),
@@ -86,7 +86,7 @@ class Snapshot:
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}
         self.weights: list[tuple[nn.Module, Tensor, int]] = []
         self.streams = [
-            _torch_stream(torch.default_generator),
+            stream_of(torch.default_generator),
             *map(random_streams.stream_of, random_streams.GLOBAL_GENERATORS),
         ]
         self.hooks: list[tuple[dict[int, Any], int, _WatchedHook]] = []
@@ -96,7 +96,7 @@ class Snapshot:
 
         tensors = [*inputs, *(weight for _, weight, _ in self.weights)]
         devices = {tensor.device for tensor in tensors if tensor.device.type not in ("cpu", "meta")}
-        self.streams += map(_device_stream, devices)
+        self.streams += map(stream_of_device, devices)
         self.autocast = [
             (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
             for kind in {"cpu", *(device.type for device in devices)}
@@ -143,7 +143,7 @@ class Snapshot:
         if isinstance(value, Tensor):
             self.copy_before_run(value)
         elif isinstance(value, torch.Generator):
-            self.streams.append(_torch_stream(value))
+            self.streams.append(stream_of(value))
         elif random_streams.is_generator(value):
             self.streams.append(random_streams.stream_of(value))
 

@@ -1,6 +1,6 @@
 """total += gate * term, split so that a replay can redo one half without the other.
 
-`gated` runs inside a recomputed branch. It multiplies nothing, but saves the term and owns both
+`Gated` runs inside a recomputed branch. It multiplies nothing, but saves the term and owns both
 gradients. `accumulate` runs outside, does the arithmetic in place, and saves nothing.
 """
 
@@ -13,12 +13,8 @@ from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.skips.gate_kernels import add_scaled, gate_gradients
 
 
-def gated(term: Tensor, gate: Tensor) -> Tensor:
-    return _Gated.apply(term, gate)  # type: ignore[no-any-return]
-
-
 def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tensor:
-    """Add into `total`, or start a new one. With a gate, `term` must come from `gated`."""
+    """Add into `total`, or start a new one. With a gate, `term` must come from `Gated`."""
     if gate is None:
         if total is None:
             return term.clone()
@@ -41,7 +37,7 @@ def _holds(total: Tensor, dtype: torch.dtype) -> bool:
     return total.dtype == dtype or torch.promote_types(total.dtype, dtype) == total.dtype
 
 
-class _Gated(torch.autograd.Function):
+class Gated(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, term: Tensor, gate: Tensor) -> Tensor:
         ctx.save_for_backward(gate, *([term] if ctx.needs_input_grad[1] else []))

@@ -48,13 +48,7 @@ class PlainOps:
     def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
         return function(*inputs)
 
-    def recompute(
-        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
-    ) -> Any:
-        return function(*inputs)
-
-    def forget(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor) -> Any:
-        return self.recompute(function, layers, *inputs)
+    recompute = forget = keep
 
     def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
         total, count = None, 0
@@ -69,12 +63,11 @@ class PlainOps:
     ) -> Collector:
         return ListCollector(axis, reverse, self.dtype)
 
-    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
-        return self.scaled(term, gate)
-
     def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
         self.shape(term)
         return term * gate
+
+    gated = scaled
 
     def private(self, tensor: Tensor) -> Tensor:
         return tensor.clone()
@@ -96,6 +89,8 @@ class LeanOps(PlainOps):
     ) -> Any:
         return self.recomputer(function, layers, *inputs)
 
+    forget = recompute
+
     def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
         total = None
         for term, gate in terms:
@@ -112,7 +107,7 @@ class LeanOps(PlainOps):
 
     def gated(self, term: Tensor, gate: Tensor) -> Tensor:
         self.shape(term)
-        return gates.gated(term, gate)
+        return gates.Gated.apply(term, gate)  # type: ignore[no-any-return]
 
     def can_fold(self, value: Tensor) -> bool:
         return type(value) is Tensor and value.is_floating_point() and not value.is_meta

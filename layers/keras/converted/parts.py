@@ -7,6 +7,7 @@ hands them to a `SkipConcat` or a `SkipSum`, which the model neither lists nor s
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from slimskip.backends.keras import internals
@@ -102,7 +103,7 @@ class Part(ABC):
         # The model's own policy would round the weights of layers that have a wider one.
         with without_autocast():
             x = keras.ops.cast(x, stage.convolution.compute_dtype)
-            return function(x, bool(self.calls[0].training(training)))
+            return function(x, training=bool(self.calls[0].training(training)))
 
 
 class Chain(Part):
@@ -145,10 +146,7 @@ class Chain(Part):
 
     def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
         if (layers := self._recognise()) and supports("dense"):
-
-            def block(x: Any, training: bool) -> Any:
-                return fused.fused_block(x, layers, training=training, fast=mode == "fast")
-
+            block = partial(fused.fused_block, layers=layers, fast=mode == "fast")
             result = self.fuse(block, inputs[0], layers[0].stages[0], training)
         else:
             result = self.replay(mode, training, inputs[0])
@@ -187,10 +185,7 @@ class Stretch(Part):
         sizes = [size for at, size in enumerate(inputs[0].shape) if at not in (0, self.axis)]
         if stage is None or 1 in sizes or not supports("dense"):
             return [self.replay(mode, training, inputs)]
-
-        def transition(x: Any, training: bool) -> Any:
-            return fused.fused_transition(x, stage, training=training)
-
+        transition = partial(fused.fused_transition, stage=stage)
         return [self.fuse(transition, inputs[0], stage, training)]
 
     def why_not_fused(self) -> str | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from slimskip.layers.dense_options import LayerModules, StageModules
+from slimskip.layers.dense_options import LayerModules, StageModules, shares_a_norm
 from slimskip.layers.keras import fused, stock
 from slimskip.layers.keras.converted.graph import Call, Region
 from slimskip.layers.keras.dispatch import keras
@@ -30,8 +30,7 @@ def as_layers(regions: Sequence[Region], axis: int) -> list[LayerModules] | None
             return None
         stages = (first,) if second is None else (first, second)
         layers.append(LayerModules(stages, rest[0].operation if rest else None))
-    norms = [id(stage.norm) for layer in layers for stage in layer.stages if stage.norm is not None]
-    return layers if len(set(norms)) == len(norms) else None
+    return None if shares_a_norm(layers) else layers
 
 
 def as_transition(region: Region, axis: int) -> StageModules | None:

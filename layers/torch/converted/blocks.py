@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.skips import SkipOps
-from slimskip.backends.torch.internals import has_global_hooks, tree_flatten, tree_unflatten
+from slimskip.backends.torch.decoder.ops import flatten
+from slimskip.backends.torch.internals import has_global_hooks
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
@@ -35,11 +35,10 @@ class TransitionRule(OneTensorRule):
     def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
         steps = stock.children_of(module)
         stage = stages.as_transition(steps)
-        if stage is None or not stages.suits(stage.convolution, x) or min(x.shape[2:]) < 2:
-            return replaying.replay_steps(steps, x)
-        if not stages.can_fuse([LayerModules((stage,))], x):
-            return replaying.replay_steps(steps, x)
-        return fused.fused_transition(x, stage)
+        fits = stage and stages.suits(stage.convolution, x) and min(x.shape[2:]) >= 2
+        if stage and fits and stages.can_fuse([LayerModules((stage,))], x):
+            return fused.fused_transition(x, stage)
+        return replaying.replay_steps(steps, x)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         if self.must_stay_plain(module):
@@ -83,9 +82,6 @@ class OsaRule(OneTensorRule):
         )
         return output + x if block.residual else output
 
-    def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
-        return "replay", ""
-
 
 class WholeBlock(Rule):
     """Any module: keep its inputs, and run it again in backward."""
@@ -93,18 +89,13 @@ class WholeBlock(Rule):
     kind = "block"
 
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
-        leaves, structure = tree_flatten((args, kwargs))
-        pack = functools.partial(tree_unflatten, treespec=structure)
-        tensors, rebuild = nests.split(leaves, lambda leaf: isinstance(leaf, Tensor), pack)
+        tensors, rebuild = flatten((args, kwargs))
 
         def function(*inputs: Tensor) -> Any:
             positional, named = rebuild(inputs)
             return run_original(module, *positional, **named)
 
         return replaying.replay(function, [module], *tensors)
-
-    def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
-        return "replay", ""
 
 
 class CustomForward(Rule):

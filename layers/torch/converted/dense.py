@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from slimskip.backends.protocols.skips import SkipOps
@@ -12,7 +11,7 @@ from slimskip.backends.torch.internals import children, forward_hooks, has_globa
 from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Path
-from slimskip.layers.dense_options import LayerModules
+from slimskip.layers.dense_options import LayerModules, shares_a_norm
 from slimskip.layers.torch import fused, stages, stock
 from slimskip.layers.torch.converted import replaying
 from slimskip.layers.torch.converted.rule import OneTensorRule
@@ -49,7 +48,9 @@ class DenseRule(OneTensorRule):
 
     def replay(self, block: Any, x: Tensor) -> Tensor:
         layers = [steps for steps in self.steps(block) if steps is not None]
-        return _replay_dense([(functools.partial(_on_concatenation, s), s) for s in layers], x)
+        return _replay_dense(
+            [(functools.partial(stock.run_on_concatenation, s), s) for s in layers], x
+        )
 
     def must_stay_plain(self, module: Any) -> bool:
         return any(steps and replaying.writes_input(steps) for steps in self.steps(module))
@@ -73,10 +74,7 @@ class DenseRule(OneTensorRule):
         if self.must_stay_plain(module):
             return "left", replaying.IN_PLACE
         if layers := self.fused_layers(module):
-            norms = [stage.norm for layer in layers for stage in layer.stages if stage.norm]
-            return (
-                ("fused", "") if len(set(norms)) == len(norms) else ("replay", "a norm is shared")
-            )
+            return ("replay", "a norm is shared") if shares_a_norm(layers) else ("fused", "")
         odd = [steps for steps in self.steps(module) if steps and not stages.as_layer(steps)]
         return "replay", replaying.why_not_fused(module, odd[0] if odd else ())
 
@@ -148,10 +146,6 @@ class DescribedBlock(DenseRule):
 
 def _on_list(layer: nn.Module, *features: Tensor) -> Any:
     return layer(list(features))
-
-
-def _on_concatenation(steps: Steps, *features: Tensor) -> Tensor:
-    return stock.run_steps(steps, torch.cat(features, 1))
 
 
 def _replay_dense(layers: Sequence[tuple[Callable[..., Tensor], Steps]], x: Tensor) -> Tensor:

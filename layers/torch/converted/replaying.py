@@ -1,7 +1,4 @@
-"""Reading a run of somebody else's modules, called "steps", without running it.
-
-Classes of other libraries are known by name, so none of those libraries is imported.
-"""
+"""Replaying a run of somebody else's modules, and saying why it is not fused."""
 
 from collections.abc import Callable
 from functools import partial

@@ -22,9 +22,9 @@ class Rule(ABC):
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
         """What the module's own `forward` would return."""
 
-    @abstractmethod
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         """The path that `run` would take now, and why it takes no better one."""
+        return "replay", ""
 
     def leaves_input_alone(self, module: Any) -> bool:
         return False

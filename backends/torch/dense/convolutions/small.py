@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from slimskip.backends.kernels.runtime.launch import dense_strides
 from slimskip.backends.protocols.dense import Stage, StageSpec
 
 
@@ -65,7 +66,7 @@ def _matrix(stage: Stage) -> Tensor:
 @functools.lru_cache(maxsize=1024)
 def _kernel_view(spec: StageSpec) -> View:
     """The inverse of `_matrix`."""
-    out, *taps, channel = _strides((spec.out_channels, *spec.kernel_size, spec.in_channels))
+    out, *taps, channel = dense_strides((spec.out_channels, *spec.kernel_size, spec.in_channels))
     return View((spec.out_channels, spec.in_channels, *spec.kernel_size), (out, channel, *taps))
 
 
@@ -75,7 +76,7 @@ def _layout(spec: StageSpec, input_shape: tuple[int, ...]) -> Products:
     dims, window = len(sizes), spec.out_channels * math.prod(spec.kernel_size)
     reaches = [(n - 1) * gap for n, gap in zip(spec.kernel_size, spec.dilation, strict=True)]
     padded = [size + reach for size, reach in zip(sizes, reaches, strict=True)]
-    sample, *rest = _strides((batch, *padded, spec.out_channels, *spec.kernel_size))
+    sample, *rest = dense_strides((batch, *padded, spec.out_channels, *spec.kernel_size))
     positions, channel, taps = rest[:dims], rest[dims], rest[dims + 1 :]
     # An output's next tap lies in the products of the next input that it reads.
     steps = [
@@ -92,7 +93,3 @@ def _layout(spec: StageSpec, input_shape: tuple[int, ...]) -> Products:
         ),
         by_input=View((batch, *sizes, window), (sample, *positions, 1), corner),
     )
-
-
-def _strides(shape: tuple[int, ...]) -> list[int]:
-    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]

@@ -1,7 +1,6 @@
 """What `KernelDenseOps` needs from torch. Its tensors are the stand-ins of a recording."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -52,11 +51,6 @@ class TorchKernelDenseOps(KernelDenseOps):
     def apply_mask(self, features: StandIn, mask: StandIn, scale: float) -> StandIn:
         self.runner.call(partial(masks.apply, scale=scale), features, mask)
         return features
-
-    def wait(
-        self, store: Store, gradient: GradientStore, done: Sequence[StageWeights]
-    ) -> tuple[Store, GradientStore, list[StageWeights]]:
-        return store, gradient, list(done)
 
     def addressable(self, tensor: StandIn | None) -> StandIn | None:
         if tensor is None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.kernels.runtime.launch import VECTOR_BYTES
 from slimskip.backends.kernels.runtime.selection import Obstacle, Sample
@@ -18,7 +19,7 @@ from slimskip.backends.protocols.dense import StageWeights, Store
 from slimskip.backends.torch.dense.chunked_ops import TorchDenseOps
 from slimskip.backends.torch.dense.kernels.recording import Recording, Watch, sizes_of
 from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
-from slimskip.backends.torch.kernel_runner import dtype_name, run_trial
+from slimskip.backends.torch.kernel_runner import run_trial
 
 _MODULUS = 8
 # A result shorter than this may be near zero by chance, so all such are compared as one.
@@ -62,7 +63,7 @@ def check(
         long = [each for each in results if len(each) >= _FEW_VALUES]
         return [*long, torch.cat(short)] if short else long
 
-    dtypes = [dtype_name(each.dtype) for each in (real.features[0], real.weights[0])]
+    dtypes = [dtype_name(each) for each in (real.features[0], real.weights[0])]
     return selection.compare(
         lambda with_kernels: run_trial(trial, with_kernels, recording.runner.device, "float32"),
         max(selection.TOLERANCES[each] for each in dtypes),
