@@ -11,6 +11,8 @@ import keras
 from slimskip.backends.private import Attribute, Internal
 
 OPS = "keras.src.ops."  # the package of the classes behind `keras.ops`
+# Keras makes these `tf.function`s anew for each grouped or channels-first convolution.
+PASSING_FUNCTIONS = ("_conv_xla", "_run_conv")
 _COMMON, _FUNCTIONAL = "keras.src.backend.common.", "keras.src.models.functional:"
 
 get_state = Internal(_COMMON + "global_state:get_global_attribute")

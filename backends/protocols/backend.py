@@ -32,6 +32,7 @@ class Backend:
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
     keeps_activations: bool = False  # `SkipOps.keep` does not recompute
     exporting: Callable[[], bool] = lambda: False
+    is_traced: Callable[[Any], bool] = lambda value: False  # a graph's tensor, of unknown value
     is_hooked: Callable[[Any], bool] = lambda layer: False
     uncompiled: Callable[[Any], Any] = lambda function: function
     as_tensor: Callable[[Any], Tensor] = lambda stored_value: stored_value

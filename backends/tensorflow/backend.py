@@ -38,6 +38,7 @@ BACKEND = Backend(
     decoder=_decoder,
     step_buffer=StepBufferBase,
     exporting=internals.exporting,
+    is_traced=lambda value: tf.is_tensor(value) and not tf.executing_eagerly(),
     as_tensor=tf.convert_to_tensor,
     float64_of=lambda weight: float64_of_devices(),
 )

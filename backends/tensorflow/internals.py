@@ -4,6 +4,7 @@ What a fallback loses is the saving, or a check on a user's layer.
 """
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -124,3 +125,22 @@ def after(values: Sequence[Any], done: Sequence[Any]) -> tuple[list[Any], list[A
         return list(tied[: len(values)]), list(tied[len(values) :])
     with tf.control_dependencies(done):
         return [tf.identity(value) for value in values], list(done)
+
+
+def graph_called_by(op: Any) -> Any:
+    """The graph of a nested function, with the shapes of this call."""
+    function = get_function(op.graph)(op.get_attr("f").name)
+    if all(tensor.shape.is_fully_defined() for tensor in function.graph.inputs):
+        return function.graph
+    definition = copy.deepcopy(function.cached_definition)
+    # Shapes on record override inferred ones. Only a variable's has no other source.
+    for holder in (*definition.arg_attr.values(), *definition.node_def):
+        if "_output_shapes" in holder.attr:
+            del holder.attr["_output_shapes"]
+    for node in definition.node_def:
+        if node.op == "ReadVariableOp":
+            shape = function.graph.get_operation_by_name(node.name).outputs[0].shape
+            node.attr["_output_shapes"].list.shape.append(shape.as_proto())
+    with op.graph.as_default():
+        shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
+        return graph_of_definition(definition, input_shapes=shapes)

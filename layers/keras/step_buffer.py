@@ -3,7 +3,6 @@
 from typing import Any, Self
 
 from slimskip.backends.algorithms.step_checks import as_integer
-from slimskip.backends.frameworks import framework_of, require
 from slimskip.backends.keras.decoder import ListStepBuffer
 from slimskip.layers.checks import Mode, check_count, mode_property
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
@@ -25,7 +24,7 @@ class StepBuffer(backend.step_buffer or ListStepBuffer):  # type: ignore[misc]
     mode = mode_property()
 
     def __init__(self, steps: Any, axis: int = 1, *, mode: Mode = "lean") -> None:
-        if framework_of(steps) == "tensorflow" and not require("tensorflow").executing_eagerly():
+        if backend.is_traced(steps):
             steps = keras.ops.cast(steps, "int32")
         else:
             steps = check_count("steps", as_integer("steps", steps))

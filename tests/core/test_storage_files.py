@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 from slimskip import SlimskipWarning
 from slimskip.storage import checksum, load, save, views
 from slimskip.storage.dtypes import DTYPES
+from tests.support.comparing import assert_same
 from tests.support.storage_views import random_views
 
 SUFFIXES = [".pt", ".safetensors"]
@@ -42,11 +43,6 @@ def scratch(tmp_path_factory):
 def round_trip(obj, path):
     save(obj, path)
     return load(path)
-
-
-def assert_same(found, expected):
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-    assert found.tobytes() == expected.tobytes()
 
 
 def test_plain_values_and_containers_come_back_as_they_were(path):
@@ -81,7 +77,7 @@ def test_every_dtype_keeps_its_bits(path, name):
     array = bits.astype(np.uint8).view(dtype)
     obj = [array[:2], array[2:, ::2], array[3, 1, ...], array[:0]]
     for found, expected in zip(round_trip(obj, path), obj, strict=True):
-        assert_same(found, expected)
+        assert_same(found, expected, None)
 
 
 def test_big_endian_and_unaligned_arrays_keep_their_values(path):
@@ -139,7 +135,7 @@ def test_a_partly_overlapping_sparse_view_is_copied_with_a_warning(path):
     with pytest.warns(SlimskipWarning, match="'column' and 'rows' overlap") as caught:
         loaded = round_trip({"rows": BASE[:2], "column": BASE[:, 0]}, path)
     assert caught[0].filename == __file__
-    assert_same(loaded["column"], BASE[:, 0])
+    assert_same(loaded["column"], BASE[:, 0], None)
     assert path.stat().st_size < 4 * 3000 + 1600
 
 
@@ -156,7 +152,7 @@ def test_random_views_keep_their_values_and_their_sharing(scratch, obj, suffix):
         warnings.simplefilter("always")
         loaded = round_trip(obj, path)
     for found, expected in zip(loaded, obj, strict=True):
-        assert_same(found, expected)
+        assert_same(found, expected, None)
     used = [set(view.ravel().tolist()) for view in obj]
     forwards = all(stride >= 0 for view in obj for stride in view.strides)
     gapless = all(max(u) - min(u) + 1 == len(u) for u in used if u)
@@ -169,7 +165,7 @@ def test_random_views_keep_their_values_and_their_sharing(scratch, obj, suffix):
     if suffix == ".safetensors":  # what other readers see under a tensor's name is that tensor
         for name, found in safetensors.numpy.load_file(path).items():
             if name.isdigit():
-                assert_same(found, obj[int(name)])
+                assert_same(found, obj[int(name)], None)
 
 
 def test_large_strided_views_stream_without_a_second_copy(path):
@@ -189,11 +185,11 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(tmp_path):
     obj = {"a": {"b": weight.T}, "a.b": np.arange(3), "tied": weight.T, "__metadata__": np.ones(1)}
     save(obj, path)
     theirs = safetensors.numpy.load_file(path)
-    assert_same(theirs["a.b"], weight.T)
+    assert_same(theirs["a.b"], weight.T, None)
     assert len(theirs) == 3
-    assert_same(load(path)["a.b"], obj["a.b"])
+    assert_same(load(path)["a.b"], obj["a.b"], None)
     safetensors.numpy.save_file({"w": weight, "none": weight[:0]}, path, {"note": "theirs"})
-    assert_same(load(path)["w"], weight)
+    assert_same(load(path)["w"], weight, None)
 
 
 def nested(depth):

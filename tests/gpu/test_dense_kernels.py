@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from slimskip.backends.kernels.runtime import selection
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support import dense_kernel_checks as checks
-from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, relative_error, step
+from tests.support.comparing import assert_same
+from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
 
 DRY_RUN = bool(os.environ.get("GPU_DRY_RUN"))
 DEVICE = "cpu" if DRY_RUN else "cuda"

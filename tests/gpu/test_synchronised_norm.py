@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from tests.support.on_torch.dense_tools import assert_same
+from tests.support.comparing import assert_same
 from tests.support.on_torch.every_layer import build, features
 
 NAMES = ["DenseBlock", "Transition", "SkipConcat", "SkipSum", "SkipGraph"]

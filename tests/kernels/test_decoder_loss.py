@@ -6,8 +6,9 @@ from slimskip.backends.algorithms import cross_entropy as algorithm
 from slimskip.backends.kernels.cross_entropy import softmax_loss
 from slimskip.backends.torch.kernel_runner import TorchRunner
 from tests.reference import decoder as reference
+from tests.support.comparing import assert_same
 from tests.support.kernel_tools import guarded, watched
-from tests.support.on_torch.decoder_tools import Case, assert_same
+from tests.support.on_torch.decoder_tools import Case
 
 RUNNER = TorchRunner(torch.device("cpu"))
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -22,9 +22,10 @@ from slimskip.backends.torch.dense.kernels import trial as dense_kernel_trial
 from slimskip.commands import info
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support import dense_kernel_checks as checks
+from tests.support.comparing import assert_same
 from tests.support.dense_kernel_checks import assert_matches_plain, launchers_run, network
 from tests.support.kernel_tools import watched
-from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, relative_error, step
+from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 BOTH_LAYOUTS = pytest.mark.parametrize("layout", checks.LAYOUTS[:2])

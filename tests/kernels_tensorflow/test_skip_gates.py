@@ -2,8 +2,9 @@ import keras
 import numpy as np
 
 from slimskip.layers.keras import Edge, Node, SkipGraph
+from tests.support.comparing import assert_same
 from tests.support.kernel_tools import watched
-from tests.support.on_keras.skip_tools import assert_same, observe, shake
+from tests.support.on_keras.skip_tools import observe, shake
 
 
 def test_a_graph_runs_on_the_kernels_under_xla_and_matches_plain_mode(monkeypatch):

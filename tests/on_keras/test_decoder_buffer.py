@@ -4,10 +4,10 @@ import pytest
 from keras import ops
 
 from slimskip.layers.keras.step_buffer import StepBuffer
+from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import (
     ENGINES,
     ON_TENSORFLOW,
-    assert_same,
     compiled,
     only_tensorflow,
     real_float64,  # noqa: F401

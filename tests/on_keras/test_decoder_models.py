@@ -8,10 +8,10 @@ from keras import layers, ops
 from benchmarks.harness import Case as Measured
 from benchmarks.harness import peak_mib
 from slimskip.layers.keras.decoder import Decoder
+from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import (
     ENGINES,
     ON_TENSORFLOW,
-    assert_same,
     only_tensorflow,
 )
 

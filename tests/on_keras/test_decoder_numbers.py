@@ -13,11 +13,11 @@ from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
 from slimskip.layers.keras.decoder import Decoder
 from tests.reference import decoder as reference
+from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import (
     ENGINES,
     ON_TENSORFLOW,
     Case,
-    assert_same,
     compiled,
     only_tensorflow,
     real_float64,  # noqa: F401

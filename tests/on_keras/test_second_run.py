@@ -18,11 +18,11 @@ from slimskip.layers.keras import (
     SkipSum,
     Transition,
 )
+from tests.support.comparing import assert_same
 from tests.support.on_keras.skip_tools import (
     ON_TORCH,
     RUNTIMES,
     assert_like_plain,
-    assert_same,
     image,
     observe,
     shake,

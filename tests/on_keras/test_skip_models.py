@@ -11,11 +11,11 @@ from slimskip import SlimskipWarning
 from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
+from tests.support.comparing import assert_same
 from tests.support.on_keras.skip_tools import (
     ON_TORCH,
     RUNTIMES,
     assert_like_plain,
-    assert_same,
     image,
     make_adapter,
     observe,

@@ -7,12 +7,12 @@ from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
 from tests.reference import skips as reference
+from tests.support.comparing import assert_same
 from tests.support.on_keras.skip_tools import (
     ON_TORCH,
     RUNTIMES,
     Residual,
     assert_like_plain,
-    assert_same,
     float64,  # noqa: F401
     image,
     make_adapter,
@@ -52,7 +52,9 @@ def test_random_graphs_match_the_plain_loop(seed, runtime):
     expected = observe(graph, by_hand, inputs, runtime)
     for graph.mode in ("lean", "fast", "plain")[: 3 if runtime == "eager" else 1]:
         assert_same(
-            observe(graph, lambda *xs: graph(list(xs), training=True), inputs, runtime), expected
+            observe(graph, lambda *xs: graph(list(xs), training=True), inputs, runtime),
+            expected,
+            1e-8,
         )
 
 
@@ -82,7 +84,9 @@ def test_concat_matches_pairwise_concatenation(connect, keep_input, new_first, r
 
     expected = observe(layer, by_hand, [image()], runtime)
     for layer.mode in ("lean", "fast", "plain")[: 3 if runtime == "eager" else 1]:
-        assert_same(observe(layer, lambda x: layer(x, training=True), [image()], runtime), expected)
+        assert_same(
+            observe(layer, lambda x: layer(x, training=True), [image()], runtime), expected, 1e-8
+        )
 
 
 @pytest.mark.parametrize("gate", ["sigmoid", "softmax", None, "passed"])
@@ -105,7 +109,7 @@ def test_sum_matches_the_formula(gate):
             else in_training(layer, x)
         )
 
-    assert_same(observe(layer, call, inputs), observe(layer, by_hand, inputs))
+    assert_same(observe(layer, call, inputs), observe(layer, by_hand, inputs), 1e-8)
 
 
 def test_the_fold_matches_the_naive_reference():
@@ -117,7 +121,9 @@ def test_the_fold_matches_the_naive_reference():
     expected, mean, variance = reference.adapter(x, kernel[0, 0].T, bias, gamma, beta, 1e-3, 2)
     found = [to_numpy(layer(x, training=True)), *adapter.get_weights()[4:]]
     assert_same(
-        found, [expected, 0.7 * moving_mean + 0.3 * mean, 0.7 * moving_variance + 0.3 * variance]
+        found,
+        [expected, 0.7 * moving_mean + 0.3 * mean, 0.7 * moving_variance + 0.3 * variance],
+        1e-8,
     )
 
 
@@ -170,7 +176,9 @@ def test_gates_passed_to_a_graph():
     inputs = [image(), image(seed=1), image(1)]
     graph.build([inputs[0].shape] * 2)
     found = observe(graph, lambda x, y, g: graph({"y": y, "x": x}, gates={("y", "s"): g}), inputs)
-    assert_same(found, observe(graph, lambda x, y, g: graph.gates()["x", "s"] * x + g * y, inputs))
+    assert_same(
+        found, observe(graph, lambda x, y, g: graph.gates()["x", "s"] * x + g * y, inputs), 1e-8
+    )
     np.testing.assert_allclose(
         to_numpy(graph(inputs[:2], gates={"x->s": 3.0})), 3 * inputs[0] + inputs[1]
     )

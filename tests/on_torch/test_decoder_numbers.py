@@ -9,7 +9,8 @@ from slimskip.backends.algorithms import cross_entropy
 from slimskip.layers.checks import MODES
 from slimskip.layers.torch.decoder import Decoder
 from tests.reference import decoder as reference
-from tests.support.on_torch.decoder_tools import Case, assert_same
+from tests.support.comparing import assert_same
+from tests.support.on_torch.decoder_tools import Case
 
 
 @pytest.fixture(autouse=True)
@@ -93,7 +94,7 @@ def test_dropout_and_batch_norm_in_the_step_match_the_plain_loop(mode):
         torch.manual_seed(0)
         loss = run(case)
         results.append((loss, case.gradients(loss * 300), list(inner.buffers()), torch.rand(1)))
-    assert_same(*results)
+    assert_same(*results, 1e-11)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -114,7 +115,7 @@ def test_heads_match_the_plain_loop(mode, head):
         torch.manual_seed(0)
         loss = run()
         results.append((loss, case.gradients(loss)))
-    assert_same(*results)
+    assert_same(*results, 1e-11)
 
 
 def test_a_scheduled_mix_is_the_same_in_every_mode_and_lies_between_the_ends():
@@ -124,8 +125,8 @@ def test_a_scheduled_mix_is_the_same_in_every_mode_and_lies_between_the_ends():
         torch.manual_seed(0)
         loss = case.loss(teacher_forcing=0.5)
         results.append((loss, case.gradients(loss)))
-    assert_same(results[0], results[2])
-    assert_same(results[1], results[2])
+    assert_same(results[0], results[2], 1e-11)
+    assert_same(results[1], results[2], 1e-11)
     case = Case(batch=400, steps=2)
     forced, free, mixed = (case(teacher_forcing=chance)[:, 1] for chance in (1, 0, 0.25))
     differs = (forced - free).abs().amax(1) > 1e-9
@@ -147,8 +148,8 @@ def test_mask_and_ignore_index_are_padding_too(mode):
     case = Case(mode)
     kept = case.targets != 2
     wanted = case(targets=case.targets.where(kept, -100))
-    assert_same(case.loss(ignore_index=2), wanted)
-    assert_same(case(targets=case.targets.where(kept, 99).int(), mask=kept), wanted)
+    assert_same(case.loss(ignore_index=2), wanted, 1e-11)
+    assert_same(case(targets=case.targets.where(kept, 99).int(), mask=kept), wanted, 1e-11)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -166,7 +167,7 @@ def test_a_banned_token_and_huge_logits_stay_finite(mode):
 def test_token_weights_get_a_gradient(reduction):
     weights = torch.rand(3, 7, dtype=torch.float64, requires_grad=True)
     lean, plain = (Case(m).loss(weights=weights, reduction=reduction) for m in ("lean", "plain"))
-    assert_same(*(torch.autograd.grad(loss.sum(), weights) for loss in (lean, plain)))
+    assert_same(*(torch.autograd.grad(loss.sum(), weights) for loss in (lean, plain)), 1e-11)
 
 
 def test_a_replay_feeds_back_the_tokens_of_the_first_run():
@@ -174,7 +175,7 @@ def test_a_replay_feeds_back_the_tokens_of_the_first_run():
     wanted = case.gradients(case.loss(teacher_forcing=0))
     loss = case.loss(teacher_forcing=0)
     case.decoder.head.bias.data[3] += 100  # as a near tie would, this changes the predictions
-    assert_same(case.gradients(loss), wanted)
+    assert_same(case.gradients(loss), wanted, 1e-11)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -223,7 +224,7 @@ def test_samples_follow_the_distribution(temperature, top_k):
     )
     tokens = first.tokens[:, 0]
     assert torch.equal(first.tokens, again.tokens)
-    assert_same(first.scores, logits.log_softmax(0)[tokens])
+    assert_same(first.scores, logits.log_softmax(0)[tokens], 1e-11)
     logits[logits.argsort(descending=True)[top_k or 7 :]] = -torch.inf
     assert_same(
         tokens.bincount(minlength=7).double() / rows, (logits / temperature).softmax(0), 0.02

@@ -13,7 +13,8 @@ from benchmarks.harness import Case as Measured
 from benchmarks.harness import peak_mib
 from slimskip import SlimskipWarning
 from slimskip.layers.torch import Decoder
-from tests.support.on_torch.decoder_tools import Case, assert_same
+from tests.support.comparing import assert_same
+from tests.support.on_torch.decoder_tools import Case
 
 
 def plain_gradients(case):
@@ -24,8 +25,8 @@ def plain_gradients(case):
 def test_a_retained_graph_gives_the_same_gradients_twice(reduction):
     case = Case()
     loss = case.loss(reduction=reduction).mean()
-    assert_same(case.gradients(loss, retain_graph=True), plain_gradients(case))
-    assert_same(case.gradients(loss), plain_gradients(case))
+    assert_same(case.gradients(loss, retain_graph=True), plain_gradients(case), 1e-11)
+    assert_same(case.gradients(loss), plain_gradients(case), 1e-11)
 
 
 def test_accumulation_leaves_a_retained_graph_intact():
@@ -34,23 +35,25 @@ def test_accumulation_leaves_a_retained_graph_intact():
     for _ in range(3):
         loss.backward(retain_graph=True)
     found = [weight.grad / 3 for weight in case.decoder.parameters()]
-    assert_same(found, plain_gradients(case)[:4])
+    assert_same(found, plain_gradients(case)[:4], 1e-11)
 
 
 def test_outer_checkpoint_and_save_on_cpu():
     case = Case()
-    assert_same(case.gradients(checkpoint(case.loss, use_reentrant=False)), plain_gradients(case))
+    assert_same(
+        case.gradients(checkpoint(case.loss, use_reentrant=False)), plain_gradients(case), 1e-11
+    )
     with torch.autograd.graph.save_on_cpu():
         loss = case.loss()
-    assert_same(case.gradients(loss), plain_gradients(case))
+    assert_same(case.gradients(loss), plain_gradients(case), 1e-11)
 
 
 def test_inference_mode_then_training():
     case = Case()
     with torch.inference_mode():
-        assert_same(case.loss(), case.plain_loss())
-        assert_same(case(returns="log_probs"), case.plain_loop().log_softmax(-1))
-    assert_same(case.gradients(case.loss()), plain_gradients(case))
+        assert_same(case.loss(), case.plain_loss(), 1e-11)
+        assert_same(case(returns="log_probs"), case.plain_loop().log_softmax(-1), 1e-11)
+    assert_same(case.gradients(case.loss()), plain_gradients(case), 1e-11)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
@@ -59,14 +62,14 @@ def test_a_copy_has_the_same_mode_and_numbers(duplicate):
     wanted = case.gradients(case.loss())
     case.decoder = duplicate(case.decoder)
     assert case.decoder.mode == "fast"
-    assert_same(case.gradients(case.loss()), wanted)
+    assert_same(case.gradients(case.loss()), wanted, 1e-11)
 
 
 def test_two_threads_share_a_decoder():
     case = Case(steps=30)
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: case.gradients(case.loss()), range(4)))
-    assert_same(results, [plain_gradients(case)] * 4)
+    assert_same(results, [plain_gradients(case)] * 4, 1e-11)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -102,7 +105,7 @@ def test_the_loss_scale_keeps_small_float16_gradients_from_underflowing():
 def test_an_altered_head_is_honoured(alter):
     case = Case()
     alter(case.decoder.head)
-    assert_same(case.gradients(case.loss()), plain_gradients(case))
+    assert_same(case.gradients(case.loss()), plain_gradients(case), 1e-11)
 
 
 def test_functional_call_uses_the_given_weights():
@@ -115,7 +118,7 @@ def test_functional_call_uses_the_given_weights():
         arguments = (case.tokens, *case.nests()), {"targets": case.targets}
         loss = torch.func.functional_call(case.decoder, weights, *arguments)
         results.append(torch.autograd.grad(loss, list(weights.values())))
-    assert_same(*results)
+    assert_same(*results, 1e-11)
 
 
 def test_torch_func_gets_plain_ops():
@@ -126,10 +129,10 @@ def test_torch_func_gets_plain_ops():
 
     expected = plain_gradients(case)[-1]
     with pytest.warns(SlimskipWarning, match="torch.func"):
-        assert_same(torch.func.grad(loss)(case.memory), expected)
+        assert_same(torch.func.grad(loss)(case.memory), expected, 1e-11)
     with forward_ad.dual_level(), pytest.warns(SlimskipWarning, match="forward-mode"):
         dual = loss(forward_ad.make_dual(case.memory, torch.ones_like(case.memory)))
-        assert_same(forward_ad.unpack_dual(dual).tangent, expected.sum())
+        assert_same(forward_ad.unpack_dual(dual).tangent, expected.sum(), 1e-11)
 
 
 class CachingStep(nn.Module):
@@ -161,7 +164,7 @@ def test_what_a_step_puts_into_its_context_reaches_the_later_steps(mode):
         steps = [decoder.step(token, None, context)[0] for token in tokens.T]
         return decoder.head(torch.stack(steps, 1))
 
-    assert_same(results(lambda context: decoder(tokens, None, context)), results(loop))
+    assert_same(results(lambda context: decoder(tokens, None, context)), results(loop), 1e-11)
 
 
 def test_second_derivatives_need_the_plain_mode():
@@ -173,7 +176,7 @@ def test_second_derivatives_need_the_plain_mode():
         case.gradients(loss, create_graph=True)[-1].square().sum()
         for loss in (case.loss(), case.plain_loss())
     )
-    assert_same(*map(case.gradients, penalties))
+    assert_same(*map(case.gradients, penalties), 1e-11)
 
 
 class Model(nn.Module):
@@ -193,13 +196,13 @@ def test_compile_keeps_the_recomputation():
     model = torch.compile(Model(case.decoder), backend="aot_eager")
     found = case.gradients(model(case.tokens, case.start, case.memory, case.targets)[0])
     assert len(calls) == 2 * 7
-    assert_same(found, plain_gradients(case))
+    assert_same(found, plain_gradients(case), 1e-11)
 
 
 def test_export_gets_plain_ops():
     case = Case(steps=3)
     model, inputs = Model(case.decoder), (case.tokens, case.start, case.memory, case.targets)
-    assert_same(torch.export.export(model, inputs).module()(*inputs), model(*inputs))
+    assert_same(torch.export.export(model, inputs).module()(*inputs), model(*inputs), 1e-11)
 
 
 SIZES = {"batch": 16, "steps": 200, "classes": 4000, "width": 32, "positions": 100}

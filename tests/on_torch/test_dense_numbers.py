@@ -11,8 +11,9 @@ from torch import nn
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.reference import dense as reference
 from tests.support import dense_cases as cases
+from tests.support.comparing import assert_same
 from tests.support.on_torch import dense_tools as tools
-from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, relative_error, step
+from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 LEAN_MODES = ["lean", "fast"]

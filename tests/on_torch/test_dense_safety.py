@@ -9,7 +9,8 @@ from slimskip.backends.frameworks import SlimskipWarning
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.dense import ownership, passes
 from slimskip.layers.torch import DenseBlock, Transition
-from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, step
+from tests.support.comparing import assert_same
+from tests.support.on_torch.dense_tools import in_mode, randomise, step
 
 LAYERS = [
     lambda **options: DenseBlock(3, 2, 2, **options),

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 import slimskip
 from slimskip.layers.torch import DenseBlock, Transition
-from tests.support.on_torch.dense_tools import assert_same, in_mode, randomise, relative_error, step
+from tests.support.comparing import assert_same
+from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
 from tests.support.on_torch.every_layer import BUILDERS, build, features, inner_layer
 
 every_layer = pytest.mark.parametrize("name", BUILDERS)

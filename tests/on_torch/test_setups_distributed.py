@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.on_torch.dense_tools import assert_same
+from tests.support.comparing import assert_same
 from tests.support.on_torch.every_layer import BUILDERS, build, features, inner_layer
 
 

@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from slimskip.layers.torch.skip_concat import SkipConcat
 from tests.reference.skips import plain_concat
+from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import (
     MODES,
     Function,
     assert_like_plain,
-    assert_same,
     image,
     observe,
     shaken,

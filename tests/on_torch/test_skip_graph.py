@@ -11,11 +11,11 @@ from torch import nn
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.torch.skip_sum import SkipSum
 from tests.reference import skips as reference
+from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import (
     MODES,
     Function,
     assert_like_plain,
-    assert_same,
     image,
     make_adapter,
     observe,

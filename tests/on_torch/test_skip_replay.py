@@ -19,10 +19,10 @@ from slimskip import SlimskipWarning
 from slimskip.backends.torch.replay.recompute import recompute
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_sum import SkipSum
+from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import (
     Function,
     assert_like_plain,
-    assert_same,
     image,
     loss_of,
     make_adapter,

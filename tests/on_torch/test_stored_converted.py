@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from slimskip.conversion import register_rule, report
-from tests.on_torch.test_stored_files import results
+from tests.support.on_torch.stored import results
 
 FOLDER = Path(__file__).parent / "converted_version_1"
 

@@ -12,6 +12,7 @@ from torchvision.models import DenseNet
 
 import slimskip
 from slimskip.layers import torch as slim
+from tests.support.on_torch.stored import results
 
 FOLDER = Path(__file__).parent / "layers_version_1"
 
@@ -57,16 +58,6 @@ BUILDERS = {
     "Decoder": tied_decoder,
     "converted": lambda: slimskip.convert(DenseNet(2, (1, 1), 2, bn_size=1, num_classes=2)),
 }
-
-
-def results(model, arguments):
-    """The output in inference; then that of a training step, and all that the step changes."""
-    inference = model.eval()(*arguments).detach()
-    training = model.train()(*arguments)
-    training.sin().sum().backward()
-    gradients = [each.grad for each in model.parameters()]  # an optimiser's state has this order
-    tensors = [inference, training.detach(), *gradients, *model.buffers()]
-    return torch.cat([each.flatten() for each in tensors])
 
 
 def assert_stored_results(name, model):

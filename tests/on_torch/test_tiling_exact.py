@@ -14,17 +14,9 @@ from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.torch.skip_sum import SkipSum
 from slimskip.tiling import tiled
+from tests.support.on_torch.skip_models import Apply
 
 CHANNELS = 4
-
-
-class Apply(nn.Module):
-    def __init__(self, function, *children):
-        super().__init__()
-        self.function, self.parts = function, nn.ModuleList(children)
-
-    def forward(self, x):
-        return self.function(x, *self.parts)
 
 
 def u_net(x, down, inner, up, fuse):

@@ -13,7 +13,7 @@ from torch import nn
 from slimskip import SlimskipWarning
 from slimskip.profiling import profile
 from slimskip.tiling import run, tiled
-from tests.on_torch.test_tiling_exact import Apply
+from tests.support.on_torch.skip_models import Apply
 
 MIB = 2**20
 

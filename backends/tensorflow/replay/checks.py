@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.frameworks import warn
-from slimskip.backends.keras.internals import flatten_layers
+from slimskip.backends.keras.internals import PASSING_FUNCTIONS, flatten_layers
 from slimskip.backends.keras.scope import Substitution
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
@@ -16,8 +16,6 @@ from slimskip.backends.tensorflow.tensors import differentiable
 _RANDOM_OPS = ("Random", "TruncatedNormal", "ParameterizedTruncatedNormal", "Multinomial", "Rng")
 _WRITING_OPS = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 _PYTHON_OPS = ("PyFunc", "EagerPyFunc")
-# Keras makes these anew for each grouped or channels-first convolution, so no trace is kept.
-_PASSING_FUNCTIONS = ("_conv_xla", "_run_conv")
 _OWN_FUNCTION = "reads its variables inside a `tf.function` of its own"
 
 
@@ -78,7 +76,7 @@ class Inspection:
         # The bodies of loops and conditions are of subclasses.
         while graph is not None and graph is not self._graph:
             is_function = type(graph) is internals.function_graph.get()
-            if is_function and graph.name not in _PASSING_FUNCTIONS:
+            if is_function and graph.name not in PASSING_FUNCTIONS:
                 self._found = _OWN_FUNCTION
                 raise self._refusal(_OWN_FUNCTION)
             graph = getattr(graph, "outer_graph", None)

@@ -75,9 +75,9 @@ class Part(ABC):
     def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
         """The values of `outputs`."""
 
-    @abstractmethod
     def why_not_fused(self) -> str | None:
         """None if its layers suit the fused passes, and empty if its kind has no such pass."""
+        return ""
 
     def explain(self) -> tuple[Path, str]:
         """The path that `compute` would take now, and why it takes no better one."""
@@ -207,9 +207,6 @@ class Sum(Part):
 
     def compute(self, mode: Mode, training: bool | None, inputs: list[Any]) -> list[Any]:
         return [self.replay(mode, training, inputs)]
-
-    def why_not_fused(self) -> str | None:
-        return ""
 
     def make_general(self, **options: Any) -> Any:
         branches = [Branch(branch) if branch.calls else None for branch in self.branches]

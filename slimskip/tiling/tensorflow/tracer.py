@@ -1,6 +1,5 @@
 """Follows a Keras model on TensorFlow, or any function of a tensor, through its traced graph."""
 
-import copy
 import hashlib
 import itertools
 import math
@@ -114,7 +113,7 @@ class _Walker:
                 operands = [self.value_of(tensor) for tensor in unflattening[op].inputs]
                 self._follow(unflattening[op], f"{owner}: `MatMul`", operands, op.outputs)
             elif op.type in _CALLS:
-                body = _body(op)
+                body = internals.graph_called_by(op)
                 self._alias(body.inputs, inputs)
                 self.walk(body, (), owner)
                 self._alias(op.outputs, [self.value_of(tensor) for tensor in body.outputs])
@@ -199,22 +198,3 @@ def _filler(op: Any) -> str | None:
 def _blank(tensor: Any) -> Value:
     shape = tuple(size or 1 for size in tensor.shape) if tensor.shape.rank else ()
     return Value(shape, math.prod(shape) * max(tensor.dtype.size, 1))
-
-
-def _body(op: Any) -> Any:
-    """The graph of a nested function, with the shapes of this call."""
-    function = internals.get_function(op.graph)(op.get_attr("f").name)
-    if all(tensor.shape.is_fully_defined() for tensor in function.graph.inputs):
-        return function.graph
-    definition = copy.deepcopy(function.cached_definition)
-    # Shapes on record override inferred ones. Only a variable's has no other source.
-    for holder in (*definition.arg_attr.values(), *definition.node_def):
-        if "_output_shapes" in holder.attr:
-            del holder.attr["_output_shapes"]
-    for node in definition.node_def:
-        if node.op == "ReadVariableOp":
-            shape = function.graph.get_operation_by_name(node.name).outputs[0].shape
-            node.attr["_output_shapes"].list.shape.append(shape.as_proto())
-    with op.graph.as_default():
-        shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
-        return internals.graph_of_definition(definition, input_shapes=shapes)

@@ -45,13 +45,6 @@ def value_and_gradients(function, inputs, variables=(), factor=1.0):
     return result, list(torch.autograd.grad((result * torch.as_tensor(factor)).sum(), sources))
 
 
-def assert_same(found, wanted, tolerance=1e-9):
-    for a, b in zip(keras.tree.flatten(found), keras.tree.flatten(wanted), strict=True):
-        a, b = (x if isinstance(x, np.ndarray) else ops.convert_to_numpy(x) for x in (a, b))
-        assert a.shape == b.shape
-        np.testing.assert_allclose(a, b, rtol=tolerance, atol=tolerance, equal_nan=False)
-
-
 class Step(keras.Layer):
     """The reference's step, with room for one more layer."""
 

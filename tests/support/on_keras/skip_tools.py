@@ -7,6 +7,7 @@ from keras import layers, ops
 
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from tests.reference.skips import random_graph
+from tests.support.comparing import assert_same
 from tests.support.on_keras import precision
 
 ON_TORCH = keras.backend.backend() == "torch"
@@ -163,12 +164,6 @@ def observe(layer, call, inputs, runtime="eager"):
     for variable, value in zip(layer.variables, before, strict=True):
         variable.assign(value)
     return seen
-
-
-def assert_same(found, expected, tolerance=1e-8):
-    for one, other in zip(found, expected, strict=True):
-        assert one.dtype == other.dtype
-        np.testing.assert_allclose(one, other, rtol=tolerance, atol=tolerance)
 
 
 def assert_like_plain(layer, call, inputs, runtime="eager", tolerance=1e-8):

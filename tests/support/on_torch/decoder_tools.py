@@ -73,7 +73,3 @@ class Case:
             x.detach().float().requires_grad_() for x in (self.start, self.memory)
         )
         return self
-
-
-def assert_same(found, wanted, tolerance=1e-11):
-    torch.testing.assert_close(found, wanted, rtol=tolerance, atol=tolerance)

@@ -85,10 +85,6 @@ def step(module, x, call=None):
     return {"output": output.detach(), "d input": x.grad, **gradients, **module.state_dict()}
 
 
-def assert_same(actual, expected, tolerance=1e-9):
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
-
-
 def relative_error(actual, expected):
     return float((actual.double() - expected).norm() / expected.norm())
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
 from tests.reference.skips import random_graph
+from tests.support.comparing import assert_same
 
 MODES = ("lean", "fast", "plain")
 
@@ -140,12 +141,17 @@ def observe(module, call, *inputs):
     }
 
 
-def assert_same(found, expected, tolerance=1e-9):
-    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
-
-
 def assert_like_plain(layer, x, call=lambda layer, x: layer(x), tolerance=1e-9):
     plain = copy.deepcopy(layer)
     plain.mode = "plain"
     expected = observe(plain, lambda x: call(plain, x), x)
     assert_same(observe(layer, lambda x: call(layer, x), x), expected, tolerance)
+
+
+class Apply(nn.Module):
+    def __init__(self, function, *children):
+        super().__init__()
+        self.function, self.parts = function, nn.ModuleList(children)
+
+    def forward(self, x):
+        return self.function(x, *self.parts)
