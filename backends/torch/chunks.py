@@ -24,7 +24,7 @@ def chunk_elements(device: torch.device) -> int:
 
 
 class Chunking:
-    """A cover of `like` by groups of samples or, if one sample is too large, by strips of each.
+    """`like` cut into groups of samples or, if one sample is too large, into strips of each.
 
     Strips run along the first spatial axis and start on even rows, so that they can be pooled.
     """

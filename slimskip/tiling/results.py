@@ -9,7 +9,7 @@ import numpy as np
 
 from slimskip.backends.frameworks import dtype_name, framework_of
 from slimskip.files import temporary_beside
-from slimskip.tiling.grid import Index
+from slimskip.tiling.cover import Index
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.trace import Value
 

@@ -1,4 +1,4 @@
-"""`tiled`: checks its arguments, gets a grid and runs it."""
+"""`tiled`: checks its arguments, gets a cover and runs it."""
 
 import contextlib
 import itertools
@@ -11,8 +11,8 @@ from typing import Any
 
 from slimskip.layers.checks import check_count, check_flag
 from slimskip.profiling.session import note_tiling
-from slimskip.tiling.grid import Grid
-from slimskip.tiling.grid_search import MAX_TILES_PER_AXIS, GridSearch
+from slimskip.tiling.cover import Cover
+from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, choose_runner, default_axes
 from slimskip.tiling.structures import flatten, match, rebuild
@@ -84,13 +84,13 @@ def tiled(
         check_destination(destination, x)
 
     runner = choose_runner(model, x, device)
-    search = GridSearch(runner, shape, axes, halos)
+    search = CoverSearch(runner, shape, axes, halos)
     if max_bytes is None:
-        grid = search.by_size(sizes)
+        cover = search.by_size(sizes)
     elif out is None and runner.result_shares_device:
-        grid = search.by_budget(int(max_bytes), lambda t: _result_bytes(runner, t, per_tile))
+        cover = search.by_budget(int(max_bytes), lambda t: _result_bytes(runner, t, per_tile))
     else:
-        grid = search.by_budget(int(max_bytes), lambda trace: 0)
+        cover = search.by_budget(int(max_bytes), lambda trace: 0)
     if halos is not None:
         because = f": {search.doubt}" if search.doubt else ". Without it, `tiled` is exact."
         warnings.warn(
@@ -99,7 +99,7 @@ def tiled(
             stacklevel=2,
         )
     note_tiling()
-    return _run(runner, grid, out, per_tile, progress)
+    return _run(runner, cover, out, per_tile, progress)
 
 
 def _is_number(value: object) -> bool:
@@ -153,31 +153,31 @@ def _result_bytes(runner: Runner, trace: Trace, per_tile: Callable[[Any], Any] |
 
 
 def _run(
-    runner: Runner, grid: Grid, out: Any, per_tile: Callable[[Any], Any] | None, progress: bool
+    runner: Runner, cover: Cover, out: Any, per_tile: Callable[[Any], Any] | None, progress: bool
 ) -> Any:
     from tqdm import tqdm
 
-    expected = [grid.output_shape(output) for output in grid.outputs]
+    expected = [cover.output_shape(output) for output in cover.outputs]
     results: list[Result] = []
     structure = None
     with contextlib.ExitStack() as stack:
         stack.enter_context(runner.running())
-        bar = tqdm(total=len(grid), unit="tile", delay=_QUIET_SECONDS, disable=not progress)
+        bar = tqdm(total=len(cover), unit="tile", delay=_QUIET_SECONDS, disable=not progress)
         stack.enter_context(bar)
-        for source, parts in grid:
+        for source, parts in cover:
             nested = runner.call(source)
             if not results:
                 structure = rebuild(nested, itertools.count())
                 outs = [None] * len(expected) if out is None else match(structure, out)
                 _check_distinct(outs)
-                for output, destination in zip(grid.outputs, outs, strict=True):
+                for output, destination in zip(cover.outputs, outs, strict=True):
                     results.append(Result(runner, output, destination, per_tile))
                     stack.callback(results[-1].discard)
             tensors = flatten(nested)
             shapes = [tuple(tensor.shape) for tensor in tensors]
             if shapes != expected:
                 raise ValueError(
-                    f"A tile of shape {grid.tile_shape} should give {expected}: `tiled` needs "
+                    f"A tile of shape {cover.tile_shape} should give {expected}: `tiled` needs "
                     f"results whose size follows the input's. Received: {shapes}"
                 )
             for number, result in enumerate(results):

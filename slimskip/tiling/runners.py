@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from slimskip.backends.frameworks import framework_of
 from slimskip.libraries import is_keras_layer, library_of
-from slimskip.tiling.grid import Index
+from slimskip.tiling.cover import Index
 from slimskip.tiling.trace import Trace
 
 

@@ -1,4 +1,4 @@
-"""Compiling and running a launcher's launches, on addresses and a stream from the caller.
+"""Compiling and running a launcher's work, on addresses and a stream that the caller supplies.
 
 Triton's own launch path is passed over. It would take torch's stream, compile a variant for each
 integer that happens to be 1 or a multiple of 16, and yet miss that 12 channels allow vector loads.

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.files import aligned_bytes
-from slimskip.tiling.grid import Index
+from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import any_input_size
 from slimskip.tiling.tensorflow.tracer import as_graph, trace_tensorflow
 from slimskip.tiling.trace import Trace

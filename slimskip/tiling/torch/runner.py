@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from slimskip.libraries import is_keras_layer
-from slimskip.tiling.grid import Index
+from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import TraceFailure, any_input_size
 from slimskip.tiling.torch.tracer import trace_torch
 from slimskip.tiling.trace import Trace

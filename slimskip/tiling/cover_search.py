@@ -1,4 +1,4 @@
-"""Turns a model and a tile size, or a budget, into a grid that is known to be exact."""
+"""Turns a model and a tile size, or a budget, into a cover that is known to be exact."""
 
 import bisect
 import math
@@ -7,15 +7,15 @@ from fractions import Fraction
 
 from slimskip.backends.frameworks import warn
 from slimskip.text import format_bytes
+from slimskip.tiling.cover import Cover, make_cover, total_stride
 from slimskip.tiling.geometry import Line
-from slimskip.tiling.grid import Grid, make_grid, total_stride
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.runners import Runner
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference
 
 MAX_TILES_PER_AXIS = 1_000_000
-# Room for the trace, the grid and the allocator's rounding.
+# Room for the trace, the cover and the allocator's rounding.
 _OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
 _WORTH_A_WARNING = 64 * 2**20
 
@@ -35,7 +35,7 @@ def _unfollowed(reason: str) -> ValueError:
     )
 
 
-class GridSearch:
+class CoverSearch:
     def __init__(
         self,
         runner: Runner,
@@ -69,21 +69,21 @@ class GridSearch:
             return "the model has a result that lacks an axis of the image"
         return refusal
 
-    def by_size(self, sizes: Mapping[int, int]) -> Grid:
+    def by_size(self, sizes: Mapping[int, int]) -> Cover:
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
-            return make_grid(self._measure_scales(sizes), sizes, self._halos)
+            return make_cover(self._measure_scales(sizes), sizes, self._halos)
         for axis, reason in whole.uncut.items():
             if reason and self._halos is None and sizes[axis] < self._shape[axis]:
                 raise _inexact(reason)
-        grid = make_grid(whole, sizes, self._halos)
-        self._verify(whole, grid)
+        cover = make_cover(whole, sizes, self._halos)
+        self._verify(whole, cover)
         asked = math.prod(min(1, size / self._shape[axis]) for axis, size in sizes.items())
-        if len(grid) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
+        if len(cover) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
             warn("With its halo, one tile covers the whole input, so `tiled` saves no memory.")
-        return grid
+        return cover
 
-    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Grid:
+    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Cover:
         """The largest tiles that fit. Each try costs a trace, so it is aimed from the last two."""
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
@@ -93,27 +93,27 @@ class GridSearch:
             )
         kept = result_bytes(whole)
 
-        def grid_for(size: int) -> Grid:
-            return make_grid(whole, dict.fromkeys(self._axes, size), self._halos)
+        def cover_for(size: int) -> Cover:
+            return make_cover(whole, dict.fromkeys(self._axes, size), self._halos)
 
         def pixels(size: int) -> int:
-            return math.prod(grid_for(size).tile_shape)
+            return math.prod(cover_for(size).tile_shape)
 
         size = max(self._shape[axis] for axis in self._axes)
         smallest = math.ceil(size / MAX_TILES_PER_AXIS)
         previous = (0, kept + _OVERHEAD_BYTES)
         while True:
-            grid = grid_for(size)
-            tile = self._trace_tile(grid)
+            cover = cover_for(size)
+            tile = self._trace_tile(cover)
             # The kept part of a result is copied once, and `per_tile` may make two more like it.
             busy = max(tile.peak_bytes, 4 * sum(output.nbytes for output in tile.outputs))
             needed = kept + _OVERHEAD_BYTES + math.ceil(busy * _OVERHEAD_SHARE)
             if needed <= max_bytes:
-                self._verify(whole, grid)
-                return grid
+                self._verify(whole, cover)
+                return cover
             if size == smallest:
                 break
-            now = math.prod(grid.tile_shape)
+            now = math.prod(cover.tile_shape)
             slope = (needed - previous[1]) / (now - previous[0]) if now != previous[0] else 0
             aim = now - (needed - max_bytes) / slope if slope > 0 else now / 2
             fitting = bisect.bisect_right(range(smallest, size), aim, key=pixels)
@@ -125,23 +125,23 @@ class GridSearch:
         share = f", of which {format_bytes(kept)} is the result (see `out=`)" if kept else ""
         raise ValueError(
             f"`max_bytes` must be at least {needed} ({format_bytes(needed)}{share}) for this "
-            f"model's smallest tile, of shape {grid.tile_shape}. Received: max_bytes={max_bytes}"
+            f"model's smallest tile, of shape {cover.tile_shape}. Received: max_bytes={max_bytes}"
         )
 
-    def _trace_tile(self, grid: Grid) -> Trace:
-        if grid.tile_shape not in self._tile_traces:
+    def _trace_tile(self, cover: Cover) -> Trace:
+        if cover.tile_shape not in self._tile_traces:
             try:
-                trace = self._runner.trace(grid.tile_shape, self._axes)
+                trace = self._runner.trace(cover.tile_shape, self._axes)
             except TraceFailure as failure:
                 raise ValueError(
                     "`tiled` needs a model that takes a tile as well as the whole input. "
-                    f"Received: for a tile of shape {grid.tile_shape}, {failure}"
+                    f"Received: for a tile of shape {cover.tile_shape}, {failure}"
                 ) from failure.__cause__
-            self._tile_traces[grid.tile_shape] = trace
-        return self._tile_traces[grid.tile_shape]
+            self._tile_traces[cover.tile_shape] = trace
+        return self._tile_traces[cover.tile_shape]
 
-    def _verify(self, whole: Trace, grid: Grid) -> None:
-        tile = self._trace_tile(grid)
+    def _verify(self, whole: Trace, cover: Cover) -> None:
+        tile = self._trace_tile(cover)
         if self._halos is None and (difference := find_difference(whole, tile)):
             raise _inexact(difference)
 

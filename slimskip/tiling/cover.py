@@ -28,7 +28,7 @@ class Cuts:
 
 
 @dataclass(frozen=True)
-class Grid:
+class Cover:
     shape: tuple[int, ...]
     outputs: Sequence[Value]
     cuts: Mapping[int, Cuts]  # only for the axes that have several tiles
@@ -74,7 +74,7 @@ def total_stride(trace: Trace, axis: int) -> int:
     return math.lcm(*(line.scale.denominator for line in trace.lines if line.axis == axis))
 
 
-def make_grid(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] | None) -> Grid:
+def make_cover(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] | None) -> Cover:
     """Tiles of at most `sizes` pixels by axis, with the halo that is needed or else `halos`."""
     cuts = {}
     for axis in trace.image.lines:
@@ -87,7 +87,7 @@ def make_grid(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] |
             cut = _cut(trace, axis, found, sizes[axis], None if halos is None else halos[axis])
             if len(cut.starts) > 1:
                 cuts[axis] = cut
-    return Grid(trace.image.shape, trace.outputs, cuts)
+    return Cover(trace.image.shape, trace.outputs, cuts)
 
 
 def _cut(trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | None) -> Cuts:
