@@ -28,7 +28,7 @@ def densenet(shape: tuple[int, ...], classes: int, layers: int, growth: int, mod
 def describe_tensorflow() -> None:
     import tensorflow as tf
 
-    from slimskip.backends.tensorflow.dense.kernels.running import FAMILY
+    from slimskip.backends.tensorflow.dense.choice import FAMILY
 
     versions = f"with TensorFlow {tf.__version__} and Keras {keras.__version__}"
     if cards := tf.config.get_visible_devices("GPU"):  # there Keras compiles with XLA by itself

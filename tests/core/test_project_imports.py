@@ -83,6 +83,15 @@ def test_no_imports_run_in_a_circle_even_inside_functions():
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(SOURCES) > 200
 
 
+def test_what_the_examples_the_benchmarks_and_the_gpu_tests_import_exists():
+    """Much of that code runs on a GPU or by hand only, so nothing else would notice a move."""
+    paths = [p for f in ("examples", "benchmarks", "tests/gpu") for p in (ROOT / f).glob("*.py")]
+    names = {name for path in paths for name in imports_of(ast.parse(path.read_text("utf-8")))}
+    for name in sorted(name for name in names - SOURCES.keys() if name.startswith("slimskip.")):
+        module, _, member = name.rpartition(".")
+        assert re.search(rf"\b{member}\b", ast.unparse(SOURCES[module])), name
+
+
 def own_names():
     """What the source defines: functions, class attributes, and attributes of `self`."""
     for node in (node for tree in SOURCES.values() for node in ast.walk(tree)):
