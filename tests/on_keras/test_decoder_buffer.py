@@ -110,7 +110,7 @@ def test_xla_returns_a_result_of_run_time_length_and_takes_a_gradient_of_it():
 
     values = source("float32")[0]
     wanted = SOURCE[0][:, None] * np.arange(4)[:, None], SOURCE[0] * (1 + 4 + 9)
-    assert_same(run(values, tf.constant(4)), wanted, 1e-5)
+    assert_same(run(values, tf.constant(4)), [each.astype("float32") for each in wanted], 1e-5)
 
 
 @only_tensorflow

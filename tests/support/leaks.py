@@ -54,6 +54,15 @@ def _objects_alive():
     return sys.getallocatedblocks()
 
 
+def _least_in_use(step):
+    """Over a stretch. When a graph's step returns, its threads may hold a few KiB for a moment."""
+    least = sys.maxsize
+    for _ in range(STRETCH):
+        step()
+        least = min(least, _heap_in_use())
+    return least
+
+
 def _growth(step):
     for _ in range(WARM_UP):
         step()
@@ -61,10 +70,7 @@ def _growth(step):
     gc.freeze()  # older garbage, if it were freed now, would hide as much growth
     objects = _objects_alive()
     heap = [_heap_in_use()]
-    for _ in range(STEPS // STRETCH):
-        for _ in range(STRETCH):
-            step()
-        heap.append(_heap_in_use())
+    heap += [_least_in_use(step) for _ in range(STEPS // STRETCH)]
     total = heap[-1] - heap[0]
     usual = statistics.median(after - before for before, after in itertools.pairwise(heap))
     del heap
