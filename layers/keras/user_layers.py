@@ -94,9 +94,8 @@ def _fold(steps: Sequence[Any], training: bool | None) -> Fold | None:
 
 
 def _is_pointwise(conv: Any) -> bool:
-    return {*conv.kernel_size, *conv.strides, conv.groups} == {
-        1
-    } and conv.activation is keras.activations.linear
+    sizes = {*conv.kernel_size, *conv.strides, conv.groups}
+    return sizes == {1} and conv.activation is keras.activations.linear
 
 
 def _is_plain_norm(norm: Any, axis: int, rank: int) -> bool:

@@ -15,7 +15,7 @@ def as_array(tensor):
 
 
 def assert_same(found, expected, tolerance=1e-9, where="the result"):
-    """The same nesting, shapes and dtypes, no NaN, and values within `tolerance`.
+    """The same nesting, shapes, dtypes and devices, no NaN, and values within `tolerance`.
 
     A tolerance of None asks for the same bytes.
     """
@@ -29,6 +29,8 @@ def assert_same(found, expected, tolerance=1e-9, where="the result"):
     elif expected is None or found is None:
         assert found is expected, where
     else:
+        if framework_of(found) == framework_of(expected) == "torch":
+            assert (found.device, found.layout) == (expected.device, expected.layout), where
         one, other = as_array(found), as_array(expected)
         typed = [x if hasattr(x, "dtype") else y for x, y in ((found, one), (expected, other))]
         assert (dtype_name(typed[0]), one.shape) == (dtype_name(typed[1]), other.shape), where

@@ -26,13 +26,13 @@ from slimskip.backends.kernels.dense.features import (
     most_groups,
     norm_of,
     normalise,
+    panelling,
     panels_of_group,
     part_of,
     rows_of,
     split_rows,
     store_pair,
     store_panel,
-    tiling,
 )
 from slimskip.backends.kernels.runtime.launch import Array, Launch, blocks, launch, launcher
 
@@ -173,13 +173,13 @@ def settle_gradient(
 
 def _geometry(store: Array, channels: int, slope: float, pool: bool) -> tuple[Any, dict[str, Any]]:
     sizes = store.shape[-2:0:-1] if pool else ()
-    block_rows, block_channels, _ = tiling(channels)
+    block_rows, block_channels, _ = panelling(channels)
     constants = {"POOL": len(sizes), "SLOPE": float(slope)}
     return sizes or None, constants | {"BLOCK_ROWS": block_rows, "BLOCK_CHANNELS": block_channels}
 
 
 def _panels(output: Array) -> list[int]:
-    block_rows, _, channel_panels = tiling(output.shape[-1])
+    block_rows, _, channel_panels = panelling(output.shape[-1])
     return [blocks(rows_of(output), block_rows) * channel_panels]
 
 
@@ -211,7 +211,7 @@ def backward(
 ) -> Iterator[Launch]:
     """Add to `gradient`, if given. `vectors` are the four of a `Norm`, then those of `NormSums`."""
     sizes, constants = _geometry(store, channels, slope, pool)
-    block_rows, _, channel_panels = tiling(channels)
+    block_rows, _, channel_panels = panelling(channels)
     groups, panels_per_group = split_rows(rows_of(store), block_rows, most_groups(channels))
     norm = norm_of(vectors[:4], channels, eps)
     norm_sums = sums.norm_sums_of(vectors[4:], groups, channels)

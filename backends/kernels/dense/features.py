@@ -49,7 +49,7 @@ class Norm(NamedTuple):
     eps: Any
 
 
-class Tiling(NamedTuple):
+class Panelling(NamedTuple):
     block_rows: int
     block_channels: int
     channel_panels: int
@@ -86,14 +86,14 @@ def rows_of(array: Array) -> int:
     return math.prod(array.shape[:-1])
 
 
-def tiling(channels: int) -> Tiling:
+def panelling(channels: int) -> Panelling:
     block = 16 if channels <= 16 else 32 if channels <= 32 else 64
-    return Tiling(PANEL_ELEMENTS // block, block, blocks(channels, block))
+    return Panelling(PANEL_ELEMENTS // block, block, blocks(channels, block))
 
 
 def most_groups(channels: int) -> int:
     """Into how many groups a reducing kernel may split the rows; each leaves partial sums."""
-    return max(1, REDUCING_PROGRAMS // tiling(channels).channel_panels)
+    return max(1, REDUCING_PROGRAMS // panelling(channels).channel_panels)
 
 
 def split_rows(rows: int, block_rows: int, most: int, fewest_panels: int = 1) -> tuple[int, int]:

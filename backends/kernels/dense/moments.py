@@ -17,13 +17,13 @@ from slimskip.backends.kernels.dense.features import (
     load_pairs,
     load_panel,
     locate,
+    panelling,
     panels_of_group,
     part_of,
     rows_of,
     split_rows,
     store_pair,
     store_panel,
-    tiling,
 )
 from slimskip.backends.kernels.runtime.launch import Array, Launch, blocks, launch, launcher
 from slimskip.backends.kernels.runtime.sizes import larger
@@ -116,7 +116,7 @@ def append(
 ) -> Iterator[Launch]:
     """Write `source` and its moments from channel `start` on. Either job may be left out."""
     rows, stop = rows_of(source), start + source.shape[-1]
-    block_rows, block_channels, channel_panels = tiling(source.shape[-1])
+    block_rows, block_channels, channel_panels = panelling(source.shape[-1])
     most = partials.shape[0] if partials else larger(1, blocks(rows, 4 * block_rows))
     groups, panels_per_group = split_rows(rows, block_rows, most)
     partials = partials and partials.narrow(0, 0, groups)

@@ -39,7 +39,7 @@ class StepBufferBase(step_checks.StepList):
         if not isinstance(value, Tensor):
             raise TypeError(f"A StepBuffer holds tensors. Received: {type(value).__name__}")
         step = self._check_write(step, value, "device")
-        axis = step_checks.stacked_axis(self._axis, value.shape)
+        axis = self._axis % (value.ndim + 1)
         if self._mode == "plain" or not self._all_stored or traced():
             self._all_stored = False
             self._slots[step] = value.clone()

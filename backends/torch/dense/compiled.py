@@ -15,7 +15,7 @@ from slimskip.backends.torch.chunks import empty_store
 from slimskip.backends.torch.dense import passes
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.passes import Tensors
-from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.dtypes import statistics_dtype, without_autocast
 
 
 def run_compiled(config: PassConfig, x: Tensor, tensors: Tensors) -> list[Tensor]:
@@ -92,7 +92,7 @@ def _empty_input_gradient(config: PassConfig, data: Tensor) -> Tensor:
 @torch.library.custom_op("slimskip::dense_forward", mutates_args=())
 def _forward(x: Tensor, present: list[Tensor], numbers: list[float]) -> list[Tensor]:
     config, tensors = _decode(numbers, present)
-    with torch.autocast(x.device.type, enabled=False):
+    with without_autocast(x):
         return passes.forward(config, x, tensors)
 
 
@@ -119,7 +119,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor]:
     """The input's gradient, and the weights' end to end: a writing operator can return no list."""
     config, tensors = _decode(numbers, present)
-    with torch.autocast(data.device.type, enabled=False):
+    with without_autocast(data):
         found: list[Any] = passes.backward(config, data, saved, tensors, upstream)
     gradient, promised = found[0], _empty_input_gradient(config, data.to("meta"))
     if gradient.stride() != promised.stride():  # compiled code relies on them
