@@ -1,15 +1,6 @@
-"""Sizes, names and tables as the tools print them."""
+"""Names and tables as the tools print them."""
 
 from collections.abc import Sequence
-
-BYTE_UNITS = (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10))
-
-
-def format_bytes(count: float) -> str:
-    for unit, size in BYTE_UNITS:
-        if count >= size:
-            return f"{count / size:.{2 if size >= 2**30 else 1}f} {unit}"
-    return f"{count:.0f} B"
 
 
 def printable(text: str, width: int) -> str:

@@ -11,7 +11,7 @@ from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
-from slimskip.backends.torch.replay.recompute import recompute
+from slimskip.backends.torch.replay.regions import recompute
 from slimskip.backends.torch.skips.fold_ops import float64_of
 from slimskip.backends.torch.skips.ops import run_pass
 

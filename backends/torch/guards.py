@@ -34,7 +34,7 @@ def uncompiled(function: Function) -> Function:
     return cast(Function, torch.compiler.disable(function))
 
 
-def _transformed() -> bool:
+def transformed() -> bool:
     """`torch.func` and forward-mode differentiation need rules that a hand-written pass lacks."""
     return not torch.compiler.is_compiling() and (
         internals.under_transform() or internals.forward_mode_level(torch.autograd.forward_ad) >= 0
@@ -45,14 +45,14 @@ def usable_mode(mode: str, subject: str) -> str:
     """`mode`, or "plain" under an exporter or a transform."""
     if mode == "plain" or exporting():
         return "plain"
-    if not _transformed():
+    if not transformed():
         return mode
     warn_of_plain_mode(f"{subject} is under `torch.func` or forward-mode differentiation")
     return "plain"
 
 
 def refuse_transforms(name: str) -> None:
-    if _transformed():
+    if transformed():
         raise RuntimeError(
             f'{name} has a hand-written backward pass only. Use mode="plain" under `torch.func` '
             "transforms and forward-mode differentiation. Received: a call under one of them"

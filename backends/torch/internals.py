@@ -1,24 +1,26 @@
 """torch's private names. Each has a fallback, or raises `MissingInternal` where it is needed."""
 
 import contextlib
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from slimskip.backends.frameworks import version_of
+from slimskip.backends import frameworks
 from slimskip.backends.private import Attribute, Internal, MissingInternal
 
 # A module's own tables. Unlike `children()` and the rest, they keep repeats and can be written to.
 children, parameters, buffers = map(Attribute, ("_modules", "_parameters", "_buffers"))
-forward_pre_hooks, forward_hooks = map(Attribute, ("_forward_pre_hooks", "_forward_hooks"))
-global_forward_pre_hooks = Attribute("_global_forward_pre_hooks")
-global_forward_hooks = Attribute("_global_forward_hooks")
-_GLOBAL_HOOKS = [global_forward_pre_hooks, global_forward_hooks]
-_GLOBAL_HOOKS += map(Attribute, ("_global_backward_pre_hooks", "_global_backward_hooks"))
+forward_hooks = Attribute("_forward_hooks")
+_GLOBAL_HOOKS = [
+    Attribute(f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 call_module, compiled_call = Attribute("_call_impl"), Attribute("_compiled_call_impl")
-caches_parametrisations = Attribute("_cache_enabled")
+IS_REPLICA = "_is_replica"
 
-version, base, use_count, handle = map(Attribute, ("_version", "_base", "_use_count", "_cdata"))
+base, use_count, handle = map(Attribute, ("_base", "_use_count", "_cdata"))
 storage_use_count = Internal("torch:_C._storage_Use_Count")
 saved_tensor_hooks = Internal("torch:_C._autograd._top_saved_tensors_default_hooks")
 untracked_views = Internal("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
@@ -49,8 +51,21 @@ dispatch_mode = Internal("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = Internal("torch.utils._python_dispatch:_disable_current_modes")
 schema, can_decompose = Attribute("_schema"), Attribute("_can_decompose")
 
+mode_count = Internal("torch:_C._len_torch_dispatch_stack")
+mode_at = Internal("torch:_C._get_dispatch_stack_at")
+without_top_mode = Internal("torch.utils._python_dispatch:_pop_mode_temporarily")
+without_dispatch = Internal("torch:_C._DisableTorchDispatch")
+without_functions = Internal("torch:_C.DisableTorchFunction")
+without_autocast = Internal("torch:_C._DisableAutocast")
+excluding = Internal("torch:_C._SetExcludeDispatchKeyGuard")
+VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
+# It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
+forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
+next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
+backward_pass = Internal("torch:_C._current_graph_task_id")
+
 # There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
-_COMPILES_AS_EXPORT = version_of(torch) < (2, 11)
+_COMPILES_AS_EXPORT = frameworks.version_of(torch) < (2, 11)
 
 
 def under_export() -> bool:
@@ -69,3 +84,42 @@ def has_hooks(module: nn.Module) -> bool:
 def has_global_hooks() -> bool:
     """Whether hooks are registered for all modules, so that every child must really be called."""
     return any(table(nn.modules.module) for table in _GLOBAL_HOOKS)
+
+
+def version_of(tensor: Tensor) -> int:
+    try:  # read directly, since recording asks this of every tensor
+        return tensor._version
+    except RuntimeError:  # an inference tensor has no counter
+        return 0
+    except AttributeError as error:
+        raise MissingInternal(error.name) from None
+
+
+def has_own_ops(kind: Any) -> bool:
+    """Whether a subclass of `Tensor` takes over its ops, as sharded and quantised ones do."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def bare_op(op: Any) -> Any:
+    """An op without its wrapper in Python."""
+    return getattr(op, "_op", op)
+
+
+def hide_from_compiler(function: Callable[..., Any]) -> None:
+    """As `torch.compiler.disable`, but with no cost for each call and no import of the compiler."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def run_while_compiling(function: Any) -> None:
+    """As `torch.compiler.assume_constant_result`, but with no import of the compiler."""
+    function._dynamo_marked_constant = True
+
+
+class DispatchMode(dispatch_mode.get()):  # type: ignore[misc]
+    """For a mode that calls `hide_from_compiler` itself."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from slimskip.backends.torch import guards
 from slimskip.backends.torch.dtypes import compute_dtype
 from slimskip.backends.torch.guards import uncompiled
-from slimskip.backends.torch.replay.recompute import recompute
+from slimskip.backends.torch.replay.regions import recompute
 from slimskip.layers import dense_options as options
 from slimskip.layers.checks import Mode, check_choice, check_count, check_mode, check_number
 from slimskip.layers.torch import fused, stages, stock

@@ -10,9 +10,9 @@ import warnings
 from pathlib import Path
 
 from slimskip import files
+from slimskip.backends.sizes import format_bytes
 from slimskip.storage.checkpoints import Contents, format_of, read_views
 from slimskip.storage.reports import worth_shrinking
-from slimskip.text import format_bytes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

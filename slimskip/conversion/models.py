@@ -5,21 +5,26 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from slimskip.layers.checks import Mode, check_mode
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Finding
+from slimskip.layers.goals import check_goal
 from slimskip.libraries import check_model, library_of
 from slimskip.text import table
 
 Model = TypeVar("Model")
 
-_MOST_NAMED = 10
-
 
 @dataclass(frozen=True)
 class Report:
-    """The parts of a model, in its own order. Print it for a table."""
+    """The parts of a model, in its own order. Print it for a table.
+
+    `plan` is that of a torch model's latest training step, and None before the first.
+    """
 
     findings: tuple[Finding, ...]
+    plan: Summary | None = None
 
     @property
     def converted(self) -> tuple[Finding, ...]:
@@ -31,29 +36,27 @@ class Report:
 
     def __str__(self) -> str:
         rows = table([("Part", "Kind", "Path", "Why"), *self.findings])
-        return f"{rows}\n{len(self.converted)} converted, {len(self.left)} left"
+        counts = f"{len(self.converted)} converted, {len(self.left)} left"
+        return "\n".join([rows, counts, *([str(self.plan)] if self.plan else [])])
 
 
-def convert(model: Model, mode: Mode = "lean") -> Model:
+def convert(model: Model, mode: Mode = "lean", *, max_bytes: int | str | None = None) -> Model:
     """A new model with the same results in less memory. It shares `model`'s weights and buffers.
 
     Args:
-        model: a torch module, or a Functional or Sequential Keras model. It is not changed.
+        model: any torch module, or a Functional or Sequential Keras model. It is not changed.
         mode: "lean" (least memory), "fast" (keeps what is costly to recompute) or "plain"
             (ordinary ops).
+        max_bytes: for a torch module, instead of a mode: the most that forward and backward may
+            take, as a number or a text such as "6GiB". As little as possible is then recomputed.
+            A step that cannot fit raises `BudgetError` at the end of its forward pass.
 
     Raises:
-        ValueError: if nothing in the model can be converted.
+        ValueError: if nothing in a Keras model can be converted.
     """
     converter = _converter(model)
-    lean: Model = converter.convert(model, check_mode(mode))
-    found = Report(tuple(converter.findings(lean)))
-    if not found.converted:
-        reasons = "".join(f"\n  {name}: {why}" for name, _, _, why in found.left[:_MOST_NAMED])
-        raise ValueError(
-            f"Nothing in this model can be converted. {converter.EXPECTED} "
-            f"Received: a {type(model).__name__}{reasons}"
-        )
+    lean: Model = converter.convert(model, check_goal(mode, max_bytes))
+    converter.check_converted(lean)
     return lean
 
 
@@ -63,8 +66,8 @@ def report(model: object) -> Report:
     For a model that is not converted, this tells what `convert(model)` would do.
     """
     converter = _converter(model)
-    lean = model if converter.is_converted(model) else converter.convert(model, "lean")
-    return Report(tuple(converter.findings(lean)))
+    lean = model if converter.is_converted(model) else converter.convert(model, Goal())
+    return Report(tuple(converter.findings(lean)), converter.plan_of(lean))
 
 
 def register_rule(

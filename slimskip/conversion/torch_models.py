@@ -6,22 +6,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.frameworks import warn
 from slimskip.conversion.torch_bottlenecks import keep_cheap_bottlenecks
 from slimskip.conversion.torch_copy import copy_modules
-from slimskip.layers.checks import Mode
-from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding
+from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding, Path
 from slimskip.layers.torch import converted
 from slimskip.layers.torch.converted import blocks, dense, stem
 from slimskip.layers.torch.converted.replaying import only_reads
 from slimskip.layers.torch.converted.rule import Converted, rule_of
 from slimskip.layers.torch.converted.table import RULES, STEM, overrides_forward, rule_key
 from slimskip.layers.torch.stock import children_of, class_name
-
-EXPECTED = (
-    "`convert` knows the DenseNets of torchvision, timm and MONAI, and timm's VoVNet. For a block "
-    "of your own, call `slimskip.conversion.register_rule`."
-)
 
 _WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": "`torch.compile`",
@@ -36,13 +34,19 @@ _CALL_IN_ORDER = (
     "timm.models._features.FeatureDictNet",
     "timm.models._features.FeatureListNet",
 )
+_OURS = "it is one of slimskip's layers already"
+_WHY_WHOLE = {
+    "plain": PLAIN_MODE[1],
+    "left": "it has no `forward` to plan, or changes its own class",
+}
+# So many layers with weights may stand outside the rules' blocks, and still be a mere head.
+_HEAD_LAYERS = 3
 # The stock checkpointing, which updates batch-norm statistics twice.
 _CHECKPOINT_FLAGS = {
     "torchvision.models.densenet._DenseLayer": "memory_efficient",
     "timm.models.densenet.DenseLayer": "grad_checkpointing",
     "timm.models.vovnet.OsaStage": "grad_checkpointing",
 }
-_CONCATENATIONS = {"cat", "concat", "concatenate"}
 
 
 def register(
@@ -57,47 +61,129 @@ def register(
 
 
 def is_converted(model: nn.Module) -> bool:
-    return any(isinstance(module, Converted) for module in model.modules())
+    return any(isinstance(module, Converted | converted.Planned) for module in model.modules())
 
 
-def convert(model: nn.Module, mode: Mode) -> nn.Module:
+def _has_rule(model: nn.Module) -> bool:
+    return any(map(rule_of, model.modules()))
+
+
+def convert(model: nn.Module, goal: Goal) -> nn.Module:
     _refuse_wrappers(model)
     lean = copy_modules(model)
     modules = [each for each in lean.modules() if not isinstance(each, torch.jit.ScriptModule)]
+    for module in lean.modules():
+        converted.set_class(module, converted.original_class(module))
     for module in modules:
-        module.__class__ = converted.original_class(module)
         key = rule_key(type(module))
         if key is not None and not _obstacle(module, key):
-            module.__class__ = converted.converted_class(type(module), key, mode)
+            module.__class__ = converted.converted_class(type(module), key, goal)
     _stop_checkpointing(modules)
     for module in modules:
         if _holds_stem(module):
-            module.__class__ = converted.converted_class(type(module), STEM, mode)
+            module.__class__ = converted.converted_class(type(module), STEM, goal)
         first = getattr(module, "stem", None) if _is_vovnet(module) else None
         if isinstance(first, nn.Module) and _is_sequential(first):
-            first.__class__ = converted.converted_class(type(first), STEM, mode)
+            first.__class__ = converted.converted_class(type(first), STEM, goal)
     _share_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
+    _put_under_plans(lean, goal)
     return lean
 
 
+def _put_under_plans(model: nn.Module, goal: Goal) -> None:
+    """The model, and each module in it that a method other than `forward` might call first."""
+    # Fused paths and skip layers read their parts by exact type.
+    taken = {
+        id(part)
+        for module in model.modules()
+        if rule_of(module) or _is_ours(module) or isinstance(module, torch.jit.ScriptModule)
+        for part in module.modules()
+    }
+    free = [module for module in model.modules() if id(module) not in taken]
+    weighted = [each for each in free if next(each.parameters(recurse=False), None) is not None]
+    saves_by_rule = any(rule_of(each) or _is_ours(each) for each in model.modules())
+    warns = goal.max_bytes is not None or not saves_by_rule or len(weighted) > _HEAD_LAYERS
+    outermost = _outermost_calls(model)
+    for module in outermost:
+        converted.planned(module, goal, "model" if warns else "part")
+    for module in free:
+        if children_of(module) and _can_be_planned(module):
+            converted.planned(module, goal, "part")
+
+
+def _outermost_calls(module: nn.Module) -> list[nn.Module]:
+    """`module`, unless it is a container without a `forward`."""
+    if _is_callable(module):
+        return [module] if _keeps_its_class(module) else []
+    return [
+        found
+        for child in module.children()
+        if children_of(child) and not rule_of(child) and not _is_ours(child)
+        for found in _outermost_calls(child)
+    ]
+
+
+def _is_callable(module: nn.Module) -> bool:
+    scripted = isinstance(module, torch.jit.ScriptModule)
+    return scripted or type(module).forward is not nn.Module.forward or "forward" in vars(module)
+
+
+def _keeps_its_class(module: nn.Module) -> bool:
+    """A lazy module, and one with a parametrisation, change their own class."""
+    lazy = getattr(module, "cls_to_become", None)
+    return not (
+        lazy or parametrize.is_parametrized(module) or isinstance(module, converted.Planned)
+    )
+
+
+def _can_be_planned(module: nn.Module) -> bool:
+    internal = isinstance(module, parametrize.ParametrizationList | torch.fx.GraphModule)
+    return _is_callable(module) and _keeps_its_class(module) and not internal
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("slimskip.")
+
+
+def check_converted(model: nn.Module) -> None:
+    if not is_converted(model):
+        warn(f"Nothing in this {type(model).__name__} is converted: {_WHY_WHOLE['left']}.")
+
+
+def plan_of(model: nn.Module) -> Summary | None:
+    """That of the latest step. If only parts of the model were called, that of the largest."""
+    scopes = map(converted.scope_of, model.modules())
+    plans = [scope.plan for scope in scopes if scope and scope.plan]
+    return max(plans, key=lambda plan: plan.plain_peak_bytes, default=None)
+
+
 def findings(model: nn.Module) -> Iterator[Finding]:
-    """How a converted model would run now, and what in it concatenates but is left."""
+    """How the parts that have a rule would run now, and which parts miss their rule and why."""
+    goals = [each._slimskip_goal for each in model.modules() if isinstance(each, converted.Planned)]
+    rest: Path = "left" if not goals else "plain" if goals[0].mode == "plain" else "planned"
     covered: set[int] = set()
+    found = []
     for name, module in model.named_modules():
         inside = map(id, module.modules())
-        name = name or converted.original_class(module).__name__
+        name = name or type(module).__name__
         if isinstance(module, Converted):
             rule, mode = module._slimskip_rule, module._slimskip_mode
             how = PLAIN_MODE if mode == "plain" else rule.explain(module, mode)
-            yield Finding(name, rule.kind, *how)
+            found.append(Finding(name, rule.kind, *how))
             if rule.runs_all_children:
                 covered.update(inside)
-        elif id(module) not in covered and (left := _why_left(module)):
-            yield Finding(name, left[0], "left", left[1])
-            if left[0] != "stem":
+        elif id(module) not in covered and _is_ours(module):
+            found.append(Finding(name, type(module).__name__, "left", _OURS))
+            covered.update(inside)
+        elif id(module) not in covered and (missed := _why_no_rule(module)):
+            found.append(Finding(name, missed[0], rest, missed[1]))
+            if missed[0] != "stem":
                 covered.update(inside)
+    yield from found
+    if all(each.path == "left" for each in found) and not _is_ours(model):
+        yield Finding(type(model).__name__, "model", rest, _WHY_WHOLE.get(rest, ""))
 
 
 def _refuse_wrappers(model: nn.Module) -> None:
@@ -125,28 +211,21 @@ def _stop_checkpointing(modules: list[nn.Module]) -> None:
     inside = {id(part) for block in modules if rule_of(block) for part in block.modules()}
     for module in modules:
         flag = _CHECKPOINT_FLAGS.get(class_name(converted.original_class(module)))
-        if flag and (id(module) in inside or is_converted(module)):
+        if flag and (id(module) in inside or _has_rule(module)):
             setattr(module, flag, False)
 
 
-def _why_left(module: nn.Module) -> tuple[str, str] | None:
-    cls = type(module)
+def _why_no_rule(module: nn.Module) -> tuple[str, str] | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "module", "it is TorchScript"
-    if cls.__module__.startswith("slimskip."):
-        return cls.__name__, "it is one of slimskip's layers already"
+    plain = converted.twin(module)
+    converted.set_class(plain, cls := converted.original_class(module))
     if (key := rule_key(cls)) is not None:
-        return RULES[key].kind, _obstacle(module, key) or "it was added after the conversion"
-    if not _is_sequential(module) and _stem_of(module):
+        return RULES[key].kind, _obstacle(plain, key) or "it was added after the conversion"
+    if not _is_sequential(plain) and _stem_of(plain):
         return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
-    if _is_sequential(module) and len(_stem_of(module)) > LONGEST_STEM:
+    if _is_sequential(plain) and len(_stem_of(plain)) > LONGEST_STEM:
         return "stem", f"it has more than {LONGEST_STEM} convolutions"
-    names = getattr(getattr(cls.forward, "__code__", None), "co_names", ())
-    concatenates = (
-        _CONCATENATIONS.intersection(names) and next(module.parameters(), None) is not None
-    )
-    if concatenates and not is_converted(module):
-        return "module", f"{cls.__name__} concatenates, but has no rule; see `register_rule`"
     return None
 
 
@@ -168,7 +247,7 @@ def _is_vovnet(module: Any) -> bool:
 def _stem_of(parent: nn.Module) -> list[list[Any]]:
     """The segments before the parent's first dense block, if any of them is worth recomputing."""
     children = children_of(parent)
-    before = list(itertools.takewhile(lambda child: not is_converted(child), children))
+    before = list(itertools.takewhile(lambda child: not _has_rule(child), children))
     rule = rule_of(children[len(before)]) if len(before) < len(children) else None
     if rule is None or not rule.ends_stem:
         return []

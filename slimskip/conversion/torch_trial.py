@@ -3,18 +3,32 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends.algorithms.random_streams import Stream
 from slimskip.backends.torch.internals import buffers, path_name, tree_map_only, tree_paths
-from slimskip.backends.torch.replay.state import stream_of, stream_of_device
 from slimskip.conversion import trials
 from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
 
 _TF32_SPACING = 2.0**-10
+
+
+def stream_of(generator: torch.Generator) -> Stream:
+    return Stream(generator.get_state, generator.set_state, torch.equal)
+
+
+def stream_of_device(device: torch.device) -> Stream:
+    backend = torch.get_device_module(device)
+    return Stream(
+        partial(backend.get_rng_state, device),
+        lambda state: backend.set_rng_state(state, device),
+        torch.equal,
+    )
 
 
 class TorchGenerators:

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.conversion.trials import Array, Loss, Named, Trial
 from slimskip.layers.checks import check_count, check_flag
 from slimskip.libraries import check_model
 from slimskip.profiling import profile
-from slimskip.text import format_bytes, table
+from slimskip.text import table
 
 _GROUPS = ("outputs", "gradients", "statistics")
 _NUDGES = 2

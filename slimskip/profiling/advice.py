@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.profiling.records import XLA_OP, Allocation
-from slimskip.text import format_bytes
 
 _CONCAT = re.compile(r"(cat|concat|concatenate|concatv2)(_\d+)?", re.IGNORECASE)
 _CONVOLUTION = re.compile(r"conv(\dd|olution|_transpose)", re.IGNORECASE)

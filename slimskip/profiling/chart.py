@@ -3,8 +3,9 @@
 import itertools
 from collections.abc import Sequence
 
+from slimskip.backends.sizes import BYTE_UNITS, format_bytes
 from slimskip.profiling.run import Run
-from slimskip.text import BYTE_UNITS, format_bytes, printable
+from slimskip.text import printable
 
 # Okabe and Ito's palette, which survives the common kinds of colour blindness.
 COLOURS = ("#d55e00", "#0072b2", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777", "#8c6d31")

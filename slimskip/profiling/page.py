@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from html import escape
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.profiling.chart import COLOURS, label, outline, unit_for
 from slimskip.profiling.records import Allocation
 from slimskip.profiling.run import Run
-from slimskip.text import format_bytes
 
 _WIDTH, _HEIGHT = 900, 340
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 880, 14, 296

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.profiling.advice import advise
 from slimskip.profiling.records import Allocation
-from slimskip.text import format_bytes, printable
+from slimskip.text import printable
 
 _TABLE_ROWS = 8
 

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.layer_calls import LayerCall, watch
 from slimskip.layers.checks import check_count, check_number
 from slimskip.libraries import Library, imported_libraries
@@ -13,7 +14,6 @@ from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
 from slimskip.profiling.records import Recorder, Recording
 from slimskip.profiling.report import Report
-from slimskip.text import format_bytes
 
 # The heap holds the recorder's own notes too, and kernels that are built on first use.
 _HEAP_SLACK = 32 * 2**20

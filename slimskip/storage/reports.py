@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from slimskip.backends.sizes import format_bytes
 from slimskip.storage.checkpoints import Contents, read_views
 from slimskip.storage.formats.layout import lay_out
 from slimskip.storage.shards.index import Index
-from slimskip.text import format_bytes
 
 _LISTED_TENSORS = 20
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
 from slimskip.backends.frameworks import warn
-from slimskip.text import format_bytes
+from slimskip.backends.sizes import format_bytes
 from slimskip.tiling.cover import Cover, make_cover, total_stride
 from slimskip.tiling.geometry import Line
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure

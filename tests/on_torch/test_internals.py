@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 import slimskip
 from slimskip.backends.private import Internal, MissingInternal
@@ -14,11 +13,9 @@ from tests.support.comparing import assert_same
 from tests.support.on_torch.dense_tools import in_mode, step
 
 OWNERS = {
-    "children parameters buffers forward_pre_hooks forward_hooks": nn.ReLU(),
+    "children parameters buffers forward_hooks": nn.ReLU(),
     "call_module compiled_call": nn.ReLU(),
-    "global_forward_pre_hooks global_forward_hooks": nn.modules.module,
-    "caches_parametrisations": parametrize,
-    "version base use_count": torch.ones(1),
+    "base use_count": torch.ones(1),
     "handle": torch.ones(1).untyped_storage(),
     "forward_mode_level": torch.autograd.forward_ad,
     "schema can_decompose": torch.ops.aten.relu.default,

@@ -16,7 +16,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from slimskip import SlimskipWarning
-from slimskip.backends.torch.replay.recompute import recompute
+from slimskip.backends.torch.replay.regions import recompute
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_sum import SkipSum
 from tests.support.comparing import assert_same

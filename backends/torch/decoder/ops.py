@@ -1,6 +1,6 @@
 """The decoder's primitives in torch."""
 
-import numbers
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,10 +16,7 @@ from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.guards import is_intercepted, is_ordinary, traced
 from slimskip.backends.torch.loss import head_ops
-from slimskip.backends.torch.replay.recompute import recompute
-from slimskip.backends.torch.replay.state import version_of
-
-_IMMUTABLE = (numbers.Number, str, bytes, type(None), torch.dtype, torch.device)
+from slimskip.backends.torch.replay.regions import Recomputer
 
 
 def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
@@ -42,21 +39,16 @@ class TorchDecoderOps:
             return segments.scan(self, advance, carry, context, columns)
         layers = [self.step, self.head] if calls_head else [self.step]
 
-        def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
-            versions = [version_of(tensor) for tensor in tensors]
-            result = recompute(segment, layers, *tensors)
-            if versions != [version_of(tensor) for tensor in tensors]:
-                raise RuntimeError(
-                    "A step that is recomputed must not change its token, state or context in "
-                    'place. Return a new tensor, or use mode="fast". Received: an in-place change'
-                )
-            _check_state(result[0])
-            return result
+        recomputer = Recomputer()
 
-        _check_state(carry)
+        def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
+            return recomputer(segment, layers, *tensors)
+
         # Autograd cannot keep a tensor that was made under `inference_mode`.
         columns = {name: x.clone() if x.is_inference() else x for name, x in columns.items()}
-        return segments.scan(self, advance, carry, context, columns, replayed, self.segment_steps)
+        with contextlib.closing(recomputer):
+            length = self.segment_steps
+            return segments.scan(self, advance, carry, context, columns, replayed, length)
 
     def repeat_while(
         self, condition: Callable[[Nest], Any], body: Callable[[Nest], Nest], carry: Nest
@@ -114,14 +106,3 @@ def can_read_weights(head: nn.Module) -> bool:
     """Whether nothing but its class decides what a call of the head does with its weights."""
     hooked = is_intercepted(head) or internals.has_global_hooks()
     return not hooked and all(map(is_ordinary, head.parameters()))
-
-
-def _check_state(carry: Nest) -> None:
-    """An object that the step could change would be changed again by the replay."""
-    for leaf in internals.tree_leaves(carry):
-        if not isinstance(leaf, (Tensor, *_IMMUTABLE)):
-            raise TypeError(
-                "`state` must be tensors, numbers or None, nested in tuples, lists, dicts or "
-                'registered pytree classes. For other objects use mode="fast". '
-                f"Received: {type(leaf).__name__}"
-            )

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms import step_checks
 from slimskip.backends.torch.guards import traced
-from slimskip.backends.torch.replay.state import version_of
+from slimskip.backends.torch.internals import version_of
 
 
 class _Join(torch.autograd.Function):

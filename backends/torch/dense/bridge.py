@@ -1,5 +1,6 @@
 """The bridge from the dense passes into autograd."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
 from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.internals import untracked_views
+from slimskip.backends.torch.replay import functions
 
 
 def run_dense(
@@ -45,7 +47,7 @@ def run_dense(
         output, *saved = run_compiled(config, x, tensors)
     else:
         saved = []
-        output = _Dense.apply(config, saved, x, *tensors)
+        output = functions.apply(_Dense, config, saved, x, *tensors)
     stores = passes.read_stores(config, output.movedim(channel_axis, -1), saved)
     return output, dense.batch_moments(*stores, layers)
 
@@ -55,6 +57,12 @@ def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
 
 
 class _Dense(torch.autograd.Function):
+    @staticmethod
+    def work(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None) -> int:
+        stages = (stage for layer in config.layers for stage in layer)
+        weights = sum(s.in_channels * s.out_channels * math.prod(s.kernel_size) for s in stages)
+        return 2 * weights * x.numel() // config.in_channels
+
     @staticmethod
     def forward(
         ctx: Any, config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None

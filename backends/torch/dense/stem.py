@@ -16,7 +16,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from slimskip.backends.torch.dtypes import cast, statistics_dtype
-from slimskip.backends.torch.replay.recompute import Recomputer
+from slimskip.backends.torch.replay.regions import Recomputer
 
 # Each group reads the whole image again, and a narrow convolution is a slow one.
 MOST_GROUPS = 4

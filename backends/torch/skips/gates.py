@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.skips.gate_kernels import add_scaled, gate_gradients
 
 
@@ -22,7 +23,7 @@ def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tenso
     gate = _beside(gate.detach(), term)
     if total is not None and not _holds(total, dtype := torch.result_type(term, gate)):
         total = total.to(torch.promote_types(total.dtype, dtype))
-    return _Accumulate.apply(total, term, gate)  # type: ignore[no-any-return]
+    return functions.apply(_Accumulate, total, term, gate, in_place=total is not None)  # type: ignore[no-any-return]
 
 
 def _beside(gate: Tensor, term: Tensor) -> Tensor:

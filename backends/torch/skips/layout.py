@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.replay import functions
+
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -26,7 +28,7 @@ def memory_format_of(tensor: Tensor) -> torch.memory_format:
 
 def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     """`tensor.contiguous(memory_format)`, whose gradient goes back in the tensor's own format."""
-    return _Reformat.apply(tensor, memory_format)  # type: ignore[no-any-return]
+    return functions.apply(_Reformat, tensor, memory_format)  # type: ignore[no-any-return]
 
 
 class _Reformat(torch.autograd.Function):

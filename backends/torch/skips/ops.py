@@ -10,7 +10,9 @@ from slimskip.backends.protocols.skips import Collector, Fold, SkipOps
 from slimskip.backends.protocols.types import Shape
 from slimskip.backends.torch.dtypes import cast, compute_dtype, statistics_dtype
 from slimskip.backends.torch.guards import exporting, uncompiled, usable_mode
-from slimskip.backends.torch.replay.recompute import Recomputer
+from slimskip.backends.torch.replay import functions
+from slimskip.backends.torch.replay.regions import Recomputer
+from slimskip.backends.torch.replay.tape import active_tape
 from slimskip.backends.torch.skips import gates
 from slimskip.backends.torch.skips.collectors import BufferCollector, ListCollector
 from slimskip.backends.torch.skips.fold_ops import Moments, OutputMoments, Projection
@@ -102,12 +104,14 @@ class LeanOps(PlainOps):
     def collector(
         self, axis: int, widths: list[int | None], reverse: bool, reread: bool
     ) -> Collector:
+        if active_tape():  # the pieces can be made again one by one, and a buffer could not
+            return super().collector(axis, widths, reverse, reread)
         on_write = self.recomputer.replace if reread and torch.is_grad_enabled() else None
         return BufferCollector(axis, reverse, self.dtype, widths, on_write)
 
     def gated(self, term: Tensor, gate: Tensor) -> Tensor:
         self.shape(term)
-        return gates.Gated.apply(term, gate)  # type: ignore[no-any-return]
+        return functions.apply(gates.Gated, term, gate)  # type: ignore[no-any-return]
 
     def can_fold(self, value: Tensor) -> bool:
         return type(value) is Tensor and value.is_floating_point() and not value.is_meta
@@ -116,7 +120,7 @@ class LeanOps(PlainOps):
         return self.recomputer.derive(layer, x)
 
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        return Moments.apply(x, axis)  # type: ignore[no-any-return]
+        return functions.apply(Moments, x, axis)  # type: ignore[no-any-return]
 
     def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
         return cast(tensor, statistics_dtype(like.dtype))
@@ -127,7 +131,7 @@ class LeanOps(PlainOps):
     def output_moments(
         self, matrix: Tensor, mean: Tensor, covariance: Tensor
     ) -> tuple[Tensor, Tensor]:
-        return OutputMoments.apply(matrix, mean, covariance)  # type: ignore[no-any-return]
+        return functions.apply(OutputMoments, matrix, mean, covariance)  # type: ignore[no-any-return]
 
     def project(
         self,
@@ -140,4 +144,4 @@ class LeanOps(PlainOps):
     ) -> Tensor:
         dtype = compute_dtype(x, getattr(torch, fold.dtype) if fold.dtype else None)
         layout = fold.axis, fold.channels_last
-        return Projection.apply(x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]
+        return functions.apply(Projection, x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]

@@ -1,58 +1,148 @@
 """A user's own torch module with another `forward`.
 
 The module keeps its children, its attributes and so its state dict. Only its class changes, to a
-subclass of the old one whose `forward` follows a rule.
+subclass of the same name. Its `forward` follows a rule, or runs under a plan, or both.
 """
 
+import copy
 import functools
-from typing import Any
+import weakref
+from collections.abc import Callable
+from typing import Any, Literal
 
+import torch
 from torch import nn
 
-from slimskip.backends.torch import guards
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch import guards, internals
 from slimskip.layers.checks import Mode
 from slimskip.layers.torch.converted.rule import Converted, Rule
 from slimskip.layers.torch.converted.table import RULES
+from slimskip.layers.torch.scope import Scope, can_plan
+
+Key = type | str | None
+# The outermost call opens the plan, and it may be a part's: models have more methods than `forward`.
+# A "model" warns when its plan saves little or cannot run. A "part" does not.
+Role = Literal["model", "part"] | None
+
+_scopes: "weakref.WeakKeyDictionary[object, Scope]" = weakref.WeakKeyDictionary()
 
 
-def rebuild(original: type[nn.Module], key: type | str, mode: Mode) -> Any:
-    """An empty converted module. Pickles name this function, so it must stay as it is."""
-    if key not in RULES:
+class Planned:
+    """Marks a module that runs under a plan."""
+
+    _slimskip_goal: Goal
+
+
+def rebuild(
+    original: type[nn.Module],
+    key: Key,
+    mode: Mode,
+    max_bytes: int | None = None,
+    role: Role = None,
+    patched: bool = False,
+) -> Any:
+    """An empty converted module. Pickles name this function, so it must take what it took."""
+    if key is not None and key not in RULES:
         raise RuntimeError(
             "This model was converted by a rule of its author's. Call "
             "`slimskip.conversion.register_rule` before loading it. "
             f"Received: a {original.__name__}"
         )
-    return object.__new__(converted_class(original, key, mode))
+    return object.__new__(converted_class(original, key, Goal(mode, max_bytes), role, patched))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
     return vars(type(module)).get("_slimskip_original", type(module))  # type: ignore[no-any-return]
 
 
-def converted_class(original: Any, key: type | str, mode: Mode) -> type:
-    return _converted_class(original, key, RULES[key], mode)
+def set_class(module: nn.Module, cls: type) -> None:
+    object.__setattr__(module, "__class__", cls)  # a scripted module's own method refuses
+
+
+def twin(module: nn.Module) -> Any:
+    """A second handle on the same attributes."""
+    other = object.__new__(type(module))
+    object.__setattr__(other, "__dict__", vars(module))
+    return other
+
+
+def planned(module: Any, goal: Goal, role: Role) -> Any:
+    """Put `module` itself under a plan. It keeps the rule that it has. Pickles name this too."""
+    key = vars(type(module)).get("_slimskip_key")
+    patched = "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule)
+    set_class(module, converted_class(original_class(module), key, goal, role, patched))
+    return module
+
+
+def scope_of(module: Any) -> Scope | None:
+    return _scopes.get(module)
+
+
+def converted_class(
+    original: Any, key: Key, goal: Goal, role: Role = None, patched: bool = False
+) -> type:
+    return _converted_class(original, key, None if key is None else RULES[key], goal, role, patched)
 
 
 @functools.cache
-def _converted_class(original: type[nn.Module], key: type | str, rule: Rule, mode: Mode) -> type:
-    # Export matches arguments against the signature, so keep the original's.
-    @functools.wraps(original.forward, assigned=("__doc__",), updated=())
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if mode == "plain" or guards.exporting():
+def _converted_class(
+    original: Any, key: Key, rule: Rule | None, goal: Goal, role: Role, patched: bool
+) -> type:
+    def by_rule(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if rule is None or goal.mode == "plain" or guards.exporting():
             return original.forward(self, *args, **kwargs)
         guards.refuse_transforms(f"A converted {rule.kind}")
-        return rule.run(self, mode, *args, **kwargs)
+        return rule.run(self, goal.mode, *args, **kwargs)  # type: ignore[arg-type]
+
+    def plain_twin(self: Any) -> Any:
+        set_class(other := twin(self), original)
+        return other
 
     def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        if original.__reduce__ is not object.__reduce__:
+            return planned, (plain_twin(self), goal, role)
         # The class is made on demand, so pickle cannot find it by its name.
-        return rebuild, (original, key, mode), self.__getstate__()
+        return rebuild, (original, key, *goal, role, patched), self.__getstate__()
 
-    members = {
+    members: dict[str, Any] = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
         "__reduce_ex__": reduce,
-        "forward": forward,
         "_slimskip_original": original,
-        "_slimskip_rule": rule,
-        "_slimskip_mode": mode,
+        "_slimskip_key": key,
+        "_slimskip_goal": goal,
     }
-    return type(f"{mode.title()}{original.__name__.lstrip('_')}", (Converted, original), members)
+    if hasattr(original, "__deepcopy__") and rule is None:
+        members["__deepcopy__"] = lambda self, memo: planned(
+            copy.deepcopy(plain_twin(self), memo), goal, role
+        )
+    subject = f"`{original.__name__}`"
+    if patched:  # a `forward` on the instance hides any on the class
+        members["__call__"] = _under_plan(original.__call__, goal, role, subject)
+    else:
+        forward = _under_plan(by_rule, goal, role, subject) if role else by_rule
+        # Export, and libraries that pick a batch's columns, read the signature.
+        members["forward"] = functools.wraps(original.forward, ("__doc__",), ())(forward)
+    bases: tuple[type, ...] = (Planned, original) if role else (original,)
+    if rule is not None:
+        members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
+        bases = (Converted, *bases)
+    return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
+
+
+def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -> Any:
+    warns = role == "model"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not can_plan(goal.mode, subject, warns):
+            return run(self, *args, **kwargs)
+        # `DataParallel` makes new replicas for every step.
+        owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
+        if owner not in _scopes:
+            _scopes[owner] = Scope(goal, subject, warns=warns)
+        with _scopes[owner].step(self):
+            return run(self, *args, **kwargs)
+
+    return forward

@@ -1,0 +1,33 @@
+"""A forward pass as the planner sees it. Values and ops are numbered in the order of making."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Op(NamedTuple):
+    reads: tuple[int, ...]
+    makes: tuple[int, ...]
+    cost: int
+    replayable: bool = True
+    saves: tuple[int, ...] = ()  # what its backward reads
+    gradients: tuple[int, ...] = ()  # the reads to which its backward gives a gradient
+    shares: tuple[int, ...] = ()  # those of them that get a view of the incoming gradient
+    overwrites: int | None = None  # the read whose memory its result takes over
+    scratch: int = 0
+    backward_scratch: int = 0
+
+
+class Graph(NamedTuple):
+    """A value that no op makes was there before the step, and takes none of the step's memory.
+
+    Attributes:
+        sizes: each value's bytes, which are also those of its gradient.
+        dropped: for each value, how many ops had run when the forward code let go of it. None if
+            it outlives the forward pass, as a result does.
+        extra: bytes that are held throughout, besides the values.
+    """
+
+    ops: Sequence[Op]
+    sizes: Sequence[int]
+    dropped: Sequence[int | None]
+    extra: int = 0

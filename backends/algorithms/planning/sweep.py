@@ -1,0 +1,198 @@
+"""One walk through a step under a budget, which evicts a value whenever memory runs over.
+
+It evicts the value that is cheapest to make again for the bytes and the time that it frees. The
+cost counts the evicted values next to it, so long stretches without a kept value are avoided. This
+is the rule of Kirisame et al., "Dynamic Tensor Rematerialization" (2021). Here the future is known,
+so the time is that until the next use, and an evicted value goes right after its last use.
+"""
+
+import bisect
+import heapq
+from collections import Counter
+
+from slimskip.backends.algorithms.planning.loads import Loads
+from slimskip.backends.algorithms.planning.schedule import Event, Life, Schedule
+
+# Scores mostly rise, so an old one is a lower bound. One that has risen less than this still wins.
+_STALE = 1.05
+
+
+class Sweeper:
+    """What all walks through one graph have in common."""
+
+    def __init__(self, loads: Loads) -> None:
+        self.loads, graph = loads, loads.graph
+        self.neighbours: dict[int, list[int]] = {value: [] for value in loads.optional}
+        # A value that no backward reads is only worth holding if something larger is made from it.
+        self.worth_holding = {value for saves in loads.saves for value in saves}
+        for reads, makes in zip(loads.reads, loads.makes, strict=True):
+            for read in reads:
+                self.neighbours[read] += makes
+                for made in makes:
+                    self.neighbours[made].append(read)
+                    if graph.sizes[made] > graph.sizes[read]:
+                        self.worth_holding.add(read)
+        self.worth_holding -= loads.overwritten
+        self.dropped_after: list[list[int]] = [[] for _ in graph.ops]
+        self.dead_after: list[list[int]] = [[] for _ in graph.ops]
+        for value in sorted(loads.optional):
+            self.dropped_after[(graph.dropped[value] or 1) - 1].append(value)
+            self.dead_after[loads.users[value][0]].append(value)
+        for index, op in enumerate(graph.ops):
+            if op.overwrites in loads.optional:
+                self.dropped_after[(graph.dropped[op.overwrites] or 1) - 1].remove(op.overwrites)
+                self.dropped_after[index].append(op.overwrites)
+
+    def sweep(self, budget: int, most_share: float, patience: float) -> Schedule | None:
+        """None if more than `most_share` would be recomputed. The peak may exceed the budget.
+
+        `patience` is the power to which the time until a value's next use counts.
+        """
+        walk = _Walk(self, budget, patience)
+        for index in range(len(self.loads.reads)):
+            walk.forward(index)
+        for index in reversed(range(len(self.loads.reads))):
+            walk.backward(index)
+            if walk.cost > most_share * self.loads.forward_cost:
+                return None
+        return Schedule(self.loads, walk.events, walk.lives)
+
+
+class _Walk:
+    def __init__(self, shared: Sweeper, budget: int, patience: float) -> None:
+        self.shared, self.loads, self.budget, self.patience = shared, shared.loads, budget, patience
+        self.ops, self.sizes = self.loads.graph.ops, self.loads.graph.sizes
+        self.events: list[Event] = []
+        self.lives: dict[int, list[Life]] = {value: [] for value in self.loads.optional}
+        self.present: dict[int, Life] = {}
+        self.bytes = self.cost = 0
+        self.due = len(self.ops)  # the op whose backward comes next; more than any, in forward
+        self.queue: list[tuple[float, int]] = []
+        self.scores: dict[int, float] = {}  # of the values that may be evicted
+        # Evicted values that touch form groups, as a union-find forest with a cost at each root.
+        self.group_of: dict[int, int] = {}
+        self.parents: list[int] = []
+        self.group_costs: list[int] = []
+
+    def forward(self, index: int) -> None:
+        self.due = 2 * len(self.ops) - index
+        event = Event(len(self.ops), self.loads.forward[index])
+        self._run(event, index)
+        for value in self.shared.dropped_after[index]:
+            self.present[value].uses.append(index)
+            self._let_go(value)
+
+    def backward(self, index: int) -> None:
+        self.due, loads = index, self.loads
+        if saves := loads.saves[index]:
+            self._provide(saves)
+        event = Event(index, loads.during[index])
+        self._use(event, saves)
+        self._fit(event.load)
+        self.events.append(event)
+        for value in self.shared.dead_after[index]:
+            self.scores.pop(value, None)
+            if self.present.pop(value, None):
+                self.bytes -= self.sizes[value]
+            self._leave_group(value)
+        self.due -= 1
+        for value in saves:
+            if value in self.present:
+                self._let_go(value)
+
+    def _provide(self, wanted: list[int]) -> None:
+        """Run again, in their first order, the ops that lead from present values to `wanted`."""
+        loads, uses, waiting, repeated = self.loads, Counter[int](), list(wanted), set()
+        while waiting:
+            value = waiting.pop()
+            uses[value] += 1
+            self.scores.pop(value, None)
+            if value not in self.present and (index := loads.maker[value]) not in repeated:
+                repeated.add(index)
+                waiting += loads.reads[index]
+        for index in sorted(repeated):
+            op = self.ops[index]
+            event = Event(self.due, loads.before[self.due] + op.scratch, index)
+            self._use(event, loads.reads[index])
+            self._run(event, index)
+            self.cost += op.cost
+            for value in loads.reads[index]:
+                uses[value] -= 1
+            for value in (*loads.reads[index], *(life.value for life in event.makes)):
+                if not uses[value]:
+                    self._let_go(value)
+
+    def _use(self, event: Event, values: list[int]) -> None:
+        for value in values:
+            event.reads.append(self.present[value])
+            event.reads[-1].uses.append(len(self.events))
+
+    def _run(self, event: Event, index: int) -> None:
+        for value in self.loads.makes[index]:
+            if value not in self.present:
+                life = self.present[value] = Life(value, len(self.events), [])
+                self.lives[value].append(life)
+                event.makes.append(life)
+                self.bytes += self.sizes[value]
+                self._leave_group(value)
+        taken_over = self.ops[index].overwrites
+        self._fit(event.load - (self.sizes[taken_over] if taken_over in self.present else 0))
+        self.events.append(event)
+
+    def _let_go(self, value: int) -> None:
+        if value not in self.shared.worth_holding or self.loads.users[value][0] > self.due:
+            self._evict(value)
+        else:
+            score = self.scores[value] = self._score(value)
+            heapq.heappush(self.queue, (score, value))
+
+    def _fit(self, load: int) -> None:
+        queue = self.queue
+        while self.bytes + load > self.budget and queue:
+            score, value = heapq.heappop(queue)
+            if self.scores.get(value) != score:
+                continue
+            score = self.scores[value] = self._score(value)
+            if queue and score > _STALE * queue[0][0]:
+                heapq.heappush(queue, (score, value))
+            else:
+                del self.scores[value]
+                self._evict(value)
+
+    def _score(self, value: int) -> float:
+        users = self.loads.users[value]
+        wait = self.due - users[bisect.bisect_right(users, self.due) - 1] + 1
+        cost = self.ops[self.loads.maker[value]].cost
+        for group in self._groups_beside(value):
+            cost += self.group_costs[group]
+        return float(cost / ((self.sizes[value] + 1) * wait**self.patience))
+
+    def _groups_beside(self, value: int) -> set[int]:
+        groups, parents = set(), self.parents
+        for neighbour in self.shared.neighbours[value]:
+            if (group := self.group_of.get(neighbour)) is not None:
+                while parents[group] != group:
+                    parents[group] = parents[parents[group]]
+                    group = parents[group]
+                groups.add(group)
+        return groups
+
+    def _evict(self, value: int) -> None:
+        del self.present[value]
+        self.bytes -= self.sizes[value]
+        if self.loads.users[value][0] > self.due:
+            return
+        root, cost = len(self.parents), self.ops[self.loads.maker[value]].cost
+        for group in self._groups_beside(value):
+            self.parents[group] = root
+            cost += self.group_costs[group]
+        self.group_of[value] = root
+        self.parents.append(root)
+        self.group_costs.append(cost)
+
+    def _leave_group(self, value: int) -> None:
+        """The group loses the value's cost, but is not split."""
+        if (group := self.group_of.pop(value, None)) is not None:
+            while self.parents[group] != group:
+                group = self.parents[group]
+            self.group_costs[group] -= self.ops[self.loads.maker[value]].cost

@@ -1,0 +1,171 @@
+"""A recording that also describes its step to the planner, and keeps what a known plan keeps."""
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay import costs
+from slimskip.backends.torch.replay.recording import (
+    Given,
+    Recording,
+    has_storage,
+    in_custom_function,
+)
+from slimskip.backends.torch.replay.slots import Slot
+from slimskip.backends.torch.replay.storages import Entry, Hooks, alias_of
+from slimskip.backends.torch.replay.traits import Traits
+from slimskip.backends.torch.replay.values import Call, Value, results_of
+
+
+class Account(Recording):
+    """Autograd numbers its nodes, and runs them from the last to the first. `ticks` has that number
+    for each op, which ties a saved tensor to the op whose backward will read it.
+    """
+
+    def __init__(self, planner: Planner, hooks: Hooks | None) -> None:
+        super().__init__(hooks)
+        self.planner = planner
+        self.guess: Known | None = next(iter(planner.known), None)
+        self.ops: list[Op] = []
+        self.ticks: list[int] = []
+        self.kinds: list[Hashable] = []
+        self.sizes: list[int] = []
+        self.dropped: dict[int, int] = {}
+        self.obstacles: dict[int, str] = {}
+        self.slots: list[tuple[int, weakref.ref[Slot]]] = []
+        self.kept: list[weakref.ref[Value]] = []
+        self.copied = 0
+        self._outside: set[int] = set()
+
+    def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
+        entry.index = index = len(self.sizes)
+        self.kinds.append(kind)
+        self.sizes.append(size)
+        if entry.value is not None:
+            entry.value.index = index
+        elif entry.obstacle:
+            self.obstacles[index] = entry.obstacle
+        if self.guess and not self.planner.suits(self.guess, index, kind, size):
+            self.follow(next(iter(self.planner.guesses(self.kinds, self.sizes)), None))
+        return index
+
+    def follow(self, known: Known | None) -> None:
+        """Let go of what this plan does not keep. Backward will make what it lacks."""
+        self.guess = known
+        for value in filter(None, (reference() for reference in self.kept)):
+            if known is None or value.index not in known.kept:
+                value.tensor = None
+
+    def _add(self, op: Op) -> None:
+        self.ops.append(op)
+        self.ticks.append(internals.next_node_number())
+
+    def forget(self, entry: Entry) -> None:
+        super().forget(entry)
+        self.dropped.setdefault(entry.index, len(self.ops))
+
+    def note_input(self, entry: Entry) -> None:
+        self._outside.add(self._number(entry, None, entry.size))
+
+    def note_pin(self, entry: Entry) -> None:
+        old = entry.index
+        new, passed = self._number(entry, "pin", entry.size), (old,)
+        self._add(Op(passed, (new,), 0, False, (), passed, passed, old))
+        self.ticks[-1] = self.ticks[-2]  # it saves nothing itself
+        self.dropped[old] = len(self.ops)
+
+    def note_fresh(self, entry: Entry) -> None:
+        self.dropped[entry.index] = len(self.ops)
+        self._add(Op((), (self._number(entry, "blank", entry.size),), 0))
+
+    def note_emptied(self, entry: Entry) -> None:
+        self._outside.add(entry.index)
+
+    def note_copy(self, size: int) -> None:
+        self.copied += size
+
+    def note_op(
+        self,
+        traits: Traits,
+        args: Sequence[Any],
+        given: Sequence[Given],
+        made: Sequence[Entry],
+        result: Any,
+        call: Call | None,
+    ) -> None:
+        results = [x for x in results_of(result) if isinstance(x, Tensor) and has_storage(x)]
+        reads = tuple(entry.index for *_, entry in given)
+        # A write that is not replayed leaves the value what it was: one that is kept.
+        made = [entry for entry in made if call is not None or not hasattr(entry, "index")]
+        overwrites = next((entry.index for entry in made if hasattr(entry, "index")), None)
+        tracked = given if torch.is_grad_enabled() or in_custom_function() else ()
+        tracked = [(x, entry.index) for *_, x, entry in tracked if x.requires_grad]
+        shares = tuple(
+            index
+            for tensor, index in tracked
+            if results and index not in self._outside
+            if costs.shares_gradient(traits, tensor, results[0])
+        )
+        time, *scratch = costs.cost_of(traits, args, [each[2] for each in given], results)
+        makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
+        gradients = tuple(index for _, index in tracked)
+        self._add(
+            Op(reads, makes, time, call is not None, (), gradients, shares, overwrites, *scratch)
+        )
+        if overwrites is not None:
+            self.dropped[overwrites] = len(self.ops)
+        for entry in made if self.guess else ():
+            if (value := entry.value) and self.guess and entry.index in self.guess.kept:
+                value.tensor = alias_of(results_of(result)[value.position])
+                value.version = entry.writes
+                self.kept.append(weakref.ref(value))
+
+    def op_at(self, tick: int) -> int:
+        return min(bisect.bisect_left(self.ticks, tick), len(self.ops) - 1)
+
+    def finish(self) -> int:
+        """Note what each op saves. Returns a digest of the step, without its sizes."""
+        for tick, reference in self.slots if self.ops else ():
+            if slot := reference():
+                at = self.op_at(tick)
+                op = self.ops[at]
+                self.ops[at] = op._replace(saves=(*op.saves, slot.entry.index))
+        return hash(
+            tuple((op.reads, op.makes, op.replayable, op.saves, op.gradients) for op in self.ops)
+        )
+
+    def graph(self) -> Graph:
+        """Whatever the recording held itself is taken to have been dropped after its last read."""
+        held = {value.index for reference in self.kept if (value := reference())}
+        known = dict(self.dropped)
+        self.follow(None)
+        freed = self.dropped.keys() - known.keys()
+        last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
+        read = {value for op in self.ops for value in op.reads}
+        dropped = [known.get(value) for value in range(len(self.sizes))]
+        for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
+            dropped[value] = last[value] + 1
+        ops = [
+            op._replace(makes=tuple(each for each in op.makes if each not in self._outside))
+            for op in self.ops
+        ]
+        return Graph(ops, self.sizes, dropped, self.copied)
+
+    def unreplayable_bytes(self) -> Counter[str]:
+        """By reason, for what backward or a replay reads."""
+        found: Counter[str] = Counter()
+        needed = {value for op in self.ops for value in op.saves}
+        for op in reversed(self.ops):
+            if op.replayable and needed.intersection(op.makes):
+                needed.update(op.reads)
+        for value in sorted(needed & self.obstacles.keys() - self._outside):
+            found[self.obstacles[value]] += self.sizes[value]
+        return found

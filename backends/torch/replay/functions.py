@@ -1,0 +1,74 @@
+"""Our own autograd functions, each of which goes on a tape as one op that can be replayed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.torch.replay.tape import active_tape, paused
+from slimskip.backends.torch.replay.traits import WRITTEN, Traits
+from slimskip.backends.torch.replay.values import results_of
+
+
+class _Context:
+    """Stands in for `ctx` in a replay, which wants only the tensors that `forward` saves."""
+
+    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved: list[Tensor] = []
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved = [tensor for tensor in tensors if tensor is not None]
+
+    def mark_dirty(self, *_: object) -> None: ...
+
+    mark_non_differentiable = set_materialize_grads = mark_dirty
+
+
+class Again:
+    """Runs a function's `forward` again, for its results and then the tensors that it saves."""
+
+    def __init__(self, function: Any, args: Sequence[Any]) -> None:
+        self.function = function
+        self.needs_input_grad = [isinstance(x, Tensor) and x.requires_grad for x in args]
+
+    def __call__(self, *args: Any) -> list[Any]:
+        context = _Context(self.needs_input_grad)
+        # A list that `forward` fills must not stay on the tape.
+        args = tuple(each.copy() if type(each) is list else each for each in args)
+        with torch.no_grad():
+            return [*results_of(self.function.forward(context, *args)), *context.saved]
+
+
+def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
+    """`function.apply(*args)`, for a function that is pure, or that writes only its first argument.
+
+    The function may have a method `work(*args)` that counts its multiplications and additions.
+    """
+    tape = active_tape()
+    if tape is None or not torch.is_grad_enabled():
+        return function.apply(*args)
+    with paused(tape) as alone:
+        if not alone:
+            return function.apply(*args)
+        recording, again = tape.recording, Again(function, args)
+        given, obstacle = recording.look_at(args, {})
+        target = given[0][3] if in_place and given else None
+        if target is not None and (obstacle or target.value is None):
+            obstacle, target = obstacle or target.obstacle or WRITTEN, None
+        written = recording.prepare_writes(args[:1], obstacle) if in_place and obstacle else []
+        template = [each.copy() if type(each) is list else each for each in args]
+        call = None if obstacle else recording.call_of(again, template, {}, given)
+        tape.deferred = deferred = []
+        try:
+            result = function.apply(*args)
+        finally:
+            tape.deferred = None
+        results = [*results_of(result), *(tensor for _, tensor in deferred)]
+        made = recording.take_results(results, call, obstacle, target, given)
+        traits = Traits(function.__name__, again)
+        recording.note_op(traits, args, given, made or written, results, call)
+        for slot, tensor in deferred:
+            tape.place(slot, tensor)
+        return result

@@ -1,0 +1,124 @@
+"""Running any code under a plan, which says what forward keeps and what backward holds.
+
+The plan only steers memory. Backward makes whatever it finds missing, so a step that has no plan
+yet, or that runs in another order, gets the same numbers.
+"""
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Plan
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay.account import Account
+from slimskip.backends.torch.replay.slots import Group, Slot
+from slimskip.backends.torch.replay.tape import Tape
+from slimskip.backends.torch.replay.values import Replay, Value
+
+
+class _Leases:
+    """The values that backward holds, each until the op that the plan names."""
+
+    def __init__(self) -> None:
+        self.plan: Plan | None = None
+        self._ending: list[tuple[int, int, weakref.ref[Value]]] = []
+        self._count = itertools.count()
+
+    def grant(self, value: Value, due: int) -> bool:
+        for first, last in self.plan.leases.get(value.index, ()) if self.plan else ():
+            if last < due <= first:
+                heapq.heappush(self._ending, (-last, next(self._count), weakref.ref(value)))
+                return True
+        return False
+
+    def end(self, due: int) -> None:
+        while self._ending and -self._ending[0][0] >= due:
+            if value := heapq.heappop(self._ending)[2]():
+                value.tensor = None
+
+
+class _Node(Group):
+    """The slots of one node of the autograd graph."""
+
+    __slots__ = ("due", "leases")
+
+    def __init__(self, owners: Sequence[Callable[[], Any]], leases: _Leases) -> None:
+        super().__init__(owners)
+        self.leases, self.due = leases, 0
+
+    def make(self, values: list[Value]) -> dict[Value, Tensor]:
+        replay = Replay(values)
+        self.leases.end(self.due)
+        return replay.run(self._offer) if values else {}
+
+    def _offer(self, value: Value, tensor: Tensor) -> None:
+        if self.leases.grant(value, self.due):
+            value.hold(tensor)
+
+
+class PlannedTape(Tape):
+    """When the forward pass ends, `on_plan` gets the plan's summary, and whether the plan is new."""
+
+    recording: Account
+
+    def __init__(
+        self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
+    ) -> None:
+        super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
+        self._owners = [] if owner is None else [weakref.ref(owner)]
+        self._on_plan = on_plan
+        self._leases = _Leases()
+        self._nodes: dict[int, _Node] = {}
+
+    def group_for(self, slot: Slot) -> Group:
+        tick = self._note(slot)
+        if tick not in self._nodes:
+            self._nodes[tick] = _Node(self._owners, self._leases)
+        return self._nodes[tick]
+
+    def note_kept(self, slot: Slot) -> None:
+        self._note(slot)
+
+    def _note(self, slot: Slot) -> int:
+        tick: int = internals.next_node_number()
+        self.recording.slots.append((tick, weakref.ref(slot)))
+        return tick
+
+    def before_unpack(self, slot: Slot) -> None:
+        if isinstance(slot.group, _Node) and slot.group.leases is self._leases:
+            self._plan()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        try:
+            if error[0] is None:
+                self._plan()
+        finally:
+            self.recording.close()
+
+    def _plan(self) -> None:
+        """Plan what has been recorded, and start a new recording for whatever follows."""
+        account, leases, nodes = self.recording, self._leases, self._nodes
+        planner = account.planner
+        self.recording, self._leases, self._nodes = Account(planner, account.hooks), _Leases(), {}
+        try:
+            if not account.ops or not any(slot() for _, slot in account.slots):
+                return
+            structure = account.finish()
+            known, is_new = planner.plan_for(account.kinds, account.sizes, structure, account.graph)
+            account.follow(known)
+        finally:
+            account.close()
+        leases.plan = known.plan
+        for tick, node in nodes.items():
+            node.due = account.op_at(tick)
+        for value in filter(None, (reference() for reference in account.kept)):
+            if value.tensor is not None:
+                leases.grant(value, len(account.ops))
+        self._on_plan(Summary.of(known.plan, account.unreplayable_bytes()), is_new)

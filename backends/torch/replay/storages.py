@@ -1,0 +1,117 @@
+"""Following a storage through a recording, and guarding what replays will read from it."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay.values import Fixed, Layout, Value, view_of
+
+Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+
+# Buffers up to this size are copied when read, since code changes them at any time and by any way.
+_SMALL_BYTES = 1 << 14
+_NOTHING: dict[tuple[torch.device, torch.dtype], Tensor] = {}
+# What any recording, finished or not, would read from each storage.
+_readers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Fixed]]]" = weakref.WeakKeyDictionary()
+
+
+def alias_of(tensor: Tensor) -> Tensor:
+    """The same memory and version counter with no graph. No mode or subclass sees it made."""
+    with internals.without_dispatch(), internals.excluding(internals.VIEW_TRACKING, False):
+        if type(tensor) is Tensor or type(tensor) is nn.Parameter:
+            return tensor.detach()
+        with internals.without_functions():
+            return tensor.detach()
+
+
+def witness_of(tensor: Tensor) -> Tensor:
+    """A tensor that shares the version counter and holds no memory."""
+    witness, kind = alias_of(tensor), (tensor.device, tensor.dtype)
+    if kind not in _NOTHING:
+        with internals.without_dispatch():
+            _NOTHING[kind] = torch.empty(0, device=kind[0], dtype=kind[1])
+    witness.data = _NOTHING[kind]
+    return witness
+
+
+def covers_storage(tensor: Tensor) -> bool:
+    dense = tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
+    return dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+
+
+class Entry(weakref.ref[torch.UntypedStorage]):
+    """A storage as a recording knows it. Call it to get the storage, if that is still alive.
+
+    Attributes:
+        value: its present version, if that can be made again.
+        obstacle: otherwise why not. None for a storage from outside.
+        writes: the most that a version counter can show, if every write has been seen.
+        saved: whether a slot refers to it.
+        kept: the storage, if a slot refers to it and it cannot be made again.
+        views: what has been read of it since the last write, if it cannot be made again.
+    """
+
+    __slots__ = ("index", "kept", "key", "obstacle", "saved", "size", "value", "views", "writes")
+    index: int
+    kept: torch.UntypedStorage
+    key: int
+    obstacle: str | None
+    saved: bool
+    size: int
+    value: Value | None
+    views: dict[Layout, Callable[[], Fixed | None]] | None
+    writes: int
+
+    def fixed_view(self, tensor: Tensor, layout: Layout, hooks: Hooks | None) -> Fixed:
+        if self.views is None:
+            self.views = {}
+        elif (known := self.views.get(layout)) and (found := known()) and found.is_current():
+            return found
+        alias = alias_of(tensor)
+        fixed, storage = Fixed(alias, layout), alias.untyped_storage()
+        small = self.size <= _SMALL_BYTES and not tensor.requires_grad and hooks is None
+        with internals.without_dispatch():
+            if small and covers_storage(alias):
+                fixed.tensor = alias.clone()
+                if storage.resizable():  # else NumPy shares it, and each read needs its own copy
+                    self.views[layout] = _while_current(fixed, alias)
+                fixed.replace(fixed.tensor)
+                return fixed
+        readers = _readers.setdefault(storage, [])
+        if len(readers) & (len(readers) - 1) == 0:  # only now and then, as the list may be long
+            readers[:] = [reader for reader in readers if reader()]
+        readers.append(weakref.ref(fixed))
+        self.views[layout] = readers[-1]
+        if hooks is not None:
+            fixed.tensor, fixed.witness = None, witness_of(tensor)
+            # An outer checkpoint counts on the same sequence each time, whatever has been freed.
+            self.views[layout] = lambda: fixed
+            fixed.packed = hooks[1], hooks[0](alias)
+        return fixed
+
+
+def _while_current(copy: Fixed, original: Tensor) -> Callable[[], Fixed | None]:
+    reference, witness = weakref.ref(copy), witness_of(original)
+    version = internals.version_of(witness)
+    return lambda: reference() if internals.version_of(witness) == version else None
+
+
+def copy_for_readers(storage: torch.UntypedStorage) -> int:
+    """Call before a write. Returns the bytes copied."""
+    readers = [fixed for reader in _readers.pop(storage, ()) if (fixed := reader())]
+    readers = [fixed for fixed in readers if fixed.is_current()]
+    if not readers:
+        return 0
+    copy = storage.clone()
+    for fixed in readers:
+        fixed.replace(view_of(copy, fixed.layout))
+    return copy.nbytes()
+
+
+def forget_readers(storage: torch.UntypedStorage) -> None:
+    """For a storage that its owner empties, and fills again before backward reads it."""
+    _readers.pop(storage, None)

@@ -1,0 +1,133 @@
+"""The dispatch mode and the saved-tensor hooks that feed a recording."""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay import slots
+from slimskip.backends.torch.replay.recording import (
+    Recording,
+    has_storage,
+    in_custom_function,
+    is_usual,
+)
+from slimskip.backends.torch.replay.slots import Group, Slot
+from slimskip.backends.torch.replay.storages import alias_of, witness_of
+from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of
+from slimskip.backends.torch.replay.values import layout_of
+
+_TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
+_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
+
+
+class Tape(internals.DispatchMode):
+    """Enter it to record. A subclass says which slots are filled together."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()
+        self.recording = recording
+        self.deferred: list[tuple[Slot, Tensor]] | None = None
+
+    def group_for(self, slot: Slot) -> Group:
+        raise NotImplementedError
+
+    def note_kept(self, slot: Slot) -> None:
+        """`slot` holds a tensor that cannot be made again."""
+
+    def __enter__(self) -> Self:
+        hooks = saved_tensors_hooks(self.pack, _unpack)
+        hooks.__enter__()
+        return super().__enter__()  # type: ignore[no-any-return]
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        saved_tensors_hooks(self.pack, _unpack).__exit__()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(map(internals.has_own_ops, types)):
+            return NotImplemented  # the subclass turns it into ops on plain tensors
+        known = _TRAITS.get(id(op))
+        if known is None:
+            known = _TRAITS[id(op)] = op, traits_of(op)
+        traits = known[1]
+        if not traits.is_view:
+            return self.recording.record(traits, args, kwargs or {})
+        if in_custom_function() and has_storage(args[0]):
+            self.recording.pin(self.recording.entry_of(args[0]), CUSTOM)
+        return traits.run(*args, **kwargs) if kwargs else traits.run(*args)
+
+    def pack(self, tensor: Tensor) -> Slot:
+        if not has_storage(tensor):
+            return Slot(tensor.detach())
+        if self.deferred is not None:
+            self.deferred.append((slot := Slot(alias_of(tensor)), tensor))
+            return slot
+        if inspect.currentframe().f_back.f_code is _APPLY:
+            self.recording.pin(self.recording.entry_of(tensor), CUSTOM)
+        return self.place(None, tensor)
+
+    def place(self, slot: Slot | None, tensor: Tensor) -> Slot:
+        recording = self.recording
+        entry = recording.entry_of(tensor)
+        if entry.value is not None and not is_usual(tensor):
+            recording.pin(entry, CUSTOM)
+        holds = entry.value is None and recording.hooks is None or not is_usual(tensor)
+        witness = alias_of(tensor) if holds else witness_of(tensor)
+        slot = slot or Slot(witness)
+        slot.witness, slot.entry = witness, entry
+        if entry.value is not None:
+            entry.saved, slot.layout = True, layout_of(tensor)
+            slot.group = self.group_for(slot)
+            slot.group.slots.append(weakref.ref(slot))
+            return slot
+        if not holds:
+            slot.fixed = entry.fixed_view(tensor, layout_of(tensor), recording.hooks)
+        self.note_kept(slot)
+        return slot
+
+    def before_unpack(self, slot: Slot) -> None:
+        """Backward has begun while the tape still records."""
+
+
+internals.hide_from_compiler(Tape.__torch_dispatch__)
+
+
+def _unpack(slot: Slot) -> Tensor:
+    if (tape := innermost_tape()) is None:
+        return slots.unpack(slot)
+    with paused(tape):
+        tape.before_unpack(slot)
+        return slots.unpack(slot)
+
+
+def innermost_tape() -> Tape | None:
+    for level in reversed(range(internals.mode_count())):
+        if isinstance(mode := internals.mode_at(level), Tape):
+            return mode
+    return None
+
+
+def active_tape() -> Tape | None:
+    """The tape that would get what is saved now. None under any other hooks."""
+    hooks = internals.saved_tensor_hooks(False)
+    owner = hooks and getattr(hooks[0], "__self__", None)
+    return owner if isinstance(owner, Tape) and owner is innermost_tape() else None
+
+
+@contextlib.contextmanager
+def paused(tape: Tape) -> Iterator[bool]:
+    """Stop recording, and yield True. That is only possible with no other mode on top."""
+    if internals.mode_at(internals.mode_count() - 1) is not tape:
+        yield False
+        return
+    with internals.without_top_mode():
+        yield True

@@ -1,0 +1,91 @@
+"""What recording needs to know of an op. It is read from the op's schema, once."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+from slimskip.backends.torch import internals
+
+CUSTOM = "a custom autograd function may have written it"
+UNTRACKED = "it was made without gradients"
+BLANK = "it began as a blank buffer, which any code may fill"
+WRITTEN = "it was written in place in a way that cannot be repeated"
+UNUSUAL = "it comes from a sparse, nested, quantised or conjugate tensor"
+
+_BLANKS = {
+    *("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"),
+    *(f"{new}{name}" for new in ("", "new_") for name in ("zeros", "ones", "full")),
+    *("zeros_like", "ones_like", "full_like"),
+}
+# These have a state that no generator shows, or add in an order that threads decide.
+_UNREPEATABLE = {
+    *("_cudnn_rnn", "miopen_rnn", "_cudnn_init_dropout_state", "_lstm_mps"),
+    *("index_add", "index_reduce", "index_put", "_index_put_impl", "_unsafe_index_put", "put"),
+    *("index_copy", "scatter", "scatter_add", "scatter_reduce", "bincount", "histc", "resize"),
+    *("resize_as", "max_unpool2d", "max_unpool3d", "_ctc_loss", "_cudnn_ctc_loss"),
+}
+_FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "random_"}
+# Their results do not depend on the running statistics, which they write without saying so.
+_BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_PRODUCTS = {"convolution", "_convolution", "mm", "addmm", "bmm", "baddbmm"}
+_COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
+
+
+class Traits(NamedTuple):
+    """Arguments are given as (position, name), since a call may pass them either way."""
+
+    name: str
+    run: Any
+    obstacle: str | None = None  # why its results are kept
+    is_view: bool = False
+    is_foreign: bool = False  # so it may write whatever it is given
+    writes: tuple[tuple[int, str], ...] = ()
+    writes_all: bool = False
+    statistics: tuple[tuple[int, str], ...] = ()
+    is_batch_norm: bool = False
+    draws: bool = False
+    generator: tuple[int, str] | None = None
+    dropout: tuple[int, str] | None = None
+    fills: bool = False  # it overwrites its argument without reading it
+    is_product: bool = False  # so a library's settings choose how it rounds
+
+
+def argument(place: tuple[int, str], args: Any, kwargs: dict[str, Any]) -> Any:
+    return args[place[0]] if place[0] < len(args) else kwargs.get(place[1])
+
+
+def traits_of(op: Any) -> Traits:
+    if not hasattr(op, internals.schema.name):  # a higher-order op, which runs any code
+        return Traits(op.name(), op, f"`{op.name()}` is not known to be pure", is_foreign=True)
+    schema = internals.schema(op)
+    space, _, name = schema.name.partition("::")
+    places = {each.name: (at, each.name) for at, each in enumerate(schema.arguments)}
+    writes = tuple(places[a.name] for a in schema.arguments if a.alias_info and a.is_write)
+    run = internals.bare_op(op)
+    if space != "aten":
+        why = f"`{schema.name}` is not known to be pure"
+        return Traits(name, run, why, False, space != "prim", writes, space in _COLLECTIVES)
+    statistics = tuple(places[each] for each in ("running_mean", "running_var") if each in places)
+    statistics = () if "backward" in name or "no_training" in name else statistics
+    obstacle = None
+    if name in _BLANKS:
+        obstacle = BLANK
+    elif name.removesuffix("_") in _UNREPEATABLE or (statistics and name not in _BATCH_NORMS):
+        obstacle = f"`{name}` may give another result when it runs again"
+    elif writes and (writes != ((0, "self"),) or name.startswith(("_foreach", "_fused", "_amp"))):
+        obstacle = WRITTEN
+    reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    return Traits(
+        name,
+        run,
+        obstacle,
+        is_view=op.is_view or reshapes or name in ("_unsafe_view", "unsafe_split", "record_stream"),
+        writes=writes,
+        statistics=statistics,
+        is_batch_norm=name in _BATCH_NORMS,
+        draws=torch.Tag.nondeterministic_seeded in op.tags,
+        generator=places.get("generator"),
+        dropout=places.get("dropout_p"),
+        fills=name in _FILLS,
+        is_product=name in _PRODUCTS,
+    )

@@ -1,0 +1,133 @@
+"""Unchanged models of other libraries, plain, under a plan, and under the stock remedies."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import slimskip
+from benchmarks import skips_torch
+from benchmarks.compiling import compiled, with_memory_budget
+from benchmarks.harness import Step
+from benchmarks.skips import STAGES
+
+
+class ResidualDense(nn.Module):
+    """Five convolutions, each of which reads all features before it (Wang et al., ESRGAN, 2018)."""
+
+    def __init__(self, width: int = 64, growth: int = 32) -> None:
+        super().__init__()
+        self.convolutions = nn.ModuleList(
+            nn.Conv2d(width + at * growth, growth if at < 4 else width, 3, padding=1)
+            for at in range(5)
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        features = [x]
+        for convolution in self.convolutions[:-1]:
+            given = torch.cat(features, 1) if len(features) > 1 else x
+            features.append(nn.functional.leaky_relu(convolution(given), 0.2, inplace=True))
+        return self.convolutions[-1](torch.cat(features, 1)) * 0.2 + x
+
+
+class ResidualInResidual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return super().forward(x) * 0.2 + x
+
+
+class GatedNode(nn.Module):
+    def __init__(self, node) -> None:
+        super().__init__()
+        self.concatenates, self.block = node.merge == "concat", node.block
+        self.adapters = nn.ModuleList(edge.adapter for edge in node.edges if edge.adapter)
+        self.gates = nn.Parameter(torch.zeros(len(self.adapters)))
+
+    def forward(self, *sources: torch.Tensor) -> torch.Tensor:
+        if not self.adapters:
+            return self.block(*sources)
+        edges = zip(self.gates.sigmoid(), self.adapters, sources, strict=True)
+        terms = (gate * adapter(source) for gate, adapter, source in edges)
+        return self.block(
+            torch.cat(list(terms), 1) if self.concatenates else sum(terms, next(terms))
+        )
+
+
+class GatedLoop(nn.Module):
+    """The skip benchmarks' graph, as a loop that knows nothing of slimskip."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.nodes = nn.ModuleList(
+            map(GatedNode, skips_torch.all_to_all(STAGES, "average").values())
+        )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        values = [self.nodes[0](x)]
+        for node in self.nodes[1:]:
+            values.append(node(*values))
+        return values[-1]
+
+
+def _resnet() -> nn.Module:
+    import torchvision
+
+    return torchvision.models.resnet50()
+
+
+def _esrgan() -> nn.Module:
+    return nn.Sequential(
+        *(ResidualInResidual(*(ResidualDense() for _ in range(3))) for _ in range(6))
+    )
+
+
+def _unet_plus_plus() -> nn.Module:
+    import segmentation_models_pytorch
+
+    return segmentation_models_pytorch.UnetPlusPlus("resnet34", encoder_weights=None)
+
+
+def _vit() -> nn.Module:
+    import timm
+
+    return timm.create_model("vit_tiny_patch16_224")
+
+
+# Each has a builder, a batch's shape, whether channels go last, and the classes of its blocks.
+FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], bool, tuple[str, ...]]] = {
+    "resnet": (_resnet, (8, 3, 224, 224), True, ("Bottleneck",)),
+    "esrgan": (_esrgan, (2, 64, 48, 48), True, ("ResidualDense",)),
+    "unet": (_unet_plus_plus, (4, 3, 192, 192), True, ("BasicBlock", "UnetPlusPlusDecoderBlock")),
+    "vit": (_vit, (16, 3, 224, 224), False, ("Block",)),
+    "skips": (GatedLoop, (4, 5, 56, 56), False, ("GatedNode",)),
+}
+
+
+def build(family: str) -> tuple[nn.Module, torch.Tensor]:
+    builder, shape, channels_last, _ = FAMILIES[family]
+    torch.manual_seed(0)
+    model, x = builder(), torch.randn(shape)
+    if channels_last:
+        model, x = (each.to(memory_format=torch.channels_last) for each in (model, x))
+    return model, x
+
+
+def training_step(family: str, kind: str, budget: float | None = None) -> Step:
+    """Forward and backward. The weights' gradients are made anew, and so count in the peak.
+
+    `budget` is `activation_memory_budget` for the kind "compile", and otherwise `max_bytes`.
+    """
+    model, x = build(family)
+    if kind == "checkpoint":
+        for block in (m for m in model.modules() if type(m).__name__ in FAMILIES[family][3]):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    elif kind in ("lean", "fast"):
+        model = slimskip.convert(model, kind, max_bytes=budget)
+    call = compiled(model) if kind == "compile" else model
+
+    def step() -> None:
+        call(x).square().mean().backward()
+        model.zero_grad()
+
+    return with_memory_budget(step, budget) if kind == "compile" else step

@@ -1,0 +1,65 @@
+"""What users ask of a plan, and what they are told when it falls short."""
+
+import math
+import numbers
+
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.frameworks import warn
+from slimskip.backends.sizes import format_bytes, parse_bytes
+from slimskip.layers.checks import check_mode
+
+LEAST_SAVING = 0.1
+
+
+class BudgetError(ValueError):
+    """No plan fits in `max_bytes`. `least_bytes` is the least budget for which one was found."""
+
+    least_bytes = 0
+
+
+def check_goal(mode: object, max_bytes: object) -> Goal:
+    checked = check_mode(mode)
+    if max_bytes is None:
+        return Goal(checked)
+    if checked == "fast":
+        raise ValueError(
+            'Give `mode="fast"` or `max_bytes`. A budget already takes the least time that fits. '
+            "Received: both"
+        )
+    message = (
+        '`max_bytes` must be a positive number of bytes, or a text such as "6GiB". '
+        f"Received: max_bytes={max_bytes!r}"
+    )
+    if isinstance(max_bytes, bool) or not isinstance(max_bytes, str | numbers.Real):
+        raise TypeError(message)
+    count = (parse_bytes(max_bytes) or 0) if isinstance(max_bytes, str) else float(max_bytes)
+    if not 1 <= count < math.inf:
+        raise ValueError(message)
+    return Goal(checked, int(count))
+
+
+def enforce_budget(goal: Goal, plan: Summary, subject: str) -> None:
+    if goal.max_bytes is not None and plan.peak_bytes > goal.max_bytes:
+        error = BudgetError(
+            f"This step of {subject} needs at least max_bytes={plan.peak_bytes} "
+            f"({format_bytes(plan.peak_bytes)}). Raise the budget, or use a smaller batch."
+            f"{_largest_obstacle(plan)} Received: max_bytes={goal.max_bytes} "
+            f"({format_bytes(goal.max_bytes)})"
+        )
+        error.least_bytes = plan.peak_bytes
+        raise error
+
+
+def warn_of_small_saving(goal: Goal, plan: Summary, subject: str) -> None:
+    if goal.max_bytes is None and plan.peak_bytes > (1 - LEAST_SAVING) * plan.plain_peak_bytes:
+        advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
+        warn(
+            f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {subject}."
+            f"{_largest_obstacle(plan)}{advice} Results are unchanged."
+        )
+
+
+def _largest_obstacle(plan: Summary) -> str:
+    large = [(why, size) for why, size in plan.kept[:1] if size > LEAST_SAVING * plan.peak_bytes]
+    return "".join(f" {format_bytes(size)} must be kept, because {why}." for why, size in large)

@@ -1,0 +1,76 @@
+"""Running torch code under a plan, wherever that can be done."""
+
+import contextlib
+from typing import Any
+
+import torch
+
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.frameworks import warn
+from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch.replay.planned import PlannedTape
+from slimskip.backends.torch.replay.tape import active_tape, innermost_tape
+from slimskip.layers import goals
+
+
+class Scope:
+    """The plans of one model or one piece of code. `plan` describes the latest step's."""
+
+    def __init__(self, goal: Goal, subject: str, *, warns: bool = True) -> None:
+        self.planner, self.subject, self.warns = Planner(goal), subject, warns
+        self.plan: Summary | None = None
+
+    def step(self, owner: object = None) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds one forward pass, for which `can_plan` holds."""
+        return PlannedTape(self.planner, owner, self._on_plan)
+
+    def _on_plan(self, plan: Summary, is_new: bool) -> None:
+        self.plan = plan
+        goals.enforce_budget(self.planner.goal, plan, self.subject)
+        if is_new and self.warns:
+            goals.warn_of_small_saving(self.planner.goal, plan, self.subject)
+
+
+def can_plan(mode: str, subject: str, warns: bool) -> bool:
+    """False too where an outer plan or region is in charge, and covers this code."""
+    if mode == "plain" or not torch.is_grad_enabled():
+        return False
+    if torch.compiler.is_compiling():
+        if warns and not internals.under_export():
+            _warn_once_compiled(subject)
+        return False
+    if active_tape() is not None:
+        return False
+    if guards.exporting():
+        cause = "`torch.fx`" if internals.under_fx() and not internals.under_export() else None
+    elif guards.transformed():
+        cause = "`torch.func` or forward-mode differentiation"
+    elif _under_checkpoint():  # its second run must save what the first did, so no plan may differ
+        reported = innermost_tape() is not None or internals.backward_pass() != -1
+        cause = None if reported else "`checkpoint`"
+    else:
+        return True
+    if cause and warns:
+        _warn_of(subject, cause)
+    return False
+
+
+def _under_checkpoint() -> bool:
+    hooks = internals.saved_tensor_hooks(False)
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def _warn_of(subject: str, cause: str) -> None:
+    warn(
+        f"Under {cause}, {subject} follows no plan, so it loses its saving and any budget. Results "
+        'are unchanged. Pass mode="plain" to say so yourself.'
+    )
+
+
+def _warn_once_compiled(subject: str) -> None:
+    _warn_of(subject, "`torch.compile`")
+
+
+internals.run_while_compiling(_warn_once_compiled)

@@ -1,0 +1,69 @@
+"""`recompute`, which plans any torch code as `convert` plans a model."""
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any, Self
+
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.frameworks import require
+from slimskip.layers.checks import Mode
+from slimskip.layers.goals import check_goal
+
+if TYPE_CHECKING:
+    from slimskip.layers.torch.scope import Scope
+
+_SUBJECT = "the code in `recompute()`"
+
+
+def recompute(mode: Mode = "lean", *, max_bytes: int | str | None = None) -> "Recomputation":
+    """Use as `with slimskip.recompute():` round a forward pass in torch, and run backward after it.
+
+    Args:
+        mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
+        max_bytes: instead of a mode, the most that forward and backward may take, as a number or a
+            text such as "6GiB". As little as possible is then recomputed.
+
+    Raises:
+        BudgetError: at the end of the block, if no plan fits. It names the least budget that does.
+    """
+    goal, torch = check_goal(mode, max_bytes), require("torch")
+    caller = None if torch.compiler.is_compiling() else inspect.currentframe().f_back  # type: ignore[union-attr]
+    return Recomputation(goal, caller and (caller.f_code.co_filename, caller.f_lineno))
+
+
+class Recomputation:
+    """What `recompute` returns. Each place in the code remembers its own plans."""
+
+    def __init__(self, goal: Goal, place: Hashable) -> None:
+        self._goal, self._place = goal, place
+        self._steps: list[contextlib.AbstractContextManager[Any]] = []
+        self._scope: Scope | None = None
+
+    @property
+    def plan(self) -> Summary | None:
+        """The latest step's plan, once the block has ended."""
+        return self._scope and self._scope.plan
+
+    def __enter__(self) -> Self:
+        from slimskip.layers.torch.scope import can_plan
+
+        step: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if can_plan(self._goal.mode, _SUBJECT, True):
+            self._scope = _scope_at(self._place, self._goal)
+            step = self._scope.step()
+        step.__enter__()
+        self._steps.append(step)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._steps.pop().__exit__(*error)
+
+
+@functools.lru_cache(maxsize=64)
+def _scope_at(place: Hashable, goal: Goal) -> "Scope":
+    from slimskip.layers.torch.scope import Scope
+
+    return Scope(goal, _SUBJECT)
