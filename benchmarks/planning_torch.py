@@ -98,7 +98,7 @@ def _vit() -> nn.Module:
 FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], bool, tuple[str, ...]]] = {
     "resnet": (_resnet, (8, 3, 224, 224), True, ("Bottleneck",)),
     "esrgan": (_esrgan, (2, 64, 48, 48), True, ("ResidualDense",)),
-    "unet": (_unet_plus_plus, (4, 3, 192, 192), True, ("BasicBlock", "UnetPlusPlusDecoderBlock")),
+    "unet": (_unet_plus_plus, (4, 3, 192, 192), True, ("BasicBlock", "DecoderBlock")),
     "vit": (_vit, (16, 3, 224, 224), False, ("Block",)),
     "skips": (GatedLoop, (4, 5, 56, 56), False, ("GatedNode",)),
 }

@@ -62,6 +62,7 @@ VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
 forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
 next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
+convolution_backend = Internal("torch:_C._select_conv_backend")
 backward_pass = Internal("torch:_C._current_graph_task_id")
 
 # There `is_exporting()` is true under `torch.compile` too, which would lose the saving.

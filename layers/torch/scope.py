@@ -11,6 +11,7 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.replay.planned import PlannedTape
+from slimskip.backends.torch.replay.storages import are_of_checkpoint
 from slimskip.backends.torch.replay.tape import active_tape, innermost_tape
 from slimskip.layers import goals
 
@@ -47,7 +48,8 @@ def can_plan(mode: str, subject: str, warns: bool) -> bool:
         cause = "`torch.fx`" if internals.under_fx() and not internals.under_export() else None
     elif guards.transformed():
         cause = "`torch.func` or forward-mode differentiation"
-    elif _under_checkpoint():  # its second run must save what the first did, so no plan may differ
+    elif are_of_checkpoint(internals.saved_tensor_hooks(False)):
+        # Its second run must save just what its first did, and no plan can promise that.
         reported = innermost_tape() is not None or internals.backward_pass() != -1
         cause = None if reported else "`checkpoint`"
     else:
@@ -55,11 +57,6 @@ def can_plan(mode: str, subject: str, warns: bool) -> bool:
     if cause and warns:
         _warn_of(subject, cause)
     return False
-
-
-def _under_checkpoint() -> bool:
-    hooks = internals.saved_tensor_hooks(False)
-    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def _warn_of(subject: str, cause: str) -> None:

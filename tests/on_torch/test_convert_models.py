@@ -12,6 +12,7 @@ from torch import nn
 from torchvision.models._utils import IntermediateLayerGetter
 from torchvision.models.densenet import _DenseBlock
 
+from slimskip import SlimskipWarning
 from slimskip.conversion import convert, register_rule, report
 from slimskip.layers.torch import DenseBlock
 from slimskip.layers.torch.converted.table import RULES
@@ -140,7 +141,7 @@ def test_feature_extractors_keep_their_taps():
         )
 
     plain, lean = pair(build)
-    assert paths(lean) == {"IntermediateLayerGetter": "left", "denseblock1": "fused"}
+    assert paths(lean) == {"IntermediateLayerGetter": "planned", "denseblock1": "fused"}
     torch.testing.assert_close(lean(images()), plain(images()))
 
 
@@ -191,9 +192,8 @@ def test_the_report_says_what_is_left_and_why():
     assert found == report(convert(model))
     expected = [
         ("renamed", "fused", ""),
-        ("overriding", "left", "overrides `forward`"),
-        ("patched", "left", "patched"),
-        ("own", "left", "has no rule"),
+        ("overriding", "planned", "overrides `forward`"),
+        ("patched", "planned", "patched"),
         ("ours", "left", "already"),
         ("hooked", "replay", "`denselayer1.conv2` has a hook"),
         ("odd", "replay", "GroupNorm"),
@@ -201,14 +201,12 @@ def test_the_report_says_what_is_left_and_why():
     for finding, (name, path, words) in zip(found.findings, expected, strict=True):
         assert (finding.name, finding.path) == (name, path)
         assert words in finding.reason
-    assert str(found).endswith("3 converted, 4 left")
+    assert str(found).endswith("5 converted, 1 left")
 
 
 def test_bad_calls_are_refused():
-    with pytest.raises(ValueError, match=r"(?s)Nothing in this model.*0: OwnBlock concatenates"):
-        convert(nn.Sequential(OwnBlock()))
-    with pytest.raises(ValueError, match="Nothing in this model"):
-        convert(nn.Linear(2, 2), mode="plain")
+    with pytest.warns(SlimskipWarning, match="Nothing in this ModuleList is converted"):
+        convert(nn.ModuleList([nn.Linear(2, 2)]))
     with pytest.raises(ValueError, match="Received: mode='slim'"):
         convert(torchvision_net(), mode="slim")
     with pytest.raises(TypeError, match="Received: model of type OrderedDict"):
@@ -227,12 +225,12 @@ def test_bad_calls_are_refused():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_a_scripted_part_is_left_and_has_its_own_mode():
+def test_a_scripted_part_is_planned_and_has_its_own_mode():
     model = nn.Sequential(
         _DenseBlock(1, 3, 1, 2, 0.0), torch.jit.script(nn.Sequential(nn.Dropout()))
     )
     lean = convert(model).eval()
-    assert paths(lean) == {"0": "fused", "1": "left"}
+    assert paths(lean) == {"0": "fused", "1": "planned"}
     x = images(dtype=torch.float32)
     torch.testing.assert_close(lean(x), model.eval()(x))
 

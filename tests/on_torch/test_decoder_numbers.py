@@ -294,14 +294,31 @@ class Calls(nn.Module):
     [
         (lambda token, state, _: state, torch.ones(2, 3), r"must return \(features, state\)"),
         (lambda token, state, _: (state[None], state), torch.ones(2, 3), r"\[batch, width\]"),
-        (lambda token, state, _: (state * 1, state.mul_(2), state), torch.ones(2, 3), "in place"),
         (lambda token, state, _: (state, state), torch.ones(2, 3), "Received: no extras"),
-        (lambda token, state, _: (torch.ones(2, 3), state), object(), "Received: object"),
     ],
 )
 def test_a_step_that_breaks_the_contract_is_refused(step, state, message):
     with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         Decoder(Calls(step), nn.Linear(3, 4))(torch.ones(2, 5).long(), state, returns="extras")
+
+
+def test_a_step_may_change_its_state_in_place_and_keep_any_object():
+    class Cache:
+        calls = 0
+
+    def step(token, state, scale):
+        total, cache = state
+        cache.calls += 1
+        return (total.add_(token[:, None]).cos() * cache.calls + scale).sin(), state
+
+    def run(mode):
+        torch.manual_seed(0)
+        scale, state = torch.ones(3, requires_grad=True), (torch.zeros(2, 3), Cache())
+        decoder = Decoder(Calls(step), nn.Linear(3, 4), mode=mode)
+        decoder(torch.ones(2, 5).long(), state, scale).sum().backward()
+        return scale.grad, state[0], state[1].calls
+
+    assert_same(run("lean"), run("plain"), 1e-6)
 
 
 def test_bad_construction_is_refused():

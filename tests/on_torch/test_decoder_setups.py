@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -191,11 +192,12 @@ class Model(nn.Module):
 
 
 def test_compile_keeps_the_recomputation():
-    case, calls = Case(), []
-    case.decoder.step.inner.forward = lambda x: calls.append(1) or x
+    case, made = Case(), []
+    case.decoder.step.inner.forward = lambda x: made.append(weakref.ref(x.untyped_storage())) or x
     model = torch.compile(Model(case.decoder), backend="aot_eager")
-    found = case.gradients(model(case.tokens, case.start, case.memory, case.targets)[0])
-    assert len(calls) == 2 * 7
+    loss = model(case.tokens, case.start, case.memory, case.targets)[0]
+    assert [storage() for storage in made] == [None] * 7
+    found = case.gradients(loss)
     assert_same(found, plain_gradients(case), 1e-11)
 
 

@@ -21,6 +21,18 @@ class MeanLoss(Decoding):
         return self.decoder(tokens, x.mean((2, 3)), x[:, :, 0, 0], targets=tokens)
 
 
+class Cropping(nn.Module):
+    """Gives each of eight shapes in turn."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = itertools.cycle(itertools.product((2, 3), (2, 3, 5, 6)))
+
+    def forward(self, x):
+        batch, side = next(self.sizes)
+        return x[:batch, :, :side, :side]
+
+
 def converted(mode, hooked=False):
     model = DenseNet(2, (1, 1), 4, bn_size=1, drop_rate=0.2, num_classes=2)
     if hooked:  # so its parts are replayed, not fused
@@ -56,6 +68,10 @@ MODELS |= {
     "converted lean": partial(converted, "lean"),
     "converted fast": partial(converted, "fast"),
     "converted replay": partial(converted, "lean", hooked=True),
+}
+MODELS |= {
+    "planned": partial(build, "converted"),
+    "planned, changing shapes": lambda: nn.Sequential(Cropping(), build("converted")),
 }
 KEPT = []
 LEAKS = {

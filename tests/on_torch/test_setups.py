@@ -15,9 +15,13 @@ import slimskip
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support.comparing import assert_same
 from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
-from tests.support.on_torch.every_layer import BUILDERS, build, features, inner_layer
+from tests.support.on_torch.every_layer import MODELS, build, features, inner_layer
 
-every_layer = pytest.mark.parametrize("name", BUILDERS)
+every_layer = pytest.mark.parametrize("name", MODELS)
+# test_planning.py checks that these are given.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Recomputing saves less", "ignore:Under `(checkpoint|torch.compile)`.*follows no plan"
+)
 
 
 def gradients(model):
@@ -161,7 +165,7 @@ def test_autocast_with_a_gradient_scaler(name):
 def test_torch_compile(name):
     torch.compiler.reset()
     model = build(name)
-    dense = isinstance(model, DenseBlock | Transition)
+    dense = isinstance(model, DenseBlock | Transition) or name == "converted"
     compiled = torch.compile(model, backend="aot_eager", fullgraph=dense)
     assert_same(step(model, features(), compiled), step(build(name, "plain"), features()))
 

@@ -13,13 +13,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.comparing import assert_same
-from tests.support.on_torch.every_layer import BUILDERS, build, features, inner_layer
+from tests.support.on_torch.every_layer import MODELS, build, features, inner_layer
 
 
 def fsdp(model, nested):
     mesh = init_device_mesh("cpu", (2,))
     if nested:
-        fully_shard(inner_layer(model), mesh=mesh)
+        for part in (inner_layer(model), *getattr(model, "units", ())[1::2]):
+            fully_shard(part, mesh=mesh)
     return fully_shard(model, mesh=mesh)
 
 
@@ -46,7 +47,7 @@ def run_rank(rank, folder):
     distributed.init_process_group("gloo", (folder / "store").as_uri(), timeout, 2, rank)
     results = {
         (name, wrapper, mode): train(wrap(build(name, mode)), rank)
-        for name in BUILDERS
+        for name in MODELS
         for wrapper, wrap in WRAPPERS.items()
         for mode in ("lean", "plain")
     }
@@ -61,7 +62,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_same_weights_and_buffers_as_plain_mode(ranks, name, wrapper):
     for results in ranks:

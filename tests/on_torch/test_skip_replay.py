@@ -105,7 +105,7 @@ def test_eval_before_backward_changes_nothing():
     assert_replays(conv_norm_dropout, nn.Module.eval)
 
 
-def test_activations_are_dropped_and_the_last_op_is_not_repeated():
+def test_activations_are_dropped_and_python_runs_once():
     made, calls = [], []
     module = nn.Sequential(
         Function(lambda x: (y := x * 2, made.append(weakref.ref(y.untyped_storage())))[0]),
@@ -115,7 +115,7 @@ def test_activations_are_dropped_and_the_last_op_is_not_repeated():
     result = recompute(module, [module], image().requires_grad_())
     assert made[0]() is None
     result.sum().backward()
-    assert (len(made), len(calls), made[1]()) == (2, 1, None)
+    assert (len(made), len(calls)) == (1, 1)
 
 
 def test_observing_hooks_fire_once_and_changing_hooks_count():
@@ -165,10 +165,9 @@ def test_a_lazy_module_is_initialised_once():
     assert_like_plain(layer, x, tolerance=1e-6)
 
 
-def test_a_layer_that_changes_its_parameter_is_kept_with_a_warning():
+def test_a_layer_that_changes_its_parameter_changes_it_once():
     layer = shaken(SkipSum([nn.Embedding(3, 4, max_norm=0.5)]))
-    with pytest.warns(SlimskipWarning, match="`Embedding` changes a parameter"):
-        assert_like_plain(layer, torch.tensor([0, 2]))
+    assert_like_plain(layer, torch.tensor([0, 2]))
 
 
 @pytest.mark.parametrize("changed", ["input", "bias", "activation"])
@@ -181,24 +180,22 @@ def test_changes_in_place_raise_instead_of_giving_another_gradient(changed):
         result.sum().backward()
 
 
-def test_a_layer_with_hidden_state_that_changes_its_ops_raises():
-    widths = iter([2, 3])
-    result = SkipSum([Function(lambda x: x[:, : next(widths)].sin())])(image().requires_grad_())
-    with pytest.raises(RuntimeError, match=r'run again for backward.*mode="plain"'):
-        result.sum().backward()
+def test_a_layer_with_hidden_state_gets_the_gradient_of_its_one_run():
+    widths, x = iter([2, 3]), image().requires_grad_()
+    SkipSum([Function(lambda x: (x[:, : next(widths)] * 2).sin())], gate=None)(x).sum().backward()
+    assert_same(x.grad, torch.autograd.grad((x[:, :2] * 2).sin().sum(), x)[0])
 
 
-def test_another_thread_drawing_from_the_generator_is_noticed():
-    intruders = [threading.Thread(target=torch.rand, args=(99,))]
-
+def test_another_thread_may_draw_from_the_generator():
     def interrupted(x):
-        while intruders:
-            intruders[0].start(), intruders.pop().join()
+        intruder = threading.Thread(target=torch.rand, args=(99,))
+        intruder.start(), intruder.join()
         return nn.functional.dropout(x)
 
-    result = SkipSum([Function(interrupted)])(image().requires_grad_())
-    with pytest.raises(RuntimeError, match="Another thread drew"):
-        result.sum().backward()
+    x = torch.ones(200, requires_grad=True)
+    result = SkipSum([Function(interrupted)], gate=None)(x)
+    result.sum().backward()
+    assert torch.equal(x.grad, result)
 
 
 def small_sum(mode):

@@ -51,7 +51,7 @@ class Planner:
     ) -> tuple[Known, bool]:
         """The plan for a finished forward pass, and whether it is new."""
         found = next((k for k in self.guesses(kinds, sizes) if k.structure == structure), None)
-        is_new = found is None or not self.fits(found.plan) and found.sizes != sizes
+        is_new = found is None or (not self.fits(found.plan) and found.sizes != sizes)
         if found is None or is_new:
             graph = describe()
             plan, end = make_plan(graph, self.goal), len(graph.ops)

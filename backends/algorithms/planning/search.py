@@ -1,5 +1,6 @@
 """From a goal to a plan, by sweeping a graph under several budgets."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -11,9 +12,12 @@ from slimskip.backends.algorithms.planning.sweep import Sweeper
 
 # For each mode: the most forward passes that it may recompute, and the share of the peak that one
 # of them has to save.
-_MODES = {"lean": (1.25, 0.3), "fast": (0.27, 1.0)}
+_MODES = {"lean": (1.25, 0.1), "fast": (0.22, 1.0)}
 _MOST_SHARE = 4.0  # under a budget
-_PATIENCES = (1.0, 0.5)
+_PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
+_EFFORT = 20_000  # ops swept in all, unless that would be too few sweeps
+_MOST_TRIES = 48
+_MARGIN = 103  # per cent, for what the estimate does not see
 _HALVINGS = 6
 
 
@@ -37,53 +41,63 @@ class Plan(NamedTuple):
 
 def make_plan(graph: Graph, goal: Goal) -> Plan:
     """If no plan meets the budget, this is the one with the least peak."""
-    sweeper = Sweeper(Loads(graph))
-    plain = sweeper.sweep(1 << 62, math.inf, 0)
-    assert plain is not None
+    search = _Search(graph)
     if goal.max_bytes is None:
-        best = _for_mode(sweeper, plain, *_MODES[goal.mode])
+        best = search.least(*_MODES[goal.mode])
     else:
-        best = plain if plain.peak <= goal.max_bytes else _within(sweeper, plain, goal.max_bytes)
-    return Plan(_leases(best), best.peak, plain.peak, best.share)
+        best = search.within(goal.max_bytes * 100 // _MARGIN)
+    peak, plain = (-(-each.peak * _MARGIN // 100) for each in (best, search.plain))
+    return Plan(_leases(best), peak, plain, best.share)
 
 
-def _for_mode(sweeper: Sweeper, plain: Schedule, most_share: float, price: float) -> Schedule:
-    found = [plain, *_descent(sweeper, plain.peak, most_share)]
-    affordable = (each for each in found if each.share <= most_share)
-    return min(affordable, key=lambda each: each.peak * (1 + price * each.share))
+class _Search:
+    """A sweep is greedy, and a nearby budget can give a much better result. So many are tried."""
 
+    def __init__(self, graph: Graph) -> None:
+        self.sweeper = Sweeper(Loads(graph))
+        plain = self.sweeper.sweep(1 << 62, math.inf, 0)
+        assert plain is not None
+        self.plain = plain
+        self.tries = min(max(_EFFORT // max(len(graph.ops), 1), _HALVINGS + 1), _MOST_TRIES)
 
-def _within(sweeper: Sweeper, plain: Schedule, budget: int) -> Schedule:
-    tries = [(int(budget * part), patience) for part in (1, 0.93) for patience in _PATIENCES]
-    swept = (sweeper.sweep(aim, _MOST_SHARE, patience) for aim, patience in tries)
-    found = [each for each in swept if each and each.peak <= budget]
-    if not found:
-        # This does not depend on the budget, so the least peak that it finds is a budget that works.
-        found = [plain, *_descent(sweeper, plain.peak, _MOST_SHARE)]
-        budget = max(budget, min(each.peak for each in found))
-        found = [each for each in found if each.peak <= budget]
-    for each in found:
-        each.relax(budget)
-    return min(found, key=lambda each: each.cost)
-
-
-def _descent(sweeper: Sweeper, plain_peak: int, most_share: float) -> Iterator[Schedule]:
-    """Bisect for the least budget that `most_share` can meet, and yield what is found on the way."""
-    loads = sweeper.loads
-    sizes = loads.graph.sizes
-    needs = zip(loads.during, loads.saves, strict=True)
-    least = max((load + sum(sizes[x] for x in saves) for load, saves in needs), default=0)
-    for patience in _PATIENCES:
-        low, high = max(least, 1), plain_peak
-        for _ in range(_HALVINGS):
-            budget = math.isqrt(low * high)
-            if schedule := sweeper.sweep(budget, 1.5 * most_share, patience):
-                schedule.relax(schedule.peak)
-                yield schedule
-            if schedule and schedule.peak <= budget and schedule.share <= most_share:
-                high = budget
+    def least(self, most_share: float, price: float) -> Schedule:
+        """Bisect for the least budget that `most_share` can meet, and then try round the best."""
+        loads, best = self.sweeper.loads, self.plain
+        needs = zip(loads.during, loads.saves, strict=True)
+        floor = max(load + sum(loads.graph.sizes[x] for x in saves) for load, saves in needs)
+        low, high = max(floor, 1), best.peak
+        for index, (part, patience) in enumerate(self._variations()):
+            bisects = index < _HALVINGS
+            budget = math.isqrt(low * high) if bisects else int(best.peak * (1.05 - 0.2 * part))
+            found = self.sweeper.sweep(budget, 1.6 * most_share, 0.75 if bisects else patience)
+            if found:
+                found.relax(found.peak)
+            if found and found.share <= most_share:
+                best = min(best, found, key=lambda each: each.peak * (1 + price * each.share))
+                low, high = (low, budget) if found.peak <= budget else (budget, high)
             else:
                 low = budget
+        return best
+
+    def within(self, budget: int) -> Schedule:
+        if self.plain.peak <= budget:
+            return self.plain
+        best = None
+        for part, patience in itertools.islice(self._variations(), self.tries // 2):
+            most_share = 2 * best.share if best else _MOST_SHARE
+            found = self.sweeper.sweep(int(budget * (1 - 0.1 * part)), most_share, patience)
+            if found and found.peak <= budget:
+                found.relax(budget)
+                best = found if best is None or found.cost < best.cost else best
+        if best is None:  # this does not depend on the budget, so its peak is a budget that works
+            best = self.least(_MOST_SHARE, 0.01)
+            best.relax(max(budget, best.peak))
+        return best
+
+    def _variations(self) -> Iterator[tuple[float, float]]:
+        """Numbers that spread evenly from 0 to 1, each with a patience."""
+        parts = (index * 0.618 % 1 for index in range(self.tries))
+        return zip(parts, itertools.cycle(_PATIENCES))
 
 
 def _leases(schedule: Schedule) -> dict[int, list[tuple[int, int]]]:

@@ -15,6 +15,7 @@ from slimskip.backends.algorithms.planning.schedule import Event, Life, Schedule
 
 # Scores mostly rise, so an old one is a lower bound. One that has risen less than this still wins.
 _STALE = 1.05
+_FARTHEST = 128  # ops; the bound keeps a long sum from costing quadratic time
 
 
 class Sweeper:
@@ -22,17 +23,14 @@ class Sweeper:
 
     def __init__(self, loads: Loads) -> None:
         self.loads, graph = loads, loads.graph
-        self.neighbours: dict[int, list[int]] = {value: [] for value in loads.optional}
         # A value that no backward reads is only worth holding if something larger is made from it.
         self.worth_holding = {value for saves in loads.saves for value in saves}
         for reads, makes in zip(loads.reads, loads.makes, strict=True):
-            for read in reads:
-                self.neighbours[read] += makes
-                for made in makes:
-                    self.neighbours[made].append(read)
-                    if graph.sizes[made] > graph.sizes[read]:
-                        self.worth_holding.add(read)
+            largest = max((graph.sizes[made] for made in makes), default=0)
+            self.worth_holding.update(read for read in reads if graph.sizes[read] < largest)
         self.worth_holding -= loads.overwritten
+        self.neighbours: dict[int, list[int]] = {value: [] for value in self.worth_holding}
+        self.costs = {value: self._link(value) for value in sorted(self.worth_holding)}
         self.dropped_after: list[list[int]] = [[] for _ in graph.ops]
         self.dead_after: list[list[int]] = [[] for _ in graph.ops]
         for value in sorted(loads.optional):
@@ -42,6 +40,20 @@ class Sweeper:
             if op.overwrites in loads.optional:
                 self.dropped_after[(graph.dropped[op.overwrites] or 1) - 1].remove(op.overwrites)
                 self.dropped_after[index].append(op.overwrites)
+
+    def _link(self, value: int) -> int:
+        """Join `value` to the nearest holdable values before it. Returns the cost from there."""
+        loads, seen = self.loads, {self.loads.maker[value]}
+        waiting = list(seen)
+        while waiting and len(seen) < _FARTHEST:
+            for read in loads.reads[waiting.pop()]:
+                if read in self.worth_holding:
+                    self.neighbours[read].append(value)
+                    self.neighbours[value].append(read)
+                elif loads.maker[read] not in seen:
+                    seen.add(loads.maker[read])
+                    waiting.append(loads.maker[read])
+        return sum(loads.graph.ops[index].cost for index in seen)
 
     def sweep(self, budget: int, most_share: float, patience: float) -> Schedule | None:
         """None if more than `most_share` would be recomputed. The peak may exceed the budget.
@@ -162,7 +174,7 @@ class _Walk:
     def _score(self, value: int) -> float:
         users = self.loads.users[value]
         wait = self.due - users[bisect.bisect_right(users, self.due) - 1] + 1
-        cost = self.ops[self.loads.maker[value]].cost
+        cost = self.shared.costs[value]
         for group in self._groups_beside(value):
             cost += self.group_costs[group]
         return float(cost / ((self.sizes[value] + 1) * wait**self.patience))
@@ -180,9 +192,9 @@ class _Walk:
     def _evict(self, value: int) -> None:
         del self.present[value]
         self.bytes -= self.sizes[value]
-        if self.loads.users[value][0] > self.due:
+        if value not in self.shared.worth_holding or self.loads.users[value][0] > self.due:
             return
-        root, cost = len(self.parents), self.ops[self.loads.maker[value]].cost
+        root, cost = len(self.parents), self.shared.costs[value]
         for group in self._groups_beside(value):
             self.parents[group] = root
             cost += self.group_costs[group]
@@ -195,4 +207,4 @@ class _Walk:
         if (group := self.group_of.pop(value, None)) is not None:
             while self.parents[group] != group:
                 group = self.parents[group]
-            self.group_costs[group] -= self.ops[self.loads.maker[value]].cost
+            self.group_costs[group] -= self.shared.costs[value]

@@ -13,14 +13,15 @@ from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
+from slimskip.backends.torch.replay.conditions import Draw
 from slimskip.backends.torch.replay.recording import (
     Given,
     Recording,
-    has_storage,
     in_custom_function,
+    storage_of,
 )
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry, Hooks, alias_of
+from slimskip.backends.torch.replay.storages import Entry, Hooks, alias_in_op
 from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import Call, Value, results_of
 
@@ -101,20 +102,22 @@ class Account(Recording):
         result: Any,
         call: Call | None,
     ) -> None:
-        results = [x for x in results_of(result) if isinstance(x, Tensor) and has_storage(x)]
+        results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
         reads = tuple(entry.index for *_, entry in given)
-        # A write that is not replayed leaves the value what it was: one that is kept.
-        made = [entry for entry in made if call is not None or not hasattr(entry, "index")]
+        if call is not None and isinstance(call.run, Draw):
+            self.copied += sum(state.nbytes for state in call.run.states)
         overwrites = next((entry.index for entry in made if hasattr(entry, "index")), None)
         tracked = given if torch.is_grad_enabled() or in_custom_function() else ()
-        tracked = [(x, entry.index) for *_, x, entry in tracked if x.requires_grad]
+        tracked = [(x, entry.index) for *_, x, entry in tracked if x.requires_grad and entry.usual]
         shares = tuple(
             index
             for tensor, index in tracked
             if results and index not in self._outside
             if costs.shares_gradient(traits, tensor, results[0])
         )
-        time, *scratch = costs.cost_of(traits, args, [each[2] for each in given], results)
+        time, *scratch = costs.cost_of(
+            traits, args, [each[2] for each in given if each[3].usual], results
+        )
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
         self._add(
@@ -124,7 +127,7 @@ class Account(Recording):
             self.dropped[overwrites] = len(self.ops)
         for entry in made if self.guess else ():
             if (value := entry.value) and self.guess and entry.index in self.guess.kept:
-                value.tensor = alias_of(results_of(result)[value.position])
+                value.tensor = alias_in_op(results_of(result)[value.position])
                 value.version = entry.writes
                 self.kept.append(weakref.ref(value))
 
@@ -169,3 +172,7 @@ class Account(Recording):
         for value in sorted(needed & self.obstacles.keys() - self._outside):
             found[self.obstacles[value]] += self.sizes[value]
         return found
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return storage_of(tensor) is not None and not tensor.is_nested

@@ -21,7 +21,9 @@ _CUDA_FLAGS = (
 Flags = list[tuple[Any, str, Any]]
 
 
-def product_flags(on_cpu: bool) -> Flags:
+def product_flags(traits: Traits, on_cpu: bool) -> Flags | None:
+    if on_cpu and "convolution" not in traits.name:
+        return None
     return [(o, name, getattr(o, name)) for o, name in (_CPU_FLAGS if on_cpu else _CUDA_FLAGS)]
 
 
@@ -41,7 +43,16 @@ def settings_as(dtype: torch.dtype, flags: Flags) -> Iterator[None]:
         yield
 
 
-def generator_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
+def drawing(traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
+    """What runs a random op such that it can run again, or else an obstacle."""
+    if traits.dropout is not None and not argument(traits.dropout, args, kwargs):
+        return traits.run, None
+    if (generator := _generator_of(traits, args, kwargs)) is None:
+        return traits.run, "its random generator cannot be read"
+    return Draw(traits, generator), None
+
+
+def _generator_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
     """The generator that a random op will draw from, if its state can be read now."""
     tensors = (each.device for each in args if isinstance(each, torch.Tensor))
     device = torch.device(kwargs.get("device") or next(tensors, "cpu"))

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay.tape import active_tape, paused
-from slimskip.backends.torch.replay.traits import WRITTEN, Traits
+from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import results_of
 
 
@@ -54,10 +55,9 @@ def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
             return function.apply(*args)
         recording, again = tape.recording, Again(function, args)
         given, obstacle = recording.look_at(args, {})
-        target = given[0][3] if in_place and given else None
-        if target is not None and (obstacle or target.value is None):
-            obstacle, target = obstacle or target.obstacle or WRITTEN, None
-        written = recording.prepare_writes(args[:1], obstacle) if in_place and obstacle else []
+        traits, target = Traits(function.__name__, again, writes=((0, ""),) * in_place), None
+        if in_place:
+            target, obstacle = recording.find_target(traits, args, {}, given, obstacle)
         template = [each.copy() if type(each) is list else each for each in args]
         call = None if obstacle else recording.call_of(again, template, {}, given)
         tape.deferred = deferred = []
@@ -67,8 +67,9 @@ def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
             tape.deferred = None
         results = [*results_of(result), *(tensor for _, tensor in deferred)]
         made = recording.take_results(results, call, obstacle, target, given)
-        traits = Traits(function.__name__, again)
-        recording.note_op(traits, args, given, made or written, results, call)
+        if target is not None:
+            target.writes = max(target.writes, version_of(args[0]))
+        recording.note_op(traits, args, given, made, results, call)
         for slot, tensor in deferred:
             tape.place(slot, tensor)
         return result

@@ -63,7 +63,7 @@ class _Node(Group):
 
 
 class PlannedTape(Tape):
-    """When the forward pass ends, `on_plan` gets the plan's summary, and whether the plan is new."""
+    """When the forward pass ends, `on_plan` gets the plan's summary, and whether it is new."""
 
     recording: Account
 

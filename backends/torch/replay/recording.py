@@ -30,18 +30,24 @@ EXPOSED = "NumPy shares it, or it was written out of torch's sight"
 Given = tuple[Any, int, Tensor, Entry]
 
 _order = itertools.count()
-_STRIDED = torch.strided
+_NO_TENSORS = {int, float, bool, type(None)}
 
 
-def has_storage(tensor: Tensor) -> bool:
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for a sparse tensor, and for a subclass that takes over its ops."""
     kind = type(tensor)
-    own_ops = kind is not Tensor and kind is not nn.Parameter and internals.has_own_ops(kind)
-    return tensor.layout is _STRIDED and not own_ops and not tensor.is_nested
+    if kind is not Tensor and kind is not nn.Parameter and internals.has_own_ops(kind):
+        return None
+    try:
+        return tensor.untyped_storage()
+    except NotImplementedError:
+        return None
 
 
 def is_usual(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all there is to say of it."""
-    return not (tensor.is_conj() or tensor.is_neg() or tensor.is_quantized or tensor.is_meta)
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
 def in_custom_function() -> bool:
@@ -56,37 +62,35 @@ class Recording:
         self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
 
-    def entry_of(self, tensor: Tensor) -> Entry:
-        storage = tensor.untyped_storage()
+    def entry_of(self, tensor: Tensor) -> Entry | None:
+        if (storage := storage_of(tensor)) is None:
+            return None
         entry = self.entries.get(id(storage))
         if entry is None:
-            entry = self.new_entry(storage, 0)
+            entry = self.new_entry(storage, tensor)
             self.note_input(entry)
-        elif entry.value is not None and (
-            version_of(tensor) > entry.writes or not storage.resizable()
-        ):
+        elif entry.value is None:
+            if tensor.is_conj() or tensor.is_neg():
+                entry.usual = False
+        elif version_of(tensor) > entry.writes or not storage.resizable():
             self.pin(entry, EXPOSED)
         return entry
 
-    def new_entry(self, storage: torch.UntypedStorage, writes: int) -> Entry:
-        entry = Entry(storage, self.forget)
-        entry.key, entry.size, entry.writes, entry.saved = (
-            id(storage),
-            storage.nbytes(),
-            writes,
-            False,
-        )
+    def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
+        key = id(storage)
+        entry = self.entries[key] = Entry(storage, self.forget)
+        entry.key, entry.size, entry.saved = key, storage.nbytes(), False
+        entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
         entry.value = entry.obstacle = entry.views = None
-        self.entries[entry.key] = entry
         return entry
 
     def forget(self, entry: Entry) -> None:
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key]
 
-    def pin(self, entry: Entry, obstacle: str) -> None:
+    def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
-        if entry.value is not None:
+        if entry is not None and entry.value is not None:
             self._overwrite(entry, None, obstacle)
             self.note_pin(entry)
 
@@ -100,73 +104,89 @@ class Recording:
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given, obstacle = self.look_at(args, kwargs)
-        touches = traits.is_foreign or obstacle is not None
-        if not torch.is_grad_enabled():
-            custom = in_custom_function()
-            obstacle, touches = CUSTOM if custom else UNTRACKED, touches or custom
-        obstacle = obstacle or traits.obstacle
-        if traits.name == "clone" and not args[0].requires_grad:
-            obstacle = obstacle or BLANK
-        if traits.is_foreign:
-            self._look_for_border()
-        if touches:
-            for *_, entry in given:
-                self.pin(entry, obstacle or WRITTEN)
-
-        run, target = traits.run, None
-        if (
-            traits.draws
-            and not obstacle
-            and (traits.dropout is None or argument(traits.dropout, args, kwargs))
-        ):
-            if (generator := conditions.generator_of(traits, args, kwargs)) is None:
-                obstacle = "its random generator cannot be read"
-            else:
-                run = conditions.Draw(traits, generator)
-        if traits.statistics and (not traits.is_batch_norm or args[5]):
-            statistics = [argument(place, args, kwargs) for place in traits.statistics]
-            self.prepare_writes(statistics, WRITTEN)
-            given = [each for each in given if not any(each[2] is x for x in statistics)]
-            template = [None if any(x is y for y in statistics) else x for x in args]
-        else:
-            template = list(args)
-        if traits.writes and not obstacle:
-            target = given[0][3]
-            if traits.fills and target.obstacle is BLANK and storages.covers_storage(args[0]):
-                self._start_afresh(target, args[0])
-            if target.value is None:
-                obstacle, target = target.obstacle or WRITTEN, None
-        written: Sequence[Entry] = ()
-        if obstacle and (traits.writes or traits.writes_all):
-            places = [argument(place, args, kwargs) for place in traits.writes]
-            written = self.prepare_writes(args if traits.writes_all else places, obstacle)
+        run, template, target = traits.run, list(args), None
+        if obstacle or not traits.is_simple or not torch.is_grad_enabled():
+            obstacle = self._find_obstacle(traits, args, given, obstacle)
+            if traits.draws and not obstacle:
+                run, obstacle = conditions.drawing(traits, args, kwargs)
+            if traits.statistics and (not traits.is_batch_norm or args[5]):
+                statistics = [argument(place, args, kwargs) for place in traits.statistics]
+                self.prepare_writes(statistics, WRITTEN)
+                given = [each for each in given if not any(each[2] is x for x in statistics)]
+                template = [None if any(x is y for y in statistics) else x for x in args]
+            if traits.writes or traits.writes_all:
+                target, obstacle = self.find_target(traits, args, kwargs, given, obstacle)
 
         call = None if obstacle else self.call_of(run, template, kwargs, given)
         if call and traits.is_product:
-            call.flags = conditions.product_flags(args[0].is_cpu)
+            call.flags = conditions.product_flags(traits, args[0].is_cpu)
         result = run(*args, **kwargs)
         made = self.take_results(result, call, obstacle, target, given)
-        self.note_op(traits, args, given, made or written, result, call)
+        self.note_op(traits, args, given, made, result, call)
         return result
+
+    def look_at_view(self, traits: Traits, tensor: Tensor) -> None:
+        """A view needs no replay, as its readers note their layouts. But it may give access."""
+        if (entry := self.entry_of(tensor)) is None:
+            return
+        if traits.is_odd_view or in_custom_function():
+            self.pin(entry, UNUSUAL if traits.is_odd_view else CUSTOM)
+        entry.usual &= not traits.is_odd_view
+        entry.writes += bool(traits.writes)  # a change of shape counts as a version
+
+    def _find_obstacle(
+        self, traits: Traits, args: Sequence[Any], given: Sequence[Given], obstacle: str | None
+    ) -> str | None:
+        """Why the op will not be replayed. If it may write its arguments unseen, they are kept."""
+        if in_custom_function():
+            obstacle = CUSTOM
+        elif traits.is_foreign:
+            obstacle = traits.obstacle
+        if traits.is_foreign:
+            self._look_for_border()
+        if obstacle:
+            for *_, entry in given:
+                self.pin(entry, obstacle)
+            return obstacle
+        if not torch.is_grad_enabled():
+            return UNTRACKED
+        return BLANK if traits.name == "clone" and not args[0].requires_grad else traits.obstacle
+
+    def find_target(
+        self,
+        traits: Traits,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        given: Sequence[Given],
+        obstacle: str | None,
+    ) -> tuple[Entry | None, str | None]:
+        """For an op that writes: the storage, if the write can be replayed, or else why not."""
+        if not obstacle:
+            target = given[0][3]
+            if traits.fills and target.obstacle is BLANK and storages.covers_storage(args[0]):
+                self._start_afresh(target, args[0])
+            if target.value is not None:
+                return target, None
+            obstacle = target.obstacle or WRITTEN
+        places = [argument(place, args, kwargs) for place in traits.writes]
+        self.prepare_writes(args if traits.writes_all else places, obstacle)
+        return None, obstacle
 
     def look_at(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Given], Any]:
         """The tensors among the arguments, and an obstacle if one of them is unusual."""
-        given: list[Given] = []
-        obstacle = None
+        given: list[Any] = []
         for place, each in [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args):
-            if isinstance(each, Tensor):
-                found: Any = ((-1, each),)
-            elif type(each) is list or type(each) is tuple:
-                found = [item for item in enumerate(each) if isinstance(item[1], Tensor)]
-            else:
-                continue
-            for inner, tensor in found:
-                if not has_storage(tensor):
-                    obstacle = UNUSUAL
-                    continue
-                given.append((place, inner, tensor, self.entry_of(tensor)))
-                obstacle = obstacle if is_usual(tensor) else UNUSUAL
-        return given, obstacle
+            kind = type(each)
+            if kind is list or kind is tuple:
+                for inner, item in enumerate(each):
+                    if type(item) not in _NO_TENSORS and isinstance(item, Tensor):
+                        given.append((place, inner, item, self.entry_of(item)))
+            elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
+                given.append((place, -1, each, self.entry_of(each)))
+        for each in given:
+            if each[3] is None or not each[3].usual:
+                return [each for each in given if each[3] is not None], UNUSUAL
+        return given, None
 
     def call_of(
         self, run: Any, args: list[Any], kwargs: dict[str, Any], given: Sequence[Given]
@@ -174,10 +194,13 @@ class Recording:
         reads: list[Read] = []
         kwargs = kwargs.copy() if kwargs else kwargs
         for place, inner, tensor, entry in given:
-            layout, value = layout_of(tensor), entry.value
+            layout: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+            value = entry.value
             if value is None:
                 value = entry.fixed_view(tensor, layout, self.hooks)
                 self._weights[entry.key] = entry
+            elif layout == value.layout:
+                layout = value.layout
             reads.append((place, inner, value, layout))
             into: Any = args if type(place) is int else kwargs
             if inner < 0:
@@ -186,15 +209,13 @@ class Recording:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
         return Call(run, args, kwargs, reads, next(_order))
 
-    def prepare_writes(self, arguments: Sequence[Any], obstacle: str) -> list[Entry]:
-        """Before writes that will not be replayed. Returns the storages."""
-        tensors = [x for x in results_of(arguments) if isinstance(x, Tensor) and has_storage(x)]
-        entries = list({id(entry): entry for entry in map(self.entry_of, tensors)}.values())
-        for entry in entries:
-            self.pin(entry, obstacle)
-            self.note_copy(storages.copy_for_readers(entry()))  # type: ignore[arg-type]
-            entry.views = None
-        return entries
+    def prepare_writes(self, arguments: Sequence[Any], obstacle: str) -> None:
+        """Before writes that will not be replayed."""
+        for tensor in results_of(arguments):
+            if isinstance(tensor, Tensor) and (entry := self.entry_of(tensor)) is not None:
+                self.pin(entry, obstacle)
+                self.note_copy(storages.copy_for_readers(tensor.untyped_storage()))
+                entry.views = None
 
     def _start_afresh(self, entry: Entry, tensor: Tensor) -> None:
         """A blank buffer that is about to be filled whole, as dropout's mask is."""
@@ -215,20 +236,18 @@ class Recording:
     ) -> list[Entry]:
         """The storages that the call made or, if it is replayable, overwrote."""
         made = []
-        for position, tensor in enumerate(
-            (result,) if type(result) is Tensor else results_of(result)
-        ):
+        results = (result,) if type(result) is Tensor else results_of(result)
+        for position, tensor in enumerate(results):
             if not isinstance(tensor, Tensor):
                 continue
-            if not has_storage(tensor):  # it may hold, and later write, what it was made from
+            if (storage := storage_of(tensor)) is None:  # it may hold what it was made from
                 for *_, entry in given:
                     self.pin(entry, UNUSUAL)
                 continue
-            storage = tensor.untyped_storage()
             known = self.entries.get(id(storage))
             if known is None:
-                entry = self.new_entry(storage, version_of(tensor))
-                if call is not None and is_usual(tensor):
+                entry = self.new_entry(storage, tensor)
+                if call is not None and entry.usual:
                     entry.value = Value(call, position, layout_of(tensor))
                 else:
                     entry.obstacle = obstacle or UNUSUAL

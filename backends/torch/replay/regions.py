@@ -13,7 +13,7 @@ from torch import Tensor
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.recording import Recording, has_storage, is_usual
+from slimskip.backends.torch.replay.recording import Recording, is_usual
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.storages import covers_storage
 from slimskip.backends.torch.replay.tape import Tape, active_tape
@@ -60,7 +60,8 @@ class _RegionTape(Tape):
             self.regions.pop()
 
     def value_of(self, tensor: Tensor) -> Value | None:
-        return self.recording.entry_of(tensor).value if has_storage(tensor) else None
+        entry = self.recording.entry_of(tensor)
+        return None if entry is None else entry.value
 
     def end_region(self) -> None:
         """What an outermost region made is an input like any other to the next one."""
@@ -119,7 +120,7 @@ class Recomputer:
         recording = tape.recording
         given, _ = recording.look_at([stand_in], {})
         call = recording.call_of(laid_out, [stand_in, layout], {}, given)
-        entry = recording.new_entry(tensor.untyped_storage(), internals.version_of(tensor))
+        entry = recording.new_entry(tensor.untyped_storage(), tensor)
         entry.value = Value(call, 0, layout)
         tape.lasting.add(entry.value)
 

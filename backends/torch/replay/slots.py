@@ -34,9 +34,10 @@ class Slot:
     __slots__ = ("__weakref__", "entry", "fixed", "group", "layout", "tensor", "version", "witness")
     entry: Entry
     layout: Layout
+    version: int
+    witness: Tensor
 
-    def __init__(self, witness: Tensor) -> None:
-        self.witness, self.version = witness, version_of(witness)
+    def __init__(self) -> None:
         self.group: Group | None = None
         self.fixed: Fixed | None = None
         self.tensor: Tensor | None = None

@@ -21,21 +21,27 @@ _readers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Fixed]]]" = weakref.W
 
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter with no graph. No mode or subclass sees it made."""
-    with internals.without_dispatch(), internals.excluding(internals.VIEW_TRACKING, False):
+    with internals.without_dispatch.get()():
         if type(tensor) is Tensor or type(tensor) is nn.Parameter:
             return tensor.detach()
         with internals.without_functions():
             return tensor.detach()
 
 
-def witness_of(tensor: Tensor) -> Tensor:
-    """A tensor that shares the version counter and holds no memory."""
-    witness, kind = alias_of(tensor), (tensor.device, tensor.dtype)
-    if kind not in _NOTHING:
+def alias_in_op(tensor: Tensor) -> Tensor:
+    """`alias_of` inside a dispatch mode, where views are otherwise not tracked."""
+    with internals.excluding.get()(internals.VIEW_TRACKING, False):
+        return alias_of(tensor)
+
+
+def emptied(alias: Tensor) -> Tensor:
+    """`alias` without its memory. It still shares the version counter."""
+    kind = alias.device, alias.dtype
+    if (nothing := _NOTHING.get(kind)) is None:
         with internals.without_dispatch():
-            _NOTHING[kind] = torch.empty(0, device=kind[0], dtype=kind[1])
-    witness.data = _NOTHING[kind]
-    return witness
+            nothing = _NOTHING[kind] = torch.empty(0, device=kind[0], dtype=kind[1])
+    alias.data = nothing
+    return alias
 
 
 def covers_storage(tensor: Tensor) -> bool:
@@ -50,18 +56,23 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         value: its present version, if that can be made again.
         obstacle: otherwise why not. None for a storage from outside.
         writes: the most that a version counter can show, if every write has been seen.
+        usual: whether a layout describes each tensor on it.
         saved: whether a slot refers to it.
         kept: the storage, if a slot refers to it and it cannot be made again.
         views: what has been read of it since the last write, if it cannot be made again.
     """
 
-    __slots__ = ("index", "kept", "key", "obstacle", "saved", "size", "value", "views", "writes")
+    __slots__ = (
+        *("index", "kept", "key", "obstacle", "saved", "size", "usual", "value", "views"),
+        "writes",
+    )
     index: int
     kept: torch.UntypedStorage
     key: int
     obstacle: str | None
     saved: bool
     size: int
+    usual: bool
     value: Value | None
     views: dict[Layout, Callable[[], Fixed | None]] | None
     writes: int
@@ -71,7 +82,9 @@ class Entry(weakref.ref[torch.UntypedStorage]):
             self.views = {}
         elif (known := self.views.get(layout)) and (found := known()) and found.is_current():
             return found
-        alias = alias_of(tensor)
+        if hooks is not None and not are_of_checkpoint(hooks) and _is_weight(tensor):
+            hooks = None  # it stays in memory anyway
+        alias = alias_in_op(tensor)
         fixed, storage = Fixed(alias, layout), alias.untyped_storage()
         small = self.size <= _SMALL_BYTES and not tensor.requires_grad and hooks is None
         with internals.without_dispatch():
@@ -87,15 +100,23 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         readers.append(weakref.ref(fixed))
         self.views[layout] = readers[-1]
         if hooks is not None:
-            fixed.tensor, fixed.witness = None, witness_of(tensor)
+            fixed.tensor, fixed.witness = None, emptied(alias_in_op(tensor))
             # An outer checkpoint counts on the same sequence each time, whatever has been freed.
             self.views[layout] = lambda: fixed
             fixed.packed = hooks[1], hooks[0](alias)
         return fixed
 
 
+def are_of_checkpoint(hooks: Hooks | None) -> bool:
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(internals.base(tensor), nn.Parameter)
+
+
 def _while_current(copy: Fixed, original: Tensor) -> Callable[[], Fixed | None]:
-    reference, witness = weakref.ref(copy), witness_of(original)
+    reference, witness = weakref.ref(copy), emptied(original)
     version = internals.version_of(witness)
     return lambda: reference() if internals.version_of(witness) == version else None
 

@@ -11,15 +11,13 @@ from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
 from slimskip.backends.torch.replay.recording import (
     Recording,
-    has_storage,
-    in_custom_function,
-    is_usual,
 )
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.storages import alias_of, witness_of
+from slimskip.backends.torch.replay.storages import alias_of, emptied
 from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of
 from slimskip.backends.torch.replay.values import layout_of
 
@@ -61,36 +59,34 @@ class Tape(internals.DispatchMode):
         traits = known[1]
         if not traits.is_view:
             return self.recording.record(traits, args, kwargs or {})
-        if in_custom_function() and has_storage(args[0]):
-            self.recording.pin(self.recording.entry_of(args[0]), CUSTOM)
+        if traits.writes or traits.is_odd_view or not torch.is_grad_enabled():
+            self.recording.look_at_view(traits, args[0])
         return traits.run(*args, **kwargs) if kwargs else traits.run(*args)
 
     def pack(self, tensor: Tensor) -> Slot:
-        if not has_storage(tensor):
-            return Slot(tensor.detach())
         if self.deferred is not None:
-            self.deferred.append((slot := Slot(alias_of(tensor)), tensor))
+            self.deferred.append((slot := Slot(), tensor))
             return slot
-        if inspect.currentframe().f_back.f_code is _APPLY:
+        if inspect.currentframe().f_back.f_code is _APPLY:  # type: ignore[union-attr]
             self.recording.pin(self.recording.entry_of(tensor), CUSTOM)
-        return self.place(None, tensor)
+        return self.place(Slot(), tensor)
 
-    def place(self, slot: Slot | None, tensor: Tensor) -> Slot:
-        recording = self.recording
-        entry = recording.entry_of(tensor)
-        if entry.value is not None and not is_usual(tensor):
-            recording.pin(entry, CUSTOM)
-        holds = entry.value is None and recording.hooks is None or not is_usual(tensor)
-        witness = alias_of(tensor) if holds else witness_of(tensor)
-        slot = slot or Slot(witness)
-        slot.witness, slot.entry = witness, entry
+    def place(self, slot: Slot, tensor: Tensor) -> Slot:
+        entry, hooks = self.recording.entry_of(tensor), self.recording.hooks
+        slot.version = version_of(tensor)
+        if entry is None:
+            slot.witness = tensor.detach()
+            return slot
+        slot.entry, slot.witness = entry, alias_of(tensor)
         if entry.value is not None:
             entry.saved, slot.layout = True, layout_of(tensor)
-            slot.group = self.group_for(slot)
-            slot.group.slots.append(weakref.ref(slot))
+            slot.group = group = self.group_for(slot)
+            group.slots.append(weakref.ref(slot))
+            emptied(slot.witness)
             return slot
-        if not holds:
-            slot.fixed = entry.fixed_view(tensor, layout_of(tensor), recording.hooks)
+        if hooks is not None and entry.usual:
+            slot.fixed = entry.fixed_view(tensor, layout_of(tensor), hooks)
+            emptied(slot.witness)
         self.note_kept(slot)
         return slot
 
@@ -102,7 +98,7 @@ internals.hide_from_compiler(Tape.__torch_dispatch__)
 
 
 def _unpack(slot: Slot) -> Tensor:
-    if (tape := innermost_tape()) is None:
+    if not internals.mode_count.get()() or (tape := innermost_tape()) is None:
         return slots.unpack(slot)
     with paused(tape):
         tape.before_unpack(slot)

@@ -38,6 +38,8 @@ class Traits(NamedTuple):
     run: Any
     obstacle: str | None = None  # why its results are kept
     is_view: bool = False
+    is_simple: bool = False  # it is pure, and makes new tensors
+    is_odd_view: bool = False  # a layout cannot describe its result
     is_foreign: bool = False  # so it may write whatever it is given
     writes: tuple[tuple[int, str], ...] = ()
     writes_all: bool = False
@@ -64,7 +66,8 @@ def traits_of(op: Any) -> Traits:
     run = internals.bare_op(op)
     if space != "aten":
         why = f"`{schema.name}` is not known to be pure"
-        return Traits(name, run, why, False, space != "prim", writes, space in _COLLECTIVES)
+        foreign, writes_all = space != "prim", space in _COLLECTIVES
+        return Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)
     statistics = tuple(places[each] for each in ("running_mean", "running_var") if each in places)
     statistics = () if "backward" in name or "no_training" in name else statistics
     obstacle = None
@@ -75,15 +78,18 @@ def traits_of(op: Any) -> Traits:
     elif writes and (writes != ((0, "self"),) or name.startswith(("_foreach", "_fused", "_amp"))):
         obstacle = WRITTEN
     reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
+    draws = torch.Tag.nondeterministic_seeded in op.tags
     return Traits(
         name,
         run,
         obstacle,
         is_view=op.is_view or reshapes or name in ("_unsafe_view", "unsafe_split", "record_stream"),
+        is_simple=not (obstacle or writes or statistics or draws or name == "clone"),
+        is_odd_view=name.startswith(("_conj", "_neg_view", "_nested")),
         writes=writes,
         statistics=statistics,
         is_batch_norm=name in _BATCH_NORMS,
-        draws=torch.Tag.nondeterministic_seeded in op.tags,
+        draws=draws,
         generator=places.get("generator"),
         dropout=places.get("dropout_p"),
         fills=name in _FILLS,

@@ -18,7 +18,7 @@ from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions
 
 Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset, dtype
-# An argument's position or name, its position in a list or else -1, its value, and its view of that.
+# An argument's position or name, its position in a list or else -1, its value, and its view.
 Read = tuple[Any, int, "Value", Layout]
 
 
@@ -135,7 +135,7 @@ class Call:
         args, kwargs = self.args.copy(), self.kwargs
         for place, inner, value, layout in self.reads:
             tensor = at_hand[value]
-            if layout != value.layout:
+            if layout is not value.layout and value.call is not None:
                 tensor = viewed(tensor, value.layout, layout)
             if inner < 0 and type(place) is int:
                 args[place] = tensor

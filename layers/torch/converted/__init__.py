@@ -21,7 +21,7 @@ from slimskip.layers.torch.converted.table import RULES
 from slimskip.layers.torch.scope import Scope, can_plan
 
 Key = type | str | None
-# The outermost call opens the plan, and it may be a part's: models have more methods than `forward`.
+# The outermost call opens the plan, and may be a part's: models have more methods than `forward`.
 # A "model" warns when its plan saves little or cannot run. A "part" does not.
 Role = Literal["model", "part"] | None
 

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 
+import slimskip
 from slimskip.layers import torch as slim
 from tests.support.on_torch.dense_tools import randomise
 
@@ -74,9 +75,37 @@ BUILDERS = {
 }
 
 
+class Residual(nn.Module):
+    """An ordinary model, for which no rule exists."""
+
+    def __init__(self, dropout):
+        super().__init__()
+        self.units = nn.ModuleList(unit(4, 4, dropout) for _ in range(6))
+        self.last = nn.Sequential(nn.Conv2d(4, 4, 1), nn.Tanh(), unit(4))
+
+    def forward(self, x):
+        for each in self.units:
+            x = each(x).add(x).mul_(0.5)
+        return self.last(x)
+
+
+MODELS = BUILDERS | {
+    "converted": lambda p, mode: slimskip.convert(Residual(p), mode),
+    "converted layers": lambda p, mode: slimskip.convert(
+        nn.Sequential(
+            graph(p, mode),
+            slim.DenseBlock(4, 2, 3, mode=mode),
+            slim.Transition(10, 4, mode=mode),
+            unit(4),
+        ),
+        mode,
+    ),
+}
+
+
 def build(name, mode="lean", dropout=0.25, dtype=torch.float64):
     torch.manual_seed(0)
-    return randomise(BUILDERS[name](dropout, mode).to(dtype))
+    return randomise(MODELS[name](dropout, mode).to(dtype))
 
 
 def features(seed=0, dtype=torch.float64):
