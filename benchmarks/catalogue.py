@@ -7,7 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 from benchmarks.tables import Table
 
-TOPICS = ("dense", "convert", "skips", "decoder", "tiling", "profiler", "storage", "readiness")
+TOPICS = (
+    "dense",
+    "convert",
+    "planning",
+    "skips",
+    "decoder",
+    "tiling",
+    "profiler",
+    "storage",
+    "readiness",
+)
 
 
 def table_names() -> list[str]:

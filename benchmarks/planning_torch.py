@@ -1,7 +1,9 @@
 """Unchanged models of other libraries, plain, under a plan, and under the stock remedies."""
 
 import functools
+import math
 from collections.abc import Callable
+from unittest import mock
 
 import torch
 from torch import nn
@@ -10,8 +12,11 @@ from torch.utils.checkpoint import checkpoint
 import slimskip
 from benchmarks import skips_torch
 from benchmarks.compiling import compiled, with_memory_budget
+from benchmarks.decoder_torch import Problem
 from benchmarks.harness import Step
 from benchmarks.skips import STAGES
+from slimskip.backends.algorithms.planning import planner
+from slimskip.backends.algorithms.planning.graph import Graph
 
 
 class ResidualDense(nn.Module):
@@ -131,3 +136,19 @@ def training_step(family: str, kind: str, budget: float | None = None) -> Step:
         model.zero_grad()
 
     return with_memory_budget(step, budget) if kind == "compile" else step
+
+
+def recorded_loop(ops: int) -> Graph:
+    """The planner's view of a decoder's loop with about so many ops."""
+
+    def record(steps: int) -> Graph:
+        problem = Problem(batch=8, steps=steps, classes=50, width=32, positions=20)
+        with (
+            mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as spy,
+            slimskip.recompute(max_bytes=2**40),
+        ):
+            loss = problem.run(problem.tokens, problem.state, problem.head)[0].sum()
+        loss.backward()
+        return spy.call_args.args[0]
+
+    return record(math.ceil(10 * ops / (len(record(20).ops) - len(record(10).ops))))

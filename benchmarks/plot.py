@@ -13,7 +13,7 @@ from matplotlib.transforms import Bbox
 
 from benchmarks.tables import Table
 
-OURS = ("lean", "fast", "tiled")
+OURS = ("lean", "fast", "tiled", "budget")
 OUR_STYLE = {"color": "#0b6fb8", "marker": "o"}
 PEER_STYLE = {"color": "#5c5c5c", "marker": "s"}
 COLUMNS = 3

@@ -1,6 +1,7 @@
 """torch's private names. Each has a fallback, or raises `MissingInternal` where it is needed."""
 
 import contextlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -63,6 +64,11 @@ VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
 forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
 next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
 convolution_backend = Internal("torch:_C._select_conv_backend")
+_dispatch_state = Internal("torch:_C._RestorePythonTLSSnapshot")
+# While this count is on, `fullgraph=True` lets a function run uncompiled.
+count_compiled_frames = Internal(
+    "torch:_C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", lambda count: -1
+)
 backward_pass = Internal("torch:_C._current_graph_task_id")
 
 # There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
@@ -124,3 +130,20 @@ class DispatchMode(dispatch_mode.get()):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def inside_an_op() -> bool:
+    """Whether the dispatcher is at work on an op. It is not while a custom function saves."""
+    try:
+        with _dispatch_state.get()():
+            return True
+    except MissingInternal:
+        raise
+    except RuntimeError:
+        return False
+
+
+def compiles_higher_order_op() -> bool:
+    """`cond` and `flex_attention` need the compiler to find the tensors that they close over."""
+    asking = getattr(sys.modules.get("torch._higher_order_ops.utils"), "_in_hop_compile", None)
+    return bool(asking and asking())

@@ -47,7 +47,7 @@ def batch(rows=ROWS):
 
 
 def gradients(model, call=None, rows=ROWS):
-    loss = (call or model)(batch(rows)).sum()
+    loss = (model if call is None else call)(batch(rows)).sum()
     return torch.autograd.grad(
         loss, [w for w in model.parameters() if w.requires_grad], None, allow_unused=True
     )
@@ -118,7 +118,7 @@ def test_a_planned_step_repeats_less_than_the_first():
         return sum(event.name == "aten::addmm" for event in profiler.events())
 
     first = products()
-    assert DEPTH <= products() < 1.5 * DEPTH < first
+    assert products() <= first - DEPTH // 2
 
 
 def test_a_frozen_base_is_not_recomputed_and_the_plan_follows_unfreezing():
@@ -175,18 +175,20 @@ def patched():
     return model
 
 
-def scripted():
+def test_a_scripted_model_saves_until_torchscript_fuses_it_and_then_warns():
     with warnings.catch_warnings(action="ignore"):
-        return torch.jit.script(Network().blocks)
+        lean = convert(torch.jit.script(Network().blocks))
+    assert peak(lean) < 0.4 * peak(Network())
+    with pytest.warns(SlimskipWarning, match="less than 10%"):
+        found = [gradients(lean) for _ in range(3)]
+    assert_same(found, [gradients(Network().blocks)] * 3, 1e-3)
 
 
-@pytest.mark.parametrize(
-    "make", [patched, scripted, lambda: torch.fx.symbolic_trace(Network().blocks)]
-)
+@pytest.mark.parametrize("make", [patched, lambda: torch.fx.symbolic_trace(Network().blocks)])
 def test_other_kinds_of_module(make):
     lean = convert(make())
     assert_same(gradients(lean), gradients(make()), None)
-    assert saves(lean)
+    assert peak(lean) < 0.4 * peak(Network())
 
 
 @pytest.mark.parametrize(

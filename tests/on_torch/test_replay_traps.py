@@ -155,7 +155,7 @@ def calling(module, reshape=lambda x: x):
 def compiled():
     torch.compiler.reset()
     layer = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh())
-    layer.compile(backend="aot_eager")
+    layer.compile(backend="aot_eager", fullgraph=True)
     return calling(layer)
 
 
@@ -166,6 +166,11 @@ def packed(model, x):
 
 def inner_gradient(_, x):
     return torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)[0]
+
+
+def condition(model, x):
+    scale = model.before[0].bias * 2
+    return torch.cond(x.sum() > 0, lambda x: x.sin() * scale, lambda x: x.cos() * scale, (x,))
 
 
 def cube(x):
@@ -192,12 +197,13 @@ CASES = {
         nn.InstanceNorm1d(WIDTH, track_running_stats=True), cube
     ),
     "spectral norm": lambda: calling(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))),
-    "LSTM": lambda: calling(nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), cube),
+    "LSTM": lambda: calling(nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), lambda x: cube(x).mT),
     "LSTM cell": lambda: calling(nn.LSTMCell(WIDTH, WIDTH)),
     "packed GRU": lambda: Around(packed, part=nn.GRU(WIDTH, WIDTH)),
     "sparse": lambda: Around(lambda _, x: torch.sparse.mm(torch.eye(64).to_sparse(), x.sin())),
     "Fourier": lambda: Around(lambda _, x: torch.fft.irfft(torch.fft.rfft(x).conj() * 2)),
     "branch on data": lambda: Around(lambda _, x: x.sin() if x[0, 0] > x[1, 0] else x.exp() + x),
+    "cond": lambda: Around(condition),
     "inner gradient": lambda: Around(inner_gradient),
     "inner checkpoint": lambda: Around(lambda m, x: checkpoint(m.after, x, use_reentrant=False)),
     "reentrant checkpoint": lambda: Around(lambda m, x: checkpoint(m.after, x, use_reentrant=True)),
@@ -274,6 +280,8 @@ def test_a_logged_statistic_keeps_no_earlier_input_alive(wrapper):
 
 
 def test_a_region_that_has_to_keep_most_of_its_activations_warns():
-    layer = SkipSum([Around(lambda _, x: Raw.apply(x.repeat(1, 99), "copy").sin()[:, :WIDTH])])
+    layer = SkipSum(
+        [Around(lambda _, x: Raw.apply(x.repeat(1, 99), "copy").sin().view(-1, 99, WIDTH).sum(1))]
+    )
     with pytest.warns(slimskip.SlimskipWarning, match="kept instead.*custom autograd function"):
         layer(torch.randn(1000, WIDTH))

@@ -76,6 +76,11 @@ class PlannedTape(Tape):
         self._leases = _Leases()
         self._nodes: dict[int, _Node] = {}
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled parts stay compiled. To the tape they are custom functions, and are kept."""
+        return True
+
     def group_for(self, slot: Slot) -> Group:
         tick = self._note(slot)
         if tick not in self._nodes:

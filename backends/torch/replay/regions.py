@@ -6,7 +6,7 @@ Regions may nest. Under a plan they are not needed, since the planner chooses wh
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -43,6 +43,19 @@ class _RegionTape(Tape):
         self.lasting: set[Value] = set()  # what later regions, too, will make again
         self.dropped = 0
         self.kept: dict[str, int] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Compiled parts run uncompiled, since all of a compiled layer would have to be kept."""
+        return internals.compiles_higher_order_op()
+
+    def __enter__(self) -> Self:
+        self._frame_count = internals.count_compiled_frames(0)
+        return super().__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        super().__exit__(*error)
+        internals.count_compiled_frames(self._frame_count)
 
     def group_for(self, slot: Slot) -> Group:
         self.dropped += slot.entry.size

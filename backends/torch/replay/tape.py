@@ -1,7 +1,6 @@
 """The dispatch mode and the saved-tensor hooks that feed a recording."""
 
 import contextlib
-import inspect
 import weakref
 from collections.abc import Iterator
 from typing import Any, Self
@@ -22,7 +21,6 @@ from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of
 from slimskip.backends.torch.replay.values import layout_of
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
-_APPLY = getattr(torch.autograd.Function.apply, "__code__", None)
 
 
 class Tape(internals.DispatchMode):
@@ -67,7 +65,7 @@ class Tape(internals.DispatchMode):
         if self.deferred is not None:
             self.deferred.append((slot := Slot(), tensor))
             return slot
-        if inspect.currentframe().f_back.f_code is _APPLY:  # type: ignore[union-attr]
+        if not internals.inside_an_op():
             self.recording.pin(self.recording.entry_of(tensor), CUSTOM)
         return self.place(Slot(), tensor)
 
@@ -94,15 +92,16 @@ class Tape(internals.DispatchMode):
         """Backward has begun while the tape still records."""
 
 
-internals.hide_from_compiler(Tape.__torch_dispatch__)
-
-
 def _unpack(slot: Slot) -> Tensor:
     if not internals.mode_count.get()() or (tape := innermost_tape()) is None:
         return slots.unpack(slot)
     with paused(tape):
         tape.before_unpack(slot)
         return slots.unpack(slot)
+
+
+for _callback in (Tape.__torch_dispatch__, Tape.pack, _unpack):
+    internals.hide_from_compiler(_callback)
 
 
 def innermost_tape() -> Tape | None:
