@@ -20,6 +20,8 @@ HEADLINES = {
     "dense.keras-graph": "lean",
     "dense.keras-xla": "lean",
     "convert.torchvision": "lean",
+    "planning.resnet": "lean",
+    "planning.vit": "lean",
     "skips.torch": "lean",
     "decoder.torch": "lean",
     "tiling.torch": "tiled",
@@ -41,6 +43,8 @@ def update_docs(found: Results) -> None:
         page.write_text(fill(page.read_text(encoding="utf-8"), found), encoding="utf-8")
     if all(name in found for name in PLOTTED):
         plot.draw([found[name] for name in PLOTTED], PICTURE)
+    if "planning.budgets" in found:
+        plot.draw([found["planning.budgets"]], PICTURE.with_name("budgets.png"))
 
 
 def fill(text: str, found: Results) -> str:

@@ -30,14 +30,14 @@ def modes(family: str) -> Table:
         "fast": case(family, "fast"),
         "budget of `checkpoint`'s peak": case(family, "lean", peak_mib(peer) * 2**20),
     }
-    return race(TITLES[family], cases, rounds=9)
+    return race(TITLES[family], cases, rounds=7)
 
 
 def budgets() -> Table:
     cases = {"plain": case("resnet", "plain"), "`checkpoint`": case("resnet", "checkpoint")}
     for size in (600, 450, 350, 280, 240, 215):
         cases[f"budget {size}"] = case("resnet", "lean", size * 2**20)
-    return race(f"{TITLES['resnet']}, under budgets in MiB", cases, rounds=9)
+    return race(f"{TITLES['resnet']}, under budgets in MiB", cases, rounds=7)
 
 
 def host() -> Table:

@@ -145,7 +145,7 @@ def recorded_loop(ops: int) -> Graph:
         problem = Problem(batch=8, steps=steps, classes=50, width=32, positions=20)
         with (
             mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as spy,
-            slimskip.recompute(max_bytes=2**40),
+            slimskip.recompute(max_bytes=2**40 + ops),  # a goal of its own, so no plan is known
         ):
             loss = problem.run(problem.tokens, problem.state, problem.head)[0].sum()
         loss.backward()

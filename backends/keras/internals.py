@@ -33,7 +33,7 @@ sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 # Unlike the public setters, these do not reach into the sublayers.
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
 converts_inputs, remat_mode = Attribute("_convert_input_args"), Attribute("_remat_mode")
-TORCH_PARAMETERS, MANUAL_INPUT_SPEC = "_torch_params", "_manual_input_spec"
+MANUAL_INPUT_SPEC = "_manual_input_spec"
 
 inner_functional, nodes_by_depth = Attribute("_functional"), Attribute("_nodes_by_depth")
 standardise_inputs, compile_config = Attribute("_standardize_inputs"), Attribute("_compile_config")

@@ -1,7 +1,7 @@
-"""Running Keras layers on given variable values, on either backend.
+"""Running Keras layers on given variable values.
 
-Keras keeps four things in thread-local state, all of which are gone by the time of the backward
-pass: substituted variables, the autocast dtype, the call's context (`training`) and the device.
+Keras keeps three things in thread-local state, all of which are gone by the time of the backward
+pass: substituted variables, the autocast dtype and the call's context (`training`).
 """
 
 import contextlib
@@ -13,7 +13,7 @@ import keras
 
 from slimskip.backends.keras import internals
 
-_AMBIENT = ("autocast_scope", "current_call_ctx", "torch_device")
+_AMBIENT = ("autocast_scope", "current_call_ctx")
 
 
 def variables_of(layers: Iterable[Any]) -> list[Any]:

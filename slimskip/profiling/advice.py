@@ -79,8 +79,8 @@ def advise(
     if training and len({block.layer for block in forward}) > 3 and most:
         return (
             f"Results of the forward pass hold {_total(forward) / peak:.0%} of the peak, across "
-            "many layers. `SkipSum` and `SkipGraph` recompute branches instead of keeping them; "
-            "for a plain chain, use checkpointing or a smaller batch."
+            "many layers. For a torch model, `slimskip.convert(model)` recomputes them instead of "
+            "keeping them. In Keras, `SkipSum` and `SkipGraph` do so for branches."
         )
 
     return (

@@ -21,7 +21,7 @@ ROOT = PAGE.parents[1]
 def test_the_front_door(tmp_path):
     slimskip.write_shards({"x": np.zeros(2)}, tmp_path, 1)
     loader = slimskip.ShardLoader(tmp_path, 1)
-    assert differences(slimskip, [slimskip.SlimskipWarning], [loader]) == {}
+    assert differences(slimskip, [slimskip.SlimskipWarning, slimskip.BudgetError], [loader]) == {}
     assert public(slimskip.storage, []) == public(slimskip.tiling, []) == {}  # they add no name
 
 
@@ -32,7 +32,8 @@ def test_conversion():
     )
     finding = typing.get_args(typing.get_type_hints(report)["findings"])[0]
     parts = typing.get_type_hints(verification)
-    results = [report, finding, verification, parts["outputs"], parts["lean"]]
+    plan = typing.get_args(typing.get_type_hints(report)["plan"])[0]
+    results = [plan, report, finding, verification, parts["outputs"], parts["lean"]]
     assert differences(conversion, results) == {}
 
 

@@ -16,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import slimskip
+from slimskip.backends.torch.replay.regions import recompute
 from slimskip.layers.torch import Recompute, SkipSum
 from tests.support.comparing import assert_same
 
@@ -198,6 +199,9 @@ CASES = {
     ),
     "spectral norm": lambda: calling(nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))),
     "LSTM": lambda: calling(nn.LSTM(WIDTH, WIDTH, 2, dropout=0.3), lambda x: cube(x).mT),
+    "RReLU": lambda: calling(nn.RReLU()),
+    "vmap": lambda: Around(lambda m, x: torch.func.vmap(m.after)(x)),
+    "forward mode": lambda: Around(lambda m, x: torch.func.jvp(m.after, (x,), (x,))[1]),
     "LSTM cell": lambda: calling(nn.LSTMCell(WIDTH, WIDTH)),
     "packed GRU": lambda: Around(packed, part=nn.GRU(WIDTH, WIDTH)),
     "sparse": lambda: Around(lambda _, x: torch.sparse.mm(torch.eye(64).to_sparse(), x.sin())),
@@ -207,7 +211,10 @@ CASES = {
     "inner gradient": lambda: Around(inner_gradient),
     "inner checkpoint": lambda: Around(lambda m, x: checkpoint(m.after, x, use_reentrant=False)),
     "reentrant checkpoint": lambda: Around(lambda m, x: checkpoint(m.after, x, use_reentrant=True)),
-    "subclass": lambda: Around(lambda _, x: (MetaTensor(x).sin() * x).as_tensor()),
+    "subclass": lambda: Around(
+        lambda m, x: m.conv(MetaTensor(cube(x)).sin()).sin().as_tensor().view_as(x),
+        conv=nn.Conv1d(WIDTH, WIDTH, 1),
+    ),
 }
 WRAPPERS = {
     "plan": Recompute,
@@ -236,7 +243,7 @@ def test_the_same_bits_as_plain(case, wrapper):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("case", ["small coverage", "large coverage", "spectral norm"])
+@pytest.mark.parametrize("case", ["small coverage", "large coverage", "spectral norm", "RReLU"])
 def test_state_under_hooks_that_do_not_copy(case, wrapper):
     found = train(CASES[case], WRAPPERS[wrapper], torch.autograd.graph.save_on_cpu)
     assert_same(found, train(CASES[case], lambda model: model), None)
@@ -285,3 +292,13 @@ def test_a_region_that_has_to_keep_most_of_its_activations_warns():
     )
     with pytest.warns(slimskip.SlimskipWarning, match="kept instead.*custom autograd function"):
         layer(torch.randn(1000, WIDTH))
+
+
+def test_a_later_region_writes_what_an_earlier_one_saved():
+    def slope(run):
+        x = torch.linspace(0, 1, 9, requires_grad=True)
+        y = run(lambda x: (x * 2).tanh(), [], x)
+        y = run(lambda y: (y.data.mul_(0.5), y + 1)[1], [], y)
+        return torch.autograd.grad(y.sum(), x)
+
+    assert_same(slope(recompute), slope(lambda function, _, x: function(x)), None)

@@ -43,7 +43,9 @@ def signature_of(*functions):
     for function in functions:
         parameters.pop("kwargs", None)
         for name, each in inspect.signature(function).parameters.items():
-            if name != "self" and (function is functions[0] or each.kind >= each.KEYWORD_ONLY):
+            if name not in ("self", "cls") and (
+                function is functions[0] or each.kind >= each.KEYWORD_ONLY
+            ):
                 parameters.setdefault(name, each.replace(annotation=each.empty))
         if "kwargs" not in parameters:
             break
@@ -77,7 +79,8 @@ def public(module, results):
             continue
         members, found[name] = members_of(thing), None
         if thing not in results:
-            found[name] = signature_of(*(base.__init__ for base in filter(is_ours, thing.__mro__)))
+            makers = [base.__init__ for base in filter(is_ours, thing.__mro__)]
+            found[name] = signature_of(*([thing.__new__] if "__new__" in vars(thing) else makers))
             if dataclasses.is_dataclass(thing):
                 members -= {field.name for field in dataclasses.fields(thing)}
         for member in members:

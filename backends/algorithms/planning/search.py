@@ -12,10 +12,10 @@ from slimskip.backends.algorithms.planning.sweep import Sweeper
 
 # For each mode: the most forward passes that it may recompute, and the share of the peak that one
 # of them has to save.
-_MODES = {"lean": (1.25, 0.1), "fast": (0.22, 1.0)}
+_MODES = {"lean": (1.25, 0.1), "fast": (0.2, 1.0)}
 _MOST_SHARE = 4.0  # under a budget
 _PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
-_EFFORT = 20_000  # ops swept in all, unless that would be too few sweeps
+_EFFORT = 14_000  # ops swept in all, unless that would be too few sweeps
 _MOST_TRIES = 48
 _MARGIN = 103  # per cent, for what the estimate does not see
 _HALVINGS = 6
@@ -58,7 +58,7 @@ class _Search:
         plain = self.sweeper.sweep(1 << 62, math.inf, 0)
         assert plain is not None
         self.plain = plain
-        self.tries = min(max(_EFFORT // max(len(graph.ops), 1), _HALVINGS + 1), _MOST_TRIES)
+        self.tries = min(max(_EFFORT // max(len(graph.ops), 1), _HALVINGS), _MOST_TRIES)
 
     def least(self, most_share: float, price: float) -> Schedule:
         """Bisect for the least budget that `most_share` can meet, and then try round the best."""

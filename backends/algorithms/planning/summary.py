@@ -2,7 +2,6 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import Self
 
 from slimskip.backends.algorithms.planning.search import Plan
 from slimskip.backends.sizes import format_bytes
@@ -24,10 +23,6 @@ class Summary:
     recomputed: float
     kept: tuple[tuple[str, int], ...]
 
-    @classmethod
-    def of(cls, plan: Plan, kept: Counter[str]) -> Self:
-        return cls(plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common()))
-
     def __str__(self) -> str:
         lines = [
             f"The expected peak is {format_bytes(self.peak_bytes)}, against "
@@ -36,3 +31,7 @@ class Summary:
         ]
         lines += [f"{format_bytes(size)} must be kept, because {why}." for why, size in self.kept]
         return "\n".join(lines)
+
+
+def summarise(plan: Plan, kept: Counter[str]) -> Summary:
+    return Summary(plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common()))

@@ -106,7 +106,7 @@ class Account(Recording):
         reads = tuple(entry.index for *_, entry in given)
         if call is not None and isinstance(call.run, Draw):
             self.copied += sum(state.nbytes for state in call.run.states)
-        overwrites = next((entry.index for entry in made if hasattr(entry, "index")), None)
+        overwrites = next((entry.index for entry in made if entry.index >= 0), None)
         tracked = given if torch.is_grad_enabled() or in_custom_function() else ()
         tracked = [(x, entry.index) for *_, x, entry in tracked if x.requires_grad and entry.usual]
         shares = tuple(
@@ -152,7 +152,7 @@ class Account(Recording):
         self.follow(None)
         freed = self.dropped.keys() - known.keys()
         last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
-        read = {value for op in self.ops for value in op.reads}
+        read = {value for op in self.ops for value in (*op.reads, *op.saves)}
         dropped = [known.get(value) for value in range(len(self.sizes))]
         for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Plan
-from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
 from slimskip.backends.torch.replay.slots import Group, Slot
@@ -126,4 +126,4 @@ class PlannedTape(Tape):
         for value in filter(None, (reference() for reference in account.kept)):
             if value.tensor is not None:
                 leases.grant(value, len(account.ops))
-        self._on_plan(Summary.of(known.plan, account.unreplayable_bytes()), is_new)
+        self._on_plan(summarise(known.plan, account.unreplayable_bytes()), is_new)

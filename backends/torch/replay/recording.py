@@ -79,7 +79,7 @@ class Recording:
     def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
         key = id(storage)
         entry = self.entries[key] = Entry(storage, self.forget)
-        entry.key, entry.size, entry.saved = key, storage.nbytes(), False
+        entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
         entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
         entry.value = entry.obstacle = entry.views = None
         return entry
@@ -91,16 +91,9 @@ class Recording:
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
         if entry is not None and entry.value is not None:
-            self._overwrite(entry, None, obstacle)
-            self.note_pin(entry)
-
-    def _overwrite(self, entry: Entry, value: Value | None, obstacle: str | None) -> None:
-        if entry.value is not None:
-            entry.value.tensor, entry.value.holdable = None, False
+            entry.overwrite(None)
             entry.obstacle = obstacle
-        entry.value, entry.views = value, None
-        if value is None and entry.saved and (storage := entry()) is not None:
-            entry.kept = storage
+            self.note_pin(entry)
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         given, obstacle = self.look_at(args, kwargs)
@@ -253,7 +246,7 @@ class Recording:
                     entry.obstacle = obstacle or UNUSUAL
                 made.append(entry)
             elif known is target and known not in made:
-                self._overwrite(known, Value(call, position, layout_of(tensor)), None)
+                known.overwrite(Value(call, position, layout_of(tensor)))
                 known.writes = max(known.writes, version_of(tensor)) + 1
                 made.append(known)
         if call is not None and len(made) > 1:
@@ -276,6 +269,7 @@ class Recording:
     def close(self) -> None:
         for entry in self.entries.copy().values():
             entry.views = None
+            storages.note_survivor(entry)
         self.entries.clear()
         self._weights.clear()
 

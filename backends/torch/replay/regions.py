@@ -15,7 +15,7 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.recording import Recording, is_usual
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.storages import covers_storage
+from slimskip.backends.torch.replay.storages import covers_storage, note_survivor
 from slimskip.backends.torch.replay.tape import Tape, active_tape
 from slimskip.backends.torch.replay.values import Value, laid_out, layout_of
 
@@ -81,6 +81,7 @@ class _RegionTape(Tape):
         for entry in list(self.recording.entries.values()):
             if entry.obstacle or (entry.value is not None and entry.value not in self.lasting):
                 self.recording.forget(entry)
+                note_survivor(entry)
 
 
 class Recomputer:

@@ -81,7 +81,7 @@ def unpack(slot: Slot) -> Tensor:
         if version_of(slot.witness) != slot.version:
             raise Changed(slot.witness, slot.witness.shape if group is None else slot.layout[0])
         if slot.fixed is not None:
-            return slot.fixed.held()
+            return slot.fixed.held() if slot.fixed.successor is None else slot.fixed.successor
         if group is None:
             return slot.witness
         if slot.tensor is None:

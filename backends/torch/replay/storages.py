@@ -19,6 +19,10 @@ _NOTHING: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 _readers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Fixed]]]" = weakref.WeakKeyDictionary()
 
 
+# Storages that outlive the recording that made them.
+_survivors: "weakref.WeakKeyDictionary[Any, weakref.ref[Entry]]" = weakref.WeakKeyDictionary()
+
+
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter with no graph. No mode or subclass sees it made."""
     with internals.without_dispatch.get()():
@@ -64,7 +68,7 @@ class Entry(weakref.ref[torch.UntypedStorage]):
 
     __slots__ = (
         *("index", "kept", "key", "obstacle", "saved", "size", "usual", "value", "views"),
-        "writes",
+        *("writes", "__weakref__"),
     )
     index: int
     kept: torch.UntypedStorage
@@ -76,6 +80,14 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     value: Value | None
     views: dict[Layout, Callable[[], Fixed | None]] | None
     writes: int
+
+    def overwrite(self, value: Value | None) -> None:
+        """`value` is the next version, or None if that cannot be made again."""
+        if self.value is not None:
+            self.value.tensor, self.value.holdable = None, False
+        self.value, self.views = value, None
+        if value is None and self.saved and (storage := self()) is not None:
+            self.kept = storage
 
     def fixed_view(self, tensor: Tensor, layout: Layout, hooks: Hooks | None) -> Fixed:
         if self.views is None:
@@ -121,8 +133,15 @@ def _while_current(copy: Fixed, original: Tensor) -> Callable[[], Fixed | None]:
     return lambda: reference() if internals.version_of(witness) == version else None
 
 
+def note_survivor(entry: Entry) -> None:
+    if entry.value is not None and (storage := entry()) is not None:
+        _survivors[storage] = weakref.ref(entry)
+
+
 def copy_for_readers(storage: torch.UntypedStorage) -> int:
-    """Call before a write. Returns the bytes copied."""
+    """Call before a write. Replays get the old contents, slots the new. Gives the bytes copied."""
+    if (survivor := _survivors.pop(storage, None)) and (entry := survivor()) is not None:
+        entry.overwrite(None)
     readers = [fixed for reader in _readers.pop(storage, ()) if (fixed := reader())]
     readers = [fixed for fixed in readers if fixed.is_current()]
     if not readers:
@@ -130,6 +149,7 @@ def copy_for_readers(storage: torch.UntypedStorage) -> int:
     copy = storage.clone()
     for fixed in readers:
         fixed.replace(view_of(copy, fixed.layout))
+        fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
     return copy.nbytes()
 
 

@@ -84,6 +84,7 @@ class Tape(internals.DispatchMode):
             return slot
         if hooks is not None and entry.usual:
             slot.fixed = entry.fixed_view(tensor, layout_of(tensor), hooks)
+            slot.fixed.is_saved = True
             emptied(slot.witness)
         self.note_kept(slot)
         return slot

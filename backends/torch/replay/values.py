@@ -82,16 +82,19 @@ class Fixed(Value):
     """One view of something that cannot be made again: an input, a weight, or a kept result.
 
     `witness` shares the version counter of the user's tensor. Under saved-tensor hooks of the
-    user's, such as `save_on_cpu`, the tensor waits in `packed`.
+    user's, such as `save_on_cpu`, the tensor waits in `packed`, and a slot may share it
+    (`is_saved`). After a write, that slot reads `successor`.
     """
 
-    __slots__ = ("packed", "witness")
+    __slots__ = ("is_saved", "packed", "successor", "witness")
 
     def __init__(self, tensor: Tensor, layout: Layout) -> None:
         super().__init__(None, 0, layout)
         self.tensor = self.witness = tensor
         self.version = version_of(tensor)
         self.packed: tuple[Callable[[Any], Tensor], Any] | None = None
+        self.is_saved = False
+        self.successor: Tensor | None = None
 
     def is_current(self) -> bool:
         return version_of(self.witness) == self.version

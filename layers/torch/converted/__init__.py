@@ -125,7 +125,9 @@ def _converted_class(
         forward = _under_plan(by_rule, goal, role, subject) if role else by_rule
         # Export, and libraries that pick a batch's columns, read the signature.
         members["forward"] = functools.wraps(original.forward, ("__doc__",), ())(forward)
-    bases: tuple[type, ...] = (Planned, original) if role else (original,)
+    bases: tuple[type, ...] = (original,)
+    if role and not issubclass(original, Planned):
+        bases = (Planned, *bases)
     if rule is not None:
         members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
         bases = (Converted, *bases)

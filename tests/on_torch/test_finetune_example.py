@@ -1,0 +1,22 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from huggingface_hub import hf_hub_download
+
+SCRIPT = Path(__file__).parents[2] / "examples" / "finetune_budget.py"
+
+
+def test_a_pretrained_resnet_is_tuned_under_its_budget():
+    try:
+        hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    flags = ["--size=64", "--batch=64", "--steps=6", "--held-out=100", "--budget=88MiB"]
+    done = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lean, plain = map(float, re.findall(r"a step takes ([\d.]+) MiB", done.stdout))
+    assert lean <= 88 < plain
+    assert "held-out accuracy" in done.stdout
