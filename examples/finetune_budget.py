@@ -18,7 +18,7 @@ def parse_flags() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", default="hf_hub:timm/resnet18.a1_in1k", help="a pretrained model of timm")
-    add("--budget", default="140MiB", help="the most that a step may take")
+    add("--budget", default="180MiB", help="the most that a step may take")
     add("--data", default="digits", help="digits, cifar10, its binary archive, or class folders")
     add("--size", type=int, default=128, help="side to which the images are scaled")
     add("--batch", type=int, default=32, help="images in a step")

@@ -11,7 +11,7 @@ from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
-from slimskip.backends.tensorflow.replay.regions import recompute
+from slimskip.backends.tensorflow.replay.recompute import recompute
 from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
 from slimskip.backends.tensorflow.skips.ops import run_pass
 

@@ -45,7 +45,7 @@ class Recomputation:
     @property
     def plan(self) -> Summary | None:
         """The latest step's plan, once the block has ended."""
-        return self._scope and self._scope.plan
+        return None if self._scope is None else self._scope.plan
 
     def __enter__(self) -> Self:
         from slimskip.layers.torch.scope import can_plan

@@ -36,7 +36,8 @@ def follow(graph, plan):
 
     held, cost, peak = {value for value in loads.optional if leased(value, end)}, 0, 0
     for due in reversed(range(end)):
-        made, waiting = set(), list(loads.saves[due])
+        early = [value for value, stays in plan.leases.items() if due in dict(stays)]
+        made, waiting = set(), [*loads.saves[due], *early]
         while waiting:
             if (value := waiting.pop()) not in held | made:
                 made.add(value)

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     """`leases` has, for each value, the stretches (first, last) of backward in which it is held.
 
     Both are ops, and backward runs from high to low. A lease whose `first` is the number of ops
-    begins in the forward pass.
+    begins in the forward pass. For any other, the value is made when that op's backward is due.
     """
 
     leases: Mapping[int, Sequence[tuple[int, int]]]
@@ -68,7 +68,7 @@ class _Search:
         low, high = max(floor, 1), best.peak
         for index, (part, patience) in enumerate(self._variations()):
             bisects = index < _HALVINGS
-            budget = math.isqrt(low * high) if bisects else int(best.peak * (1.05 - 0.2 * part))
+            budget = math.isqrt(low * high) if bisects else int(best.peak * (1.02 - 0.1 * part))
             found = self.sweeper.sweep(budget, 1.6 * most_share, 0.75 if bisects else patience)
             if found:
                 found.relax(found.peak)

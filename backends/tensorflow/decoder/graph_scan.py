@@ -16,7 +16,7 @@ from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.gradients import attach
-from slimskip.backends.tensorflow.replay.regions import Replay
+from slimskip.backends.tensorflow.replay.recompute import Replay
 from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
 
 # Up to this many times the size of a step's outputs, which are kept anyway, a carry is small.

@@ -16,7 +16,7 @@ from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
-from slimskip.backends.tensorflow.replay.regions import recompute
+from slimskip.backends.tensorflow.replay.recompute import recompute
 from slimskip.backends.tensorflow.tensors import flatten, run_time_check, widen
 
 

@@ -17,7 +17,7 @@ from slimskip.backends.protocols.skips import Collector, SkipOps
 from slimskip.backends.protocols.types import Shape, Tensor
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import is_recorded
-from slimskip.backends.tensorflow.replay.regions import Replay
+from slimskip.backends.tensorflow.replay.recompute import Replay
 from slimskip.backends.tensorflow.skips import gate_kernels
 from slimskip.backends.tensorflow.skips.fold_ops import FoldArithmetic
 from slimskip.backends.tensorflow.skips.steps import Backward, Origin, Sequencer, Value

@@ -43,6 +43,7 @@ class Account(Recording):
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.kept: list[weakref.ref[Value]] = []
+        self.values: dict[int, weakref.ref[Value]] = {}
         self.copied = 0
         self._outside: set[int] = set()
 
@@ -52,6 +53,7 @@ class Account(Recording):
         self.sizes.append(size)
         if entry.value is not None:
             entry.value.index = index
+            self.values[index] = weakref.ref(entry.value)
         elif entry.obstacle:
             self.obstacles[index] = entry.obstacle
         if self.guess and not self.planner.suits(self.guess, index, kind, size):
@@ -107,8 +109,8 @@ class Account(Recording):
         if call is not None and isinstance(call.run, Draw):
             self.copied += sum(state.nbytes for state in call.run.states)
         overwrites = next((entry.index for entry in made if entry.index >= 0), None)
-        tracked = given if torch.is_grad_enabled() or in_custom_function() else ()
-        tracked = [(x, entry.index) for *_, x, entry in tracked if x.requires_grad and entry.usual]
+        seen = given if torch.is_grad_enabled() or in_custom_function() else ()
+        tracked = [(x, entry.index) for *_, x, entry in seen if x.requires_grad and entry.usual]
         shares = tuple(
             index
             for tensor, index in tracked
@@ -147,7 +149,7 @@ class Account(Recording):
 
     def graph(self) -> Graph:
         """Whatever the recording held itself is taken to have been dropped after its last read."""
-        held = {value.index for reference in self.kept if (value := reference())}
+        held = {each.index for reference in self.kept if (each := reference())}
         known = dict(self.dropped)
         self.follow(None)
         freed = self.dropped.keys() - known.keys()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.tape import active_tape, paused
 from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import results_of
@@ -60,7 +61,8 @@ def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
             target, obstacle = recording.find_target(traits, args, {}, given, obstacle)
         template = [each.copy() if type(each) is list else each for each in args]
         call = None if obstacle else recording.call_of(again, template, {}, given)
-        tape.deferred = deferred = []
+        deferred: list[tuple[Slot, Tensor]] = []
+        tape.deferred = deferred
         try:
             result = function.apply(*args)
         finally:

@@ -27,6 +27,7 @@ class _Leases:
 
     def __init__(self) -> None:
         self.plan: Plan | None = None
+        self.starting: dict[int, list[weakref.ref[Value]]] = {}
         self._ending: list[tuple[int, int, weakref.ref[Value]]] = []
         self._count = itertools.count()
 
@@ -53,9 +54,11 @@ class _Node(Group):
         self.leases, self.due = leases, 0
 
     def make(self, values: list[Value]) -> dict[Value, Tensor]:
-        replay = Replay(values)
+        # The plan may want a value now, while what it is made from is still held.
+        early = (reference() for reference in self.leases.starting.get(self.due, ()))
+        replay = Replay([*values, *filter(None, early)])
         self.leases.end(self.due)
-        return replay.run(self._offer) if values else {}
+        return replay.run(self._offer) if replay.wanted else replay.at_hand
 
     def _offer(self, value: Value, tensor: Tensor) -> None:
         if self.leases.grant(value, self.due):
@@ -121,6 +124,9 @@ class PlannedTape(Tape):
         finally:
             account.close()
         leases.plan = known.plan
+        for index, reference in account.values.items():
+            for first, _ in known.plan.leases.get(index, ()):
+                leases.starting.setdefault(first, []).append(reference)
         for tick, node in nodes.items():
             node.due = account.op_at(tick)
         for value in filter(None, (reference() for reference in account.kept)):

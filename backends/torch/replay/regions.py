@@ -114,9 +114,9 @@ class Recomputer:
         try:
             with tape:
                 result = tape.run(function, layers, *inputs)
-            if lasting and isinstance(result, Tensor) and (value := tape.value_of(result)):
-                value.sticky = True
-                tape.lasting.add(value)
+            if lasting and isinstance(result, Tensor) and (derived := tape.value_of(result)):
+                derived.sticky = True
+                tape.lasting.add(derived)
             return result
         finally:
             tape.end_region()

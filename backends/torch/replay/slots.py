@@ -88,7 +88,7 @@ def unpack(slot: Slot) -> Tensor:
             group.fill()
     except Changed as error:
         owners = (owner() for owner in (group.owners if group else ()))
-        raise RuntimeError(_MODIFIED + _name(*error.args, owners=owners)) from None
+        raise RuntimeError(_MODIFIED + _name(error.args[0], error.args[1], owners)) from None
     tensor, slot.tensor = slot.tensor, None
     assert tensor is not None
     return tensor

@@ -150,7 +150,7 @@ def copy_for_readers(storage: torch.UntypedStorage) -> int:
     for fixed in readers:
         fixed.replace(view_of(copy, fixed.layout))
         fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
-    return copy.nbytes()
+    return storage.nbytes()
 
 
 def forget_readers(storage: torch.UntypedStorage) -> None:

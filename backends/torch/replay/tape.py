@@ -75,7 +75,9 @@ class Tape(internals.DispatchMode):
         if entry is None:
             slot.witness = tensor.detach()
             return slot
-        slot.entry, slot.witness = entry, alias_of(tensor)
+        # What comes from outside is no result of the node that saves it, so it makes no cycle.
+        as_it_is = entry.value is None and entry.obstacle is None and hooks is None
+        slot.entry, slot.witness = entry, tensor if as_it_is else alias_of(tensor)
         if entry.value is not None:
             entry.saved, slot.layout = True, layout_of(tensor)
             slot.group = group = self.group_for(slot)
