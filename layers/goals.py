@@ -3,6 +3,7 @@
 import math
 import numbers
 
+from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
@@ -39,25 +40,34 @@ def check_goal(mode: object, max_bytes: object) -> Goal:
     return Goal(checked, int(count))
 
 
-def enforce_budget(goal: Goal, plan: Summary, subject: str) -> None:
-    if goal.max_bytes is not None and plan.peak_bytes > goal.max_bytes:
+class Scope:
+    """The plans of one model or one piece of code. `plan` describes the latest step's."""
+
+    def __init__(self, goal: Goal, subject: str, *, warns: bool = True) -> None:
+        self.planner, self.subject, self.warns = Planner(goal), subject, warns
+        self.plan: Summary | None = None
+
+    def on_plan(self, plan: Summary, is_new: bool) -> None:
+        self.plan, goal = plan, self.planner.goal
+        if goal.max_bytes is not None:
+            _enforce_budget(goal.max_bytes, plan, self.subject)
+        elif is_new and self.warns and plan.peak_bytes > (1 - LEAST_SAVING) * plan.plain_peak_bytes:
+            advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
+            warn(
+                f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {self.subject}."
+                f"{_largest_obstacle(plan)}{advice} Results are unchanged."
+            )
+
+
+def _enforce_budget(max_bytes: int, plan: Summary, subject: str) -> None:
+    if plan.peak_bytes > max_bytes:
         error = BudgetError(
             f"This step of {subject} needs at least max_bytes={plan.peak_bytes} "
             f"({format_bytes(plan.peak_bytes)}). Raise the budget, or use a smaller batch."
-            f"{_largest_obstacle(plan)} Received: max_bytes={goal.max_bytes} "
-            f"({format_bytes(goal.max_bytes)})"
+            f"{_largest_obstacle(plan)} Received: max_bytes={max_bytes} ({format_bytes(max_bytes)})"
         )
         error.least_bytes = plan.peak_bytes
         raise error
-
-
-def warn_of_small_saving(goal: Goal, plan: Summary, subject: str) -> None:
-    if goal.max_bytes is None and plan.peak_bytes > (1 - LEAST_SAVING) * plan.plain_peak_bytes:
-        advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
-        warn(
-            f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {subject}."
-            f"{_largest_obstacle(plan)}{advice} Results are unchanged."
-        )
 
 
 def _largest_obstacle(plan: Summary) -> str:

@@ -4,16 +4,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import require
 from slimskip.layers.checks import Mode
-from slimskip.layers.goals import check_goal
-
-if TYPE_CHECKING:
-    from slimskip.layers.torch.scope import Scope
+from slimskip.layers.goals import Scope, check_goal
 
 _SUBJECT = "the code in `recompute()`"
 
@@ -48,12 +45,13 @@ class Recomputation:
         return None if self._scope is None else self._scope.plan
 
     def __enter__(self) -> Self:
-        from slimskip.layers.torch.scope import can_plan
+        from slimskip.backends.torch.replay.admission import can_plan
+        from slimskip.backends.torch.replay.planned import PlannedTape
 
         step: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if can_plan(self._goal.mode, _SUBJECT, True):
             self._scope = _scope_at(self._place, self._goal)
-            step = self._scope.step()
+            step = PlannedTape(self._scope.planner, None, self._scope.on_plan)
         step.__enter__()
         self._steps.append(step)
         return self
@@ -63,7 +61,5 @@ class Recomputation:
 
 
 @functools.lru_cache(maxsize=64)
-def _scope_at(place: Hashable, goal: Goal) -> "Scope":
-    from slimskip.layers.torch.scope import Scope
-
+def _scope_at(place: Hashable, goal: Goal) -> Scope:
     return Scope(goal, _SUBJECT)

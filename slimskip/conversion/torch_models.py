@@ -148,6 +148,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def check_converted(model: nn.Module) -> None:
+    list(findings(model))  # a faulty rule of the user's raises now, and not in the first step
     if not is_converted(model):
         warn(f"Nothing in this {type(model).__name__} is converted: {_WHY_WHOLE['left']}.")
 

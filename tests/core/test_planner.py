@@ -76,3 +76,9 @@ def test_a_long_chain_needs_memory_near_its_square_root_and_no_recursion():
 )
 def test_sizes_as_text(text, count):
     assert parse_bytes(text) == count
+
+
+def test_lean_adds_little_work_to_ops_that_already_recompute():
+    graph = chain(100)
+    fused = graph._replace(ops=[op._replace(is_fused=True) for op in graph.ops])
+    assert make_plan(fused, Goal()).share <= 0.2 < make_plan(graph, Goal()).share

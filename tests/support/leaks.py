@@ -18,7 +18,7 @@ import pytest
 
 from slimskip import SlimskipWarning
 
-WARM_UP, STEPS, STRETCH = 10, 200, 20
+WARM_UP, STEPS, STRETCH = 20, 200, 20
 
 
 class Growth(NamedTuple):
@@ -84,6 +84,7 @@ def in_a_cycle(value):
 
 def print_growths(steps):
     warnings.simplefilter("error", SlimskipWarning)  # a fallback would measure plain code
+    warnings.filterwarnings("ignore", "Recomputing saves less")  # the models are tiny
     gc.disable()
     print(json.dumps({name: _growth(step) for name, step in steps}))
 

@@ -15,6 +15,7 @@ class Op(NamedTuple):
     overwrites: int | None = None  # the read whose memory its result takes over
     scratch: int = 0
     backward_scratch: int = 0
+    is_fused: bool = False  # its own backward already repeats much of its work
 
 
 class Graph(NamedTuple):

@@ -43,11 +43,19 @@ def make_plan(graph: Graph, goal: Goal) -> Plan:
     """If no plan meets the budget, this is the one with the least peak."""
     search = _Search(graph)
     if goal.max_bytes is None:
-        best = search.least(*_MODES[goal.mode])
+        best = search.least(*_limits(graph, goal.mode))
     else:
         best = search.within(goal.max_bytes * 100 // _MARGIN)
     peak, plain = (-(-each.peak * _MARGIN // 100) for each in (best, search.plain))
     return Plan(_leases(best), peak, plain, best.share)
+
+
+def _limits(graph: Graph, mode: str) -> list[float]:
+    """Fused ops have spent their part of the extra forward pass, and get the limits of "fast"."""
+    fused = sum(op.cost for op in graph.ops if op.is_fused)
+    part = fused / max(1, sum(op.cost for op in graph.ops))
+    pairs = zip(_MODES[mode], _MODES["fast"], strict=True)
+    return [own + part * (fast - own) for own, fast in pairs]
 
 
 class _Search:

@@ -43,7 +43,7 @@ class Account(Recording):
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.kept: list[weakref.ref[Value]] = []
-        self.values: dict[int, weakref.ref[Value]] = {}
+        self.values: list[weakref.ref[Value]] = []
         self.copied = 0
         self._outside: set[int] = set()
 
@@ -53,7 +53,7 @@ class Account(Recording):
         self.sizes.append(size)
         if entry.value is not None:
             entry.value.index = index
-            self.values[index] = weakref.ref(entry.value)
+            self.values.append(weakref.ref(entry.value))
         elif entry.obstacle:
             self.obstacles[index] = entry.obstacle
         if self.guess and not self.planner.suits(self.guess, index, kind, size):
@@ -117,13 +117,11 @@ class Account(Recording):
             if results and index not in self._outside
             if costs.shares_gradient(traits, tensor, results[0])
         )
-        time, *scratch = costs.cost_of(
-            traits, args, [each[2] for each in given if each[3].usual], results
-        )
+        cost = costs.cost_of(traits, args, [each[2] for each in given if each[3].usual], results)
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
         self._add(
-            Op(reads, makes, time, call is not None, (), gradients, shares, overwrites, *scratch)
+            Op(reads, makes, cost.time, bool(call), (), gradients, shares, overwrites, *cost[1:])
         )
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)

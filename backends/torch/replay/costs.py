@@ -36,6 +36,7 @@ class Cost(NamedTuple):
     time: int
     scratch: int
     backward_scratch: int
+    is_fused: bool = False
 
 
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> Cost:
@@ -54,7 +55,7 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         weights = sum(x.numel() for x in read[1:] if x.ndim == 2)
         return Cost(time + 2 * math.prod(args[0].shape[:-1]) * weights, largest, largest)
     elif work := getattr(getattr(traits.run, "function", None), "work", None):
-        time += work(*args)
+        return Cost(time + work(*args), 0, 2 * largest, True)
     if name == "native_batch_norm" and args[0].is_cpu:  # its gradient is allocated twice
         return Cost(time, 0, inputs[0])
     if name.startswith("max_pool"):
@@ -78,7 +79,10 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
     elif x.shape[1] < _FEW_CHANNELS:
         forward = backward = (wide_x if y.shape[1] < _BLOCK else x.nbytes) + 2 * wide_y
     elif y.stride(1) == 1:
-        forward, backward = 0, (wide_x + wide_y) * (groups > 1)
+        # Where layouts are mixed, the gradient may arrive in the other one too.
+        forward = x.nbytes * (x.stride(1) != 1)
+        mixed = forward + y.nbytes + kernel.nbytes if forward or kernel.stride(1) != 1 else 0
+        backward = max(mixed, (wide_x + wide_y) * (groups > 1))
     else:
         forward = max(wide_x + wide_y, 2 * wide_y * transposed)
         backward = max(forward, 2 * wide_x * (max(strides) > 1 or x.ndim > 4))

@@ -4,16 +4,14 @@ The plan only steers memory. Backward makes whatever it finds missing, so a step
 yet, or that runs in another order, gets the same numbers.
 """
 
-import heapq
-import itertools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Planner
-from slimskip.backends.algorithms.planning.search import Plan
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
@@ -22,41 +20,17 @@ from slimskip.backends.torch.replay.tape import Tape
 from slimskip.backends.torch.replay.values import Replay, Value
 
 
-class _Leases:
-    """The values that backward holds, each until the op that the plan names."""
-
-    def __init__(self) -> None:
-        self.plan: Plan | None = None
-        self.starting: dict[int, list[weakref.ref[Value]]] = {}
-        self._ending: list[tuple[int, int, weakref.ref[Value]]] = []
-        self._count = itertools.count()
-
-    def grant(self, value: Value, due: int) -> bool:
-        for first, last in self.plan.leases.get(value.index, ()) if self.plan else ():
-            if last < due <= first:
-                heapq.heappush(self._ending, (-last, next(self._count), weakref.ref(value)))
-                return True
-        return False
-
-    def end(self, due: int) -> None:
-        while self._ending and -self._ending[0][0] >= due:
-            if value := heapq.heappop(self._ending)[2]():
-                value.tensor = None
-
-
 class _Node(Group):
     """The slots of one node of the autograd graph."""
 
     __slots__ = ("due", "leases")
 
-    def __init__(self, owners: Sequence[Callable[[], Any]], leases: _Leases) -> None:
+    def __init__(self, owners: Sequence[Callable[[], Any]], leases: Leases[Value]) -> None:
         super().__init__(owners)
         self.leases, self.due = leases, 0
 
     def make(self, values: list[Value]) -> dict[Value, Tensor]:
-        # The plan may want a value now, while what it is made from is still held.
-        early = (reference() for reference in self.leases.starting.get(self.due, ()))
-        replay = Replay([*values, *filter(None, early)])
+        replay = Replay([*values, *self.leases.starting(self.due)])
         self.leases.end(self.due)
         return replay.run(self._offer) if replay.wanted else replay.at_hand
 
@@ -76,7 +50,7 @@ class PlannedTape(Tape):
         super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
         self._owners = [] if owner is None else [weakref.ref(owner)]
         self._on_plan = on_plan
-        self._leases = _Leases()
+        self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
 
     @classmethod
@@ -114,7 +88,7 @@ class PlannedTape(Tape):
         """Plan what has been recorded, and start a new recording for whatever follows."""
         account, leases, nodes = self.recording, self._leases, self._nodes
         planner = account.planner
-        self.recording, self._leases, self._nodes = Account(planner, account.hooks), _Leases(), {}
+        self.recording, self._leases, self._nodes = Account(planner, account.hooks), Leases(), {}
         try:
             if not account.ops or not any(slot() for _, slot in account.slots):
                 return
@@ -123,10 +97,7 @@ class PlannedTape(Tape):
             account.follow(known)
         finally:
             account.close()
-        leases.plan = known.plan
-        for index, reference in account.values.items():
-            for first, _ in known.plan.leases.get(index, ()):
-                leases.starting.setdefault(first, []).append(reference)
+        leases.follow(known.plan, filter(None, (reference() for reference in account.values)))
         for tick, node in nodes.items():
             node.due = account.op_at(tick)
         for value in filter(None, (reference() for reference in account.kept)):

@@ -187,13 +187,10 @@ class Recording:
         reads: list[Read] = []
         kwargs = kwargs.copy() if kwargs else kwargs
         for place, inner, tensor, entry in given:
-            layout: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
-            value = entry.value
+            layout, value = layout_of(tensor), entry.value
             if value is None:
                 value = entry.fixed_view(tensor, layout, self.hooks)
                 self._weights[entry.key] = entry
-            elif layout == value.layout:
-                layout = value.layout
             reads.append((place, inner, value, layout))
             into: Any = args if type(place) is int else kwargs
             if inner < 0:

@@ -49,8 +49,11 @@ def emptied(alias: Tensor) -> Tensor:
 
 
 def covers_storage(tensor: Tensor) -> bool:
-    dense = tensor.is_contiguous() or tensor.permute(tensor.dim_order()).is_contiguous()
-    return dense and tensor.nbytes == tensor.untyped_storage().nbytes()
+    if tensor.nbytes != tensor.untyped_storage().nbytes():
+        return False
+    if tensor.is_contiguous():
+        return True
+    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
 
 
 class Entry(weakref.ref[torch.UntypedStorage]):

@@ -12,9 +12,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
-from slimskip.backends.torch.replay.recording import (
-    Recording,
-)
+from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.storages import alias_of, emptied
 from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of

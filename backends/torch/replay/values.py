@@ -5,6 +5,7 @@ that it read. Nothing refers forwards, or to a tensor with a graph, so a recordi
 piece as backward frees its slots.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -22,8 +23,12 @@ Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset
 Read = tuple[Any, int, "Value", Layout]
 
 
+# Equal layouts share one object, which halves what a tape leaves to the garbage collector.
+_shared = functools.lru_cache(maxsize=4096)(lambda *layout: layout)
+
+
 def layout_of(tensor: Tensor) -> Layout:
-    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype  # type: ignore[return-value]
+    return _shared(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
 
 def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:

@@ -15,10 +15,12 @@ from torch import nn
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch.replay.admission import can_plan
+from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.layers.checks import Mode
+from slimskip.layers.goals import Scope
 from slimskip.layers.torch.converted.rule import Converted, Rule
 from slimskip.layers.torch.converted.table import RULES
-from slimskip.layers.torch.scope import Scope, can_plan
 
 Key = type | str | None
 # The outermost call opens the plan, and may be a part's: models have more methods than `forward`.
@@ -144,7 +146,7 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
             _scopes[owner] = Scope(goal, subject, warns=warns)
-        with _scopes[owner].step(self):
+        with PlannedTape(_scopes[owner].planner, self, _scopes[owner].on_plan):
             return run(self, *args, **kwargs)
 
     return forward

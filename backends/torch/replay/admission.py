@@ -1,37 +1,11 @@
-"""Running torch code under a plan, wherever that can be done."""
-
-import contextlib
-from typing import Any
+"""Whether code can run under a plan here, and a warning where it cannot."""
 
 import torch
 
-from slimskip.backends.algorithms.planning.planner import Planner
-from slimskip.backends.algorithms.planning.search import Goal
-from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import guards, internals
-from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.storages import are_of_checkpoint
 from slimskip.backends.torch.replay.tape import active_tape, innermost_tape
-from slimskip.layers import goals
-
-
-class Scope:
-    """The plans of one model or one piece of code. `plan` describes the latest step's."""
-
-    def __init__(self, goal: Goal, subject: str, *, warns: bool = True) -> None:
-        self.planner, self.subject, self.warns = Planner(goal), subject, warns
-        self.plan: Summary | None = None
-
-    def step(self, owner: object = None) -> contextlib.AbstractContextManager[Any]:
-        """Surrounds one forward pass, for which `can_plan` holds."""
-        return PlannedTape(self.planner, owner, self._on_plan)
-
-    def _on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.plan = plan
-        goals.enforce_budget(self.planner.goal, plan, self.subject)
-        if is_new and self.warns:
-            goals.warn_of_small_saving(self.planner.goal, plan, self.subject)
 
 
 def can_plan(mode: str, subject: str, warns: bool) -> bool:

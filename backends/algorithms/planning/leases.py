@@ -1,0 +1,51 @@
+"""Following a plan through one backward pass."""
+
+import heapq
+import itertools
+import weakref
+from collections.abc import Iterable
+from typing import Any, Generic, Protocol, TypeVar
+
+from slimskip.backends.algorithms.planning.search import Plan
+
+
+class Holder(Protocol):
+    """A value of the plan. `tensor` is set while it is held."""
+
+    index: int
+    tensor: Any
+
+
+Value = TypeVar("Value", bound=Holder)
+
+
+class Leases(Generic[Value]):
+    """The values that backward holds, each until the op that the plan names."""
+
+    def __init__(self) -> None:
+        self._plan: Plan | None = None
+        self._starting: dict[int, list[weakref.ref[Value]]] = {}
+        self._ending: list[tuple[int, int, weakref.ref[Value]]] = []
+        self._count = itertools.count()
+
+    def follow(self, plan: Plan, values: Iterable[Value]) -> None:
+        self._plan = plan
+        for value in values:
+            for first, _ in plan.leases.get(value.index, ()):
+                self._starting.setdefault(first, []).append(weakref.ref(value))
+
+    def starting(self, due: int) -> list[Value]:
+        """What the plan wants made now, while what it is made from is still held."""
+        return [value for reference in self._starting.get(due, ()) if (value := reference())]
+
+    def grant(self, value: Value, due: int) -> bool:
+        for first, last in self._plan.leases.get(value.index, ()) if self._plan else ():
+            if last < due <= first:
+                heapq.heappush(self._ending, (-last, next(self._count), weakref.ref(value)))
+                return True
+        return False
+
+    def end(self, due: int) -> None:
+        while self._ending and -self._ending[0][0] >= due:
+            if value := heapq.heappop(self._ending)[2]():
+                value.tensor = None
