@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import re
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
@@ -16,7 +17,10 @@ LEAST_SAVING = 0.1
 class BudgetError(ValueError):
     """No plan fits in `max_bytes`. `least_bytes` is the least budget for which one was found."""
 
-    least_bytes = 0
+    @property
+    def least_bytes(self) -> int:
+        # Keras raises a new error of this class, which keeps only the message.
+        return int(found[1]) if (found := re.search(r"at least max_bytes=(\d+)", str(self))) else 0
 
 
 def check_goal(mode: object, max_bytes: object) -> Goal:
@@ -43,31 +47,37 @@ def check_goal(mode: object, max_bytes: object) -> Goal:
 class Scope:
     """The plans of one model or one piece of code. `plan` describes the latest step's."""
 
-    def __init__(self, goal: Goal, subject: str, *, warns: bool = True) -> None:
-        self.planner, self.subject, self.warns = Planner(goal), subject, warns
+    def __init__(
+        self, goal: Goal, subject: str, *, warns: bool = True, is_part: bool = False
+    ) -> None:
+        self.planner, self.subject, self.warns = Planner(goal, is_part=is_part), subject, warns
         self.plan: Summary | None = None
+        self.batch_size: int | None = None
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
         self.plan, goal = plan, self.planner.goal
         if goal.max_bytes is not None:
             _enforce_budget(goal.max_bytes, plan, self.subject)
-        elif is_new and self.warns and plan.peak_bytes > (1 - LEAST_SAVING) * plan.plain_peak_bytes:
+        elif is_new and self.warns and not self._saves(plan):
             advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
             warn(
                 f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {self.subject}."
                 f"{_largest_obstacle(plan)}{advice} Results are unchanged."
             )
 
+    def _saves(self, plan: Summary) -> bool:
+        """A part also saves by keeping less while other parts run, which its peak does not show."""
+        is_lower = plan.peak_bytes <= (1 - LEAST_SAVING) * plan.plain_peak_bytes
+        return is_lower or (self.planner.is_part and plan.recomputed > 0)
+
 
 def _enforce_budget(max_bytes: int, plan: Summary, subject: str) -> None:
     if plan.peak_bytes > max_bytes:
-        error = BudgetError(
+        raise BudgetError(
             f"This step of {subject} needs at least max_bytes={plan.peak_bytes} "
             f"({format_bytes(plan.peak_bytes)}). Raise the budget, or use a smaller batch."
             f"{_largest_obstacle(plan)} Received: max_bytes={max_bytes} ({format_bytes(max_bytes)})"
         )
-        error.least_bytes = plan.peak_bytes
-        raise error
 
 
 def _largest_obstacle(plan: Summary) -> str:

@@ -24,4 +24,4 @@ class Recompute(nn.Module):
         cls, layer: nn.Module, mode: Mode = "lean", *, max_bytes: int | str | None = None
     ) -> Any:
         check_layer("`layer`", layer, nn.Module, optional=False)
-        return converted.planned(converted.twin(layer), check_goal(mode, max_bytes), "model")
+        return converted.planned(converted.twin(layer), check_goal(mode, max_bytes), "block")

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+# Time is counted in floating-point operations of a matrix product.
+PER_BYTE = 8
+PER_OP = 500_000
+
 
 class Op(NamedTuple):
     reads: tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Plans that are remembered from step to step, and followed while a forward pass is under way."""
+"""Plans that are remembered from step to step."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
@@ -26,8 +26,8 @@ class Planner:
     Under a budget no value may be larger than planned. Without one, it may be twice as large.
     """
 
-    def __init__(self, goal: Goal) -> None:
-        self.goal = goal
+    def __init__(self, goal: Goal, *, is_part: bool = False) -> None:
+        self.goal, self.is_part = goal, is_part
         self.known: list[Known] = []  # the most recent first
         self._growth = 2 if goal.max_bytes is None else 1
 
@@ -54,7 +54,7 @@ class Planner:
         is_new = found is None or (not self.fits(found.plan) and found.sizes != sizes)
         if found is None or is_new:
             graph = describe()
-            plan, end = make_plan(graph, self.goal), len(graph.ops)
+            plan, end = make_plan(graph, self.goal, is_part=self.is_part), len(graph.ops)
             kept = frozenset(value for value, held in plan.leases.items() if held[0][0] == end)
             found = Known(plan, kinds, sizes, structure, kept)
         self.known = [found, *(k for k in self.known if k is not found)][:MOST_PLANS]

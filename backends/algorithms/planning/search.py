@@ -39,15 +39,29 @@ class Plan(NamedTuple):
     share: float
 
 
-def make_plan(graph: Graph, goal: Goal) -> Plan:
-    """If no plan meets the budget, this is the one with the least peak."""
+def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
+    """If no plan meets the budget, this is the one with the least peak.
+
+    `is_part`: other code runs between this graph's two passes, while what it keeps is held.
+    """
     search = _Search(graph)
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))
     else:
         best = search.within(goal.max_bytes * 100 // _MARGIN)
+    if is_part and graph.ops and goal.max_bytes is None:
+        best = _keeping_less(graph, goal.mode, best.peak)
     peak, plain = (-(-each.peak * _MARGIN // 100) for each in (best, search.plain))
     return Plan(_leases(best), peak, plain, best.share)
+
+
+def _keeping_less(graph: Graph, mode: str, others: int) -> Schedule:
+    """The least peak if `others` more bytes were taken as forward ends. The result omits them."""
+    *ops, last = graph.ops
+    crowded = graph._replace(ops=[*ops, last._replace(scratch=last.scratch + others)])
+    best = _Search(crowded).least(*_limits(graph, mode))
+    best.profile[[at for at, e in enumerate(best.events) if len(ops) in (at, e.repeats)]] -= others
+    return best
 
 
 def _limits(graph: Graph, mode: str) -> list[float]:

@@ -1,8 +1,10 @@
 """A plan as users see it."""
 
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from slimskip.backends.algorithms.planning.graph import Op
 from slimskip.backends.algorithms.planning.search import Plan
 from slimskip.backends.sizes import format_bytes
 
@@ -16,12 +18,14 @@ class Summary:
         plain_peak_bytes: what it would be with nothing recomputed.
         recomputed: the estimated work that backward repeats, in forward passes.
         kept: what could not be recomputed, as (reason, bytes), the largest first.
+        assumes: the sizes that were made up, if TensorFlow traced the step without knowing them.
     """
 
     peak_bytes: int
     plain_peak_bytes: int
     recomputed: float
     kept: tuple[tuple[str, int], ...]
+    assumes: str = ""
 
     def __str__(self) -> str:
         lines = [
@@ -30,8 +34,23 @@ class Summary:
             f"Backward repeats {self.recomputed:.0%} of the forward pass's work.",
         ]
         lines += [f"{format_bytes(size)} must be kept, because {why}." for why, size in self.kept]
+        lines += [f"These figures are for {self.assumes}."] if self.assumes else []
         return "\n".join(lines)
 
 
 def summarise(plan: Plan, kept: Counter[str]) -> Summary:
     return Summary(plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common()))
+
+
+def unreplayable_bytes(
+    ops: Sequence[Op], sizes: Sequence[int], obstacles: Mapping[int, str]
+) -> Counter[str]:
+    """By reason, for what backward or a replay reads."""
+    found: Counter[str] = Counter()
+    needed = {value for op in ops for value in op.saves}
+    for op in reversed(ops):
+        if op.replayable and needed.intersection(op.makes):
+            needed.update(op.reads)
+    for value in sorted(needed & obstacles.keys()):
+        found[obstacles[value]] += sizes[value]
+    return found

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.algorithms.planning.forecast import Forecast
 from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
 from slimskip.backends.torch.replay.conditions import Draw
@@ -33,39 +35,24 @@ class Account(Recording):
 
     def __init__(self, planner: Planner, hooks: Hooks | None) -> None:
         super().__init__(hooks)
-        self.planner = planner
-        self.guess: Known | None = next(iter(planner.known), None)
+        self.forecast = Forecast[Value](planner)
         self.ops: list[Op] = []
         self.ticks: list[int] = []
-        self.kinds: list[Hashable] = []
-        self.sizes: list[int] = []
         self.dropped: dict[int, int] = {}
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
-        self.kept: list[weakref.ref[Value]] = []
         self.values: list[weakref.ref[Value]] = []
         self.copied = 0
         self._outside: set[int] = set()
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
-        entry.index = index = len(self.sizes)
-        self.kinds.append(kind)
-        self.sizes.append(size)
+        entry.index = index = self.forecast.number(kind, size)
         if entry.value is not None:
             entry.value.index = index
             self.values.append(weakref.ref(entry.value))
         elif entry.obstacle:
             self.obstacles[index] = entry.obstacle
-        if self.guess and not self.planner.suits(self.guess, index, kind, size):
-            self.follow(next(iter(self.planner.guesses(self.kinds, self.sizes)), None))
         return index
-
-    def follow(self, known: Known | None) -> None:
-        """Let go of what this plan does not keep. Backward will make what it lacks."""
-        self.guess = known
-        for value in filter(None, (reference() for reference in self.kept)):
-            if known is None or value.index not in known.kept:
-                value.tensor = None
 
     def _add(self, op: Op) -> None:
         self.ops.append(op)
@@ -125,53 +112,43 @@ class Account(Recording):
         )
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
-        for entry in made if self.guess else ():
-            if (value := entry.value) and self.guess and entry.index in self.guess.kept:
+        for entry in made:
+            if (value := entry.value) and self.forecast.keeps(value):
                 value.tensor = alias_in_op(results_of(result)[value.position])
                 value.version = entry.writes
-                self.kept.append(weakref.ref(value))
 
     def op_at(self, tick: int) -> int:
         return min(bisect.bisect_left(self.ticks, tick), len(self.ops) - 1)
 
-    def finish(self) -> int:
-        """Note what each op saves. Returns a digest of the step, without its sizes."""
+    def plan(self) -> tuple[Known, bool]:
+        """The plan for what has been recorded, and whether it is new."""
         for tick, reference in self.slots if self.ops else ():
             if slot := reference():
                 at = self.op_at(tick)
                 op = self.ops[at]
                 self.ops[at] = op._replace(saves=(*op.saves, slot.entry.index))
-        return hash(
-            tuple((op.reads, op.makes, op.replayable, op.saves, op.gradients) for op in self.ops)
-        )
+        return self.forecast.plan_for(self.ops, self._graph)
 
-    def graph(self) -> Graph:
+    def _graph(self) -> Graph:
         """Whatever the recording held itself is taken to have been dropped after its last read."""
-        held = {each.index for reference in self.kept if (each := reference())}
+        held = {each.index for each in self.forecast.kept()}
         known = dict(self.dropped)
-        self.follow(None)
+        self.forecast.follow(None)
         freed = self.dropped.keys() - known.keys()
         last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
         read = {value for op in self.ops for value in (*op.reads, *op.saves)}
-        dropped = [known.get(value) for value in range(len(self.sizes))]
+        dropped = [known.get(value) for value in range(len(self.forecast.sizes))]
         for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1
         ops = [
             op._replace(makes=tuple(each for each in op.makes if each not in self._outside))
             for op in self.ops
         ]
-        return Graph(ops, self.sizes, dropped, self.copied)
+        return Graph(ops, self.forecast.sizes, dropped, self.copied)
 
     def unreplayable_bytes(self) -> Counter[str]:
-        """By reason, for what backward or a replay reads."""
-        found: Counter[str] = Counter()
-        needed = {value for op in self.ops for value in op.saves}
-        for op in reversed(self.ops):
-            if op.replayable and needed.intersection(op.makes):
-                needed.update(op.reads)
-        for value in sorted(needed & self.obstacles.keys() - self._outside):
-            found[self.obstacles[value]] += self.sizes[value]
-        return found
+        own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
+        return unreplayable_bytes(self.ops, self.forecast.sizes, own)
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.traits import Traits
 
-# Time is counted in floating-point operations of a matrix product.
-_PER_BYTE = 8
-_PER_OP = 500_000
 _FEW_CHANNELS = 4
 _BLOCK = 16  # channels, in the layouts of oneDNN
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
@@ -42,7 +40,7 @@ class Cost(NamedTuple):
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> Cost:
     name, inputs, outputs = traits.name, [x.nbytes for x in read], [x.nbytes for x in made]
     largest = max((*inputs, *outputs), default=0)
-    time = _PER_OP + _PER_BYTE * _SLOW.get(name, 1) * (sum(inputs) + sum(outputs))
+    time = PER_OP + PER_BYTE * _SLOW.get(name, 1) * (sum(inputs) + sum(outputs))
     if not made or not read or not all(inputs):
         return Cost(time, 0, 0)
     if name in ("convolution", "_convolution"):

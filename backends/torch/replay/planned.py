@@ -87,20 +87,18 @@ class PlannedTape(Tape):
     def _plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
         account, leases, nodes = self.recording, self._leases, self._nodes
-        planner = account.planner
+        planner = account.forecast.planner
         self.recording, self._leases, self._nodes = Account(planner, account.hooks), Leases(), {}
         try:
             if not account.ops or not any(slot() for _, slot in account.slots):
                 return
-            structure = account.finish()
-            known, is_new = planner.plan_for(account.kinds, account.sizes, structure, account.graph)
-            account.follow(known)
+            known, is_new = account.plan()
         finally:
             account.close()
         leases.follow(known.plan, filter(None, (reference() for reference in account.values)))
         for tick, node in nodes.items():
             node.due = account.op_at(tick)
-        for value in filter(None, (reference() for reference in account.kept)):
+        for value in account.forecast.kept():
             if value.tensor is not None:
                 leases.grant(value, len(account.ops))
         self._on_plan(summarise(known.plan, account.unreplayable_bytes()), is_new)

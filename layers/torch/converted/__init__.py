@@ -25,7 +25,8 @@ from slimskip.layers.torch.converted.table import RULES
 Key = type | str | None
 # The outermost call opens the plan, and may be a part's: models have more methods than `forward`.
 # A "model" warns when its plan saves little or cannot run. A "part" does not.
-Role = Literal["model", "part"] | None
+# A "block" warns too, and is planned as one of many.
+Role = Literal["model", "block", "part"] | None
 
 _scopes: "weakref.WeakKeyDictionary[object, Scope]" = weakref.WeakKeyDictionary()
 
@@ -137,7 +138,7 @@ def _converted_class(
 
 
 def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -> Any:
-    warns = role == "model"
+    warns = role != "part"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not can_plan(goal.mode, subject, warns):
@@ -145,7 +146,7 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
         # `DataParallel` makes new replicas for every step.
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
-            _scopes[owner] = Scope(goal, subject, warns=warns)
+            _scopes[owner] = Scope(goal, subject, warns=warns, is_part=role == "block")
         with PlannedTape(_scopes[owner].planner, self, _scopes[owner].on_plan):
             return run(self, *args, **kwargs)
 
