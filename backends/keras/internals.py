@@ -33,6 +33,13 @@ sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 # Unlike the public setters, these do not reach into the sublayers.
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
 converts_inputs, remat_mode = Attribute("_convert_input_args"), Attribute("_remat_mode")
+tracker = Attribute("_tracker")
+# How the names begin of a layer's lists and dicts that Keras and TensorFlow keep for themselves.
+BOOKKEEPING = (
+    *("_self_", "_call_", "call_signature", "_inbound_nodes", "_outbound_nodes", "_loss"),
+    *("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_var"),
+    *("_nodes", "_operations", "_build_shapes", "_compiled_"),
+)
 MANUAL_INPUT_SPEC = "_manual_input_spec"
 
 inner_functional, nodes_by_depth = Attribute("_functional"), Attribute("_nodes_by_depth")
@@ -40,6 +47,14 @@ standardise_inputs, compile_config = Attribute("_standardize_inputs"), Attribute
 unpack_singleton = Internal(_FUNCTIONAL + "unpack_singleton")
 # Before Keras 3.16, a model's own `training`, unless None, replaces that of every call in it.
 MODEL_OVERRIDES = Internal(_FUNCTIONAL + "operation_fn").found is not None
+
+
+def track_the_same(layer: Any, other: Any) -> None:
+    """Give a new `layer` the variables, sublayers, metrics and seeds of `other`."""
+    for kind, (_, store) in tracker(other).config.items():
+        for each in store:
+            tracker(layer).add_to_store(kind, each)
+    tracker(layer).locked = tracker(other).locked
 
 
 def functional_class() -> Any:

@@ -2,14 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from slimskip.backends.protocols.skips import Float64, SkipOps, Value
 from slimskip.backends.protocols.types import Tensor
 
-Feature = Literal["dense", "recompute", "skips", "decoder", "step_buffer"]
+Feature = Literal["dense", "recompute", "plan", "skips", "decoder", "step_buffer"]
 # (ops, mode, inputs) -> outputs
 SkipPass = Callable[[SkipOps, str, list[Value]], list[Value]]
+
+
+class Planning(Protocol):
+    """The plans of one layer. `on_plan` gets each step's `Summary`, and whether it is new."""
+
+    planner: Any
+    plan: Any
+    subject: str
+    batch_size: int | None  # the largest that is to come, if a trace will not show it
+
+    def on_plan(self, plan: Any, is_new: bool) -> None: ...
 
 
 @dataclass
@@ -23,6 +34,8 @@ class Backend:
     dense: Any = None
     # (function, layers, *inputs) -> function(*inputs), keeping only `inputs` for backward
     recompute: Any = None
+    # (function, a `Planning`, the layer that it calls) -> function(), under a plan
+    plan: Any = None
     # (a `SkipPass`, mode, layers, inputs, dtype) -> the outputs, or None to use Keras's ops
     skips: Any = None
     # (step, head, mode, segment_steps, training) -> `DecoderOps`, and whether the head is read

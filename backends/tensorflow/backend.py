@@ -10,6 +10,7 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
+from slimskip.backends.tensorflow.planning.entry import under_plan
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
 from slimskip.backends.tensorflow.replay.recompute import recompute
 from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
@@ -34,6 +35,7 @@ BACKEND = Backend(
     "tensorflow",
     dense=bridge,
     recompute=recompute,
+    plan=under_plan,
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,

@@ -6,6 +6,7 @@ What a fallback loses is the saving, or a check on a user's layer.
 import contextlib
 import copy
 import inspect
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,6 +44,18 @@ barrier = Internal(_XLA + "optimization_barrier", lambda *given: given, "XLA sav
 # Without it, the mark that a kernel leaves in a graph makes saving fail.
 is_saving = Internal(_PYTHON + "saved_model.save_context:in_save_context", lambda: False)
 
+# A plan takes over the tape's entries with these. Without one of them it cannot run.
+is_taping = Internal(_PYTHON + "eager.record:could_possibly_record")
+record_op = Internal(_PYTHON + "eager.record:record_operation")
+forget_op_of = Internal(_PYTHON + "pywrap_tfe:TFE_Py_TapeSetDeleteTrace")
+pack_tangents = Internal(_PYTHON + "pywrap_tfe:TFE_Py_PackJVPs")
+execution = Internal(_PYTHON + "eager.execute")
+run_op = Internal(_PYTHON + "eager.execute:quick_execute")
+op_definition = Internal(_PYTHON + "framework.op_def_registry:get")
+look_up_gradient = Internal(_PYTHON + "framework.ops:gradient_registry.lookup")
+own_gradient, tensor_number = Attribute("_gradient_function"), Attribute("_id")
+CUSTOM_GRADIENT = "_gradient_op_type"
+
 call_module = Internal(_XLA + "call_module")
 any_platform = Internal(_XLA + "call_module_disable_check_platform")
 function_graph = Internal("tensorflow:__internal__.FuncGraph")
@@ -52,6 +65,27 @@ op_number, get_function = Attribute("_id"), Attribute("_get_function")
 profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
 gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
 register_gradients = Internal(_PYTHON + "pywrap_tfe:TFE_Py_RegisterGradientFunction")
+
+
+class Ghost:
+    """Stands for an eager tensor on a tape, which knows it only by its number and dtype."""
+
+    __slots__ = ("_id", "dtype")
+
+    def __init__(self, tensor: Any) -> None:
+        self._id, self.dtype = tensor_number(tensor), tensor.dtype
+
+
+def has_tangents(tensors: Sequence[Any]) -> bool:
+    """Whether forward-mode differentiation follows them."""
+    return bool(pack_tangents(tensors)[1])
+
+
+def stock_gradient(op: Any) -> Any:
+    try:
+        return look_up_gradient(op.type)
+    except LookupError:
+        return None
 
 
 def exporting() -> bool:
@@ -73,6 +107,49 @@ def watching_ops(callback: Callable[..., None]) -> Iterator[None]:
         yield
     finally:
         remove_callback(callback)
+
+
+class _LateOps:
+    """Replaces the function by which Python puts an op on the tapes, while any thread watches."""
+
+    def __init__(self) -> None:
+        self.lock, self.stock = threading.Lock(), None
+        self.watchers: dict[int, Callable[..., None]] = {}
+
+    def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+        self.stock(kind, inputs, attrs, outputs)  # type: ignore[misc]
+        if tf.executing_eagerly() and (watcher := self.watchers.get(threading.get_ident())):
+            watcher(kind, inputs, attrs, outputs)
+
+
+_late_ops = _LateOps()
+
+
+@contextlib.contextmanager
+def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
+    """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
+
+    An op with a list among its arguments takes a slow path, which calls op callbacks too early, and
+    names the op in bytes.
+    """
+
+    def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
+        if isinstance(kind, str) and where.get("graph") is None:
+            callback(kind, inputs, attrs, outputs)
+
+    module, thread = execution.get(), threading.get_ident()
+    with _late_ops.lock:
+        if not _late_ops.watchers:
+            _late_ops.stock, module.record_gradient = module.record_gradient, _late_ops
+        _late_ops.watchers[thread] = callback
+    try:
+        with watching_ops(on_op):
+            yield
+    finally:
+        with _late_ops.lock:
+            del _late_ops.watchers[thread]
+            if not _late_ops.watchers:
+                module.record_gradient = _late_ops.stock
 
 
 def op_types_in(name: str) -> set[str]:

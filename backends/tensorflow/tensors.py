@@ -10,6 +10,8 @@ from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.internals import compiling_with_xla
 
+LIKELY_BATCH = 32  # for choices that steer only memory and time, where a trace has no batch size
+
 
 def differentiable(tensor: Tensor) -> bool:
     return bool(tensor.dtype.is_floating or tensor.dtype.is_complex)

@@ -6,11 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimskip.backends.protocols.backend import Backend, SkipPass
+from slimskip.backends.protocols.backend import Backend, Planning, SkipPass
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
+from slimskip.backends.torch.replay.admission import can_plan
+from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.regions import recompute
 from slimskip.backends.torch.skips.fold_ops import float64_of
 from slimskip.backends.torch.skips.ops import run_pass
@@ -21,6 +23,13 @@ def _recompute(function: Callable[..., Any], layers: Sequence[Any], *inputs: Ten
     if inputs[0].is_meta:
         return function(*inputs)
     return guards.uncompiled(recompute)(function, layers, *inputs)
+
+
+def _plan(function: Callable[[], Any], planning: Planning, layer: Any) -> Any:
+    if not can_plan(planning.planner.goal.mode, planning.subject, True):
+        return function()
+    with PlannedTape(planning.planner, layer, planning.on_plan):
+        return function()
 
 
 def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Tensor], dtype: str) -> Any:
@@ -37,6 +46,7 @@ BACKEND = Backend(
     "torch",
     dense=bridge,
     recompute=_recompute,
+    plan=_plan,
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,

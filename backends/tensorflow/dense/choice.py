@@ -8,6 +8,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.dense.kernels import trial
 from slimskip.backends.tensorflow.dense.ops import StoreOps, TensorFlowDenseOps
 from slimskip.backends.tensorflow.kernel_runner import Family, device_for
+from slimskip.backends.tensorflow.tensors import LIKELY_BATCH
 
 
 def dense_ops_for(features: Tensor, channels: int) -> StoreOps:
@@ -19,7 +20,9 @@ def dense_ops_for(features: Tensor, channels: int) -> StoreOps:
     )
     if (runner := FAMILY.runner(features, tf32)) is not None:
         return _dense_ops(runner, channels, tf32)
-    return TensorFlowDenseOps(channels, accelerator=not device_for(features).startswith("CPU"))
+    rows = (features.shape[0] or LIKELY_BATCH) * (features.shape[1:-1].num_elements() or 0)
+    on_cpu = device_for(features).startswith("CPU")
+    return TensorFlowDenseOps(channels, rows, accelerator=not on_cpu)
 
 
 def _dense_ops(runner: Runner | None, channels: int, tf32: bool) -> StoreOps:

@@ -28,6 +28,8 @@ Pieces = list[Tensor]
 # Narrow pieces make slow matrix products and many ops; wide ones make large temporaries.
 PIECE_CHANNELS = 64
 MOST_PIECES = 6
+# Cutting a small store would save little, and a graph pays about a hundred ops for each piece.
+LEAST_PIECE_VALUES = 1 << 21
 # An accelerator waits for the host between products, and each piece costs a layer four of them.
 MOST_ACCELERATOR_PIECES = 2
 
@@ -43,11 +45,11 @@ class StoreOps(DenseOps, Protocol):
 
 
 class TensorFlowDenseOps(StageMaths):
-    """For a store that will hold `channels` channels."""
+    """For a store that will hold `channels` channels, each of `rows` values, or 0 if unknown."""
 
-    def __init__(self, channels: int, *, accelerator: bool = False) -> None:
+    def __init__(self, channels: int, rows: int = 0, *, accelerator: bool = False) -> None:
         share = -(-channels // MOST_ACCELERATOR_PIECES) if accelerator else channels // MOST_PIECES
-        self.piece_channels = max(PIECE_CHANNELS, share)
+        self.piece_channels = max(PIECE_CHANNELS, share, LEAST_PIECE_VALUES // rows if rows else 0)
 
     def start(self, features: Tensor, *, measure: bool) -> Store:
         """A store that begins with `features` and can be appended to."""
@@ -108,7 +110,7 @@ class TensorFlowDenseOps(StageMaths):
                 (piece,), (total,) = after([piece], [total])
             activated = _activate(piece, affine, channels, spec.slope)
             share = convolutions.convolve(
-                _operand(activated, stage), kernel[..., channels, :], spec
+                _operand(activated, stage), _cut(kernel, channels, -2), spec
             )
             share = tf.cast(share, activated.dtype)
             total = share if total is None else total + share
@@ -152,7 +154,7 @@ class TensorFlowDenseOps(StageMaths):
         for channels, owed in _within(gradient, start, stop):
             source = _channels(data, channels.start, channels.stop)
             own = slice(channels.start - start, channels.stop - start)
-            correction = widen(source) * line.slope[own] + line.intercept[own]
+            correction = widen(source) * _cut(line.slope, own) + _cut(line.intercept, own)
             settled.append(tf.cast(widen(owed) - correction, owed.dtype))
         return _concat(settled, -1)
 
@@ -163,7 +165,7 @@ def _piece_backward(
     """The piece's share of G, then of the gradients of kernel, γ and β, as far as they exist."""
     spec = stage.spec
     activated = _activate(piece, affine, channels, spec.slope)
-    kernel = stage.weights.kernel[..., channels, :]
+    kernel = _cut(stage.weights.kernel, channels, -2)
     behind, share = convolutions.convolve_backward(
         _operand(activated, stage), kernel, upstream, spec, frozen=stage.frozen_kernel
     )
@@ -178,10 +180,10 @@ def _piece_backward(
     del activated
     if affine is None:
         return [behind, *shares]
-    centred = widen(piece) - affine.mean[channels]
-    gamma = _sum(behind * centred) * affine.inverse_deviation[channels]
+    centred = widen(piece) - _cut(affine.mean, channels)
+    gamma = _sum(behind * centred) * _cut(affine.inverse_deviation, channels)
     del centred
-    return [behind * affine.scale[channels], *shares, gamma, _sum(behind)]
+    return [behind * _cut(affine.scale, channels), *shares, gamma, _sum(behind)]
 
 
 def _within(pieces: Pieces, start: int, stop: int) -> Iterator[tuple[slice, Tensor]]:
@@ -190,10 +192,17 @@ def _within(pieces: Pieces, start: int, stop: int) -> Iterator[tuple[slice, Tens
     for piece in pieces:
         begin, end = end, end + piece.shape[-1]
         low, high = max(begin, start), min(end, stop)
-        if (low, high) == (begin, end):
-            yield slice(low, high), piece
-        elif low < high:
-            yield slice(low, high), piece[..., low - begin : high - begin]
+        if low < high:
+            yield slice(low, high), _cut(piece, slice(low - begin, high - begin))
+
+
+def _cut(tensor: Tensor, channels: slice, axis: int = -1) -> Tensor:
+    """Indexing would do the same in more ops, and trace far more slowly."""
+    if channels.stop - channels.start == tensor.shape[axis]:
+        return tensor
+    begin, size = [0] * tensor.shape.rank, [-1] * tensor.shape.rank
+    begin[axis], size[axis] = channels.start, channels.stop - channels.start
+    return tf.slice(tensor, begin, size)
 
 
 def _channels(pieces: Pieces, start: int, stop: int) -> Tensor:
@@ -225,7 +234,8 @@ def _joined(parts: Sequence[Moments]) -> Moments:
 def _activate(piece: Tensor, affine: Affine | None, channels: slice, slope: float) -> Tensor:
     features = widen(piece)
     if affine is not None:
-        features = tf.nn.bias_add(features * affine.scale[channels], affine.shift[channels])
+        scale, shift = _cut(affine.scale, channels), _cut(affine.shift, channels)
+        features = tf.nn.bias_add(features * scale, shift)
     return tf.nn.leaky_relu(features, slope) if slope else tf.nn.relu(features)
 
 

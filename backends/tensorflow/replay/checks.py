@@ -36,6 +36,7 @@ class Inspection:
         self._first_op = self._graph.version if self._graph else 0
         self._found: str | None = None
         self._wrote = False
+        self._draws: list[tuple[Tensor, Tensor]] = []  # a generator's handle and its earlier state
 
     def run(self, function: Callable[[], Any], scope: Substitution) -> Any:
         """`function()`, which runs in `scope`. Raises `CannotReplay` if it must not run twice."""
@@ -63,6 +64,9 @@ class Inspection:
         if any(stored.get(key) is not kept for key, kept in self._stored_tensors().items()):
             found = found or "stores a tensor in an attribute, where it would take no gradient"
         if found := self._found or found:
+            for handle, state in reversed(self._draws):  # the ordinary run will draw these again
+                before = state[: tf.raw_ops.VariableShape(input=handle)[0]]
+                tf.raw_ops.AssignVariableOp(resource=handle, value=before)
             raise self._refusal(found)
         return outputs
 
@@ -81,8 +85,12 @@ class Inspection:
                 raise self._refusal(_OWN_FUNCTION)
             graph = getattr(graph, "outer_graph", None)
 
-    def _see_op(self, op_type: Any, inputs: Sequence[Any], *_: Any, **names: Any) -> None:
+    def _see_op(
+        self, op_type: Any, inputs: Any, _: Any, outputs: Any, *__: Any, **where: Any
+    ) -> None:
         kind = op_type.decode() if isinstance(op_type, bytes) else op_type
+        if kind == "RngReadAndSkip" and where.get("graph") is self._graph:
+            self._draws.append((inputs[0], outputs[0]))
         # Eagerly, the call of a function is an op that bears its name.
         self._see_kinds(internals.op_types_in(kind) if kind.startswith("__") else [kind])
         if self._graph and not self._found and any(map(self._comes_from_outside, inputs)):

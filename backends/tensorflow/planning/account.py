@@ -1,0 +1,165 @@
+"""The ops of one forward pass, as values and calls for backward and as a graph for the planner."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from slimskip.backends.algorithms.planning.forecast import Forecast
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.planning import order, traits
+from slimskip.backends.tensorflow.planning.values import Call, Value, is_numeric
+
+_VECTOR_BYTES = 1 << 16
+
+
+class Step(NamedTuple):
+    """One op, with all that its gradient needs. `attrs` alternates names and values."""
+
+    number: int
+    kind: str
+    attrs: tuple[Any, ...]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    saved: Sequence[Value]
+    wanted: Sequence[bool]
+
+    @property
+    def named_attrs(self) -> dict[str, Any]:
+        return dict(zip(self.attrs[::2], self.attrs[1::2], strict=True))
+
+    @property
+    def can_save(self) -> bool:
+        values = (*self.inputs, *self.outputs)
+        return any(x.call for x in values) and all(is_numeric(x.dtype) for x in values)
+
+
+class Account:
+    def __init__(self, planner: Planner) -> None:
+        self.forecast = Forecast[Value](planner)
+        self.values: list[weakref.ref[Value]] = []
+        self.obstacles: dict[int, str] = {}
+        self.edges: list[order.Edges] = []
+        self._ops: dict[int, Op] = {}  # views, and ops on vectors alone, cost no memory
+        self._read: set[int] = set()
+
+    def add_input(self, value: Value) -> Value:
+        if not _is_vector(value):
+            value.memory = self.forecast.number(None, value.size)
+        return value
+
+    def add(
+        self,
+        kind: str,
+        attrs: tuple[Any, ...],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        wanted: Sequence[bool],
+        run: Callable[[list[Tensor]], Sequence[Tensor]] | str,
+        passed_on: Iterable[Value] = (),
+    ) -> Step:
+        """`wanted` says which inputs get a gradient. `run` runs the op again, or says why not.
+
+        `passed_on` are inputs that the op only hands on, and that no replay will read.
+        """
+        number = len(self.edges)
+        self._read.update(value.maker for value in (*inputs, *passed_on))
+        flows = [x.maker for x, each in zip(inputs, wanted, strict=True) if each and x.maker >= 0]
+        self.edges.append(
+            order.Edges([x.maker for x in inputs if x.maker >= 0], flows, any(wanted))
+        )
+        for position, value in enumerate(outputs):
+            value.maker, value.position = number, position
+        if kind == "ReadVariableOp" or not inputs:
+            outputs = [self.add_input(value) for value in outputs]
+            return Step(number, kind, attrs, inputs, outputs, (), wanted)
+        is_view = kind in traits.VIEWS
+        made = [value for value in outputs if not is_view and not _is_vector(value)]
+        for value in made:
+            value.index = value.memory = self.forecast.number(kind, value.size)
+            if isinstance(run, str):
+                self.obstacles[value.index] = run
+        if is_view:
+            outputs[0].memory = inputs[0].memory
+        remade = outputs if is_view and inputs[0].call else made
+        if callable(run):
+            call = Call(run, inputs, number, [weakref.ref(value) for value in remade])
+            for value in remade:
+                value.call = call
+                self.values.append(weakref.ref(value))
+                if not self.forecast.keeps(value):
+                    value.tensor = None
+        saved = traits.saved_by(kind, inputs, outputs, wanted)
+        step = Step(number, kind, attrs, inputs, outputs, saved, wanted)
+        if not is_view and (made or _memories(inputs)):
+            self._ops[number] = _describe(step, _memories(made), callable(run))
+        return step
+
+    def pin(self, values: Iterable[Value], obstacle: str) -> None:
+        """Something that we have not taken over holds these, so making them again would not pay."""
+        self.obstacles = (
+            dict.fromkeys(_memories(x for x in values if x.call), obstacle) | self.obstacles
+        )
+
+    def walk(self, results: Iterable[Value]) -> list[int]:
+        return order.walk_of_tape(self.edges, {value.maker for value in results}, self._read)
+
+    def plan(
+        self, walk: Sequence[int], outliving: Callable[[], Iterable[Value]]
+    ) -> tuple[Known, bool, dict[int, int], Counter[str]]:
+        """The plan, whether it is new, each op's place in it, and what must be kept and why."""
+        reached, forecast = set(walk), self.forecast
+        numbers = [at for at in order.forward_order(self.edges, walk) if at in self._ops]
+        ops = [self._as_planned(self._ops[at], at in reached) for at in numbers]
+
+        def describe() -> Graph:
+            forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
+            return _graph(ops, forecast.sizes, set(_memories(outliving())))
+
+        known, is_new = forecast.plan_for(ops, describe)
+        places = {number: place for place, number in enumerate(numbers)}
+        return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
+
+    def _as_planned(self, op: Op, is_reached: bool) -> Op:
+        if not self.obstacles.keys().isdisjoint(op.makes):
+            op = op._replace(replayable=False)
+        return op if is_reached else op._replace(saves=(), gradients=(), shares=())
+
+
+def _is_vector(value: Value) -> bool:
+    """Shapes, seeds and statistics are kept. Making them again would cost a pass over a tensor."""
+    if len(value.shape) < 2 or not is_numeric(value.dtype):
+        return True
+    return value.size <= _VECTOR_BYTES and sum(size > 1 for size in value.shape) < 2
+
+
+def _memories(values: Iterable[Value]) -> tuple[int, ...]:
+    return tuple(value.memory for value in values if value.memory >= 0)
+
+
+def _describe(step: Step, makes: tuple[int, ...], replayable: bool) -> Op:
+    attrs = step.named_attrs
+    time, scratch, backward_scratch = traits.cost_of(step.kind, attrs, step.inputs, step.outputs)
+    flowing = [value for value, each in zip(step.inputs, step.wanted, strict=True) if each]
+    shared = (x for x in flowing if step.kind in traits.SUMS and x.shape == step.outputs[0].shape)
+    return Op(
+        _memories(step.inputs),
+        makes,
+        time,
+        replayable,
+        _memories(step.saved),
+        _memories(flowing),
+        _memories(shared),
+        scratch=scratch,
+        backward_scratch=backward_scratch,
+    )
+
+
+def _graph(ops: Sequence[Op], sizes: Sequence[int], outliving: Collection[int]) -> Graph:
+    last = {value: at + 1 for at, op in enumerate(ops) for value in (*op.makes, *op.reads)}
+    return Graph(
+        ops, sizes, [None if at in outliving else last.get(at) for at in range(len(sizes))]
+    )

@@ -1,0 +1,97 @@
+"""The gradient of an op that has been taken over: TensorFlow's own, on tensors made again."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.planning.leases import Leases
+from slimskip.backends.algorithms.planning.planner import Known
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.planning.account import Step
+from slimskip.backends.tensorflow.planning.values import Replay, Value
+
+
+class Backward:
+    """Follows a plan. It makes whatever it finds missing, so no plan can change a number."""
+
+    def __init__(self) -> None:
+        self._leases = Leases[Value]()
+        self._places: dict[int, int] = {}
+
+    def begin(self, known: Known, places: dict[int, int], values: Sequence[Value]) -> None:
+        """Hold what the plan keeps of `values`, and nothing else."""
+        self._leases, self._places = Leases(), places
+        self._leases.follow(known.plan, values)
+        for value in values:
+            is_kept = self._leases.grant(value, len(places))
+            value.tensor = value.original() if is_kept else None
+
+    def held(self, value: Value) -> Tensor | None:
+        return value.tensor
+
+    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
+        """Keep `replay` from starting before `incoming` exist. Returns those to go on with."""
+        return incoming
+
+    def unsaved(self, step: Step, value: Value) -> Tensor | None:
+        """What a gradient gets for a value that it was not expected to read, or None to make it."""
+        raise NotImplementedError
+
+    def differentiate(
+        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
+    ) -> Any:
+        return internals.gradient_function(
+            step.kind, step.attrs, len(inputs), inputs, outputs, incoming, None, scope
+        )
+
+    def gradient(self, step: Step, scope: str, *given: Any) -> Any:
+        due, incoming = self._places.get(step.number), list(given)
+        starting = [] if due is None else self._leases.starting(due)
+        replay = Replay([*step.saved, *starting], self.held)
+        if due is not None:
+            self._leases.end(due)
+        if replay.calls:
+            incoming = self.wait(replay, incoming)
+        made = replay.run(functools.partial(self._offer, due))
+        made = {value: _tied_to_original(value, made[value]) for value in step.saved}
+
+        def fetch(value: Value) -> Tensor:
+            if value not in made and (stand_in := self.unsaved(step, value)) is not None:
+                return stand_in
+            if value not in made:
+                again = Replay([value], self.held).run(lambda *_: None)
+                made[value] = _tied_to_original(value, again[value])
+            return made[value]
+
+        inputs, outputs = _OnDemand(step.inputs, fetch), _OnDemand(step.outputs, fetch)
+        found = self.differentiate(step, inputs, outputs, incoming, scope)
+        return list(found) if isinstance(found, list | tuple) else [found]
+
+    def _offer(self, due: int | None, value: Value, tensor: Tensor) -> None:
+        if due is not None and value.tensor is None and self._leases.grant(value, due):
+            value.tensor = tensor
+
+
+def _tied_to_original(value: Value, tensor: Tensor) -> Tensor:
+    """A tape that watches backward, for a second derivative, must take it for the original."""
+    if tensor is value.original() or not internals.is_taping():
+        return tensor
+    with internals.pause_tape():
+        tied = tf.identity(tensor)
+    internals.record_op("Identity", [tied], [value.identity], lambda gradient: [gradient])
+    return tied
+
+
+class _OnDemand(Sequence[Tensor]):
+    def __init__(self, values: Sequence[Value], fetch: Callable[[Value], Tensor]) -> None:
+        self._values, self._fetch = values, fetch
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __getitem__(self, at: Any) -> Any:
+        found = self._values[at]
+        return tuple(map(self._fetch, found)) if isinstance(at, slice) else self._fetch(found)

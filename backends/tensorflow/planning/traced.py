@@ -1,0 +1,197 @@
+"""Planning in a graph, with or without XLA. The ops are taken over once they have been traced.
+
+A graph frees a tensor after its last reader. So backward only has to read a copy in place of the
+original, and the copy has to wait for its turn.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import summarise
+from slimskip.backends.frameworks import warn
+from slimskip.backends.protocols.backend import Planning
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.planning import copies, pooling, traits, turns
+from slimskip.backends.tensorflow.planning.account import Account, Step
+from slimskip.backends.tensorflow.planning.backward import Backward
+from slimskip.backends.tensorflow.planning.values import Replay, Value
+from slimskip.backends.tensorflow.tensors import differentiable
+
+_CUSTOM = "a custom gradient holds it"
+_HANDLES = (tf.resource, tf.variant)
+_MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `tf.nn.silu`
+
+
+def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
+    """`frozen` has the ids of variables' handles."""
+    graph = tf.compat.v1.get_default_graph()
+    first = len(graph.get_operations())
+    result = function()
+    ops = graph.get_operations()[first:]
+    captures = getattr(graph, "captures", ())
+    inert = {id(inner) for outer, inner in captures if id(outer) in frozen}
+    results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
+    backward = _Backward(ops, results, inert, planning)
+    plain = [op for op in ops if _has_stock_gradient(op)]
+    if internals.is_taping():
+        backward.plan(taping=True)
+        for op in plain:
+            if op in backward.steps and internals.is_recorded(op.outputs):
+                gradient = functools.partial(backward.gradient_of, op)
+                internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
+    for op in plain:  # for a function that is differentiated from outside, after it is traced
+        internals.own_gradient.set(op, backward.gradient_of)
+    return result
+
+
+def _has_stock_gradient(op: Any) -> bool:
+    if traits.why_not_pure(op.type) or internals.own_gradient(op) or _is_custom(op):
+        return False
+    return internals.stock_gradient(op) is not None
+
+
+def _is_custom(op: Any) -> bool:
+    return internals.CUSTOM_GRADIENT in op.node_def.attr if op.inputs else False
+
+
+class _Backward(Backward):
+    def __init__(
+        self, ops: Sequence[Any], results: Sequence[Tensor], inert: set[int], planning: Planning
+    ) -> None:
+        super().__init__()
+        self._traced, self._inert = (ops, results, planning), inert
+        self.steps: dict[Any, Step] = {}
+        self._restart: Callable[[], None] | None = None
+        self._graph, self._visited, self._turns = None, set[Any](), turns.Turns()
+
+    def plan(self, *, taping: bool) -> None:
+        ops, results, planning = self._traced
+        shapes = copies.LikelyShapes(ops, planning.batch_size)
+        is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
+        account = Account(Planner(Goal()) if is_blind else planning.planner)
+        reader = _Reader(account, shapes, results, self._inert, taping)
+        steps = {op: reader.add(op) for op in ops}
+        ends = list(map(reader.value_of, results))
+        self._restart = lambda: None
+        if not (walk := account.walk(ends)):
+            return
+        reached = set(walk)
+        steps = {op: step for op, step in steps.items() if step.number in reached}
+        for op in steps:
+            if obstacle := _CUSTOM if _is_custom(op) else traits.why_not_pure(op.type):
+                account.pin(reader.held_by(op), obstacle)
+        known, is_new, places, kept = account.plan(walk, lambda: ends)
+        values = [value for value in reader.values.values() if value.call]
+        for value in values:
+            if value.memory in account.obstacles:
+                value.call, value.tensor = None, value.identity
+        self.steps = {op: step for op, step in steps.items() if step.can_save}
+        self._restart = functools.partial(self.begin, known, places, [x for x in values if x.call])
+        summary = dataclasses.replace(summarise(known.plan, kept), assumes=shapes.guess)
+        if not is_blind:
+            planning.on_plan(summary, is_new)
+            return
+        planning.plan = summary
+        warn(
+            f"`max_bytes` cannot be checked, because {planning.subject} is traced for inputs of "
+            'unknown size. It runs as with mode="lean". Fix the sizes, for example with '
+            "`dataset.batch(size, drop_remainder=True)`."
+        )
+
+    def gradient_of(self, op: Any, *given: Any) -> Any:
+        if self._restart is None:
+            self.plan(taping=False)
+        if op not in self.steps:
+            return internals.stock_gradient(op)(op, *given)
+        graph = tf.compat.v1.get_default_graph()
+        if self._restart and (graph is not self._graph or op in self._visited):  # another pass
+            self._graph, self._visited, self._turns = graph, set(), turns.Turns()
+            self._restart()
+        self._visited.add(op)
+        step, scope = self.steps[op], op.name.rpartition("/")[0]
+        return self._turns.take(step, given, lambda: self.gradient(step, scope, *given))
+
+    def differentiate(
+        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
+    ) -> Any:
+        if window := pooling.window_of(step):
+            return pooling.gradient(inputs[0], incoming[0], window)
+        return super().differentiate(step, inputs, outputs, incoming, scope)
+
+    def unsaved(self, step: Step, value: Value) -> Tensor:
+        return value.identity
+
+    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
+        return turns.hold_back(replay, incoming)
+
+
+class _Reader:
+    """Enters a graph's ops into an account, and follows where gradients will be wanted."""
+
+    def __init__(
+        self,
+        account: Account,
+        shapes: copies.LikelyShapes,
+        results: Sequence[Tensor],
+        inert: set[int],
+        taping: bool,
+    ) -> None:
+        self._account, self._shapes, self._inert, self._taping = account, shapes, inert, taping
+        self._results = set(map(id, results))
+        self.values: dict[int, Value] = {}
+        self._wanted: set[int] = set()
+
+    def value_of(self, tensor: Tensor) -> Value:
+        if id(tensor) not in self.values:
+            self._account.add_input(self._new(tensor))
+            self._want(tensor)
+        return self.values[id(tensor)]
+
+    def _new(self, tensor: Tensor, is_used: bool = True) -> Value:
+        value = Value(tensor, self._shapes.of(tensor) if is_used else (), tensor)
+        self.values[id(tensor)] = value
+        return value
+
+    def _want(self, tensor: Tensor) -> None:
+        if id(tensor) in self._inert or not (differentiable(tensor) or tensor.dtype in _HANDLES):
+            return
+        if not self._taping or internals.is_recorded([tensor]):
+            self._wanted.add(id(tensor))
+
+    def _is_used(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._results or bool(tensor.consumers())
+
+    def held_by(self, op: Any) -> list[Value]:
+        """A custom gradient is an op that hands on its results, and then its arguments, unused."""
+        if op.type != "IdentityN":
+            return [self.value_of(tensor) for tensor in op.inputs]
+        pairs = zip(op.inputs, op.outputs, strict=True)
+        return [self.value_of(given) for given, same in pairs if not self._is_used(same)]
+
+    def add(self, op: Any) -> Step:
+        inputs = [self.value_of(tensor) for tensor in op.inputs]
+        run: Any = traits.why_not_pure(op.type) or functools.partial(copies.copy_of, op)
+        flowing, passed_on = inputs, []
+        if op.type == "IdentityN" and _is_custom(op):
+            flowing = self.held_by(op)
+            if len(inputs) > _MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
+                run, passed_on, inputs = _CUSTOM, inputs, flowing
+        wanted = [value in flowing and id(value.identity) in self._wanted for value in inputs]
+        if op.type == "StopGradient":
+            wanted = [False]
+        outputs = [self._new(x, op.type != "IdentityN" or self._is_used(x)) for x in op.outputs]
+        if any(wanted) or op.type == "Placeholder":
+            for tensor in op.outputs:
+                self._want(tensor)
+        if not any(id(tensor) in self._wanted for tensor in op.outputs):
+            wanted = [False] * len(inputs)
+        names = [each.name for each in op.op_def.attr] if callable(run) and inputs else []
+        attrs = tuple(each for name in names for each in (name, op.get_attr(name)))
+        return self._account.add(op.type, attrs, inputs, outputs, wanted, run, passed_on)

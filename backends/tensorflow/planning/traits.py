@@ -1,0 +1,100 @@
+"""What the plan needs to know of an op: what its gradient reads, and what it costs."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.planning.values import Value
+
+INSIDE = "a loop, a condition or a function keeps its own activations"
+
+VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
+# Their backward hands on the gradient that it gets.
+SUMS = {"Add", "AddV2", "AddN", "BiasAdd"}
+# Their gradients cannot depend on the values of floating-point tensors, only on their shapes.
+LINEAR = {
+    *VIEWS,
+    *SUMS,
+    *("Sub", "Neg", "Mean", "Sum", "Cast", "Transpose", "ReverseV2", "Roll", "SelectV2"),
+    *("ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "GatherV2"),
+    *("Pad", "PadV2", "MirrorPad", "Tile", "BroadcastTo", "ResizeNearestNeighbor"),
+    *("AvgPool", "AvgPool3D", "DepthToSpace", "SpaceToDepth", "SpaceToBatchND", "BatchToSpaceND"),
+}
+
+# The tables below only steer the plan. A gradient that reads more still gets it.
+_CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
+_TRANSPOSED = {"Conv2DBackpropInput", "Conv3DBackpropInputV2"}
+_MATRIX_PRODUCTS = {"MatMul", "BatchMatMulV2", "BatchMatMulV3", "Einsum"}
+CONTRACTIONS = {*_CONVOLUTIONS, *_TRANSPOSED, *_MATRIX_PRODUCTS}
+_PRODUCTS = {*CONTRACTIONS, "Mul", "RealDiv"}
+_READ_RESULTS = {
+    *("Relu", "Relu6", "Elu", "Selu", "Sigmoid", "Tanh", "Softmax", "LogSoftmax"),
+    *("Exp", "Sqrt", "Rsqrt", "Reciprocal"),
+}
+_READ_BOTH = {
+    *("MaxPool", "MaxPool3D", "Max", "Min", "Pow", "LRN", "TopKV2"),
+    *("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"),
+}
+# Temporaries of the gradient, in tensors of the op's largest size. The tape adds up a tensor's
+# gradients only once it has them all, and a norm's reductions are the last to add to theirs.
+_TEMPORARIES = {
+    **dict.fromkeys((*LINEAR, *_READ_RESULTS, "MaxPool"), 0),
+    **{"Mean": 2, "Sum": 1, "Mul": 1, "SquaredDifference": 3},
+}
+
+
+@functools.cache
+def why_not_pure(kind: str) -> str | None:
+    """None if the op's results depend on its inputs alone, and it changes nothing."""
+    definition = internals.op_definition(kind)
+    if definition is None or any("func" in each.type for each in definition.attr):
+        return INSIDE
+    calls_out = kind.startswith("Xla") or any(each.name == "token" for each in definition.attr)
+    adds_in_any_order = any(word in kind for word in ("Scatter", "Segment", "Bincount"))
+    if definition.is_stateful or calls_out or adds_in_any_order or kind.startswith("Inplace"):
+        return f"`{kind}` may give another result when it runs again"
+    return None
+
+
+def saved_by(
+    kind: str, inputs: Sequence[Value], outputs: Sequence[Value], wanted: Sequence[bool]
+) -> list[Value]:
+    """What the op's gradient reads, if only the `wanted` inputs get one."""
+    if kind in LINEAR:
+        return [value for value in inputs if not value.dtype.is_floating]
+    if kind in _READ_RESULTS:
+        return list(outputs)
+    if kind in _PRODUCTS:
+        return [value for value, own in zip(inputs, wanted, strict=True) if sum(wanted) > own]
+    return [*inputs, *outputs] if kind in _READ_BOTH else list(inputs)
+
+
+def cost_of(
+    kind: str, attrs: dict[str, Any], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[int, int, int]:
+    """Its time, and its scratch bytes in forward and in backward."""
+    sizes = [value.size for value in (*inputs, *outputs)]
+    time, largest = PER_OP + PER_BYTE * sum(sizes), max(sizes, default=0)
+    if kind in _CONVOLUTIONS or kind in _TRANSPOSED:
+        kernel, positions = inputs[1].shape, (inputs[2] if kind in _TRANSPOSED else outputs[0])
+        per_result = math.prod(kernel[: -2 if kind.startswith("Depthwise") else -1])
+        return time + 2 * math.prod(positions.shape) * per_result, sum(sizes), sum(sizes)
+    if kind in _MATRIX_PRODUCTS and len(inputs) == 2:
+        time += 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
+        return time, sum(sizes) * (kind == "Einsum"), sum(sizes) * (kind == "Einsum")
+    return time, 0, largest * _TEMPORARIES.get(kind, 2)
+
+
+def _summed_over(kind: str, attrs: dict[str, Any], left: Sequence[int]) -> int:
+    if kind != "Einsum":
+        transposed = attrs.get("transpose_a") or attrs.get("adj_x")
+        return math.prod(left[-2:-1] if transposed else left[-1:])
+    equation = attrs["equation"]
+    terms, _, result = (equation.decode() if type(equation) is bytes else equation).partition("->")
+    letters = terms.partition(",")[0]
+    letters = letters.replace("...", "." * (len(left) - len(letters) + 3))
+    pairs = zip(letters, left, strict=False)
+    return math.prod(size for letter, size in pairs if letter not in f".{result}")

@@ -1,0 +1,89 @@
+"""What a recording is made of, and how its tensors are made again.
+
+A value refers to the call that made it, and a call to the values that it read. Nothing refers
+forwards, so in eager mode a recording is freed piece by piece as the tape drops its entries.
+"""
+
+import math
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from slimskip.backends.protocols.types import Tensor
+
+
+class Value:
+    """One tensor of the forward pass. Without a `call` it cannot be made again, and is held.
+
+    Attributes:
+        original: gives the tensor itself, as long as something else keeps it alive.
+        identity: stands for that tensor on a tape, also after its death.
+        index: its number in the plan. A view and a vector have none.
+        memory: the `index` of the value whose memory it takes.
+        is_inert: whether a tape watches it only because of frozen weights.
+        maker: the number of the op that made it, if that was recorded.
+    """
+
+    __slots__ = (
+        *("__weakref__", "call", "dtype", "identity", "index", "is_inert", "maker", "memory"),
+        *("original", "position", "shape", "size", "tensor"),
+    )
+
+    def __init__(self, tensor: Tensor, shape: Sequence[int], identity: Any) -> None:
+        self.tensor: Tensor | None = tensor
+        self.original, self.identity = weakref.ref(tensor), identity
+        self.shape, self.dtype = shape, tensor.dtype
+        self.size: int = math.prod(shape) * self.dtype.size if is_numeric(self.dtype) else 0
+        self.call: Call | None = None
+        self.position, self.is_inert = 0, False
+        self.index = self.memory = self.maker = -1
+
+
+def is_numeric(dtype: Any) -> bool:
+    return bool(dtype.is_numeric or dtype.is_bool)
+
+
+@dataclass(eq=False, slots=True)
+class Call:
+    run: Callable[[list[Tensor]], Sequence[Tensor]]
+    inputs: Sequence[Value]
+    order: int
+    results: Sequence[weakref.ref[Value]] = ()
+
+
+class Replay:
+    """The calls that lead from held values to `targets`. Making it takes hold of those values."""
+
+    def __init__(self, targets: Iterable[Value], held: Callable[[Value], Tensor | None]) -> None:
+        self.at_hand: dict[Value, Tensor] = {}
+        self.calls: set[Call] = set()
+        self._uses: dict[Value, int] = {}
+        waiting = list(targets)
+        while waiting:
+            value = waiting.pop()
+            self._uses[value] = uses = self._uses.get(value, 0) + 1
+            if uses > 1:
+                continue
+            if (tensor := held(value)) is not None:
+                self.at_hand[value] = tensor
+            elif value.call is not None and value.call not in self.calls:
+                self.calls.add(value.call)
+                waiting += value.call.inputs
+
+    def run(self, offer: Callable[[Value, Tensor], None]) -> dict[Value, Tensor]:
+        """The targets. `offer` sees every result; the others are freed after their last reader."""
+        at_hand, uses = self.at_hand, self._uses
+        for call in sorted(self.calls, key=operator.attrgetter("order")):
+            results = call.run([at_hand[value] for value in call.inputs])
+            for value in filter(None, (reference() for reference in call.results)):
+                offer(value, results[value.position])
+                if value in uses:
+                    at_hand.setdefault(value, results[value.position])
+            del results
+            for value in call.inputs:
+                uses[value] -= 1
+                if not uses[value]:
+                    del at_hand[value]
+        return at_hand
