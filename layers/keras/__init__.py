@@ -7,6 +7,7 @@ import slimskip.layers.keras.converted  # noqa: F401
 from slimskip.layers.keras.decoder import Decoder as Decoder
 from slimskip.layers.keras.dense import DenseBlock as DenseBlock
 from slimskip.layers.keras.dense import Transition as Transition
+from slimskip.layers.keras.recompute import Recompute as Recompute
 from slimskip.layers.keras.skip_concat import SkipConcat as SkipConcat
 from slimskip.layers.keras.skip_graph import Edge as Edge
 from slimskip.layers.keras.skip_graph import Node as Node

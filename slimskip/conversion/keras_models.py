@@ -4,13 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from slimskip.backends.algorithms.planning.search import Goal
-from slimskip.backends.keras.internals import compile_config
-from slimskip.layers.checks import check_mode
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.keras import internals
 from slimskip.layers.conversion_findings import Finding
-from slimskip.layers.keras.converted.model import ConvertedModel, why_closed
+from slimskip.layers.keras.converted.graph import functional_of
+from slimskip.layers.keras.converted.lean_graph import Functional
+from slimskip.layers.keras.converted.model import ConvertedModel
+from slimskip.layers.keras.converted.subclassed import converted_copy
 from slimskip.layers.keras.dispatch import keras
-
-_MOST_NAMED = 10
+from slimskip.layers.keras.stock import alteration
 
 _TRAINING_METHODS = (
     *("train_step", "test_step", "predict_step", "compute_loss", "compute_metrics", "metrics"),
@@ -19,43 +21,54 @@ _TRAINING_METHODS = (
 
 
 def is_converted(model: Any) -> bool:
-    return isinstance(model, ConvertedModel)
+    return hasattr(model, "_slimskip_conversion")
 
 
 def convert(model: Any, goal: Goal) -> Any:
-    if goal.max_bytes is not None:
-        raise ValueError(
-            "`max_bytes` is for torch modules. Give a Keras model a `mode`. "
-            f"Received: max_bytes={goal.max_bytes}"
-        )
-    reason = why_closed(model) if isinstance(model, keras.Model) else "it is a layer"
-    for name in () if reason else _TRAINING_METHODS:
-        if getattr(type(model), name) is not getattr(keras.Model, name):
-            reason = f"{type(model).__name__} overrides `{name}`, which would be lost"
-    if reason:
+    if not isinstance(model, keras.Model):
         raise TypeError(
-            "`convert` needs a built Functional or Sequential model. Convert such a model inside "
-            f"this one, and build this one round the result. Received: `{model.name}`; {reason}"
+            "`convert` needs a model. Wrap a layer in `slimskip.layers.keras.Recompute` instead. "
+            f"Received: the layer `{model.name}`"
         )
-    lean = ConvertedModel.over(model, check_mode(goal.mode))
+    if not _is_only_a_graph(model):
+        _check_copyable(model)
+        return converted_copy(model, goal)
+    lean = ConvertedModel.over(model, goal)
     if model.compiled:
-        lean.compile(**compile_config(model).config | {"optimizer": model.optimizer})
+        lean.compile(**internals.compile_config(model).config | {"optimizer": model.optimizer})
     return lean
 
 
 def findings(model: Any) -> Iterator[Finding]:
-    return model._lean.findings(model.mode)  # type: ignore[no-any-return]
+    return model._slimskip_conversion().findings(model)  # type: ignore[no-any-return]
 
 
-def check_converted(model: Any) -> None:
-    found = list(findings(model))
-    if all(each.path == "left" for each in found):
-        reasons = "".join(f"\n  {name}: {why}" for name, _, _, why in found[:_MOST_NAMED])
-        raise ValueError(
-            "Nothing in this model can be converted. `convert` looks for chains of concatenations, "
-            f"and for sums of branches. Received: a model named `{model.name}`{reasons}"
+def plan_of(model: Any) -> Summary | None:
+    return model._slimskip_conversion().plan()  # type: ignore[no-any-return]
+
+
+def _is_only_a_graph(model: Any) -> bool:
+    """Whether its graph holds all its weights, and its class calls and trains it as Keras does."""
+    cls, graph = type(model), functional_of(model)
+    if graph is None or alteration(model):
+        return False
+    stock = ConvertedModel if isinstance(model, ConvertedModel) else keras.Model
+    in_graph = {id(weight) for layer in graph.layers for weight in layer.weights}
+    return (
+        cls.call in (Functional.call, keras.Sequential.call, ConvertedModel.call)
+        and all(getattr(cls, name) is getattr(stock, name) for name in _TRAINING_METHODS)
+        and in_graph.issuperset(map(id, model.weights))
+    )
+
+
+def _check_copyable(model: Any) -> None:
+    if "call" in vars(model):
+        raise TypeError(
+            "A `call` that is set on the model itself would go on running the original. Define it "
+            f"in a class. Received: `{model.name}`"
         )
-
-
-def plan_of(model: Any) -> None:
-    """A Keras model is converted by its patterns, and has no plan."""
+    if not model.built and type(model).build not in (keras.Model.build, keras.Sequential.build):
+        raise ValueError(
+            "Build the model or call it once, and then convert it. Otherwise the two models would "
+            f"not share what its `build` makes. Received: `{model.name}`, which is not built"
+        )

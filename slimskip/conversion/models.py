@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.frameworks import warn
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Finding
 from slimskip.layers.goals import check_goal
@@ -20,7 +21,7 @@ Model = TypeVar("Model")
 class Report:
     """The parts of a model, in its own order. Print it for a table.
 
-    `plan` is that of a torch model's latest training step, and None before the first.
+    `plan` is that of the latest training step, and None before the first.
     """
 
     findings: tuple[Finding, ...]
@@ -44,19 +45,18 @@ def convert(model: Model, mode: Mode = "lean", *, max_bytes: int | str | None = 
     """A new model with the same results in less memory. It shares `model`'s weights and buffers.
 
     Args:
-        model: any torch module, or a Functional or Sequential Keras model. It is not changed.
+        model: any torch module, or Keras model. It is not changed.
         mode: "lean" (least memory), "fast" (keeps what is costly to recompute) or "plain"
             (ordinary ops).
-        max_bytes: for a torch module, instead of a mode: the most that forward and backward may
-            take, as a number or a text such as "6GiB". As little as possible is then recomputed.
+        max_bytes: instead of a mode, the most that forward and backward may take,
+            as a number or a text such as "6GiB". As little as possible is then recomputed.
             A step that cannot fit raises `BudgetError` at the end of its forward pass.
-
-    Raises:
-        ValueError: if nothing in a Keras model can be converted.
     """
     converter = _converter(model)
     lean: Model = converter.convert(model, check_goal(mode, max_bytes))
-    converter.check_converted(lean)
+    list(converter.findings(lean))  # a faulty rule of the user's raises now, not in the first step
+    if not converter.is_converted(lean):
+        warn(f"Nothing in this {type(lean).__name__} is converted: {report(lean).left[-1].reason}.")
     return lean
 
 

@@ -10,7 +10,6 @@ from torch.nn.utils import parametrize
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.frameworks import warn
 from slimskip.conversion.torch_bottlenecks import keep_cheap_bottlenecks
 from slimskip.conversion.torch_copy import copy_modules
 from slimskip.layers.conversion_findings import LONGEST_STEM, PLAIN_MODE, Finding, Path
@@ -145,12 +144,6 @@ def _can_be_planned(module: nn.Module) -> bool:
 
 def _is_ours(module: nn.Module) -> bool:
     return type(module).__module__.startswith("slimskip.")
-
-
-def check_converted(model: nn.Module) -> None:
-    list(findings(model))  # a faulty rule of the user's raises now, and not in the first step
-    if not is_converted(model):
-        warn(f"Nothing in this {type(model).__name__} is converted: {_WHY_WHOLE['left']}.")
 
 
 def plan_of(model: nn.Module) -> Summary | None:

@@ -79,8 +79,7 @@ def advise(
     if training and len({block.layer for block in forward}) > 3 and most:
         return (
             f"Results of the forward pass hold {_total(forward) / peak:.0%} of the peak, across "
-            "many layers. For a torch model, `slimskip.convert(model)` recomputes them instead of "
-            "keeping them. In Keras, `SkipSum` and `SkipGraph` do so for branches."
+            "many layers. `slimskip.convert(model)` recomputes them instead of keeping them."
         )
 
     return (

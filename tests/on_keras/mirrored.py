@@ -4,6 +4,8 @@ import json
 
 import tensorflow as tf
 
+WITH_NORMS = ("SkipConcat", "SkipSum", "SkipGraph", "Recompute")
+
 
 def main():
     devices = [tf.config.LogicalDeviceConfiguration()] * 2
@@ -12,7 +14,7 @@ def main():
 
     strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
     cases = [(name, {}) for name in BUILDERS]
-    cases += [(name, {"synchronized": True}) for name in ("SkipConcat", "SkipSum", "SkipGraph")]
+    cases += [(name, {"synchronized": True}) for name in WITH_NORMS]
     distances = {}
     for name, norm in cases:
         with strategy.scope():

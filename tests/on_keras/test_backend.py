@@ -21,6 +21,7 @@ NEEDS = {
     "SkipGraph": "skips",
     "StepBuffer": "step_buffer",
     "Decoder": "decoder",
+    "Recompute": "plan",
 }
 
 
@@ -61,12 +62,12 @@ def test_an_altered_dense_block_that_cannot_be_recomputed_warns(remove):
         assert_same(block(IMAGES), expected, 1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
 @pytest.mark.parametrize(
     ("missing", "paths"),
     [
-        (["dense", "skips"], ["plain", "plain"]),
-        (["dense"], ["replay", "replay"]),
-        (["skips"], ["fused", "plain"]),
+        (["dense", "plan"], ["plain", "plain"]),
+        (["dense"], ["planned", "planned"]),
     ],
 )
 def test_the_report_and_the_profile_say_how_a_converted_model_really_runs(missing, paths, remove):
@@ -106,7 +107,7 @@ def test_every_reader_of_stock_layers_agrees_on_what_alters_one(how):
         return convert_tools.pairwise(keras.layers.Concatenate()([x, new]))
 
     (finding,) = slimskip.conversion.report(convert_tools.model_of(body)).findings
-    assert finding.path == "replay" and "`autocast=False` or rematerialisation" in finding.reason
+    assert finding.path == "planned" and "`autocast=False` or rematerialisation" in finding.reason
     graph = SkipGraph(["x"], ["y"], {"y": Node(None, [Edge("x", made(keras.layers.Conv2D, 2, 1))])})
     graph(IMAGES)
     assert "x (general)" in graph.summary(None)

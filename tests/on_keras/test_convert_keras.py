@@ -37,6 +37,8 @@ from tests.support.on_keras.dense_tools import (
     to_numpy,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
+
 
 @pytest.fixture(autouse=True)
 def float64():
@@ -82,7 +84,6 @@ def test_under_xla():
 def test_densenet121_is_covered_whole(float32):
     found = parts(keras.applications.DenseNet121(weights=None, include_top=False))
     assert found == [
-        "stem replay",
         *["dense block fused", "transition fused"] * 3,
         "dense block fused",
     ]
@@ -105,11 +106,48 @@ def test_any_tensor_of_a_block_can_be_tapped(data):
         early, *others = (seen[tap] for tap in taps)
         return [layers.Conv2D(1, 1)(early) * layers.Conv2D(1, 1)(x), *others]
 
-    try:
-        plain, lean = pair(body, shape=(3, 4, 2))
-    except ValueError:
-        assert first and taps & {2, 5, 8}  # no two layers in a row are left untapped
-        return
+    assert_same_step(*pair(body, shape=(3, 4, 2)))
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("tap", [0, 1, 2, 3])
+@pytest.mark.parametrize("through", [lambda x: x, lambda x: layers.Activation("linear")(x)])
+def test_a_tapped_tensor_has_the_gradient_that_grad_cam_asks_for(through, tap, listed):
+    def body(x):
+        features = [layers.Conv2D(2, 1)(x), layers.Conv2D(2, 1)(x)]
+        x = layers.Concatenate()(features)
+        seen = [x, features[0]]
+        for _ in range(3):
+            features.append(stage(x, 2))
+            x = layers.Concatenate()(features if listed else [x, features[-1]])
+            seen += [x, features[-1]]
+        return [through(seen[tap]), head(x)]
+
+    def gradient(model):
+        if not ON_TENSORFLOW:
+            import torch
+
+            features, logits = model(images())
+            return [to_numpy(torch.autograd.grad(logits.sum(), features)[0])]
+        import tensorflow as tf
+
+        with tf.GradientTape() as tape:
+            features, logits = model(images())
+        return [to_numpy(tape.gradient(logits, features))]
+
+    assert_all_close(*map(gradient, pair(body)), TOLERANCE)
+
+
+def test_a_block_whose_features_are_joined_again_later_is_fused():
+    def body(x):
+        new = []
+        for _ in range(2):
+            new.append(stage(x, 2))
+            x = layers.Concatenate()([x, new[-1]])
+        return [x, layers.Concatenate()(new)]
+
+    plain, lean = pair(body)
+    assert parts(lean) == ["dense block fused"]
     assert_same_step(plain, lean)
 
 
@@ -124,7 +162,7 @@ def test_a_tapped_transition_and_stem():
         }
 
     plain, lean = pair(body)
-    assert parts(lean) == ["dense block fused", "transition replay"]
+    assert parts(lean) == ["dense block fused", "transition planned"]
     assert_same_step(plain, lean)
 
 
@@ -151,7 +189,7 @@ def test_a_direct_call_does_not_leave_later_calls_in_training():
     np.testing.assert_array_equal(to_numpy(dropout(x)), images())
 
     plain, lean = pair(lambda x: pairwise(layers.BatchNormalization()(x, training=True)))
-    with pytest.warns(SlimskipWarning, match="runs in plain mode"):
+    with pytest.warns(SlimskipWarning, match="less memory is saved"):
         assert_all_close([to_numpy(lean.call(x))], [to_numpy(plain.call(x))], TOLERANCE)
 
 
@@ -210,14 +248,14 @@ def test_three_dimensions_with_channels_first():
         (lambda x: layers.Conv2D(5, 1, groups=5)(layers.ReLU()(x)), "ReLU, Conv2D"),
     ],
 )
-def test_layers_that_are_not_exactly_known_are_replayed(odd, words):
+def test_layers_that_are_not_exactly_known_are_planned(odd, words):
     def body(x):
         x = pairwise(x, 1)
         return layers.Concatenate()([x, odd(x)])
 
     plain, lean = pair(body)
     [finding] = report(lean).findings
-    assert finding.path == "replay" and words in finding.reason
+    assert finding.path == "planned" and words in finding.reason
     assert_all_close(step(lean, images()), step(plain, images()), 2e-3)
 
 
@@ -235,11 +273,10 @@ def test_regularisers_count_once():
 
 
 @pytest.mark.filterwarnings("ignore:.*mask attached")
-def test_a_mask_is_honoured_with_a_warning():
+def test_a_mask_is_honoured():
     plain, lean = pair(pairwise)
     mask = keras.ops.convert_to_tensor(images()[..., 0] > 0)
-    with pytest.warns(SlimskipWarning, match="Keras mask"):
-        assert_same_step(plain, lean, mask=mask)
+    assert_same_step(plain, lean, mask=mask)
 
 
 def test_mixed_precision(float32):
@@ -309,43 +346,9 @@ def test_sizes_may_be_unknown():
         assert_same_step(plain, lean, images(shape))
 
 
-def test_what_cannot_be_converted_is_named():
-    def u_net(x):
-        y = layers.UpSampling2D()(stage(layers.MaxPooling2D()(x), 2))
-        return layers.Add(name="plus")(
-            [x, layers.Conv2D(3, 1)(layers.Concatenate(name="join")([x, y]))]
-        )
-
-    def body(x):
-        return layers.Add(name="plus")(
-            [layers.Concatenate(name="join")([x, x]), layers.Conv2D(6, 1)(x)]
-        )
-
-    with pytest.raises(ValueError, match=r"(?s)Nothing in this.*join: its inputs.*plus: no term"):
-        convert(model_of(body))
-    assert parts(model_of(u_net)) == ["sum replay"]
-
-    class Subclassed(keras.Model):
-        def call(self, x):
-            return x
-
-    class OwnLoop(keras.Model):
-        def train_step(self, data):
-            return {}
-
-    inputs = image()
-    with pytest.raises(TypeError, match="it is subclassed"):
-        convert(Subclassed())
-    with pytest.raises(TypeError, match="overrides `train_step`"):
-        convert(OwnLoop(inputs, pairwise(inputs)))
-    with pytest.raises(TypeError, match="it is a layer"):
-        convert(layers.ReLU())
+def test_a_keras_layer_takes_no_rule():
     with pytest.raises(TypeError, match="converted by their structure"):
         register_rule(layers.ReLU)
-    assert parts(model_of(lambda x: Subclassed()(pairwise(x)))) == [
-        "dense block fused",
-        "model left",
-    ]
 
 
 def test_the_peak_falls(float32):

@@ -47,6 +47,7 @@ def narrow_pieces(data):
     width = data.draw(st.sampled_from([3, 6, 64]))
     patches, package = contextlib.ExitStack(), "slimskip.backends.tensorflow"
     patches.enter_context(mock.patch(f"{package}.dense.ops.PIECE_CHANNELS", width))
+    patches.enter_context(mock.patch(f"{package}.dense.ops.LEAST_PIECE_VALUES", 0))
     device = data.draw(st.sampled_from(["CPU:0", "GPU:0"]))
     patches.enter_context(mock.patch(f"{package}.dense.choice.device_for", lambda _: device))
     return patches

@@ -36,7 +36,8 @@ for path in sorted(Path("tests/on_keras").glob("*_version_1/*.keras")):
 def owner_of(module, name):
     if module == "tensorflow":
         graph = importlib.import_module("tensorflow").Graph()
-        return graph.create_op("NoOp", []) if name == "op_number" else graph
+        op = graph.create_op("NoOp", [])
+        return {"get_function": graph, "tensor_number": keras.ops.ones(1)}.get(name, op)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile()
     if name.startswith("raw_"):

@@ -71,7 +71,7 @@ def every_layer():
     x = graph("fast", None)(x)
     model = slimskip.convert(keras.Model(images, Loops()(x)))
     paths = [each.path for each in slimskip.conversion.report(model).converted]
-    assert paths == ["fused", "replay"]
+    assert paths == ["fused"]
     return model
 
 

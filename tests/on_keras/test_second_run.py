@@ -44,7 +44,7 @@ class Scales(keras.Layer):
     def __init__(self, factor):
         super().__init__()
         self.factor, self.calls, self.width = factor, 0, 1.0
-        self.generator = np.random.default_rng(0)
+        self.generator, self.log = np.random.default_rng(0), {"seen": []}
         self.weight = self.add_weight((), "ones")
 
     def compute_output_shape(self, shape):
@@ -120,6 +120,9 @@ HOST_FACTORS = {
     "np.random": lambda layer, x: 1 + np.random.random(),
     "own generator": lambda layer, x: 1 + layer.generator.random(),
     "counter": lambda layer, x: float(layer.calls),
+    "new attribute": lambda layer, x: setattr(layer, "n", getattr(layer, "n", 0) + 1) or layer.n,
+    "list": lambda layer, x: layer.log["seen"].append(0) or len(layer.log["seen"]),
+    "dict": lambda layer, x: layer.log.setdefault(f"{len(layer.log)}", len(layer.log)),
 }
 
 
@@ -152,6 +155,29 @@ def test_draws_inside_a_function_that_is_already_traced_are_noticed(runtime):
     with pytest.warns(SlimskipWarning, match="tf.random"):
         _, output, gradient, *_ = observe(layer, layer, [X], runtime)
     np.testing.assert_allclose(X * gradient, output * image(5, 3, seed=7), atol=1e-5)
+
+
+@tensorflow_only
+@pytest.mark.parametrize("runtime", WITHOUT_XLA)
+def test_an_attribute_that_the_very_first_call_makes_is_gone_in_its_second_run(runtime):
+    layer = SkipSum([Scales(HOST_FACTORS["new attribute"])], gate=None)
+    layer.build(X.shape)
+    _, output, gradient, *_ = observe(layer, layer, [X], runtime)
+    np.testing.assert_allclose(X * gradient, output * image(5, 3, seed=7), atol=1e-5)
+
+
+@tensorflow_only
+@pytest.mark.parametrize("runtime", WITHOUT_XLA)
+@pytest.mark.parametrize("algorithm", ["philox", "threefry"])
+def test_a_generator_draws_once_although_the_first_run_is_given_up(algorithm, runtime):
+    generator, twin = (tf.random.Generator.from_seed(0, algorithm) for _ in range(2))
+    scales = Scales(lambda layer, x: tf.cast(generator.skip(1)[0] + generator.skip(2)[0], x.dtype))
+    layer = SkipSum([scales], gate=None)
+    layer.build(X.shape)
+    with pytest.warns(SlimskipWarning, match="tf.random"):
+        _, output, *_ = observe(layer, layer, [X], runtime)
+    np.testing.assert_allclose(output, X * int(twin.skip(1)[0] + twin.skip(2)[0]), rtol=1e-6)
+    np.testing.assert_array_equal(generator.state, twin.state)
 
 
 @tensorflow_only

@@ -72,5 +72,5 @@ def test_mirrored_strategy_on_two_devices():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     distances = json.loads(done.stdout.splitlines()[-1])
-    assert len(distances) == len(BUILDERS) + 3
+    assert len(distances) == len(BUILDERS) + 4
     assert max(distances.values()) < 1e-4, distances

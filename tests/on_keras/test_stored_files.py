@@ -76,9 +76,10 @@ def test_a_converted_model_is_still_lean():
     assert paths == ["fused", "fused"]
 
 
-def test_a_pickled_converted_model_keeps_its_paths_and_its_numbers():
+def test_a_pickled_converted_model_keeps_its_fused_parts_and_its_numbers():
     stored = pickle.loads((FOLDER.parent / "converted_version_1" / "model.pickle").read_bytes())
     findings = slimskip.conversion.report(stored["model"]).findings
-    assert [finding[1:3] for finding in findings] == stored["findings"]
+    fused = [finding for finding in stored["findings"] if finding[1] == "fused"]
+    assert fused and [finding[1:3] for finding in findings if finding.path == "fused"] == fused
     output = stored["model"](np.array(stored["x"], "float32"))
     np.testing.assert_allclose(to_numpy(output), stored["output"], atol=1e-5)

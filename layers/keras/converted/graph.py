@@ -58,14 +58,14 @@ class Call:
     def training(self, inherited: bool | None) -> bool | None:
         return self.pinned[0] if self.pinned else inherited
 
-    def run(self, values: Values, caller: Any, training: bool | None, stand_in: Any = None) -> None:
+    def run(self, values: Values, caller: Any, training: bool | None) -> None:
         """Add the call's results to `values`. `caller` is the layer that is now running."""
         if self.steered or overrides(training):
             set_training(caller, self.training(training))
         args, kwargs = self._arguments.fill_in(values)
         if overrides(training) and "training" in kwargs:
             kwargs = {**kwargs, "training": training}
-        results = (self.operation if stand_in is None else stand_in)(*args, **kwargs)
+        results = self.operation(*args, **kwargs)
         values.update(zip(map(id, self.outputs), keras.tree.flatten(results), strict=False))
 
 
@@ -111,9 +111,12 @@ class Graph:
         maker = self.maker(symbol)
         return -1 if maker is None else maker.position
 
+    def returns(self, symbol: Symbol) -> bool:
+        return id(symbol) in self._returned
+
     def escapes(self, symbol: Symbol, calls: set[Call]) -> bool:
         """Whether anything but `calls` needs `symbol`."""
-        return id(symbol) in self._returned or not calls.issuperset(self.readers(symbol))
+        return self.returns(symbol) or not calls.issuperset(self.readers(symbol))
 
     def tap_in(self, region: Region) -> Call | None:
         """A call inside `region` whose result is needed outside it."""

@@ -9,7 +9,7 @@ from slimskip.layers.keras.dispatch import keras
 
 _layers = keras.layers
 POOLS = (*stock.AVERAGE_POOLS, _layers.MaxPooling1D, _layers.MaxPooling2D, _layers.MaxPooling3D)
-PADDINGS = (_layers.ZeroPadding1D, _layers.ZeroPadding2D, _layers.ZeroPadding3D)
+_TRANSPOSED = (_layers.Conv1DTranspose, _layers.Conv2DTranspose, _layers.Conv3DTranspose)
 DROPOUTS = (
     _layers.Dropout,
     _layers.SpatialDropout1D,
@@ -58,6 +58,12 @@ def why_not_fused(regions: Sequence[Region], axis: int) -> str:
     if first is None:
         return "a norm is shared"
     return f"no hand-written pass for {', '.join(type(c.operation).__name__ for c in first.calls)}"
+
+
+def makes_a_new_tensor(call: Call) -> bool:
+    if call.is_op("Concatenate") or call.is_layer(_layers.Concatenate, _layers.Add):
+        return len(call.inputs) > 1
+    return call.is_layer(*stock.CONVOLUTIONS, *_TRANSPOSED, *POOLS, _layers.BatchNormalization)
 
 
 def _uniform(regions: Sequence[Region]) -> bool:

@@ -88,13 +88,13 @@ def nested(x):
 FAMILIES = {
     "applications": (
         applications_style,
-        ["stem replay", "dense block fused", "transition fused", "dense block fused"],
+        ["dense block fused", "transition fused", "dense block fused"],
     ),
     "from a list": (from_a_list, ["dense block fused"]),
-    "unrecognised": (unrecognised, ["dense block replay", "transition replay"]),
-    "new first": (new_first, ["dense block replay"]),
-    "one shot": (one_shot, ["chain block replay"]),
-    "sums": (sums, ["sum replay", "sum replay"]),
+    "unrecognised": (unrecognised, ["dense block planned", "transition planned"]),
+    "new first": (new_first, ["model planned"]),
+    "one shot": (one_shot, ["model planned"]),
+    "sums": (sums, ["model planned"]),
     "nested": (nested, ["dense block fused"]),
 }
 

@@ -72,6 +72,7 @@ BUILDERS = {
     "SkipGraph": graph,
     "StepBuffer": Buffering,
     "Decoder": Decoding,
+    "Recompute": lambda mode, **norm: slim.Recompute(unit(**norm), mode),
 }
 
 

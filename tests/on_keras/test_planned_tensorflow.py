@@ -1,0 +1,217 @@
+"""What a tape may be asked, and what code may do, while its ops are under a plan."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from slimskip.conversion import report
+from slimskip.layers.keras import Recompute
+from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, assert_all_close
+
+if not ON_TENSORFLOW:
+    pytest.skip("needs the TensorFlow backend", allow_module_level=True)
+
+import tensorflow as tf
+
+X = np.random.default_rng(0).standard_normal((3, 4, 4))
+
+
+class Program(keras.Layer):
+    def __init__(self, function):
+        super().__init__(dtype="float64")
+        self.function, self.built = function, True
+        self.kernel = self.add_weight((4, 4), keras.initializers.RandomNormal(0, 0.5, seed=0))
+
+    def call(self, x):
+        return self.function(x, tf.convert_to_tensor(self.kernel))
+
+
+def deep(x, w):
+    for _ in range(3):
+        x = tf.sin(tf.tanh(x @ w) * x + 1) * 2
+    return x
+
+
+def gradients(layer, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)
+    return [y, *tape.gradient(y, [x, *layer.weights], unconnected_gradients="zero")]
+
+
+def assert_like_plain(function, use, engine, *, recomputes=True, signature=None):
+    results, layers = [], [Recompute(Program(function)), Program(function)]
+    for layer in layers:
+
+        def run(x, layer=layer):
+            return [tf.convert_to_tensor(each) for each in use(layer, x)]
+
+        if engine != "eager":
+            run = tf.function(run, signature, autograph=False, jit_compile=engine == "xla")
+        tf.random.set_seed(0)
+        results.append([each.numpy() for _ in range(2) for each in run(tf.constant(X))])
+    assert_all_close(*results, 1e-12)
+    assert not recomputes or report(layers[0]).plan.recomputed > 0
+
+
+def with_own_gradient(a):
+    @tf.custom_gradient
+    def squash(a):
+        y = tf.tanh(a)
+        return y, lambda upstream: 3 * upstream * y * a
+
+    return squash(a)
+
+
+STEPS = [
+    lambda a, b, w: a @ w,
+    lambda a, b, w: a * b,
+    lambda a, b, w: a - b,
+    lambda a, b, w: tf.nn.relu(a) + a,
+    lambda a, b, w: tf.nn.silu(a),
+    lambda a, b, w: tf.nn.softmax(a),
+    lambda a, b, w: tf.maximum(a, b * 0.5),
+    lambda a, b, w: tf.where(a > 0, a, tf.sin(b)),
+    lambda a, b, w: tf.concat([a, b], 1)[:, 1:-3],
+    lambda a, b, w: tf.concat(tf.split(a, 2, 2)[::-1], 2),
+    lambda a, b, w: tf.stack(tf.unstack(a, axis=1)[:2] * 2, 2),
+    lambda a, b, w: tf.reshape(tf.transpose(a, [0, 2, 1]), tf.shape(a)),
+    lambda a, b, w: tf.gather(a, [1, 1, 0, 3], axis=1),
+    lambda a, b, w: tf.gather(w, tf.argmax(a, -1)),
+    lambda a, b, w: a - tf.reduce_mean(b, (0, 1)) + tf.reduce_max(b, 1, keepdims=True),
+    lambda a, b, w: tf.math.top_k(a, 4).values,
+    lambda a, b, w: tf.einsum("bij,bkj->bik", a, b) / 4,
+    lambda a, b, w: tf.stop_gradient(a) * b,
+    lambda a, b, w: tf.cast(tf.cast(a, "float32"), "float64"),
+    lambda a, b, w: a * tf.random.uniform(tf.shape(a), dtype="float64", seed=1),
+    lambda a, b, w: with_own_gradient(a),
+    lambda a, b, w: tf.cond(tf.reduce_sum(a) > 0, lambda: a * b, lambda: tf.sin(a)),
+    lambda a, b, w: tf.function(lambda a: tf.sin(a) * a, autograph=False)(a),
+    lambda a, b, w: tf.while_loop(lambda a: True, lambda a: [tf.sin(a)], [a], maximum_iterations=2)[
+        0
+    ],
+]
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@settings(max_examples=25)
+@given(st.lists(st.tuples(*[st.integers(0, 1000)] * 3), min_size=4, max_size=14))
+def test_random_programs(engine, choices):
+    def program(x, w):
+        values = [tf.tanh(x @ w)]
+        for step, a, b in choices:
+            a, b = values[-1 - a % min(2, len(values))], values[b % len(values)]
+            values.append(tf.ensure_shape(STEPS[step % len(STEPS)](a, b, w), x.shape))
+        return tf.sin(values[-1]) + values[len(values) // 2]
+
+    signature = [tf.TensorSpec((None, 4, 4), "float64")] if len(choices) % 2 else None
+    assert_like_plain(program, gradients, engine, recomputes=False, signature=signature)
+
+
+def penalty(layer, x):
+    with tf.GradientTape() as outer:
+        outer.watch(x)
+        y, slope, _ = gradients(layer, x)
+        loss = tf.reduce_sum(slope**2) + tf.reduce_sum(y)
+    return outer.gradient(loss, [x, *layer.weights])
+
+
+def twice(layer, x):
+    with tf.GradientTape(persistent=True) as tape:
+        tape.watch(x)
+        y = layer(layer(x))
+        z = y * y
+    return [tape.gradient(y, x), *tape.gradient(z, layer.weights), tape.gradient(z, x)]
+
+
+def after_an_update(layer, x):
+    with tf.GradientTape() as tape:
+        y = layer(x)
+    layer.weights[0].assign(layer.weights[0] * 0.5)
+    return tape.gradient(y, layer.weights)
+
+
+def jacobian(layer, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)[:, 0]
+    return [tape.batch_jacobian(y, x)]
+
+
+def from_outside(layer, x):
+    return gradients(Traced(layer), x)
+
+
+class Traced:
+    def __init__(self, layer):
+        self.weights, self.function = layer.weights, tf.function(layer, autograph=False)
+
+    def __call__(self, x):
+        return self.function(x)
+
+
+def in_a_loop(layer, x):
+    class Looping(Traced):
+        def __call__(self, x):
+            return tf.while_loop(lambda x: True, lambda x: [layer(x)], [x], maximum_iterations=2)[0]
+
+    return gradients(Looping(layer), x)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize(
+    "use", [penalty, twice, after_an_update, jacobian, from_outside, in_a_loop]
+)
+def test_other_ways_to_differentiate(use, engine):
+    assert_like_plain(deep, use, engine)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_forward_mode_over_backward(engine):
+    def hessian_times(layer, x):
+        with tf.autodiff.ForwardAccumulator(x, tf.ones_like(x)) as accumulator:
+            y, slope, _ = gradients(layer, x)
+        return accumulator.jvp([y, slope])
+
+    assert_like_plain(deep, hessian_times, engine, recomputes=False)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_a_tape_inside_the_layer(engine):
+    def force(x, w):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            energy = deep(x, w)
+        return deep(tape.gradient(energy, x), w)
+
+    assert_like_plain(force, gradients, engine)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_a_tensor_that_the_layer_hands_out_has_its_gradient(engine):
+    seen = []
+
+    def showing(x, w):
+        seen.append(deep(x, w))
+        return deep(seen[-1], w)
+
+    def of_inner(layer, x):
+        with tf.GradientTape() as tape:
+            y = layer(x)
+        return [tape.gradient(y, seen[-1])]
+
+    assert_like_plain(showing, of_inner, engine)
+
+
+@pytest.mark.parametrize("window", [(2, 2), (1, 4), (3, 2)])
+def test_a_max_pool_breaks_ties_as_xla_does(window):
+    def pooled(x, w):
+        steps = deep(x, w)
+        steps += tf.stop_gradient(tf.round(steps) - steps)
+        return tf.nn.max_pool2d(
+            tf.round(tf.sin(x))[..., None] * steps[..., None], window, window, "VALID"
+        )
+
+    assert_like_plain(pooled, gradients, "xla")
