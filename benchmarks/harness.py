@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+import timeit
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
@@ -77,6 +78,10 @@ def step_seconds(cases: Mapping[str, Case], **settings: Any) -> dict[str, float]
     """The medians of `step_samples`."""
     samples = step_samples(cases, **settings)
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def first_seconds(case: Case, env: Mapping[str, str]) -> float:
+    return _in_fresh_process("first", [case], 1, 1, {**KEEP_MEMORY, **env})
 
 
 def profiled_and_process_mib(case: Case, env: Mapping[str, str]) -> list[float]:
@@ -140,6 +145,7 @@ if __name__ == "__main__":
     measures = {
         "peak": lambda: _measure_peak(steps[0]),
         "profile": lambda: _measure_both_peaks(steps[0]),
+        "first": lambda: timeit.timeit(steps[0], "gc.enable()", number=1, globals={"gc": gc}),
         "time": lambda: _measure_time(steps, rounds),
     }
     print("\n" + json.dumps(measures[measure]()))

@@ -1,10 +1,10 @@
-"""Unchanged torch models under a plan, beside `checkpoint` and the compiler's memory budget."""
+"""Unchanged models under a plan, beside `checkpoint`, the compiler's budget and `keras.remat`."""
 
 import time
 from functools import partial
 
-from benchmarks.harness import Case, peak_mib, step_samples
-from benchmarks.tables import Table, race
+from benchmarks.harness import Case, first_seconds, peak_mib, step_samples
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race
 
 TITLES = {
     "resnet": "ResNet-50, batch 8 of 224x224",
@@ -12,6 +12,12 @@ TITLES = {
     "unet": "U-Net++ on ResNet-34, batch 4 of 192x192",
     "vit": "ViT-tiny, batch 16 of 224x224",
     "skips": "The gated skip graph as a plain loop",
+}
+KERAS_TITLES = {
+    "unet": "A U-Net at 128x128",
+    "resnet": "ResNet50 at 224x224",
+    "inception": "InceptionV3 at 224x224",
+    "densenet": "DenseNet121 at 224x224",
 }
 
 
@@ -76,9 +82,37 @@ def planning_time() -> Table:
     )
 
 
+def keras_case(family: str, kind: str, engine: str = "graph") -> Case:
+    options = {"family": family, "kind": kind, "engine": engine}
+    return Case("benchmarks.planning_keras:training_step", options)
+
+
+def in_keras(family: str, engine: str) -> Table:
+    kinds = {"plain": "plain", "`keras.remat`": "remat", "lean": "lean"}
+    cases = {name: keras_case(family, kind, engine) for name, kind in kinds.items()}
+    title = f"{KERAS_TITLES[family]}, Keras on {ENGINES[engine]}"
+    return race(title, cases, rounds=5, env=backend_for(engine))
+
+
+def first_keras_steps() -> Table:
+    rows = []
+    for family, title in KERAS_TITLES.items():
+        cases = (keras_case(family, kind) for kind in ("plain", "lean"))
+        plain, lean = (first_seconds(case, ON_TENSORFLOW) for case in cases)
+        rows.append([title, f"{plain:.1f}", f"{lean:.1f}", f"{lean / plain:.1f}"])
+    return Table("Seconds for the first step, as a graph", ["", "Plain", "Lean", "Ratio"], rows)
+
+
 TABLES = {
     **{family: partial(modes, family) for family in TITLES},
     "budgets": budgets,
     "host": host,
     "time": planning_time,
+    "keras-unet": partial(in_keras, "unet", "graph"),
+    "keras-unet-xla": partial(in_keras, "unet", "xla"),
+    "keras-unet-torch": partial(in_keras, "unet", "torch"),
+    "keras-resnet": partial(in_keras, "resnet", "graph"),
+    "keras-resnet-torch": partial(in_keras, "resnet", "torch"),
+    "keras-inception": partial(in_keras, "inception", "graph"),
+    "keras-first": first_keras_steps,
 }
