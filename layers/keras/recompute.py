@@ -27,12 +27,12 @@ class Recompute(keras.layers.Layer):
         goal = check_goal(mode, max_bytes)
         # Keras reads the signature of `call`, to learn which masks and flags to pass.
         call = functools.partial(type(self).call, self)
-        vars(self)["call"] = functools.update_wrapper(call, layer.call, ("__doc__",), ())
+        self.__dict__["call"] = functools.update_wrapper(call, layer.call, ("__doc__",), ())
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer, (self.mode, self.max_bytes) = layer, goal
         self.supports_masking = True
         self._slimskip_state = Conversion(goal, is_part=True)
-        if not self.trainable:
+        if not kwargs.get("trainable", True):
             self.trainable = False  # only the setter reaches the layer
 
     def _slimskip_conversion(self) -> Conversion:

@@ -38,7 +38,8 @@ class LikelyShapes:
     """
 
     def __init__(self, ops: Sequence[Any], batch_size: int | None) -> None:
-        self._batch, self._copies, self.guess = batch_size or LIKELY_BATCH, {}, ""
+        self._batch, self.guess = batch_size or LIKELY_BATCH, ""
+        self._copies: dict[int, Tensor] = {}
         inside = set(ops)
         given = [
             x.shape

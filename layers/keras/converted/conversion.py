@@ -7,12 +7,13 @@ for its thread.
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.keras import internals
+from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import PLAIN_MODE, Finding
 from slimskip.layers.goals import Scope
 from slimskip.layers.keras.converted.graph import functional_of
@@ -80,8 +81,10 @@ class Conversion:
             for part, reason in self._graph_of(graph).parts()
         ]
         for name, kind, reason in found or [(model.name, "model", "")]:
-            if is_plain or lack:
-                yield Finding(name, kind, *(PLAIN_MODE if is_plain else ("plain", lack)))
+            if is_plain:
+                yield Finding(name, kind, *PLAIN_MODE)
+            elif lack:
+                yield Finding(name, kind, "plain", lack)
             else:
                 yield Finding(name, kind, "fused" if reason is None else "planned", reason or "")
 
@@ -102,7 +105,7 @@ class Conversion:
         return calls
 
     def _through_graph(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._graph_of(model).call(model, self.goal.mode, *args, **kwargs)
+        return self._graph_of(model).call(model, cast(Mode, self.goal.mode), *args, **kwargs)
 
     def _graph_of(self, model: Any) -> LeanGraph:
         if model not in self._graphs:
