@@ -16,7 +16,7 @@ from slimskip.layers import keras as for_keras
 from slimskip.layers import torch as for_torch
 
 # What each framework calls by its own name, does in its own way, or has no use for.
-KERAS_NAMES = {"use_bias": "bias", "epsilon": "eps", "dilation_rate": "dilation"}
+KERAS_NAMES = {"cls": "self", "use_bias": "bias", "epsilon": "eps", "dilation_rate": "dilation"}
 TORCH_ONLY = {"in_channels", "spatial_dims", "device", "dtype", "generator", "reset_parameters"}
 KERAS_ONLY = {"seed", "training", "add_loss", "data_format", "kernel_initializer"}
 KERAS_ONLY |= {"kernel_regularizer"}
@@ -58,7 +58,7 @@ def test_the_classes_and_their_files_have_the_same_names():
 @pytest.mark.parametrize("name", classes_of(for_torch))
 def test_arguments_defaults_and_methods_agree(name):
     first, second = getattr(for_torch, name), getattr(for_keras, name)
-    pairs = [("__init__", "__init__")]
+    pairs = [("__new__" if "__new__" in vars(first) else "__init__", "__init__")]
     pairs += [("forward", "call"), ("generate", "generate")] if name == "Decoder" else []
     for in_torch, in_keras in pairs:
         assert arguments(first, in_torch, TORCH_ONLY) == arguments(second, in_keras, KERAS_ONLY)

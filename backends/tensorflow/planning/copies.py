@@ -58,7 +58,7 @@ class LikelyShapes:
                 self._infer(op)
 
     def of(self, tensor: Tensor) -> tuple[int, ...]:
-        shape = self._copies.get(id(tensor), tensor).shape
+        shape = self._copies[id(tensor)].shape if id(tensor) in self._copies else tensor.shape
         if shape.rank is None:
             return ()
         usual = (self._batch, *[_LIKELY_SIDE] * shape.rank)

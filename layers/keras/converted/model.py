@@ -4,7 +4,7 @@ The graph and the layers are the original's, untouched. So the weights' order, t
 config are the original's too. The stored format adds only this class's name, `mode` and any budget.
 """
 
-from typing import Any
+from typing import Any, cast
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras import internals
@@ -32,7 +32,13 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
     def over(cls, model: Any, goal: Goal) -> "ConvertedModel":
         """A model with the graph and the layers of `model`."""
         graph = functional_of(model)
-        lean = cls(graph.input, graph.output, model.name, **goal._asdict())
+        lean = cls(
+            graph.input,
+            graph.output,
+            model.name,
+            mode=cast(Mode, goal.mode),
+            max_bytes=goal.max_bytes,
+        )
         # The setters would reach into the layers, which are the original's too.
         internals.own_trainable.set(lean, model.trainable)
         internals.own_policy.set(lean, model.dtype_policy)

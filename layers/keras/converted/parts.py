@@ -113,5 +113,9 @@ class Transition(Part):
 
 def _may_be_shown(graph: Graph, symbol: Symbol, inside: set[Call]) -> bool:
     """Whether the user may get hold of it: as a result, or through a layer that hands it on."""
-    readers = set(graph.readers(symbol)) - inside
-    return graph.returns(symbol) or not all(map(stages.makes_a_new_tensor, readers))
+    return graph.returns(symbol) or any(
+        _may_be_shown(graph, call.outputs[0], inside)
+        if stages.joins_one_tensor(call)
+        else not stages.makes_a_new_tensor(call)
+        for call in set(graph.readers(symbol)) - inside
+    )

@@ -60,10 +60,19 @@ def why_not_fused(regions: Sequence[Region], axis: int) -> str:
     return f"no hand-written pass for {', '.join(type(c.operation).__name__ for c in first.calls)}"
 
 
+def joins_one_tensor(call: Call) -> bool:
+    """The result may then be that very tensor."""
+    return _joins(call) and len(call.inputs) == 1
+
+
 def makes_a_new_tensor(call: Call) -> bool:
-    if call.is_op("Concatenate") or call.is_layer(_layers.Concatenate, _layers.Add):
+    if _joins(call):
         return len(call.inputs) > 1
     return call.is_layer(*stock.CONVOLUTIONS, *_TRANSPOSED, *POOLS, _layers.BatchNormalization)
+
+
+def _joins(call: Call) -> bool:
+    return call.is_op("Concatenate") or call.is_layer(_layers.Concatenate, _layers.Add)
 
 
 def _uniform(regions: Sequence[Region]) -> bool:
