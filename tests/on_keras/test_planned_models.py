@@ -98,7 +98,8 @@ def test_a_frozen_base_costs_no_memory_and_the_plan_follows_when_it_thaws(engine
     model = convert_tools.model_of(lambda x: convert_tools.head(base(x)), (64, 64, 3))
     batch, lean = batch_for(model, 16), convert(model)
     base.trainable = False
-    assert peak_of(lean, batch, engine) <= 1.02 * peak_of(model, batch, engine)
+    copied = 4 * batch[0].size  # TensorFlow copies a batch or adopts it, by its alignment
+    assert peak_of(lean, batch, engine) <= 1.02 * peak_of(model, batch, engine) + copied
     frozen = report(lean).plan
     assert frozen.recomputed < 0.01
     base.trainable = True

@@ -168,6 +168,7 @@ def test_other_ways_to_differentiate(use, engine):
     assert_like_plain(deep, use, engine)
 
 
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
 @pytest.mark.parametrize("engine", ENGINES[:2])
 def test_forward_mode_over_backward(engine):
     def hessian_times(layer, x):

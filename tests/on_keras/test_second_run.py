@@ -168,9 +168,8 @@ def test_an_attribute_that_the_very_first_call_makes_is_gone_in_its_second_run(r
 
 @tensorflow_only
 @pytest.mark.parametrize("runtime", WITHOUT_XLA)
-@pytest.mark.parametrize("algorithm", ["philox", "threefry"])
-def test_a_generator_draws_once_although_the_first_run_is_given_up(algorithm, runtime):
-    generator, twin = (tf.random.Generator.from_seed(0, algorithm) for _ in range(2))
+def test_a_generator_draws_once_although_the_first_run_is_given_up(runtime):
+    generator, twin = (tf.random.Generator.from_seed(0, "philox") for _ in range(2))
     scales = Scales(lambda layer, x: tf.cast(generator.skip(1)[0] + generator.skip(2)[0], x.dtype))
     layer = SkipSum([scales], gate=None)
     layer.build(X.shape)

@@ -1,5 +1,6 @@
 """Checks that every name in an `internals` module has to pass."""
 
+import inspect
 import re
 
 import pytest
@@ -20,7 +21,7 @@ def attributes(module):
 
 
 def assert_found_and_safe_to_lose(internal, monkeypatch):
-    assert callable(internal.found)
+    assert callable(internal.found) or inspect.ismodule(internal.found)
     monkeypatch.setattr(internal, "found", None)
     if internal.fallback is None:
         with pytest.raises(MissingInternal, match=re.escape(internal.path)):
