@@ -6,14 +6,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimskip.conversion import report
+from slimskip.backends.algorithms.planning import search
+from slimskip.conversion import convert, report
 from slimskip.layers.keras import Recompute
 from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, assert_all_close
+from tests.support.on_keras.families import u_net
 
 if not ON_TENSORFLOW:
     pytest.skip("needs the TensorFlow backend", allow_module_level=True)
 
 import tensorflow as tf
+
+from slimskip.backends.tensorflow.planning import values
 
 X = np.random.default_rng(0).standard_normal((3, 4, 4))
 
@@ -54,6 +58,32 @@ def assert_like_plain(function, use, engine, *, recomputes=True, signature=None)
         results.append([each.numpy() for _ in range(2) for each in run(tf.constant(X))])
     assert_all_close(*results, 1e-12)
     assert not recomputes or report(layers[0]).plan.recomputed > 0
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_backward_repeats_no_more_than_was_planned(engine, monkeypatch):
+    """A norm's mean has its backward pass before the ops that read it have theirs."""
+    planned, repeated, leases, run = [], [], search._leases, values.Replay.run
+
+    def note_plan(schedule):
+        planned.append(sum(event.repeats is not None for event in schedule.events))
+        return leases(schedule)
+
+    def note_replay(replay, offer):
+        results = (each() for call in replay.calls for each in call.results)
+        repeated.extend(value.size for value in results if value and value.index >= 0)
+        return run(replay, offer)
+
+    monkeypatch.setattr(search, "_leases", note_plan)
+    monkeypatch.setattr(values.Replay, "run", note_replay)
+    model = convert(u_net())
+    model.compile("sgd", "mse", run_eagerly=engine == "eager", jit_compile=False)
+    batch = [np.ones((4, *shape[1:])) for shape in (model.input_shape, model.output_shape)]
+    model.train_on_batch(*batch)
+    if engine == "eager":  # its first step has no plan yet
+        repeated.clear()
+        model.train_on_batch(*batch)
+    assert 10 < len(repeated) <= planned[-1]
 
 
 def with_own_gradient(a):

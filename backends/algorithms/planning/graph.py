@@ -30,9 +30,11 @@ class Graph(NamedTuple):
         dropped: for each value, how many ops had run when the forward code let go of it. None if
             it outlives the forward pass, as a result does.
         extra: bytes that are held throughout, besides the values.
+        slowdown: how many times its share of a step a replay takes, beyond what the costs say.
     """
 
     ops: Sequence[Op]
     sizes: Sequence[int]
     dropped: Sequence[int | None]
     extra: int = 0
+    slowdown: float = 1.0

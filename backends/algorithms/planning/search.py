@@ -69,7 +69,8 @@ def _limits(graph: Graph, mode: str) -> list[float]:
     fused = sum(op.cost for op in graph.ops if op.is_fused)
     part = fused / max(1, sum(op.cost for op in graph.ops))
     pairs = zip(_MODES[mode], _MODES["fast"], strict=True)
-    return [own + part * (fast - own) for own, fast in pairs]
+    most_share, price = (own + part * (fast - own) for own, fast in pairs)
+    return [most_share / graph.slowdown, price * graph.slowdown]
 
 
 class _Search:

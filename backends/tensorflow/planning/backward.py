@@ -11,6 +11,7 @@ from slimskip.backends.algorithms.planning.planner import Known
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning.account import Step
+from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.values import Replay, Value
 
 
@@ -21,12 +22,12 @@ class Backward:
         self._leases = Leases[Value]()
         self._places: dict[int, int] = {}
 
-    def begin(self, known: Known, places: dict[int, int], values: Sequence[Value]) -> None:
+    def begin(self, known: Known, places: Places, values: Sequence[Value]) -> None:
         """Hold what the plan keeps of `values`, and nothing else."""
-        self._leases, self._places = Leases(), places
+        self._leases, self._places = Leases(), places.of_op
         self._leases.follow(known.plan, values)
         for value in values:
-            is_kept = self._leases.grant(value, len(places))
+            is_kept = self._leases.grant(value, places.length)
             value.tensor = value.original() if is_kept else None
 
     def held(self, value: Value) -> Tensor | None:

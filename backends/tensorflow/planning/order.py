@@ -44,3 +44,22 @@ def forward_order(ops: Sequence[Edges], walk: Sequence[int]) -> list[int]:
         else:
             order.setdefault(waiting.pop())
     return list(order)
+
+
+class Places(NamedTuple):
+    """How many ops a plan has, and the place of each that backward reaches in its turn."""
+
+    length: int
+    of_op: dict[int, int]
+
+
+def places_in_turn(order: Sequence[int], walk: Sequence[int]) -> Places:
+    """An op whose result is read through a stopped gradient, as a norm's mean is, comes too early.
+
+    If backward took that for progress, it would drop what it still needs.
+    """
+    places, found, highest = {op: place for place, op in enumerate(order)}, {}, -1
+    for op in reversed(walk):
+        if places.get(op, -1) > highest:
+            found[op] = highest = places[op]
+    return Places(len(order), found)
