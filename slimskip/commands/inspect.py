@@ -14,7 +14,7 @@ from slimskip.storage.shards.reader import check_shard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", type=Path, help="a .pt, .safetensors or .npy file, or a shard set")
+    parser.add_argument("path", type=Path, help="a .pt, .safetensors, .npy or .npz file, or a set")
     parser.add_argument("--quick", action="store_true", help="check only the sizes of shards")
     parser.add_argument("--quiet", action="store_true", help="show no progress bar")
 

@@ -1,4 +1,4 @@
-"""Cut .pt, .npy or .safetensors files into a shard set, without loading them.
+"""Cut .pt, .npy, .npz or .safetensors files into a shard set, without loading them.
 
 The tensors in a file are its fields, and their first axis counts samples. Files with the same
 fields are joined in the order given. Name a file's only tensor as in x=inputs.npy. After an

@@ -1,7 +1,7 @@
 """Rewrite a bloated .pt file at the size of the bytes that its tensors use.
 
-Values, ties, devices and parameters are kept. Without OUTPUT the file is replaced, in one step,
-once the new one is complete. The file is mapped, not loaded, and torch is not needed.
+Values, ties, devices and all other objects are kept. Without OUTPUT the file is replaced, in one
+step, once the new one is complete. The file is mapped, not loaded, and torch is not needed.
 """
 
 import argparse
@@ -11,8 +11,9 @@ from pathlib import Path
 
 from slimskip import files
 from slimskip.backends.sizes import format_bytes
-from slimskip.storage.checkpoints import Contents, format_of, read_views
-from slimskip.storage.reports import worth_shrinking
+from slimskip.storage.checkpoints import save, warn_of_copies
+from slimskip.storage.reading import read_views
+from slimskip.storage.survey import Survey
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,25 +27,27 @@ def run(arguments: argparse.Namespace) -> int:
     output: Path = arguments.output or source
     if arguments.output and output.exists() and not arguments.overwrite:
         raise FileExistsError(f"{output}: It exists. Pass --overwrite to replace it.")
-    with files.naming(source), files.open_regular(source) as file:
-        if (kind := format_of(file)) != "pt":
-            raise ValueError(f"Only a .pt file can be bloated. Received: a .{kind} file")
-        before = files.size_of(file)
     # Checksums are verified, or damaged data would come out with fresh, valid ones.
-    contents = Contents(read_views(source, mapped=True, verify=True))
-    if not arguments.output and not worth_shrinking(contents):
+    survey, before = Survey(source, verify=True), source.stat().st_size
+    if survey.rewrite is None:
+        raise ValueError(f"{source}: Only a .pt file can be bloated, and this is none.")
+    if not arguments.output and survey.spare <= 0:
         print(f"{source}: {format_bytes(before)}, with nothing to gain; left as it is")
         return 0
-    if not arguments.output and contents.layout.separated:
-        names = " and ".join(repr(contents.names[view]) for view in contents.layout.separated[0])
+    if not arguments.output and survey.layout.separated:
+        names = " and ".join(repr(survey.name_of(view)) for view in survey.layout.separated[0])
         raise ValueError(
             f"{source}: {names} overlap, and would no longer share memory. To accept that, name "
             "an OUTPUT."
         )
-    as_safetensors = bool(arguments.output) and output.suffix.lower() == ".safetensors"
-    with files.naming(output), warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        contents.write(output, as_safetensors=as_safetensors)
+        if arguments.output and output.suffix.lower() == ".safetensors":
+            save(read_views(source, mapped=True), output)
+        else:
+            warn_of_copies(output, survey.layout, survey.name_of)
+            with files.naming(output), files.replacing(output) as file:
+                survey.rewrite.write(file)
     for warning in caught:
         print(f"slimskip shrink: {warning.message}", file=sys.stderr)
     print(f"{output}: {format_bytes(before)} -> {format_bytes(output.stat().st_size)}")

@@ -1,31 +1,30 @@
 """`save` and `load`: one file for a tree of tensors, at the size of the bytes in use."""
 
-import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
-
-import numpy as np
+from typing import Any
 
 from slimskip import files
 from slimskip.backends.frameworks import warn
-from slimskip.files import Bytes, PathLike
+from slimskip.files import PathLike
 from slimskip.storage import trees
-from slimskip.storage.formats import pickles, pt, safetensors
+from slimskip.storage.formats import pt, safetensors
 from slimskip.storage.formats.layout import Layout, lay_out
+from slimskip.storage.reading import read_views
 from slimskip.storage.tensors import FrameworkName, TensorMaker, resolve_framework, view_of
-from slimskip.storage.trees import TorchValue, Trail
+from slimskip.storage.trees import Foreign, TorchValue, Trail
 from slimskip.storage.views import View
 
-PT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
+PT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 
 
 def save(obj: object, path: PathLike) -> None:
     """Write nested dicts, lists and tuples of tensors and plain values to `path`.
 
     Only the bytes in use are written, and tensors that share memory still do after `load`. The
-    suffix chooses the format: `.safetensors`, or `.pt` (also `.pth`, `.ckpt` and `.bin`). An
-    existing file is replaced in one step, once the new one is complete.
+    suffix chooses the format: `.safetensors`, or `.pt` (also `.pth`, `.pth.tar`, `.ckpt` and
+    `.bin`). An existing file is replaced in one step, once the new one is complete.
     """
     path = Path(path)
     with files.naming(path):
@@ -47,7 +46,9 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
     target = resolve_framework(framework)
     make_tensor = TensorMaker(target)
 
-    def convert(leaf: object, _: Trail) -> object:
+    def convert(leaf: object, trail: Trail) -> object:
+        if isinstance(leaf, Foreign):
+            raise leaf.refusal(trail)
         if isinstance(leaf, TorchValue) and target == "torch":
             torch = sys.modules["torch"]
             if leaf.kind == "dtype":
@@ -77,8 +78,8 @@ class Contents:
         self.layout: Layout = lay_out(self.names)
 
     def _take(self, leaf: object, trail: Trail) -> object:
-        if leaf is None or isinstance(leaf, TorchValue):
-            return leaf
+        if isinstance(leaf, Foreign):
+            raise leaf.refusal(trail)
         try:
             if isinstance(leaf, int | float | str):
                 return trees.plain_value(leaf)
@@ -86,7 +87,7 @@ class Contents:
                 self._by_object[id(leaf)] = leaf, view_of(leaf)
             view = self._by_object[id(leaf)][1]
             if view is None:
-                return trees.plain_value(leaf)
+                return trees.plain_leaf(leaf)
         except ValueError as error:
             raise ValueError(f"{error} at {trees.name_of(trail)!r}" if trail else error) from None
         view = self._by_identity.setdefault(view.identity, view)
@@ -94,14 +95,7 @@ class Contents:
         return view
 
     def write(self, path: Path, *, as_safetensors: bool) -> None:
-        if separated := self.layout.separated:
-            pairs = [f"{self.names[a]!r} and {self.names[b]!r}" for a, b in separated[:5]]
-            more = f" and {len(separated) - 5} more pairs" if len(separated) > 5 else ""
-            warn(
-                f"{path}: {'; '.join(pairs)}{more} overlap in a way that a compact file cannot "
-                "express. They are stored as separate copies, and will not share memory after "
-                "loading. To keep the link, also save the tensor that they are views of."
-            )
+        warn_of_copies(path, self.layout, self.names.__getitem__)
         with files.replacing(path) as file:
             if as_safetensors:
                 safetensors.write(file, self.tree, self.layout, self.names)
@@ -109,52 +103,13 @@ class Contents:
                 pt.write(file, self.tree, self.layout)
 
 
-def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
-    """A file's tree with views as its tensors, either read into memory or mapped read-only."""
-    with files.naming(path), files.open_regular(path) as file:
-        kind = format_of(file)
-        if kind == "npy":
-            return _read_npy(path, mapped)
-        fetch = functools.partial(files.read_bytes, file)
-        if mapped:
-            fetch = functools.partial(_slice, np.memmap(file, np.uint8, "r"))
-        if kind == "pt":
-            tree = pt.read(file, fetch, verify=verify)
-        else:
-            tree = safetensors.read(file, fetch)
-        trees.check_size(tree)
-        return trees.map_leaves(tree, lambda leaf, _: pickles.check_leaf(leaf))
-
-
-def _slice(whole: Bytes, offset: int, size: int) -> Bytes:
-    return whole[offset : offset + size]
-
-
-def _read_npy(path: Path, mapped: bool) -> View | None:
-    if not mapped:
-        raise ValueError("This is a .npy file; open it with numpy.load.")
-    try:
-        array = np.lib.format.open_memmap(path, mode="r")
-    except Exception as error:  # NumPy's header parser lets errors of many kinds through
-        raise ValueError(f"The file is truncated, damaged or holds objects ({error}).") from None
-    return view_of(array)
-
-
-def format_of(file: IO[bytes]) -> str:
-    """Told from the first bytes, since suffixes such as .bin and .ckpt say nothing."""
-    file.seek(0)
-    start = file.read(9)
-    if start[8:] == b"{" and (start[4:8] == bytes(4) or not start.startswith(pt.MAGIC)):
-        return "safetensors"
-    if start.startswith(pt.MAGIC):
-        return "pt"
-    if start.startswith(b"\x93NUMPY"):
-        return "npy"
-    if start.startswith(b"\x80"):
-        raise ValueError(
-            "This is a bare pickle, as torch wrote before 1.6. If you trust it, open it with "
-            "torch.load and save it again."
+def warn_of_copies(path: Path, layout: Layout, name_of: Callable[[View], str]) -> None:
+    if separated := layout.separated:
+        pairs = [f"{name_of(a)!r} and {name_of(b)!r}" for a, b in separated[:5]]
+        more = f" and {len(separated) - 5} more pairs" if len(separated) > 5 else ""
+        warn(
+            f"{path}: {'; '.join(pairs)}{more} overlap in a way that a compact file cannot "
+            "express. They are stored as separate copies, and will not share memory after "
+            "loading. To keep the link, also save the tensor that they are views of.",
+            stacklevel=4,
         )
-    raise ValueError(
-        f"This is not a .pt or .safetensors file, or it is truncated. Received: it starts {start!r}"
-    )

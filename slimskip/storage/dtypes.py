@@ -1,5 +1,6 @@
 """The element types that can be stored, and their names in each format."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,7 +40,10 @@ DTYPES = {
         DType("int32", 4, "I32", "IntStorage"),
         DType("int64", 8, "I64", "LongStorage"),
         DType("float8_e4m3fn", 1, "F8_E4M3"),
+        DType("float8_e4m3fnuz", 1, "F8_E4M3FNUZ"),
         DType("float8_e5m2", 1, "F8_E5M2"),
+        DType("float8_e5m2fnuz", 1, "F8_E5M2FNUZ"),
+        DType("float8_e8m0fnu", 1, "F8_E8M0"),
         DType("bfloat16", 2, "BF16", "BFloat16Storage"),
         DType("float16", 2, "F16", "HalfStorage"),
         DType("float32", 4, "F32", "FloatStorage"),
@@ -49,6 +53,7 @@ DTYPES = {
     )
 }
 BYTE = DTYPES["uint8"]
+NUMPY_CODE = re.compile(r"[<>|=](b1|[iu][1248]|f[248]|c8|c16|[SU][0-9]{1,6})")
 
 
 def dtype_named(name: object) -> DType:

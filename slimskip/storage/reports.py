@@ -3,35 +3,30 @@
 from pathlib import Path
 
 from slimskip.backends.sizes import format_bytes
-from slimskip.storage.checkpoints import Contents, read_views
 from slimskip.storage.formats.layout import lay_out
 from slimskip.storage.shards.index import Index
+from slimskip.storage.survey import Survey
 
 _LISTED_TENSORS = 20
 
 
-def worth_shrinking(contents: Contents) -> bool:
-    storages = {id(view.owner): view.owner.nbytes for view in contents.names}
-    return bool(contents.layout.nbytes < sum(storages.values()))
-
-
 def describe_file(path: Path) -> str:
-    contents = Contents(read_views(path, mapped=True))
-    used, stored = contents.layout.nbytes, path.stat().st_size
+    survey = Survey(path, verify=False)
+    used, stored = survey.used, path.stat().st_size
     lines = [
         f"{path}: {format_bytes(used)} used of {format_bytes(stored)} stored ({used / stored:.1%})"
     ]
-    sizes = {view: lay_out([view]).nbytes for view in contents.names}
+    sizes = {view: lay_out([view]).nbytes for view in survey.views}
     # Those that leave most of their storage unused come first.
     ranked = sorted(sizes, key=lambda view: (sizes[view] - view.owner.nbytes, -sizes[view]))
     for view in ranked[:_LISTED_TENSORS]:
         lines.append(
-            f"  {contents.names[view] or 'tensor'!r}: {view.dtype.name} {list(view.shape)} uses "
+            f"  {survey.name_of(view)!r}: {view.dtype.name} {list(view.shape)} uses "
             f"{format_bytes(sizes[view])} of {format_bytes(view.owner.nbytes)}"
         )
     if len(ranked) > _LISTED_TENSORS:
         lines.append(f"  and {len(ranked) - _LISTED_TENSORS:,} more tensors")
-    if worth_shrinking(contents):
+    if survey.rewrite and survey.spare > 0:
         lines.append("`slimskip shrink` would drop the unused bytes.")
     return "\n".join(lines)
 

@@ -11,7 +11,7 @@ from slimskip.backends.frameworks import dtype_name, framework_of, require
 from slimskip.layers.checks import check_choice
 from slimskip.storage.checks import expect_shape
 from slimskip.storage.dtypes import dtype_named
-from slimskip.storage.views import Device, View, contiguous_strides
+from slimskip.storage.views import Device, View, contiguous_strides, plain_attributes
 
 FrameworkName = Literal["numpy", "torch", "tensorflow", "keras"]
 _FRAMEWORKS: tuple[FrameworkName, ...] = ("numpy", "torch", "tensorflow", "keras")
@@ -21,9 +21,9 @@ def view_of(tensor: Any) -> View | None:
     """The view of a tensor or variable; None for anything else."""
     if isinstance(tensor, View):
         return tensor
-    if _is_a(tensor, "keras", "Variable"):
+    if is_a(tensor, "keras", "Variable"):
         tensor = tensor.value
-    if _is_a(tensor, "jax", "Array"):
+    if is_a(tensor, "jax", "Array"):
         tensor = np.asarray(tensor)
     if isinstance(tensor, np.ndarray):
         view = _view_of_array(tensor)
@@ -35,7 +35,7 @@ def view_of(tensor: Any) -> View | None:
     return view
 
 
-def _is_a(value: object, module: str, class_name: str) -> bool:
+def is_a(value: object, module: str, class_name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), class_name, ()))
 
 
@@ -77,6 +77,7 @@ def _view_of_torch(tensor: Any) -> View:
         data,
         requires_grad=tensor.requires_grad,
         parameter=isinstance(tensor, torch.nn.Parameter),
+        attributes=plain_attributes(vars(tensor)),
     )
     return view if data.device.type == "cpu" else on_torch_device(view)
 
@@ -157,10 +158,11 @@ class TensorMaker:
 
     def _make(self, view: View) -> Any:
         offset = view.address - view.owner.ctypes.data
-        if self._framework == "torch":
+        framework = "numpy" if view.is_array else self._framework
+        if framework == "torch":
             return self._make_torch(view, offset)
         array = np.ndarray(view.shape, view.dtype.for_numpy(), view.owner, offset, view.strides)
-        if self._framework == "tensorflow":
+        if framework == "tensorflow":
             return sys.modules["tensorflow"].convert_to_tensor(array)
         return array
 
@@ -176,5 +178,6 @@ class TensorMaker:
         )
         learns = view.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
         if view.parameter:
-            return torch.nn.Parameter(tensor, requires_grad=learns)
+            tensor = torch.nn.Parameter(tensor, requires_grad=learns)
+        vars(tensor).update(view.attributes)
         return tensor.requires_grad_(learns)

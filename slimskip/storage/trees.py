@@ -2,15 +2,19 @@
 
 import base64
 import math
+import pathlib
 import reprlib
+import sys
+from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from slimskip.storage.checks import expect, expect_count
+from slimskip.storage.dtypes import NUMPY_CODE, dtype_named
 from slimskip.storage.views import View
 
 MAX_DEPTH = 64
@@ -23,10 +27,38 @@ _PLAIN: tuple[type, ...] = (bool, int, float, complex, str, bytes)
 
 @dataclass(frozen=True)
 class TorchValue:
-    """A torch.Size, dtype or device found in a .pt file, held without importing torch."""
+    """A torch.Size, dtype or device, held without importing torch."""
 
     kind: str
     value: Any
+
+
+@dataclass(eq=False, repr=False)
+class Foreign:
+    """Something in a file that is not understood as data, with what it was made from.
+
+    `meaning` is set if a state that comes later makes it understood after all.
+    """
+
+    name: str
+    parts: list[Any] = field(default_factory=list)
+    meaning: Any = None
+
+    def refusal(self, trail: Trail) -> ValueError:
+        return ValueError(
+            "Only dense tensors and plain values are read, so that no file can run code. If you "
+            "trust this one, open it with the library that wrote it. "
+            f"Received: {self.name!r:.200}" + (f" at {name_of(trail)!r}" if trail else "")
+        )
+
+
+def path_of(kind: object, *parts: str) -> pathlib.PurePath | None:
+    """The path of that class of `pathlib`. One from another system becomes a pure path."""
+    if kind == type(pathlib.Path()).__name__:
+        return pathlib.Path(*parts)
+    if kind in ("PosixPath", "PurePosixPath"):
+        return pathlib.PurePosixPath(*parts)
+    return pathlib.PureWindowsPath(*parts) if kind in ("WindowsPath", "PureWindowsPath") else None
 
 
 def name_of(trail: Trail) -> str:
@@ -38,6 +70,7 @@ def check_size(tree: object) -> None:
     measured: dict[int, tuple[object, int, int]] = {}
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
+        node = vars(node) if isinstance(node, Namespace) else node
         if not isinstance(node, Mapping | list | tuple | set):
             return 1, 0
         if id(node) not in measured and depth < MAX_DEPTH:
@@ -68,6 +101,26 @@ def _metadata_of(node: object) -> Any:
     return getattr(node, "_metadata", None) if isinstance(node, OrderedDict) else None
 
 
+def plain_leaf(value: Any) -> Any:
+    """A plain value, a path, a dtype or a device. What a reader has made stays as it is."""
+    if isinstance(value, View | TorchValue | Foreign):
+        return value
+    if isinstance(value, pathlib.PurePath):
+        kinds = (
+            cls.__name__ for cls in type(value).__mro__ if cls.__module__.startswith("pathlib")
+        )
+        if path := path_of(next(kinds), str(value)):
+            return path
+    if isinstance(value, np.dtype) and NUMPY_CODE.fullmatch(value.str):
+        return np.dtype(value.str)
+    if torch := sys.modules.get("torch"):
+        if isinstance(value, torch.dtype):
+            return TorchValue("dtype", dtype_named(str(value).removeprefix("torch.")).name)
+        if isinstance(value, torch.device):
+            return TorchValue("device", str(value))
+    return plain_value(value)
+
+
 def plain_value(value: Any) -> Any:
     if isinstance(value, np.generic) and value.dtype.kind not in "mM":  # times would lose units
         value = value.item()
@@ -76,8 +129,8 @@ def plain_value(value: Any) -> Any:
     kind = next((kind for kind in _PLAIN if isinstance(value, kind)), None)
     if kind is None:
         raise ValueError(
-            "Only tensors, dicts, lists, tuples, sets, numbers, strings, bytes and None can be "
-            f"stored; for a model, pass its weights. Received: a {type(value).__name__}"
+            "Only tensors, containers, numbers, strings, bytes, paths, dtypes, devices and None "
+            f"can be stored; for a model, pass its weights. Received: a {type(value).__name__}"
         )
     if kind is int and value.bit_length() > MAX_INTEGER_BITS:
         raise ValueError(f"An integer may have at most {MAX_INTEGER_BITS} bits.")
@@ -92,12 +145,14 @@ def plain_key(key: object) -> Any:
     except ValueError:
         raise ValueError(
             "A key or a member of a set must be a plain value, or a tuple of at most 32 of them. "
-            f"Received: a {type(key).__name__}"
+            f"Received: a {key.name if isinstance(key, Foreign) else type(key).__name__:.200}"
         ) from None
 
 
 def map_leaves(node: Any, change: Callable[[Any, Trail], object], trail: Trail = ()) -> Any:
     """A copy of the tree, in built-in containers, with `change` applied to all else."""
+    if isinstance(node, Namespace):
+        return _namespace(map_leaves(vars(node), change, trail))
     if isinstance(node, Mapping):
         keys = map(plain_key, node)
         items = {
@@ -122,14 +177,15 @@ def _ordered(items: dict[Any, Any], metadata: object) -> OrderedDict[Any, Any]:
     return ordered
 
 
-def named_views(tree: object) -> list[tuple[str, View]]:
+def _namespace(items: dict[Any, Any]) -> Namespace:
+    namespace = Namespace()
+    vars(namespace).update({expect(key, str, "An attribute's name"): items[key] for key in items})
+    return namespace
+
+
+def leaves(tree: object) -> list[tuple[Trail, Any]]:
     found = []
-
-    def collect(leaf: object, trail: Trail) -> None:
-        if isinstance(leaf, View):
-            found.append((name_of(trail), leaf))
-
-    map_leaves(tree, collect)
+    map_leaves(tree, lambda leaf, trail: found.append((trail, leaf)))
     return found
 
 
@@ -154,8 +210,15 @@ def to_json(node: Any, tensor_numbers: Mapping[View, int]) -> object:
         return {"complex": repr(node)}
     if isinstance(node, float) and not math.isfinite(node):
         return {"float": repr(node)}
+    if isinstance(node, Namespace):
+        return {"namespace": [encode(pair) for pair in vars(node).items()]}
+    if isinstance(node, pathlib.PurePath):
+        return {"path": [type(node).__name__, str(node)]}
+    if isinstance(node, np.dtype):
+        return {"numpy_dtype": node.str}
     if isinstance(node, TorchValue):
-        return to_json(node.value, tensor_numbers)
+        is_size = node.kind == "Size"
+        return to_json(node.value, {}) if is_size else {f"torch_{node.kind}": node.value}
     return node
 
 
@@ -191,4 +254,14 @@ def from_json(node: object, tensors: list[View], depth: int = 0) -> Any:
             return complex(text)
         case [("float", str(text))]:
             return float(text)
+        case [("namespace", pairs)]:
+            return _namespace(decode_pairs(pairs))
+        case [("path", [kind, str(text)])] if path := path_of(kind, text):
+            return path
+        case [("numpy_dtype", str(code))] if NUMPY_CODE.fullmatch(code):
+            return np.dtype(code)
+        case [("torch_dtype", name)]:
+            return TorchValue("dtype", dtype_named(name).name)
+        case [("torch_device", str(name))]:
+            return TorchValue("device", name)
     raise ValueError(f"The metadata holds an unknown value. Received: {reprlib.repr(node)}")

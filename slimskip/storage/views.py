@@ -1,7 +1,7 @@
 """A tensor of any framework as an address, a shape and strides, read in pieces of bounded size."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 from typing import Any
@@ -37,6 +37,8 @@ class View:
     requires_grad: bool = False
     parameter: bool = False
     location: str = "cpu"  # where a .pt file tells torch.load to put it
+    attributes: tuple[tuple[str, Any], ...] = ()  # such as those that make it an `nn.Buffer`
+    is_array: bool = False  # NumPy's in a file of torch's, and so under any `framework`
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +67,14 @@ class View:
         """Equal for views of the same elements in the same arrangement."""
         strides = tuple(stride for size, stride in self.axes if size > 1)
         where = self.device and self.device.key, self.address if self.nbytes else id(self)
-        return *where, self.dtype, self.shape, strides, self.requires_grad, self.parameter
+        marks = self.requires_grad, self.parameter, self.attributes
+        return *where, self.dtype, self.shape, strides, *marks
+
+    @property
+    def allocation(self) -> object:
+        """Equal for views of one torch storage, or of one record of a file."""
+        storage = getattr(self.owner, "untyped_storage", None)
+        return (str(self.owner.device), storage().data_ptr()) if storage else id(self.owner)
 
     def narrow(self, axis: int, start: int, count: int) -> "View":
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
@@ -79,6 +88,15 @@ class View:
 
     def file_map(self) -> FileMap | None:
         return None if self.device else find_file_map(self.owner, *self.bounds)
+
+
+def plain_attributes(state: Mapping[Any, object]) -> tuple[tuple[str, Any], ...]:
+    def is_plain(value: object) -> bool:
+        return type(value) in (bool, str, type(None)) or (type(value) is int and abs(value) < 2**63)
+
+    return tuple(
+        (key, value) for key, value in state.items() if type(key) is str and is_plain(value)
+    )
 
 
 def array_at(address: int, view: View) -> NDArray[Any]:

@@ -1,5 +1,8 @@
 """`slimskip shard` and `slimskip inspect`. `shrink` needs bloated files, and so torch's tests."""
 
+import io
+import sys
+
 import numpy as np
 import pytest
 
@@ -18,6 +21,8 @@ def sources(tmp_path, monkeypatch):
     save((X, Y), "pair.pt")
     for name, array in {"x1": X[:4], "x2": X[4:], "y": Y, "fold=1": X}.items():
         np.save(name, array)
+    np.savez("stored.npz", x=np.asfortranarray(X), y=Y.astype(">i8"))
+    np.savez_compressed("packed.npz", x=X, y=Y, words=np.array(["a"] * 10))
 
 
 @pytest.mark.parametrize(
@@ -27,6 +32,8 @@ def sources(tmp_path, monkeypatch):
         (["x=x1.npy", "y=y.npy", "x=x2.npy"], {"x": X, "y": Y}),
         (["x1.npy", "x2.npy"], {"data": X}),
         (["fold=1.npy"], {"data": X}),
+        (["stored.npz"], {"x": X, "y": Y}),
+        (["--fields", "x", "y", "--quiet", "packed.npz"], {"x": X, "y": Y}),
         (["pair.pt"], {"0": X, "1": Y}),
         (["--fields", "x", "--quiet", "uneven.pt"], {"x": X}),
     ],
@@ -47,6 +54,7 @@ def test_shard_joins_and_pairs_its_sources(capsys, arguments, expected):
         (["uneven.pt", "set"], "choose them with --fields"),
         (["uneven.pt", "set", "--fields", "x", "y"], "uneven.pt: Fields must be of equal length"),
         (["uneven.pt", "set", "--fields", "x", "z"], "--fields z"),
+        (["packed.npz", "set"], "'words' cannot be a field; choose the others with --fields"),
         (["absent.pt", "set"], "absent.pt"),
         (["x1.npy", "x2.npy"], "must be a folder"),
     ],
@@ -60,9 +68,19 @@ def test_shard_explains_bad_sources(tmp_path, capsys, arguments, message):
 def test_shard_refuses_truncated_and_pickled_npy_files(tmp_path, capsys):
     (tmp_path / "cut.npy").write_bytes((tmp_path / "y.npy").read_bytes()[:-1])
     np.save("objects.npy", np.array([{}]))
-    for name in ("cut.npy", "objects.npy"):
+    for name, cause in {"cut.npy": "is truncated", "objects.npy": "must hold numbers"}.items():
         assert main(["shard", name, "set", "-n4"]) == 1
-        assert f"{name}: The file is truncated, damaged or holds objects" in capsys.readouterr().err
+        assert f"{name}: The file {cause}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["stored.npz", "packed.npz"])
+def test_shard_refuses_a_damaged_npz_file(tmp_path, capsys, name):
+    whole = bytearray((tmp_path / name).read_bytes())
+    whole[whole.index(b"PK\x03\x04", 1) - 9] ^= 1
+    (tmp_path / name).write_bytes(whole)
+    assert main(["shard", name, "set", "-n4", "--fields", "x"]) == 1
+    assert f"{name}: 'x.npy': The file" in capsys.readouterr().err
+    assert not (tmp_path / "set").exists()
 
 
 def test_shard_refuses_a_damaged_source(tmp_path, capsys):
@@ -103,3 +121,11 @@ def test_inspect_prints_names_as_text(capsys):
     printed = capsys.readouterr().out
     assert "120 B used" in printed
     assert "\x1b" not in printed
+
+
+def test_inspect_copes_with_a_console_that_lacks_a_names_letters(monkeypatch):
+    save({"重み": X}, "模型.pt")
+    monkeypatch.setattr(sys, "stdout", console := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    assert main(["inspect", "模型.pt"]) == 0
+    console.flush()
+    assert b"'\\u91cd\\u307f': float32" in console.buffer.getvalue()

@@ -1,7 +1,9 @@
 """`save` and `load` with NumPy alone."""
 
+import argparse
 import collections
 import enum
+import itertools
 import json
 import math
 import os
@@ -12,6 +14,7 @@ import tracemalloc
 import warnings
 import zipfile
 import zlib
+from pathlib import Path, PureWindowsPath
 
 import ml_dtypes
 import numpy as np
@@ -23,6 +26,8 @@ from hypothesis import strategies as st
 from slimskip import SlimskipWarning
 from slimskip.storage import checksum, load, save, views
 from slimskip.storage.dtypes import DTYPES
+from slimskip.storage.formats import layout, neighbours
+from slimskip.storage.tensors import view_of
 from tests.support.comparing import assert_same
 from tests.support.storage_views import random_views
 
@@ -59,6 +64,15 @@ def test_plain_values_and_containers_come_back_as_they_were(path):
     assert list(map(type, loaded[7])) == list(map(type, obj[7]))
     assert loaded[7][0]._metadata == ordered._metadata
     assert math.isnan(round_trip(math.nan, path))
+
+
+def test_namespaces_paths_and_dtypes_are_data(path):
+    paths = [Path("données/a b"), PureWindowsPath("C:/runs"), Path()]
+    options = argparse.Namespace(
+        lr=0.1, paths=paths, dtype=np.dtype(">f2"), inner=argparse.Namespace()
+    )
+    assert repr(round_trip(options, path)) == repr(options)
+    assert_same(round_trip(argparse.Namespace(w=BASE[0]), path).w, BASE[0], None)
 
 
 def test_subclasses_come_back_as_built_in_types(path):
@@ -139,6 +153,40 @@ def test_a_partly_overlapping_sparse_view_is_copied_with_a_warning(path):
     assert path.stat().st_size < 4 * 3000 + 1600
 
 
+def crops_of(image, count, side):
+    corners = np.random.default_rng(0).integers(image.shape[1] - side, size=(count, 2))
+    return [image[:, i : i + side, j : j + side] for i, j in corners]
+
+
+@pytest.mark.parametrize("count", [300, 3000])
+def test_overlapping_crops_take_no_more_than_their_image_and_go_on_sharing_it(path, count):
+    image = BASE.reshape(-1)[: 3 * 128 * 128].reshape(3, 128, 128)
+    crops = crops_of(image, count, 16)
+    loaded = round_trip(crops, path)
+    assert path.stat().st_size < image.nbytes + 140 * count
+    np.testing.assert_array_equal(np.stack(loaded), np.stack(crops))
+    assert len({x.ctypes.data - y.ctypes.data for x, y in zip(loaded, crops, strict=True)}) == 1
+
+
+def test_sparse_crops_and_many_columns_stay_compact_with_few_comparisons(path, monkeypatch):
+    tries, locate = [], layout._locate
+    monkeypatch.setattr(layout, "_locate", lambda *given: tries.append(1) or locate(*given))
+    wide = np.zeros((3, 50_000), np.uint8)
+    for obj in (crops_of(BASE.reshape(4, 500, 500), 2000, 2), list(wide.T[::25])):
+        with warnings.catch_warnings(action="ignore"):
+            assert layout.lay_out(map(view_of, obj)).nbytes <= sum(x.nbytes for x in obj)
+    assert len(tries) < 3 * 4000
+
+
+@settings(max_examples=200)
+@given(random_views())
+def test_no_overlapping_pair_is_sieved_out(obj):
+    if obj := [view for view in obj if view.size]:
+        found = neighbours.earlier_neighbours(list(map(view_of, obj)))
+        for first, second in itertools.combinations(range(len(obj)), 2):
+            assert first in found.get(second, ()) or not np.shares_memory(obj[first], obj[second])
+
+
 def addresses(array):
     steps = zip(np.indices(array.shape), array.strides, strict=True)
     return array.ctypes.data + sum(index * stride for index, stride in steps)
@@ -192,6 +240,34 @@ def test_the_safetensors_library_reads_ours_and_we_read_its(tmp_path):
     assert_same(load(path)["w"], weight, None)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda found: found | {"a.w": found["a.w"].astype("f4")},
+        lambda found: found | {"a.w": found["a.w"].view("i2")},
+        lambda found: found | {"a.w": found["a.w"].reshape(3, 2)},
+        lambda found: found | {"a.w": np.tile(found["a.w"], (2, 1))},
+        lambda found: found | {"new": np.ones(1)},
+        lambda found: {"renamed": found["a.w"], "b": found["b"]},
+        lambda found: {"b": found["b"]},
+    ],
+)
+def test_the_header_wins_over_metadata_that_another_program_kept(tmp_path, edit):
+    path, weight = tmp_path / "a.safetensors", np.arange(6, dtype="f2").reshape(2, 3)
+    save({"a": {"w": weight}, "tied": weight.T, "b": np.ones(2), "step": 7}, path)
+    with safetensors.safe_open(path, "np") as file:
+        metadata, found = file.metadata(), safetensors.numpy.load_file(path)
+    assert metadata["format"] == "pt"
+    safetensors.numpy.save_file(found | {"a.w": weight + 1}, path, metadata)
+    assert_same(load(path)["tied"], weight.T + 1, None)  # new values alone leave it true
+    safetensors.numpy.save_file(edited := edit(found), path, metadata)
+    with pytest.warns(SlimskipWarning, match="flat dict") as caught:
+        loaded = load(path)
+    assert loaded.keys() == edited.keys() and caught[0].filename == __file__
+    for name in edited:
+        assert_same(loaded[name], edited[name], None)
+
+
 def nested(depth):
     obj = 0
     for _ in range(depth):
@@ -238,6 +314,11 @@ def test_the_deepest_nesting_allowed_round_trips(path):
     for _ in range(63):
         obj = collections.OrderedDict(a=obj)
     assert round_trip(obj, path) == obj
+
+
+@pytest.mark.parametrize("name", ["model_best.pth.tar", "CHECKPOINT.TAR"])
+def test_a_checkpoint_may_be_named_like_an_archive(tmp_path, name):
+    assert round_trip({"epoch": 3}, tmp_path / name) == {"epoch": 3}
 
 
 def test_bad_paths_and_frameworks_are_refused(tmp_path):
@@ -292,7 +373,7 @@ def test_loading_runs_no_code(tmp_path):
         (b"\x80\x02}N" + b"\x85" * 20_000 + b"Ns.", "key"),
         (pickle.dumps(cycle(), 2), "hold itself"),
         (pickle.dumps(doubling(60), 2), "2,000,000 values"),
-        (b"\x80\x02ctorch\nFloatStorage\n.", "bare storage or class"),
+        (b"\x80\x02ctorch\nFloatStorage\n.", "the class torch.FloatStorage"),
         (
             b"\x80\x02c_codecs\nencode\nq\x00X\x00\x01\x00\x00"
             + b"a" * 256
@@ -310,19 +391,19 @@ def test_pickles_beyond_the_limits_are_refused(tmp_path, pickled, message):
 
 
 def test_safetensors_beyond_the_limits_are_refused(tmp_path):
-    path = tmp_path / "a.safetensors"
+    path, block = tmp_path / "a.safetensors", "slimskip.block.0"
+    inside = {"entry": block, "dtype": "uint8", "shape": [3], "strides": [1], "offset": 0}
 
     def with_metadata(**described):
         entry = {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}
-        described = {"version": 1, "tensors": [], "tree": None, **described}
-        header = {"__metadata__": {"slimskip": json.dumps(described)}, "w": entry}
+        described = {"version": 1, "tensors": [inside], "tree": None, **described}
+        header = {"__metadata__": {"slimskip": json.dumps(described)}, block: entry}
         return write_safetensors(path, header, bytes(4))
 
     with pytest.raises(ValueError, match=r"a\.safetensors.*upgrade slimskip.*version 2"):
         load(with_metadata(version=2))
-    outside = {"entry": "w", "dtype": "uint8", "shape": [3], "strides": [2], "offset": 0}
     with pytest.raises(ValueError, match="within its 4 stored bytes"):
-        load(with_metadata(tensors=[outside]))
+        load(with_metadata(tensors=[inside | {"strides": [2]}]))
     tree = 0
     for _ in range(65):
         tree = {"list": [tree]}
@@ -336,6 +417,7 @@ def test_safetensors_beyond_the_limits_are_refused(tmp_path):
 
 
 SMALL = collections.OrderedDict(w=BASE[0, :6], t=BASE[0, 2:8], plain=[1.5, b"b", {2}, (1j, None)])
+SMALL["others"] = argparse.Namespace(path=Path("a"), dtype=np.dtype("f4"))
 
 
 def test_every_truncation_is_refused(path):
@@ -355,6 +437,7 @@ def test_altered_data_in_a_pt_file_is_refused(tmp_path):
         load(path)
 
 
+@pytest.mark.filterwarnings("ignore:.*Another program has changed")
 @pytest.mark.parametrize("part", [*SUFFIXES, "pickle"])
 def test_random_damage_gives_a_value_or_a_named_error(tmp_path, part):
     path = tmp_path / ("a.pt" if part == "pickle" else f"a{part}")

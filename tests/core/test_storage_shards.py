@@ -132,7 +132,7 @@ def test_each_sample_comes_once_and_stays_paired(
 
 
 def test_every_dtype_and_layout_round_trips(tmp_path):
-    values = np.arange(24).reshape(2, 12).T
+    values = np.arange(1, 25).reshape(2, 12).T
     data = {name: values.astype(getattr(ml_dtypes, name, name)) for name in DTYPES}
     data |= {"swapped": values.astype(">f4"), "reversed": values[::-1], "hollow": values[:, :0]}
     write_shards({**data, "list": list(range(12))}, tmp_path, 5)
@@ -280,7 +280,11 @@ def test_bad_loader_arguments_are_refused(folder, options):
         ({"x": np.array(1)}, "first axis"),
         ({"x": ["text"]}, "Field 'x'.*dtype"),
         ({"__metadata__": np.ones(1)}, "name"),
-        ([(np.ones(1), np.ones(1))], "must be a dict"),
+        ([(np.ones(1), np.ones(1))], "batched=True or batched=False"),
+        ([{"x": 1}], "pass batched=False"),
+        ({"id": [2**63 + 1, -1]}, "No dtype holds.*9223372036854775809"),
+        ({"id": [2**53 + 1, 0.5]}, "No dtype holds"),
+        ({"id": [2**64]}, "dtype"),
         (np.ones((3, 2)), "must be a dict"),
         ({"x": np.broadcast_to(1.0, (5, 2**30))}, "lower `samples_per_shard`"),
         ({"x": np.broadcast_to(1.0, 10**7)}, "raise `samples_per_shard`"),
@@ -322,6 +326,88 @@ def test_a_set_is_replaced_only_when_told_to(folder):
         write_shards(pairs(4), folder, 5)
 
 
+@pytest.mark.parametrize("unfinished", [False, True])
+def test_a_set_without_an_index_can_be_rebuilt_from_its_own_shards(folder, unfinished):
+    (folder / "index.json").unlink()
+    if unfinished:
+        (folder / "unfinished").touch()
+    old = {path: path.read_bytes() for path in sorted(folder.glob("shard*"))}
+
+    def interrupted():
+        yield from map(load, list(old)[:3])
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        write_shards(interrupted(), folder, 2, overwrite=True)
+    assert {path: path.read_bytes() for path in old} == old
+    write_shards(map(load, old), folder, 2, overwrite=True)
+    assert everything(folder)["id"].tolist() == list(range(23))
+    assert len(list(folder.iterdir())) == 13
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        [2**63 + 1, 2**63 + 2, 5],
+        [[2**64 - 1], [0]],
+        [np.uint64(2**63 + 1), np.int64(1)],
+        [2.0**70, 1, 0.5],
+    ],
+)
+def test_lists_of_large_numbers_keep_every_digit(tmp_path, ids):
+    write_shards({"id": ids}, tmp_path, 5)
+    assert everything(tmp_path)["id"].tolist() == [np.asarray(x).tolist() for x in ids]
+
+
+class Squares:
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return np.full(2, index), index**2
+
+
+@pytest.mark.parametrize(
+    ("data", "options"),
+    [
+        (Squares(), {}),
+        ([Squares()[index] for index in range(4)], {}),
+        ((np.arange(4).repeat(2).reshape(4, 2), [0, 1, 4, 9]), {}),
+        ([([[0, 0]], [0]), ([[1, 1], [2, 2], [3, 3]], [1, 4, 9])], {"batched": True}),
+        ([{"a": [n, n], "b": n**2} for n in range(4)], {"batched": False}),
+    ],
+)
+def test_datasets_and_tuples_are_written_sample_by_sample(tmp_path, data, options):
+    write_shards(data, tmp_path, 3, names=("x", "y"), **options)
+    found = {name: array.tolist() for name, array in everything(tmp_path).items()}
+    assert found == {"x": [[0, 0], [1, 1], [2, 2], [3, 3]], "y": [0, 1, 4, 9]}
+    with pytest.raises(ValueError, match="one distinct name for each of the 2"):
+        write_shards(data, tmp_path / "other", 3, names=("x", "x"), **options)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_drop_last_leaves_only_full_batches_and_drops_other_samples_each_epoch(folder, ranks):
+    loaders = [
+        ShardLoader(folder, 4, rank=n, world_size=ranks, drop_last=True) for n in range(ranks)
+    ]
+    epochs = [[ids for each in loaders for ids in ids_of(each)] for _ in range(12)]
+    for epoch in epochs:
+        assert np.shape(epoch) == (len(loaders[0]) * ranks, 4)
+        assert len(np.unique(epoch)) == 23 - loaders[0].dropped_samples == 23 - 23 % (4 * ranks)
+    assert len(np.unique(epochs)) == 23
+    with pytest.raises(ValueError, match="same order"):
+        ShardLoader(folder, 4).load_state_dict(loaders[0].state_dict())
+    with pytest.raises(ValueError, match="fill no batch"):
+        ShardLoader(folder, 24, drop_last=True)
+
+
+def test_a_state_without_drop_last_is_one_that_drops_nothing(folder):
+    state = ShardLoader(folder, 4).state_dict() | {"epoch": 3}
+    del state["drop_last"]
+    (resumed := ShardLoader(folder, 4)).load_state_dict(state)
+    assert resumed.epoch == 3
+
+
 @linux_only
 def test_two_writers_cannot_mix_their_shards(tmp_path):
     def source():
@@ -347,7 +433,8 @@ def test_resuming_keeps_just_the_shards_that_are_right(tmp_path):
     changed = pairs(23)
     changed["id"][7] = -1
     write_shards(changed, folder, 5)
-    assert [path.samefile(tmp_path / path.name) for path in written] == [True, False, True]
+    kept = [path.exists() and path.samefile(tmp_path / path.name) for path in written]
+    assert kept == [True, False, True] and len(list(folder.glob("shard*"))) == 5
     assert everything(folder)["id"].tolist() == changed["id"].tolist()
 
 

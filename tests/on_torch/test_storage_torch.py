@@ -1,6 +1,5 @@
 """Storage against torch's own reader, writer and DataLoader."""
 
-import argparse
 import copy
 import shutil
 import sys
@@ -11,7 +10,8 @@ import pytest
 import safetensors.torch
 import torch
 from hypothesis import given, settings
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.datasets import FakeData
 
 from benchmarks import storage as benchmark
 from slimskip.cli import main
@@ -95,6 +95,24 @@ def test_views_share_one_storage_and_expansions_stay_small(round_trip):
     assert second[1, 1] == 1
     assert as_bytes.any()
     assert [t.untyped_storage().nbytes() for t in (first, expanded)] == [6 * 32, 32]
+
+
+def test_many_small_views_make_no_larger_a_file_than_torchs(round_trip, tmp_path):
+    rows = list(torch.rand(2000, 4))
+    assert torch.equal(torch.stack(round_trip(rows)), torch.stack(rows))
+    save(rows, ours := tmp_path / "ours.pt")
+    torch.save(rows, theirs := tmp_path / "theirs.pt")
+    assert ours.stat().st_size < theirs.stat().st_size
+
+
+def test_buffers_dtypes_and_devices_stay_what_they_are(round_trip):
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.is_initialized = True
+    obj = [torch.nn.Buffer(torch.ones(2), persistent=False), weight]
+    buffer, parameter, *values = round_trip([*obj, torch.float16, torch.device("cuda:1")])
+    assert isinstance(buffer, torch.nn.Buffer) and buffer.persistent is False
+    assert isinstance(parameter, torch.nn.Parameter) and parameter.is_initialized
+    assert values == [torch.float16, torch.device("cuda:1")]
 
 
 def test_parameters_stay_parameters(round_trip):
@@ -189,20 +207,12 @@ def test_inspect_finds_bloat_and_shrink_removes_it(tmp_path, capsys):
     assert "nothing to gain" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    ("obj", "options", "message"),
-    [
-        (argparse.Namespace(), {}, "argparse.Namespace"),
-        (torch.tensor([1j]).conj(), {}, "conjugated"),
-        (torch.ones(1), {"_use_new_zipfile_serialization": False}, "before 1.6"),
-    ],
-)
-def test_shrink_leaves_alone_what_it_cannot_carry_over(tmp_path, capsys, obj, options, message):
+def test_shrink_leaves_alone_a_file_of_the_old_format(tmp_path, capsys):
     path = tmp_path / "a.pt"
-    torch.save([torch.ones(1000)[:1], obj], path, **options)
+    torch.save(torch.ones(1000)[:1], path, _use_new_zipfile_serialization=False)
     before = path.read_bytes()
     assert main(["shrink", str(path)]) == 1
-    assert message in capsys.readouterr().err
+    assert "before 1.6" in capsys.readouterr().err
     assert path.read_bytes() == before
 
 
@@ -235,6 +245,23 @@ def folder(tmp_path):
 
 def ids_of(batches):
     return [batch["id"].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("kind", ["dataset", "loader", "tuple"])
+def test_torchs_datasets_are_sharded_with_their_pairs_intact(tmp_path, kind):
+    pair = torch.rand(7, 3, 2), torch.rand(7, 3)  # one sample looks like a batch of three
+    dataset = TensorDataset(*pair)
+    data = {"dataset": dataset, "loader": DataLoader(dataset, 4), "tuple": pair}[kind]
+    write_shards(data, tmp_path, 5)
+    (found,) = ShardLoader(tmp_path, 7, shuffle=False, framework="torch")
+    torch.testing.assert_close(found, {"0": pair[0], "1": pair[1]}, rtol=0, atol=0)
+
+
+def test_pictures_and_labels_are_sharded(tmp_path):
+    write_shards(FakeData(3, (3, 4, 5)), tmp_path, 2, names=["image", "label"])
+    (found,) = ShardLoader(tmp_path, 3, shuffle=False)
+    image, label = FakeData(3, (3, 4, 5))[2]
+    assert np.array_equal(found["image"][2], image) and found["label"][2] == label
 
 
 def test_held_tensors_are_never_overwritten(folder):

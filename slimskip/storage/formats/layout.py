@@ -4,8 +4,11 @@
 2. A view with gaps becomes a block of just the elements it touches, each stored once.
 3. Largest first, whatever lies wholly inside an earlier block becomes a view of that block.
 4. What overlaps an earlier block and cannot be a view of it is a separate copy, and is reported.
+5. If those copies are no smaller than the range that they come from, or if the views overlap in too
+   many pairs to look at, that whole range is stored instead, gaps and all.
 """
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,6 +17,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from slimskip.storage.dtypes import BYTE, DType
+from slimskip.storage.formats.neighbours import earlier_neighbours
 from slimskip.storage.views import View, array_at, contiguous_strides
 
 
@@ -65,7 +69,9 @@ def lay_out(views: Iterable[View]) -> Layout:
             layout.blocks.append(_row_major(view))
     for space in spaces.values():
         for neighbours in _overlapping_runs(space):
-            _absorb(_own_blocks(neighbours), layout)
+            part = _lay_out_run(neighbours)
+            layout.blocks += part.blocks
+            layout.separated += part.separated
     for block in layout.blocks:
         block.places = dict(sorted(block.places.items(), key=lambda item: order[item[0]]))
     layout.blocks.sort(key=lambda block: order[next(iter(block.places))])
@@ -86,12 +92,24 @@ def _overlapping_runs(views: list[View]) -> Iterator[list[View]]:
         yield run
 
 
-def _own_blocks(views: list[View]) -> list[Block]:
+def _lay_out_run(views: list[View]) -> Layout:
+    tight = _absorbed(_own_blocks(views, with_gaps=False))
+    if tight and not tight.separated:
+        return tight
+    blocks = _own_blocks(views, with_gaps=True)
+    if tight and tight.nbytes < sum(block.nbytes for block in blocks):
+        return tight
+    # Only reversed and misaligned views are still apart, and any of them may overlap another.
+    firsts = [next(iter(block.places)) for block in blocks]
+    return _absorbed(blocks) or Layout(blocks, list(itertools.pairwise(firsts)))
+
+
+def _own_blocks(views: list[View], *, with_gaps: bool) -> list[Block]:
     blocks, gapless = [], []
     for view in views:
-        block = _compact(view)
         whole_steps = all(s >= 0 and s % view.dtype.size == 0 for n, s in view.axes if n > 1)
-        if whole_steps and block.nbytes >= view.span:
+        block = None if whole_steps and with_gaps else _compact(view)
+        if block is None or (whole_steps and block.nbytes >= view.span):
             gapless.append(view)
         else:
             blocks.append(block)
@@ -195,47 +213,29 @@ def _locate_all(views: Iterable[View], block: Block) -> dict[View, Place] | None
     return places
 
 
-def _absorb(blocks: list[Block], layout: Layout) -> None:
-    """Add `blocks` to the layout, except those that can be views of a larger one."""
-    kept: list[Block] = []
-    patterns = np.empty((len(blocks), 4), np.int64)
-    for block in sorted(
+def _absorbed(blocks: list[Block]) -> Layout | None:
+    """`blocks`, less those that can be views of a larger one. None if too many may overlap."""
+    largest, *others = sorted(
         blocks, key=lambda block: (-block.nbytes, min(block.source.strides or [0]) < 0)
-    ):
-        pattern = _pattern(block.source)
-        near = [kept[i] for i in _may_overlap(pattern, patterns[: len(kept)])]
-        for host in near:
-            if places := _locate_all(block.places, host):
-                host.places |= places
-                break
-        else:
-            other = next((host for host in near if _overlaps(block.source, host.source)), None)
-            if other:
-                layout.separated.append((next(iter(block.places)), next(iter(other.places))))
-            patterns[len(kept)] = pattern
-            kept.append(block)
-    layout.blocks += kept
+    )
+    blocks = [largest, *(block for block in others if not _takes_in(largest, block))]
+    earlier = earlier_neighbours([block.source for block in blocks]) if len(blocks) > 1 else {}
+    if earlier is None:
+        return None
+    kept, separated = dict[int, Block](), []
+    for number, block in enumerate(blocks):
+        near = [kept[other] for other in earlier.get(number, ()) if other in kept]
+        if not any(_takes_in(host, block) for host in near):
+            kept[number] = block
+            if other := next((x for x in near if _overlaps(block.source, x.source)), None):
+                separated.append((next(iter(block.places)), next(iter(other.places))))
+    return Layout(list(kept.values()), separated)
 
 
-def _pattern(source: View) -> tuple[int, int, int, int]:
-    """(start, end, run, period): every byte lies in a run that starts a multiple of periods in."""
-    run, period = source.dtype.size, 0
-    for stride, size in sorted((abs(stride), size) for size, stride in source.axes if size > 1):
-        if stride <= run:
-            run += (size - 1) * stride
-        else:
-            period = math.gcd(period, stride)
-    return *source.bounds, run, period
-
-
-def _may_overlap(pattern: tuple[int, int, int, int], others: np.ndarray) -> list[int]:
-    """A quick sieve, so that a thousand columns of one matrix need no million exact checks."""
-    start, end, run, period = pattern
-    starts, ends, runs, periods = others.T
-    common = np.maximum(np.gcd(periods, period), 1)
-    ahead = (starts - start) % common
-    in_step = (ahead < run) | (common - ahead < runs)
-    return [int(i) for i in np.flatnonzero((starts < end) & (start < ends) & in_step)]
+def _takes_in(host: Block, block: Block) -> bool:
+    places = _locate_all(block.places, host)
+    host.places |= places or {}
+    return bool(places)
 
 
 def _overlaps(first: View, second: View) -> bool:

@@ -5,108 +5,148 @@ Writing the archive here lets it stream, and spares NumPy and TensorFlow users t
 """
 
 import functools
-import struct
+import itertools
 import zipfile
-from collections import OrderedDict
-from collections.abc import Callable
-from typing import IO, Any
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import IO
 
 from slimskip import files
 from slimskip.files import Bytes
 from slimskip.storage import checks
-from slimskip.storage.checksum import crc32_of_file
-from slimskip.storage.formats import pickles
-from slimskip.storage.formats.layout import Block, Layout
-from slimskip.storage.formats.pickles import Call, StorageId
+from slimskip.storage.dtypes import BYTE
+from slimskip.storage.formats import archives
+from slimskip.storage.formats.layout import Block, Layout, lay_out
+from slimskip.storage.formats.pickles import writing
+from slimskip.storage.formats.pickles.nodes import Call, Name, StorageId
+from slimskip.storage.formats.pickles.reading import Pickle
 from slimskip.storage.formats.safetensors import write_block
 from slimskip.storage.trees import TorchValue
-from slimskip.storage.views import View
+from slimskip.storage.views import View, stored_view
 
-MAGIC = b"PK\x03\x04"
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, ..., lengths of the name and of the extra field
-_ZIP64_EXTRA_BYTES = 20
 _NEWEST_ARCHIVE_VERSION = 10
+# A record costs about 200 bytes, so many small parts of one storage go on sharing one.
+_SMALL_BLOCK, _MANY_BLOCKS = 1024, 32
+
+Records = Mapping[str, list[Block]]
+Arrangement = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and strides
 
 
 def write(file: IO[bytes], tree: object, layout: Layout) -> None:
-    tensors: dict[View, Call] = {}
-    for number, block in enumerate(layout.blocks):
-        tensors |= _rebuilding_calls(str(number), block)
-    pickled = pickles.dumps(tree, tensors)
+    records, calls = _records(layout), {}
+    for key, blocks in records.items():
+        dtype, size, location = blocks[0].dtype, _size(blocks), blocks[0].source.location
+        if dtype and dtype.torch_storage:
+            storage = StorageId(f"torch.{dtype.torch_storage}", key, location, size // dtype.size)
+        else:
+            storage = StorageId("torch.storage.UntypedStorage", key, location, size)
+        calls |= {view: _rebuilding(view, storage, at) for view, at in _arrangements(blocks)}
+    _write_archive(file, writing.dumps(tree, calls), records)
+
+
+class Rewrite:
+    """A .pt file with its tensors' bytes laid out anew, and all else in its pickle as it was.
+
+    `whole` has the storages that something other than a dense tensor uses. They stay as they are.
+    """
+
+    def __init__(self, pickled: Pickle) -> None:
+        self._pickled = pickled
+        self.whole = {s.id.key: s.buffer for s in pickled.storages if not (s.view and s.span)}
+        moved = [(s, s.view) for s in pickled.storages if s.view and s.id.key not in self.whole]
+        first: dict[object, View] = {}
+        self.views = {storage: first.setdefault(view.identity, view) for storage, view in moved}
+        self.layout = lay_out(first.values())
+
+    def write(self, file: IO[bytes]) -> None:
+        records, places, changes = _records(self.layout, self.whole), {}, {}
+        for key, blocks in records.items():
+            size = _size(blocks)
+            places |= {view: (key, size, at) for view, at in _arrangements(blocks)}
+        for storage, view in self.views.items():
+            assert storage.span and storage.dtype
+            key, size, arrangement = places[view]
+            moved = replace(storage.id, key=key, count=size // storage.dtype.size)
+            changes[storage.span] = (moved, *arrangement)
+        for key, buffer in self.whole.items():
+            records[key] = [Block(stored_view(buffer, BYTE, 0, [len(buffer)], [1]), {})]
+        _write_archive(file, writing.spliced(self._pickled, changes), records)
+
+
+def _records(layout: Layout, taken: Collection[str] = ()) -> dict[str, list[Block]]:
+    groups: dict[object, list[Block]] = defaultdict(list)
+    for block in layout.blocks:
+        is_small = 0 < block.nbytes < _SMALL_BLOCK and block.dtype
+        groups[(block.source.allocation, block.dtype) if is_small else block].append(block)
+    records = [
+        record
+        for group in groups.values()
+        for record in ([group] if len(group) >= _MANY_BLOCKS else [[block] for block in group])
+    ]
+    keys = (key for key in map(str, itertools.count()) if key not in taken)
+    return dict(zip(keys, records, strict=False))
+
+
+def _size(blocks: list[Block]) -> int:
+    return sum(block.nbytes for block in blocks)
+
+
+def _arrangements(blocks: list[Block]) -> Iterator[tuple[View, Arrangement]]:
+    start = 0
+    for block in blocks:
+        for view, place in block.places.items():
+            strides = tuple(stride // view.dtype.size for stride in place.strides)
+            yield view, ((start + place.offset) // view.dtype.size, view.shape, strides)
+        start += block.nbytes
+
+
+def _rebuilding(view: View, storage: StorageId, arrangement: Arrangement) -> Call:
+    arguments = (storage, *arrangement, view.requires_grad and not view.parameter, OrderedDict())
+    call = Call("torch._utils._rebuild_tensor_v2", arguments)
+    if storage.kind.endswith("UntypedStorage"):
+        dtype = TorchValue("dtype", view.dtype.name)
+        call = Call("torch._utils._rebuild_tensor_v3", (*arguments, dtype))
+    state = (dict(view.attributes),) if view.attributes else ()
+    if view.parameter:
+        function = "torch._utils._rebuild_parameter" + "_with_state" * len(state)
+        return Call(function, (call, view.requires_grad, OrderedDict(), *state))
+    if state:
+        inner = (Name(call.function), Name("torch.Tensor"), call.arguments)
+        return Call("torch._tensor._rebuild_from_type_v2", (*inner, *state))
+    return call
+
+
+def _write_archive(file: IO[bytes], pickled: bytes, records: Records) -> None:
     checks.check_header_size(len(pickled))
     with zipfile.ZipFile(file, "w") as archive:
+
+        def open_record(name: str, size: int) -> IO[bytes]:
+            return archives.open_aligned(archive, file.tell(), f"archive/{name}", size)
+
         for name, data in (("data.pkl", pickled), ("byteorder", b"little"), ("version", b"3\n")):
-            with _open_record(archive, file.tell(), name, len(data)) as record:
+            with open_record(name, len(data)) as record:
                 record.write(data)
-        for number, block in enumerate(layout.blocks):
-            with _open_record(archive, file.tell(), f"data/{number}", block.nbytes) as record:
-                write_block(record, block)
+        for key, blocks in records.items():
+            with open_record(f"data/{key}", _size(blocks)) as record:
+                for block in blocks:
+                    write_block(record, block)
 
 
-def _rebuilding_calls(key: str, block: Block) -> dict[View, Call]:
-    dtype, location = block.dtype, block.source.location
-    if dtype and dtype.torch_storage:
-        storage = StorageId(
-            f"torch.{dtype.torch_storage}", key, location, block.nbytes // dtype.size
-        )
-    else:
-        storage = StorageId("torch.storage.UntypedStorage", key, location, block.nbytes)
-    calls = {}
-    for view, place in block.places.items():
-        strides = tuple(stride // view.dtype.size for stride in place.strides)
-        arguments: tuple[object, ...] = (storage, place.offset // view.dtype.size, view.shape)
-        arguments += (strides, view.requires_grad and not view.parameter, OrderedDict())
-        if dtype and dtype.torch_storage:
-            call = Call("torch._utils._rebuild_tensor_v2", arguments)
-        else:
-            arguments += (TorchValue("dtype", view.dtype.name),)
-            call = Call("torch._utils._rebuild_tensor_v3", arguments)
-        if view.parameter:
-            call = Call(
-                "torch._utils._rebuild_parameter", (call, view.requires_grad, OrderedDict())
-            )
-        calls[view] = call
-    return calls
-
-
-def _open_record(archive: zipfile.ZipFile, position: int, name: str, size: int) -> IO[bytes]:
-    """A record whose data is aligned, as torch.load(mmap=True) needs."""
-    info = zipfile.ZipInfo(f"archive/{name}")
-    large = size >= 1 << 30
-    header_end = position + _LOCAL_HEADER.size + len(info.filename) + 4 + large * _ZIP64_EXTRA_BYTES
-    padding = -header_end % files.ALIGNMENT
-    info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
-    return archive.open(info, "w", force_zip64=large)
-
-
-def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], *, verify: bool) -> Any:
-    """The file's tree, with views of the buffers that `fetch(offset, size)` returns."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            records = {info.filename.partition("/")[2]: info for info in archive.infolist()}
-    except (zipfile.BadZipFile, NotImplementedError) as error:
-        raise ValueError(f"The file is truncated or damaged ({error}).") from None
+def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], *, verify: bool) -> Pickle:
+    """Its tensors are views of the buffers that `fetch(offset, size)` returns."""
+    records = {info.filename.partition("/")[2]: info for info in archives.records_of(file)}
+    if "constants.pkl" in records:
+        raise ValueError("This is a TorchScript program; save its state_dict instead.")
     if any(info.compress_type != zipfile.ZIP_STORED for info in records.values()):
-        if "constants.pkl" in records:
-            raise ValueError("This is a TorchScript program; save its state_dict instead.")
         raise ValueError("The archive is compressed, so torch.save did not write it.")
-    size = files.size_of(file)
-    if sum(info.file_size for info in records.values()) > size:
+    if sum(info.file_size for info in records.values()) > files.size_of(file):
         raise ValueError("The file is damaged: its records claim more bytes than it has.")
 
     def locate(name: str, verify: bool) -> tuple[int, int]:
-        if name not in records or not 0 <= records[name].header_offset < size:
+        if name not in records:
             raise ValueError(f"This is not a whole .pt file: it lacks the record {name!r:.80}.")
-        info = records[name]
-        local_header = files.read_bytes(file, info.header_offset, _LOCAL_HEADER.size)
-        magic, *lengths = _LOCAL_HEADER.unpack(local_header.data)
-        start = info.header_offset + _LOCAL_HEADER.size + sum(lengths)
-        if magic != MAGIC or start + info.file_size > size:
-            raise ValueError(f"The file is damaged at the record {name!r:.80}.")
-        # torch.save can be told to skip checksums, and then writes zero.
-        if verify and info.CRC and crc32_of_file(file, start, info.file_size) != info.CRC:
-            raise ValueError(f"The file was altered: the record {name!r:.80} fails its checksum.")
-        return start, info.file_size
+        return archives.locate(file, records[name], verify=verify)
 
     def read_small(name: str) -> bytes:
         if name in records:
@@ -118,4 +158,4 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], *, verify: bool) -
     if "version" in records and (version := read_small("version").strip()).isdigit():
         checks.check_version(int(version), _NEWEST_ARCHIVE_VERSION)
     storage_bytes = functools.cache(lambda key: fetch(*locate(f"data/{key}", verify)))
-    return pickles.loads(read_small("data.pkl"), storage_bytes)
+    return Pickle(read_small("data.pkl"), storage_bytes)

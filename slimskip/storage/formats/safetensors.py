@@ -2,20 +2,24 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from slimskip import files
+from slimskip.backends.frameworks import warn
 from slimskip.files import Bytes
 from slimskip.storage import checks, trees
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
 from slimskip.storage.formats.layout import Block, Layout, arranged_as_one_view
-from slimskip.storage.views import View, contiguous_strides, pieces, stored_view
+from slimskip.storage.views import View, contiguous_strides, pieces, plain_attributes, stored_view
 
 VERSION = 1
 METADATA = "__metadata__"
+_FLAGS = ("requires_grad", "parameter", "is_array")
+_BLOCK = "slimskip.block."
 _BY_CODE = {dtype.safetensors: dtype for dtype in DTYPES.values() if dtype.safetensors}
 
 
@@ -112,7 +116,7 @@ def write(file: IO[bytes], tree: object, layout: Layout, names: Mapping[View, st
             name, entry = names[view] or "tensor", Entry.holding(view.dtype, view.shape)
         else:
             dtype = block.dtype or BYTE
-            name = f"slimskip.block.{number}"
+            name = f"{_BLOCK}{number}"
             entry = Entry.holding(dtype, (block.nbytes // dtype.size,))
         name = name.encode(errors="replace").decode()
         while name in entries or name == METADATA:
@@ -126,7 +130,8 @@ def write(file: IO[bytes], tree: object, layout: Layout, names: Mapping[View, st
         "tree": trees.to_json(tree, numbers),
     }
     entries = widest_first(entries)
-    file.write(encode_header(entries, {"slimskip": _compact_json(described)}))
+    # accelerate and transformers refuse a file that has metadata but no "format".
+    file.write(encode_header(entries, {"format": "pt", "slimskip": _compact_json(described)}))
     for name in entries:
         write_block(file, blocks[name])
 
@@ -140,7 +145,9 @@ def _describe_views(entry: str, block: Block) -> Iterable[tuple[View, dict[str, 
             "strides": [stride // view.dtype.size for stride in place.strides],
             "offset": place.offset // view.dtype.size,
         }
-        record |= {flag: True for flag in ("requires_grad", "parameter") if getattr(view, flag)}
+        record |= {flag: True for flag in _FLAGS if getattr(view, flag)}
+        if view.attributes:
+            record["attributes"] = dict(view.attributes)
         yield view, record
 
 
@@ -150,7 +157,7 @@ def write_block(file: IO[bytes], block: Block) -> None:
         file.write(piece.data)
 
 
-def read(file: IO[bytes], fetch: Callable[[int, int], Bytes]) -> Any:
+def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], path: object) -> Any:
     """The file's tree, with views of the buffers that `fetch(offset, size)` returns."""
     header = read_header(file)
     described = None
@@ -161,27 +168,54 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes]) -> Any:
     buffers = {
         name: fetch(header.offsets[name], entry.nbytes) for name, entry in header.entries.items()
     }
-    if described is None:
-        return {
-            name: stored_view(buffers[name], e.dtype, 0, e.shape, contiguous_strides(e.shape, 1))
-            for name, e in header.entries.items()
-        }
-    if "tree" not in described:
-        raise ValueError('The metadata has no "tree".')
-    records = expect(described.get("tensors"), list, "The metadata's tensors")
-    return trees.from_json(described["tree"], [_read_view(record, buffers) for record in records])
-
-
-def _read_view(described: object, buffers: Mapping[str, Bytes]) -> View:
-    record = expect(described, dict, "A tensor in the metadata")
-    entry = expect(record.get("entry"), str, "A tensor's entry")
-    if entry not in buffers:
-        raise ValueError(
-            f"The metadata names an entry that the file lacks. Received: {entry!r:.80}"
+    if described is not None:
+        if "tree" not in described:
+            raise ValueError('The metadata has no "tree".')
+        listed = expect(described.get("tensors"), list, "The metadata's tensors")
+        records = [expect(record, dict, "A tensor in the metadata") for record in listed]
+        if (changed := _first_change(header.entries, records)) is None:
+            return trees.from_json(described["tree"], [_read_view(x, buffers) for x in records])
+        warn(
+            f"{path}: Another program has changed, added or removed {changed!r:.80} since slimskip "
+            "described this file. It is read as a flat dict of the tensors that it holds now, "
+            "without its nesting, ties and plain values.",
+            stacklevel=5,
         )
+    return {
+        name: stored_view(buffers[name], e.dtype, 0, e.shape, contiguous_strides(e.shape, 1))
+        for name, e in header.entries.items()
+    }
+
+
+def _first_change(entries: Mapping[str, Entry], records: list[dict[str, Any]]) -> str | None:
+    """An entry that is not what `write` would have made for these tensors."""
+    users = defaultdict(list)
+    for record in records:
+        users[expect(record.get("entry"), str, "A tensor's entry")].append(record)
+    names = {**entries, **users}
+    return next((name for name in names if not _suits(name, entries.get(name), users[name])), None)
+
+
+def _suits(name: str, entry: Entry | None, records: list[dict[str, Any]]) -> bool:
+    if entry is None or not records:
+        return False
+    dtypes = [dtype_named(record.get("dtype")) for record in records]
+    if name.startswith(_BLOCK):
+        own = Entry.holding(dtypes[0], ()).dtype if len(set(dtypes)) == 1 else BYTE
+        return entry.dtype == own
+    for dtype, record in zip(dtypes, records, strict=True):
+        shape = checks.expect_shape(record.get("shape"), "A tensor's shape")
+        strides = checks.expect_counts(record.get("strides"), "A tensor's strides")
+        steps = zip(shape, strides, contiguous_strides(shape, 1), strict=False)
+        is_row_major = 0 in shape or all(size == 1 or step == usual for size, step, usual in steps)
+        if is_row_major and entry == Entry.holding(dtype, shape):
+            return True
+    return False
+
+
+def _read_view(record: dict[str, Any], buffers: Mapping[str, Bytes]) -> View:
     arrangement = (record.get(key) for key in ("offset", "shape", "strides"))
-    return replace(
-        stored_view(buffers[entry], dtype_named(record.get("dtype")), *arrangement),
-        requires_grad=record.get("requires_grad") is True,
-        parameter=record.get("parameter") is True,
-    )
+    view = stored_view(buffers[record["entry"]], dtype_named(record["dtype"]), *arrangement)
+    flags: dict[str, Any] = {flag: record.get(flag) is True for flag in _FLAGS}
+    attributes = expect(record.get("attributes", {}), dict, "A tensor's attributes")
+    return replace(view, attributes=plain_attributes(attributes), **flags)

@@ -39,10 +39,11 @@ class ShardLoader:
         rank, world_size: this process's share. They default to those of torch.distributed if it
             is initialized, else to 0 and 1.
         verify: test each shard's checksum when it is first read, and again if the file changes.
+        drop_last: leave out a last batch that would be short.
 
     Attributes:
         num_samples: samples that this rank gets in an epoch.
-        dropped_samples: samples that no rank gets in an epoch, so that all get equally many.
+        dropped_samples: samples that no rank gets in an epoch.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class ShardLoader:
         rank: int | None = None,
         world_size: int | None = None,
         verify: bool = True,
+        drop_last: bool = False,
     ) -> None:
         batch_size = check_count("batch_size", batch_size)
         seed = check_count("seed", seed, 0, 2**64 - 1)
@@ -73,7 +75,9 @@ class ShardLoader:
             for field in self._fields.values():
                 field.dtype.for_numpy()  # say now, not mid-pass, if ml_dtypes is needed
         counts = np.array([shard.samples for shard in index.shards], np.int64)
-        self._schedule = Schedule(counts, batch_size, seed, bool(shuffle), rank, world_size)
+        self._schedule = Schedule(
+            counts, batch_size, seed, bool(shuffle), rank, world_size, bool(drop_last)
+        )
         self.num_samples = self._schedule.samples_per_rank
         self.dropped_samples = self._schedule.dropped
         self._report_split()
@@ -92,12 +96,17 @@ class ShardLoader:
 
     def _report_split(self) -> None:
         samples, ranks = self._index.samples, self._schedule.world_size
+        if not self.num_samples and self._schedule.drop_last:
+            raise ValueError(
+                f"{self._index.folder}: Its {samples} samples fill no batch on each of {ranks} "
+                f"ranks. Received: batch_size={self._schedule.batch_size}, drop_last=True"
+            )
         if not self.num_samples:
             raise ValueError(
                 f"{self._index.folder}: Its {samples} samples are too few to give each rank one. "
                 f"Received: world_size={ranks}"
             )
-        if self.dropped_samples:
+        if self.dropped_samples and not self._schedule.drop_last:
             warn(
                 f"{self._index.folder}: {samples:,} samples do not split evenly over {ranks} "
                 f"ranks, so each epoch leaves out {self.dropped_samples}."
@@ -123,7 +132,7 @@ class ShardLoader:
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
         """Make the next pass continue from `state_dict()`, of this or any other rank."""
-        settings = self._settings()
+        settings, state = self._settings(), {"drop_last": False, **state}
         if not {"epoch", "batch"} <= state.keys() or any(
             state.get(k) != settings[k] for k in settings
         ):
@@ -135,12 +144,13 @@ class ShardLoader:
 
     def _settings(self) -> dict[str, int]:
         schedule = self._schedule
-        settings = {key: getattr(schedule, key) for key in ("seed", "shuffle", "batch_size")}
+        keys = ("seed", "shuffle", "batch_size", "drop_last")
+        settings = {key: getattr(schedule, key) for key in keys}
         shard_sizes = zlib.crc32(schedule.counts.astype("<i8").tobytes())
         return {**settings, "world_size": schedule.world_size, "shard_sizes": shard_sizes}
 
     def __len__(self) -> int:
-        """The batches in a whole epoch, the last short one included."""
+        """The batches in a whole epoch, with a short last one unless `drop_last` is set."""
         return self._schedule.batches
 
     def __iter__(self) -> Iterator[Batch]:

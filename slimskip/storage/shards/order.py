@@ -23,14 +23,16 @@ class Schedule:
     shuffle: bool
     rank: int
     world_size: int
+    drop_last: bool = False
 
     @functools.cached_property
     def samples_per_rank(self) -> int:
-        return int(self.counts.sum()) // self.world_size
+        share = int(self.counts.sum()) // self.world_size
+        return share - share % self.batch_size if self.drop_last else share
 
     @property
     def dropped(self) -> int:
-        return int(self.counts.sum()) % self.world_size
+        return int(self.counts.sum()) - self.samples_per_rank * self.world_size
 
     @property
     def batches(self) -> int:

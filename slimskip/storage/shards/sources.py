@@ -7,12 +7,10 @@ from pathlib import Path
 
 from slimskip import files
 from slimskip.storage import trees
-from slimskip.storage.checkpoints import read_views
+from slimskip.storage.reading import read_views
+from slimskip.storage.shards.chunks import UNNAMED_FIELD, common_length
 from slimskip.storage.shards.index import Field
-from slimskip.storage.shards.writer import common_length
 from slimskip.storage.views import View
-
-UNNAMED_FIELD = "data"
 
 
 class Sources:
@@ -25,8 +23,15 @@ class Sources:
         for argument in arguments:
             name, path = _split_argument(argument)
             # Checksums are verified, or damaged data would come out with fresh, valid ones.
-            found = trees.named_views(read_views(path, mapped=True, verify=True))
+            leaves = trees.leaves(read_views(path, mapped=True, verify=True))
+            found = [(trees.name_of(trail), x) for trail, x in leaves if isinstance(x, View)]
             with files.naming(path):
+                for trail, leaf in leaves:
+                    if isinstance(leaf, trees.Foreign) and not wanted:
+                        raise ValueError(
+                            f"{trees.name_of(trail)!r} cannot be a field; choose the others with "
+                            f"--fields. Received: {leaf.name!r:.200}"
+                        )
                 self._add(path, name, found, wanted)
         if missing := [name for name in wanted or () if name not in self._parts]:
             raise ValueError(f"No file has these fields. Received: --fields {' '.join(missing)}")

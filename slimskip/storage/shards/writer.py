@@ -3,7 +3,8 @@
 Shards are written first and the index last, in one step, so a set with an index is whole.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +12,26 @@ import numpy as np
 
 from slimskip import files
 from slimskip.files import Bytes, PathLike
-from slimskip.layers.checks import check_count
+from slimskip.layers.checks import check_count, check_flag
 from slimskip.storage.checksum import Crc32
 from slimskip.storage.formats.safetensors import encode_header, widest_first
 from slimskip.storage.shards import index as indexes
+from slimskip.storage.shards.chunks import Chunks, common_length, listed
 from slimskip.storage.shards.folder import claim, remove_other_shards, shard_path
 from slimskip.storage.shards.index import Field, Index, Shard
-from slimskip.storage.tensors import view_of
-from slimskip.storage.views import View, copy_into
+from slimskip.storage.views import copy_into
 
 
 def write_shards(
-    data: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+    data: Any,
     folder: PathLike,
     samples_per_shard: int,
     *,
     overwrite: bool = False,
     progress: bool | None = None,
     total: int | None = None,
+    names: Sequence[str] | None = None,
+    batched: bool | None = None,
 ) -> None:
     """Write `data` to `folder` as shards of `samples_per_shard` samples, for `ShardLoader`.
 
@@ -36,38 +39,35 @@ def write_shards(
     data are kept, and only the others are written.
 
     Args:
-        data: a dict of arrays, tensors or memory maps whose first axis counts samples, or an
-            iterable of such dicts, each of any length.
+        data: a dict or a tuple of arrays, tensors or memory maps whose first axis counts samples.
+            Or an iterable of such batches, such as a `DataLoader`. Or a dataset of samples.
         overwrite: replace a set that is already in `folder`. It stays whole until the new one is.
         progress: show a progress bar. By default, only in a terminal or a notebook.
         total: the number of samples that an iterable will give. It completes the progress bar,
             and any other number is an error.
+        names: the fields' names, in their order. Those of a tuple are otherwise "0", "1" and so on.
+        batched: whether an iterable gives batches or single samples, where that is not evident.
     """
     from tqdm.auto import tqdm  # here, since in a notebook the import alone can warn
 
     folder = Path(folder)
     samples_per_shard = check_count("samples_per_shard", samples_per_shard)
     total = None if total is None else check_count("total", total)
-    if isinstance(data, str | bytes) or view_of(data) or not isinstance(data, Iterable):
-        raise TypeError(
-            '`data` must be a dict such as {"x": array}, or an iterable of such dicts. '
-            f"Received: a {type(data).__name__}"
-        )
-    if isinstance(data, Mapping):
-        with files.naming(folder):
-            views, length = _views_of_chunk(data, 0)
-        data, total = [views], total or length
+    batched = None if batched is None else check_flag("batched", batched)
+    chunks = Chunks(data, folder, names, batched)
+    total = total or chunks.total
     hidden = None if progress is None else not progress
     with (
-        claim(folder, overwrite) as generation,
+        claim(folder, overwrite) as (generation, left),
         tqdm(total=total, unit=" samples", desc="Sharding", disable=hidden) as bar,
     ):
         shards: list[Shard] = []
-        for buffer in _fill_shards(data, folder, samples_per_shard, total):
+        for buffer in _fill_shards(chunks, folder, samples_per_shard, total):
             path = shard_path(folder, generation, len(shards))
             with files.naming(path):
                 _check_shard_count(len(shards) + 1)
-                shards.append(_write_shard(path, buffer.parts(), buffer.count))
+                earlier = left.get(len(shards), [])
+                shards.append(_write_shard(path, earlier, buffer.parts(), buffer.count))
             bar.update(buffer.count)
         files.sync_folder(folder)
         indexes.write_index(Index(folder, buffer.fields, shards))
@@ -96,13 +96,15 @@ class _ShardBuffer:
 
 
 def _fill_shards(
-    chunks: Iterable[object], folder: Path, samples_per_shard: int, total: int | None
+    chunks: Chunks, folder: Path, samples_per_shard: int, total: int | None
 ) -> Iterator[_ShardBuffer]:
     """Yield one buffer again and again, each time holding the next shard."""
-    buffer, seen = None, 0
-    for number, chunk in enumerate(chunks):
+    buffer, seen, remaining = None, 0, iter(chunks)
+    for number in itertools.count():
+        if (views := next(remaining, None)) is None:
+            break
         with files.naming(folder):
-            views, length = _views_of_chunk(chunk, number)
+            length = common_length(views)
             fields = {name: Field(view.dtype, view.shape[1:]) for name, view in views.items()}
             if not length:
                 continue
@@ -111,8 +113,8 @@ def _fill_shards(
                 buffer = _ShardBuffer(fields, min(samples_per_shard, total or samples_per_shard))
             if fields != buffer.fields:
                 raise ValueError(
-                    f"Every chunk must have the fields of the first: {_listed(buffer.fields)}. "
-                    f"Received: {_listed(fields)} in chunk {number}"
+                    f"Every chunk must have the fields of the first: {listed(buffer.fields)}. "
+                    f"Received: {listed(fields)} in chunk {number}"
                 )
         seen += length
         if total and seen > total:
@@ -128,7 +130,7 @@ def _fill_shards(
             if buffer.count == buffer.capacity:
                 yield buffer
                 buffer.count = 0
-        del chunk, views  # or two chunks would be in memory while the next is made
+        del views  # or two chunks would be in memory while the next is made
     if buffer is None:
         raise ValueError(f"{folder}: The data must have at least one sample. Received: none")
     if total and seen != total:
@@ -138,10 +140,6 @@ def _fill_shards(
         yield buffer
 
 
-def _listed(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{name!r}: {value}" for name, value in values.items())
-
-
 def _check_shard_count(count: int) -> None:
     if count > indexes.MAX_SHARDS:
         raise ValueError(
@@ -149,46 +147,18 @@ def _check_shard_count(count: int) -> None:
         )
 
 
-def _views_of_chunk(chunk: object, number: int) -> tuple[dict[str, View], int]:
-    if not isinstance(chunk, Mapping) or not chunk:
-        kind = "an empty dict" if isinstance(chunk, Mapping) else f"a {type(chunk).__name__}"
-        raise ValueError(
-            f'Each chunk must be a dict such as {{"x": array}}. Received: {kind} as chunk {number}'
-        )
-    views = {}
-    for name, value in chunk.items():
-        with files.naming(f"Field {indexes.check_field_name(name)!r}"):
-            view = view_of(np.asarray(value) if isinstance(value, list | tuple) else value)
-            if view is None or not view.shape:
-                raise ValueError(
-                    "It must be an array or tensor whose first axis counts samples. "
-                    f"Received: {'a scalar' if view else type(value).__name__}"
-                )
-        views[name] = view
-    return views, common_length(views)
-
-
-def common_length(views: Mapping[str, View]) -> int:
-    lengths = {name: view.shape[0] for name, view in views.items()}
-    if len(set(lengths.values())) > 1:
-        raise ValueError(
-            f"Fields must be of equal length, to stay paired. Received: {_listed(lengths)}"
-        )
-    return next(iter(lengths.values()))
-
-
-def _write_shard(path: Path, parts: list[Bytes], samples: int) -> Shard:
+def _write_shard(path: Path, earlier: Sequence[Path], parts: list[Bytes], samples: int) -> Shard:
+    """`earlier` are the files of this shard's number that an interrupted run has left."""
     size = sum(map(len, parts))
     checksum = Crc32(size)
     for part in parts:
         checksum.update(part)
-    if not _already_holds(path, parts, size):
-        path.unlink(missing_ok=True)  # it may be a link into another set
+    if (kept := next((x for x in earlier if _already_holds(x, parts, size)), None)) is None:
         with path.open("xb") as file:
             for part in parts:
                 file.write(part.data)
             files.sync(file)
-    return Shard(path.name, samples, size, checksum.finish())
+    return Shard((kept or path).name, samples, size, checksum.finish())
 
 
 def _already_holds(path: Path, parts: list[Bytes], size: int) -> bool:

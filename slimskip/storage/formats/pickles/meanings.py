@@ -1,0 +1,150 @@
+"""The calls and objects of a pickle that are understood as data. All others stay `Foreign`."""
+
+import math
+from argparse import Namespace
+from collections import Counter, OrderedDict
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from slimskip import files
+from slimskip.storage import trees
+from slimskip.storage.checks import expect_counts, expect_shape
+from slimskip.storage.dtypes import BYTE, DTYPES, NUMPY_CODE
+from slimskip.storage.formats.pickles.nodes import Name, Storage
+from slimskip.storage.trees import Foreign, TorchValue
+from slimskip.storage.views import View, contiguous_strides, plain_attributes, stored_view
+
+_MOVED = {
+    "__builtin__.": "builtins.",
+    "numpy._core.": "numpy.core.",
+    "pathlib._local.": "pathlib.",
+}
+
+
+def of_name(dotted: str) -> Name | TorchValue:
+    for old, new in _MOVED.items():
+        if dotted.startswith(old):
+            dotted = new + dotted.removeprefix(old)
+    if dotted.startswith("torch.") and dotted.removeprefix("torch.") in DTYPES:
+        return TorchValue("dtype", dotted.removeprefix("torch."))
+    return Name(dotted)
+
+
+def of_key(key: object) -> object:
+    """Hashing a deeply nested tuple would crash the interpreter."""
+    try:
+        return trees.plain_key(key)
+    except ValueError:
+        return Foreign(key.name if isinstance(key, Foreign) else type(key).__name__, [key])
+
+
+def of_call(function: object, arguments: object) -> object:
+    name = function.dotted if isinstance(function, Name) else "a computed function"
+    found = (
+        _of_tensor(name, arguments) if name.startswith("torch._") else _of_value(name, arguments)
+    )
+    return Foreign(name, [arguments]) if found is None else found
+
+
+def _of_value(name: str, arguments: object) -> Any:
+    match name, arguments:
+        case "collections.OrderedDict", ():
+            return OrderedDict()
+        case "collections.defaultdict", () | (Name(),):
+            return {}
+        case "collections.Counter", (dict(items),):
+            return Counter(items)
+        case "argparse.Namespace", ():
+            return Namespace()
+        case "builtins.set", (list(members),):
+            return set(map(of_key, members))
+        case "builtins.complex", (float(real), float(imaginary)):
+            return complex(real, imaginary)
+        case "builtins.bytes", ():
+            return b""
+        case "_codecs.encode", (str(text), "latin1"):
+            return text.encode("latin1")
+        case "torch.Size", (sizes,):
+            return TorchValue("Size", expect_counts(sizes, "A torch.Size"))
+        case "torch.device", ((str(),) | (str(), int())) as parts:
+            return TorchValue("device", ":".join(map(str, parts)))
+        case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)):
+            if len(data) == dtype.itemsize:
+                return np.frombuffer(data, dtype).item() if data else dtype.type().item()
+        case "numpy.core.numeric._frombuffer", (data, dtype, shape, "C" | "F" as order):
+            return _array(shape, dtype, order == "F", data)
+        case _, (*parts,) if name.startswith("pathlib.") and all(type(x) is str for x in parts):
+            return trees.path_of(name.removeprefix("pathlib."), *parts)
+    return None
+
+
+def _of_tensor(name: str, arguments: object) -> View | None:
+    match name.removeprefix("torch._utils."), arguments:
+        case "_rebuild_tensor_v2", (Storage() as storage, *rest) if len(rest) >= 5:
+            return _tensor(storage, storage.dtype, rest[:5], rest[5:])
+        case "_rebuild_tensor_v3", (Storage() as storage, *rest) if len(rest) >= 6:
+            if isinstance(rest[5], TorchValue) and rest[5].kind == "dtype":
+                return _tensor(storage, DTYPES[rest[5].value], rest[:5], rest[6:])
+        case "_rebuild_parameter", (View() as view, bool(learns), _):
+            return replace(view, parameter=True, requires_grad=learns)
+        case "_rebuild_parameter_with_state", (View() as view, bool(learns), _, state):
+            return _with_state(replace(view, parameter=True, requires_grad=learns), state)
+        case "torch._tensor._rebuild_from_type_v2", (Name(inner), kind, given, state):
+            # A subclass is foreign, but its bytes are found all the same.
+            found = _of_tensor(inner, given) if inner.startswith("torch._utils.") else None
+            return _with_state(found, state) if found and kind == Name("torch.Tensor") else None
+    return None
+
+
+def _tensor(storage: Storage, dtype: Any, arguments: list[Any], lazy: list[Any]) -> View | None:
+    if storage.dtype not in (dtype, BYTE) or dtype is None:
+        return None
+    offset, shape, strides, requires_grad, _ = arguments
+    view = stored_view(storage.buffer, dtype, offset, shape, strides)
+    storage.view = replace(view, requires_grad=requires_grad is True, location=storage.id.location)
+    return None if any(lazy) else storage.view  # conjugated or negated as it is read
+
+
+def _with_state(view: View, state: object) -> View | None:
+    if isinstance(state, dict) and len(attributes := plain_attributes(state)) == len(state):
+        return replace(view, attributes=attributes)
+    return None
+
+
+def of_state(target: object, state: object) -> object:
+    """`target` once it has been given its state. NumPy's objects are understood only then."""
+    match target, state:
+        case Namespace(), dict() if all(type(key) is str for key in state):
+            vars(target).update(state)
+        case OrderedDict(), _:
+            is_usual = isinstance(state, dict) and list(state) == ["_metadata"]
+            odd = {"_metadata": Foreign("a dict with attributes", [state])}
+            vars(target).update(state if is_usual else odd)  # type: ignore[arg-type]
+        case Foreign("numpy.dtype", [(str(code), _, _)]), (3, str(order), None, None, None, *_):
+            target.meaning = np.dtype(order + code) if NUMPY_CODE.fullmatch(order + code) else None
+        case Foreign(_, [(Name("numpy.ndarray"), _, _)]), (1, shape, dtype, bool(fortran), data):
+            target.meaning = _array(shape, dtype, fortran, data)
+        case Foreign(), _:
+            target.parts.append(state)
+        case _:
+            raise ValueError("The pickle inside is damaged (it gives a state to a plain value).")
+    return current(target)
+
+
+def current(value: object) -> object:
+    return value.meaning if isinstance(value, Foreign) and value.meaning is not None else value
+
+
+def _array(shape: object, dtype: object, is_fortran: bool, data: object) -> View | None:
+    if not isinstance(dtype, np.dtype) or dtype.name not in DTYPES:
+        return None
+    sizes = expect_shape(shape, "An array's shape")
+    if not isinstance(data, bytes | bytearray) or len(data) != math.prod(sizes) * dtype.itemsize:
+        raise ValueError("The pickle inside is damaged (an array lacks its data).")
+    buffer = files.aligned_bytes(len(data))
+    buffer.view(dtype.name)[:] = np.frombuffer(data, dtype)
+    order = slice(None, None, -1 if is_fortran else 1)
+    strides = contiguous_strides(sizes[order], 1)[order]
+    return replace(stored_view(buffer, DTYPES[dtype.name], 0, sizes, strides), is_array=True)

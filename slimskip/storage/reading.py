@@ -1,0 +1,63 @@
+"""Opening a file of any format as a tree with views as its tensors."""
+
+import functools
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from slimskip import files
+from slimskip.files import Bytes
+from slimskip.storage import trees
+from slimskip.storage.formats import archives, arrays, pt, safetensors
+from slimskip.storage.formats.pickles.reading import Pickle, as_leaf
+
+
+def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
+    """The tree, read into memory or mapped read-only. It is within the limits of size."""
+    found = read_unchecked(path, mapped=mapped, verify=verify)
+    tree = found.tree if isinstance(found, Pickle) else found
+    with files.naming(path):
+        trees.check_size(tree)
+        return trees.map_leaves(tree, lambda leaf, _: as_leaf(leaf))
+
+
+def read_unchecked(path: Path, *, mapped: bool, verify: bool) -> Any:
+    """The `Pickle` of a .pt file, and the tree of any other."""
+    with files.naming(path), files.open_regular(path) as file:
+        kind = format_of(file)
+        if kind in ("npy", "npz"):
+            if not mapped:
+                raise ValueError(f"This is a .{kind} file; open it with numpy.load.")
+            return arrays.read_npy(file) if kind == "npy" else arrays.read_npz(file, verify=verify)
+        fetch = functools.partial(files.read_bytes, file)
+        if mapped:
+            fetch = functools.partial(_slice, np.memmap(file, np.uint8, "r"))
+        if kind == "pt":
+            return pt.read(file, fetch, verify=verify)
+        return safetensors.read(file, fetch, path)
+
+
+def _slice(whole: Bytes, offset: int, size: int) -> Bytes:
+    return whole[offset : offset + size]
+
+
+def format_of(file: IO[bytes]) -> str:
+    """Told from the contents, since suffixes such as .bin and .ckpt say nothing."""
+    file.seek(0)
+    start = file.read(9)
+    if start[8:] == b"{" and (start[4:8] == bytes(4) or not start.startswith(archives.MAGIC)):
+        return "safetensors"
+    if start.startswith(archives.MAGIC):
+        names = (info.filename for info in archives.records_of(file))
+        return "npz" if all(name.endswith(".npy") for name in names) else "pt"
+    if start.startswith(arrays.MAGIC):
+        return "npy"
+    if start.startswith(b"\x80"):
+        raise ValueError(
+            "This is a bare pickle, as torch wrote before 1.6. If you trust it, open it with "
+            "torch.load and save it again."
+        )
+    raise ValueError(
+        f"This is not a .pt or .safetensors file, or it is truncated. Received: it starts {start!r}"
+    )
