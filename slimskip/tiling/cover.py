@@ -7,7 +7,7 @@ for them all, a compiled model compiles once, and the allocator reuses its block
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Cuts:
     starts: Positions
     # For each output: the bounds of the parts that the tiles fill, one more than there are tiles.
     bounds: Sequence[Positions]
+    overlaps: Sequence[int]  # for each output: how far the first tile is exact beyond its part
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Cover:
     shape: tuple[int, ...]
     outputs: Sequence[Value]
     cuts: Mapping[int, Cuts]  # only for the axes that have several tiles
+    padded: Mapping[int, int] = field(default_factory=dict)  # by axis; results leave these out
 
     @property
     def tile_shape(self) -> tuple[int, ...]:
@@ -47,8 +49,14 @@ class Cover:
             shape[dim] = line.length_without(self.shape[line.axis] - self.tile_shape[line.axis])
         return tuple(shape)
 
+    def unpadded(self, output: Value) -> Value:
+        lines = output.lines
+        lengths = {d: x.length_without(self.padded.get(x.axis, 0)) for d, x in lines.items()}
+        return replace(output, shape=tuple(lengths.get(d, n) for d, n in enumerate(output.shape)))
+
     def __iter__(self) -> Iterator[tuple[Index, list[tuple[Index, Index]]]]:
         """Each tile's part of the input and, for each output, what to keep and where it goes."""
+        ends = [self.unpadded(output).shape for output in self.outputs]
         for numbers in itertools.product(*(range(len(c.starts)) for c in self.cuts.values())):
             number = dict(zip(self.cuts, numbers, strict=True))
             source = [slice(None)] * len(self.shape)
@@ -60,12 +68,12 @@ class Cover:
                 keep = [slice(None)] * len(output.shape)
                 target = list(keep)
                 for dim, line in output.lines.items():
-                    if line.axis in number:
-                        at = number[line.axis]
-                        low, high = map(int, self.cuts[line.axis].bounds[which][at : at + 2])
+                    low, high, origin = 0, ends[which][dim], 0
+                    if (at := number.get(line.axis)) is not None:
+                        bounds = self.cuts[line.axis].bounds[which][at : at + 2]
                         origin = int(source[line.axis].start * line.scale)
-                        keep[dim] = slice(low - origin, high - origin)
-                        target[dim] = slice(low, high)
+                        low, high = (max(origin, min(int(bound), high)) for bound in bounds)
+                    keep[dim], target[dim] = slice(low - origin, high - origin), slice(low, high)
                 parts.append((tuple(keep), tuple(target)))
             yield tuple(source), parts
 
@@ -90,13 +98,17 @@ def make_cover(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] 
     return Cover(trace.image.shape, trace.outputs, cuts)
 
 
-def _cut(trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | None) -> Cuts:
+def _cut(
+    trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | None, leading: int = 1
+) -> Cuts:
+    """The first `leading` parts get a little more, for the check of the first seam."""
     length, stride = trace.image.shape[axis], total_stride(trace, axis)
     units = -(-length // stride)
     count = 1 if size >= length else -(-units // max(1, size // stride))
     edges = np.arange(count + 1) * units // count  # in strides, like all that a tile drops
 
     bounds = []
+    overlaps = [0 if halo is not None else int(stride * line.scale) for line in ends]
     needed: dict[Line, tuple[Positions, Positions]] = {}
 
     def need(line: Line, first: Positions, last: Positions) -> None:
@@ -104,13 +116,14 @@ def _cut(trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | N
             first, last = np.minimum(first, needed[line][0]), np.maximum(last, needed[line][1])
         needed[line] = first, last
 
-    for line in ends:
+    for line, overlap in zip(ends, overlaps, strict=True):
         lost = max(0, int(length * line.scale) - line.length) // 2  # to "valid" padding
         bound = (edges * int(stride * line.scale) - lost).clip(0, line.length)
         bound[0], bound[-1] = 0, line.length
         bounds.append(bound)
         first = np.minimum(bound[:-1], line.length - 1)
-        need(line, first, np.maximum(bound[1:] - 1, first))
+        last = bound[1:] - 1 + overlap * (np.arange(count) < leading)
+        need(line, first, last.clip(first, line.length - 1))
 
     # How many strides each tile can drop before it and after it, and any tile in all.
     before, after, most = np.full(count, units), np.full(count, units), units
@@ -133,5 +146,7 @@ def _cut(trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | N
     starts = np.minimum(before, dropped) * stride
     # Near a border, neighbours may come out as the same tile, which then fills both their parts.
     distinct = np.flatnonzero(np.diff(starts, prepend=-1))
+    if halo is None and len(distinct) > 1 and distinct[1] > leading:
+        return _cut(trace, axis, ends, size, halo, int(distinct[1]))
     merged = [bound[np.append(distinct, count)] for bound in bounds]
-    return Cuts(length - dropped * stride, starts[distinct], merged)
+    return Cuts(length - dropped * stride, starts[distinct], merged, overlaps)

@@ -10,13 +10,15 @@ from slimskip.backends.sizes import format_bytes
 from slimskip.tiling.cover import Cover, make_cover, total_stride
 from slimskip.tiling.geometry import Line
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
-from slimskip.tiling.runners import Runner
+from slimskip.tiling.padding import Padding
+from slimskip.tiling.runners import Runner, can_follow
 from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference
 
 MAX_TILES_PER_AXIS = 1_000_000
 # Room for the trace, the cover and the allocator's rounding.
 _OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
+_USUAL_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _WORTH_A_WARNING = 64 * 2**20
 
 
@@ -30,7 +32,8 @@ def _inexact(reason: str) -> ValueError:
 def _unfollowed(reason: str) -> ValueError:
     return ValueError(
         "`tiled` needs a model that takes the shape and dtype of `x`, and can be followed on a "
-        "tensor without data. If `model(x)` would run, pass `halo=` for an unverified result. "
+        "tensor without data. If it needs a multiple of some size, pass that as `pad=`. If "
+        "`model(x)` would run, pass `halo=` for an unverified result. "
         f"Received: {reason}"
     )
 
@@ -56,10 +59,24 @@ class CoverSearch:
         except TraceFailure as failure:
             self.doubt = str(failure)
             if halos is None:
-                explain = _inexact if isinstance(failure, FailureAfterRefusal) else _unfollowed
-                raise explain(self.doubt) from failure.__cause__
+                raise self._explain(failure) from failure.__cause__
         if self.doubt and halos is None:
             raise _inexact(self.doubt)
+
+    def _explain(self, failure: TraceFailure) -> ValueError:
+        if isinstance(failure, FailureAfterRefusal):
+            return _inexact(str(failure))
+        tried = {self._shape}
+        for multiple in _USUAL_STRIDES:
+            shape = Padding(self._shape, dict.fromkeys(self._axes, multiple)).shape
+            if shape not in tried and can_follow(self._runner, shape):
+                return ValueError(
+                    f"The model does not take the shape of `x`, but it takes {shape}. Pass "
+                    f"`pad={multiple}` to pad `x` to that and crop the result; `halo=` would not "
+                    f"help. Received: {failure}"
+                )
+            tried.add(shape)
+        return _unfollowed(str(failure))
 
     def _find_refusal(self, trace: Trace) -> str | None:
         refusal = next((output.refusal for output in trace.outputs if output.refusal), None)
@@ -88,8 +105,8 @@ class CoverSearch:
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
             raise ValueError(
-                "`max_bytes` needs a model whose memory can be worked out; give `tile_size` "
-                f"instead. Received: {self.doubt}"
+                "`max_bytes` needs a model whose memory can be worked out; with `halo=`, give "
+                f"`tile_size` instead. Received: {self.doubt}"
             )
         kept = result_bytes(whole)
 
@@ -107,6 +124,7 @@ class CoverSearch:
             tile = self._trace_tile(cover)
             # The kept part of a result is copied once, and `per_tile` may make two more like it.
             busy = max(tile.peak_bytes, 4 * sum(output.nbytes for output in tile.outputs))
+            busy = max(busy, 3 * tile.image.nbytes)  # while it is read, and padded along each axis
             needed = kept + _OVERHEAD_BYTES + math.ceil(busy * _OVERHEAD_SHARE)
             if needed <= max_bytes:
                 self._verify(whole, cover)
@@ -123,9 +141,11 @@ class CoverSearch:
         if reason and self._halos is None:
             raise _inexact(reason)
         share = f", of which {format_bytes(kept)} is the result (see `out=`)" if kept else ""
+        remedy = "A narrow `halo=`" if self._halos is None else "A narrower `halo=`"
         raise ValueError(
             f"`max_bytes` must be at least {needed} ({format_bytes(needed)}{share}) for this "
-            f"model's smallest tile, of shape {cover.tile_shape}. Received: max_bytes={max_bytes}"
+            f"model's smallest tile, of shape {cover.tile_shape}. {remedy} allows smaller "
+            f"tiles, with an unverified result. Received: max_bytes={max_bytes}"
         )
 
     def _trace_tile(self, cover: Cover) -> Trace:
@@ -134,8 +154,8 @@ class CoverSearch:
                 trace = self._runner.trace(cover.tile_shape, self._axes)
             except TraceFailure as failure:
                 raise ValueError(
-                    "`tiled` needs a model that takes a tile as well as the whole input. "
-                    f"Received: for a tile of shape {cover.tile_shape}, {failure}"
+                    "`tiled` needs a model that takes a tile as well as the whole input, also "
+                    f"with `halo=`. Received: for a tile of shape {cover.tile_shape}, {failure}"
                 ) from failure.__cause__
             self._tile_traces[cover.tile_shape] = trace
         return self._tile_traces[cover.tile_shape]

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Positions = NDArray[np.int64]
+_PIECE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,20 @@ def resized(scale: Fraction, radius: int) -> Reads:
     # In units of 1 / (2 * up), position i lies at 2 * down * i, or down - up further on.
     low, high = min(0, down - up), max(0, down - up)
     return Reads(2 * down, 2 * up, low - (radius - 1) * 2 * up, high + radius * 2 * up)
+
+
+def nearest_is_regular(scale: Fraction, length: int, *, from_centres: bool) -> bool:
+    """Whether frameworks, which count in floats, pick what exact arithmetic picks for each result.
+
+    Otherwise the pick depends on how far a position is from the corner of its tile.
+    """
+    for start in range(0, length, _PIECE):
+        doubled = 2 * np.arange(start, min(start + _PIECE, length)) + from_centres
+        exact = doubled * scale.denominator // (2 * scale.numerator)
+        for kind in (np.float32, np.float64):
+            if (np.floor((doubled / 2).astype(kind) * kind(1 / scale)) != exact).any():
+                return False
+    return True
 
 
 def same_padding(length: int, size: int, stride: int, dilation: int) -> int:

@@ -7,14 +7,17 @@ import numbers
 import os
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from slimskip.layers.checks import check_count, check_flag
+from slimskip.layers.checks import check_choice, check_count, check_flag
 from slimskip.profiling.session import note_tiling
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
+from slimskip.tiling.padding import PAD_MODES, Padding, PadMode
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, choose_runner, default_axes
+from slimskip.tiling.seams import Seams
 from slimskip.tiling.structures import flatten, match, rebuild
 from slimskip.tiling.trace import Trace
 
@@ -28,6 +31,8 @@ def tiled(
     tile_size: int | Sequence[int] | None = None,
     max_bytes: int | None = None,
     halo: int | Sequence[int] | None = None,
+    pad: int | Sequence[int] | None = None,
+    pad_mode: PadMode = "reflect",
     per_tile: Callable[[Any], Any] | None = None,
     out: Any = None,
     axes: Sequence[int] | None = None,
@@ -43,6 +48,8 @@ def tiled(
         max_bytes: Instead of `tile_size`: the most memory to take where the model runs, with the
             result if that is made there.
         halo: Use this many input pixels round each tile, and do not check that they suffice.
+        pad: Pad the end of each axis to a multiple of this, and crop the result to match.
+        pad_mode: Fill the padding by mirroring ("reflect") or with the last pixel ("edge").
         per_tile: Applied to each finished part of the result, as in `lambda y: y.argmax(1)`.
             It must treat each pixel on its own.
         out: An array to fill, or the path of a new .npy file.
@@ -70,8 +77,14 @@ def tiled(
             f"`max_bytes` must be a positive number. Received: max_bytes={max_bytes!r}"
         )
     check_flag("progress", progress)
-    shape = tuple(x.shape)
-    axes = _check_axes(default_axes(model, x) if axes is None else axes, shape)
+    check_choice("pad_mode", pad_mode, PAD_MODES)
+    if not all(shape := tuple(x.shape)):
+        raise ValueError(f"`x` must not be empty. Received: x.shape={shape}")
+    runner = choose_runner(model, x, device)
+    axes = _check_axes(default_axes(runner, model, len(shape)) if axes is None else axes, shape)
+    if pad is not None:
+        runner.padding = Padding(shape, _per_axis("pad", pad, axes, least=1), pad_mode)
+        shape = runner.padding.shape
     halos = None if halo is None else _per_axis("halo", halo, axes, least=0)
     sizes = {} if tile_size is None else _per_axis("tile_size", tile_size, axes, least=1)
     for axis, size in sizes.items():
@@ -83,7 +96,6 @@ def tiled(
     for destination in flatten(out):
         check_destination(destination, x)
 
-    runner = choose_runner(model, x, device)
     search = CoverSearch(runner, shape, axes, halos)
     if max_bytes is None:
         cover = search.by_size(sizes)
@@ -99,7 +111,7 @@ def tiled(
             stacklevel=2,
         )
     note_tiling()
-    return _run(runner, cover, out, per_tile, progress)
+    return _run(runner, replace(cover, padded=runner.padding.added), out, per_tile, progress)
 
 
 def _is_number(value: object) -> bool:
@@ -112,8 +124,6 @@ def _is_integer(value: object) -> bool:
 
 def _check_axes(axes: Any, shape: tuple[int, ...]) -> list[int]:
     rank = len(shape)
-    if not all(shape):
-        raise ValueError(f"`x` must not be empty. Received: x.shape={shape}")
     if isinstance(axes, range) and not axes:
         raise ValueError(
             "`x` must have a batch, channels and at least one more dimension, or `axes` must say "
@@ -159,27 +169,28 @@ def _run(
 
     expected = [cover.output_shape(output) for output in cover.outputs]
     results: list[Result] = []
-    structure = None
+    structure, seams = None, Seams(cover, runner.to_numpy)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runner.running())
         bar = tqdm(total=len(cover), unit="tile", delay=_QUIET_SECONDS, disable=not progress)
         stack.enter_context(bar)
-        for source, parts in cover:
+        for tile, (source, parts) in enumerate(cover):
             nested = runner.call(source)
             if not results:
                 structure = rebuild(nested, itertools.count())
                 outs = [None] * len(expected) if out is None else match(structure, out)
                 _check_distinct(outs)
                 for output, destination in zip(cover.outputs, outs, strict=True):
-                    results.append(Result(runner, output, destination, per_tile))
+                    results.append(Result(runner, cover.unpadded(output), destination, per_tile))
                     stack.callback(results[-1].discard)
             tensors = flatten(nested)
             shapes = [tuple(tensor.shape) for tensor in tensors]
             if shapes != expected:
                 raise ValueError(
                     f"A tile of shape {cover.tile_shape} should give {expected}: `tiled` needs "
-                    f"results whose size follows the input's. Received: {shapes}"
+                    f"results whose size follows the input's, also with `halo=`. Received: {shapes}"
                 )
+            seams.check(tile, tensors, [keep for keep, _ in parts])
             for number, result in enumerate(results):
                 result.add(tensors[number], *parts[number])
             del nested, tensors  # before the next tile needs the room

@@ -1,6 +1,7 @@
 """What a run needs from a framework, and how the framework is chosen."""
 
 import contextlib
+import importlib
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
@@ -8,11 +9,18 @@ from typing import Any, Protocol
 from slimskip.backends.frameworks import framework_of
 from slimskip.libraries import is_keras_layer, library_of
 from slimskip.tiling.cover import Index
+from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
+from slimskip.tiling.padding import Padding
 from slimskip.tiling.trace import Trace
+
+_RUNNERS = {"torch": "TorchRunner", "tensorflow": "TensorFlowRunner"}
 
 
 class Runner(Protocol):
-    """Holds a model and its input `x`."""
+    """Holds a model and its input `x`, which it reads through `padding`."""
+
+    channels_last: bool  # the framework's custom
+    padding: Padding
 
     @property
     def result_shares_device(self) -> bool:
@@ -42,42 +50,55 @@ class Runner(Protocol):
 
 
 def choose_runner(model: Callable[[Any], Any], x: Any, device: Any) -> Runner:
-    framework: str | None
     library = library_of(type(model))
     if library == "keras":
         keras = sys.modules["keras"]
-        framework = keras.backend.backend()
+        candidates = [keras.backend.backend()]
         layer: Any = model
         if not layer.built:
             layer(keras.KerasTensor(tuple(x.shape), keras.backend.standardize_dtype(x.dtype)))
-    elif library == "torch":
-        framework = "torch"
+    elif framework := library or framework_of(x):
+        candidates = [framework]
     else:
-        loaded = [name for name in ("torch", "tensorflow") if sys.modules.get(name)]
-        framework = framework_of(x) or (loaded[0] if len(loaded) == 1 else None)
-    if framework_of(x) not in (None, framework):
+        candidates = [name for name in _RUNNERS if sys.modules.get(name)]
+    if framework_of(x) not in (None, *candidates):
         raise TypeError(
-            f"The model runs on {framework}, so `x` must be one of its tensors or a NumPy array. "
-            f"Received: a {framework_of(x)} tensor"
+            f"The model runs on {candidates[0]}, so `x` must be one of its tensors or a NumPy "
+            f"array. Received: a {framework_of(x)} tensor"
         )
-    if framework == "torch":
-        from slimskip.tiling.torch.runner import TorchRunner
-
-        return TorchRunner(model, x, device)
-    if framework == "tensorflow":
-        from slimskip.tiling.tensorflow.runner import TensorFlowRunner
-
-        return TensorFlowRunner(model, x, device)
+    runners = [_make_runner(name, model, x, device) for name in candidates if name in _RUNNERS]
+    if len(runners) == 1:
+        return runners[0]
+    # A function of an array belongs to whichever framework it runs on, with any padding.
+    for multiple in (1, 128):
+        for runner in runners:
+            axes = default_axes(runner, model, len(x.shape))
+            if can_follow(runner, Padding(x.shape, dict.fromkeys(axes, multiple)).shape):
+                return runner
     raise TypeError(
-        "`model` must be a torch module, a Keras model on torch or TensorFlow, or a function of "
-        f"such a framework's tensor `x`. Received: model of type {type(model).__name__}, x of "
+        "`model` must be a torch module, a Keras model on torch or TensorFlow, or a function that "
+        "runs on either. If a function cannot be followed without data and needs `halo=`, give "
+        f"`x` as that framework's tensor. Received: model of type {type(model).__name__}, x of "
         f"type {type(x).__name__}"
     )
 
 
-def default_axes(model: Any, x: Any) -> range:
+def _make_runner(framework: str, *given: Any) -> Runner:
+    module = importlib.import_module(f"slimskip.tiling.{framework}.runner")
+    return getattr(module, _RUNNERS[framework])(*given)  # type: ignore[no-any-return]
+
+
+def can_follow(runner: Runner, shape: Sequence[int]) -> bool:
+    try:
+        runner.trace(shape, ())
+    except TraceFailure as failure:
+        return isinstance(failure, FailureAfterRefusal)
+    return True
+
+
+def default_axes(runner: Runner, model: Any, rank: int) -> range:
     """All dimensions but batch and channels, which Keras and TensorFlow have last."""
-    keras, torch = sys.modules.get("keras"), sys.modules.get("torch")
+    keras = sys.modules.get("keras")
     if keras and is_keras_layer(model):
         from slimskip.backends.keras.internals import flatten_layers
 
@@ -85,5 +106,5 @@ def default_axes(model: Any, x: Any) -> range:
         formats = (each.data_format for each in layers if getattr(each, "data_format", None))
         last = next(formats, keras.config.image_data_format()) == "channels_last"
     else:
-        last = torch is None or framework_of(x) == "tensorflow"
-    return range(1, len(x.shape) - 1) if last else range(2, len(x.shape))
+        last = runner.channels_last
+    return range(1, rank - 1) if last else range(2, rank)

@@ -1,39 +1,52 @@
-"""A model's result: one tensor, or tuples, lists and dicts of them."""
+"""A model's result: one tensor, or tuples, lists, dicts and dataclasses of them."""
 
-from collections.abc import Iterator, Mapping
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 
+def _children(node: Any) -> Mapping[Any, Any] | None:
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, list | tuple):
+        return dict(enumerate(node))
+    if dataclasses.is_dataclass(type(node)) and not hasattr(node, "shape"):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    return None
+
+
 def flatten(structure: Any) -> list[Any]:
-    if isinstance(structure, Mapping):
-        structure = list(structure.values())
-    if isinstance(structure, list | tuple):
-        return [leaf for item in structure for leaf in flatten(item)]
-    return [] if structure is None else [structure]
+    if (children := _children(structure)) is None:
+        return [] if structure is None else [structure]
+    return [leaf for child in children.values() for leaf in flatten(child)]
 
 
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
-    """`structure` with other leaves."""
-    if isinstance(structure, Mapping):
-        return {key: rebuild(item, leaves) for key, item in structure.items()}
-    if isinstance(structure, list | tuple):
-        items = [rebuild(item, leaves) for item in structure]
-        if hasattr(structure, "_fields"):
-            return type(structure)(*items)
-        return tuple(items) if isinstance(structure, tuple) else items
-    return None if structure is None else next(leaves)
+    """`structure` with other leaves, and of the same classes."""
+    if (children := _children(structure)) is None:
+        return None if structure is None else next(leaves)
+    items = {key: rebuild(child, leaves) for key, child in children.items()}
+    if isinstance(structure, tuple):
+        return getattr(structure, "_make", type(structure))(items.values())
+    if isinstance(structure, Mapping) and not isinstance(structure, MutableMapping):
+        return items
+    result = copy.copy(structure)  # a subclass may want anything in its constructor
+    for key, item in items.items():
+        if isinstance(result, list | MutableMapping):
+            result[key] = item
+        else:
+            object.__setattr__(result, key, item)  # it may be frozen
+    return result
 
 
 def match(structure: Any, other: Any) -> list[Any]:
     """The leaves of `other` in the order of `structure`'s, whatever the order of its keys."""
-    if isinstance(structure, Mapping) and isinstance(other, Mapping):
-        if structure.keys() == other.keys():
-            return [leaf for key in structure for leaf in match(structure[key], other[key])]
-    elif isinstance(structure, list | tuple) and isinstance(other, list | tuple):
-        if len(structure) == len(other):
-            return [leaf for pair in zip(structure, other, strict=True) for leaf in match(*pair)]
-    elif not any(isinstance(each, Mapping | list | tuple) for each in (structure, other)):
+    own, others = _children(structure), _children(other)
+    if own is None and others is None:
         return [] if structure is None else [other]
+    if own is not None and others is not None and set(own) == set(others):
+        return [leaf for key in own for leaf in match(own[key], others[key])]
     raise ValueError(
         "`out` must be nested like the model's result, with one array for each tensor. "
         f"Received: {type(other).__name__} for {type(structure).__name__}"

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from slimskip.tiling.geometry import Line, Reads, repeated, resized, window
+from slimskip.tiling.geometry import Line, Reads, nearest_is_regular, repeated, resized, window
 
 Lines = dict[int, Line]  # by the tensor's dimension
 
@@ -164,6 +164,25 @@ class Trace:
             return dict(x.lines)
         return {dim - sum(other < dim for other in mixed): line for dim, line in x.lines.items()}
 
+    def einsum(self, equation: str, operands: Sequence[Value], output: Value) -> Lines:
+        """Once the sums are known to leave the image's axes alone, it is an elementwise product."""
+        given, arrow, result = equation.replace(" ", "").partition("->")
+        if len(operands) > 2:
+            raise unknown("einsum")
+        if not arrow:
+            result = "..." + "".join(
+                sorted(x for x in given if x.isalpha() and given.count(x) == 1)
+            )
+        kept, aligned = _letters(result, len(output.shape)), []
+        for term, operand in zip(given.split(","), operands, strict=True):
+            own = _letters(term, len(operand.shape))
+            mixed = [dim for dim, x in enumerate(own) if x not in kept or own.count(x) > 1]
+            self.check_unmixed(operand, mixed)
+            shape = tuple(operand.shape[own.index(x)] if x in own else 1 for x in kept)
+            lines = {kept.index(own[dim]): line for dim, line in operand.lines.items()}
+            aligned.append(Value(shape, 0, lines))
+        return self.elementwise(aligned, output)
+
     def permute(self, x: Value, order: Sequence[int]) -> Lines:
         order = [dim % len(order) for dim in order]
         return {order.index(dim): line for dim, line in x.lines.items()}
@@ -209,6 +228,7 @@ class Trace:
         *,
         antialias: bool = False,
         align_corners: bool = False,
+        from_centres: bool = False,
     ) -> Lines:
         """Interpolation, by a stated factor or to a size. Radius 0 is nearest neighbour."""
         placed = dict(x.lines)
@@ -221,7 +241,13 @@ class Trace:
             if abs(scale - ratio) > 1e-12 or min(scale.as_integer_ratio()) > _LARGEST_RESIZE_TERM:
                 self.uncut[line.axis] = (
                     f"{self._where} resizes {line.length} positions to {length}, which is no "
-                    "simple ratio; pad the image to a multiple of the network's stride"
+                    "simple ratio; `pad=` can make the size a multiple of the network's stride"
+                )
+                continue
+            if not radius and not nearest_is_regular(scale, length, from_centres=from_centres):
+                self.uncut[line.axis] = (
+                    f"{self._where} resizes by {scale}, and rounding then decides which "
+                    "neighbour is the nearest"
                 )
                 continue
             reach = radius * math.ceil(1 / scale) + 1 if antialias else max(radius, 1)
@@ -229,6 +255,12 @@ class Trace:
             reads = repeated(scale.numerator) if nearest_up else resized(scale, reach)
             placed[dim] = self._line(length, (line, reads))
         return placed
+
+
+def _letters(term: str, rank: int) -> list[str]:
+    """A name for each dimension. Those of an ellipsis are numbered from the last."""
+    before, _, after = term.partition("...")
+    return [*before, *map(str, range(rank - len(before + after), 0, -1)), *after]
 
 
 def find_difference(whole: Trace, tile: Trace) -> str | None:

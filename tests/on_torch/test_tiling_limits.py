@@ -1,6 +1,8 @@
 """Refusals, explicit halos, budgets, files and bad arguments."""
 
+import collections
 import copy
+import dataclasses
 import itertools
 import re
 
@@ -8,7 +10,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import nn
+from torchvision.transforms import Normalize
+from transformers.modeling_outputs import BaseModelOutput
 
 from slimskip import SlimskipWarning
 from slimskip.profiling import profile
@@ -37,7 +42,19 @@ def write_border(x):
     return y
 
 
+@torch.library.custom_op("tests::blur_", mutates_args=["x"])
+def blur_(x: torch.Tensor) -> None:
+    x.copy_(F.avg_pool2d(x, 5, 1, 2))
+
+
+def writing(write):
+    return Apply(lambda x: (y := x * 2, write(y))[0])
+
+
 INEXACT = {
+    "silent_custom_write": (lambda: writing(blur_), "reach is known"),
+    "silent_write": (lambda: writing(lambda y: torch._foreach_add_([y], [y.flip(-1)])), "moves"),
+    "data_assigned": (lambda: writing(lambda y: setattr(y, "data", y.flip(-1))), "moves"),
     "instance_norm": (lambda: nn.InstanceNorm2d(4), "statistics"),
     "group_norm": (lambda: nn.GroupNorm(2, 4), "statistics"),
     "training_batch_norm": (lambda: nn.BatchNorm2d(4), "model.eval"),
@@ -78,6 +95,120 @@ def test_refusal_names_the_layer_and_changes_nothing(name):
     with pytest.raises(ValueError, match=rf"halo=.*layer 'culprit.*{reason}"):
         tiled(model, torch.randn(1, 3, 24, 24), tile_size=8)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_an_assignment_to_data_is_followed():
+    model = writing(lambda y: setattr(y, "data", F.avg_pool2d(y, 5, 1, 2)))
+    x = torch.randn(1, 2, 40, 40)
+    torch.testing.assert_close(tiled(model, x, tile_size=8), model(x))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_nearest_resizing_is_exact_or_refused(mode, dtype):
+    x, refused = torch.arange(2520, dtype=dtype).view(1, 1, -1), set()
+    for up, down in [*itertools.product(range(1, 9), repeat=2), (41, 1)]:
+        for setting in {"scale_factor": up / down}, {"size": None}:
+
+            def resize(x, up=up, down=down, setting=setting):
+                size = {"size": x.shape[-1] * up // down} if "size" in setting else setting
+                return F.interpolate(x, mode=mode, **size)
+
+            try:
+                assert torch.equal(tiled(resize, x, tile_size=900), resize(x))
+            except ValueError as error:
+                assert "rounding then decides" in str(error)
+                refused.add((up, down))
+    assert not refused & {(2, 1), (3, 1), (4, 1), (1, 2), (1, 3), (2, 3), (3, 2)}
+
+
+@pytest.mark.parametrize("axis", [2, 3])
+@pytest.mark.parametrize("tile_size", [4, 16, 30])
+def test_a_reach_that_the_trace_misses_is_caught_at_the_first_seam(axis, tile_size):
+    def model(x):
+        is_real = type(x) is torch.Tensor
+        return F.avg_pool2d(x.roll(5, axis) if is_real else x, 3, 1, 1) + x.cumsum(1)
+
+    with pytest.raises(ValueError, match=rf"first two tiles differ.*halo=.*axis {axis}"):
+        tiled(model, torch.randn(1, 2, 60, 60), tile_size=tile_size)
+
+
+@dataclasses.dataclass(frozen=True)
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda x: DecoderOutput(sample=x),
+        lambda x: BaseModelOutput(last_hidden_state=x, hidden_states=(x + 1, x + 2)),
+        lambda x: Pair(x, x + 1),
+        lambda x: x.max(1),
+        lambda x: collections.defaultdict(list, a=x),
+    ],
+)
+def test_a_result_keeps_its_class(wrap):
+    x = torch.randn(1, 2, 20, 20)
+    found, expected = tiled(wrap, x, tile_size=8), wrap(x)
+    assert type(found) is type(expected)
+    torch.testing.assert_close(*(getattr(y, "__dict__", y) for y in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        Normalize([0.5, 0.4, 0.3], [0.2, 0.3, 0.4]),
+        lambda x: torch.einsum("bchw,dc->bdhw", x, torch.arange(6.0).view(2, 3)),
+        lambda x: torch.einsum("dc, bc...", torch.arange(6.0).view(2, 3), x).movedim(
+            (0, 1), (2, 3)
+        ),
+        lambda x: torch.einsum("bchw,bdhw->bchw", x, F.avg_pool2d(x, 3, 1, 1)),
+    ],
+)
+def test_checks_on_constants_and_sums_over_channels_are_exact(model):
+    x = torch.randn(2, 3, 20, 21)
+    torch.testing.assert_close(tiled(model, x, tile_size=8), model(x))
+
+
+@pytest.mark.parametrize("equation", ["bchw,bcyx->bhwyx", "bchw,bdyw->bchw", "bchh,bcyx->bcyx"])
+def test_an_einsum_across_pixels_is_refused(equation):
+    with pytest.raises(ValueError, match=r"halo=.*einsum"):
+        tiled(lambda x: torch.einsum(equation, x, x), torch.randn(1, 2, 12, 12), tile_size=4)
+
+
+class Halving(nn.Module):
+    """Its sum needs sizes that divide by 8."""
+
+    def forward(self, x):
+        low = F.avg_pool2d(F.avg_pool2d(x, 8), 3, 1, 1)
+        return x + F.interpolate(low, scale_factor=8), low
+
+
+@pytest.mark.parametrize("mode", ["reflect", "edge"])
+@pytest.mark.parametrize(("shape", "tile_size"), [((75, 97), 8), ((75, 97), 200), ((2, 90), 24)])
+def test_pad_equals_padding_the_image_and_cropping_the_result(mode, shape, tile_size):
+    x = np.random.default_rng(0).random((1, 2, *shape))
+    with pytest.raises(ValueError, match=r"Pass `pad=8`.*halo="):
+        tiled(Halving(), x, tile_size=tile_size)
+    full, low = Halving()(
+        torch.tensor(np.pad(x, [(0, 0)] * 2 + [(0, -n % 8) for n in shape], mode))
+    )
+    for given in (x, torch.tensor(x)):
+        found = tiled(Halving(), given, tile_size=tile_size, pad=8, pad_mode=mode)
+        np.testing.assert_allclose(found[0], full[..., : shape[0], : shape[1]])
+        np.testing.assert_allclose(found[1], low)
+
+
+def test_max_bytes_counts_the_copies_of_large_weights():
+    model = nn.Sequential(
+        nn.Conv2d(3, 512, 1), nn.Conv2d(512, 512, 3, padding=1), nn.Conv2d(512, 1, 1)
+    )
+    x = torch.randn(1, 3, 24, 48)
+    assert 9 * MIB < profile(lambda: tiled(model, x, max_bytes=24 * MIB)).peak_bytes <= 24 * MIB
+    with pytest.raises(ValueError, match=r"at least.*halo="):
+        tiled(model, x, max_bytes=14 * MIB)
 
 
 def test_a_trace_leaves_no_fake_tensor_on_the_model():
@@ -274,6 +405,8 @@ X = torch.zeros(1, 3, 20, 20)
         ({"tile_size": 8.0}, "integer"),
         ({"tile_size": (8, 8, 8)}, "each of the 2"),
         ({"tile_size": None, "max_bytes": float("nan")}, "positive"),
+        ({"pad": 0}, "at least 1"),
+        ({"pad_mode": "wrap"}, "pad_mode"),
         ({"halo": -1}, "at least 0"),
         ({"axes": (2, -2)}, "different dimensions"),
         ({"axes": (1,)}, "layer '0'"),

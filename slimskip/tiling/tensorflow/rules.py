@@ -3,7 +3,6 @@
 A rule gets the trace, the op, a `Value` for each of its inputs and one of its outputs.
 """
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -139,8 +138,10 @@ def _pad(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
 @_rule("ResizeNearestNeighbor ResizeBilinear ResizeBicubic")
 def _resize(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
     radius = {"ResizeNearestNeighbor": 0, "ResizeBilinear": 1, "ResizeBicubic": 2}[op.type]
-    corners = op.get_attr("align_corners")
-    return trace.resize(inputs[0], out, {1: None, 2: None}, radius, align_corners=corners)
+    corners, centres = op.get_attr("align_corners"), op.get_attr("half_pixel_centers")
+    return trace.resize(
+        inputs[0], out, {1: None, 2: None}, radius, align_corners=corners, from_centres=centres
+    )
 
 
 @_rule("DepthToSpace SpaceToDepth")
@@ -162,19 +163,7 @@ def _matrix_product(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) 
 
 @_rule("Einsum")
 def _einsum(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
-    trace.check_weights(*inputs[1:])
-    first, *others, result = re.split(",|->", _attribute(op, "equation"))
-    if "." in "".join(others):
-        raise unknown(op.type)
-    spread = "".join(map(str, range(len(inputs[0].shape) - len(first) + 3)))
-    first, result = first.replace("...", spread), result.replace("...", spread)
-    mixed = [
-        dim
-        for dim, letter in enumerate(first)
-        if letter not in result or (first + "".join(others)).count(letter) > 1
-    ]
-    trace.check_unmixed(inputs[0], mixed)
-    return {result.index(first[dim]): line for dim, line in inputs[0].lines.items()}
+    return trace.einsum(_attribute(op, "equation"), inputs, out)
 
 
 @_rule("Softmax LogSoftmax")

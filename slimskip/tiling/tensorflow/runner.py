@@ -12,11 +12,14 @@ from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.files import aligned_bytes
 from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import any_input_size
+from slimskip.tiling.padding import Padding
 from slimskip.tiling.tensorflow.tracer import as_graph, trace_tensorflow
 from slimskip.tiling.trace import Trace
 
 
 class TensorFlowRunner:
+    channels_last = True
+
     def __init__(self, model: Callable[[Any], Any], x: Any, device: Any) -> None:
         if not tf.executing_eagerly():
             raise RuntimeError(
@@ -24,7 +27,7 @@ class TensorFlowRunner:
                 "Received: a call inside one"
             )
         self._model = model
-        self._x = x
+        self._x, self.padding = x, Padding(x.shape, {})
         self._device = device
         self._dtype = self._read((slice(0, 1),) * len(x.shape)).dtype
         self._output_dtypes: list[Any] = []
@@ -50,9 +53,12 @@ class TensorFlowRunner:
             yield
 
     def _read(self, source: Index) -> Any:
+        source, picks = self.padding.resolve(source)
         part = self._x[source]
         if not tf.is_tensor(part):
             part = np.asarray(part, dtype=np.dtype(part.dtype).newbyteorder("="))
+        for axis, positions in picks.items():
+            part = tf.gather(part, positions, axis=axis)
         return tf.convert_to_tensor(part)
 
     def call(self, source: Index) -> Any:

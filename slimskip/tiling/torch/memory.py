@@ -14,7 +14,7 @@ from slimskip.tiling.torch.rules import CONVOLUTIONS
 
 _CONVOLUTION = re.compile(CONVOLUTIONS)
 # Ops that may copy their input and their output to another layout or precision.
-_COPYING = re.compile(r".*(pool|upsample|norm|linear|matmul|shuffle|softmax|pad).*")
+_COPYING = re.compile(r".*(pool|upsample|norm|linear|matmul|einsum|shuffle|softmax|pad).*")
 
 
 class MemoryCount:
@@ -59,7 +59,8 @@ def _scratch_bytes(op: str, arguments: dict[str, Any], output: torch.Tensor) -> 
     channels = [each.shape[-rank - 1] for each in (x, output)]
     padding = [math.ceil(count / 16) * 16 / count for count in channels]
     scratch = int(nbytes_of(x) * padding[0] + nbytes_of(output) * padding[1])
-    scratch += int(nbytes_of(weight) * padding[0] * padding[1])
+    # The weight is first copied to the input's layout, and from there to the padded one.
+    scratch += int(nbytes_of(weight) * (1 + padding[0] * padding[1]))
     if arguments["padding"] == "same" or max(arguments["stride"]) > 1:
         scratch += nbytes_of(x)  # a padded or a thinned copy
     is_transposed = "transpose" in op or arguments.get("transposed")

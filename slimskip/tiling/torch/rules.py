@@ -128,6 +128,7 @@ def _upsample(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
         radius=0 if "nearest" in op else 2 if "cubic" in op else 1,
         antialias=op.endswith("_aa"),
         align_corners=a.get("align_corners", False),
+        from_centres="exact" in op,
     )
 
 
@@ -164,6 +165,11 @@ def _linear(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     if len(weights[0].shape) > 2:
         raise unknown(op)
     return trace.along(x, out, [-1])
+
+
+@_rule(r"einsum")
+def _einsum(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+    return trace.einsum(a["equation"], a["tensors"], out)
 
 
 @_rule(r"channel_shuffle")

@@ -11,14 +11,17 @@ import torch
 from slimskip.libraries import is_keras_layer
 from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import TraceFailure, any_input_size
+from slimskip.tiling.padding import Padding
 from slimskip.tiling.torch.tracer import trace_torch
 from slimskip.tiling.trace import Trace
 
 
 class TorchRunner:
+    channels_last = False
+
     def __init__(self, model: Callable[[Any], Any], x: Any, device: Any) -> None:
         self._model = model
-        self._x = x
+        self._x, self.padding = x, Padding(x.shape, {})
         self._home = x.device if isinstance(x, torch.Tensor) else torch.device("cpu")
         if device is None and isinstance(model, torch.nn.Module):
             weights = itertools.chain(model.parameters(), model.buffers())
@@ -59,11 +62,14 @@ class TorchRunner:
 
     def _read(self, source: Index) -> torch.Tensor:
         """Always a copy: a model may write into its input, and the next tile overlaps this one."""
-        part = self._x[source]
-        if isinstance(part, torch.Tensor):
-            return part.to(self._device, copy=True, memory_format=self._layout)
-        native = np.array(part, dtype=np.dtype(part.dtype).newbyteorder("="))
-        return torch.from_numpy(native).to(self._device, memory_format=self._layout)
+        source, picks = self.padding.resolve(source)
+        is_shared = isinstance(part := self._x[source], torch.Tensor)
+        if not is_shared:
+            part = torch.from_numpy(np.array(part, dtype=np.dtype(part.dtype).newbyteorder("=")))
+        for axis, positions in picks.items():
+            part = part.index_select(axis, torch.as_tensor(positions, device=part.device))
+        tile: torch.Tensor = part.to(self._device, copy=is_shared, memory_format=self._layout)
+        return tile
 
     def call(self, source: Index) -> Any:
         try:

@@ -9,20 +9,19 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from slimskip.backends.torch import internals
 from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.structures import flatten, rebuild
 from slimskip.tiling.torch import rules
-from slimskip.tiling.torch.memory import MemoryCount, nbytes_of
+from slimskip.tiling.torch.known import SMALL_CONSTANT, Constants, Values, blank, is_fake
+from slimskip.tiling.torch.memory import MemoryCount
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
 # These come and go with a tensor's strides, so two traces need not agree on them.
 _LAYOUT_OPS = {"alias", "detach", "clone", "view", "_unsafe_view", "_reshape_alias", "expand"}
 _SIZE_ARGUMENTS = {"size", "output_size", "end", "repeats"}
 _FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)")
-_SMALL_CONSTANT = 2**16
 
 
 def trace_torch(
@@ -49,7 +48,7 @@ def trace_torch(
     for leaf in flatten(result):
         if not isinstance(leaf, torch.Tensor):
             raise TraceFailure(f"the model returns a {type(leaf).__name__} that is no tensor")
-        trace.outputs.append(follower.value_of(leaf))
+        trace.outputs.append(follower.values.of(leaf))
         trace.output_dtypes.append(leaf.dtype)
     return trace
 
@@ -81,12 +80,9 @@ class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
         super().__init__()
         self._trace = trace
         self._layers = layers
-        self._values = WeakIdKeyDictionary()
-        self._values[image] = trace.image
+        self.values, self._constants = Values(), Constants()
+        self.values.set(image, trace.image)
         self._memory = MemoryCount(image)
-
-    def value_of(self, tensor: torch.Tensor) -> Value:
-        return self._values.get(tensor) or _blank(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -105,12 +101,19 @@ class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
             with self:
                 return func.decompose(*args, **kwargs)
 
+        is_question = torch.Tag.data_dependent_output in func.tags
+        if is_question and (answer := self._constants.compute(func, args, kwargs)) is not None:
+            return answer
         arguments, written = _name_arguments(func, args, kwargs)
-        if written and not isinstance(written[0], internals.fake_tensor.get()):
-            result = written[0]  # a counter or a running statistic, which must stay as it is
-        else:
-            result = func(*args, **kwargs)
+        # A real tensor is a counter or a running statistic, which must stay as it is.
+        result = written[0] if written and not is_fake(written[0]) else func(*args, **kwargs)
         tensors = [leaf for leaf in flatten(result) if isinstance(leaf, torch.Tensor)]
+        for tensor in written:
+            self._constants.forget(tensor)
+            if not any(tensor is each for each in tensors):  # an op need not return what it writes
+                tensors.append(tensor)
+        if tensors and not written:
+            self._constants.follow(func, args, kwargs, tensors)
         if tensors:
             self._follow(func, op, rule, arguments, tensors, written)
             if not func.is_view:
@@ -134,7 +137,7 @@ class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
             read.pop("self", None)  # it gives only its dtype
         named = rebuild(read, (self._wrap(leaf) for leaf in flatten(read)))
         inputs = rules.values_in(named)
-        outputs = [_blank(tensor) for tensor in tensors]
+        outputs = [blank(tensor) for tensor in tensors]
         derived = any(value.derived for value in inputs)
 
         def place(output: Value) -> Lines:
@@ -147,12 +150,13 @@ class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
 
         trace.follow(where, inputs, outputs, place)
         broadcasts = fills or rule is rules.elementwise
-        for tensor in written:
-            self._update_views(tensor, outputs[0], where)
         for tensor, output in zip(tensors, outputs, strict=True):
             if broadcasts and not derived:
                 output.level_dims = level_dims(inputs, len(output.shape))
-            self._values[tensor] = output
+            if any(tensor is each for each in written):
+                self.values.write(tensor, output, where)
+            else:
+                self.values.add(tensor, output)
         if op not in _LAYOUT_OPS:
             signature = [
                 _fingerprint(leaf, any_shape=broadcasts or op in ("cat", "stack"))
@@ -160,37 +164,16 @@ class _Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
                 if not ((derived or broadcasts) and name in _SIZE_ARGUMENTS)
                 for leaf in flatten(value)
             ]
-            if op == "lift_fresh" and arguments["self"].numel() <= _SMALL_CONSTANT:
+            if op == "lift_fresh" and arguments["self"].numel() <= SMALL_CONSTANT:
                 signature.append(_contents(arguments["self"]))
             trace.steps.append(Step(where, (op, signature), outputs))
 
     def _wrap(self, leaf: Any) -> Any:
-        return self.value_of(leaf) if isinstance(leaf, torch.Tensor) else leaf
-
-    def _update_views(self, tensor: torch.Tensor, new: Value, where: str) -> None:
-        """An op wrote into `tensor`, and so into every other view of its memory."""
-        if not isinstance(tensor, internals.fake_tensor.get()):
-            return
-        old = self.value_of(tensor)
-        successors = {line: new.lines.get(dim) for dim, line in old.lines.items()}
-        for other, value in list(self._values.items()):
-            if other is tensor or other.untyped_storage() is not tensor.untyped_storage():
-                continue
-            view = Value(value.shape, value.nbytes, dict(value.lines), value.derived or new.derived)
-            view.refusal = value.refusal or new.refusal
-            if set(value.lines.values()) == set(successors) and len(new.lines) == len(old.lines):
-                view.lines = {dim: successors[line] or line for dim, line in value.lines.items()}
-            else:
-                view.refusal = view.refusal or f"{where} writes into a part of a larger tensor"
-            self._values[other] = view
+        return self.values.of(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
 
 def _is_known_number(tensor: torch.Tensor) -> bool:
     return tensor.numel() == 1 and getattr(tensor, "constant", tensor) is not None
-
-
-def _blank(tensor: torch.Tensor) -> Value:
-    return Value(tuple(tensor.shape), nbytes_of(tensor))
 
 
 def _name_arguments(func: Any, args: Any, kwargs: Any) -> tuple[dict[str, Any], list[torch.Tensor]]:

@@ -1,0 +1,57 @@
+"""A check of the proof: along each axis, the first two tiles must agree where they overlap."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from slimskip.backends.frameworks import dtype_name
+from slimskip.tiling.cover import Cover, Index
+
+# Shares of the largest value. They allow for TF32, and for positions that are computed in float32.
+_TOLERANCES = {"float64": 1e-4, "float32": 1e-2, "float16": 5e-2, "bfloat16": 5e-2}
+_FLIPPED = 0.02  # rounding may flip a few results of an argmax or a threshold
+
+
+class Seams:
+    def __init__(self, cover: Cover, to_numpy: Callable[[Any], Any]) -> None:
+        self._cover, self._to_numpy = cover, to_numpy
+        counts = [len(cuts.starts) for cuts in cover.cuts.values()]
+        self._seconds = {math.prod(counts[at + 1 :]): axis for at, axis in enumerate(cover.cuts)}
+        self._firsts: dict[int, list[Any]] = {}
+
+    def check(self, number: int, tensors: Sequence[Any], keeps: Sequence[Index]) -> None:
+        """Call this for each tile in turn."""
+        if number == 0:
+            self._firsts = {a: self._strips(a, 0, tensors, keeps) for a in self._cover.cuts}
+        elif (axis := self._seconds.get(number)) is not None:
+            seconds = self._strips(axis, 1, tensors, keeps)
+            for tensor, *pair in zip(tensors, self._firsts.pop(axis), seconds, strict=True):
+                _compare(*pair, _TOLERANCES.get(dtype_name(tensor), 1e-2), axis)
+
+    def _strips(
+        self, axis: int, tile: int, tensors: Sequence[Any], keeps: Sequence[Index]
+    ) -> list[Any]:
+        cuts, strips = self._cover.cuts[axis], []
+        for which, output in enumerate(self._cover.outputs):
+            dim, line = next(pair for pair in output.lines.items() if pair[1].axis == axis)
+            low, high = map(int, cuts.bounds[which][1:3])
+            start = low - int(int(cuts.starts[tile]) * line.scale)
+            index = list(keeps[which])
+            index[dim] = slice(start, start + min(cuts.overlaps[which], high - low))
+            strips.append(np.array(self._to_numpy(tensors[which][tuple(index)])))
+        return strips
+
+
+def _compare(first: Any, second: Any, tolerance: float, axis: int) -> None:
+    first, second = (x if x.dtype.kind == "c" else x.astype(np.float64) for x in (first, second))
+    largest = np.max(np.abs(first), initial=0, where=np.isfinite(first))
+    apart = ~np.isclose(first, second, 0, tolerance * largest, equal_nan=True)
+    if apart.sum() > _FLIPPED * apart.size:
+        raise ValueError(
+            "The first two tiles differ where they overlap, so the model does something that "
+            "`tiled` could not see, or gives other results from call to call. To run it anyway, "
+            f"with an unverified result, pass `halo=`. Received: {apart.mean():.0%} of the values "
+            f"differ at the first cut along axis {axis}"
+        )

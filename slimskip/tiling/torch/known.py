@@ -1,0 +1,105 @@
+"""What is known about each tensor of a trace.
+
+It is kept by memory and not by tensor, since writing to a view, or assigning to `.data`, changes
+a tensor without any op on it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from slimskip.backends.torch import internals
+from slimskip.tiling.structures import flatten, rebuild
+from slimskip.tiling.torch.memory import nbytes_of
+from slimskip.tiling.trace import Value
+
+SMALL_CONSTANT = 2**16
+
+
+def blank(tensor: torch.Tensor) -> Value:
+    return Value(tuple(tensor.shape), nbytes_of(tensor))
+
+
+def is_fake(tensor: object) -> bool:
+    return isinstance(tensor, internals.fake_tensor.get())
+
+
+class _ByMemory:
+    def __init__(self) -> None:
+        self._storages = WeakIdKeyDictionary()
+
+    def views_of(self, tensor: torch.Tensor) -> dict[object, Any]:
+        owner = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        return self._storages.setdefault(owner, {})  # type: ignore[no-any-return]
+
+
+def _place(tensor: torch.Tensor) -> object:
+    if tensor.layout != torch.strided:
+        return None
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype
+
+
+class Values(_ByMemory):
+    def of(self, tensor: torch.Tensor) -> Value:
+        views = self.views_of(tensor)
+        if (found := views.get(_place(tensor))) is None:
+            found = blank(tensor)
+            if any(value.derived for value in views.values()):
+                found.derived, found.refusal = True, "the model changes a tensor's shape in place"
+        return found
+
+    def set(self, tensor: torch.Tensor, value: Value) -> None:
+        self.views_of(tensor)[_place(tensor)] = value
+
+    def add(self, tensor: torch.Tensor, value: Value) -> None:
+        """A refused view that comes back to an earlier arrangement must not spoil that one."""
+        earlier = self.views_of(tensor).get(_place(tensor))
+        if earlier is None or earlier.refusal or not value.refusal:
+            self.set(tensor, value)
+
+    def write(self, tensor: torch.Tensor, new: Value, where: str) -> None:
+        """An op wrote into `tensor`, and so into every other view of its memory."""
+        old, views = self.of(tensor), self.views_of(tensor)
+        successors = {line: new.lines.get(dim) for dim, line in old.lines.items()}
+        for place, value in views.items():
+            view = Value(value.shape, value.nbytes, dict(value.lines), value.derived or new.derived)
+            view.refusal = value.refusal or new.refusal
+            if set(value.lines.values()) == set(successors) and len(new.lines) == len(old.lines):
+                view.lines = {dim: successors[line] or line for dim, line in value.lines.items()}
+            else:
+                view.refusal = view.refusal or f"{where} writes into a part of a larger tensor"
+            views[place] = view
+        self.set(tensor, new)
+
+
+class Constants(_ByMemory):
+    """Small tensors that owe nothing to the image are also computed, since code may test them."""
+
+    def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """The real result of an op that writes nothing, or None if that is not known."""
+        if func.namespace != "aten" or torch.Tag.nondeterministic_seeded in func.tags:
+            return None
+        leaves = [self._real(x) if torch.is_tensor(x) else x for x in flatten((args, kwargs))]
+        if any(leaf is None for leaf in leaves):
+            return None
+        args, kwargs = rebuild((args, kwargs), iter(leaves))
+        with internals.without_dispatch_modes():
+            return func(*args, **kwargs)
+
+    def follow(self, func: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> None:
+        if all(tensor.numel() <= SMALL_CONSTANT for tensor in results):
+            for tensor, real in zip(
+                results, flatten(self.compute(func, args, kwargs)), strict=False
+            ):
+                self.views_of(tensor)[_place(tensor)] = real
+
+    def forget(self, written: torch.Tensor) -> None:
+        self.views_of(written)["written"] = True
+
+    def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        views = self.views_of(tensor)
+        if "written" in views or tensor.numel() > SMALL_CONSTANT:
+            return None
+        return views.get(_place(tensor)) if is_fake(tensor) else tensor
