@@ -3,6 +3,7 @@
 import math
 import numbers
 import re
+from typing import ClassVar
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
@@ -47,6 +48,8 @@ def check_goal(mode: object, max_bytes: object) -> Goal:
 class Scope:
     """The plans of one model or one piece of code. `plan` describes the latest step's."""
 
+    latest_goal: ClassVar[Goal | None] = None  # of any scope, for the profiler's advice
+
     def __init__(
         self, goal: Goal, subject: str, *, warns: bool = True, is_part: bool = False
     ) -> None:
@@ -55,7 +58,8 @@ class Scope:
         self.batch_size: int | None = None
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.plan, goal = plan, self.planner.goal
+        self.plan = plan
+        Scope.latest_goal = goal = self.planner.goal
         if goal.max_bytes is not None:
             _enforce_budget(goal.max_bytes, plan, self.subject)
         elif is_new and self.warns and not self._saves(plan):

@@ -21,6 +21,7 @@ from slimskip.libraries import Library
 class LayerCall:
     layer: Any
     name: str
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
 
     @property
     def kind(self) -> str:
@@ -54,11 +55,11 @@ _keras_calls = threading.local()
 
 
 @contextlib.contextmanager
-def _announce(library: Library, layer: Any, name: str | None) -> Iterator[None]:
+def _announce(library: Library, layer: Any, name: str | None, *arguments: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for watcher in _watchers[library]:
             if watcher.thread in (None, threading.get_ident()):
-                call = LayerCall(layer, name or watcher.name_of(layer))
+                call = LayerCall(layer, name or watcher.name_of(layer), arguments)
                 stack.enter_context(watcher.around(call))
         yield
 
@@ -70,7 +71,7 @@ def _wrap_torch(original: Callable[..., Any]) -> Callable[..., Any]:
         # Keras layers are torch modules too, and have been announced under their Keras name.
         if torch.compiler.is_compiling() or hasattr(type(self), "torch_params"):
             return original(self, *args, **kwargs)
-        with _announce("torch", self, None):
+        with _announce("torch", self, None, args, kwargs):
             return original(self, *args, **kwargs)
 
     return call
@@ -82,7 +83,7 @@ def _wrap_keras(original: Callable[..., Any]) -> Callable[..., Any]:
         outer = getattr(_keras_calls, "path", "")
         _keras_calls.path = f"{outer}/{self.name}" if outer else self.name
         try:
-            with _announce("keras", self, _keras_calls.path):
+            with _announce("keras", self, _keras_calls.path, args, kwargs):
                 return original(self, *args, **kwargs)
         finally:
             _keras_calls.path = outer

@@ -9,6 +9,13 @@ from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.internals import after, is_recorded
 
+BACKWARD_OF = "slimskip.gradient."
+
+
+def backward_of(scope: str) -> Any:
+    """Tells the profiler which layer an eager backward pass belongs to. A graph's names do that."""
+    return tf.profiler.experimental.Trace(BACKWARD_OF + scope)
+
 
 @tf.autograph.experimental.do_not_convert
 def attach(
@@ -20,12 +27,14 @@ def attach(
 
     A second derivative through it raises.
     """
+    scope = tf.get_current_name_scope()
 
     @tf.custom_gradient
     def bridge(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
         def gradient(*incoming: Tensor) -> list[Tensor | None]:
             given = [densified(tensor) for tensor in incoming]
-            result = list(backward(list(tensors), given))
+            with backward_of(scope):
+                result = list(backward(list(tensors), given))
             return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])
 
         return [tf.identity(output) for output in outputs], gradient

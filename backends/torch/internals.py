@@ -34,7 +34,6 @@ raw_stream = Internal(
 _TREE = "torch.utils._pytree:"
 tree_flatten, tree_unflatten = Internal(_TREE + "tree_flatten"), Internal(_TREE + "tree_unflatten")
 tree_leaves, tree_map_only = Internal(_TREE + "tree_leaves"), Internal(_TREE + "tree_map_only")
-tree_paths, path_name = Internal(_TREE + "tree_flatten_with_path"), Internal(_TREE + "keystr")
 
 under_transform = Internal("torch:_C._are_functorch_transforms_active")
 is_transformed = Internal("torch:_C._functorch.is_functorch_wrapped_tensor")
@@ -104,7 +103,8 @@ def version_of(tensor: Tensor) -> int:
 
 def has_own_ops(kind: Any) -> bool:
     """Whether a subclass of `Tensor` takes over its ops, as sharded and quantised ones do."""
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_fake = kind is fake_tensor.found  # its mode does that, and is reached after ours
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake
 
 
 def bare_op(op: Any) -> Any:

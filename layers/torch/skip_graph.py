@@ -15,6 +15,7 @@ from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
+from slimskip.layers.torch.fx_arguments import gate_or, is_placeholder, when_run
 from slimskip.layers.torch.skip_sum import as_gate, check_tensors
 from slimskip.layers.torch.user_layers import describe_optional, guess_width
 
@@ -106,10 +107,16 @@ class SkipGraph(nn.Module):
         self, *inputs: Tensor, gates: Mapping[EdgeKey, Tensor | float] | None = None
     ) -> Tensor | tuple[Tensor, ...]:
         """`gates` are used as they are, on any edges, in place of the graph's own."""
-        wiring = self._wiring
+        wiring, edge_gates = self._wiring, self.gates()
+        if is_placeholder(inputs):
+            inputs = tuple(inputs[at] for at in range(len(wiring.plan.inputs)))
+            for key in (
+                (x, node) for node, sources in wiring.plan.sources.items() for x in sources
+            ):
+                edge_gates[key] = when_run(gate_or, gates, key, edge_gates.get(key, 1))
+            gates = None
         check_tensors("SkipGraph", inputs)
         wiring.check_input_count(len(inputs))
-        edge_gates = self.gates()
         for key, passed in wiring.passed_gates(gates).items():
             gate = as_gate(passed)
             check_edge_gate(gate.shape, key)

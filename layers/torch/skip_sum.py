@@ -17,6 +17,7 @@ from slimskip.layers.skip_options import (
     check_sum_gates,
     check_sum_inputs,
 )
+from slimskip.layers.torch.fx_arguments import gate_or, is_placeholder, one_or_each, when_run
 from slimskip.layers.torch.user_layers import describe_optional
 
 
@@ -62,6 +63,12 @@ class SkipSum(nn.Module):
         check_tensors("SkipSum", sources)
         count = len(self.branches)
         check_sum_inputs(len(sources), count)
+        if is_placeholder(inputs) and is_placeholder(gates):
+            own = self.gates()
+            sources = [when_run(one_or_each, inputs, at) for at in range(count)]
+            gates = [
+                when_run(gate_or, gates, at, 1 if own is None else own[at]) for at in range(count)
+            ]
         weights: list[Tensor] | None = None
         gates = self.gates() if gates is None else gates
         if isinstance(gates, fx.Proxy):
@@ -72,7 +79,7 @@ class SkipSum(nn.Module):
             weights = list(gates.unbind())
         elif gates is not None:
             weights = [as_gate(gate) for gate in gates]
-            shape = max((weight.shape for weight in weights), default=())
+            shape = max((x.shape for x in weights if isinstance(x, Tensor)), default=())
             check_sum_gates((len(weights), *shape), count)
 
         def forward(ops: SkipOps, mode: str) -> Tensor:

@@ -54,10 +54,10 @@ def run(arguments: argparse.Namespace) -> int:
     if sys.platform != "linux":  # where the default CPU allocator cannot be asked to report
         os.environ.setdefault("TF_CPU_ALLOCATOR_USE_BFC", "true")
 
-    status = 0
+    status, variables = 0, list[object]()  # the advice tries the model, if that is still alive
 
     def step() -> object:
-        nonlocal status
+        nonlocal status, variables
         status, variables = _run_script(script, arguments.arguments)
         return variables
 

@@ -1,11 +1,4 @@
-"""Checking that two models take the same training step.
-
-No fixed tolerance fits: rounding moves the gradients of a deep float32 network by a percent, and
-those of a small one by a millionth. So the noise is measured. The plain model runs again with its
-weights nudged by a few units in the last place, and the lean one may differ by a few times what
-that does. Rounding can also flip a single ReLU, which is rare and large; but a fault shows at the
-nudged weights too, and such a flip does not.
-"""
+"""Checking that two models take the same training step, and what each step costs."""
 
 import importlib
 import statistics
@@ -16,45 +9,15 @@ from typing import Any
 import numpy as np
 
 from slimskip.backends.sizes import format_bytes
-from slimskip.conversion.trials import Array, Loss, Named, Trial
+from slimskip.conversion.verifying.comparison import (
+    Difference as Difference,  # pickles name it here
+)
+from slimskip.conversion.verifying.comparison import compare
+from slimskip.conversion.verifying.trials import Loss, Named, Trial
 from slimskip.layers.checks import check_count, check_flag
 from slimskip.libraries import check_model
 from slimskip.profiling import profile
 from slimskip.text import table
-
-_GROUPS = ("outputs", "gradients", "statistics")
-_NUDGES = 2
-_NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
-_NOISE_MULTIPLE = 4
-# A long sum that no weight enters, such as a last bias's gradient, rounds but feels no nudge.
-_FLOOR_SPACINGS = 1024
-_HALF_FLOOR_SPACINGS = 4  # half precision sums in float32
-_HALF_PRECISION = 2.0**-11
-
-_NO_GRADIENT = np.zeros(())
-
-Results = dict[str, list[tuple[str, Array]]]
-
-
-@dataclass(frozen=True)
-class Difference:
-    """Of one group of tensors.
-
-    Attributes:
-        largest: the largest absolute difference of any element.
-        excess: the largest ratio of a tensor's difference to what noise allows it; above 1 fails.
-        worst: the name of the tensor that has this ratio.
-        count: how many tensors were compared.
-    """
-
-    largest: float
-    excess: float
-    worst: str
-    count: int
-
-    @property
-    def ok(self) -> bool:
-        return self.excess <= 1
 
 
 @dataclass(frozen=True)
@@ -80,6 +43,12 @@ class Verification:
     def ok(self) -> bool:
         return self.outputs.ok and self.gradients.ok and self.statistics.ok
 
+    @property
+    def inconclusive(self) -> bool:
+        """Whether nothing is known to differ, but rounding is too coarse to rule it out."""
+        groups = (self.outputs, self.gradients, self.statistics)
+        return not self.ok and all(group.excess <= 1 for group in groups)
+
     def __bool__(self) -> bool:
         return self.ok
 
@@ -88,7 +57,9 @@ class Verification:
         groups = dict(zip(labels, (self.outputs, self.gradients, self.statistics), strict=True))
         rows = [("", "Largest difference", "Of the allowed", "")]
         for label, group in groups.items():
-            verdict = "same" if group.ok else f"DIFFERENT, most in {group.worst}"
+            verdict = "same" if group.excess <= 1 else f"DIFFERENT, most in {group.worst}"
+            if group.excess <= 1 and group.undecided:
+                verdict = f"undecided in {len(group.undecided)}, first in {group.undecided[0]}"
             excess = f"{group.excess:.2g}x" if np.isfinite(group.excess) else "beyond any"
             numbers = (f"{group.largest:.1e}", excess, verdict)
             rows.append((label, *(numbers if group.count else ("-", "-", "none to compare"))))
@@ -100,8 +71,14 @@ class Verification:
             ("peak memory", *sizes, f"{peaks[1] / peaks[0]:.2f}" if peaks[0] and peaks[1] else "-"),
             ("step time", *times, f"{self.lean.seconds / self.plain.seconds:.2f}"),
         ]
-        failed = " and ".join(label for label, group in groups.items() if not group.ok)
+        failed = " and ".join(label for label, group in groups.items() if not group.excess <= 1)
         verdict = f"FAILED: the {failed} differ." if failed else "OK: equal up to rounding."
+        if self.inconclusive:
+            verdict = (
+                "INCONCLUSIVE: rounding is nearly as large as these tensors, and could hide a "
+                "fault.\nBuild both models in a higher precision, or verify a larger batch or a "
+                "shallower part of them."
+            )
         return "\n".join([table([*rows, ("",) * 4, *costs]), "", *self.notes, verdict])
 
 
@@ -130,13 +107,14 @@ def verify(
         raise TypeError(f"`loss` must be a function of the model's result. Received: loss={loss!r}")
     check_flag("training", training)
     check_count("rounds", rounds)
-    make = importlib.import_module(f"slimskip.conversion.{library}_trial").ModelTrial
+    make = importlib.import_module(f"slimskip.conversion.verifying.{library}_trial").ModelTrial
     first, second = (make(model, batch, loss, training) for model in (plain, lean))
     second.weights = _aligned("weights", first.weights, second.weights)
     second.statistics = _aligned("running statistics", first.statistics, second.statistics)
     second.draw_like(first)
     notes = _notes_on_start(first, second)
-    differences = _compare(first, second, needs_gradients=loss is not None)
+    differences, remarks = compare(first, second, needs_gradients=loss is not None)
+    notes += remarks
     if any(np.isnan(each.largest) for each in differences):
         notes.append("Some values are NaN, so they cannot be compared.")
     (plain_cost, lean_cost), unseen = _costs([first, second], rounds)
@@ -167,90 +145,6 @@ def _notes_on_start(first: Trial, second: Trial) -> list[str]:
         if one is not other and not np.array_equal(first.read(one), second.read(other)):
             return [f"The models differ before the step, first in {name}. Load the same weights."]
     return []
-
-
-def _run(trial: Trial, nudge: int, size: float) -> Results:
-    with trial.running():
-        random = np.random.default_rng(nudge)
-        for _, weight in trial.weights if nudge else ():
-            trial.scale(weight, np.asarray(1 + size * random.uniform(-1, 1, tuple(weight.shape))))
-        outputs, gradients = trial.step()
-        groups = (outputs, list(zip(trial.sources(), gradients, strict=True)), trial.statistics)
-        return {
-            group: [(name, _NO_GRADIENT if x is None else trial.read(x)) for name, x in tensors]
-            for group, tensors in zip(_GROUPS, groups, strict=True)
-        }
-
-
-def _compare(first: Trial, second: Trial, *, needs_gradients: bool) -> list[Difference]:
-    precision = max(first.precision, second.precision)
-    size = precision * (1 if precision > _HALF_PRECISION else _NUDGE_SPACINGS)
-    expected = _run(first, 0, size)
-    if not expected["outputs"]:
-        raise ValueError("The models must return tensors. Received: a result that holds none")
-    if needs_gradients and all(x is _NO_GRADIENT for _, x in expected["gradients"]):
-        raise ValueError(
-            "`loss` must be differentiable, or there are no gradients to compare. "
-            "Received: a loss from which none flows back"
-        )
-    found = _gaps(expected, _run(second, 0, size))
-    least = found
-    nudged = [_run(first, nudge, size) for nudge in range(1, _NUDGES + 1)]
-    noises = [_gaps(expected, results) for results in nudged]
-    allowed = {
-        group: _allowed(expected[group], np.max([noise[group] for noise in noises], 0), precision)
-        for group in _GROUPS
-    }
-    for nudge, results in enumerate(nudged, start=1):
-        if not all(np.all(least[group] <= allowed[group]) for group in _GROUPS):
-            again = _gaps(results, _run(second, nudge, size))
-            least = {group: np.minimum(least[group], again[group]) for group in _GROUPS}
-    return [
-        _summary(expected[group], found[group], least[group], allowed[group]) for group in _GROUPS
-    ]
-
-
-def _gaps(expected: Results, actual: Results) -> dict[str, Array]:
-    """The largest difference of each tensor."""
-    shapes = [[value.shape for _, value in each["outputs"]] for each in (expected, actual)]
-    if shapes[0] != shapes[1]:
-        raise ValueError(
-            "`plain` and `lean` must return tensors of the same shapes. "
-            f"Received: {shapes[0]} and {shapes[1]}"
-        )
-    with np.errstate(invalid="ignore"):  # equal infinities are no difference
-        return {
-            group: np.array(
-                [
-                    np.max(np.where(one == other, 0, np.abs(one - other)), initial=0)
-                    for (_, one), (_, other) in zip(expected[group], actual[group], strict=True)
-                ]
-            )
-            for group in _GROUPS
-        }
-
-
-def _allowed(expected: list[tuple[str, Array]], noise: Array, precision: float) -> Array:
-    scales = np.array([np.max(np.abs(x), initial=0, where=np.isfinite(x)) for _, x in expected])
-    # A tensor with few elements may be quiet by chance, so a noisy one gets the typical share too.
-    noisy = (scales > 0) & (noise > 0)
-    typical = np.median(noise[noisy] / scales[noisy]) if noisy.any() else 0.0
-    measured = np.maximum(noise, typical * scales * noisy)
-    whole = np.array([np.array_equal(x, np.round(x)) for _, x in expected], dtype=bool)
-    spacings = _HALF_FLOOR_SPACINGS if precision > _HALF_PRECISION else _FLOOR_SPACINGS
-    floor = spacings * precision * scales * (noisy | ~whole)  # a counter has to be exact
-    return np.asarray(_NOISE_MULTIPLE * measured + floor)
-
-
-def _summary(
-    expected: list[tuple[str, Array]], found: Array, least: Array, allowed: Array
-) -> Difference:
-    if not expected:
-        return Difference(0.0, 0.0, "", 0)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        excess = np.where(least == 0, 0, least / allowed)
-    worst = int(np.argmax(excess))  # a NaN wins
-    return Difference(float(found.max()), float(excess[worst]), expected[worst][0], len(expected))
 
 
 def _costs(trials: list[Trial], rounds: int) -> tuple[list[Cost], list[str]]:

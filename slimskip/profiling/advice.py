@@ -1,91 +1,156 @@
 """One piece of advice, chosen by what fills the peak."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.sizes import format_bytes
-from slimskip.profiling.records import XLA_OP, Allocation
+from slimskip.layers.goals import LEAST_SAVING
+from slimskip.profiling.records import OPTIMIZER, REPLAYED, XLA_OP, Allocation
+from slimskip.profiling.subject import Subject
 
 _CONCAT = re.compile(r"(cat|concat|concatenate|concatv2)(_\d+)?", re.IGNORECASE)
 _CONVOLUTION = re.compile(r"conv(\dd|olution|_transpose)", re.IGNORECASE)
-_SOFTMAX = re.compile(r"softmax|cross_?entropy", re.IGNORECASE)
+_PRODUCT = re.compile(r"linear|matmul|mm$|einsum|biasadd", re.IGNORECASE)
+_SOFTMAX = re.compile(r"softmax|cross_?entropy|logsumexp", re.IGNORECASE)
 _SMALLEST_VOCABULARY = 1000
 
 
-def advise(
-    everything: Sequence[Allocation], alive: Sequence[Allocation], *, kept_graph: bool, tiled: bool
-) -> str:
-    """`alive` are those of `everything` that make up the peak."""
-    peak = _total(alive)
-    if not peak:
+@dataclass
+class Case:
+    """`alive` are those of `everything` that make up the peak. `goal` is that of any plan."""
+
+    everything: Sequence[Allocation]
+    alive: Sequence[Allocation]
+    kept_graph: bool
+    tiled: bool
+    goal: Goal | None
+    subject: Subject
+
+    def share(self, blocks: Sequence[Allocation]) -> float:
+        return _total(blocks) / _total(self.alive)
+
+
+def advise(case: Case) -> str:
+    if not _total(case.alive):
         return (
             "Check that the step runs the model itself, in a way that is seen, and profile again."
         )
-    training = any(block.phase == "backward" for block in everything)
-    convolves = any(map(_from_convolution, everything))
-    largest = max(alive, key=lambda block: block.nbytes)
-    large = [block for block in alive if block.nbytes * 10 >= largest.nbytes]
-
-    if _total([block for block in alive if block.op == XLA_OP]) > peak / 2:
+    if case.share([block for block in case.alive if block.op == XLA_OP]) > 0.5:
         return (
             "Most of the peak is XLA's arena. Profile with `jit_compile=False` to see its layers."
         )
-
-    logits = _logits(everything, alive)
-    if training and _total(logits) >= 0.4 * peak:
+    if not case.subject.chunks_loss and (share := case.share(_logits(case))) >= 0.4:
         return (
-            f"Logits and their softmax hold {_total(logits) / peak:.0%} of the peak. Use the "
-            "decoder's loss, `decoder(tokens, state, context, targets=targets)`, which never "
-            "holds them whole."
+            f"Logits and their softmax hold {share:.0%} of the peak. Wrap the last layer in "
+            "`LinearCrossEntropy(head)`, which finds the loss and the predictions without ever "
+            "holding them whole."
         )
-
-    copies = [block for block in alive if _CONCAT.fullmatch(block.op) and block.phase == "forward"]
-    if training and convolves and len(copies) >= 3 and _total(copies) >= 0.1 * peak:
-        return (
-            f"Concatenated copies hold {_total(copies) / peak:.0%} of the peak, and what is "
-            f"computed from them holds more. Convert these blocks with `slimskip.convert(model)`, "
-            f"or build them with `SkipConcat`: {_blocks(copies)}."
-        )
-
-    if not training and tiled:
-        results = _total([block for block in alive if block.end is None])
-        if results > peak / 2:
-            return (
-                f"The step runs in tiles, and results hold {results / peak:.0%} of the peak. "
-                "Reduce them with `per_tile=`, or send them to a file with `out=`."
-            )
-        return "The step runs in tiles. For a lower peak, lower `tile_size` or `max_bytes`."
-
-    if not training and kept_graph and len(large) > 4:
-        return (
-            f"No backward pass ran, yet autograd kept {len(large)} large tensors for one. "
-            "For inference, run the model under `torch.no_grad()`."
-        )
-
-    if not training and convolves:
-        finding = (
-            f"Intermediates are freed: the peak is mostly {len(large)} large "
-            f"tensor{'s' if len(large) > 1 else ''}, which grow with the image."
-            if len(large) <= 4
-            else f"{len(large)} large tensors are alive at once, and all grow with the image."
-        )
-        return f"{finding} Run it in tiles: `slimskip.tiled(model, x, tile_size=256)`."
-
-    forward = [block for block in alive if block.phase == "forward" and block.layer[:1] != "("]
-    # A kernel's scratch differs from one CPU to the next, so it has a say only when it is large.
-    scratch = _total([b for b in alive if b.shape is None and b.phase == "backward"])
-    most = _total(forward) > max((peak - scratch) / 2, scratch)
-    if training and len({block.layer for block in forward}) > 3 and most:
-        return (
-            f"Results of the forward pass hold {_total(forward) / peak:.0%} of the peak, across "
-            "many layers. `slimskip.convert(model)` recomputes them instead of keeping them."
-        )
-
+    is_training = any(block.phase == "backward" for block in case.everything)
+    if advice := _for_training(case) if is_training else _for_inference(case):
+        return advice
+    largest = max(case.alive, key=lambda block: block.nbytes)
     return (
         "No pattern that slimskip removes stands out. Start with the largest block: "
         f"{format_bytes(largest.nbytes)}, {largest.describe()}, in {largest.layer}."
     )
+
+
+def _for_training(case: Case) -> str | None:
+    lasting = [block for block in case.alive if block.end is None or block.layer == OPTIMIZER]
+    if (share := case.share(lasting)) >= 0.5:
+        return (
+            f"Weights, their gradients and the optimizer's state hold {share:.0%} of the peak, and "
+            "recomputing cannot shrink those. Freeze layers, or use an optimizer with less state, "
+            "such as SGD or Adafactor."
+        )
+    if case.goal or any(REPLAYED in block.op for block in case.everything):
+        if case.goal and case.goal != Goal():
+            return (
+                'The step runs under a plan. With `mode="lean"` it recomputes more, and takes less.'
+            )
+        return "The step already runs under a plan. For a lower peak, use a smaller batch."
+    forward = [b for b in case.alive if b.phase == "forward" and b.layer[:1] != "("]
+    copies = [block for block in forward if _CONCAT.fullmatch(block.op)]
+    remedy = "`slimskip.convert(model)`"
+    if not case.subject.is_one_model:
+        remedy += " on each model, or in torch `with slimskip.recompute():` round the forward pass,"
+    if (
+        any(map(_from_convolution, case.everything))
+        and len(copies) >= 3
+        and case.share(copies) >= 0.1
+    ):
+        return (
+            f"Concatenated copies hold {case.share(copies):.0%} of the peak, and what is computed "
+            f"from them holds more. {remedy} keeps none of them. They are in: {_blocks(copies)}."
+        )
+    # A kernel's scratch differs from one CPU to the next, so it has a say only when it is large.
+    scratch = case.share([b for b in case.alive if b.shape is None and b.phase == "backward"])
+    if len(forward) <= 3 or case.share(forward) <= max((1 - scratch) / 2, scratch):
+        return None
+    expectation = ""
+    if peaks := case.subject.planned_peaks():
+        lean, plain = peaks
+        if lean > (1 - LEAST_SAVING) * plain:
+            return None
+        expectation = f" Expect a peak of about {format_bytes(lean)} in the model's own passes."
+    return (
+        f"Results of the forward pass hold {case.share(forward):.0%} of the peak. {remedy} "
+        f"recomputes them instead of keeping them.{expectation}"
+    )
+
+
+def _for_inference(case: Case) -> str | None:
+    if case.tiled:
+        if (share := case.share([block for block in case.alive if block.end is None])) > 0.5:
+            return (
+                f"The step runs in tiles, and results hold {share:.0%} of the peak. "
+                "Reduce them with `per_tile=`, or send them to a file with `out=`."
+            )
+        return "The step runs in tiles. For a lower peak, lower `tile_size` or `max_bytes`."
+    largest = max(block.nbytes for block in case.alive)
+    large = sum(block.nbytes * 10 >= largest for block in case.alive)
+    if case.kept_graph and large > 4:
+        return (
+            f"No backward pass ran, yet autograd kept {large} large tensors for one. "
+            "For inference, run the model under `torch.no_grad()`."
+        )
+    if not any(map(_from_convolution, case.everything)):
+        return None
+    finding = f"{large} large tensors are alive at once, and all grow with the image."
+    if large <= 4:
+        tensors = f"{large} large tensors, which grow" if large > 1 else "one tensor, which grows"
+        finding = f"Intermediates are freed: the peak is mostly {tensors} with the image."
+    if (tiles := case.subject.tiles()) is None:
+        return (
+            f"{finding} If each result depends on nearby pixels only, "
+            "`slimskip.tiled(model, x, tile_size=256)` runs it in tiles."
+        )
+    if tiles.size is None:
+        return f"{finding} Use a smaller batch. Exact tiles would not help: {tiles.obstacle}."
+    return f"{finding} Run it in tiles: `slimskip.tiled(model, x, tile_size={tiles.size})`."
+
+
+def _logits(case: Case) -> list[Allocation]:
+    """The live blocks that are as large as a wide softmax, or as the last product if that is wide.
+
+    Attention's scores are square, and do not count.
+    """
+    shaped = [b for b in case.everything if b.phase == "forward" and len(b.shape or ()) in (2, 3)]
+    products = [block for block in shaped if _PRODUCT.search(block.op)]
+    counts = {
+        math.prod(shape)
+        for block in (*products[-1:], *(each for each in shaped if _SOFTMAX.search(each.op)))
+        if (shape := block.shape or ())
+        if any(width >= _SMALLEST_VOCABULARY and shape.count(width) == 1 for width in shape[1:])
+    }
+    sizes = {count * itemsize for count in counts for itemsize in (2, 4, 8)}
+    return [
+        b for b in case.alive if (math.prod(b.shape) in counts if b.shape else b.nbytes in sizes)
+    ]
 
 
 def _from_convolution(block: Allocation) -> bool:
@@ -97,18 +162,6 @@ def _from_convolution(block: Allocation) -> bool:
 
 def _total(blocks: Sequence[Allocation]) -> int:
     return sum(block.nbytes for block in blocks)
-
-
-def _logits(everything: Sequence[Allocation], alive: Sequence[Allocation]) -> list[Allocation]:
-    """The live tensors as wide as a large softmax. Attention's are square, and do not count."""
-    widths = {
-        width
-        for block in everything
-        if block.shape and _SOFTMAX.search(block.op) and len(block.shape) in (2, 3)
-        for width in block.shape[1:]
-        if width >= _SMALLEST_VOCABULARY and block.shape.count(width) == 1
-    }
-    return [block for block in alive if block.shape and widths.intersection(block.shape[1:])]
 
 
 def _blocks(copies: Sequence[Allocation]) -> str:

@@ -8,6 +8,8 @@ from typing import Literal, Protocol
 Phase = Literal["forward", "backward"]
 
 NO_LAYER = "(outside any layer)"
+OPTIMIZER = "(optimizer)"
+REPLAYED = "_again"  # in the name of an op that a TensorFlow graph runs a second time
 XLA_OP = "XLA program"
 SCOPE_PREFIX = "slimskip.layer."
 

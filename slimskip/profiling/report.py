@@ -102,7 +102,7 @@ def load(path: PathLike) -> list[Report]:
         stored = json.loads(content)
         if stored["format"] != FORMAT:
             raise ValueError(f"its format is {stored['format']!r}")
-        return [
+        reports = [
             Report(
                 str(run["name"]),
                 str(run["framework"]),
@@ -127,6 +127,10 @@ def load(path: PathLike) -> list[Report]:
             )
             for run in stored["runs"]
         ]
+        for report, run in zip(reports, stored["runs"], strict=True):
+            if "advice" in run:  # it may rest on a trial of the model
+                vars(report)["advice"] = str(run["advice"])
+        return reports
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise ValueError(
             f"Expected a profile that slimskip saved as JSON ({error!r}). Received: {str(path)!r}"

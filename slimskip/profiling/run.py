@@ -5,12 +5,15 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
+from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.sizes import format_bytes
-from slimskip.profiling.advice import advise
+from slimskip.profiling.advice import Case, advise
 from slimskip.profiling.records import Allocation
+from slimskip.profiling.subject import Subject
 from slimskip.text import printable
 
 _TABLE_ROWS = 8
+_SEEN = "_seen"
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,11 @@ class Run:
     @cached_property
     def advice(self) -> str:
         alive = [block for usage in self.at_peak for block in usage.allocations]
-        return advise(self.allocations, alive, kept_graph=self.kept_graph, tiled=self.tiled)
+        goal, subject = vars(self).pop(_SEEN, (None, Subject()))
+        return advise(Case(self.allocations, alive, self.kept_graph, self.tiled, goal, subject))
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"advice": self.advice, **vars(self)}
 
     @property
     def headline(self) -> str:
@@ -128,3 +135,8 @@ class Run:
         notes = [f"Not seen: {note}" for note in self.blind_spots] + [f"Advice: {self.advice}"]
         lines += [textwrap.fill(printable(n, 2000), 100, subsequent_indent="  ") for n in notes]
         return "\n".join(lines)
+
+
+def prepare_advice(run: Run, goal: Goal | None, subject: Subject) -> None:
+    """The trials take seconds, so they wait until someone reads the advice."""
+    vars(run)[_SEEN] = goal, subject

@@ -8,24 +8,22 @@ from collections.abc import Callable, Iterator
 
 from slimskip.backends.sizes import format_bytes
 from slimskip.layer_calls import LayerCall, watch
+from slimskip.layers import goals
 from slimskip.layers.checks import check_count, check_number
 from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
 from slimskip.profiling.records import Recorder, Recording
 from slimskip.profiling.report import Report
+from slimskip.profiling.run import prepare_advice
+from slimskip.profiling.subject import Subject
+from slimskip.tiling.run import ran_tiles
 
 # The heap holds the recorder's own notes too, and kernels that are built on first use.
 _HEAP_SLACK = 32 * 2**20
 _HEAP_PER_EVENT = 1024
 
 _one_at_a_time = threading.Lock()
-_ran_tiles = threading.Event()
-
-
-def note_tiling() -> None:
-    """Tell the step being profiled, if there is one, that it needs no advice to tile."""
-    _ran_tiles.set()
 
 
 def profile(
@@ -59,18 +57,23 @@ def profile(
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError("`slimskip.profile` is already recording, and its calls cannot overlap.")
     try:
-        for _ in range(warmup):
-            step()
-        session = _Session(max_seconds)
+        session, goals.Scope.latest_goal = _Session(max_seconds), None
+        with contextlib.ExitStack() as watching:  # a graph shows its layers only while it is traced
+            for library in imported_libraries():
+                watching.enter_context(watch(library, session.subject.around))
+            for _ in range(warmup):
+                step()
         session.run(step)
-        return session.report(str(name), None if device is None else str(device))
+        report = session.report(str(name), None if device is None else str(device))
+        prepare_advice(report, goals.Scope.latest_goal, session.subject)
+        return report
     finally:
         _one_at_a_time.release()
 
 
 class _Session:
     def __init__(self, max_seconds: float | None) -> None:
-        self._max_seconds = max_seconds
+        self._max_seconds, self.subject = max_seconds, Subject()
         self._first_call: float | None = None
         self._thread = threading.get_ident()
         self._depth = 0
@@ -85,7 +88,7 @@ class _Session:
 
     def run(self, step: Callable[[], object]) -> None:
         result = None
-        _ran_tiles.clear()
+        ran_tiles.clear()
         with self._undo:
             self._undo.callback(lambda: self._stop(result))
             self._attach()
@@ -124,6 +127,8 @@ class _Session:
                 index = self._layers.setdefault(call.name, len(self._layers))
                 for recorder in self._recorders.values():
                     scopes.enter_context(recorder.scope(index))
+                if own_thread:
+                    scopes.enter_context(self.subject.around(call))
             self._depth += own_thread
             try:
                 yield
@@ -193,7 +198,7 @@ class _Session:
         missed = getattr(sys.modules.get("slimskip.layers.keras.dispatch"), "missed", ())
         notes += [f"The full saving, since {reason}." for reason in missed]
         chosen.blind_spots = (*notes, *self._blind_spots)
-        chosen.tiled = _ran_tiles.is_set()
+        chosen.tiled = ran_tiles.is_set()
         return chosen
 
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from slimskip.backends.frameworks import version_of
 from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.gradients import BACKWARD_OF, backward_of
 from slimskip.profiling import tensorflow_internals
 from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
 
@@ -19,7 +20,6 @@ _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
 _FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
 _TAKES_OPTIONS = version_of(tf) > (2, 20)  # that one logs a warning for each, and ignores it
 _WHOLE_STEP = "slimskip.step"
-_GRADIENT = "slimskip.gradient."
 _XLA_EVENT = re.compile("(Executable|ThunkExecutor)::Execute")
 _PROGRAM = re.compile(r"(__inference_|__forward_|cluster_|(Stateful)?PartitionedCall).*")
 # Name scopes that TensorFlow's own functions open below a layer's.
@@ -33,7 +33,6 @@ _INNER_SCOPE = re.compile(
 class TensorFlowRecorder:
     def __init__(self) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="slimskip-profile-")
-        self._gradient_scopes: dict[str, int] = {}
         options = tf.profiler.experimental.ProfilerOptions(
             host_tracer_level=1, python_tracer_level=0, device_tracer_level=0
         )
@@ -66,9 +65,7 @@ class TensorFlowRecorder:
             return
 
         def marked(*args: Any) -> Any:
-            scopes = self._gradient_scopes
-            index = scopes.setdefault(str(args[-1] or ""), len(scopes))
-            with tf.profiler.experimental.Trace(f"{_GRADIENT}{index}"):
+            with backward_of(str(args[-1] or "")):
                 return original(*args)
 
         register(marked)
@@ -85,7 +82,6 @@ class TensorFlowRecorder:
         events = sorted(_events(space), key=lambda event: (event[0], -event[1]))
         zero, finish = next((e[0], e[1]) for e in events if e[2] == _WHOLE_STEP)
         recording = Recording("tensorflow", (finish - zero) / 1e12, events=len(events))
-        gradient_layers = [_layer_of(scope.split("/")) for scope in self._gradient_scopes]
         scopes: list[tuple[int, str, bool]] = []  # end, layer, whether in backward
         alive: dict[tuple[str, int], int] = {}
         allocators = set()
@@ -96,8 +92,9 @@ class TensorFlowRecorder:
             _, layer, backward = scopes[-1] if scopes else (0, NO_LAYER, False)
             if name.startswith(SCOPE_PREFIX):
                 scopes.append((end, layer_names[int(name.removeprefix(SCOPE_PREFIX))], backward))
-            elif name.startswith(_GRADIENT):
-                scopes.append((end, gradient_layers[int(name.removeprefix(_GRADIENT))], True))
+            elif name.startswith(BACKWARD_OF):
+                named = _layer_of(name.removeprefix(BACKWARD_OF).split("/"))
+                scopes.append((end, layer if named == NO_LAYER else named, True))
             elif stats:
                 allocators.add(stats["allocator_name"])
                 device, time = _device_of(stats["allocator_name"]), (start - zero) / 1e12

@@ -14,7 +14,14 @@ import torch
 
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.torch import internals
-from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, Allocation, Phase, Recording
+from slimskip.profiling.records import (
+    NO_LAYER,
+    OPTIMIZER,
+    SCOPE_PREFIX,
+    Allocation,
+    Phase,
+    Recording,
+)
 
 _WHOLE_STEP = "slimskip.step"
 _LOG_ERRORS = 2
@@ -137,7 +144,7 @@ def _walk(roots: Sequence[Any], layer_names: Sequence[str]) -> Iterator[tuple[An
             if name.startswith("aten::") and not origin.op:
                 origin = origin._replace(op=name.removeprefix("aten::"))
             elif name.startswith("Optimizer."):
-                origin = origin._replace(layer="(optimizer)")
+                origin = origin._replace(layer=OPTIMIZER)
             # Ops that make no node show the next number too, so the last to show it is its owner.
             if sequence >= 0 and (origin.phase == "forward" or sequence not in forward_layers):
                 forward_layers[sequence] = origin.layer

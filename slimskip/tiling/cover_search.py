@@ -7,12 +7,12 @@ from fractions import Fraction
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.sizes import format_bytes
+from slimskip.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
 from slimskip.tiling.geometry import Line
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.padding import Padding
 from slimskip.tiling.runners import Runner, can_follow
-from slimskip.tiling.structures import flatten
 from slimskip.tiling.trace import Trace, Value, find_difference
 
 MAX_TILES_PER_AXIS = 1_000_000

@@ -5,23 +5,24 @@ import itertools
 import math
 import numbers
 import os
+import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from slimskip.layers.checks import check_choice, check_count, check_flag
-from slimskip.profiling.session import note_tiling
+from slimskip.structures import flatten, match, rebuild
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
 from slimskip.tiling.padding import PAD_MODES, Padding, PadMode
 from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, choose_runner, default_axes
 from slimskip.tiling.seams import Seams
-from slimskip.tiling.structures import flatten, match, rebuild
 from slimskip.tiling.trace import Trace
 
 _QUIET_SECONDS = 2.0
+ran_tiles = threading.Event()  # tells the profiler that a step needs no advice to tile
 
 
 def tiled(
@@ -110,7 +111,7 @@ def tiled(
             f"image's{because}",
             stacklevel=2,
         )
-    note_tiling()
+    ran_tiles.set()
     return _run(runner, replace(cover, padded=runner.padding.added), out, per_tile, progress)
 
 

@@ -366,6 +366,24 @@ def test_verify_passes_and_leaves_no_trace(float32):
     assert_all_close([to_numpy(each) for each in original.variables], before, 0)
 
 
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
+def test_verify_catches_a_halved_gradient_of_a_weight_or_of_the_input(float32, policy):
+    keras.config.set_dtype_policy(policy)
+    first = keras.Sequential([layers.Conv2D(4, 3, padding="same"), layers.BatchNormalization()])
+    rest = randomised(model_of(lambda x: head(pairwise(x)), (10, 12, 4)))
+
+    def halved(x):
+        return x / 2 + keras.ops.stop_gradient(x / 2)
+
+    plain = model_of(lambda x: rest(first(x)))
+    assert verify(plain, convert(plain), images(), rounds=1)
+    result = verify(plain, model_of(lambda x: rest(halved(first(x)))), images(), rounds=1)
+    assert result.outputs.ok and not result.gradients.ok
+    found = verify(plain, model_of(lambda x: rest(first(halved(x)))), images(), rounds=1).gradients
+    assert not found.ok and "input 0" in (found.worst, *found.undecided)
+    assert {layer.dtype_policy.name for layer in first.layers} == {policy}
+
+
 def test_verify_is_sharp_in_float64():
     plain, lean = pair(pairwise)
     assert verify(plain, lean, images(), rounds=1)

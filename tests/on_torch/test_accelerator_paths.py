@@ -14,7 +14,7 @@ from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.skip_fold import float64_of_card
 from slimskip.backends.torch.dense import choice, whole_ops
 from slimskip.backends.torch.loss import head_ops
-from slimskip.conversion.torch_trial import TorchGenerators
+from slimskip.conversion.verifying.torch_trial import TorchGenerators
 from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum, user_layers
 from tests.support.on_torch.skip_models import assert_like_plain, image, shaken
 

@@ -1,11 +1,16 @@
 import copy
+import itertools
 import random
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import nn
+from torch.ao import quantization
 from torchvision.models import DenseNet
+from transformers.modeling_outputs import BaseModelOutput
 
 from slimskip.conversion import convert, verify
 from tests.support.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
@@ -81,6 +86,131 @@ def test_it_catches_a_missing_gradient_other_weights_and_nan():
     assert "differ before the step, first in classifier.bias" in str(result)
     result = check(plain, plain, torch.full((2, 3, 16, 16), torch.nan))
     assert not result and "NaN" in str(result)
+
+
+class Then(nn.Module):
+    def __init__(self, net, function):
+        super().__init__()
+        self.net, self.function = net, function
+
+    def forward(self, x):
+        return self.function(self.net, x)
+
+
+def deep_chain():
+    torch.manual_seed(0)
+    stages = ([nn.Conv2d(4, 4, 3, padding=1), nn.BatchNorm2d(4), nn.ReLU()] for _ in range(10))
+    return nn.Sequential(*itertools.chain(*stages)), torch.randn(4, 4, 8, 8)
+
+
+def in_half_only(change):
+    def function(net, x):
+        y = net(x)
+        return change(y) if y.dtype == torch.bfloat16 else y
+
+    return function
+
+
+@pytest.mark.parametrize("change", [torch.detach, lambda y: 2 * y - y.detach()])
+def test_wrong_gradients_do_not_hide_in_the_noise_of_bfloat16(change):
+    net, x = deep_chain()
+    with torch.autocast("cpu", torch.bfloat16):
+        always = check(Then(net, nn.Module.__call__), Then(net, lambda n, x: change(n(x))), x)
+        assert not always and not always.inconclusive
+        result = check(Then(net, nn.Module.__call__), Then(net, in_half_only(change)), x)
+    assert not result and result.outputs.ok
+
+
+def test_a_difference_that_no_precision_can_judge_is_inconclusive():
+    def bound_to_bfloat16(net, x):
+        return net(x.bfloat16())
+
+    net, x = deep_chain()
+    plain, lean = (Then(copy.deepcopy(net).bfloat16(), bound_to_bfloat16) for _ in range(2))
+    assert check(plain, lean, x)
+    lean.net[0].weight.register_hook(lambda gradient: gradient / 2)
+    result = check(plain, lean, x)
+    assert not result and result.inconclusive and result.gradients.undecided == ("net.0.weight",)
+    assert "INCONCLUSIVE" in str(result) and "higher precision" in str(result)
+
+
+def test_the_inputs_gradients_are_compared_and_so_is_a_step_that_needs_none():
+    net, x = deep_chain()
+    plain = Then(net, nn.Module.__call__)
+    assert check(plain, Then(net, lambda n, x: n(x.detach())), x).gradients.worst == "input"
+    reentrant = Then(net, lambda n, x: n(x) if x.requires_grad else n(x).detach())
+    assert not check(plain, reentrant, x)
+    through_numpy = Then(net, lambda n, x: n(torch.tensor(x.numpy())))
+    result = check(through_numpy, through_numpy, x)
+    assert result and "inputs' gradients are left out" in str(result)
+
+
+@pytest.mark.parametrize("threshold", [1, -2])
+@pytest.mark.parametrize("fill", [-1e9, -torch.inf])
+def test_a_mask_hides_no_difference(threshold, fill):
+    net, x = deep_chain()
+    plain, same, wrong = (
+        Then(net, lambda n, x, shift=shift: (n(x) + shift) + torch.where(x > threshold, fill, 0))
+        for shift in (0, 0, 0.05)
+    )
+    assert check(plain, same, x) and not check(plain, wrong, x).outputs.ok
+
+
+MUTATIONS = {
+    "halved": lambda gradient, earlier: gradient / 2,
+    "zeroed": lambda gradient, earlier: gradient * 0,
+    "swapped": lambda gradient, earlier: (
+        gradient.flatten().roll(len(earlier) // 2).view_as(earlier)
+    ),
+    "stale": lambda gradient, earlier: earlier,
+}
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS)
+@pytest.mark.parametrize("setting", ["float32", "bfloat16", "float16", "autocast"])
+def test_a_mutated_gradient_is_caught_in_any_tensor(setting, mutation):
+    dtype = torch.float32 if setting == "autocast" else getattr(torch, setting)
+    plain, lean = pair(dtype=dtype)
+    x = images(dtype=dtype)
+    weights = dict(lean.named_parameters())
+    chosen = random.Random(setting + mutation).sample(sorted(weights), 3)
+    with torch.autocast("cpu", torch.bfloat16, enabled=setting == "autocast"):
+        assert check(plain, lean, x)
+        for name in chosen:
+            other = copy.deepcopy(plain)
+            result = other(x.flip(-1))
+            (earlier,) = torch.autograd.grad(result, other.get_parameter(name), result.detach())
+            with weights[name].register_hook(partial(MUTATIONS[mutation], earlier=earlier)):
+                found = check(plain, lean, x).gradients
+            assert not found.ok and name in (found.worst, *found.undecided)
+
+
+@pytest.mark.filterwarnings("ignore:.*(deprecated|quantiz)")
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: Then(nn.Conv2d(3, 2, 1), lambda net, x: DecoderOutput(sample=net(x))),
+        lambda: Then(nn.Conv2d(3, 2, 1), lambda net, x: BaseModelOutput(net(x), (x + 1,))),
+        lambda: torch.jit.script(nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2))),
+        lambda: nn.Sequential(
+            nn.Conv2d(3, 2, 1),
+            quantization.FakeQuantize(
+                quantization.MovingAveragePerChannelMinMaxObserver,
+                ch_axis=1,
+                qscheme=torch.per_channel_affine,
+            ),
+        ),
+    ],
+    ids=["diffusers", "transformers", "scripted", "fake quantisation"],
+)
+def test_other_libraries_models_are_judged_and_left_as_they_were(build):
+    plain = build()
+    other, before = build(), copy.deepcopy(plain.state_dict())
+    other.load_state_dict(before)
+    assert check(plain, other)
+    next(other.parameters()).data.mul_(1.5)
+    assert not check(plain, other)
+    torch.testing.assert_close(plain.state_dict(), before, rtol=0, atol=0)
 
 
 def state_of(model):

@@ -167,3 +167,12 @@ def test_other_misuse_is_refused():
         StepBuffer(4).write(0, torch.tensor(1.0))
     with pytest.raises(ValueError, match="at least 1"):
         StepBuffer(0)
+
+
+def test_a_first_write_under_inference_mode_costs_later_ones_no_gradient():
+    x, buffer = torch.ones(2, 3, requires_grad=True), StepBuffer(3)
+    with torch.inference_mode():
+        buffer = buffer.write(0, x * 2)
+    stacked = buffer.write(1, x * 3).stack()
+    assert stacked[:, :, 0].tolist() == [[2, 3], [2, 3]]
+    assert torch.autograd.grad(stacked.sum(), x)[0].tolist() == [[3] * 3] * 2

@@ -51,7 +51,7 @@ def test_backward_is_covered_and_charged_to_its_layer():
     assert {(block.phase, block.shape) for block in gradients} == {("backward", tuple(x.shape))}
     assert report.peak_bytes >= 7 * x.nbytes
     assert report.backward_spans[0][0] <= report.peak_seconds
-    assert "SkipGraph" in report.advice
+    assert "slimskip.convert" in report.advice
 
 
 def test_peak_is_close_to_the_process_s_on_the_densenet_benchmark():
@@ -91,7 +91,7 @@ def test_advice_for_large_logits():
     head, features = nn.Linear(16, 5000), torch.randn(8, 50, 16)
     targets = torch.zeros(400, dtype=torch.long)
     report = profile(lambda: F.cross_entropy(head(features).flatten(0, 1), targets).backward())
-    assert "decoder's loss" in report.advice
+    assert "LinearCrossEntropy" in report.advice
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks glibc")

@@ -11,6 +11,7 @@ from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.planning import traits
 from slimskip.backends.tensorflow.planning.account import Account, Step
 from slimskip.backends.tensorflow.planning.backward import Backward
@@ -46,7 +47,8 @@ class _Backward(Backward):
     def gradient(self, step: Step, scope: str, *given: Any) -> Any:
         if self.before:
             self.before()
-        return super().gradient(step, scope, *given)
+        with backward_of(scope):
+            return super().gradient(step, scope, *given)
 
 
 class _Recorder:

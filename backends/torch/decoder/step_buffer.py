@@ -45,7 +45,9 @@ class StepBufferBase(step_checks.StepList):
             self._slots[step] = value.clone()
             return self
         if self._store is None:
-            self._store = value.new_empty((*value.shape[:axis], self._steps, *value.shape[axis:]))
+            shape = (*value.shape[:axis], self._steps, *value.shape[axis:])
+            with torch.inference_mode(False):  # or no later write could have a gradient
+                self._store = value.new_empty(shape)
         # `.data` has its own version counter. That hides no overlap, as no step is written twice.
         self._slots[step] = self._store.select(axis, step).data.copy_(value)
         return self

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from slimskip.backends.tensorflow import internals
 from slimskip.layer_calls import LayerCall
+from slimskip.structures import flatten
 from slimskip.tiling.layers_seen import LayersSeen, NotBuilt, TraceFailure
-from slimskip.tiling.structures import flatten
 from slimskip.tiling.tensorflow import rules
 from slimskip.tiling.tensorflow.memory import Operation, peak_bytes
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims

@@ -11,7 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from slimskip.backends.torch import internals
-from slimskip.tiling.structures import flatten, rebuild
+from slimskip.structures import flatten, rebuild
 from slimskip.tiling.torch.memory import nbytes_of
 from slimskip.tiling.trace import Value
 

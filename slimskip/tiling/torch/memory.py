@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from slimskip.backends.torch.internals import fake_tensor
-from slimskip.tiling.structures import flatten
+from slimskip.structures import flatten
 from slimskip.tiling.torch.rules import CONVOLUTIONS
 
 _CONVOLUTION = re.compile(CONVOLUTIONS)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from slimskip.backends.torch import internals
+from slimskip.structures import flatten, rebuild
 from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
-from slimskip.tiling.structures import flatten, rebuild
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.known import SMALL_CONSTANT, Constants, Values, blank, is_fake
 from slimskip.tiling.torch.memory import MemoryCount

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, MutableMapping
 from typing import Any
 
 
-def _children(node: Any) -> Mapping[Any, Any] | None:
+def children_of(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
     if isinstance(node, list | tuple):
@@ -17,14 +17,14 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
 
 
 def flatten(structure: Any) -> list[Any]:
-    if (children := _children(structure)) is None:
+    if (children := children_of(structure)) is None:
         return [] if structure is None else [structure]
     return [leaf for child in children.values() for leaf in flatten(child)]
 
 
 def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
     """`structure` with other leaves, and of the same classes."""
-    if (children := _children(structure)) is None:
+    if (children := children_of(structure)) is None:
         return None if structure is None else next(leaves)
     items = {key: rebuild(child, leaves) for key, child in children.items()}
     if isinstance(structure, tuple):
@@ -42,7 +42,7 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
 
 def match(structure: Any, other: Any) -> list[Any]:
     """The leaves of `other` in the order of `structure`'s, whatever the order of its keys."""
-    own, others = _children(structure), _children(other)
+    own, others = children_of(structure), children_of(other)
     if own is None and others is None:
         return [] if structure is None else [other]
     if own is not None and others is not None and set(own) == set(others):

@@ -22,11 +22,16 @@ class Trial(ABC):
     Attributes:
         weights, statistics: names and variables, in an order that `verify` may change.
         precision: the spacing of the coarsest floats that the model computes in, relative to 1.
+        weight_precision: the same for the floats that hold its weights, and so their gradients.
+        finer_dtypes: those that `running` may try, the finest first.
     """
 
     weights: Named
     statistics: Named
     precision: float
+    weight_precision: float
+    finer_dtypes: Sequence[str]
+    compares_inputs = True
 
     def __init__(self) -> None:
         self.streams = [stream_of(generator) for generator in GLOBAL_GENERATORS]
@@ -37,7 +42,8 @@ class Trial(ABC):
             stream.put(stream.before)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self, dtype: str | None = None) -> Iterator[None]:
+        """With a `dtype`, the model computes in that, without mixed precision or TF32."""
         try:
             self.restore()
             yield
@@ -50,11 +56,11 @@ class Trial(ABC):
 
     @abstractmethod
     def step(self) -> tuple[Named, list[Any]]:
-        """Forward and backward: the outputs, and the gradient (or None) of each of `sources`."""
+        """Forward and backward: the outputs, and the gradient (or None) of each of `weights`."""
 
     @abstractmethod
-    def sources(self) -> list[str]:
-        """The names of `weights`, and then of the inputs that take a gradient."""
+    def input_gradients(self) -> Named:
+        """A step in which each floating-point input asks for its gradient, which may be None."""
 
     @abstractmethod
     def read(self, value: Any) -> Array:

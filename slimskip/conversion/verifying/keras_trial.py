@@ -8,8 +8,8 @@ import numpy as np
 
 from slimskip.backends.frameworks import require
 from slimskip.backends.keras import internals, scope
-from slimskip.conversion import trials
-from slimskip.conversion.trials import Array, Loss, Named, Trial, projection
+from slimskip.conversion.verifying import trials
+from slimskip.conversion.verifying.trials import Array, Loss, Named, Trial, projection
 from slimskip.layers.keras.dispatch import backend, keras
 
 _SPACINGS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
@@ -34,9 +34,15 @@ class ModelTrial(Trial):
         owners = list(filter(internals.own_weights, internals.flatten_layers(model)))
         self.precision = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])
         prepare[backend.name]()
+        # A variable's dtype is fixed, so only mixed precision and TF32 can be undone.
+        self.weight_precision = max((_SPACINGS.get(x.dtype, 0.0) for x in model.weights), default=0)
+        is_mixed = self.precision > _SPACINGS["float32"] >= self.weight_precision
+        self.finer_dtypes = ["float32"] * is_mixed
+        self._traces: dict[object, Any] = {}
+        self._dtype: str | None = None
 
     def _prepare_torch(self) -> None:
-        from slimskip.conversion.torch_trial import TorchGenerators
+        from slimskip.conversion.verifying.torch_trial import TorchGenerators
 
         self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
         self.streams += self._generators.streams
@@ -48,6 +54,7 @@ class ModelTrial(Trial):
             single = self._generators.coarsest_spacing({require("torch").float32})
             self.precision = max(self.precision, single)
         self._differentiate = self._on_torch
+        self._in_full_precision = self._generators.in_full_precision
 
     def _prepare_tensorflow(self) -> None:
         tf = require("tensorflow")
@@ -56,10 +63,8 @@ class ModelTrial(Trial):
         tf32 = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
         if tf32 and self.precision == _SPACINGS["float32"]:
             self.precision = _SPACINGS["float16"]
-        self._differentiate = self._on_tensorflow
-        if not getattr(self._model, "run_eagerly", False):  # as `fit` would run it
-            xla = bool(getattr(self._model, "jit_compile", False))
-            self._differentiate = tf.function(self._on_tensorflow, autograph=False, jit_compile=xla)
+        self._differentiate = self._as_fit_would
+        self._in_full_precision = _without_tf32
 
     def restore(self) -> None:
         super().restore()
@@ -70,8 +75,15 @@ class ModelTrial(Trial):
         internals.clear_losses(self._model)
 
     @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        with super().running():
+    def running(self, dtype: str | None = None) -> Iterator[None]:
+        with super().running(), contextlib.ExitStack() as stack:
+            self._dtype = dtype
+            if dtype:
+                stack.enter_context(self._in_full_precision())
+                for layer in internals.flatten_layers(self._model):
+                    if layer.dtype_policy.name in ("mixed_float16", "mixed_bfloat16"):
+                        stack.callback(internals.own_policy.set, layer, internals.own_policy(layer))
+                        internals.own_policy.set(layer, keras.DTypePolicy(dtype))
             for variable, value in self._seeds:
                 _assign(variable, value)
             for weight, _ in self._gradients:
@@ -84,12 +96,14 @@ class ModelTrial(Trial):
         if len(own) == len(others):
             self._seeds = [(mine, _numpy(theirs)) for mine, theirs in zip(own, others, strict=True)]
 
-    def sources(self) -> list[str]:
-        inputs = [f"input {index}" for index, _ in enumerate(self._differentiated(self._batch))]
-        return [name for name, _ in self.weights] + inputs
+    def input_gradients(self) -> Named:
+        if not _floats_in(self._batch):
+            return []
+        gradients = self._differentiate(self._batch, True)[1][len(self.weights) :]
+        return [(f"input {index}", gradient) for index, gradient in enumerate(gradients)]
 
     def step(self) -> tuple[Named, list[Any]]:
-        outputs, gradients = self._differentiate(self._batch)
+        outputs, gradients = self._differentiate(self._batch, False)
         if self._generators is None:
             require("tensorflow").test.experimental.sync_devices()
         else:
@@ -106,10 +120,6 @@ class ModelTrial(Trial):
         weights = set(map(id, self._model.weights))
         return [variable for variable in self._model.variables if id(variable) not in weights]
 
-    def _differentiated(self, batch: Any) -> list[Any]:
-        """A model without trainable weights is judged by the gradients of its inputs."""
-        return [] if self.weights else list(filter(_is_float, keras.tree.flatten(batch)))
-
     def _forward(self, batch: Any) -> tuple[list[Any], list[Any]]:
         """The outputs, and the terms of the loss."""
         result = self._model(batch, training=self._training)
@@ -123,22 +133,48 @@ class ModelTrial(Trial):
                 terms.append(output * weights)
         return outputs, terms
 
-    def _on_torch(self, batch: Any) -> tuple[list[Any], list[Any]]:
+    def _on_torch(self, batch: Any, with_inputs: bool) -> tuple[list[Any], list[Any]]:
         torch = require("torch")
         batch = keras.tree.map_structure(lambda x: x if x is None else x.detach().clone(), batch)
-        inputs = [x.requires_grad_() for x in self._differentiated(batch)]
+        inputs = [x.requires_grad_() for x in _floats_in(batch) if with_inputs]
         with torch.enable_grad():
             outputs, terms = self._forward(batch)
             torch.autograd.backward([term.sum() for term in terms if term.requires_grad])
         return outputs, [each.grad for each in (*(w.value for _, w in self.weights), *inputs)]
 
-    def _on_tensorflow(self, batch: Any) -> tuple[list[Any], list[Any]]:
-        tf, inputs = require("tensorflow"), self._differentiated(batch)
+    def _as_fit_would(self, batch: Any, with_inputs: bool) -> tuple[list[Any], list[Any]]:
+        if getattr(self._model, "run_eagerly", False):
+            return self._on_tensorflow(batch, with_inputs)
+        if (key := (self._dtype, with_inputs)) not in self._traces:
+            self._traces[key] = require("tensorflow").function(
+                lambda batch: self._on_tensorflow(batch, with_inputs),
+                autograph=False,
+                jit_compile=bool(getattr(self._model, "jit_compile", False)),
+            )
+        return self._traces[key](batch)  # type: ignore[no-any-return]
+
+    def _on_tensorflow(self, batch: Any, with_inputs: bool) -> tuple[list[Any], list[Any]]:
+        tf, inputs = require("tensorflow"), _floats_in(batch) if with_inputs else []
         with tf.GradientTape() as tape:
             tape.watch(inputs)
             outputs, terms = self._forward(batch)
         gradients = tape.gradient(terms, [*(weight for _, weight in self.weights), *inputs])
         return outputs, [each if each is None else tf.convert_to_tensor(each) for each in gradients]
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    settings = require("tensorflow").config.experimental
+    was_on = settings.tensor_float_32_execution_enabled()
+    settings.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        settings.enable_tensor_float_32_execution(was_on)
+
+
+def _floats_in(batch: Any) -> list[Any]:
+    return list(filter(_is_float, keras.tree.flatten(batch)))
 
 
 def _as_tensor(x: Any) -> Any:

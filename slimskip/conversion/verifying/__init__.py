@@ -1,0 +1,1 @@
+"""How `verify` runs two models, and how it judges their difference."""

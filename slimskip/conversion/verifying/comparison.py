@@ -1,0 +1,216 @@
+"""Judging whether two models take the same step.
+
+No fixed tolerance fits: rounding moves the gradients of a deep float32 network by a percent, and
+those of a small one by a millionth. So the noise is measured. The plain model runs again with its
+weights nudged by a few units in the last place, and the lean one may differ by a few times what
+that does. Rounding can also flip a single ReLU, which is rare and large; but a fault shows at the
+nudged weights too, and such a flip does not.
+
+That much noise could hide a fault. So a visible difference is looked at again in a higher
+precision. The precision as given still comes first, since some code runs only there.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from slimskip.conversion.verifying import gaps
+from slimskip.conversion.verifying.gaps import MEAN, Expected, root_mean_square
+from slimskip.conversion.verifying.trials import Array, Trial
+
+_GROUPS = ("outputs", "gradients", "statistics")
+_NUDGES = 2
+_NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
+# Gaps, as shares of their tensor: one that calls for a second look, and one that cannot pass alone.
+_VISIBLE, _LARGE = 1e-3, 0.2
+_FEW_ELEMENTS = 16  # the size of a smaller tensor changes by chance
+_SAME_SIZE = 1.5
+_VANISHES = 0.01
+
+_NO_GRADIENT = np.zeros(())
+
+Results = dict[str, list[tuple[str, Array]]]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Of one group of tensors.
+
+    Attributes:
+        largest: the largest absolute difference of any element.
+        excess: the largest ratio of a tensor's difference to what noise allows it; above 1 fails.
+        worst: the name of the tensor that has this ratio.
+        count: how many tensors were compared.
+        undecided: the tensors in which a large difference may or may not be rounding.
+    """
+
+    largest: float
+    excess: float
+    worst: str
+    count: int
+    undecided: tuple[str, ...] = ()
+
+    @property
+    def ok(self) -> bool:
+        return self.excess <= 1 and not self.undecided
+
+
+@dataclass
+class _Pair:
+    """One tensor of both models, at the precision as given."""
+
+    expected: Expected
+    actual: Array
+    gap: Array
+    allowed: Array
+    is_noise: bool = False  # such as the gradient of a bias before a norm, which should be zero
+    is_settled: bool = False
+
+    @property
+    def excess(self) -> float:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return float(np.max(np.where(self.gap == 0, 0, self.gap / self.allowed)))
+
+    def exceeds(self, share: float) -> bool:
+        return not self.is_noise and bool(self.gap[MEAN] > share * self.expected.size)
+
+
+class Comparison(NamedTuple):
+    differences: list[Difference]
+    notes: list[str]
+
+
+def compare(first: Trial, second: Trial, *, needs_gradients: bool) -> Comparison:
+    notes = _choose_sources(first, second)
+    groups = _compare_as_given(first, second, needs_gradients)
+    pairs = [pair for group in groups.values() for pair in group]
+    if all(pair.excess <= 1 for pair in pairs) and any(pair.exceeds(_VISIBLE) for pair in pairs):
+        notes += _look_again(first, second, groups)
+    return Comparison([_summary(groups[group]) for group in _GROUPS], notes)
+
+
+def _choose_sources(first: Trial, second: Trial) -> list[str]:
+    try:
+        with first.running():
+            first.input_gradients()
+    except Exception as error:
+        with first.running():
+            first.step()  # an error that has nothing to do with the inputs is the user's to see
+        first.compares_inputs = second.compares_inputs = False
+        return [f"The inputs' gradients are left out, since `plain` raised {error!r:.200}."]
+    return []
+
+
+def _run(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None) -> Results:
+    def begin() -> None:
+        random = np.random.default_rng(nudge)
+        for _, weight in trial.weights if nudge else ():
+            trial.scale(weight, np.asarray(1 + size * random.uniform(-1, 1, tuple(weight.shape))))
+
+    def read(tensors: list[tuple[str, object]]) -> list[tuple[str, Array]]:
+        return [(name, _NO_GRADIENT if x is None else trial.read(x)) for name, x in tensors]
+
+    with trial.running(dtype):
+        begin()
+        outputs, gradients = trial.step()
+        named = [(name, x) for (name, _), x in zip(trial.weights, gradients, strict=True)]
+        results = dict(zip(_GROUPS, map(read, (outputs, named, trial.statistics)), strict=True))
+    # A second step, since some faults show only while the inputs need no gradient.
+    if trial.compares_inputs:
+        with trial.running(dtype):
+            begin()
+            results["gradients"] += read(trial.input_gradients())
+    return results
+
+
+def _compare_as_given(first: Trial, second: Trial, needs_gradients: bool) -> dict[str, list[_Pair]]:
+    precision = max(first.precision, second.precision)
+    size = precision * (1 if precision > gaps.HALF_PRECISION else _NUDGE_SPACINGS)
+    plain, lean = _run(first), _run(second)
+    _check_results(plain, lean, needs_gradients)
+    nudged = [_run(first, nudge, size) for nudge in range(1, _NUDGES + 1)]
+    groups = {}
+    for group in _GROUPS:
+        expected = [
+            Expected(name, value, [results[group][at][1] for results in nudged])
+            for at, (name, value) in enumerate(plain[group])
+        ]
+        parts = zip(expected, lean[group], gaps.allowances(expected, precision), strict=True)
+        groups[group] = [_Pair(x, y, x.gap(x.value, y), allowed) for x, (_, y), allowed in parts]
+    if precision <= gaps.HALF_PRECISION:
+        _mark_noise(groups["gradients"], gaps.FLOOR_SPACINGS * precision)
+    for nudge, results in enumerate(nudged, start=1):
+        if not all(x.excess <= 1 and not x.exceeds(_LARGE) for g in groups.values() for x in g):
+            again = _run(second, nudge, size)
+            for group, pairs in groups.items():
+                for pair, (_, x), (_, y) in zip(pairs, results[group], again[group], strict=True):
+                    pair.gap = np.minimum(pair.gap, pair.expected.gap(x, y))
+    return groups
+
+
+def _check_results(plain: Results, lean: Results, needs_gradients: bool) -> None:
+    if not plain["outputs"]:
+        raise ValueError("The models must return tensors. Received: a result that holds none")
+    if needs_gradients and all(x is _NO_GRADIENT for _, x in plain["gradients"]):
+        raise ValueError(
+            "`loss` must be differentiable, or there are no gradients to compare. "
+            "Received: a loss from which none flows back"
+        )
+    shapes = [[value.shape for _, value in each["outputs"]] for each in (plain, lean)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            "`plain` and `lean` must return tensors of the same shapes. "
+            f"Received: {shapes[0]} and {shapes[1]}"
+        )
+
+
+def _mark_noise(pairs: list[_Pair], share: float) -> None:
+    """Those that are tiny beside the others, and that a nudge changes through and through."""
+    sizes = [root_mean_square(pair.expected.value) for pair in pairs]
+    for pair, size in zip(pairs, sizes, strict=True):
+        is_tiny = size <= share * max(sizes)
+        pair.is_noise = is_tiny and pair.expected.noise[MEAN] > _LARGE * pair.expected.size
+
+
+def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> list[str]:
+    for dtype in (dtype for dtype in first.finer_dtypes if dtype in second.finer_dtypes):
+        try:
+            plain, lean = _run(first, dtype=dtype), _run(second, dtype=dtype)
+        except Exception:  # a model may have its own casts, or may not fit
+            continue
+        tolerance = max(_VISIBLE, 2 * first.weight_precision, 2 * second.weight_precision)
+        for group, pairs in groups.items():
+            for pair, (_, x), (_, y) in zip(pairs, plain[group], lean[group], strict=True):
+                _settle(pair, x, y, tolerance if dtype == "float64" else None)
+        return [f"The differences were visible, so both models also ran in {dtype}."]
+    return []
+
+
+def _settle(pair: _Pair, plain: Array, lean: Array, tolerance: float | None) -> None:
+    """Without a `tolerance`, the second look has noise of its own, and cannot fail a tensor."""
+    coarse, fine = pair.expected, Expected(pair.expected.name, plain)
+    sizes = [root_mean_square(x) for x in (plain, lean)]
+    if pair.is_noise or max(sizes) <= _VANISHES * root_mean_square(coarse.value):
+        pair.is_noise = True
+        return
+    gap = fine.gap(plain, lean)
+    if tolerance is not None and not gap[MEAN] <= tolerance * fine.size:
+        pair.gap, pair.allowed = gap[[MEAN, MEAN]], np.full(2, tolerance * fine.size)
+    elif gap[MEAN] <= _LARGE * fine.size:
+        # A fault may exist only at the precision as given, so there the two must still be alike.
+        own = coarse.size_of(pair.actual)
+        is_alike = own <= _SAME_SIZE * coarse.size <= _SAME_SIZE**2 * own and not pair.exceeds(1)
+        pair.is_settled = is_alike or (coarse.value.size < _FEW_ELEMENTS and own > 0)
+
+
+def _summary(pairs: list[_Pair]) -> Difference:
+    if not pairs:
+        return Difference(0.0, 0.0, "", 0)
+    alike = [pair for pair in pairs if not np.isinf(pair.gap).all()]
+    distances = [np.max(gaps.distances(x.expected.value, x.actual), initial=0) for x in alike]
+    largest = np.max(distances) if len(alike) == len(pairs) else np.inf
+    worst = pairs[int(np.argmax([pair.excess for pair in pairs]))]  # a NaN wins
+    doubtful = [pair for pair in pairs if pair.excess <= 1 and pair.exceeds(_LARGE)]
+    undecided = tuple(pair.expected.name for pair in doubtful if not pair.is_settled)
+    return Difference(float(largest), worst.excess, worst.expected.name, len(pairs), undecided)
