@@ -12,6 +12,7 @@ TOPICS = (
     "convert",
     "planning",
     "skips",
+    "loss",
     "decoder",
     "tiling",
     "profiler",

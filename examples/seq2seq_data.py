@@ -203,20 +203,39 @@ class Task:
     def shuffled(self) -> list[Batch]:
         return self.random.sample(self.training, len(self.training))
 
-    def report(self, translate: Callable[[np.ndarray], np.ndarray], unit: str) -> float:
+    def report(
+        self, translate: Callable[[np.ndarray, int], np.ndarray], unit: str, beams: int
+    ) -> float:
         """Print samples and the error rate: edits needed, over the length of the true targets."""
-        results = [
-            (source, target, self.target.decode(row))
-            for batch in self.held_out
-            for (source, target), row in zip(batch.pairs, translate(batch.source), strict=True)
-        ]
+        rates = {}
+        for width in sorted({1, beams}):
+            results = [
+                (source, target, self.target.decode(row))
+                for batch in self.held_out
+                for (source, target), row in zip(
+                    batch.pairs, translate(batch.source, width), strict=True
+                )
+            ]
+            edits = sum(edit_distance(target, found) for _, target, found in results)
+            rates[width] = edits / sum(len(target) for _, target, _ in results)
         for source, target, found in self.random.sample(results, min(10, len(results))):
             verdict = "" if found == target else f"   (expected {self.target.show(target)})"
             print(f"{self.source.show(source):>16} -> {self.target.show(found)}{verdict}")
-        edits = sum(edit_distance(target, found) for _, target, found in results)
-        rate = edits / sum(len(target) for _, target, _ in results)
-        print(f"Held-out {unit} error rate: {rate:.1%}")
-        return rate
+        for width, rate in rates.items():
+            search = "greedy" if width == 1 else f"{width} beams"
+            print(f"Held-out {unit} error rate, {search}: {rate:.1%}")
+        return rates[beams]
+
+
+def compare_memory(peak_of: Callable[[str, int, np.ndarray], int]) -> None:
+    """`peak_of(mode, symbols, tokens)` measures a step. A few dozen symbols would show nothing."""
+    symbols, tokens = 10_000, np.ones((32, 40), np.int64)
+    plain, lean = (peak_of(mode, symbols, tokens) / 2**20 for mode in ("plain", "lean"))
+    print(
+        f"With {symbols:,} symbols, {len(tokens)} sentences of {tokens.shape[1]} would take "
+        f"{plain:.0f} MiB in the plain loop, and {lean:.0f} MiB in the lean one.",
+        flush=True,
+    )
 
 
 def edit_distance(first: Symbols, second: Symbols) -> int:
@@ -263,6 +282,7 @@ def task_from(description: str, arguments: Sequence[str] | None) -> tuple[Task, 
     add("--epochs", type=_count, help="default: 2, or as many as give 500 updates")
     add("--batch-size", type=_count, default=128)
     add("--limit", type=_count, help="learn from at most this many pairs")
+    add("--beams", type=_count, default=4, help="candidates that decoding follows")
     add("--mode", choices=["lean", "fast", "plain"], default="lean")
     add("--seed", type=_count, default=1)
     options = parser.parse_args(arguments)

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 import keras
 import numpy as np
 from keras import layers, ops
-from seq2seq_data import END, START, Batch, Task, task_from
+from seq2seq_data import END, START, Batch, Task, compare_memory, task_from
 
-from slimskip.layers.keras import Decoder
+import slimskip
+from slimskip.layers.keras import ChunkedModel, Decoder
 
 EMBEDDING, WIDTH = 32, 128
 
@@ -38,22 +39,26 @@ class AttentionStep(keras.Layer):
         return features, (hidden, features), attention
 
 
-def build(task: Task, mode: str) -> tuple[keras.Model, keras.Model, Decoder]:
+def build(sources: int, targets: int, mode: str) -> tuple[keras.Model, keras.Model, Decoder]:
     """The model that is trained, and the encoder and decoder that it is made of."""
-    source, tokens, targets = (keras.Input((None,), dtype="int64") for _ in range(3))
+    source, tokens = (keras.Input((None,), dtype="int64") for _ in range(2))
     reader = layers.Bidirectional(layers.GRU(WIDTH // 2, return_sequences=True))
-    memory = reader(embedding(len(task.source))(source))
+    memory = reader(embedding(sources)(source))
     state = (memory[:, 0], ops.zeros_like(memory[:, 0]))
-    decoder = Decoder(AttentionStep(len(task.target)), layers.Dense(len(task.target)), mode=mode)
-    loss = decoder(tokens, state, memory, targets=targets, add_loss=True)
-    return (
-        keras.Model([source, tokens, targets], loss),
-        keras.Model(source, [state, memory]),
-        decoder,
-    )
+    decoder = Decoder(AttentionStep(targets), layers.Dense(targets), mode=mode)
+    model = ChunkedModel([source, tokens], decoder(tokens, state, memory))
+    return model, keras.Model(source, [state, memory]), decoder
 
 
-def inputs(task: Task) -> Iterator[tuple[tuple[np.ndarray, ...]]]:
+def peak_of(mode: str, symbols: int, tokens: np.ndarray) -> int:
+    model = build(2, symbols, mode)[0]
+    model.compile("sgd", jit_compile=False)
+    return slimskip.profile(
+        lambda: model.train_on_batch([tokens, tokens], tokens), warmup=1
+    ).peak_bytes
+
+
+def inputs(task: Task) -> Iterator[tuple[tuple[np.ndarray, ...], np.ndarray]]:
     def variety(pair: tuple[Batch, Batch]) -> int:
         a, b = pair
         return (a.source.shape[1] != b.source.shape[1]) + (a.tokens.shape[1] != b.tokens.shape[1])
@@ -62,29 +67,34 @@ def inputs(task: Task) -> Iterator[tuple[tuple[np.ndarray, ...]]]:
     kinds = {(b.source.shape[1], b.tokens.shape[1]): b for b in task.training}.values()
     batches = max(((a, b) for a in kinds for b in kinds), key=variety)
     while True:
-        yield from (((batch.source, batch.tokens, batch.targets),) for batch in batches)
+        yield from (((batch.source, batch.tokens), batch.targets) for batch in batches)
         batches = task.shuffled()
 
 
 def main(arguments: Sequence[str] | None = None) -> float:
     task, options = task_from(__doc__, arguments)
+    compare_memory(peak_of)
     keras.utils.set_random_seed(options.seed)
-    model, encoder, decoder = build(task, options.mode)
+    model, encoder, decoder = build(len(task.source), len(task.target), options.mode)
     updates = options.epochs * len(task.training)
     rate = keras.optimizers.schedules.CosineDecay(
         1e-4, updates - updates // 10, warmup_target=1e-2, warmup_steps=updates // 10
     )
     # XLA would compile again for each of the many lengths.
-    model.compile(keras.optimizers.Adam(rate, global_clipnorm=1.0), jit_compile=False)
+    model.compile(
+        keras.optimizers.Adam(rate, global_clipnorm=1.0), metrics=["accuracy"], jit_compile=False
+    )
     model.fit(inputs(task), steps_per_epoch=updates, shuffle=False)
 
-    def translate(source: np.ndarray) -> np.ndarray:
+    def translate(source: np.ndarray, beams: int) -> np.ndarray:
         state, memory = encoder(source)
         start = np.full(len(source), START)
-        found = decoder.generate(start, state, memory, max_steps=task.max_steps, end_token=END)
+        found = decoder.generate(
+            start, state, memory, max_steps=task.max_steps, end_token=END, beams=beams
+        )
         return ops.convert_to_numpy(found.tokens)
 
-    return task.report(translate, options.unit)
+    return task.report(translate, options.unit, options.beams)
 
 
 if __name__ == "__main__":

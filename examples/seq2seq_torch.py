@@ -7,10 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from seq2seq_data import END, START, task_from
+from seq2seq_data import END, START, compare_memory, task_from
 from torch import Tensor, nn
 from tqdm import tqdm
 
+import slimskip
 from slimskip.layers.torch import Decoder
 
 EMBEDDING, WIDTH = 32, 128
@@ -50,8 +51,14 @@ class Translator(nn.Module):
         return self.decoder(tokens, *self.encode(source), targets=targets)
 
 
+def peak_of(mode: str, symbols: int, tokens: np.ndarray) -> int:
+    model, given = Translator(2, symbols, mode), torch.as_tensor(tokens)
+    return slimskip.profile(lambda: model(given, given, given).backward()).peak_bytes
+
+
 def main(arguments: Sequence[str] | None = None) -> float:
     task, options = task_from(__doc__, arguments)
+    compare_memory(peak_of)
     torch.manual_seed(options.seed)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = Translator(len(task.source), len(task.target), options.mode).to(device)
@@ -76,16 +83,16 @@ def main(arguments: Sequence[str] | None = None) -> float:
                 progress.update()
 
     @torch.no_grad()
-    def translate(source: np.ndarray) -> np.ndarray:
+    def translate(source: np.ndarray, beams: int) -> np.ndarray:
         state, memory = model.encode(torch.as_tensor(source, device=device))
         start = torch.full((len(source),), START, device=device)
         found = model.decoder.generate(
-            start, state, memory, max_steps=task.max_steps, end_token=END
+            start, state, memory, max_steps=task.max_steps, end_token=END, beams=beams
         )
         return found.tokens.cpu().numpy()
 
     model.eval()
-    return task.report(translate, options.unit)
+    return task.report(translate, options.unit, options.beams)
 
 
 if __name__ == "__main__":

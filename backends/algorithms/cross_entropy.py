@@ -19,6 +19,7 @@ _CHUNK_ON_CPU = 2**21
 _CHUNK_ON_ACCELERATOR = 2**24
 # Each chunk reads the whole head, which a few rows would not repay.
 _FEWEST_ROWS = 64
+_FAST_ROWS = 256  # with these, a CPU runs the products as fast as whole ones
 # Each chunk also passes over the head's whole gradient, and a GPU would spend its time on that. So
 # there a chunk's logits may number a quarter of the head's weights.
 _CHUNKS_IN_A_HEAD = 4
@@ -38,20 +39,26 @@ class Wanted(NamedTuple):
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 
-def chunk_rows(classes: int, width: int, *, on_cpu: bool) -> int:
-    rows = _CHUNK_ON_CPU // classes
+def chunk_rows(classes: int, width: int, is_fast: bool = False, *, on_cpu: bool) -> int:
+    rows = max(_CHUNK_ON_CPU // classes, _FAST_ROWS * is_fast)
     if not on_cpu:
         rows = max(_CHUNK_ON_ACCELERATOR // classes, width // _CHUNKS_IN_A_HEAD)
     return max(1, rows // _FEWEST_ROWS) * _FEWEST_ROWS
 
 
 def losses(
-    ops: ChunkOps, features: Tensor, head: Head, targets: Tensor, smoothing: float
+    ops: ChunkOps,
+    features: Tensor,
+    head: Head,
+    targets: Tensor,
+    smoothing: float,
+    cap: float | None,
 ) -> Tensor:
     """Each row's loss, for features [rows, width]. A negative target marks padding."""
 
     def body(chunks: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         logits = ops.linear(chunks[0], *head)
+        logits = logits if cap is None else ops.tanh(logits / cap) * cap
         return [ops.softmax_loss(logits, chunks[1], None, smoothing)[0]], []
 
     return ops.fold_chunks(body, [features, targets], [], head)[0][0]
@@ -64,15 +71,21 @@ def losses_and_gradients(
     targets: Tensor,
     scales: Tensor,
     smoothing: float,
+    cap: float | None,
     wanted: Wanted,
 ) -> tuple[Tensor, Gradients]:
     """Each row's loss, and the gradients of Σ scale·loss for the features, weight and bias."""
 
     def body(chunks: list[Tensor], totals: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         rows, row_targets, row_scales = chunks
-        loss, d_logits = ops.softmax_loss(
-            ops.linear(rows, *head), row_targets, row_scales, smoothing
-        )
+        logits = ops.linear(rows, *head)
+        if cap is not None:
+            logits = ops.tanh(logits / cap)
+            logits, slope = logits * cap, 1 - logits * logits
+        loss, d_logits = ops.softmax_loss(logits, row_targets, row_scales, smoothing)
+        del logits
+        if cap is not None:
+            d_logits *= slope
         outputs, totals = _carry_back(ops, d_logits, rows, head, totals, wanted)
         return [loss, *outputs], totals
 

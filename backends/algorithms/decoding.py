@@ -1,38 +1,22 @@
 """A decoder's pass over known steps: the loop, then the head and the loss.
 
-Where the head is a plain linear map, the loop yields only features [batch, steps, width], and the
-head works on all of them at once: as one product that is its own output buffer, or in chunks when
-only a loss or predictions are wanted. Any other head is called inside the loop, step by step, and
-is recomputed with it.
+Where the head is a plain linear map, the loop yields only features [batch, steps, width]. Any other
+head is called inside the loop, step by step, and is recomputed with it.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
-from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms import scoring
+from slimskip.backends.algorithms.scoring import Objective, Projection
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
-
-Reduction = Literal["mean", "sum", "none"]
 
 
 @dataclass(frozen=True)
 class Network:
     step: Callable[[Tensor, Nest, Nest], object]
-    head: Callable[[Tensor], Tensor]
-    # The head's weights, if using them directly is the same as calling it.
-    linear: Head | None = None
-
-
-@dataclass(frozen=True)
-class Objective:
-    targets: Tensor
-    weights: Tensor | None
-    mask: Tensor | None
-    ignore_index: int
-    smoothing: float
-    reduction: Reduction
+    head: Projection
 
 
 def take_step(
@@ -71,14 +55,16 @@ def decode(
 ) -> Named:
     """The results named in `returns`.
 
-    `forced` [batch, steps] is false where the previous prediction replaces the token; None forces
-    every token.
+    `tokens` with more than two axes are frames. `forced` [batch, steps] is false where the previous
+    prediction, or for frames the previous output, replaces the token; None forces every token.
     """
-    wants_scores = "logits" in returns or "log_probs" in returns
-    feeds_back = forced is not None
+    feeds_back, are_frames = forced is not None, len(tokens.shape) > 2
+    projection, classes = network.head, 0
+    head = projection.linear_for(returns, objective)
     # A loop that feeds back projects every step anyway, so it may as well keep the result.
-    head = None if feeds_back and wants_scores and ops.scans_in_place else network.linear
-    classes = 0 if head is None else head.weight.shape[0]
+    keeps_scores = ops.scans_in_place and ("logits" in returns or "log_probs" in returns)
+    head = None if feeds_back and (keeps_scores or are_frames) else head
+    like = ops.arange(1, tokens) if are_frames else tokens
 
     def advance(
         carry: Nest, shared: Nest, column: Named, prediction: Tensor | None
@@ -87,116 +73,42 @@ def decode(
         (state, previous), (context, feedback_head) = carry, shared
         token = column["tokens"]
         if feeds_back:
-            token = ops.where(column["forced"], token, previous)
+            token = ops.where(scoring.spread(column["forced"], token), token, previous)
         features, state, extras = take_step(
             network, token, state, context, needs_extras="extras" in returns
         )
-        outputs: Named = {"extras": extras} if "extras" in returns else {}
+        results: Named = {"extras": extras} if "extras" in returns else {}
         if head is None:
-            logits = network.head(features)
-            classes = logits.shape[-1]
-            outputs |= _step_results(ops, logits, column.get("targets"), objective, returns)
-            if prediction is None and (feeds_back or "predictions" in returns):
-                prediction = ops.argmax(logits, token)
+            outputs = projection.outputs(ops, features)
+            classes, targets = outputs.shape[-1], column.get("targets")
+            results |= scoring.score_rows(ops, projection, outputs, targets, returns, objective)
+            if prediction is None and ((feeds_back and not are_frames) or "predictions" in returns):
+                prediction = ops.argmax(outputs, like)
         else:
-            outputs["features"] = features
+            results["features"] = features
             if prediction is None and feeds_back:
-                prediction = ops.head_predictions(features, feedback_head, token)
+                prediction = ops.head_predictions(features, feedback_head, like)
         if prediction is not None:
-            outputs["predictions"] = prediction
-        return (state, prediction if feeds_back else None), outputs
+            results["predictions"] = prediction
+        following = as_frame(ops, outputs, token) if feeds_back and are_frames else prediction
+        return (state, following if feeds_back else None), results
 
     columns = {"tokens": tokens}
     if feeds_back:
         columns["forced"] = forced
     if objective:
-        counted = objective.targets != objective.ignore_index
-        if objective.mask is not None:
-            counted = counted & objective.mask
-        columns["targets"] = ops.where(counted, objective.targets, -1)
+        columns["targets"] = objective.marked_targets(ops)
     carry = (state, tokens[:, 0] if feeds_back else None)
     shared = (context, head if feeds_back else None)
     (state, _), results = ops.scan(advance, carry, shared, columns, calls_head=head is None)
     results["state"] = state
-
-    if head is not None:
-        results |= _head_results(ops, results, head, tokens, returns)
-    if objective and "loss" in returns:
-        fault = _check_targets(ops, objective, counted, classes)
-        like = results["losses"] if head is None else ops.widen(results["features"][:, :, 0])
-        scales = _scales(ops, objective, counted, like)
-        reduced = objective.reduction != "none"
-        if head is None:
-            loss = results["losses"] * scales
-            loss = ops.total(loss) if reduced else loss
-        else:
-            targets = ops.where(objective.targets < classes, columns["targets"], -1)
-            loss = ops.head_losses(
-                results["features"], head, targets, scales if reduced else None, objective.smoothing
-            )
-            loss = loss if reduced else loss * scales
-        results["loss"] = loss + ops.cast(fault, loss)
-    return {name: results[name] for name in returns}
+    return scoring.finish(ops, projection, results, head or classes, like, returns, objective)
 
 
-def _step_results(
-    ops: DecoderOps,
-    logits: Tensor,
-    targets: Tensor | None,
-    objective: Objective | None,
-    returns: tuple[str, ...],
-) -> Named:
-    results: Named = {"logits": logits} if "logits" in returns else {}
-    if "log_probs" not in returns and "loss" not in returns:
-        return results
-    log_probs = ops.log_softmax(ops.widen(logits))
-    if "log_probs" in returns:
-        results["log_probs"] = log_probs
-    if objective and targets is not None and "loss" in returns:
-        classes = logits.shape[-1]
-        usable = (targets >= 0) & (targets < classes)
-        loss = -ops.pick(log_probs, ops.where(usable, targets, 0))
-        if objective.smoothing:
-            loss = (1 - objective.smoothing) * loss - objective.smoothing * ops.mean(log_probs)
-        results["losses"] = ops.where(usable, loss, 0.0)
-    return results
-
-
-def _head_results(
-    ops: DecoderOps, known: Named, head: Head, tokens: Tensor, returns: tuple[str, ...]
-) -> Named:
-    features = known["features"]
-    results: Named = {}
-    if "logits" in returns:
-        results["logits"] = ops.head_logits(features, head)
-    if "log_probs" in returns:
-        results["log_probs"] = ops.head_log_probs(features, head)
-    if "predictions" in returns and "predictions" not in known:
-        scores = results.get("logits", results.get("log_probs"))
-        results["predictions"] = (
-            ops.head_predictions(features, head, tokens)
-            if scores is None
-            else ops.argmax(scores, tokens)
+def as_frame(ops: DecoderOps, outputs: Tensor, frame: Tensor) -> Tensor:
+    if tuple(outputs.shape[1:]) != tuple(frame.shape[1:]):
+        raise ValueError(
+            "To feed its outputs back, the head must give frames of the inputs' shape, "
+            f"{tuple(frame.shape[1:])}. Received: {tuple(outputs.shape[1:])}"
         )
-    return results
-
-
-def _check_targets(ops: DecoderOps, objective: Objective, counted: Tensor, classes: int) -> Tensor:
-    targets = objective.targets
-    return ops.require_all(
-        ~counted | ((targets >= 0) & (targets < classes)),
-        targets,
-        f"`targets` must lie in the head's vocabulary, from 0 to {classes - 1}, or be "
-        f"`ignore_index` ({objective.ignore_index}). Received: a target of",
-    )
-
-
-def _scales(ops: DecoderOps, objective: Objective, counted: Tensor, like: Tensor) -> Tensor:
-    """What each token's loss is multiplied by."""
-    weights = counted if objective.weights is None else objective.weights
-    scales = ops.where(counted, ops.cast(weights, like), 0.0)
-    if objective.reduction != "mean":
-        return scales
-    total = ops.total(scales)
-    # A batch of nothing but padding has a loss of 0, where 0/0 would ruin the weights.
-    return scales / ops.where(total != 0, total, 1.0)
+    return ops.cast(outputs, frame)

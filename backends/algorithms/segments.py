@@ -15,6 +15,11 @@ from slimskip.backends.protocols.types import Nest, Tensor
 Recompute = Callable[..., Any]
 
 
+def recomputes(mode: str, step: object) -> bool:
+    """Without a step only a head is scanned, and keeping its results would save nothing."""
+    return mode == "lean" or (mode == "fast" and step is None)
+
+
 def segment_length(steps: int) -> int:
     """A quarter of √steps.
 

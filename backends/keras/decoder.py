@@ -61,8 +61,16 @@ class PlainDecoderOps:
     def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
         return ops.take_along_axis(rows, indices[:, None], -1)[:, 0]
 
-    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
-        return ops.top_k(rows, k)[0][..., -1:]
+    def take(self, values: Tensor, rows: Tensor) -> Tensor:
+        return ops.take(values, rows, 0)
+
+    def along(self, values: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+        columns = ops.arange(rows.shape[-1]) if columns is None else columns
+        flat = ops.reshape(values, [-1, *values.shape[2:]])
+        return self.take(flat, rows * values.shape[1] + self.cast(columns, rows))
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return ops.arange(count)
 
     def mean(self, rows: Tensor) -> Tensor:
         return ops.mean(rows, -1)
@@ -78,5 +86,11 @@ class PlainDecoderOps:
         return values if wide else ops.cast(values, "float32")
 
     log_softmax = staticmethod(ops.log_softmax)
+    leaves = staticmethod(keras.tree.flatten)
+    top_k = staticmethod(ops.top_k)
+    shape = staticmethod(ops.shape)
+    reshape = staticmethod(ops.reshape)
+    tanh = staticmethod(ops.tanh)
+    log = staticmethod(ops.log)
     total = staticmethod(ops.sum)
     any = staticmethod(ops.any)

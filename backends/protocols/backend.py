@@ -38,7 +38,7 @@ class Backend:
     plan: Any = None
     # (a `SkipPass`, mode, layers, inputs, dtype) -> the outputs, or None to use Keras's ops
     skips: Any = None
-    # (step, head, mode, segment_steps, training) -> `DecoderOps`, and whether the head is read
+    # (step or None, head, mode, segment_steps, training) -> `DecoderOps`, and whether to read head
     decoder: Any = None
     step_buffer: Any = None  # the base class of `StepBuffer`
 

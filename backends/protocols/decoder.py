@@ -35,10 +35,18 @@ class DecoderOps(Protocol):
     def flatten(self, nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
         """The tensors in `nest`, and a function that puts others in their places."""
 
+    def leaves(self, nest: Nest) -> list[Any]: ...
+
     def head_logits(self, features: Tensor, head: Any) -> Tensor: ...
 
     def head_losses(
-        self, features: Tensor, head: Any, targets: Tensor, scales: Tensor | None, smoothing: float
+        self,
+        features: Tensor,
+        head: Any,
+        targets: Tensor,
+        scales: Tensor | None,
+        smoothing: float,
+        cap: float | None,
     ) -> Tensor:
         """Each token's loss or, given `scales`, Σ scale·loss; `head` is (weight, bias)."""
 
@@ -61,8 +69,26 @@ class DecoderOps(Protocol):
 
     def pick(self, rows: Tensor, indices: Tensor) -> Tensor: ...
 
-    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
-        """Keeps the last axis, with a size of 1."""
+    def top_k(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """The values, the largest first, and their indices."""
+
+    def take(self, values: Tensor, rows: Tensor) -> Tensor:
+        """`values[rows]`."""
+
+    def along(self, values: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+        """`values[rows, columns]`. By default the columns count up the last axis of `rows`."""
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        """On the device of `like`."""
+
+    def shape(self, values: Tensor) -> Sequence[Any]:
+        """With a scalar tensor for each size that a graph does not know."""
+
+    def reshape(self, values: Tensor, shape: Sequence[Any]) -> Tensor: ...
+
+    def tanh(self, values: Tensor) -> Tensor: ...
+
+    def log(self, values: Tensor) -> Tensor: ...
 
     def mean(self, rows: Tensor) -> Tensor: ...
 

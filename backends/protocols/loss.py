@@ -24,6 +24,8 @@ class ChunkOps(Protocol):
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor: ...
 
+    def tanh(self, values: Tensor) -> Tensor: ...
+
     def softmax_loss(
         self, logits: Tensor, targets: Tensor, scales: Tensor | None, smoothing: float
     ) -> tuple[Tensor, Tensor | None]:

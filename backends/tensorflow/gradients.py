@@ -13,8 +13,10 @@ BACKWARD_OF = "slimskip.gradient."
 
 
 def backward_of(scope: str) -> Any:
-    """Tells the profiler which layer an eager backward pass belongs to. A graph's names do that."""
-    return tf.profiler.experimental.Trace(BACKWARD_OF + scope)
+    """Tells the profiler which layer a backward pass belongs to."""
+    if tf.executing_eagerly():
+        return tf.profiler.experimental.Trace(BACKWARD_OF + scope)
+    return tf.name_scope(f"gradient_tape/{scope}/" if scope else "gradient_tape/")
 
 
 @tf.autograph.experimental.do_not_convert

@@ -38,7 +38,7 @@ def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Tensor], dtyp
 
 
 def _decoder(step: Any, head: Any, mode: str, length: int | None, training: bool) -> Any:
-    mode = guards.usable_mode(mode, "Decoder")
+    mode = guards.usable_mode(mode, "LinearCrossEntropy" if step is None else "Decoder")
     return TorchDecoderOps(step, head, mode, length), mode != "plain" and can_read_weights(head)
 
 

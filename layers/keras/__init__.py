@@ -4,9 +4,11 @@
 # converted models name.
 import slimskip.layers.keras.dispatch  # isort: skip
 import slimskip.layers.keras.converted  # noqa: F401
+from slimskip.layers.keras.chunked_model import ChunkedModel as ChunkedModel
 from slimskip.layers.keras.decoder import Decoder as Decoder
 from slimskip.layers.keras.dense import DenseBlock as DenseBlock
 from slimskip.layers.keras.dense import Transition as Transition
+from slimskip.layers.keras.linear_cross_entropy import LinearCrossEntropy as LinearCrossEntropy
 from slimskip.layers.keras.recompute import Recompute as Recompute
 from slimskip.layers.keras.skip_concat import SkipConcat as SkipConcat
 from slimskip.layers.keras.skip_graph import Edge as Edge

@@ -2,18 +2,19 @@
 
 import numbers
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from slimskip.backends.algorithms import decoding, generation
-from slimskip.backends.algorithms.decoding import Reduction, take_step
-from slimskip.backends.algorithms.generation import Generation, Sampling
-from slimskip.backends.keras import scope
-from slimskip.backends.keras.decoder import PlainDecoderOps
+from slimskip.backends.algorithms import decoding
+from slimskip.backends.algorithms.decoding import Network, take_step
+from slimskip.backends.algorithms.generation import Generation, Sampling, generate
+from slimskip.backends.algorithms.generation.beams import search
+from slimskip.backends.algorithms.scoring import Projection, Reduction
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property
-from slimskip.layers.keras import decoder_inputs as inputs
-from slimskip.layers.keras import decoder_parts as parts
+from slimskip.layers.keras.decoding import heads, inputs, steps
+from slimskip.layers.keras.decoding.lessons import lesson_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 
@@ -25,13 +26,16 @@ class Decoder(keras.Layer):
         step: a layer; `step(token, state, context)` returns `(features, state)` or
             `(features, state, extras)`. `token` is [batch] and `features` is [batch, width]; the
             others are any nests of tensors.
-        head: maps features to logits. A `Dense` without activation is applied in chunks, and so is
-            a `ReversibleEmbedding`, which ties the head to the step's embedding. Any other layer
+        head: maps features to logits. A `Dense` is applied in chunks, and so is a
+            `ReversibleEmbedding`, which ties the head to the step's embedding. Any other layer
             is called at each step and recomputed with it.
         mode: "lean" recomputes the steps and chunks the head, "fast" only chunks the head, and
             "plain" is the ordinary loop.
         segment_steps: how many steps lie between the states that "lean" keeps.
         seed: for `teacher_forcing` and for sampling.
+        loss: a Keras loss, its name, or `loss(y_true, y_pred)` for one step, in place of the
+            cross-entropy.
+        logit_soft_cap: squash the head's outputs into ±cap, as `cap * tanh(outputs / cap)`.
     """
 
     mode = mode_property()
@@ -44,6 +48,8 @@ class Decoder(keras.Layer):
         mode: Mode = "lean",
         segment_steps: int | None = None,
         seed: int | None = None,
+        loss: Any = None,
+        logit_soft_cap: float | None = None,
         **kwargs: Any,
     ) -> None:
         # The step and the head cast what they take; the weights of the loss must not be rounded.
@@ -53,6 +59,8 @@ class Decoder(keras.Layer):
         self.head = head
         self.mode = mode
         self.segment_steps = checks.check_segment_steps(segment_steps)
+        self.loss = checks.check_loss(keras.losses.get(loss))
+        self.logit_soft_cap = checks.check_soft_cap(logit_soft_cap)
         self.seed = seed
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.supports_masking = True
@@ -77,7 +85,7 @@ class Decoder(keras.Layer):
         """The logits [batch, steps, vocabulary] or, given `targets`, their cross-entropy.
 
         Args:
-            tokens: [batch, steps], the input of each step.
+            tokens: [batch, steps], the input of each step; or float frames [batch, steps, ...].
             state: what the first step receives.
             context: what every step receives, with its Keras masks.
             targets: [batch, steps], what each step should predict.
@@ -91,39 +99,36 @@ class Decoder(keras.Layer):
             ignore_index: a target that is left out of the loss.
             label_smoothing: the share of each target that is spread over the vocabulary.
             reduction: "sum"; "mean", the sum divided by the counted tokens' weight; or "none".
-            add_loss: also hand the loss to `fit`, so that `compile` needs none.
+            add_loss: also hand the loss to `fit`, which then takes no `y`.
         """
-        checks.check_tokens(tokens.shape)
-        names = checks.check_returns(returns, has_targets=targets is not None)
-        if add_loss and (targets is None or reduction == "none"):
-            raise ValueError(
-                "add_loss=True needs `targets`, and a `reduction` to one number. Received: "
-                f"targets={None if targets is None else '...'}, reduction={reduction!r}"
-            )
-        mask = inputs.joint_mask(tokens, mask, mask_of(tokens), mask_of(targets))
-        tokens = inputs.integers(tokens)
-        objective = checks.check_objective(
-            tokens,
-            None if targets is None else inputs.integers(targets),
-            None if weights is None else keras.ops.convert_to_tensor(weights),
-            mask,
-            ignore_index,
-            label_smoothing,
-            reduction,
+        checks.check_tokens(tokens)
+        leading = tuple(tokens.shape)[:2]
+        mask = inputs.joint_mask("`tokens`", leading, mask, mask_of(tokens), mask_of(targets))
+        lesson = lesson_for(self)
+        if lesson and targets is None:
+            options = {"teacher_forcing": teacher_forcing, "label_smoothing": label_smoothing}
+            again = partial(self.call, tokens, state, context, training=training, **options)
+            return lesson.take(again, 2, weights, mask, ignore_index)
+        names = checks.check_returns(returns, checks.RESULTS, has_targets=targets is not None)
+        inputs.check_add_loss(add_loss, targets, reduction)
+        tokens = inputs.tokens_or_frames(tokens, 2)
+        settings = ignore_index, label_smoothing, reduction
+        function = None if self.loss is None else self._step_loss
+        objective = inputs.objective(
+            "`tokens`", leading, targets, weights, mask, settings, function
         )
-        state, context = inputs.without_masks(state), parts.with_masks(context)
-        caller = parts.Caller(self.step, self.head, training)
+        state, context = inputs.without_masks(state), steps.with_masks(context)
         if not (self.step.built and self.head.built):
             with keras.StatelessScope():  # builds both, and leaves their seeds as they are
-                network = caller.network()
+                network = steps.Caller(self.step, self.head, training).network(
+                    Projection(self.head)
+                )
                 first = take_step(network, tokens[:, 0], state, context, needs_extras=False)
-                network.head(first[0])
-        ops, linear = self._engine(bool(training))
+                heads.call_head(self.head, first[0], training)
         lean = runs_lean(self.mode, "decoder")
         decode = backend.uncompiled(decoding.decode) if lean else decoding.decode
         results = decode(
-            ops,
-            caller.network(parts.linear_weights(self.head) if linear else None),
+            *self._engine(training),
             tokens,
             state,
             context,
@@ -150,6 +155,9 @@ class Decoder(keras.Layer):
         temperature: float = 1.0,
         top_k: int | None = None,
         extras: bool = False,
+        beams: int = 1,
+        length_penalty: float = 0.0,
+        best: int | None = None,
         training: bool = False,
     ) -> Generation:
         """Decode from `start` [batch], without gradients, until every row has ended.
@@ -162,52 +170,57 @@ class Decoder(keras.Layer):
             temperature: divides the logits before the draw.
             top_k: draw among this many likeliest tokens only.
             extras: also stack the step's extras.
+            beams: how many candidates each row follows. 1 is greedy.
+            length_penalty: beams are ranked by score / length ** length_penalty.
+            best: return this many beams of each row, on a new axis 1, the best first.
             training: passed to the step and the head.
         """
-        start = inputs.integers(start)
-        checks.check_start(start.shape)
+        start = inputs.tokens_or_frames(start, 1)
+        checks.check_start(start)
         temperature, top_k = checks.check_sampling(sample, temperature, top_k)
+        chosen = checks.check_beams(beams, length_penalty, best, sample)
+        checks.check_frame_options(start, end_token=end_token, sample=sample or None, beams=chosen)
         state, context = keras.tree.map_structure(inputs.from_numpy, (state, context))
 
         def draw(logits: Any) -> Any:
             return keras.random.categorical(logits, 1, seed=self.seed_generator)[:, 0]
 
-        return generation.generate(
-            self._engine(training)[0],
-            parts.Caller(self.step, self.head, training).network(),
-            start,
-            inputs.without_masks(state),
-            parts.with_masks(context),
-            max_steps=check_count("max_steps", max_steps),
-            end=inputs.per_row("end_token", end_token, start),
-            pad=inputs.per_row("pad_token", pad_token, start),
-            sampling=Sampling(draw, temperature, top_k) if sample else None,
-            wants_extras=extras,
+        ops, network = self._engine(training)
+        given = ops, network, start, inputs.without_masks(state), steps.with_masks(context)
+        options: dict[str, Any] = {
+            "max_steps": check_count("max_steps", max_steps),
+            "end": inputs.per_row("end_token", end_token, start),
+            "pad": inputs.per_row("pad_token", pad_token, start),
+            "wants_extras": extras,
+        }
+        if chosen:
+            return search(*given, chosen, **options)
+        return generate(
+            *given, sampling=Sampling(draw, temperature, top_k) if sample else None, **options
         )
 
-    def _engine(self, training: bool) -> Any:
-        """The backend's primitives, and whether they may use the head's weights directly."""
-        # While Keras only traces shapes, weights that have just been made have no values yet.
-        tracing = any(scope.stored_value(variable) is None for variable in self.variables)
-        mode: str = self.mode if runs_lean(self.mode, "decoder") and not tracing else "plain"
+    def _engine(self, training: bool | None) -> tuple[Any, Network]:
         length = checks.check_segment_steps(self.segment_steps)
-        if backend.decoder is None:
-            return PlainDecoderOps(), False
-        return backend.decoder(self.step, self.head, mode, length, training)
+        ops, projection = heads.engine(self, self.step, self.mode, length, training)
+        return ops, steps.Caller(self.step, self.head, training).network(projection)
+
+    def _step_loss(self, outputs: Any, targets: Any) -> Any:
+        function = self.loss.call if isinstance(self.loss, keras.losses.Loss) else self.loss
+        return function(targets, outputs)
 
     def _forced(self, teacher_forcing: Any, tokens: Any) -> Any:
         chance: Any
         if isinstance(teacher_forcing, numbers.Real | str | None):
             chance = checks.check_chance(teacher_forcing)
             if chance in (0, 1):
-                return None if chance else keras.ops.zeros_like(tokens, dtype="bool")
+                return None if chance else keras.ops.zeros(keras.ops.shape(tokens)[:2], "bool")
         else:
             chance = keras.ops.convert_to_tensor(teacher_forcing)
             if len(chance.shape):
                 checks.check_forcing(chance, tokens)
                 return chance
             chance = keras.ops.cast(chance, "float32")
-        shape = keras.ops.shape(tokens)
+        shape = keras.ops.shape(tokens)[:2]
         return keras.random.uniform(shape, dtype="float32", seed=self.seed_generator) < chance
 
     def compute_mask(self, tokens: Any, previous_mask: Any) -> None:
@@ -216,33 +229,31 @@ class Decoder(keras.Layer):
     def compute_output_spec(
         self, tokens: Any, state: Any = None, context: Any = None, **options: Any
     ) -> Any:
-        checks.check_tokens(tokens.shape)
-        returns = options.get("returns")
-        names = checks.check_returns(returns, has_targets=options.get("targets") is not None)
-        batch, steps = tokens.shape
-        token = keras.KerasTensor((batch,), inputs.integer_dtype(tokens))
-        network = decoding.Network(self.step, self.head)
+        checks.check_tokens(tokens)
+        returns, has_targets = options.get("returns"), options.get("targets") is not None
+        names = checks.check_returns(returns, checks.RESULTS, has_targets=has_targets)
+        batch, count, *frame = tokens.shape
+        token = keras.KerasTensor(
+            (batch, *frame), tokens.dtype if frame else inputs.integer_dtype(tokens)
+        )
+        network = Network(partial(steps.call_symbolically, self.step), Projection(self.head))
         features, state, extras = take_step(
             network, token, state, context, needs_extras="extras" in names
         )
-        logits = parts.call_head(self.head, features, None)
-        wide = "float64" if logits.dtype == "float64" else "float32"
+        logits = heads.call_head(self.head, features, None)
 
-        def stacked(like: Any, dtype: str | None = None) -> Any:
-            shape = (like.shape[0], steps, *like.shape[1:])
-            return keras.KerasTensor(shape, dtype or like.dtype)
+        def each(nest: Any, *added: int | None) -> Any:
+            def spec(x: Any) -> Any:
+                return keras.KerasTensor((*x.shape[:1], *added, *x.shape[1:]), x.dtype)
 
-        def each(make: Any, nest: Any) -> Any:
-            return keras.tree.map_structure(lambda x: x if x is None else make(x), nest)
+            return keras.tree.map_structure(lambda x: spec(x) if hasattr(x, "shape") else x, nest)
 
-        unreduced = options.get("reduction") == "none"
-        specs = {
-            "loss": keras.KerasTensor(tokens.shape if unreduced else (), wide),
-            "logits": stacked(logits),
-            "log_probs": stacked(logits, wide),
-            "predictions": stacked(token),
-            "extras": each(stacked, extras) if "extras" in names else None,
-            "state": each(lambda x: keras.KerasTensor(x.shape, x.dtype), state),
+        like = None if frame else tokens
+        specs = inputs.score_specs((batch, count), logits, like, options.get("reduction"))
+        specs |= {
+            "logits": each(logits, count),
+            "extras": each(extras, count),
+            "state": each(state),
         }
         return checks.as_requested(specs, returns, names)
 
@@ -261,6 +272,8 @@ class Decoder(keras.Layer):
             "mode": self.mode,
             "segment_steps": self.segment_steps,
             "seed": self.seed,
+            "loss": serialize(self.loss),
+            "logit_soft_cap": self.logit_soft_cap,
         }
 
     @classmethod

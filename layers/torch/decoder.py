@@ -1,20 +1,21 @@
 """A step-by-step decoder whose loss never holds the logits."""
 
-import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from slimskip.backends.algorithms import decoding, generation
-from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.algorithms.decoding import Network, Reduction
-from slimskip.backends.algorithms.generation import Generation, Sampling
-from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
+from slimskip.backends.algorithms import decoding
+from slimskip.backends.algorithms.decoding import Network
+from slimskip.backends.algorithms.generation import Generation, Sampling, generate
+from slimskip.backends.algorithms.generation.beams import search
+from slimskip.backends.algorithms.scoring import Reduction
+from slimskip.backends.torch.decoder.ops import TorchDecoderOps
 from slimskip.backends.torch.guards import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property
+from slimskip.layers.torch import heads
 
 
 class Decoder(nn.Module):
@@ -29,6 +30,9 @@ class Decoder(nn.Module):
         mode: "lean" recomputes the steps and chunks the head, "fast" only chunks the head, and
             "plain" is the ordinary loop.
         segment_steps: how many steps "lean" recomputes at once. By default √steps / 4.
+        loss: `loss(outputs, targets)` for one step, with the batch axis kept, in place of the
+            cross-entropy.
+        logit_soft_cap: squash the head's outputs into ±cap, as `cap * tanh(outputs / cap)`.
     """
 
     mode = mode_property()
@@ -40,6 +44,8 @@ class Decoder(nn.Module):
         *,
         mode: Mode = "lean",
         segment_steps: int | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        logit_soft_cap: float | None = None,
     ) -> None:
         super().__init__()
         checks.check_parts(step, head, nn.Module)
@@ -47,6 +53,8 @@ class Decoder(nn.Module):
         self.head = head
         self.mode = mode
         self.segment_steps = checks.check_segment_steps(segment_steps)
+        self.loss = checks.check_loss(loss)
+        self.logit_soft_cap = checks.check_soft_cap(logit_soft_cap)
 
     def extra_repr(self) -> str:
         return f"mode={self.mode!r}"
@@ -69,7 +77,7 @@ class Decoder(nn.Module):
         """The logits [batch, steps, vocabulary] or, given `targets`, their cross-entropy.
 
         Args:
-            tokens: [batch, steps], the input of each step.
+            tokens: [batch, steps], the input of each step; or float frames [batch, steps, ...].
             state: what the first step receives.
             context: what every step receives, such as the encoder's output.
             targets: [batch, steps], what each step should predict.
@@ -83,25 +91,16 @@ class Decoder(nn.Module):
             label_smoothing: the share of each target that is spread over the vocabulary.
             reduction: "sum"; "mean", the sum divided by the counted tokens' weight; or "none".
         """
-        _check_tensor("tokens", tokens, integer=True)
-        checks.check_tokens(tokens.shape)
-        for name, value in (("targets", targets), ("weights", weights), ("mask", mask)):
-            if value is not None:
-                _check_tensor(name, value, integer=name == "targets")
-        names = checks.check_returns(returns, has_targets=targets is not None)
-        objective = checks.check_objective(
-            tokens,
-            None if targets is None else targets.long(),
-            weights,
-            None if mask is None else mask.bool(),
-            ignore_index,
-            label_smoothing,
-            reduction,
+        heads.check_tensor("tokens", tokens)
+        if not checks.are_frames(tokens, 2):
+            checks.check_integers("tokens", tokens)
+        checks.check_tokens(tokens)
+        names = checks.check_returns(returns, checks.RESULTS, has_targets=targets is not None)
+        settings, function = (ignore_index, label_smoothing, reduction), getattr(self, "loss", None)
+        objective = heads.objective(
+            "`tokens`", tokens.shape[:2], targets, weights, mask, settings, function
         )
-        ops = self._ops()
-        network = Network(self.step, self.head)
-        if ops.mode != "plain" and type(self.head) is nn.Linear and can_read_weights(self.head):
-            network = dataclasses.replace(network, linear=Head(self.head.weight, self.head.bias))
+        ops, network = self._engine()
         decode = decoding.decode if ops.mode == "plain" else uncompiled(decoding.decode)
         forced = _forced(teacher_forcing, tokens)
         results = decode(
@@ -123,6 +122,9 @@ class Decoder(nn.Module):
         top_k: int | None = None,
         generator: torch.Generator | None = None,
         extras: bool = False,
+        beams: int = 1,
+        length_penalty: float = 0.0,
+        best: int | None = None,
     ) -> Generation:
         """Decode from `start` [batch], without gradients, until every row has ended.
 
@@ -135,38 +137,41 @@ class Decoder(nn.Module):
             top_k: draw among this many likeliest tokens only.
             generator: the source of the draws.
             extras: also stack the step's extras.
+            beams: how many candidates each row follows. 1 is greedy.
+            length_penalty: beams are ranked by score / length ** length_penalty.
+            best: return this many beams of each row, on a new axis 1, the best first.
         """
-        _check_tensor("start", start, integer=True)
-        checks.check_start(start.shape)
+        heads.check_tensor("start", start)
+        if not checks.are_frames(start, 1):
+            checks.check_integers("start", start)
+        checks.check_start(start)
         temperature, top_k = checks.check_sampling(sample, temperature, top_k)
+        chosen = checks.check_beams(beams, length_penalty, best, sample)
+        checks.check_frame_options(start, end_token=end_token, sample=sample or None, beams=chosen)
 
         def draw(logits: Tensor) -> Tensor:
             return torch.multinomial(logits.softmax(-1), 1, generator=generator)[:, 0]
 
-        return generation.generate(
-            self._ops(),
-            Network(self.step, self.head),
-            start,
-            state,
-            context,
-            max_steps=check_count("max_steps", max_steps),
-            end=_per_row("end_token", end_token, start),
-            pad=_per_row("pad_token", pad_token, start),
-            sampling=Sampling(draw, temperature, top_k) if sample else None,
-            wants_extras=extras,
+        given = *self._engine(), start, state, context
+        options: dict[str, Any] = {
+            "max_steps": check_count("max_steps", max_steps),
+            "end": _per_row("end_token", end_token, start),
+            "pad": _per_row("pad_token", pad_token, start),
+            "wants_extras": extras,
+        }
+        if chosen:
+            return search(*given, chosen, **options)
+        return generate(
+            *given, sampling=Sampling(draw, temperature, top_k) if sample else None, **options
         )
 
-    def _ops(self) -> TorchDecoderOps:
+    def _engine(self) -> tuple[TorchDecoderOps, Network]:
         mode = usable_mode(self.mode, "Decoder")
-        segment_steps = checks.check_segment_steps(self.segment_steps)
-        return TorchDecoderOps(self.step, self.head, mode, segment_steps)
-
-
-def _check_tensor(name: str, value: object, *, integer: bool) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"`{name}` must be a tensor. Received: {type(value).__name__}")
-    if integer:
-        checks.check_integers(name, value)
+        ops = TorchDecoderOps(
+            self.step, self.head, mode, checks.check_segment_steps(self.segment_steps)
+        )
+        cap = getattr(self, "logit_soft_cap", None)  # an older pickle has neither this nor `loss`
+        return ops, Network(self.step, heads.projection(self.head, cap, mode))
 
 
 def _per_row(name: str, token: int | Tensor | None, start: Tensor) -> Tensor | None:
@@ -187,5 +192,5 @@ def _forced(teacher_forcing: float | Tensor, tokens: Tensor) -> Tensor | None:
     if chance == 1:
         return None
     if chance == 0:
-        return torch.zeros_like(tokens, dtype=torch.bool)
-    return torch.rand(tokens.shape, device=tokens.device) < chance
+        return tokens.new_zeros(tokens.shape[:2], dtype=torch.bool)
+    return torch.rand(tokens.shape[:2], device=tokens.device) < chance

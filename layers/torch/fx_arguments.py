@@ -13,6 +13,10 @@ def is_placeholder(value: object) -> bool:
     return isinstance(value, fx.Proxy) and value.node.op == "placeholder"
 
 
+def forget(placeholder: Any) -> None:
+    placeholder.node.graph.erase_node(placeholder.node)
+
+
 def when_run(function: Callable[..., Any], placeholder: Any, *others: Any) -> Any:
     """Put one call of `function` in the graph. Saved graphs name it, so it must stay."""
     return placeholder.tracer.create_proxy("call_function", function, (placeholder, *others), {})
@@ -22,7 +26,5 @@ def one_or_each(inputs: Any, index: int) -> Any:
     return inputs if isinstance(inputs, Tensor) else inputs[index if len(inputs) > 1 else 0]
 
 
-def gate_or(gates: Any, key: Any, own: Any) -> Any:
-    if isinstance(gates, dict):
-        return gates.get(key, own)
-    return own if gates is None else gates[key]
+def gate_or(gates: Any, index: int, own: Any) -> Any:
+    return own if gates is None else gates[index]

@@ -15,7 +15,7 @@ from slimskip.layers.checks import Mode, check_choice, check_mode
 from slimskip.layers.skip_options import ORDERS, EdgeKey, Order, Wiring, check_edge_gate
 from slimskip.layers.skip_options import Edge as Edge
 from slimskip.layers.skip_options import Node as Node
-from slimskip.layers.torch.fx_arguments import gate_or, is_placeholder, when_run
+from slimskip.layers.torch.fx_arguments import forget, is_placeholder
 from slimskip.layers.torch.skip_sum import as_gate, check_tensors
 from slimskip.layers.torch.user_layers import describe_optional, guess_width
 
@@ -110,10 +110,7 @@ class SkipGraph(nn.Module):
         wiring, edge_gates = self._wiring, self.gates()
         if is_placeholder(inputs):
             inputs = tuple(inputs[at] for at in range(len(wiring.plan.inputs)))
-            for key in (
-                (x, node) for node, sources in wiring.plan.sources.items() for x in sources
-            ):
-                edge_gates[key] = when_run(gate_or, gates, key, edge_gates.get(key, 1))
+            forget(gates)  # fx would put it before the inputs
             gates = None
         check_tensors("SkipGraph", inputs)
         wiring.check_input_count(len(inputs))

@@ -74,33 +74,40 @@ def _for_training(case: Case) -> str | None:
             )
         return "The step already runs under a plan. For a lower peak, use a smaller batch."
     forward = [b for b in case.alive if b.phase == "forward" and b.layer[:1] != "("]
-    copies = [block for block in forward if _CONCAT.fullmatch(block.op)]
+    if not (finding := _concatenations(case, forward) or _activations(case, forward)):
+        return None
     remedy = "`slimskip.convert(model)`"
     if not case.subject.is_one_model:
         remedy += " on each model, or in torch `with slimskip.recompute():` round the forward pass,"
+    advice = f"{finding} {remedy} recomputes them instead of keeping them."
+    if (peaks := case.subject.planned_peaks()) is None:
+        return advice
+    lean, plain = peaks
+    if lean > (1 - LEAST_SAVING) * plain:
+        return None
+    return f"{advice} Expect a peak of about {format_bytes(lean)} or less in the model's passes."
+
+
+def _concatenations(case: Case, forward: Sequence[Allocation]) -> str | None:
+    copies = [block for block in forward if _CONCAT.fullmatch(block.op)]
     if (
-        any(map(_from_convolution, case.everything))
-        and len(copies) >= 3
-        and case.share(copies) >= 0.1
+        len(copies) < 3
+        or case.share(copies) < 0.1
+        or not any(map(_from_convolution, case.everything))
     ):
-        return (
-            f"Concatenated copies hold {case.share(copies):.0%} of the peak, and what is computed "
-            f"from them holds more. {remedy} keeps none of them. They are in: {_blocks(copies)}."
-        )
+        return None
+    return (
+        f"Concatenated copies hold {case.share(copies):.0%} of the peak, and what is computed from "
+        f"them holds more. They are in: {_blocks(copies)}."
+    )
+
+
+def _activations(case: Case, forward: Sequence[Allocation]) -> str | None:
     # A kernel's scratch differs from one CPU to the next, so it has a say only when it is large.
     scratch = case.share([b for b in case.alive if b.shape is None and b.phase == "backward"])
     if len(forward) <= 3 or case.share(forward) <= max((1 - scratch) / 2, scratch):
         return None
-    expectation = ""
-    if peaks := case.subject.planned_peaks():
-        lean, plain = peaks
-        if lean > (1 - LEAST_SAVING) * plain:
-            return None
-        expectation = f" Expect a peak of about {format_bytes(lean)} in the model's own passes."
-    return (
-        f"Results of the forward pass hold {case.share(forward):.0%} of the peak. {remedy} "
-        f"recomputes them instead of keeping them.{expectation}"
-    )
+    return f"Results of the forward pass hold {case.share(forward):.0%} of the peak."
 
 
 def _for_inference(case: Case) -> str | None:

@@ -4,6 +4,7 @@ Nothing here keeps a model or a tensor alive.
 """
 
 import contextlib
+import copy
 import math
 import sys
 import warnings
@@ -21,10 +22,9 @@ from slimskip.layer_calls import LayerCall
 from slimskip.libraries import is_keras_layer
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.cover_search import CoverSearch
-from slimskip.tiling.layers_seen import LayersSeen
 from slimskip.tiling.runners import choose_runner, default_axes
 
-_TILE_SIZES = (256, 128, 64, 32)
+_TILE_SIZES = (256, 128, 64, 32, 16)
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class _Blank:
     """What is left of a tensor."""
 
     shape: tuple[int, ...]
-    dtype: str
-    tensor: Any  # on torch's meta device, for its strides
-    device: Any
+    dtype: Any
+    strides: tuple[int, ...] = ()
+    device: Any = None  # in torch
 
 
 class Tiles(NamedTuple):
@@ -119,26 +119,25 @@ class Subject:
         from slimskip.backends.torch.replay.planned import PlannedTape
 
         torch = sys.modules["torch"]
+        # A copy is run, and any op on a real tensor raises, so the user's model cannot change.
+        fakes = internals.fake_mode(allow_fallback_kernels=False)
+        held = (x for m in model.modules() for x in flatten(vars(m)) if torch.is_tensor(x))
+        twin = copy.deepcopy(model, {id(tensor): fakes.from_tensor(tensor) for tensor in held})
         with contextlib.ExitStack() as stack:
-            stack.enter_context(LayersSeen().watching())
             stack.enter_context(torch.enable_grad())
             for kind, dtype in self._casts.items():
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            fakes = stack.enter_context(internals.fake_mode(allow_non_fake_inputs=True))
-            state = dict([*model.named_parameters(), *model.named_buffers()])
-            state = {name: fakes.from_tensor(tensor) for name, tensor in state.items()}
+            stack.enter_context(fakes)
             leaves = (
-                torch.empty_strided(
-                    x.shape, x.tensor.stride(), dtype=x.tensor.dtype, device=x.device
-                )
+                torch.empty_strided(x.shape, x.strides, dtype=x.dtype, device=x.device)
                 if isinstance(x, _Blank)
                 else x
                 for x in self._leaves
             )
-            arguments = rebuild(self._arguments, leaves)
+            args, kwargs = rebuild(self._arguments, leaves)
             plans = []
             with PlannedTape(Planner(Goal()), None, lambda plan, _: plans.append(plan)):
-                result = torch.func.functional_call(model, state, *arguments)
+                result = twin(*args, **kwargs)
             del result  # not before the plan, which must see what outlives the pass
         return next(((plan.peak_bytes, plan.plain_peak_bytes) for plan in plans), None)
 
@@ -149,17 +148,15 @@ def _blank(leaf: Any) -> Any:
     batch, *sizes = leaf.shape or (None,)
     shape = (batch or 1, *map(int, sizes)) if len(leaf.shape) else ()
     if framework_of(leaf) != "torch":
-        return _Blank(shape, dtype_name(leaf), None, None)
-    torch = sys.modules["torch"]
-    meta = torch.empty_strided(shape, leaf.stride(), dtype=leaf.dtype, device="meta")
-    return _Blank(shape, dtype_name(leaf), meta, leaf.device)
+        return _Blank(shape, dtype_name(leaf))
+    return _Blank(shape, leaf.dtype, leaf.stride(), leaf.device)
 
 
 def _find_tiles(model: Any, image: _Blank) -> Tiles:
-    if image.tensor is None:
+    if image.device is None:
         x = np.broadcast_to(np.zeros((), image.dtype), image.shape)
     else:
-        x = image.tensor.new_zeros((), device="cpu").expand(image.shape)
+        x = sys.modules["torch"].zeros((), dtype=image.dtype, device="cpu").expand(image.shape)
     runner = choose_runner(model, x, None)
     axes = list(default_axes(runner, model, len(image.shape)))
     search = CoverSearch(runner, image.shape, axes, None)

@@ -79,7 +79,7 @@ def nearest_is_regular(scale: Fraction, length: int, *, from_centres: bool) -> b
         doubled = 2 * np.arange(start, min(start + _PIECE, length)) + from_centres
         exact = doubled * scale.denominator // (2 * scale.numerator)
         for kind in (np.float32, np.float64):
-            if (np.floor((doubled / 2).astype(kind) * kind(1 / scale)) != exact).any():
+            if (np.floor(np.multiply(doubled / 2, float(1 / scale), dtype=kind)) != exact).any():
                 return False
     return True
 

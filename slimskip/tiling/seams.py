@@ -27,8 +27,8 @@ class Seams:
             self._firsts = {a: self._strips(a, 0, tensors, keeps) for a in self._cover.cuts}
         elif (axis := self._seconds.get(number)) is not None:
             seconds = self._strips(axis, 1, tensors, keeps)
-            for tensor, *pair in zip(tensors, self._firsts.pop(axis), seconds, strict=True):
-                _compare(*pair, _TOLERANCES.get(dtype_name(tensor), 1e-2), axis)
+            for tensor, first, second in zip(tensors, self._firsts.pop(axis), seconds, strict=True):
+                _compare(first, second, _TOLERANCES.get(dtype_name(tensor), 1e-2), axis)
 
     def _strips(
         self, axis: int, tile: int, tensors: Sequence[Any], keeps: Sequence[Index]

@@ -97,6 +97,6 @@ def test_held_out_sources_are_not_trained_on_and_the_error_rate_counts_edits():
     assert sorted(held_out + training) == sorted(pairs)
     assert not {source for source, _ in held_out} & {source for source, _ in training}
     always_a = [*task.target.encode(("a",)), data.END, data.END]
-    rate = task.report(lambda source: np.tile(always_a, (len(source), 1)), "symbol")
+    rate = task.report(lambda source, _: np.tile(always_a, (len(source), 1)), "symbol", 2)
     assert rate == pytest.approx(1 - len(held_out) / sum(len(target) for _, target in held_out))
     assert data.edit_distance(tuple("kitten"), tuple("sitting")) == 3

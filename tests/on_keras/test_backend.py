@@ -8,7 +8,7 @@ import pytest
 import slimskip
 from slimskip.backends.protocols.backend import Backend, Feature
 from slimskip.layers.keras import DenseBlock, Edge, Node, SkipGraph, dispatch, fused
-from slimskip.layers.keras.decoder_parts import linear_weights
+from slimskip.layers.keras.decoding.heads import linear_weights
 from tests.support.comparing import assert_same
 from tests.support.on_keras import convert_tools
 from tests.support.on_keras.every_layer import IMAGES, build

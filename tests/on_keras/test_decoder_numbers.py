@@ -12,6 +12,7 @@ from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
 from slimskip.layers.keras.decoder import Decoder
+from slimskip.layers.keras.dispatch import backend
 from tests.reference import decoder as reference
 from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import (
@@ -238,10 +239,11 @@ def test_other_backends_get_the_same_numbers_from_keras_ops(monkeypatch):
         options = {"max_steps": 4, "end_token": 2, "sample": True, "top_k": 1}
         generated = case.decoder.generate(tokens[:, 0], *case.nests(*rest), **options)
         loss = functools.partial(case.decode, teacher_forcing=0.0, label_smoothing=0.1)
-        return case.run(loss, "eager"), tuple(generated[:3])
+        searched = case.decoder.generate(tokens[:, 0], *case.nests(*rest), max_steps=4, beams=2)
+        return case.run(loss, "eager"), tuple(generated[:3]), tuple(searched[:3])
 
     wanted = results()
-    monkeypatch.setattr(Decoder, "_engine", lambda *_: (PlainDecoderOps(), False))
+    monkeypatch.setattr(backend, "decoder", lambda *_: (PlainDecoderOps(), False))
     assert_same(results(), wanted)
 
 

@@ -24,7 +24,11 @@ OWN_DEFAULTS = {"eps", "momentum", "axis"}
 
 
 def classes_of(front_end):
-    return {name: value for name, value in vars(front_end).items() if inspect.isclass(value)}
+    return {
+        name: value
+        for name, value in vars(front_end).items()
+        if inspect.isclass(value) and name != "ChunkedModel"
+    }
 
 
 def ours(cls):
@@ -60,6 +64,7 @@ def test_arguments_defaults_and_methods_agree(name):
     first, second = getattr(for_torch, name), getattr(for_keras, name)
     pairs = [("__new__" if "__new__" in vars(first) else "__init__", "__init__")]
     pairs += [("forward", "call"), ("generate", "generate")] if name == "Decoder" else []
+    pairs += [("forward", "call")] if name == "LinearCrossEntropy" else []
     for in_torch, in_keras in pairs:
         assert arguments(first, in_torch, TORCH_ONLY) == arguments(second, in_keras, KERAS_ONLY)
     assert members(first, torch.nn.Module, TORCH_ONLY) == members(second, keras.Layer, KERAS_ONLY)

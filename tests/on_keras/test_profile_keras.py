@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
+from slimskip.conversion import convert
+from slimskip.layers.keras import DenseBlock, SkipSum
 from slimskip.profiling import load, profile
 
 MIB = 2**20
@@ -121,3 +123,26 @@ def test_an_unchanged_script_with_the_documented_allocator_flag(tmp_path, monkey
     (report,) = load(tmp_path / "run.json")
     assert report.peak_bytes == pytest.approx(8 * MIB, rel=0.001)
     assert "last" in [usage.layer for usage in report.at_peak]
+
+
+@pytest.mark.parametrize("eager", [False, True])
+@pytest.mark.parametrize("kind", ["DenseBlock", "SkipSum", "converted"])
+def test_a_lean_layers_backward_pass_is_charged_to_it(kind, eager):
+    def unit():
+        return keras.Sequential(
+            [layers.Conv2D(16, 3, padding="same", activation="tanh") for _ in range(3)]
+        )
+
+    builders = {
+        "DenseBlock": lambda: DenseBlock(6, 8),
+        "SkipSum": lambda: SkipSum([unit(), unit()]),
+    }
+    middle = [builders[kind]()] if kind in builders else [unit(), unit(), unit()]
+    model = keras.Sequential([keras.Input(SHAPE[1:]), *middle, layers.GlobalAveragePooling2D()])
+    model = convert(model) if kind == "converted" else model
+    model.compile("sgd", "mse", run_eagerly=eager, jit_compile=False)
+    x, y = np.ones(SHAPE, "float32"), np.ones((SHAPE[0], 1), "float32")
+    report = profile(lambda: model.train_on_batch(x, y), warmup=1)
+    unowned = sum(usage.nbytes for usage in report.at_peak if usage.layer.startswith("("))
+    assert unowned <= x.nbytes + 0.25 * report.peak_bytes
+    assert kind != "converted" or "already runs under a plan" in report.advice

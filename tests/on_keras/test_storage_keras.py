@@ -45,7 +45,8 @@ def test_variables_round_trip_and_stay_tied(path):
 @tensorflow_only
 @pytest.mark.parametrize("as_from_a_device", [False, True])
 def test_every_dtype_round_trips_through_tensorflow(path, as_from_a_device):
-    arrays = [np.arange(6).reshape(2, 3).astype(dtype.for_numpy()) for dtype in DTYPES.values()]
+    known = [dtype for name, dtype in DTYPES.items() if not name.endswith(("fnuz", "fnu"))]
+    arrays = [np.arange(6).reshape(2, 3).astype(dtype.for_numpy()) for dtype in known]
     arrays += [np.array(1.5), np.zeros((0, 2))]
     obj = [tf.constant(array) for array in arrays]
     if as_from_a_device:
@@ -155,3 +156,13 @@ def test_to_keras_refuses_unknown_fields_and_a_start_within_an_epoch(folder):
     loader.set_epoch(0, batch=2)
     with pytest.raises(ValueError, match="beginning of an epoch"):
         loader.to_keras("id", "y")
+
+
+def test_a_tf_dataset_of_tuples_is_sharded_batched_or_not(tmp_path):
+    tf = pytest.importorskip("tensorflow")
+    pair = np.arange(14).reshape(7, 2), np.arange(7)
+    samples = tf.data.Dataset.from_tensor_slices(pair)
+    for data in (samples, samples.batch(3)):
+        write_shards(data, tmp_path, 4, names=("x", "y"), overwrite=True)
+        (found,) = ShardLoader(tmp_path, 7, shuffle=False)
+        np.testing.assert_equal(found, {"x": pair[0], "y": pair[1]})

@@ -330,3 +330,39 @@ def test_this_library_s_layers(name):
     model = functional(own_layers()[name])
     assert assert_tiles_match(model, image(1, 29, 31, CHANNELS), 8) > 3
     assert model.layers[-1].mode == "lean"
+
+
+def test_pad_equals_padding_the_image_and_cropping_the_result():
+    image = keras.Input((None, None, 2))
+    low = layers.Conv2D(2, 3, padding="same")(layers.AveragePooling2D(4)(image))
+    model = keras.Model(image, image + layers.UpSampling2D(4)(low))
+    x = np.random.default_rng(0).random((1, 45, 50, 2)).astype(image.dtype)
+    with pytest.raises(ValueError, match="pad=4"):
+        tiled(model, x, tile_size=8)
+    expected = model.predict_on_batch(np.pad(x, [(0, 0), (0, 3), (0, 2), (0, 0)], "reflect"))
+    np.testing.assert_allclose(
+        tiled(model, x, tile_size=8, pad=4), expected[:, :45, :50], atol=1e-5
+    )
+
+
+def test_a_function_of_an_array_finds_its_framework_when_both_are_imported():
+    pytest.importorskip("tensorflow")
+    torch = pytest.importorskip("torch")
+    x = np.random.default_rng(0).random((1, 3, 20, 20), "float32")
+    in_torch = torch.nn.Conv2d(3, 2, 3).requires_grad_(False)
+    found = tiled(lambda tile: in_torch(tile / 2), x, tile_size=8)
+    np.testing.assert_allclose(found, in_torch(torch.tensor(x) / 2), atol=1e-6)
+    in_keras, x = layers.Conv2D(2, 3), x.transpose(0, 2, 3, 1)
+    expected = ops.convert_to_numpy(in_keras(x / 2))
+    found = tiled(lambda tile: in_keras(tile / 2), x, tile_size=8, axes=(1, 2))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_max_bytes_counts_the_copies_of_large_weights():
+    stack = [layers.Conv2D(512, 1), layers.Conv2D(512, 3, padding="same"), layers.Conv2D(1, 1)]
+    model = keras.Sequential([keras.Input((None, None, 3)), *stack])
+    x = np.ones((1, 24, 48, 3), model.inputs[0].dtype)
+    with pytest.raises(ValueError, match="at least") as refusal:
+        tiled(model, x, max_bytes=1)
+    budget = int(1.1 * int(str(refusal.value).split()[5]))
+    assert profile(lambda: tiled(model, x, max_bytes=budget)).peak_bytes <= budget

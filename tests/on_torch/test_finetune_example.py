@@ -20,3 +20,16 @@ def test_a_pretrained_resnet_is_tuned_under_its_budget():
     lean, plain = map(float, re.findall(r"a step takes ([\d.]+) MiB", done.stdout))
     assert lean <= 180 < plain
     assert "held-out accuracy" in done.stdout
+
+
+def test_a_language_model_is_tuned_with_plain_codes_gradients():
+    try:
+        hf_hub_download("distilbert/distilgpt2", "model.safetensors")
+    except Exception as error:
+        pytest.skip(f"the weights cannot be downloaded: {error}")
+    command = [sys.executable, SCRIPT.with_stem("finetune_language_model"), "--steps=2"]
+    done = subprocess.run([*command, "--batch=2", "--length=24"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    lean, plain = map(float, re.findall(r"gradient norm ([\d.]+)", done.stdout))
+    before, after = map(float, re.findall(r"held-out loss \w+: ([\d.]+)", done.stdout))
+    assert lean == pytest.approx(plain, rel=1e-3) and after < before

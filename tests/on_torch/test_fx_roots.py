@@ -17,9 +17,10 @@ def test_a_sum_takes_all_its_kinds_of_arguments(gate):
         torch.testing.assert_close(traced(*arguments), layer(*arguments))
 
 
-def test_a_graph_takes_its_inputs_and_gates():
+def test_a_graph_takes_its_inputs_but_no_gates():
     first = Node(nn.Tanh(), [Edge("x", nn.Linear(4, 4), gated=True), Edge("y")])
     layer = SkipGraph(["x", "y"], ["b"], {"a": first, "b": Node(None, [Edge("a"), Edge("x")])})
     traced = fx.symbolic_trace(layer)
-    for options in [{}, {"gates": {("x", "b"): 0.25}}]:
-        torch.testing.assert_close(traced(X, Y, **options), layer(X, Y, **options))
+    torch.testing.assert_close(traced(X, Y), layer(X, Y))
+    with pytest.raises(TypeError, match="gates"):
+        traced(X, Y, gates={("x", "b"): 0.25})

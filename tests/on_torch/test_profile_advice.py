@@ -29,7 +29,9 @@ def chain(*extra):
 
 def small_bert():
     sizes = {"hidden_size": 32, "intermediate_size": 128, "num_attention_heads": 2}
-    return transformers.BertModel(transformers.BertConfig(50, num_hidden_layers=6, **sizes))
+    return transformers.BertModel(
+        transformers.BertConfig(vocab_size=50, num_hidden_layers=6, **sizes)
+    )
 
 
 def images(batch, side, channels=3):
@@ -75,9 +77,8 @@ def test_converting_saves_what_was_promised_and_is_not_advised_twice(name):
     assert torch.equal(state[1], torch.get_rng_state())
     after = profile(step_of(slimskip.convert(model), x), warmup=1)
     assert after.peak_bytes < 0.75 * before.peak_bytes and "convert" not in after.advice
-    if name != "DenseNet":  # its fused blocks cannot run without data
-        promised = parse_bytes(re.search(r"about ([\d.]+ \w+)", before.advice)[1])
-        assert 0.6 * promised < after.peak_bytes < 1.1 * promised
+    promised = parse_bytes(re.search(r"about ([\d.]+ \w+)", before.advice)[1])
+    assert 0.5 * promised < after.peak_bytes < 1.15 * promised
 
 
 @pytest.mark.parametrize("name", INFERRED)

@@ -7,7 +7,7 @@ step at a time. A small carry is kept at every step, which spares that middle pa
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -62,6 +62,10 @@ def _written(arrays: Sequence[Any], at: Any, values: Sequence[Tensor]) -> list[A
     return [array.write(at, value) for array, value in zip(arrays, values, strict=True)]
 
 
+def _at(columns: Iterable[Tensor], at: Any) -> list[Tensor]:
+    return [tf.gather(column, at, axis=1) for column in columns]
+
+
 def _stopped(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [stopped(x) for x in tensors]
 
@@ -74,6 +78,8 @@ class GraphScan:
     ) -> None:
         self.advance = advance
         self.columns = columns
+        # A step gets those that may need a gradient as arguments, after the context.
+        self.frames = {name: x for name, x in columns.items() if differentiable(x)}
         self.static_steps = columns["tokens"].shape[1]
         self.steps = self.static_steps or tf.shape(columns["tokens"])[1]
         self.carry, self.rebuild_carry = flatten(carry)
@@ -81,14 +87,19 @@ class GraphScan:
         self.context, self.rebuild_context = flatten(context)
 
     def step_at(self, at: Tensor, predictions: Tensor | None = None) -> Callable[..., list[Tensor]]:
-        """One step, from the flat carry and context to the flat carry and outputs."""
+        """One step, from the flat carry, context and frames to the flat carry and outputs."""
 
         def step(*tensors: Tensor) -> list[Tensor]:
-            split = len(self.carry)
+            split, end = len(self.carry), len(self.carry) + len(self.context)
+            column = {
+                name: tf.gather(x, at, axis=1)
+                for name, x in self.columns.items()
+                if name not in self.frames
+            }
             carry, outputs = self.advance(
                 self.rebuild_carry(tensors[:split]),
-                self.rebuild_context(tensors[split:]),
-                {name: tf.gather(values, at, axis=1) for name, values in self.columns.items()},
+                self.rebuild_context(tensors[split:end]),
+                column | dict(zip(self.frames, tensors[end:], strict=True)),
                 None if predictions is None else tf.gather(predictions, at, axis=1),
             )
             return conformed(flatten(carry)[0] + flatten(outputs)[0], self.carry + self.first)
@@ -103,7 +114,7 @@ class GraphScan:
 
     def keeping_activations(self) -> tuple[Nest, Named]:
         def body(at: Tensor, carry: list[Tensor], arrays: list[Any]) -> tuple[Any, ...]:
-            results = self.step_at(at)(*carry, *self.context)
+            results = self.step_at(at)(*carry, *self.context, *_at(self.frames.values(), at))
             return at + 1, results[: len(carry)], _written(arrays, at, results[len(carry) :])
 
         _, carry, arrays = tf.while_loop(
@@ -128,7 +139,9 @@ class _LeanScan:
         self.scan, self.replay = scan, replay
         # A trial, pruned from the graph, finds obstacles and tells which variables are assigned.
         trial = scan.step_at(tf.constant(0))
-        replay.run(trial, scan.carry + scan.context, replay.weights, replay.state)
+        self.frames = _stopped(list(scan.frames.values()))
+        given = scan.carry + scan.context + _at(self.frames, 0)
+        replay.run(trial, given, replay.weights, replay.state)
         self.assigned = [
             at for at, v in enumerate(replay.state_variables) if id(v) in replay.written
         ]
@@ -167,6 +180,7 @@ class _LeanScan:
 
         results = carry + outputs
         sources = scan.carry + scan.first + scan.context + self.replay.weights
+        sources += scan.frames.values()
         real, refill = nests.split(results, differentiable, list)
         if real:
             sources = [x for x in sources if differentiable(x)]
@@ -187,7 +201,8 @@ class _LeanScan:
     def forward(self, at: Tensor, position: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         carry, state = self.parted(position)
         step = self.scan.step_at(at, self.predictions)
-        results, state = self.replay.run(step, carry + self.context, self.weights, state)
+        given = carry + self.context + _at(self.frames, at)
+        results, state = self.replay.run(step, given, self.weights, state)
         moved = results[: len(carry)] + [state[index] for index in self.assigned]
         return conformed(moved, self.start), results[len(carry) :]
 
@@ -220,14 +235,19 @@ class _LeanScan:
 
         # Sums over many steps need float32, whatever the step computes in.
         totals = [tf.zeros_like(x, tf.float32 if x.dtype.size < 4 else x.dtype) for x in shared]
-        loop = (conformed(d_carry, real_carry), totals)
-        d_carry, totals = _repeat(0, self.segments, segment, loop)
+        zeros = [tf.zeros_like(x) for x in _at(self.frames, 0)]  # step 0 is not of this loop
+        loop = (
+            conformed(d_carry, real_carry),
+            totals,
+            _written(_arrays(zeros, scan.steps), 0, zeros),
+        )
+        d_carry, totals, d_frames = _repeat(0, self.segments, segment, loop)
         d_first = [None if d is None else d[:, 0] for d in d_outputs]
         d_shared = [
             tf.cast(total, x.dtype) if at in self.connected else None
             for at, (total, x) in enumerate(zip(totals, shared, strict=True))
         ]
-        return [*d_carry, *d_first, *d_shared]
+        return [*d_carry, *d_first, *d_shared, *(move_first_axis(d.stack(), 1) for d in d_frames)]
 
     def step_back(
         self,
@@ -236,17 +256,22 @@ class _LeanScan:
         d_outputs: list[Tensor],
         d_carry: list[Tensor],
         totals: list[Tensor],
-    ) -> tuple[list[Tensor], list[Tensor]]:
+        d_frames: list[Any],
+    ) -> tuple[list[Tensor], list[Tensor], list[Any]]:
+        frames = _at(self.frames, at)
         carry, state = self.parted(position)
         given = iter([*d_carry, *(d if d is None else tf.gather(d, at, axis=1) for d in d_outputs)])
         incoming = [next(given) if differentiable(x) else None for x in carry + self.scan.first]
         d_inputs, d_weights = self.replay.gradients(
             self.scan.step_at(at, self.predictions),
-            carry + self.context,
+            carry + self.context + frames,
             self.weights,
             state,
             incoming,
         )
+        end = len(carry) + len(self.context)
+        d_inputs, d_own = d_inputs[:end], d_inputs[end:]
+        d_own = [tf.zeros_like(x) if d is None else d for d, x in zip(d_own, frames, strict=True)]
         sources = zip(d_inputs + d_weights, carry + self.context + self.weights, strict=True)
         found = [d for d, source in sources if differentiable(source)]
         split = len(d_carry)
@@ -257,7 +282,7 @@ class _LeanScan:
             if d is not None:
                 self.connected.add(index)
                 summed[index] += tf.cast(d, totals[index].dtype)
-        return conformed(earlier, d_carry), conformed(summed, totals)
+        return conformed(earlier, d_carry), conformed(summed, totals), _written(d_frames, at, d_own)
 
 
 def _root(steps: Any) -> Any:

@@ -17,7 +17,7 @@ from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
 from slimskip.backends.tensorflow.replay.recompute import recompute
-from slimskip.backends.tensorflow.tensors import flatten, run_time_check, widen
+from slimskip.backends.tensorflow.tensors import flatten, run_time_check, shape_of, widen
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class TensorFlowDecoderOps:
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
     ) -> tuple[Nest, Named]:
-        layers = [self.step, self.head] if calls_head else [self.step]
+        layers = [x for x in (self.step, self.head if calls_head else None) if x is not None]
         if tf.executing_eagerly():
 
             def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
@@ -49,7 +49,7 @@ class TensorFlowDecoderOps:
                 leaves = recompute(flat_segment, layers, *tensors)
                 return rebuilders[0](leaves)
 
-            how = replayed if self.mode == "lean" else None
+            how = replayed if segments.recomputes(self.mode, self.step) else None
             return segments.scan(
                 self, advance, carry, context, columns, how, self.segment_steps, copies_inputs=True
             )
@@ -64,7 +64,7 @@ class TensorFlowDecoderOps:
                 "activity regulariser"
             )
         rest = GraphScan(advance, carry, outputs, context, columns)
-        if self.mode == "lean":
+        if segments.recomputes(self.mode, self.step):
             try:
                 return rest.recomputing(layers, self.segment_steps)
             except CannotReplay as obstacle:
@@ -98,15 +98,35 @@ class TensorFlowDecoderOps:
     head_predictions = staticmethod(head_ops.head_predictions)
     without_gradients = pause_tape
     log_softmax = staticmethod(tf.nn.log_softmax)
+    leaves = staticmethod(tf.nest.flatten)
+    top_k = staticmethod(tf.math.top_k)
+    take = staticmethod(tf.gather)
+    shape = staticmethod(shape_of)
+    reshape = staticmethod(tf.reshape)
+    tanh = staticmethod(tf.tanh)
+    log = staticmethod(tf.math.log)
     total = staticmethod(tf.reduce_sum)
     any = staticmethod(tf.reduce_any)
     widen = staticmethod(widen)
 
     def head_losses(
-        self, features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float
+        self,
+        features: Tensor,
+        head: Head,
+        targets: Tensor,
+        scales: Tensor | None,
+        smoothing: float,
+        cap: float | None,
     ) -> Tensor:
         return head_ops.head_losses(
-            features, head, targets, scales, smoothing, training=self.training
+            features,
+            head,
+            targets,
+            scales,
+            smoothing,
+            cap,
+            training=self.training,
+            is_fast=self.mode == "fast",
         )
 
     def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
@@ -123,8 +143,12 @@ class TensorFlowDecoderOps:
     def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
         return tf.gather(rows, indices, axis=1, batch_dims=1)
 
-    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
-        return tf.math.top_k(rows, k).values[..., -1:]
+    def along(self, values: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+        columns = tf.range(tf.shape(rows)[-1]) if columns is None else columns
+        return tf.gather_nd(values, tf.stack([rows, rows * 0 + tf.cast(columns, rows.dtype)], -1))
+
+    def arange(self, count: Any, like: Tensor) -> Tensor:
+        return tf.range(count)
 
     def mean(self, rows: Tensor) -> Tensor:
         return tf.reduce_mean(rows, -1)

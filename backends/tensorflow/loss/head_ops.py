@@ -1,6 +1,7 @@
 """The chunked head in TensorFlow: its primitives, and its bridges into autodiff."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
@@ -14,12 +15,16 @@ from slimskip.backends.tensorflow.loss import softmax
 from slimskip.backends.tensorflow.tensors import shape_of, widen
 
 
+@dataclass(frozen=True)
 class TensorFlowChunkOps:
+    is_fast: bool = False
+
     def fold_chunks(
         self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
     ) -> tuple[list[Tensor], list[Tensor]]:
         on_cpu = not tf.config.list_logical_devices("GPU")
-        most = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=on_cpu)
+        classes, width = head.weight.shape
+        most = cross_entropy.chunk_rows(classes, width, self.is_fast, on_cpu=on_cpu)
         count = tf.shape(arrays[0])[0]
         chunks = tf.maximum((count + most - 1) // most, 1)
         rows = (count + chunks - 1) // chunks
@@ -47,6 +52,7 @@ class TensorFlowChunkOps:
         return logits if bias is None else tf.nn.bias_add(logits, bias)
 
     matmul = staticmethod(tf.matmul)
+    tanh = staticmethod(tf.tanh)
     softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
@@ -132,11 +138,14 @@ def head_losses(
     targets: Tensor,
     scales: Tensor | None,
     smoothing: float,
+    cap: float | None = None,
     *,
     training: bool,
+    is_fast: bool = False,
 ) -> Tensor:
     """Only `training` tells whether the gradients are worth finding during the forward pass."""
     rows, cast = _unwatched(features, head)
+    ops = TensorFlowChunkOps(is_fast)
     flat_targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
     sources = [part for part in (features, *head) if part is not None]
 
@@ -144,12 +153,12 @@ def head_losses(
         flat = tf.reshape(tf.stop_gradient(scales), [-1])
         flat = tf.where(flat_targets < 0, tf.zeros_like(flat), flat)
         return cross_entropy.losses_and_gradients(
-            _OPS, rows, cast, flat_targets, flat, smoothing, Wanted(bias=head.bias is not None)
+            ops, rows, cast, flat_targets, flat, smoothing, cap, Wanted(bias=head.bias is not None)
         )
 
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     if scales is None or not training or features.dtype == tf.float16:
-        losses = cross_entropy.losses(_OPS, rows, cast, flat_targets, smoothing)
+        losses = cross_entropy.losses(ops, rows, cast, flat_targets, smoothing, cap)
         (losses,) = attach(
             [_unflattened(losses, features)],
             sources,

@@ -26,7 +26,7 @@ def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest
 
 @dataclass(frozen=True)
 class TorchDecoderOps:
-    step: nn.Module
+    step: nn.Module | None
     head: nn.Module
     mode: str
     segment_steps: int | None
@@ -35,10 +35,10 @@ class TorchDecoderOps:
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
     ) -> tuple[Nest, Named]:
-        if self.mode != "lean" or not torch.is_grad_enabled() or columns["tokens"].is_meta:
+        recomputes = segments.recomputes(self.mode, self.step)
+        if not recomputes or not torch.is_grad_enabled() or columns["tokens"].is_meta:
             return segments.scan(self, advance, carry, context, columns)
-        layers = [self.step, self.head] if calls_head else [self.step]
-
+        layers = [x for x in (self.step, self.head if calls_head else None) if x is not None]
         recomputer = Recomputer()
 
         def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
@@ -63,12 +63,19 @@ class TorchDecoderOps:
 
     flatten = staticmethod(flatten)
     without_gradients = staticmethod(torch.no_grad)
+    leaves = staticmethod(internals.tree_leaves)
+    top_k = staticmethod(torch.topk)
+    reshape = staticmethod(torch.reshape)
+    tanh = staticmethod(torch.tanh)
+    log = staticmethod(torch.log)
     total = staticmethod(torch.sum)
     any = staticmethod(torch.any)
     head_logits = staticmethod(head_ops.head_logits)
     head_predictions = staticmethod(head_ops.head_predictions)
-    head_losses = staticmethod(head_ops.head_losses)
     head_log_probs = staticmethod(head_ops.head_log_probs)
+
+    def head_losses(self, *given: Any) -> Tensor:
+        return head_ops.head_losses(*given, is_fast=self.mode == "fast")  # type: ignore[misc]
 
     def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
         if traced() or holds.is_meta:
@@ -86,8 +93,18 @@ class TorchDecoderOps:
     def pick(self, rows: Tensor, indices: Tensor) -> Tensor:
         return rows.gather(-1, indices.long()[..., None])[..., 0]
 
-    def kth_largest(self, rows: Tensor, k: int) -> Tensor:
-        return rows.topk(k).values[..., -1:]
+    def take(self, values: Tensor, rows: Tensor) -> Tensor:
+        return values[rows.long()]
+
+    def along(self, values: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+        columns = self.arange(rows.shape[-1], rows) if columns is None else columns
+        return values[rows.long(), columns.long()]
+
+    def arange(self, count: int, like: Tensor) -> Tensor:
+        return torch.arange(count, device=like.device)
+
+    def shape(self, values: Tensor) -> Sequence[int]:
+        return values.shape
 
     def mean(self, rows: Tensor) -> Tensor:
         return rows.mean(-1)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,19 +13,25 @@ from torch.nn import functional
 from slimskip.backends.algorithms import cross_entropy
 from slimskip.backends.algorithms.cross_entropy import Head, Wanted
 from slimskip.backends.protocols.loss import ChunkBody
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.loss import softmax
 
 _PRODUCT_ELEMENTS = 1 << 24
+_NAME = "The chunked head of a Decoder or a LinearCrossEntropy"
 
 
+@dataclass(frozen=True)
 class TorchChunkOps:
+    is_fast: bool = False
+
     def fold_chunks(
         self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
     ) -> tuple[list[Tensor], list[Tensor]]:
         count = len(arrays[0])
-        rows = cross_entropy.chunk_rows(*head.weight.shape, on_cpu=arrays[0].is_cpu)
+        classes, width = head.weight.shape
+        rows = cross_entropy.chunk_rows(classes, width, self.is_fast, on_cpu=arrays[0].is_cpu)
         joined: list[Tensor] = []
         totals = list(totals)
         for start in range(0, max(count, 1), rows):
@@ -36,6 +43,7 @@ class TorchChunkOps:
 
     linear = staticmethod(functional.linear)
     matmul = staticmethod(torch.matmul)
+    tanh = staticmethod(torch.tanh_)
     softmax_loss = softmax.softmax_loss
 
     def log_softmax_gradient(self, log_probs: Tensor, gradient: Tensor, like: Tensor) -> Tensor:
@@ -97,23 +105,25 @@ class _Losses(torch.autograd.Function):
         bias: Tensor | None,
         targets: Tensor,
         smoothing: float,
+        cap: float | None,
+        ops: TorchChunkOps,
     ) -> Any:
         ctx.save_for_backward(features, weight, bias, targets)
-        ctx.smoothing = smoothing
+        ctx.smoothing, ctx.cap, ctx.ops = smoothing, cap, ops
         with _in_dtype_of(features, weight, bias) as head:
-            return cross_entropy.losses(_OPS, features, head, targets, smoothing)
+            return cross_entropy.losses(ops, features, head, targets, smoothing, cap)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("Decoder")
+        refuse_second_derivative(_NAME)
         features, weight, bias, targets = ctx.saved_tensors
         scales = torch.where(targets < 0, 0.0, gradients[0])
         wanted = Wanted(*ctx.needs_input_grad[:3])
         with _in_dtype_of(features, weight, bias) as head:
             _, found = cross_entropy.losses_and_gradients(
-                _OPS, features, head, targets, scales, ctx.smoothing, wanted
+                ctx.ops, features, head, targets, scales, ctx.smoothing, ctx.cap, wanted
             )
-        return *found, None, None
+        return *found, None, None, None, None
 
 
 class _TotalLoss(torch.autograd.Function):
@@ -128,20 +138,24 @@ class _TotalLoss(torch.autograd.Function):
         scales: Tensor,
         targets: Tensor,
         smoothing: float,
+        cap: float | None,
+        ops: TorchChunkOps,
     ) -> Any:
         wanted = Wanted(*ctx.needs_input_grad[:3])
         with _in_dtype_of(features, weight, bias) as head:
             losses, found = cross_entropy.losses_and_gradients(
-                _OPS, features, head, targets, scales, smoothing, wanted
+                ops, features, head, targets, scales, smoothing, cap, wanted
             )
         ctx.save_for_backward(*found, losses if ctx.needs_input_grad[3] else None)
         return (losses * scales).sum()
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("Decoder")
-        scaled = (None if part is None else part * gradients[0] for part in ctx.saved_tensors)
-        return *scaled, None, None
+        refuse_second_derivative(_NAME)
+        # In place if they are not needed again, since one of them is as large as the head.
+        times = torch.mul if internals.keeps_graph() else Tensor.mul_
+        scaled = (None if part is None else times(part, gradients[0]) for part in ctx.saved_tensors)
+        return *scaled, None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -162,7 +176,7 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("Decoder")
+        refuse_second_derivative(_NAME)
         features, weight, bias, log_probs = ctx.saved_tensors
         with _in_dtype_of(features, weight, bias) as head:
             d_features, d_weight, d_bias = cross_entropy.log_softmax_gradients(
@@ -183,15 +197,21 @@ def head_logits(features: Tensor, head: Head) -> Tensor:
 
 
 def head_losses(
-    features: Tensor, head: Head, targets: Tensor, scales: Tensor | None, smoothing: float
+    features: Tensor,
+    head: Head,
+    targets: Tensor,
+    scales: Tensor | None,
+    smoothing: float,
+    cap: float | None = None,
+    is_fast: bool = False,
 ) -> Tensor:
     rows = features.to(compute_dtype(features)).flatten(0, -2)
-    flat_targets = targets.flatten().long()
+    rest = targets.flatten().long(), smoothing, cap, TorchChunkOps(is_fast)
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     if scales is not None and torch.is_grad_enabled() and rows.dtype != torch.float16:
-        total: Tensor = _TotalLoss.apply(rows, *head, scales.flatten(), flat_targets, smoothing)
+        total: Tensor = _TotalLoss.apply(rows, *head, scales.flatten(), *rest)
         return total
-    losses: Tensor = _Losses.apply(rows, *head, flat_targets, smoothing).view(targets.shape)
+    losses: Tensor = _Losses.apply(rows, *head, *rest).view(targets.shape)
     return losses if scales is None else (losses * scales).sum()
 
 

@@ -25,6 +25,9 @@ _survivors: "weakref.WeakKeyDictionary[Any, weakref.ref[Entry]]" = weakref.WeakK
 
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter with no graph. No mode or subclass sees it made."""
+    if type(tensor) is internals.fake_tensor.found:
+        with internals.without_dispatch_modes():
+            return tensor.detach()
     with internals.without_dispatch.get()():
         if type(tensor) is Tensor or type(tensor) is nn.Parameter:
             return tensor.detach()
@@ -40,6 +43,10 @@ def alias_in_op(tensor: Tensor) -> Tensor:
 
 def emptied(alias: Tensor) -> Tensor:
     """`alias` without its memory. It still shares the version counter."""
+    if type(alias) is internals.fake_tensor.found:
+        with internals.without_dispatch_modes():
+            alias.data = alias.new_empty(0)
+        return alias
     kind = alias.device, alias.dtype
     if (nothing := _NOTHING.get(kind)) is None:
         with internals.without_dispatch():
@@ -102,6 +109,7 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         alias = alias_in_op(tensor)
         fixed, storage = Fixed(alias, layout), alias.untyped_storage()
         small = self.size <= _SMALL_BYTES and not tensor.requires_grad and hooks is None
+        small = small and type(tensor) is not internals.fake_tensor.found  # it has no bytes
         with internals.without_dispatch():
             if small and covers_storage(alias):
                 fixed.tensor = alias.clone()

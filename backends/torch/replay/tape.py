@@ -49,6 +49,8 @@ class Tape(internals.DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(internals.has_own_ops, types)):
             return NotImplemented  # the subclass turns it into ops on plain tensors
+        if types and op is torch.ops.prim.device.default:  # a fake tensor is asked where it is
+            return op(*args)
         known = _TRAITS.get(id(op))
         if known is None:
             known = _TRAITS[id(op)] = op, traits_of(op)

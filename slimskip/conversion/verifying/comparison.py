@@ -26,7 +26,8 @@ _NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
 _VISIBLE, _LARGE = 1e-3, 0.2
 _FEW_ELEMENTS = 16  # the size of a smaller tensor changes by chance
 _SAME_SIZE = 1.5
-_VANISHES = 0.01
+# What is left in the finer dtype, at most, of a tensor that was nothing but rounding.
+_VANISHES = {"float64": 0.01, "float32": 0.05}
 
 _NO_GRADIENT = np.zeros(())
 
@@ -182,20 +183,21 @@ def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> 
         tolerance = max(_VISIBLE, 2 * first.weight_precision, 2 * second.weight_precision)
         for group, pairs in groups.items():
             for pair, (_, x), (_, y) in zip(pairs, plain[group], lean[group], strict=True):
-                _settle(pair, x, y, tolerance if dtype == "float64" else None)
+                _settle(pair, x, y, dtype, tolerance)
         return [f"The differences were visible, so both models also ran in {dtype}."]
     return []
 
 
-def _settle(pair: _Pair, plain: Array, lean: Array, tolerance: float | None) -> None:
-    """Without a `tolerance`, the second look has noise of its own, and cannot fail a tensor."""
+def _settle(pair: _Pair, plain: Array, lean: Array, dtype: str, tolerance: float) -> None:
+    """In float32 the second look has noise of its own, and cannot fail a tensor."""
     coarse, fine = pair.expected, Expected(pair.expected.name, plain)
     sizes = [root_mean_square(x) for x in (plain, lean)]
-    if pair.is_noise or max(sizes) <= _VANISHES * root_mean_square(coarse.value):
+    rough = [root_mean_square(x) for x in (coarse.value, pair.actual)]
+    if pair.is_noise or max(sizes) <= _VANISHES[dtype] * max(rough):
         pair.is_noise = True
         return
     gap = fine.gap(plain, lean)
-    if tolerance is not None and not gap[MEAN] <= tolerance * fine.size:
+    if dtype == "float64" and not gap[MEAN] <= tolerance * fine.size:
         pair.gap, pair.allowed = gap[[MEAN, MEAN]], np.full(2, tolerance * fine.size)
     elif gap[MEAN] <= _LARGE * fine.size:
         # A fault may exist only at the precision as given, so there the two must still be alike.

@@ -34,7 +34,7 @@ Arrangement = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and 
 
 
 def write(file: IO[bytes], tree: object, layout: Layout) -> None:
-    records, calls = _records(layout), {}
+    records, calls = _records(layout), dict[View, Call]()
     for key, blocks in records.items():
         dtype, size, location = blocks[0].dtype, _size(blocks), blocks[0].source.location
         if dtype and dtype.torch_storage:
@@ -60,7 +60,8 @@ class Rewrite:
         self.layout = lay_out(first.values())
 
     def write(self, file: IO[bytes]) -> None:
-        records, places, changes = _records(self.layout, self.whole), {}, {}
+        records, changes = _records(self.layout, self.whole), {}
+        places: dict[View, tuple[str, int, Arrangement]] = {}
         for key, blocks in records.items():
             size = _size(blocks)
             places |= {view: (key, size, at) for view, at in _arrangements(blocks)}
@@ -102,7 +103,8 @@ def _arrangements(blocks: list[Block]) -> Iterator[tuple[View, Arrangement]]:
 
 
 def _rebuilding(view: View, storage: StorageId, arrangement: Arrangement) -> Call:
-    arguments = (storage, *arrangement, view.requires_grad and not view.parameter, OrderedDict())
+    learns = view.requires_grad and not view.parameter
+    arguments: tuple[object, ...] = (storage, *arrangement, learns, OrderedDict())
     call = Call("torch._utils._rebuild_tensor_v2", arguments)
     if storage.kind.endswith("UntypedStorage"):
         dtype = TorchValue("dtype", view.dtype.name)

@@ -125,7 +125,7 @@ def _fields_of(item: Any) -> dict[Any, Any]:
         return dict(item)
     if not isinstance(item, list | tuple):
         return {UNNAMED_FIELD: item}
-    fields = {}
+    fields: dict[str, Any] = {}
     for place, value in zip(getattr(item, "_fields", itertools.count()), item, strict=False):
         if isinstance(value, Mapping):
             fields |= {f"{place}.{key}": inner for key, inner in value.items()}

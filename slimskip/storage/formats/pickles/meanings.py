@@ -76,7 +76,7 @@ def _of_value(name: str, arguments: object) -> Any:
         case "numpy.core.numeric._frombuffer", (data, dtype, shape, "C" | "F" as order):
             return _array(shape, dtype, order == "F", data)
         case _, (*parts,) if name.startswith("pathlib.") and all(type(x) is str for x in parts):
-            return trees.path_of(name.removeprefix("pathlib."), *parts)
+            return trees.path_of(name.removeprefix("pathlib."), *map(str, parts))
     return None
 
 
@@ -118,10 +118,10 @@ def of_state(target: object, state: object) -> object:
     match target, state:
         case Namespace(), dict() if all(type(key) is str for key in state):
             vars(target).update(state)
+        case OrderedDict(), dict() if list(state) == ["_metadata"]:
+            vars(target).update(state)
         case OrderedDict(), _:
-            is_usual = isinstance(state, dict) and list(state) == ["_metadata"]
-            odd = {"_metadata": Foreign("a dict with attributes", [state])}
-            vars(target).update(state if is_usual else odd)  # type: ignore[arg-type]
+            vars(target)["_metadata"] = Foreign("a dict with attributes", [state])
         case Foreign("numpy.dtype", [(str(code), _, _)]), (3, str(order), None, None, None, *_):
             target.meaning = np.dtype(order + code) if NUMPY_CODE.fullmatch(order + code) else None
         case Foreign(_, [(Name("numpy.ndarray"), _, _)]), (1, shape, dtype, bool(fortran), data):

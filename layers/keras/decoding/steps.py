@@ -1,40 +1,13 @@
-"""Calling a Keras step and head from inside the decoder's loop."""
+"""Calling a Keras step from inside the decoder's loop."""
 
+from functools import partial
 from typing import Any
 
-from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms import nests
 from slimskip.backends.algorithms.decoding import Network
-from slimskip.backends.keras import scope
+from slimskip.backends.algorithms.scoring import Projection
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
-from slimskip.layers.keras.dispatch import backend, keras
-from slimskip.layers.keras.stock import alteration
-
-
-def call_head(head: Any, features: Any, training: bool | None) -> Any:
-    options = {} if training is None else {"training": training}
-    if isinstance(head, keras.layers.ReversibleEmbedding):
-        options["reverse"] = True
-    return head(features, **options)
-
-
-def linear_weights(head: Any) -> Head | None:
-    """The weights of a built head, if using them directly is the same as calling it."""
-    if alteration(head):
-        return None
-
-    def value(variable: Any) -> Any:
-        # Not as the decoder's own dtype policy would round it: the head may have another.
-        return None if variable is None else backend.as_tensor(scope.stored_value(variable))
-
-    if type(head) is keras.layers.Dense and head.activation is keras.activations.linear:
-        return Head(keras.ops.transpose(value(head.kernel)), value(head.bias))
-    if type(head) is keras.layers.ReversibleEmbedding:
-        if head.logit_soft_cap is not None or head.reverse_dtype is not None:
-            return None
-        if head.tie_weights:
-            return Head(value(head.embeddings), None)
-        return Head(keras.ops.transpose(value(head.reverse_embeddings)), None)
-    return None
+from slimskip.layers.keras.dispatch import keras
 
 
 class Caller:
@@ -48,16 +21,16 @@ class Caller:
         self.step, self.head, self.training = step, head, training
         self.cells = [part for part in flatten_layers(step) if hasattr(part, "reset_dropout_mask")]
 
-    def network(self, linear: Head | None = None) -> Network:
+    def network(self, projection: Projection) -> Network:
         def step(token: Any, state: Any, masked_context: Any) -> Any:
             result = self.call_step(token, state, masked_context)
-            if linear is None or not isinstance(result, tuple | list) or not result:
+            if projection.linear is None or not isinstance(result, tuple | list) or not result:
                 return result
             if not keras.ops.is_tensor(result[0]):
                 return result
             return keras.ops.cast(result[0], self.head.compute_dtype), *result[1:]
 
-        return Network(step, lambda x: call_head(self.head, x, self.training), linear)
+        return Network(step, projection)
 
     def call_step(self, token: Any, state: Any, masked_context: Any) -> Any:
         context, masks = masked_context
@@ -85,3 +58,24 @@ def with_masks(context: Any) -> tuple[Any, list[Any]]:
 
 def _tensors(nest: Any) -> list[Any]:
     return [leaf for leaf in keras.tree.flatten(nest) if keras.ops.is_tensor(leaf)]
+
+
+def call_symbolically(step: Any, token: Any, state: Any, context: Any) -> Any:
+    """Keras refuses a symbolic call whose result holds None, as a state may."""
+    if all(leaf is not None for leaf in keras.tree.flatten(state)):
+        return step(token, state, context)
+    call = _Call(step)
+    tensors = call.compute_output_spec(token, state, context)
+    return call.rebuild(tensors)
+
+
+class _Call(keras.Operation):
+    def __init__(self, step: Any) -> None:
+        super().__init__(name="step")
+        self.step = step
+
+    def call(self, *given: Any) -> Any:
+        result = self.step(*given)
+        pack = partial(keras.tree.pack_sequence_as, result)
+        tensors, self.rebuild = nests.split(keras.tree.flatten(result), keras.ops.is_tensor, pack)
+        return tensors

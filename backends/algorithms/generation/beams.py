@@ -1,0 +1,158 @@
+"""Beam search. Each row of the batch becomes `width` neighbouring rows, its beams.
+
+A step writes each beam's token, and the beam that it came from. The tokens are never reordered: at
+the end, those pointers lead back along each winning path.
+"""
+
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from slimskip.backends.algorithms.decoding import Network, take_step
+from slimskip.backends.algorithms.generation import Generation, check_first_step
+from slimskip.backends.protocols.decoder import DecoderOps, Named
+from slimskip.backends.protocols.types import Nest, Tensor
+
+
+@dataclass(frozen=True)
+class Beams:
+    """Beams are ranked by score / length ** `length_penalty`. `best` adds an axis for that many."""
+
+    width: int
+    length_penalty: float
+    best: int | None
+
+
+def search(
+    ops: DecoderOps,
+    network: Network,
+    start: Tensor,
+    state: Nest,
+    context: Nest,
+    beams: Beams,
+    *,
+    max_steps: int,
+    end: Tensor | None,
+    pad: Tensor | None,
+    wants_extras: bool,
+) -> Generation:
+    width = beams.width
+    rows = ops.cast(ops.arange(ops.shape(start)[0] * width, start), start)
+    origins = rows // width
+    end, pad = (x if x is None or not len(x.shape) else ops.take(x, origins) for x in (end, pad))
+    rebuild: Callable[[Sequence[Tensor]], Nest] | None = None
+
+    def advance(loop: Named) -> Named:
+        nonlocal rebuild
+        features, state, extras = take_step(
+            network, loop["token"], loop["state"], context, needs_extras=wants_extras
+        )
+        outputs = network.head.outputs(ops, features)
+        log_probs = ops.log_softmax(network.head.logits(ops, outputs))
+        if loop["buffers"] is None:  # all of a row's beams are the same, so only one may go on
+            fault = ops.cast(check_first_step(ops, network, outputs, end), log_probs)
+            loop["scores"] = ops.where(rows % width == 0, fault, -math.inf)
+        parents, token, scores = _best_continuations(ops, beams, loop, log_probs, origins)
+        was_running = ops.take(loop["running"], parents)
+        written = [
+            token if end is None else ops.where(was_running, token, end if pad is None else pad)
+        ]
+        if wants_extras:
+            leaves, rebuild = ops.flatten(extras)
+            written += [ops.take(leaf, parents) for leaf in leaves]
+        buffers = loop["buffers"] or [ops.new_buffer(max_steps) for _ in range(len(written) + 1)]
+        running = was_running & (scores > -math.inf)
+        return {
+            "at": loop["at"] + 1,
+            "token": token,
+            "state": _rows_of(ops, "state", state, parents, rows),
+            "running": running if end is None else running & (token != end),
+            "lengths": ops.take(loop["lengths"], parents) + ops.cast(was_running, start),
+            "scores": scores,
+            "buffers": [
+                into.write(loop["at"], x)
+                for into, x in zip(buffers, [parents, *written], strict=True)
+            ],
+        }
+
+    def unfinished(loop: Named) -> Tensor:
+        more = loop["at"] < max_steps
+        return more if end is None else ops.any(loop["running"]) & more
+
+    with ops.without_gradients():
+        context = _rows_of(ops, "context", context, origins, start)
+        loop: Named = {"at": 0, "token": ops.take(start, origins), "buffers": None}
+        loop |= {"state": _rows_of(ops, "state", state, origins, start)}
+        # The first step runs ahead of the loop, because a graph must know what its loop carries.
+        loop = advance(loop | {"running": rows == rows, "lengths": rows * 0})
+        loop = ops.repeat_while(unfinished, advance, loop)
+        pointers, *columns = (buffer.stack() for buffer in loop["buffers"])
+        ranked = ops.reshape(rows, [-1, width])
+        chosen = ranked[:, 0] if beams.best is None else ranked[:, : beams.best]
+        lengths, scores = (ops.take(loop[name], chosen) for name in ("lengths", "scores"))
+        paths = ops.take(_paths(ops, pointers, rows, loop["at"], lengths, max_steps), chosen)
+        tokens, *extras = (ops.along(column, paths) for column in columns)
+    return Generation(tokens, lengths, scores, rebuild(extras) if rebuild else None)
+
+
+def _best_continuations(
+    ops: DecoderOps, beams: Beams, loop: Named, log_probs: Tensor, origins: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each new beam, the best first: the row that it continues, its token and its score."""
+    classes, running = log_probs.shape[-1], loop["running"]
+    # A beam that has ended has one continuation, which costs nothing and is not written.
+    is_first = ops.arange(classes, log_probs) == 0
+    frozen = ops.where(is_first, ops.cast(~is_first, log_probs), -math.inf)
+    totals = ranks = loop["scores"][:, None] + ops.where(running[:, None], log_probs, frozen)
+    if beams.length_penalty:
+        lengths = ops.cast(loop["lengths"], totals) + ops.cast(running, totals)
+        ranks = totals / (lengths**beams.length_penalty)[:, None]
+    _, picks = ops.top_k(ops.reshape(ranks, [-1, beams.width * classes]), beams.width)
+    picks = ops.cast(ops.reshape(picks, [-1]), origins)
+    parents, token = origins * beams.width + picks // classes, picks % classes
+    return parents, token, ops.along(totals, parents[:, None], token[:, None])[:, 0]
+
+
+def _paths(
+    ops: DecoderOps, pointers: Tensor, rows: Tensor, steps: Tensor, lengths: Tensor, most: int
+) -> Tensor:
+    """Where each beam's forebear stood after each step, up to the longest of `lengths`."""
+
+    def back(loop: Named) -> Named:
+        at, rows = loop["at"] - 1, loop["rows"]
+        earlier = ops.along(pointers, rows[:, None], ops.arange(1, rows) + at)[:, 0]
+        paths = None if loop["paths"] is None else loop["paths"].write(at, rows)
+        return {"at": at, "rows": earlier, "paths": paths}
+
+    def is_past_every_end(loop: Named) -> Tensor:
+        return ~ops.any(lengths >= ops.cast(ops.arange(1, rows) + loop["at"], lengths)[0])
+
+    loop = ops.repeat_while(is_past_every_end, back, {"at": steps, "rows": rows, "paths": None})
+    loop = back(loop | {"paths": ops.new_buffer(most)})
+    return ops.repeat_while(lambda loop: loop["at"] > 0, back, loop)["paths"].stack()
+
+
+def _rows_of(ops: DecoderOps, name: str, nest: Nest, rows: Tensor, batch: Tensor) -> Nest:
+    """Each tensor's `rows`. A scalar, or a tensor of one row, is the same for all beams."""
+    tensors, rebuild = ops.flatten(nest)
+    for leaf in ops.leaves(nest) if name == "state" else ():
+        if not isinstance(leaf, numbers.Number | str | None) and not hasattr(leaf, "shape"):
+            raise TypeError(
+                "Beams reorder the `state`, so it must be a nest of tensors and plain values. "
+                f"Received: a {type(leaf).__name__}"
+            )
+
+    def taken(tensor: Tensor) -> Tensor:
+        size, wanted = (*tensor.shape, 0)[0], batch.shape[0]
+        if not len(tensor.shape) or (size == 1 and wanted != 1):
+            return tensor
+        if None not in (size, wanted) and size != wanted:
+            raise ValueError(
+                f"With beams, each tensor of `{name}` must have the batch of {wanted} on its first "
+                "axis. Transpose it, or keep it in the step if all rows share it. "
+                f"Received: shape {tuple(tensor.shape)}"
+            )
+        return ops.take(tensor, rows)
+
+    return rebuild(list(map(taken, tensors)))

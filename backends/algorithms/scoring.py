@@ -1,0 +1,276 @@
+"""From features to logits, predictions and the loss, for `LinearCrossEntropy` and for `Decoder`.
+
+A head that is a plain linear map works on all the features at once: as one product that is its own
+output buffer, or in chunks when only a loss or predictions are wanted. Any other head is called on
+a few rows at a time, and is recomputed.
+"""
+
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.frameworks import dtype_name
+from slimskip.backends.protocols.decoder import DecoderOps, Named
+from slimskip.backends.protocols.types import Nest, Tensor
+
+Reduction = Literal["mean", "sum", "none"]
+
+_CHUNK_ROWS = 128  # for a head whose classes are not known before it is called
+_SAMPLED_ROWS = 8
+_FEWEST_CLASSES = 4  # fewer logits may look like probabilities by chance
+_LEAST_PROBABILITY = 1e-37
+_SOFTMAX = (
+    "The head must give logits, but it seems to end in a softmax, and would get a second one. "
+    "Remove it; no weight changes. Received: rows that add up to"
+)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`linear` has the head's weights, if using them directly is the same as calling it.
+
+    `ends_in_softmax`: `call` gives probabilities, where `linear` gives their logits.
+    """
+
+    call: Callable[[Tensor], Tensor]
+    linear: Head | None = None
+    cap: float | None = None
+    ends_in_softmax: bool = False
+
+    def linear_for(self, returns: Collection[str], objective: "Objective | None") -> Head | None:
+        needs_call = self.ends_in_softmax and "logits" in returns
+        return None if needs_call or (objective and objective.function) else self.linear
+
+    def capped(self, ops: DecoderOps, logits: Tensor) -> Tensor:
+        return logits if self.cap is None else ops.tanh(logits / self.cap) * self.cap
+
+    def outputs(self, ops: DecoderOps, features: Tensor) -> Tensor:
+        return self.capped(ops, self.call(features))
+
+    def logits(self, ops: DecoderOps, outputs: Tensor) -> Tensor:
+        """In float32 at least."""
+        wide = ops.widen(outputs)
+        if not self.ends_in_softmax:
+            return wide
+        return ops.log(ops.where(wide > _LEAST_PROBABILITY, wide, _LEAST_PROBABILITY))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`function(outputs, targets)` stands in for the cross-entropy."""
+
+    targets: Tensor
+    counted: Tensor
+    weights: Tensor | None
+    ignore_index: int
+    smoothing: float
+    reduction: Reduction
+    function: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def marked_targets(self, ops: DecoderOps) -> Tensor:
+        """With a harmless value wherever a target is left out."""
+        return ops.where(
+            spread(self.counted, self.targets), self.targets, 0 if self.function else -1
+        )
+
+
+def spread(flags: Tensor, like: Tensor) -> Tensor:
+    """`flags`, with axes added at the end so that it broadcasts against `like`."""
+    return flags[(..., *[None] * (len(like.shape) - len(flags.shape)))]
+
+
+def score(
+    ops: DecoderOps,
+    projection: Projection,
+    features: Tensor,
+    returns: Collection[str],
+    objective: Objective | None,
+    *,
+    in_chunks: bool,
+) -> Named:
+    """The results named in `returns`, for features of any leading shape."""
+    like = ops.arange(1, features) if objective is None else objective.targets
+    head = projection.linear_for(returns, objective)
+    if head is not None:
+        return finish(ops, projection, {"features": features}, head, like, returns, objective)
+    leading, classes = ops.shape(features)[:-1], 0
+    count = math.prod(leading)
+    targets = objective and ops.reshape(objective.marked_targets(ops), [-1])
+
+    def on_rows(outputs: Tensor, targets: Tensor | None) -> Named:
+        nonlocal classes
+        classes = outputs.shape[-1]
+        results = score_rows(ops, projection, outputs, targets, returns, objective)
+        return results | (
+            {"predictions": ops.argmax(outputs, like)} if "predictions" in returns else {}
+        )
+
+    def advance(carry: Nest, _: Nest, column: Named, __: Tensor | None) -> tuple[Nest, Named]:
+        return carry, on_rows(projection.outputs(ops, column["tokens"]), column.get("targets"))
+
+    is_small = isinstance(count, int) and count <= _CHUNK_ROWS
+    if in_chunks and not is_small and not {"logits", "log_probs"} & set(returns):
+        places = ops.arange(-(-count // _CHUNK_ROWS) * _CHUNK_ROWS, features)
+        places = ops.reshape(ops.where(places < count, places, 0), [_CHUNK_ROWS, -1])
+        columns = {"tokens": ops.take(ops.reshape(features, [-1, features.shape[-1]]), places)}
+        columns |= {} if targets is None else {"targets": ops.take(targets, places)}
+        stacked = ops.scan(advance, None, None, columns, calls_head=True)[1]
+        found = {name: ops.reshape(x, [-1])[:count] for name, x in stacked.items()}
+    else:
+        outputs = projection.outputs(ops, features)
+        found = on_rows(ops.reshape(outputs, [-1, outputs.shape[-1]]), targets)
+    results = {
+        name: x if name == "softmax" else ops.reshape(x, [*leading, *x.shape[1:]])
+        for name, x in found.items()
+    }
+    return finish(ops, projection, results, classes, like, returns, objective)
+
+
+def score_rows(
+    ops: DecoderOps,
+    projection: Projection,
+    outputs: Tensor,
+    targets: Tensor | None,
+    returns: Collection[str],
+    objective: Objective | None,
+) -> Named:
+    """What `finish` needs to know of the rows that a call of the head has given."""
+    results: Named = {"logits": outputs} if "logits" in returns else {}
+    if objective and objective.function and "loss" in returns:
+        results["losses"] = _own_losses(ops, objective.function, outputs, targets)
+    wants_loss = "loss" in returns and "losses" not in results
+    if "log_probs" not in returns and not wants_loss:
+        return results
+    results["softmax"] = look_like_probabilities(ops, projection, outputs)
+    log_probs = ops.log_softmax(projection.logits(ops, outputs))
+    if "log_probs" in returns:
+        results["log_probs"] = log_probs
+    if objective and targets is not None and wants_loss:
+        usable = (targets >= 0) & (targets < outputs.shape[-1])
+        loss = -ops.pick(log_probs, ops.where(usable, targets, 0))
+        if objective.smoothing:
+            loss = (1 - objective.smoothing) * loss - objective.smoothing * ops.mean(log_probs)
+        results["losses"] = ops.where(usable, loss, 0.0)
+    return results
+
+
+def _own_losses(
+    ops: DecoderOps, function: Callable[..., Tensor], outputs: Tensor, targets: Tensor
+) -> Tensor:
+    losses = function(outputs, targets)
+    if not len(getattr(losses, "shape", ())):
+        raise ValueError(
+            '`loss` must keep the batch axis; build it with reduction="none". Received: one number'
+        )
+    losses = ops.widen(losses)
+    while len(losses.shape) > 1:
+        losses = ops.mean(losses)
+    return losses
+
+
+def look_like_probabilities(ops: DecoderOps, projection: Projection, outputs: Tensor) -> Tensor:
+    """For a few rows. A row of zeros and a one does not count: a scripted step may give those."""
+    rows, classes = ops.widen(outputs[:_SAMPLED_ROWS]), outputs.shape[-1]
+    tolerance = 2e-2 if "16" in dtype_name(outputs) else 1e-4
+    if projection.ends_in_softmax or classes < _FEWEST_CLASSES:
+        tolerance = -1
+    totals = (abs(ops.mean(x) * classes - 1) < tolerance for x in (rows, abs(rows)))
+    return next(totals) & next(totals) & (ops.mean(abs(rows * rows - rows)) > 0)
+
+
+def refuse_softmax(ops: DecoderOps, suspects: Tensor) -> Tensor:
+    """A scalar to add to the results, as from `require_all`."""
+    is_sound = ops.reshape(ops.any(~suspects) | ~ops.any(suspects), [1])
+    return ops.require_all(is_sound, ops.arange(1, suspects) + 1, _SOFTMAX)
+
+
+def finish(
+    ops: DecoderOps,
+    projection: Projection,
+    known: Named,
+    head: Head | int,
+    like: Tensor,
+    returns: Collection[str],
+    objective: Objective | None,
+) -> Named:
+    """`known` has the features for a linear `head`, or else the results for that many classes."""
+    results = dict(known)
+    if isinstance(head, Head):
+        results |= _head_results(ops, projection, known, head, like, returns)
+    fault = refuse_softmax(ops, known["softmax"]) if "softmax" in known else None
+    if objective and "loss" in returns:
+        results["loss"] = _loss(ops, projection, known, head, objective)
+    for name in ("loss", "log_probs") if fault is not None else ():
+        if name in returns:
+            results[name] = results[name] + ops.cast(fault, results[name])
+            break
+    return {name: results[name] for name in returns}
+
+
+def _head_results(
+    ops: DecoderOps,
+    projection: Projection,
+    known: Named,
+    head: Head,
+    like: Tensor,
+    returns: Collection[str],
+) -> Named:
+    features = known["features"]
+    results: Named = {}
+    if "logits" in returns or (projection.cap and "log_probs" in returns):
+        results["logits"] = projection.capped(ops, ops.head_logits(features, head))
+    if "log_probs" in returns and projection.cap:
+        results["log_probs"] = ops.log_softmax(ops.widen(results["logits"]))
+    elif "log_probs" in returns:
+        results["log_probs"] = ops.head_log_probs(features, head)
+    if "predictions" in returns and "predictions" not in known:
+        scores = results.get("logits", results.get("log_probs"))
+        results["predictions"] = (
+            ops.head_predictions(features, head, like)
+            if scores is None
+            else ops.argmax(scores, like)
+        )
+    return results
+
+
+def _loss(
+    ops: DecoderOps, projection: Projection, known: Named, head: Head | int, objective: Objective
+) -> Tensor:
+    classes = head.weight.shape[0] if isinstance(head, Head) else head
+    fault = None if objective.function else _check_targets(ops, objective, classes)
+    reduced = objective.reduction != "none"
+    if isinstance(head, Head):
+        scales = _scales(ops, objective, ops.widen(known["features"][..., 0]))
+        targets = ops.where(objective.targets < classes, objective.marked_targets(ops), -1)
+        settings = objective.smoothing, projection.cap
+        loss = ops.head_losses(
+            known["features"], head, targets, scales if reduced else None, *settings
+        )
+        loss = loss if reduced else loss * scales
+    else:
+        loss = known["losses"] * _scales(ops, objective, known["losses"])
+        loss = ops.total(loss) if reduced else loss
+    return loss if fault is None else loss + ops.cast(fault, loss)
+
+
+def _check_targets(ops: DecoderOps, objective: Objective, classes: int) -> Tensor:
+    targets = objective.targets
+    return ops.require_all(
+        ~objective.counted | ((targets >= 0) & (targets < classes)),
+        targets,
+        f"`targets` must lie in the head's vocabulary, from 0 to {classes - 1}, or be "
+        f"`ignore_index` ({objective.ignore_index}). Received: a target of",
+    )
+
+
+def _scales(ops: DecoderOps, objective: Objective, like: Tensor) -> Tensor:
+    """What each token's loss is multiplied by."""
+    weights = objective.counted if objective.weights is None else objective.weights
+    scales = ops.where(objective.counted, ops.cast(weights, like), 0.0)
+    if objective.reduction != "mean":
+        return scales
+    total = ops.total(scales)
+    # A batch of nothing but padding has a loss of 0, where 0/0 would ruin the weights.
+    return scales / ops.where(total != 0, total, 1.0)

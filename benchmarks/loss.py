@@ -1,0 +1,135 @@
+"""The chunked loss on its own, beside each framework's, and in a language model."""
+
+from functools import partial
+
+from benchmarks.harness import Case, Step
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, race
+
+ROWS, WIDTH, CLASSES = 4096, 256, 32_000
+TITLE = f"{ROWS:,} tokens of width {WIDTH}, {CLASSES:,} classes"
+
+
+def _torch_loss(method: str, head, features, targets, smoothing: float):
+    import torch.nn.functional as F
+    from torch import nn
+
+    from slimskip.layers.torch import LinearCrossEntropy
+
+    if method in ("lean", "fast"):
+        return LinearCrossEntropy(head, method)(features, targets, label_smoothing=smoothing)
+    features, targets = features.flatten(0, -2), targets.flatten()
+    if method == "plain":
+        return F.cross_entropy(head(features), targets, label_smoothing=smoothing)
+    options = {"label_smoothing": smoothing, "options": nn.LinearCrossEntropyOptions()}
+    return F.linear_cross_entropy(features, head.weight, targets, **options)
+
+
+def torch_step(method: str, smoothing: float) -> Step:
+    import torch
+
+    torch.manual_seed(0)
+    head = torch.nn.Linear(WIDTH, CLASSES, bias=False)
+    features, targets = (
+        torch.randn(ROWS, WIDTH, requires_grad=True),
+        torch.randint(CLASSES, (ROWS,)),
+    )
+
+    def step() -> None:
+        _torch_loss(method, head, features, targets, smoothing).backward()
+        head.weight.grad = features.grad = None
+
+    return step
+
+
+def language_model_step(body: str, method: str) -> Step:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    from slimskip import convert
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
+    tokens = torch.randint(model.config.vocab_size, (4, 257))
+    if body == "checkpoint":
+        model.gradient_checkpointing_enable()
+    trunk = convert(model.transformer) if body == "lean" else model.transformer
+
+    def step() -> None:
+        features = trunk(tokens[:, :-1], use_cache=False).last_hidden_state
+        _torch_loss(method, model.lm_head, features, tokens[:, 1:], 0.0).backward()
+        model.zero_grad()
+
+    return step
+
+
+def keras_step(method: str, xla: bool) -> Step:
+    import keras
+    import tensorflow as tf
+
+    from slimskip.layers.keras import LinearCrossEntropy
+
+    keras.utils.set_random_seed(0)
+    head = keras.layers.Dense(CLASSES, use_bias=False)
+    head.build((None, WIDTH))
+    layer, stock = LinearCrossEntropy(head), keras.losses.SparseCategoricalCrossentropy(True)
+    smoothed = keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1)
+    given = tf.random.normal((ROWS, WIDTH)), tf.random.uniform((ROWS,), 0, CLASSES, tf.int32)
+    losses = {
+        "smoothed": lambda x, y: smoothed(tf.one_hot(y, CLASSES), head(x)),
+        "sparse": lambda x, y: stock(y, head(x)),
+        "lean": lambda x, y: layer(x, y, label_smoothing=0.1, training=True),
+    }
+
+    @tf.function(jit_compile=xla)
+    def gradients(x, y):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = losses[method](x, y)
+        return loss, tape.gradient(loss, [x, head.kernel])
+
+    return lambda: gradients(*given)[0].numpy()
+
+
+def in_torch(smoothing: float) -> Table:
+    methods = {"plain": "plain", "`linear_cross_entropy`": "own", "lean": "lean", "fast": "fast"}
+    cases = {
+        name: Case(f"{__name__}:torch_step", {"method": method, "smoothing": smoothing})
+        for name, method in methods.items()
+    }
+    return race(f"{TITLE}, smoothing {smoothing:g}, torch", cases, rounds=5)
+
+
+def in_keras(engine: str) -> Table:
+    methods = {
+        "Keras's loss": "smoothed",
+        "Keras's sparse loss, unsmoothed": "sparse",
+        "lean": "lean",
+    }
+    cases = {
+        name: Case(f"{__name__}:keras_step", {"method": method, "xla": engine == "xla"})
+        for name, method in methods.items()
+    }
+    title = f"{TITLE}, smoothing 0.1, Keras on {ENGINES[engine]}"
+    return race(title, cases, rounds=3, env=ON_TENSORFLOW)
+
+
+def language_model() -> Table:
+    rivals = {
+        "plain": ("plain", "plain"),
+        "its checkpointing and `linear_cross_entropy`": ("checkpoint", "own"),
+        "`convert` and `LinearCrossEntropy`": ("lean", "lean"),
+    }
+    cases = {
+        name: Case(f"{__name__}:language_model_step", {"body": body, "method": method})
+        for name, (body, method) in rivals.items()
+    }
+    return race("distilgpt2, batch 4 of 256 tokens", cases, rounds=3)
+
+
+TABLES = {
+    "torch": partial(in_torch, 0.1),
+    "torch-unsmoothed": partial(in_torch, 0.0),
+    "keras-graph": partial(in_keras, "graph"),
+    "keras-xla": partial(in_keras, "xla"),
+    "distilgpt2": language_model,
+}

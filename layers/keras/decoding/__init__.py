@@ -1,0 +1,1 @@
+"""What `Decoder`, `LinearCrossEntropy` and `ChunkedModel` share."""

@@ -1,0 +1,72 @@
+"""Calling a Keras head, or reading its weights in place of that."""
+
+from typing import Any
+
+from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms.scoring import Projection
+from slimskip.backends.keras import scope
+from slimskip.backends.keras.decoder import PlainDecoderOps
+from slimskip.backends.keras.internals import flatten_layers
+from slimskip.layers import decoder_checks as checks
+from slimskip.layers.keras.dispatch import backend, keras, runs_lean
+from slimskip.layers.keras.stock import alteration
+
+
+def call_head(head: Any, features: Any, training: bool | None) -> Any:
+    options = {} if training is None else {"training": training}
+    if isinstance(head, keras.layers.ReversibleEmbedding):
+        options["reverse"] = True
+    return head(features, **options)
+
+
+def engine(layer: Any, step: Any, mode: str, length: int | None, training: bool | None) -> Any:
+    """The backend's primitives for `layer`, and the `Projection` of its head."""
+    # While Keras only traces shapes, weights that have just been made have no values yet.
+    tracing = any(scope.stored_value(variable) is None for variable in layer.variables)
+    mode = mode if runs_lean(mode, "decoder") and not tracing else "plain"
+    head, ops, can_read = layer.head, PlainDecoderOps(), False
+    if backend.decoder is not None:
+        ops, can_read = backend.decoder(step, head, mode, length, bool(training))
+    projection = Projection(
+        lambda features: call_head(head, features, training),
+        linear_weights(head) if can_read else None,
+        layer.logit_soft_cap,
+        ends_in_softmax(head),
+    )
+    return ops, checks.check_projection(projection)
+
+
+def ends_in_softmax(head: Any) -> bool:
+    while isinstance(head, keras.Sequential | keras.Function) and getattr(head, "layers", None):
+        if isinstance(head, keras.Function) and head.operations[-1] is not head.layers[-1]:
+            return False
+        head = head.layers[-1]
+    is_stock = type(head).__module__.startswith("keras.")
+    activation = getattr(head, "activation", None) if is_stock else None
+    return isinstance(head, keras.layers.Softmax) or activation is keras.activations.softmax
+
+
+def mixes_rows(head: Any, training: bool | None) -> bool:
+    norms = (x for x in flatten_layers(head) if isinstance(x, keras.layers.BatchNormalization))
+    return bool(training) and any(norm.trainable for norm in norms)
+
+
+def linear_weights(head: Any) -> Head | None:
+    """The weights of a built head, if using them directly gives its logits."""
+    if not head.built or alteration(head):
+        return None
+
+    def value(variable: Any) -> Any:
+        # Not as the outer layer's dtype policy would round it: the head may have another.
+        return None if variable is None else backend.as_tensor(scope.stored_value(variable))
+
+    readable = (keras.activations.linear, keras.activations.softmax)
+    if type(head) is keras.layers.Dense and head.activation in readable:
+        return Head(keras.ops.transpose(value(head.kernel)), value(head.bias))
+    if type(head) is keras.layers.ReversibleEmbedding:
+        if head.logit_soft_cap is not None or head.reverse_dtype is not None:
+            return None
+        if head.tie_weights:
+            return Head(value(head.embeddings), None)
+        return Head(keras.ops.transpose(value(head.reverse_embeddings)), None)
+    return None

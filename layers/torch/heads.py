@@ -1,0 +1,54 @@
+"""What `LinearCrossEntropy` and `Decoder` make of a torch head and of their loss's arguments."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms.scoring import Objective, Projection
+from slimskip.backends.torch.decoder.ops import can_read_weights
+from slimskip.layers import decoder_checks as checks
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+
+
+def projection(head: nn.Module, cap: float | None, mode: str) -> Projection:
+    last = head
+    while isinstance(last, nn.Sequential) and len(last):
+        last = last[-1]
+    is_linear = mode != "plain" and type(head) is nn.Linear and can_read_weights(head)
+    linear = Head(head.weight, head.bias) if is_linear else None
+    return checks.check_projection(Projection(head, linear, cap, isinstance(last, nn.Softmax)))
+
+
+def mixes_rows(head: nn.Module) -> bool:
+    norms = (each for each in head.modules() if isinstance(each, _BATCH_NORMS))
+    return any(norm.training or norm.running_mean is None for norm in norms)
+
+
+def objective(
+    source: str,
+    leading: Sequence[int],
+    targets: Tensor | None,
+    weights: Tensor | None,
+    mask: Tensor | None,
+    settings: tuple[object, object, object],
+    function: Any = None,
+) -> Objective | None:
+    for name, value in (("targets", targets), ("weights", weights), ("mask", mask)):
+        if value is not None:
+            check_tensor(name, value)
+    if targets is not None and function is None:
+        checks.check_integers("targets", targets)
+        targets = targets.long()
+    if targets is not None and mask is None:
+        mask = torch.ones(tuple(leading), dtype=torch.bool, device=targets.device)
+    mask = None if mask is None else mask.bool()
+    return checks.check_objective(source, leading, targets, weights, mask, *settings, function)
+
+
+def check_tensor(name: str, value: object) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"`{name}` must be a tensor. Received: {type(value).__name__}")
