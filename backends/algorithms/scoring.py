@@ -202,10 +202,8 @@ def finish(
     fault = refuse_softmax(ops, known["softmax"]) if "softmax" in known else None
     if objective and "loss" in returns:
         results["loss"] = _loss(ops, projection, known, head, objective)
-    for name in ("loss", "log_probs") if fault is not None else ():
-        if name in returns:
-            results[name] = results[name] + ops.cast(fault, results[name])
-            break
+        if fault is not None:
+            results["loss"] = results["loss"] + ops.cast(fault, results["loss"])
     return {name: results[name] for name in returns}
 
 

@@ -46,7 +46,6 @@ class Subject:
     """A model is a layer with weights that is called from outside any other."""
 
     def __init__(self) -> None:
-        self._models = weakref.WeakSet[Any]()
         self._latest: Any = lambda: None
         self._depth = 0
         self._arguments: Any = None
@@ -59,9 +58,9 @@ class Subject:
         layer = call.layer
         is_ours = type(layer).__module__.startswith("slimskip.")
         self.chunks_loss |= is_ours and hasattr(layer, "head") and layer.mode != "plain"
-        if not self._depth and (is_keras_layer(layer) or any(True for _ in layer.parameters())):
-            self._models.add(layer)
-            self.is_one_model &= len(self._models) == 1
+        if not self._depth and _runs_a_model(call):
+            earlier = self._latest()
+            self.is_one_model &= earlier is None or earlier is layer
             self._latest, self._arguments = weakref.ref(layer), None
             with contextlib.suppress(Exception):  # then there is no trial
                 self._note(call)
@@ -140,6 +139,14 @@ class Subject:
                 result = twin(*args, **kwargs)
             del result  # not before the plan, which must see what outlives the pass
         return next(((plan.peak_bytes, plan.plain_peak_bytes) for plan in plans), None)
+
+
+def _runs_a_model(call: LayerCall) -> bool:
+    if not is_keras_layer(call.layer):
+        return any(True for _ in call.layer.parameters())
+    keras = sys.modules["keras"]
+    is_built_on = any(isinstance(x, keras.KerasTensor) for x in keras.tree.flatten(call.arguments))
+    return not is_built_on and (isinstance(call.layer, keras.Model) or bool(call.layer.weights))
 
 
 def _blank(leaf: Any) -> Any:

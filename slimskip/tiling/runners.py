@@ -66,9 +66,12 @@ def choose_runner(model: Callable[[Any], Any], x: Any, device: Any) -> Runner:
             f"The model runs on {candidates[0]}, so `x` must be one of its tensors or a NumPy "
             f"array. Received: a {framework_of(x)} tensor"
         )
-    runners = [_make_runner(name, model, x, device) for name in candidates if name in _RUNNERS]
-    if len(runners) == 1:
-        return runners[0]
+    if len(candidates) == 1 and candidates[0] in _RUNNERS:
+        return _make_runner(candidates[0], model, x, device)
+    runners = []
+    for name in filter(_RUNNERS.__contains__, candidates):
+        with contextlib.suppress(RuntimeError):  # `device` is in the other's spelling
+            runners.append(_make_runner(name, model, x, device))
     # A function of an array belongs to whichever framework it runs on, with any padding.
     for multiple in (1, 128):
         for runner in runners:

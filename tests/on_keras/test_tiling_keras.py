@@ -354,7 +354,8 @@ def test_a_function_of_an_array_finds_its_framework_when_both_are_imported():
     np.testing.assert_allclose(found, in_torch(torch.tensor(x) / 2), atol=1e-6)
     in_keras, x = layers.Conv2D(2, 3), x.transpose(0, 2, 3, 1)
     expected = ops.convert_to_numpy(in_keras(x / 2))
-    found = tiled(lambda tile: in_keras(tile / 2), x, tile_size=8, axes=(1, 2))
+    device = "CPU:0" if keras.backend.backend() == "tensorflow" else "cpu"
+    found = tiled(lambda tile: in_keras(tile / 2), x, tile_size=8, axes=(1, 2), device=device)
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 

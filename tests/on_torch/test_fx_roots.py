@@ -1,10 +1,10 @@
-"""`torch.fx` on a skip layer that is the whole model."""
+"""`torch.fx` on a layer that is the whole model."""
 
 import pytest
 import torch
 from torch import fx, nn
 
-from slimskip.layers.torch import Edge, Node, SkipGraph, SkipSum
+from slimskip.layers.torch import DenseBlock, Edge, Node, SkipGraph, SkipSum
 
 X, Y = torch.randn(2, 3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -24,3 +24,8 @@ def test_a_graph_takes_its_inputs_but_no_gates():
     torch.testing.assert_close(traced(X, Y), layer(X, Y))
     with pytest.raises(TypeError, match="gates"):
         traced(X, Y, gates={("x", "b"): 0.25})
+
+
+def test_a_dense_block_is_traced_as_plain_ops():
+    block, x = DenseBlock(3, 2, 2).eval(), torch.randn(2, 3, 5, 5)
+    torch.testing.assert_close(fx.symbolic_trace(block)(x), block(x))

@@ -163,6 +163,15 @@ def test_recompute_wraps_a_block_and_changes_no_key():
         Recompute(torch.relu)
 
 
+def test_a_block_among_many_keeps_little_while_the_others_run():
+    def block():
+        return nn.Sequential(*(x for _ in range(3) for x in (nn.Linear(WIDTH, WIDTH), nn.Tanh())))
+
+    blocks = [block() for _ in range(10)]
+    lean = nn.Sequential(*map(Recompute, blocks))
+    assert max(peak(lean), peak(lean)) < 0.6 * peak(nn.Sequential(*blocks))
+
+
 def test_a_method_other_than_forward_saves_too():
     assert saves(convert(Network()).features)
     assert saves(convert(Network()).forward)
