@@ -85,7 +85,7 @@ def _for_training(case: Case) -> str | None:
     lean, plain = peaks
     if lean > (1 - LEAST_SAVING) * plain:
         return None
-    return f"{advice} Expect a peak of about {format_bytes(lean)} or less in the model's passes."
+    return f"{advice} Expect a peak of about {format_bytes(lean)} in the model's own passes."
 
 
 def _concatenations(case: Case, forward: Sequence[Allocation]) -> str | None:

@@ -53,7 +53,7 @@ def peak_of(model, batch, engine):
 @pytest.mark.parametrize("engine", ENGINES[:2])
 def test_a_u_net_takes_less_memory_and_keeps_to_a_budget(engine):
     model = u_net(8, 64)
-    batch = batch_for(model, 16)
+    batch = batch_for(model, 64)  # the kernels' scratch does not shrink with it
     plain, lean = (peak_of(each, batch, engine) for each in (model, convert(model)))
     assert plain > 1.6 * lean
     budget = (plain + lean) // 2
@@ -78,9 +78,11 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(engine):
 def test_a_budget_follows_the_batch_size_of_fit_or_says_that_it_cannot():
     import tensorflow as tf
 
+    from slimskip.backends.tensorflow.planning import traits
+
     model = u_net()
     x, y = batch_for(model, 70)
-    lean = convert(model, max_bytes="2MiB")
+    lean = convert(model, max_bytes=2**21 + int(1.03 * traits.fixed_scratch("Conv2D")))
     lean.compile("sgd", "mse", jit_compile=False)
     lean.fit(x, y, batch_size=4, verbose=0)
     assert not report(lean).plan.assumes

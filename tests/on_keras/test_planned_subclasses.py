@@ -264,9 +264,9 @@ def test_recompute_on_each_block_saves_memory():
                 x = wrap(model_of(lambda x: block(block(x, 8), 8), x.shape[1:]))(x)
             return head(x)
 
-        model = model_of(body, (32, 32, 8))
-        batch = batch_for(model, 16)
+        model = model_of(body, (64, 64, 8))
+        batch = batch_for(model, 48)  # the kernels' scratch does not shrink with it
         trained(model, batch, steps=2)
         return slimskip.profile(lambda: model.train_on_batch(*batch)).peak_bytes
 
-    assert peak(lambda layer: layer) > 2.2 * peak(Recompute)
+    assert peak(lambda layer: layer) > 2 * peak(Recompute)

@@ -65,7 +65,11 @@ def saves(call):
 @pytest.fixture
 def plans(monkeypatch):
     made, make_plan = [], planner.make_plan
-    monkeypatch.setattr(planner, "make_plan", lambda *given: made.append(1) or make_plan(*given))
+    monkeypatch.setattr(
+        planner,
+        "make_plan",
+        lambda *given, **options: made.append(1) or make_plan(*given, **options),
+    )
     return made
 
 

@@ -78,7 +78,7 @@ def test_converting_saves_what_was_promised_and_is_not_advised_twice(name):
     after = profile(step_of(slimskip.convert(model), x), warmup=1)
     assert after.peak_bytes < 0.75 * before.peak_bytes and "convert" not in after.advice
     promised = parse_bytes(re.search(r"about ([\d.]+ \w+)", before.advice)[1])
-    assert 0.5 * promised < after.peak_bytes < 1.15 * promised
+    assert 0.5 * promised < after.peak_bytes < 1.15 * promised + 2**21  # a fused block's scratch
 
 
 @pytest.mark.parametrize("name", INFERRED)

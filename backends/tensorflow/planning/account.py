@@ -47,6 +47,7 @@ class Account:
         self.edges: list[order.Edges] = []
         self._ops: dict[int, Op] = {}  # views, and ops on vectors alone, cost no memory
         self._read: set[int] = set()
+        self._fixed_scratch = 0
 
     def add_input(self, value: Value) -> Value:
         if not _is_vector(value):
@@ -94,6 +95,8 @@ class Account:
                 self.values.append(weakref.ref(value))
                 if not self.forecast.keeps(value):
                     value.tensor = None
+        if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
+            self._fixed_scratch = max(self._fixed_scratch, traits.fixed_scratch(kind))
         saved = traits.saved_by(kind, inputs, outputs, wanted)
         step = Step(number, kind, attrs, inputs, outputs, saved, wanted)
         if not is_view and (made or _memories(inputs)):
@@ -119,7 +122,8 @@ class Account:
 
         def describe() -> Graph:
             forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
-            return _graph(ops, forecast.sizes, set(_memories(outliving())))
+            graph = _graph(ops, forecast.sizes, set(_memories(outliving())))
+            return graph._replace(extra=self._fixed_scratch)
 
         known, is_new = forecast.plan_for(ops, describe)
         places = order.places_in_turn(numbers, walk)

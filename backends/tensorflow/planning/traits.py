@@ -5,11 +5,16 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import tensorflow as tf
+
 from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning.values import Value
 
 INSIDE = "a loop, a condition or a function keeps its own activations"
+
+# Without oneDNN, each of a convolution's two gradients unfolds images into a buffer of this size.
+_UNFOLDED_BYTES = 30 << 20
 
 VIEWS = {"Identity", "StopGradient", "Reshape", "Squeeze", "ExpandDims", "EnsureShape"}
 # Their backward hands on the gradient that it gets.
@@ -86,6 +91,14 @@ def cost_of(
         time += 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
         return time, sum(sizes) * (kind == "Einsum"), sum(sizes) * (kind == "Einsum")
     return time, 0, largest * _TEMPORARIES.get(kind, 2)
+
+
+def fixed_scratch(kind: str) -> int:
+    """What an op's gradient takes whatever its sizes. Only a budget has to allow for it."""
+    if kind not in _CONVOLUTIONS | _TRANSPOSED or internals.compiling_with_xla():
+        return 0
+    has_better = internals.uses_onednn() or tf.config.get_visible_devices("GPU")
+    return 0 if has_better else 2 * _UNFOLDED_BYTES
 
 
 def _summed_over(kind: str, attrs: dict[str, Any], left: Sequence[int]) -> int:
