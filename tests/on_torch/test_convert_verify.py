@@ -156,6 +156,65 @@ def test_a_mask_hides_no_difference(threshold, fill):
     assert check(plain, same, x) and not check(plain, wrong, x).outputs.ok
 
 
+ROWS, COLUMNS = torch.arange(16)[:, None], torch.arange(8)
+HUGE = {
+    "2 columns": COLUMNS < 2,
+    "7 columns": COLUMNS < 7,
+    "15 rows": ROWS < 15,
+    "rows and columns": (ROWS < 8) | (COLUMNS < 4),
+    "scattered": (ROWS + COLUMNS) % 3 > 0,
+}
+
+
+@pytest.mark.parametrize("pattern", HUGE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_many_huge_outputs_hide_no_difference_in_the_others(pattern, dtype):
+    torch.manual_seed(0)
+    net, x, huge = nn.Linear(6, 8).to(dtype), torch.randn(16, 6).to(dtype), HUGE[pattern]
+    scale = torch.where(huge, 1e9, 1).to(dtype)
+    plain = Then(net, lambda n, x: n(x) * scale)
+    assert check(plain, Then(net, lambda n, x: (x @ n.weight.T + n.bias) * scale), x)
+    assert check(plain, Then(net, lambda n, x: n(x) * scale + 5 * ~huge), x).outputs.excess > 1
+
+
+@pytest.mark.parametrize("name", ["0.weight", "0.bias", "1.running_mean", "1.running_var"])
+@pytest.mark.parametrize("huge", [2, 7])
+def test_huge_channels_hide_no_wrong_gradient_or_statistic_of_another(name, huge):
+    torch.manual_seed(0)
+    net, x = nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8)), torch.randn(16, 6)
+    scale, halving = torch.where(huge > COLUMNS, 1e9, 1), torch.where(COLUMNS == 7, 0.5, 1)
+
+    def forward(net, x, spoiled=None):
+        net[1](y := net[0](x) * scale)
+        if spoiled is not None:
+            spoiled.data.mul_(halving)
+        return y
+
+    other = copy.deepcopy(net)
+    tensor = other.state_dict(keep_vars=True)[name]
+    assert check(Then(net, forward), Then(other, forward), x)
+    if tensor.requires_grad:
+        tensor.register_hook(lambda gradient: (gradient.t() * halving).t())
+    lean = Then(other, partial(forward, spoiled=None if tensor.requires_grad else tensor))
+    result = check(Then(net, forward), lean, x)
+    found = result.gradients if tensor.requires_grad else result.statistics
+    assert found.excess > 1 and found.worst == f"net.{name}"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_sparse_heavy_tailed_and_vanishing_gradients_pass(dtype):
+    """Rare tokens, unused ones, and the keys' bias, whose gradient is nothing but rounding."""
+
+    def forward(net, tokens, fused):
+        x = net[0](tokens)
+        return net[2](net[1](x, x, x, need_weights=not fused)[0].relu()).softmax(-1)
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Embedding(300, 16), nn.MultiheadAttention(16, 2), nn.Linear(16, 50))
+    tokens = torch.as_tensor(np.random.default_rng(0).zipf(1.5, (24, 8)) % 300)
+    assert check(*(Then(net.to(dtype), partial(forward, fused=x)) for x in (False, True)), tokens)
+
+
 MUTATIONS = {
     "halved": lambda gradient, earlier: gradient / 2,
     "zeroed": lambda gradient, earlier: gradient * 0,

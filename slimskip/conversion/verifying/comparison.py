@@ -11,13 +11,12 @@ precision. The precision as given still comes first, since some code runs only t
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from slimskip.conversion.verifying import gaps
 from slimskip.conversion.verifying.gaps import MEAN, Expected, root_mean_square
-from slimskip.conversion.verifying.trials import Array, Trial
+from slimskip.conversion.verifying.trials import Array, Named, Trial
 
 _GROUPS = ("outputs", "gradients", "statistics")
 _NUDGES = 2
@@ -77,59 +76,65 @@ class _Pair:
         return not self.is_noise and bool(self.gap[MEAN] > share * self.expected.size)
 
 
-class Comparison(NamedTuple):
-    differences: list[Difference]
-    notes: list[str]
-
-
-def compare(first: Trial, second: Trial, *, needs_gradients: bool) -> Comparison:
-    notes = _choose_sources(first, second)
-    groups = _compare_as_given(first, second, needs_gradients)
+def compare(
+    first: Trial, second: Trial, *, needs_gradients: bool
+) -> tuple[list[Difference], list[str]]:
+    """The difference of each group, and notes for the user."""
+    plain, notes = _step(first), []
+    try:
+        plain["gradients"] += _input_gradients(first)
+    except Exception as error:  # the step itself ran, so the inputs are the cause
+        first.compares_inputs = second.compares_inputs = False
+        notes.append(f"The inputs' gradients are left out, since `plain` raised {error!r:.200}.")
+    lean = _run(second)
+    _check_results(plain, lean, needs_gradients)
+    groups = _compare_as_given(first, second, plain, lean)
     pairs = [pair for group in groups.values() for pair in group]
     if all(pair.excess <= 1 for pair in pairs) and any(pair.exceeds(_VISIBLE) for pair in pairs):
         notes += _look_again(first, second, groups)
-    return Comparison([_summary(groups[group]) for group in _GROUPS], notes)
-
-
-def _choose_sources(first: Trial, second: Trial) -> list[str]:
-    try:
-        with first.running():
-            first.input_gradients()
-    except Exception as error:
-        with first.running():
-            first.step()  # an error that has nothing to do with the inputs is the user's to see
-        first.compares_inputs = second.compares_inputs = False
-        return [f"The inputs' gradients are left out, since `plain` raised {error!r:.200}."]
-    return []
+    return [_summary(groups[group]) for group in _GROUPS], notes
 
 
 def _run(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None) -> Results:
-    def begin() -> None:
-        random = np.random.default_rng(nudge)
-        for _, weight in trial.weights if nudge else ():
-            trial.scale(weight, np.asarray(1 + size * random.uniform(-1, 1, tuple(weight.shape))))
-
-    def read(tensors: list[tuple[str, object]]) -> list[tuple[str, Array]]:
-        return [(name, _NO_GRADIENT if x is None else trial.read(x)) for name, x in tensors]
-
-    with trial.running(dtype):
-        begin()
-        outputs, gradients = trial.step()
-        named = [(name, x) for (name, _), x in zip(trial.weights, gradients, strict=True)]
-        results = dict(zip(_GROUPS, map(read, (outputs, named, trial.statistics)), strict=True))
+    results = _step(trial, nudge, size, dtype)
     # A second step, since some faults show only while the inputs need no gradient.
     if trial.compares_inputs:
-        with trial.running(dtype):
-            begin()
-            results["gradients"] += read(trial.input_gradients())
+        results["gradients"] += _input_gradients(trial, nudge, size, dtype)
     return results
 
 
-def _compare_as_given(first: Trial, second: Trial, needs_gradients: bool) -> dict[str, list[_Pair]]:
+def _step(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None) -> Results:
+    with trial.running(dtype):
+        _nudge(trial, nudge, size)
+        outputs, gradients = trial.step()
+        named = [(name, x) for (name, _), x in zip(trial.weights, gradients, strict=True)]
+        tensors = (outputs, named, trial.statistics)
+        return {group: _read(trial, each) for group, each in zip(_GROUPS, tensors, strict=True)}
+
+
+def _input_gradients(
+    trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None
+) -> list[tuple[str, Array]]:
+    with trial.running(dtype):
+        _nudge(trial, nudge, size)
+        return _read(trial, trial.input_gradients())
+
+
+def _nudge(trial: Trial, seed: int, size: float) -> None:
+    random = np.random.default_rng(seed)
+    for _, weight in trial.weights if seed else ():
+        trial.scale(weight, np.asarray(1 + size * random.uniform(-1, 1, tuple(weight.shape))))
+
+
+def _read(trial: Trial, tensors: Named) -> list[tuple[str, Array]]:
+    return [(name, _NO_GRADIENT if x is None else trial.read(x)) for name, x in tensors]
+
+
+def _compare_as_given(
+    first: Trial, second: Trial, plain: Results, lean: Results
+) -> dict[str, list[_Pair]]:
     precision = max(first.precision, second.precision)
     size = precision * (1 if precision > gaps.HALF_PRECISION else _NUDGE_SPACINGS)
-    plain, lean = _run(first), _run(second)
-    _check_results(plain, lean, needs_gradients)
     nudged = [_run(first, nudge, size) for nudge in range(1, _NUDGES + 1)]
     groups = {}
     for group in _GROUPS:
@@ -138,15 +143,19 @@ def _compare_as_given(first: Trial, second: Trial, needs_gradients: bool) -> dic
             for at, (name, value) in enumerate(plain[group])
         ]
         parts = zip(expected, lean[group], gaps.allowances(expected, precision), strict=True)
-        groups[group] = [_Pair(x, y, x.gap(x.value, y), allowed) for x, (_, y), allowed in parts]
+        groups[group] = [
+            _Pair(x, y, x.gap([(x.value, y)]), allowed) for x, (_, y), allowed in parts
+        ]
     if precision <= gaps.HALF_PRECISION:
         _mark_noise(groups["gradients"], gaps.FLOOR_SPACINGS * precision)
+    runs = [(plain, lean)]
     for nudge, results in enumerate(nudged, start=1):
         if not all(x.excess <= 1 and not x.exceeds(_LARGE) for g in groups.values() for x in g):
-            again = _run(second, nudge, size)
+            runs.append((results, _run(second, nudge, size)))
             for group, pairs in groups.items():
-                for pair, (_, x), (_, y) in zip(pairs, results[group], again[group], strict=True):
-                    pair.gap = np.minimum(pair.gap, pair.expected.gap(x, y))
+                for at, pair in enumerate(pairs):
+                    values = [(x[group][at][1], y[group][at][1]) for x, y in runs]
+                    pair.gap = pair.expected.gap(values)
     return groups
 
 
@@ -190,13 +199,14 @@ def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> 
 
 def _settle(pair: _Pair, plain: Array, lean: Array, dtype: str, tolerance: float) -> None:
     """In float32 the second look has noise of its own, and cannot fail a tensor."""
-    coarse, fine = pair.expected, Expected(pair.expected.name, plain)
+    coarse = pair.expected
+    fine = Expected(coarse.name, plain, near=coarse.local)
     sizes = [root_mean_square(x) for x in (plain, lean)]
     rough = [root_mean_square(x) for x in (coarse.value, pair.actual)]
     if pair.is_noise or max(sizes) <= _VANISHES[dtype] * max(rough):
         pair.is_noise = True
         return
-    gap = fine.gap(plain, lean)
+    gap = fine.gap([(plain, lean)])
     if dtype == "float64" and not gap[MEAN] <= tolerance * fine.size:
         pair.gap, pair.allowed = gap[[MEAN, MEAN]], np.full(2, tolerance * fine.size)
     elif gap[MEAN] <= _LARGE * fine.size:

@@ -1,12 +1,16 @@
 """How far apart two tensors are, and how far rounding may move them.
 
-Each element counts relative to its own size, or to its tensor's usual size if that is larger. So
-one huge value, such as a mask's, hides nothing about the others.
+A difference counts relative to its element's size, or to its tensor's usual size if that is larger.
+The part of it that lasts through every run counts relative to the size of the element's own
+neighbourhood, as its values and its noise tell it. So huge values, however many, hide nothing
+about the others.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from slimskip.conversion.verifying.trials import Array
 
@@ -14,6 +18,7 @@ WORST, MEAN = 0, 1  # the two parts of a gap: its largest element, and its root 
 HALF_PRECISION = 2.0**-11
 
 _USUAL = 0.9  # the quantile of the magnitudes that counts as a tensor's usual size
+_ODDS = 64  # against any neighbourhood of a tensor being smaller by chance than it is taken to be
 _NOISE_MULTIPLE = 4
 # A long sum that no weight enters, such as a last bias's gradient, rounds but feels no nudge.
 FLOOR_SPACINGS = 1024
@@ -28,31 +33,72 @@ def root_mean_square(x: Array) -> float:
 
 
 class Expected:
-    """One tensor of the plain model. `nudged` are its values under slightly other weights."""
+    """One tensor of the plain model. `nudged` are its values under slightly other weights.
 
-    def __init__(self, name: str, value: Array, nudged: Sequence[Array] = ()) -> None:
+    `near` is the `local` of the same tensor in another precision, for one that was not nudged.
+    """
+
+    def __init__(
+        self, name: str, value: Array, nudged: Sequence[Array] = (), near: Array | None = None
+    ) -> None:
         self.name, self.value = name, value
-        is_set = np.isfinite(value) & (value != 0)
-        alike = [other for other in nudged if other.shape == value.shape]
-        moves = is_set & np.any([other != value for other in alike], axis=0)  # a mask does not
-        magnitudes = np.abs(value[moves if moves.any() else is_set])
+        sizes = _finite(np.abs(value))
+        shifts = [distances(value, other) for other in nudged if other.shape == value.shape]
+        shift = _finite(np.max([np.zeros(value.shape), *shifts], axis=0))
+        moves = (sizes > 0) & (shift > 0)  # a mask does not
+        magnitudes = sizes[moves if moves.any() else sizes > 0]
         self._usual = float(np.quantile(magnitudes, _USUAL)) if magnitudes.size else 1.0
         self.size = self.size_of(value)
         self.is_count = bool(np.array_equal(value, np.round(value)))
-        noises = [self.gap(value, other) for other in alike]
+        noises = [self._parts(each, self._usual) for each in shifts]
         self.noise = np.nan_to_num(np.max([np.zeros(2), *noises], axis=0), nan=np.inf)
+        # Where large terms cancel, an element's noise still tells their size.
+        if self.noise[MEAN] > 0:
+            sizes = np.maximum(sizes, shift * (self.size / self.noise[MEAN]))
+        is_known = near is not None and near.shape == value.shape
+        self.local: Array = np.asarray(near) if is_known else _local_sizes(sizes, shift > 0)
 
-    def _scaled(self, x: Array) -> Array:
-        return np.asarray(x / np.maximum(np.nan_to_num(np.abs(self.value), posinf=0), self._usual))
+    def _scaled(self, x: Array, scale: Array | float) -> Array:
+        return np.asarray(x / np.maximum(_finite(np.abs(self.value)), scale))
+
+    def _parts(self, apart: Array, scale: Array | float) -> Array:
+        scaled = self._scaled(apart, scale)
+        return np.array([np.max(scaled, initial=0), root_mean_square(scaled)])
 
     def size_of(self, x: Array) -> float:
-        return root_mean_square(self._scaled(np.where(np.isfinite(x), x, 0)))
+        return root_mean_square(self._scaled(_finite(x), self._usual))
 
-    def gap(self, one: Array, other: Array) -> Array:
-        if not {one.shape, other.shape} <= {self.value.shape, ()}:
+    def gap(self, runs: Sequence[tuple[Array, Array]]) -> Array:
+        """Of the two models' values in each run. A fault shows in every run; a flip does not."""
+        if not {x.shape for run in runs for x in run} <= {self.value.shape, ()}:
             return np.full(2, np.inf)
-        apart = self._scaled(distances(one, other))
-        return np.array([np.max(apart, initial=0), root_mean_square(apart)])
+        apart = [distances(*run) for run in runs]
+        overall = np.min([self._parts(each, self._usual) for each in apart], axis=0)
+        lasting = functools.reduce(np.minimum, apart)
+        return np.asarray(np.maximum(overall, self._parts(lasting, self.local)))
+
+
+def _finite(x: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0)
+
+
+def _local_sizes(sizes: Array, moves: NDArray[np.bool_]) -> Array:
+    """For each element, the least size that it, its row, its column or its channel vouches for."""
+    local = np.full(sizes.shape, np.inf)
+    if not sizes.any():
+        return local
+    axes = range(sizes.ndim)
+    for others in {(), *(tuple(axis for axis in axes if axis != kept) for kept in axes)}:
+        count = moves.sum(others, keepdims=True)
+        mean = np.sum(sizes * moves, others, keepdims=True) / np.maximum(count, 1)
+        # The more there are, the smaller one may be by chance. That is far rarer for three
+        # numbers at once: a value and its two shifts.
+        odds = _ODDS * count.size
+        found = np.where(count, mean * np.cbrt(odds), sizes.max(others, keepdims=True) * odds)
+        known = found[found > 0]
+        typical = np.quantile(known, 0.5, method="lower") if known.size else np.inf
+        local = np.minimum(local, np.where(found > 0, found, typical))
+    return np.maximum(local, sizes)
 
 
 def distances(one: Array, other: Array) -> Array:
