@@ -5,10 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from slimskip import files
 from slimskip.backends.frameworks import warn
 from slimskip.files import PathLike
-from slimskip.storage import trees
+from slimskip.storage import objects, trees
 from slimskip.storage.formats import pt, safetensors
 from slimskip.storage.formats.layout import Layout, lay_out
 from slimskip.storage.reading import read_views
@@ -44,26 +46,37 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
     "tensorflow" or "keras".
     """
     target = resolve_framework(framework)
-    make_tensor = TensorMaker(target)
+    make_tensor, made = TensorMaker(target), dict[int, object]()
 
     def convert(leaf: object, trail: Trail) -> object:
         if isinstance(leaf, Foreign):
             raise leaf.refusal(trail)
-        if isinstance(leaf, TorchValue) and target == "torch":
-            torch = sys.modules["torch"]
-            if leaf.kind == "dtype":
-                return getattr(torch, leaf.value)
-            try:
-                return getattr(torch, leaf.kind)(leaf.value)
-            except RuntimeError as error:
-                raise ValueError(str(error)) from None
         if isinstance(leaf, TorchValue):
-            return leaf.value
+            if id(leaf) not in made:
+                made[id(leaf)] = _in_torch(leaf) if target == "torch" else _without_torch(leaf)
+            return made[id(leaf)]
         return make_tensor(leaf) if isinstance(leaf, View) else leaf
 
     tree = read_views(Path(path), mapped=False, verify=True)
     with files.naming(path):
         return trees.map_leaves(tree, convert)
+
+
+def _in_torch(leaf: TorchValue) -> object:
+    torch = sys.modules["torch"]
+    try:
+        if leaf.kind == "dtype":
+            return getattr(torch, leaf.value)
+        if leaf.kind == "Generator":
+            state = torch.from_numpy(_without_torch(leaf))
+            return torch.Generator(leaf.value[0]).set_state(state)
+        return getattr(torch, leaf.kind)(leaf.value)
+    except RuntimeError as error:
+        raise ValueError(str(error)) from None
+
+
+def _without_torch(leaf: TorchValue) -> object:
+    return np.frombuffer(leaf.value[1], np.uint8).copy() if leaf.kind == "Generator" else leaf.value
 
 
 class Contents:
@@ -84,7 +97,7 @@ class Contents:
             if isinstance(leaf, int | float | str):
                 return trees.plain_value(leaf)
             if id(leaf) not in self._by_object:
-                self._by_object[id(leaf)] = leaf, view_of(leaf)
+                self._by_object[id(leaf)] = leaf, None if objects.is_text(leaf) else view_of(leaf)
             view = self._by_object[id(leaf)][1]
             if view is None:
                 return trees.plain_leaf(leaf)

@@ -13,11 +13,13 @@ from typing import Any
 
 import numpy as np
 
+from slimskip.storage import objects
 from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.dtypes import NUMPY_CODE, dtype_named
 from slimskip.storage.views import View
 
 MAX_DEPTH = 64
+_LEAF_DEPTH = 5  # in JSON a key or a leaf has levels of its own, and a generator has the most
 MAX_VALUES = 2_000_000
 MAX_INTEGER_BITS = 2039  # the most that torch.load(weights_only=True) reads
 
@@ -27,7 +29,7 @@ _PLAIN: tuple[type, ...] = (bool, int, float, complex, str, bytes)
 
 @dataclass(frozen=True)
 class TorchValue:
-    """A torch.Size, dtype or device, held without importing torch."""
+    """A torch.Size, dtype, device or Generator (its device and state), held without torch."""
 
     kind: str
     value: Any
@@ -102,8 +104,8 @@ def _metadata_of(node: object) -> Any:
 
 
 def plain_leaf(value: Any) -> Any:
-    """A plain value, a path, a dtype or a device. What a reader has made stays as it is."""
-    if isinstance(value, View | TorchValue | Foreign):
+    """A leaf in the form in which it is stored. What a reader has made stays as it is."""
+    if isinstance(value, View | TorchValue | Foreign) or objects.described(value):
         return value
     if isinstance(value, pathlib.PurePath):
         kinds = (
@@ -118,6 +120,9 @@ def plain_leaf(value: Any) -> Any:
             return TorchValue("dtype", dtype_named(str(value).removeprefix("torch.")).name)
         if isinstance(value, torch.device):
             return TorchValue("device", str(value))
+        if isinstance(value, torch.Generator):
+            state = bytes(value.get_state().tolist())
+            return TorchValue("Generator", (str(value.device), state))
     return plain_value(value)
 
 
@@ -129,8 +134,9 @@ def plain_value(value: Any) -> Any:
     kind = next((kind for kind in _PLAIN if isinstance(value, kind)), None)
     if kind is None:
         raise ValueError(
-            "Only tensors, containers, numbers, strings, bytes, paths, dtypes, devices and None "
-            f"can be stored; for a model, pass its weights. Received: a {type(value).__name__}"
+            "Only tensors, containers, numbers, strings, bytes, paths, dtypes, devices, random "
+            "generators and None can be stored; for a model, pass its weights. "
+            f"Received: a {type(value).__name__}"
         )
     if kind is int and value.bit_length() > MAX_INTEGER_BITS:
         raise ValueError(f"An integer may have at most {MAX_INTEGER_BITS} bits.")
@@ -217,8 +223,10 @@ def to_json(node: Any, tensor_numbers: Mapping[View, int]) -> object:
     if isinstance(node, np.dtype):
         return {"numpy_dtype": node.str}
     if isinstance(node, TorchValue):
-        is_size = node.kind == "Size"
-        return to_json(node.value, {}) if is_size else {f"torch_{node.kind}": node.value}
+        value = to_json(node.value, {})
+        return value if node.kind == "Size" else {f"torch_{node.kind.lower()}": value}
+    if description := objects.described(node):
+        return {"object": encode(description)}
     return node
 
 
@@ -229,7 +237,7 @@ def from_json(node: object, tensors: list[View], depth: int = 0) -> Any:
     def decode_pairs(pairs: object) -> dict[Any, Any]:
         return {plain_key(key): value for key, value in map(decode, expect(pairs, list, "A dict"))}
 
-    if depth > MAX_DEPTH + 1:  # a tuple as a key is one level more
+    if depth > MAX_DEPTH + _LEAF_DEPTH:
         raise ValueError(f"Containers may be nested at most {MAX_DEPTH} deep.")
     if not isinstance(node, dict | list):
         return node
@@ -264,4 +272,8 @@ def from_json(node: object, tensors: list[View], depth: int = 0) -> Any:
             return TorchValue("dtype", dtype_named(name).name)
         case [("torch_device", str(name))]:
             return TorchValue("device", name)
+        case [("torch_generator", {"tuple": [str(device), {"bytes": str(text)}]})]:
+            return TorchValue("Generator", (device, base64.b64decode(text, validate=True)))
+        case [("object", parts)] if (found := objects.built(*decode(parts))) is not None:
+            return found
     raise ValueError(f"The metadata holds an unknown value. Received: {reprlib.repr(node)}")

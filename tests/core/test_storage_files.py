@@ -292,7 +292,8 @@ def cycle():
     ("make", "message"),
     [
         (lambda: {"a": [object()]}, "Received: a object at 'a.0'"),
-        (lambda: {"a": np.array(["text"])}, "dtype must be one of.* at 'a'"),
+        (lambda: {"a": np.array([1], "m8[s]")}, "dtype must be one of.* at 'a'"),
+        (lambda: {"a": np.array([{}])}, "Received: a ndarray at 'a'"),
         (lambda: np.ma.array([1], mask=[True]), "mask"),
         (lambda: {frozenset(): 1}, "key"),
         (lambda: np.datetime64(1, "ns"), "datetime64"),

@@ -284,7 +284,7 @@ def test_bad_loader_arguments_are_refused(folder, options):
         ([{"x": 1}], "pass batched=False"),
         ({"id": [2**63 + 1, -1]}, "No dtype holds.*9223372036854775809"),
         ({"id": [2**53 + 1, 0.5]}, "No dtype holds"),
-        ({"id": [2**64]}, "dtype"),
+        ({"id": [2**64]}, "No dtype holds.*18446744073709551616"),
         (np.ones((3, 2)), "must be a dict"),
         ({"x": np.broadcast_to(1.0, (5, 2**30))}, "lower `samples_per_shard`"),
         ({"x": np.broadcast_to(1.0, 10**7)}, "raise `samples_per_shard`"),
@@ -357,6 +357,40 @@ def test_a_set_without_an_index_can_be_rebuilt_from_its_own_shards(folder, unfin
 def test_lists_of_large_numbers_keep_every_digit(tmp_path, ids):
     write_shards({"id": ids}, tmp_path, 5)
     assert everything(tmp_path)["id"].tolist() == [np.asarray(x).tolist() for x in ids]
+
+
+@pytest.mark.parametrize("samples_per_shard", [1, 2, 9])
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("ids", "dtype"),
+    [
+        ([5, 2**63 + 1], "uint64"),
+        ([2**64 - 1, 5, 2**63 - 1], "uint64"),
+        ([[1, 2], [3, 2**63 - 1], [5, 6], [7, 2**63 + 1], [0, 0]], "uint64"),
+        ([np.int64(1), np.uint64(2**63 + 1)], "uint64"),
+        ([-1, 2**63 - 1], "int64"),
+        ([1, 2, 2**63, 0.5, -3], "float64"),
+    ],
+)
+def test_numbers_that_come_one_by_one_get_the_dtype_that_holds_them_all(
+    tmp_path, ids, dtype, batched, samples_per_shard
+):
+    wrap = (lambda x: [x]) if batched else (lambda x: x)
+    stream = ({"x": wrap(np.float32(n)), "id": wrap(x)} for n, x in enumerate(ids))
+    write_shards(stream, tmp_path, samples_per_shard, batched=batched)
+    found = everything(tmp_path)
+    assert found["id"].dtype == dtype and found["id"].tolist() == ids
+    assert found["x"].tolist() == list(range(len(ids)))
+    assert len(list(tmp_path.iterdir())) == 1 + -(-len(ids) // samples_per_shard)
+
+
+@pytest.mark.parametrize("samples_per_shard", [1, 9])
+@pytest.mark.parametrize("ids", [[-1, 2**63 + 1], [2**63 + 1, -1], [2**63 - 1, 0.5], [1, 2**64]])
+def test_numbers_that_no_dtype_holds_leave_the_old_set(tmp_path, ids, samples_per_shard):
+    write_shards({"id": [7]}, tmp_path, 1)
+    with pytest.raises(ValueError, match="Field 'id': No dtype holds"):
+        write_shards([(x,) for x in ids], tmp_path, samples_per_shard, names="id", overwrite=True)
+    assert everything(tmp_path)["id"].tolist() == [7]
 
 
 class Squares:

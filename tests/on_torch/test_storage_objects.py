@@ -54,6 +54,89 @@ def test_everyday_values_are_read_as_data_and_written_again(tmp_path, protocol):
     assert torch.load(path, weights_only=False)["args"] == everyday()["args"]
 
 
+def generators():
+    spawned = np.random.default_rng([1, 2]).spawn(2)[1]
+    names = ("MT19937", "PCG64DXSM", "Philox", "SFC64")
+    found = [np.random.RandomState(1), np.random.RandomState(np.random.PCG64(1)), spawned]
+    found += [np.random.Generator(getattr(np.random, name)(1)) for name in names]
+    found += [np.random.Philox(1), np.random.SeedSequence(np.arange(3)), random.Random(1)]
+    found.append(torch.Generator().manual_seed(1))
+    list(map(draw, found))  # a normal draw leaves a spare one in the state
+    return found
+
+
+def draw(source):
+    match source:
+        case random.Random():
+            return source.gauss()
+        case torch.Generator():
+            return torch.randn(3, generator=source).tolist(), source.initial_seed()
+        case np.random.RandomState():
+            return source.randn(3).tolist()
+        case np.random.SeedSequence():
+            return source.spawn(1)[0].generate_state(2).tolist()
+    source = np.random.default_rng(source)
+    return source.random(3, np.float32).tolist(), source.spawn(1)[0].random()
+
+
+def texts():
+    names = np.array([["cat", "猫", ""], ["a", "bb", "ccc"]])
+    mixed = np.array([["a", None], [1.5, b"b"]], object)
+    return [names, names.T, names[:0], names.astype(">U4"), np.array(b"x"), mixed, mixed.T]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_generators_resume_and_arrays_of_text_come_back(tmp_path, protocol):
+    def assert_same(found):
+        assert list(map(type, found[0])) == list(map(type, generators()))
+        assert list(map(draw, found[0])) == list(map(draw, generators()))
+        for array, text in zip(found[1], texts(), strict=True):
+            assert array.dtype.kind == text.dtype.kind and array.shape == text.shape
+            assert array.tolist() == text.tolist()
+
+    path, other = tmp_path / "a.pt", tmp_path / "b.safetensors"
+    torch.save([generators(), texts(), torch.ones(9999)[:1]], path, pickle_protocol=protocol)
+    assert main(["shrink", str(path)]) == main(["shrink", str(path), str(other)]) == 0
+    save(load(other, framework="torch"), tmp_path / "c.pt")
+    for each in (path, other, tmp_path / "c.pt"):
+        assert_same(load(each, framework="torch"))
+        assert load(each)[0][-1].tolist() == generators()[-1].get_state().tolist()
+    assert_same(torch.load(tmp_path / "c.pt", weights_only=False))
+
+
+class Reduced:
+    def __init__(self, *parts):
+        self.parts = parts
+
+    def __reduce__(self):
+        return self.parts
+
+
+def test_generators_of_numpy_1_are_read_and_shared_ones_stay_shared(tmp_path):
+    generator, shared = np.random.default_rng(1), torch.Generator()
+    old = Reduced(generator.__reduce__()[0], ("PCG64",), generator.bit_generator.state)
+    torch.save([old, old, shared, shared], tmp_path / "a.pt")
+    found = load(tmp_path / "a.pt", framework="torch")
+    assert found[0].random() == generator.random()
+    assert found[0] is found[1] and found[2] is found[3]
+
+
+@pytest.mark.parametrize(
+    "change", [{"bit_generator": "seed"}, {"state": {"key": [1] * 624, "pos": -9}}, {"state": 1}]
+)
+def test_a_generator_with_an_impossible_state_is_refused(tmp_path, change):
+    function, _, state = np.random.RandomState(1).__reduce__()
+    torch.save({"rng": Reduced(function, ("MT19937",), state | change)}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="randomstate_ctor' at 'rng'"):
+        load(tmp_path / "a.pt")
+
+
+def test_shard_does_not_drop_an_array_of_text_silently(tmp_path, capsys):
+    torch.save({"x": torch.ones(2), "names": np.array(["a", "b"])}, tmp_path / "a.pt")
+    assert main(["shard", str(tmp_path / "a.pt"), str(tmp_path / "set"), "-n2"]) == 1
+    assert "'names' cannot be a field" in capsys.readouterr().err
+
+
 class Split(enum.Enum):
     TRAIN = 1
 
@@ -137,6 +220,7 @@ def test_no_command_runs_code_from_a_file(tmp_path):
 def test_a_randomly_damaged_pickle_gives_a_result_or_a_named_error(tmp_path, capsys):
     path, choose = tmp_path / "a.pt", random.Random(0)
     small = {name: value for name, value in everyday().items() if name not in ("numpy", "python")}
+    small |= {"rng": np.random.default_rng(1), "texts": texts()[-3:]}
     torch.save(small | {"w": nn.Buffer(torch.ones(99)[:2]), "odd": Split.TRAIN}, path)
     with zipfile.ZipFile(path) as archive:
         records = {name: archive.read(name) for name in archive.namelist()}

@@ -10,24 +10,31 @@ from typing import Any
 import numpy as np
 
 from slimskip import files
+from slimskip.storage.dtypes import DTYPES, DType
 from slimskip.storage.shards.index import check_field_name
 from slimskip.storage.tensors import is_a, view_of
 from slimskip.storage.views import View
 
 UNNAMED_FIELD = "data"
+# The dtypes of Python's numbers. A field of them takes the first that holds them all.
+INFERRED = [DTYPES[name] for name in ("int64", "uint64", "float64")]
 _EXACT_IN_FLOAT64 = 2**53
 
 Chunk = dict[str, View]
 
 
 class Chunks:
-    """`total` is the number of samples, if that is known before they are read."""
+    """`total` is the number of samples, if that is known before they are read.
+
+    `typed` has the fields that have come with a dtype of their own, and not as mere numbers.
+    """
 
     def __init__(
         self, data: Any, folder: Path, names: Sequence[str] | None, batched: bool | None
     ) -> None:
         self._names = [names] if isinstance(names, str) else names
         self._items: Iterable[Any] = data
+        self.typed: set[str] = set()
         self._folder, self._batched, self.total = folder, batched, None
         if isinstance(data, Mapping) or _is_tuple_of_fields(data):
             with files.naming(folder):
@@ -73,6 +80,8 @@ class Chunks:
         for name, value in fields.items():
             with files.naming(f"Field {check_field_name(name)!r}"):
                 chunk[name] = _batch_of(value) if is_batch else _batch_of_one(value)
+            if not isinstance(value, list | tuple | numbers.Number):
+                self.typed.add(name)
         return chunk
 
 
@@ -160,6 +169,8 @@ def _view(value: Any) -> View:
 def _exact_array(values: Any) -> Any:
     """NumPy turns integers into floats, with fewer digits, if no signed type holds them all."""
     array = np.asarray(values)
+    if array.dtype.kind == "O" and (large := [x for x in array.flat if _is_beyond_64_bits(x)]):
+        raise _no_dtype(large[0])
     if array.dtype.kind not in "fc" or not (np.abs(array) >= np.float64(_EXACT_IN_FLOAT64)).any():
         return array
     exact = np.asarray(values, dtype=object)
@@ -168,8 +179,27 @@ def _exact_array(values: Any) -> Any:
         return np.array(given, np.uint64).reshape(array.shape)
     for original, rounded in zip(given, array.ravel().tolist(), strict=True):
         if isinstance(original, int) and original != rounded:
-            raise ValueError(
-                "No dtype holds all its numbers exactly; pass an array of the dtype that you want. "
-                f"Received: {original}, beside negative or fractional numbers"
-            )
+            raise _no_dtype(f"{original}, beside negative or fractional numbers")
     return array
+
+
+def _is_beyond_64_bits(value: object) -> bool:
+    return isinstance(value, int) and not -(2**63) <= value < 2**64
+
+
+def widened(bits: Any, old: DType, new: DType) -> Any:
+    """The bits of the same numbers in a later dtype of `INFERRED`."""
+    values = bits.view(old.name)
+    wide = values.astype(new.name)
+    fits = wide < float(np.iinfo(old.name).max + 1) if new.name == "float64" else values >= 0
+    if (lost := values[np.where(fits, wide, 0).astype(old.name) != values]).size:
+        others = "fractional numbers" if new.name == "float64" else "numbers of 2**63 or more"
+        raise _no_dtype(f"{lost[0]}, beside {others}")
+    return wide.view(new.raw)
+
+
+def _no_dtype(received: object) -> ValueError:
+    return ValueError(
+        "No dtype holds all its numbers exactly; pass an array of the dtype that you want. "
+        f"Received: {received}"
+    )

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slimskip import files
-from slimskip.storage import trees
+from slimskip.storage import objects, trees
 from slimskip.storage.reading import read_views
 from slimskip.storage.shards.chunks import UNNAMED_FIELD, common_length
 from slimskip.storage.shards.index import Field
@@ -27,10 +27,11 @@ class Sources:
             found = [(trees.name_of(trail), x) for trail, x in leaves if isinstance(x, View)]
             with files.naming(path):
                 for trail, leaf in leaves:
-                    if isinstance(leaf, trees.Foreign) and not wanted:
+                    if not wanted and (isinstance(leaf, trees.Foreign) or objects.is_text(leaf)):
+                        kind = "an array of text" if objects.is_text(leaf) else leaf.name
                         raise ValueError(
                             f"{trees.name_of(trail)!r} cannot be a field; choose the others with "
-                            f"--fields. Received: {leaf.name!r:.200}"
+                            f"--fields. Received: {kind!r:.200}"
                         )
                 self._add(path, name, found, wanted)
         if missing := [name for name in wanted or () if name not in self._parts]:

@@ -4,7 +4,7 @@ Shards are written first and the index last, in one step, so a set with an index
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from slimskip.layers.checks import check_count, check_flag
 from slimskip.storage.checksum import Crc32
 from slimskip.storage.formats.safetensors import encode_header, widest_first
 from slimskip.storage.shards import index as indexes
-from slimskip.storage.shards.chunks import Chunks, common_length, listed
+from slimskip.storage.shards.chunks import INFERRED, Chunk, Chunks, common_length, listed, widened
 from slimskip.storage.shards.folder import claim, remove_other_shards, shard_path
 from slimskip.storage.shards.index import Field, Index, Shard
+from slimskip.storage.tensors import view_of
 from slimskip.storage.views import copy_into
 
 
@@ -62,15 +63,23 @@ def write_shards(
         tqdm(total=total, unit=" samples", desc="Sharding", disable=hidden) as bar,
     ):
         shards: list[Shard] = []
+        fields: dict[str, Field] = {}
+
+        def write(number: int, buffer: _ShardBuffer) -> Shard:
+            with files.naming(path := shard_path(folder, generation, number)):
+                _check_shard_count(number + 1)
+                return _write_shard(path, left.get(number, []), buffer.parts(), buffer.count)
+
         for buffer in _fill_shards(chunks, folder, samples_per_shard, total):
-            path = shard_path(folder, generation, len(shards))
-            with files.naming(path):
-                _check_shard_count(len(shards) + 1)
-                earlier = left.get(len(shards), [])
-                shards.append(_write_shard(path, earlier, buffer.parts(), buffer.count))
+            if shards and buffer.fields != fields:  # a late number has needed another dtype
+                generation += 1
+                for number, shard in enumerate(shards):
+                    shards[number] = write(number, _reread(folder, shard, fields, buffer.fields))
+            fields = buffer.fields
+            shards.append(write(len(shards), buffer))
             bar.update(buffer.count)
         files.sync_folder(folder)
-        indexes.write_index(Index(folder, buffer.fields, shards))
+        indexes.write_index(Index(folder, fields, shards))
         remove_other_shards(folder, {shard.file for shard in shards})
 
 
@@ -91,8 +100,44 @@ class _ShardBuffer:
 
     def parts(self) -> list[Bytes]:
         entries = widest_first({name: f.entry(self.count) for name, f in self.fields.items()})
-        header = np.frombuffer(encode_header(entries, {}), np.uint8)
+        header = np.frombuffer(bytearray(encode_header(entries, {})), np.uint8)
         return [header, *(self.arrays[n][: self.count].reshape(-1).view(np.uint8) for n in entries)]
+
+    def widen(self, fields: dict[str, Field]) -> None:
+        for name, field in self.fields.items():
+            if field != fields[name]:
+                filled = self.arrays[name][: self.count]
+                with files.naming(f"Field {name!r}"):
+                    filled[...] = widened(filled, field.dtype, fields[name].dtype)
+        self.fields = fields
+
+    def agree_with(self, views: Chunk, typed: Collection[str]) -> Chunk:
+        """`views`, with each field of Python's numbers in a dtype that suits it and this buffer."""
+        agreed = dict(views)
+        for name, view in views.items():
+            own = self.fields.get(name)
+            if not own or own.dtype == view.dtype or name in typed:
+                continue
+            if own.dtype in INFERRED and view.dtype in INFERRED:
+                if INFERRED.index(view.dtype) > INFERRED.index(own.dtype):
+                    self.widen(self.fields | {name: Field(view.dtype, own.shape)})
+                else:
+                    with files.naming(f"Field {name!r}"):
+                        bits = widened(view.raw_array(), view.dtype, own.dtype)
+                    agreed[name] = view_of(bits.view(own.dtype.name)) or view
+        return agreed
+
+
+def _reread(
+    folder: Path, shard: Shard, fields: dict[str, Field], wider: dict[str, Field]
+) -> _ShardBuffer:
+    buffer = _ShardBuffer(fields, shard.samples)
+    buffer.count = shard.samples
+    with files.naming(folder), (folder / shard.file).open("rb") as file:
+        if sum(file.readinto(part.data) for part in buffer.parts()) != shard.nbytes:
+            raise ValueError(f"Another program has cut {shard.file} short. Repeat the call.")
+        buffer.widen(wider)
+    return buffer
 
 
 def _fill_shards(
@@ -104,10 +149,11 @@ def _fill_shards(
         if (views := next(remaining, None)) is None:
             break
         with files.naming(folder):
-            length = common_length(views)
-            fields = {name: Field(view.dtype, view.shape[1:]) for name, view in views.items()}
-            if not length:
+            if not (length := common_length(views)):
                 continue
+            if buffer is not None:
+                views = buffer.agree_with(views, chunks.typed)
+            fields = {name: Field(view.dtype, view.shape[1:]) for name, view in views.items()}
             if buffer is None:
                 _check_shard_count(-(-(total or 1) // samples_per_shard))
                 buffer = _ShardBuffer(fields, min(samples_per_shard, total or samples_per_shard))

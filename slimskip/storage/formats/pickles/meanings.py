@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from slimskip import files
-from slimskip.storage import trees
+from slimskip.storage import objects, trees
 from slimskip.storage.checks import expect_counts, expect_shape
 from slimskip.storage.dtypes import BYTE, DTYPES, NUMPY_CODE
 from slimskip.storage.formats.pickles.nodes import Name, Storage
@@ -21,6 +21,7 @@ _MOVED = {
     "numpy._core.": "numpy.core.",
     "pathlib._local.": "pathlib.",
 }
+_LONGEST_TORCH_STATE = 1 << 14
 
 
 def of_name(dotted: str) -> Name | TorchValue:
@@ -75,6 +76,8 @@ def _of_value(name: str, arguments: object) -> Any:
                 return np.frombuffer(data, dtype).item() if data else dtype.type().item()
         case "numpy.core.numeric._frombuffer", (data, dtype, shape, "C" | "F" as order):
             return _array(shape, dtype, order == "F", data)
+        case "numpy.random._pickle.__generator_ctor", (bits,):
+            return objects.built("Generator", bits)
         case _, (*parts,) if name.startswith("pathlib.") and all(type(x) is str for x in parts):
             return trees.path_of(name.removeprefix("pathlib."), *map(str, parts))
     return None
@@ -123,24 +126,61 @@ def of_state(target: object, state: object) -> object:
         case OrderedDict(), _:
             vars(target)["_metadata"] = Foreign("a dict with attributes", [state])
         case Foreign("numpy.dtype", [(str(code), _, _)]), (3, str(order), None, None, None, *_):
-            target.meaning = np.dtype(order + code) if NUMPY_CODE.fullmatch(order + code) else None
+            is_known = NUMPY_CODE.fullmatch(order + code) or order + code in ("|O4", "|O8")
+            target.meaning = np.dtype(order + code) if is_known else None
         case Foreign(_, [(Name("numpy.ndarray"), _, _)]), (1, shape, dtype, bool(fortran), data):
             target.meaning = _array(shape, dtype, fortran, data)
         case Foreign(), _:
+            target.meaning = _generator(target, state)
             target.parts.append(state)
         case _:
             raise ValueError("The pickle inside is damaged (it gives a state to a plain value).")
     return current(target)
 
 
+def _generator(target: Foreign, state: object) -> object:
+    """Before its version 2, NumPy pickled each generator as a name and the state of its bits."""
+    match target.name.removeprefix("numpy.random."), state:
+        case "random.Random", _:
+            return objects.built("Random", state)
+        case "_pickle.__randomstate_ctor", _:
+            return objects.built("RandomState", state)
+        case "_pickle.__generator_ctor", _:
+            return objects.built("Generator", objects.built("BitGenerator", state, None))
+        case "_pickle.__bit_generator_ctor", _:
+            parts = state if isinstance(state, tuple) else (state, None)
+            return objects.built("BitGenerator", *parts)
+        case "bit_generator.__pyx_unpickle_SeedSequence", (entropy, spawned, _, size, key):
+            return objects.built("SeedSequence", entropy, key, size, spawned)
+        case "torch._C.Generator", (_, _, data):
+            match target.parts, _bytes_of(data):
+                case [(TorchValue("device", device),)], bytes(found):
+                    return TorchValue("Generator", (device, found))
+    return None
+
+
+def _bytes_of(tensor: object) -> bytes | None:
+    match tensor:
+        case View(shape=(count,)) if tensor.dtype == BYTE and count <= _LONGEST_TORCH_STATE:
+            return tensor.raw_array().tobytes()
+        case Foreign("torch.ByteTensor", [(list(data),)]) if len(data) <= _LONGEST_TORCH_STATE:
+            # This is how `save` writes it.
+            return bytes(data) if all(type(x) is int and 0 <= x < 256 for x in data) else None
+    return None
+
+
 def current(value: object) -> object:
     return value.meaning if isinstance(value, Foreign) and value.meaning is not None else value
 
 
-def _array(shape: object, dtype: object, is_fortran: bool, data: object) -> View | None:
-    if not isinstance(dtype, np.dtype) or dtype.name not in DTYPES:
+def _array(shape: object, dtype: object, is_fortran: bool, data: object) -> object:
+    if not isinstance(dtype, np.dtype):
         return None
     sizes = expect_shape(shape, "An array's shape")
+    if dtype.name not in DTYPES:
+        is_reversed = is_fortran and dtype.kind != "O"  # objects are always listed row by row
+        text = objects.built("ndarray", dtype.str, sizes[::-1] if is_reversed else sizes, data)
+        return text.T if is_reversed and text is not None else text
     if not isinstance(data, bytes | bytearray) or len(data) != math.prod(sizes) * dtype.itemsize:
         raise ValueError("The pickle inside is damaged (an array lacks its data).")
     buffer = files.aligned_bytes(len(data))

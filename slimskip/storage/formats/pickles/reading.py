@@ -4,6 +4,8 @@ import pickletools
 from collections.abc import Callable, Sized
 from typing import Any
 
+import numpy as np
+
 from slimskip.files import Bytes
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES
@@ -140,4 +142,6 @@ def as_leaf(leaf: object) -> object:
     """A leaf of a tree that was read: a view, a plain value, or else something `Foreign`."""
     if isinstance(leaf, Name | Storage):
         return Foreign(f"the class {leaf.dotted}" if isinstance(leaf, Name) else "a bare storage")
+    if isinstance(leaf, np.dtype) and leaf.kind == "O":
+        return Foreign("numpy.dtype")
     return plain_leaf(leaf)

@@ -1,5 +1,6 @@
 """Writing a tree as a pickle, and moving the tensors of a pickle that is otherwise kept."""
 
+import io
 import itertools
 import pickle
 import pickletools
@@ -9,6 +10,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
 from typing import Any
+
+import numpy as np
 
 from slimskip.storage.checks import check_header_size
 from slimskip.storage.formats.pickles.nodes import Call, Name, StorageId
@@ -100,6 +103,10 @@ class _Writer:
                 self.out += pickle.BINPERSID
             case TorchValue("dtype", name):
                 self.put(Name(f"torch.{name}"))
+            case TorchValue("Generator", (device, state)):
+                self.put(Call("torch._C.Generator", (TorchValue("device", device),)))
+                self.put((0, None, Call("torch.ByteTensor", (list(state),))))  # it holds the seed
+                self.out += pickle.BUILD
             case TorchValue(kind, value):
                 self.put(Call(f"torch.{kind}", (value,)))
             case PurePath():
@@ -134,5 +141,8 @@ class _Writer:
                 check_header_size(len(self.out))
             case None | int() | float():  # less the opening and closing opcodes
                 self.out += pickle.dumps(node, protocol=2)[2:-1]
-            case _:  # a NumPy dtype, whose own numbering of values must go
-                self.out += pickletools.optimize(pickle.dumps(node, protocol=2))[2:-1]
+            case _:  # a NumPy dtype, a generator or an array of text
+                pickler = pickle.Pickler(file := io.BytesIO(), protocol=2)
+                pickler.fast = True  # it then numbers no values, which would clash with ours
+                pickler.dump(np.asarray(node) if isinstance(node, np.memmap) else node)
+                self.out += file.getbuffer()[2:-1]
