@@ -136,9 +136,18 @@ def check_objective(
                 "`weights` weigh the loss, which needs `targets`. Received: targets=None"
             )
         return None
-    if "int" in dtype_name(targets) and len(targets.shape) == len(leading):
+    if _can_hold(targets, ignored) and len(targets.shape) == len(leading):
         mask = mask & (targets != ignored)
     return Objective(targets, mask, weights, ignored, smoothing, how, function)
+
+
+def _can_hold(tensor: Any, value: int) -> bool:
+    """If not, a comparison would wrap `value` round, and match another."""
+    kind, is_integer, bits = dtype_name(tensor).partition("int")
+    if not is_integer:
+        return False
+    least = 0 if kind == "u" else -(1 << int(bits) - 1)
+    return least <= value < least + (1 << int(bits))
 
 
 def check_loss(loss: Any) -> Any:

@@ -65,6 +65,7 @@ def decode(
     keeps_scores = ops.scans_in_place and ("logits" in returns or "log_probs" in returns)
     head = None if feeds_back and (keeps_scores or are_frames) else head
     like = ops.arange(1, tokens) if are_frames else tokens
+    check = projection.softmax_check(ops, scoring.needs_logits(returns, objective))
 
     def advance(
         carry: Nest, shared: Nest, column: Named, prediction: Tensor | None
@@ -79,7 +80,7 @@ def decode(
         )
         results: Named = {"extras": extras} if "extras" in returns else {}
         if head is None:
-            outputs = projection.outputs(ops, features)
+            outputs = projection.outputs(ops, features, check)
             classes, targets = outputs.shape[-1], column.get("targets")
             results |= scoring.score_rows(ops, projection, outputs, targets, returns, objective)
             if prediction is None and ((feeds_back and not are_frames) or "predictions" in returns):
@@ -102,7 +103,9 @@ def decode(
     shared = (context, head if feeds_back else None)
     (state, _), results = ops.scan(advance, carry, shared, columns, calls_head=head is None)
     results["state"] = state
-    return scoring.finish(ops, projection, results, head or classes, like, returns, objective)
+    return scoring.finish(
+        ops, projection, results, head or classes, like, returns, objective, check.fault()
+    )
 
 
 def as_frame(ops: DecoderOps, outputs: Tensor, frame: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms.softmax_check import SoftmaxCheck
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
@@ -18,13 +19,7 @@ from slimskip.backends.protocols.types import Nest, Tensor
 Reduction = Literal["mean", "sum", "none"]
 
 _CHUNK_ROWS = 128  # for a head whose classes are not known before it is called
-_SAMPLED_ROWS = 8
-_FEWEST_CLASSES = 4  # fewer logits may look like probabilities by chance
-_LEAST_PROBABILITY = 1e-37
-_SOFTMAX = (
-    "The head must give logits, but it seems to end in a softmax, and would get a second one. "
-    "Remove it; no weight changes. Received: rows that add up to"
-)
+_LEAST_PROBABILITY = {"float32": 1e-37, "float64": 1e-307}
 
 
 @dataclass(frozen=True)
@@ -32,12 +27,14 @@ class Projection:
     """`linear` has the head's weights, if using them directly is the same as calling it.
 
     `ends_in_softmax`: `call` gives probabilities, where `linear` gives their logits.
+    `probe` is `call` with no lasting effect on the head or on its random numbers.
     """
 
     call: Callable[[Tensor], Tensor]
     linear: Head | None = None
     cap: float | None = None
     ends_in_softmax: bool = False
+    probe: Callable[[Tensor], Tensor] | None = None
 
     def linear_for(self, returns: Collection[str], objective: "Objective | None") -> Head | None:
         needs_call = self.ends_in_softmax and "logits" in returns
@@ -46,15 +43,26 @@ class Projection:
     def capped(self, ops: DecoderOps, logits: Tensor) -> Tensor:
         return logits if self.cap is None else ops.tanh(logits / self.cap) * self.cap
 
-    def outputs(self, ops: DecoderOps, features: Tensor) -> Tensor:
-        return self.capped(ops, self.call(features))
+    def softmax_check(self, ops: DecoderOps, needs_logits: bool = True) -> SoftmaxCheck:
+        is_in_doubt = needs_logits and self.linear is None and not self.ends_in_softmax
+        return SoftmaxCheck(ops, self.probe if is_in_doubt else None)
+
+    def outputs(
+        self, ops: DecoderOps, features: Tensor, check: SoftmaxCheck | None = None
+    ) -> Tensor:
+        outputs = self.call(features)
+        if check:
+            check.look(features, outputs)
+        return self.capped(ops, outputs)
 
     def logits(self, ops: DecoderOps, outputs: Tensor) -> Tensor:
         """In float32 at least."""
         wide = ops.widen(outputs)
         if not self.ends_in_softmax:
             return wide
-        return ops.log(ops.where(wide > _LEAST_PROBABILITY, wide, _LEAST_PROBABILITY))
+        least = _LEAST_PROBABILITY[dtype_name(wide)]
+        # Only an underflow is mended. NaN fails every comparison, and so is kept.
+        return ops.log(ops.where(abs(wide) < least, least, wide))
 
 
 @dataclass(frozen=True)
@@ -74,6 +82,13 @@ class Objective:
         return ops.where(
             spread(self.counted, self.targets), self.targets, 0 if self.function else -1
         )
+
+
+def needs_logits(returns: Collection[str], objective: Objective | None) -> bool:
+    """Whether the head's outputs get a softmax."""
+    return "log_probs" in returns or bool(
+        "loss" in returns and objective and not objective.function
+    )
 
 
 def spread(flags: Tensor, like: Tensor) -> Tensor:
@@ -96,7 +111,10 @@ def score(
     if head is not None:
         return finish(ops, projection, {"features": features}, head, like, returns, objective)
     leading, classes = ops.shape(features)[:-1], 0
-    count = math.prod(leading)
+    count, check = (
+        math.prod(leading),
+        projection.softmax_check(ops, needs_logits(returns, objective)),
+    )
     targets = objective and ops.reshape(objective.marked_targets(ops), [-1])
 
     def on_rows(outputs: Tensor, targets: Tensor | None) -> Named:
@@ -108,7 +126,8 @@ def score(
         )
 
     def advance(carry: Nest, _: Nest, column: Named, __: Tensor | None) -> tuple[Nest, Named]:
-        return carry, on_rows(projection.outputs(ops, column["tokens"]), column.get("targets"))
+        outputs = projection.outputs(ops, column["tokens"], check)
+        return carry, on_rows(outputs, column.get("targets"))
 
     is_small = isinstance(count, int) and count <= _CHUNK_ROWS
     if in_chunks and not is_small and not {"logits", "log_probs"} & set(returns):
@@ -119,13 +138,10 @@ def score(
         stacked = ops.scan(advance, None, None, columns, calls_head=True)[1]
         found = {name: ops.reshape(x, [-1])[:count] for name, x in stacked.items()}
     else:
-        outputs = projection.outputs(ops, features)
+        outputs = projection.outputs(ops, features, check)
         found = on_rows(ops.reshape(outputs, [-1, outputs.shape[-1]]), targets)
-    results = {
-        name: x if name == "softmax" else ops.reshape(x, [*leading, *x.shape[1:]])
-        for name, x in found.items()
-    }
-    return finish(ops, projection, results, classes, like, returns, objective)
+    results = {name: ops.reshape(x, [*leading, *x.shape[1:]]) for name, x in found.items()}
+    return finish(ops, projection, results, classes, like, returns, objective, check.fault())
 
 
 def score_rows(
@@ -140,14 +156,12 @@ def score_rows(
     results: Named = {"logits": outputs} if "logits" in returns else {}
     if objective and objective.function and "loss" in returns:
         results["losses"] = _own_losses(ops, objective.function, outputs, targets)
-    wants_loss = "loss" in returns and "losses" not in results
-    if "log_probs" not in returns and not wants_loss:
+    if not needs_logits(returns, objective):
         return results
-    results["softmax"] = look_like_probabilities(ops, projection, outputs)
     log_probs = ops.log_softmax(projection.logits(ops, outputs))
     if "log_probs" in returns:
         results["log_probs"] = log_probs
-    if objective and targets is not None and wants_loss:
+    if objective and targets is not None and "loss" in returns and not objective.function:
         usable = (targets >= 0) & (targets < outputs.shape[-1])
         loss = -ops.pick(log_probs, ops.where(usable, targets, 0))
         if objective.smoothing:
@@ -170,22 +184,6 @@ def _own_losses(
     return losses
 
 
-def look_like_probabilities(ops: DecoderOps, projection: Projection, outputs: Tensor) -> Tensor:
-    """For a few rows. A row of zeros and a one does not count: a scripted step may give those."""
-    rows, classes = ops.widen(outputs[:_SAMPLED_ROWS]), outputs.shape[-1]
-    tolerance = 2e-2 if "16" in dtype_name(outputs) else 1e-4
-    if projection.ends_in_softmax or classes < _FEWEST_CLASSES:
-        tolerance = -1
-    totals = (abs(ops.mean(x) * classes - 1) < tolerance for x in (rows, abs(rows)))
-    return next(totals) & next(totals) & (ops.mean(abs(rows * rows - rows)) > 0)
-
-
-def refuse_softmax(ops: DecoderOps, suspects: Tensor) -> Tensor:
-    """A scalar to add to the results, as from `require_all`."""
-    is_sound = ops.reshape(ops.any(~suspects) | ~ops.any(suspects), [1])
-    return ops.require_all(is_sound, ops.arange(1, suspects) + 1, _SOFTMAX)
-
-
 def finish(
     ops: DecoderOps,
     projection: Projection,
@@ -194,16 +192,21 @@ def finish(
     like: Tensor,
     returns: Collection[str],
     objective: Objective | None,
+    fault: Tensor | None = None,
 ) -> Named:
-    """`known` has the features for a linear `head`, or else the results for that many classes."""
+    """`known` has the features for a linear `head`, or else the results for that many classes.
+
+    `fault` is as from `require_all`.
+    """
     results = dict(known)
     if isinstance(head, Head):
         results |= _head_results(ops, projection, known, head, like, returns)
-    fault = refuse_softmax(ops, known["softmax"]) if "softmax" in known else None
     if objective and "loss" in returns:
         results["loss"] = _loss(ops, projection, known, head, objective)
-        if fault is not None:
-            results["loss"] = results["loss"] + ops.cast(fault, results["loss"])
+    # An engine that works in place has raised by now, and is spared a copy of the largest result.
+    for name in ("loss",) if ops.scans_in_place else ("loss", "log_probs"):
+        if fault is not None and name in returns:
+            results[name] = results[name] + ops.cast(fault, results[name])
     return {name: results[name] for name in returns}
 
 

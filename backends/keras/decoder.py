@@ -28,7 +28,10 @@ class ListStepBuffer(step_checks.StepList):
 class PlainDecoderOps:
     """Lacks the `head_` primitives, which the plain mode never calls."""
 
-    scans_in_place = False
+    scans_in_place = loops_on_values = False
+
+    def made_by_softmax(self, outputs: Tensor) -> None:
+        return None
 
     def scan(
         self: Any, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
@@ -75,8 +78,9 @@ class PlainDecoderOps:
     def mean(self, rows: Tensor) -> Tensor:
         return ops.mean(rows, -1)
 
-    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
-        return ops.where(condition, chosen, self.cast(otherwise, chosen))
+    def where(self, condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+        like = chosen if ops.is_tensor(chosen) else otherwise
+        return ops.where(condition, self.cast(chosen, like), self.cast(otherwise, like))
 
     def cast(self, values: Tensor, like: Tensor) -> Tensor:
         return ops.cast(values, like.dtype)

@@ -20,6 +20,13 @@ class DecoderOps(Protocol):
     def scans_in_place(self) -> bool:
         """Whether `scan` writes each step straight into its result, with no copy at the end."""
 
+    @property
+    def loops_on_values(self) -> bool:
+        """Whether `repeat_while` can be used now. Under a tracer it may not."""
+
+    def made_by_softmax(self, outputs: Tensor) -> bool | None:
+        """True if the last op was a softmax, False if it gives logits, and None if unknown."""
+
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
     ) -> tuple[Nest, Named]:
@@ -98,7 +105,8 @@ class DecoderOps(Protocol):
     def any(self, flags: Tensor) -> Tensor:
         """Whether any element at all is true."""
 
-    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor: ...
+    def where(self, condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+        """One of the two may be a number, which takes the dtype of the other."""
 
     def cast(self, values: Tensor, like: Tensor) -> Tensor: ...
 

@@ -10,8 +10,6 @@ from slimskip.layers.keras.decoding.heads import ends_in_softmax
 from slimskip.layers.keras.dispatch import keras, supports
 from slimskip.layers.keras.linear_cross_entropy import LinearCrossEntropy
 
-_ACCURACIES = ("accuracy", "acc", "sparse_categorical_accuracy")
-
 
 class _Known(keras.losses.Loss):
     """Passes a value through Keras's reduction, which scales it for a distribution strategy."""
@@ -118,7 +116,7 @@ def _on_predictions(metric: Any) -> Any:
         return metric
     if type(metric) is keras.metrics.SparseCategoricalAccuracy:
         return keras.metrics.Accuracy(metric.name, metric.dtype)
-    if isinstance(metric, str) and metric in _ACCURACIES:
+    if isinstance(metric, str) and metric in lessons.ACCURACIES:
         return keras.metrics.Accuracy(metric)
     raise ValueError(
         'A ChunkedModel makes no logits for its metrics, so it takes only "accuracy". '

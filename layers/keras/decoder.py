@@ -8,13 +8,12 @@ from typing import Any
 from slimskip.backends.algorithms import decoding
 from slimskip.backends.algorithms.decoding import Network, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling, generate
-from slimskip.backends.algorithms.generation.beams import search
 from slimskip.backends.algorithms.scoring import Projection, Reduction
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property
 from slimskip.layers.keras.decoding import heads, inputs, steps
-from slimskip.layers.keras.decoding.lessons import lesson_for
+from slimskip.layers.keras.decoding.lessons import add_loss_of, lesson_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 
@@ -137,7 +136,7 @@ class Decoder(keras.Layer):
             objective=objective,
         )
         if add_loss:
-            self.add_loss(results["loss"])
+            add_loss_of(self, results["loss"], names)
         for name in {"logits", "log_probs", "predictions"}.intersection(names):
             set_mask(results[name], mask)
         return checks.as_requested(results, returns, names)
@@ -186,17 +185,18 @@ class Decoder(keras.Layer):
             return keras.random.categorical(logits, 1, seed=self.seed_generator)[:, 0]
 
         ops, network = self._engine(training)
-        given = ops, network, start, inputs.without_masks(state), steps.with_masks(context)
-        options: dict[str, Any] = {
-            "max_steps": check_count("max_steps", max_steps),
-            "end": inputs.per_row("end_token", end_token, start),
-            "pad": inputs.per_row("pad_token", pad_token, start),
-            "wants_extras": extras,
-        }
-        if chosen:
-            return search(*given, chosen, **options)
         return generate(
-            *given, sampling=Sampling(draw, temperature, top_k) if sample else None, **options
+            ops,
+            network,
+            start,
+            inputs.without_masks(state),
+            steps.with_masks(context),
+            max_steps=check_count("max_steps", max_steps),
+            end=inputs.per_row("end_token", end_token, start),
+            pad=inputs.per_row("pad_token", pad_token, start),
+            sampling=Sampling(draw, temperature, top_k) if sample else None,
+            beams=chosen,
+            wants_extras=extras,
         )
 
     def _engine(self, training: bool | None) -> tuple[Any, Network]:
@@ -248,14 +248,17 @@ class Decoder(keras.Layer):
 
             return keras.tree.map_structure(lambda x: spec(x) if hasattr(x, "shape") else x, nest)
 
-        like = None if frame else tokens
+        like = heads.an_index(self) if frame else tokens
         specs = inputs.score_specs((batch, count), logits, like, options.get("reduction"))
         specs |= {
             "logits": each(logits, count),
             "extras": each(extras, count),
             "state": each(state),
         }
-        return checks.as_requested(specs, returns, names)
+        return steps.with_stand_ins(checks.as_requested(specs, returns, names))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return steps.with_nones(super().__call__(*args, **kwargs))
 
     def build(self, tokens_shape: Any) -> None:
         """The step and the head are built by their first call."""

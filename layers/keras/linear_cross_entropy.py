@@ -11,7 +11,7 @@ from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_layer, mode_property
 from slimskip.layers.keras.decoding import heads, inputs
-from slimskip.layers.keras.decoding.lessons import lesson_for
+from slimskip.layers.keras.decoding.lessons import add_loss_of, lesson_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 _ROWS = "the rows of `features`"
@@ -95,7 +95,7 @@ class LinearCrossEntropy(keras.Layer):
         wanted = (*names, "loss") if add_loss else names
         results = score(ops, projection, features, wanted, objective, in_chunks=is_lean)
         if add_loss:
-            self.add_loss(results["loss"])
+            add_loss_of(self, results["loss"], names)
         for name in set(names) - {"loss"}:
             set_mask(results[name], mask)
         return checks.as_requested(results, returns, names)
@@ -107,7 +107,8 @@ class LinearCrossEntropy(keras.Layer):
         returns = options.get("returns")
         names = checks.check_returns(returns, checks.SCORES, has_targets=targets is not None)
         logits = heads.call_head(self.head, features, None)
-        specs = inputs.score_specs(logits.shape[:-1], logits, targets, options.get("reduction"))
+        like = heads.an_index(self) if targets is None else targets
+        specs = inputs.score_specs(logits.shape[:-1], logits, like, options.get("reduction"))
         return checks.as_requested(specs, returns, names)
 
     def get_config(self) -> dict[str, Any]:

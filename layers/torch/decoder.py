@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from slimskip.backends.algorithms import decoding
 from slimskip.backends.algorithms.decoding import Network
 from slimskip.backends.algorithms.generation import Generation, Sampling, generate
-from slimskip.backends.algorithms.generation.beams import search
 from slimskip.backends.algorithms.scoring import Reduction
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps
 from slimskip.backends.torch.guards import uncompiled, usable_mode
@@ -91,9 +90,7 @@ class Decoder(nn.Module):
             label_smoothing: the share of each target that is spread over the vocabulary.
             reduction: "sum"; "mean", the sum divided by the counted tokens' weight; or "none".
         """
-        heads.check_tensor("tokens", tokens)
-        if not checks.are_frames(tokens, 2):
-            checks.check_integers("tokens", tokens)
+        tokens = heads.tokens_or_frames("tokens", tokens, 2)
         checks.check_tokens(tokens)
         names = checks.check_returns(returns, checks.RESULTS, has_targets=targets is not None)
         settings, function = (ignore_index, label_smoothing, reduction), getattr(self, "loss", None)
@@ -141,9 +138,7 @@ class Decoder(nn.Module):
             length_penalty: beams are ranked by score / length ** length_penalty.
             best: return this many beams of each row, on a new axis 1, the best first.
         """
-        heads.check_tensor("start", start)
-        if not checks.are_frames(start, 1):
-            checks.check_integers("start", start)
+        start = heads.tokens_or_frames("start", start, 1)
         checks.check_start(start)
         temperature, top_k = checks.check_sampling(sample, temperature, top_k)
         chosen = checks.check_beams(beams, length_penalty, best, sample)
@@ -152,17 +147,17 @@ class Decoder(nn.Module):
         def draw(logits: Tensor) -> Tensor:
             return torch.multinomial(logits.softmax(-1), 1, generator=generator)[:, 0]
 
-        given = *self._engine(), start, state, context
-        options: dict[str, Any] = {
-            "max_steps": check_count("max_steps", max_steps),
-            "end": _per_row("end_token", end_token, start),
-            "pad": _per_row("pad_token", pad_token, start),
-            "wants_extras": extras,
-        }
-        if chosen:
-            return search(*given, chosen, **options)
         return generate(
-            *given, sampling=Sampling(draw, temperature, top_k) if sample else None, **options
+            *self._engine(),
+            start,
+            state,
+            context,
+            max_steps=check_count("max_steps", max_steps),
+            end=_per_row("end_token", end_token, start),
+            pad=_per_row("pad_token", pad_token, start),
+            sampling=Sampling(draw, temperature, top_k) if sample else None,
+            beams=chosen,
+            wants_extras=extras,
         )
 
     def _engine(self) -> tuple[TorchDecoderOps, Network]:
@@ -179,7 +174,7 @@ def _per_row(name: str, token: int | Tensor | None, start: Tensor) -> Tensor | N
         return None
     tensor = torch.as_tensor(token, device=start.device)
     checks.check_row_token(name, tensor, start)
-    return tensor.to(start.dtype)
+    return heads.integers(name, tensor)
 
 
 def _forced(teacher_forcing: float | Tensor, tokens: Tensor) -> Tensor | None:

@@ -1,6 +1,7 @@
 """What `LinearCrossEntropy` and `Decoder` make of a torch head and of their loss's arguments."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from slimskip.backends.algorithms.cross_entropy import Head
 from slimskip.backends.algorithms.scoring import Objective, Projection
 from slimskip.backends.torch.decoder.ops import can_read_weights
 from slimskip.layers import decoder_checks as checks
+from slimskip.layers.torch.skip_sum import check_tensor
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
@@ -20,7 +22,21 @@ def projection(head: nn.Module, cap: float | None, mode: str) -> Projection:
         last = last[-1]
     is_linear = mode != "plain" and type(head) is nn.Linear and can_read_weights(head)
     linear = Head(head.weight, head.bias) if is_linear else None
-    return checks.check_projection(Projection(head, linear, cap, isinstance(last, nn.Softmax)))
+    ends_in_softmax = isinstance(last, nn.Softmax)
+    return checks.check_projection(
+        Projection(head, linear, cap, ends_in_softmax, partial(_call_in_eval_mode, head))
+    )
+
+
+def _call_in_eval_mode(head: nn.Module, features: Tensor) -> Any:
+    training = [each for each in head.modules() if each.training]
+    try:
+        for each in training:
+            each.training = False
+        return head(features)
+    finally:
+        for each in training:
+            each.training = True
 
 
 def mixes_rows(head: nn.Module) -> bool:
@@ -39,7 +55,7 @@ def objective(
 ) -> Objective | None:
     for name, value in (("targets", targets), ("weights", weights), ("mask", mask)):
         if value is not None:
-            check_tensor(name, value)
+            check_tensor(f"`{name}`", value)
     if targets is not None and function is None:
         checks.check_integers("targets", targets)
         targets = targets.long()
@@ -49,6 +65,12 @@ def objective(
     return checks.check_objective(source, leading, targets, weights, mask, *settings, function)
 
 
-def check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"`{name}` must be a tensor. Received: {type(value).__name__}")
+def tokens_or_frames(name: str, given: Tensor, token_axes: int) -> Tensor:
+    check_tensor(f"`{name}`", given)
+    return given if checks.are_frames(given, token_axes) else integers(name, given)
+
+
+def integers(name: str, given: Tensor) -> Tensor:
+    """Wide enough for any class, length or padding."""
+    checks.check_integers(name, given)
+    return given if given.dtype == torch.int32 else given.long()

@@ -13,6 +13,7 @@ from slimskip.backends.torch.guards import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_layer, mode_property
 from slimskip.layers.torch import heads
+from slimskip.layers.torch.skip_sum import check_tensor
 
 
 class LinearCrossEntropy(nn.Module):
@@ -62,7 +63,7 @@ class LinearCrossEntropy(nn.Module):
             label_smoothing: the share of each target that is spread over all classes.
             reduction: "sum"; "mean", the sum divided by the counted rows' weight; or "none".
         """
-        heads.check_tensor("features", features)
+        check_tensor("`features`", features)
         checks.check_features(features.shape)
         names = checks.check_returns(returns, checks.SCORES, has_targets=targets is not None)
         settings = ignore_index, label_smoothing, reduction

@@ -101,7 +101,9 @@ def as_gate(gate: Tensor | float) -> Tensor:
 
 def check_tensors(name: str, inputs: Sequence[object]) -> None:
     for given in inputs:
-        if not isinstance(given, Tensor | fx.Proxy):
-            raise TypeError(
-                f"The inputs of {name} must be tensors. Received: {type(given).__name__}"
-            )
+        check_tensor(f"The inputs of {name}", given, "tensors")
+
+
+def check_tensor(subject: str, given: object, kind: str = "a tensor") -> None:
+    if not isinstance(given, Tensor | fx.Proxy):
+        raise TypeError(f"{subject} must be {kind}. Received: {type(given).__name__}")

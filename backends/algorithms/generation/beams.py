@@ -6,11 +6,9 @@ the end, those pointers lead back along each winning path.
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from slimskip.backends.algorithms.decoding import Network, take_step
-from slimskip.backends.algorithms.generation import Generation, check_first_step
+from slimskip.backends.algorithms.generation.loop import Loop
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 
@@ -25,75 +23,43 @@ class Beams:
 
 
 def search(
-    ops: DecoderOps,
-    network: Network,
-    start: Tensor,
-    state: Nest,
-    context: Nest,
-    beams: Beams,
-    *,
-    max_steps: int,
-    end: Tensor | None,
-    pad: Tensor | None,
-    wants_extras: bool,
-) -> Generation:
-    width = beams.width
-    rows = ops.cast(ops.arange(ops.shape(start)[0] * width, start), start)
+    loop: Loop, start: Tensor, state: Nest, beams: Beams
+) -> tuple[Tensor, Tensor, Tensor, Nest]:
+    """The fields of a `Generation`."""
+    ops, width = loop.ops, beams.width
+    rows = ops.arange(ops.shape(start)[0] * width, start)
     origins = rows // width
-    end, pad = (x if x is None or not len(x.shape) else ops.take(x, origins) for x in (end, pad))
-    rebuild: Callable[[Sequence[Tensor]], Nest] | None = None
+    end, pad = (
+        x if x is None or not len(x.shape) else ops.take(x, origins) for x in (loop.end, loop.pad)
+    )
+    context = _rows_of(ops, "context", loop.context, origins, start)
+    loop = replace(loop, context=context, end=end, pad=pad)
 
-    def advance(loop: Named) -> Named:
-        nonlocal rebuild
-        features, state, extras = take_step(
-            network, loop["token"], loop["state"], context, needs_extras=wants_extras
-        )
-        outputs = network.head.outputs(ops, features)
-        log_probs = ops.log_softmax(network.head.logits(ops, outputs))
-        if loop["buffers"] is None:  # all of a row's beams are the same, so only one may go on
-            fault = ops.cast(check_first_step(ops, network, outputs, end), log_probs)
-            loop["scores"] = ops.where(rows % width == 0, fault, -math.inf)
-        parents, token, scores = _best_continuations(ops, beams, loop, log_probs, origins)
-        was_running = ops.take(loop["running"], parents)
-        written = [
-            token if end is None else ops.where(was_running, token, end if pad is None else pad)
-        ]
-        if wants_extras:
-            leaves, rebuild = ops.flatten(extras)
-            written += [ops.take(leaf, parents) for leaf in leaves]
-        buffers = loop["buffers"] or [ops.new_buffer(max_steps) for _ in range(len(written) + 1)]
-        running = was_running & (scores > -math.inf)
-        return {
-            "at": loop["at"] + 1,
-            "token": token,
+    def advance(carry: Named) -> Named:
+        outputs, state, extras, fault = loop.step(carry)
+        log_probs = ops.log_softmax(loop.network.head.logits(ops, outputs))
+        if fault is not None:  # at first all of a row's beams are the same, so only one may go on
+            carry["scores"] = ops.where(rows % width == 0, fault, -math.inf)
+        parents, token, scores = _best_continuations(ops, beams, carry, log_probs, origins)
+        was_running = ops.take(carry["running"], parents)
+        beside = [parents, *(ops.take(leaf, parents) for leaf in extras)]
+        following = loop.following(carry, ops.cast(token, start), was_running, beside)
+        return following | {
             "state": _rows_of(ops, "state", state, parents, rows),
-            "running": running if end is None else running & (token != end),
-            "lengths": ops.take(loop["lengths"], parents) + ops.cast(was_running, start),
+            "running": following["running"] & (scores != -math.inf),
+            "lengths": ops.take(carry["lengths"], parents) + ops.cast(was_running, rows),
             "scores": scores,
-            "buffers": [
-                into.write(loop["at"], x)
-                for into, x in zip(buffers, [parents, *written], strict=True)
-            ],
         }
 
-    def unfinished(loop: Named) -> Tensor:
-        more = loop["at"] < max_steps
-        return more if end is None else ops.any(loop["running"]) & more
-
-    with ops.without_gradients():
-        context = _rows_of(ops, "context", context, origins, start)
-        loop: Named = {"at": 0, "token": ops.take(start, origins), "buffers": None}
-        loop |= {"state": _rows_of(ops, "state", state, origins, start)}
-        # The first step runs ahead of the loop, because a graph must know what its loop carries.
-        loop = advance(loop | {"running": rows == rows, "lengths": rows * 0})
-        loop = ops.repeat_while(unfinished, advance, loop)
-        pointers, *columns = (buffer.stack() for buffer in loop["buffers"])
-        ranked = ops.reshape(rows, [-1, width])
-        chosen = ranked[:, 0] if beams.best is None else ranked[:, : beams.best]
-        lengths, scores = (ops.take(loop[name], chosen) for name in ("lengths", "scores"))
-        paths = ops.take(_paths(ops, pointers, rows, loop["at"], lengths, max_steps), chosen)
-        tokens, *extras = (ops.along(column, paths) for column in columns)
-    return Generation(tokens, lengths, scores, rebuild(extras) if rebuild else None)
+    first = {"token": ops.take(start, origins), "running": rows == rows, "lengths": rows * 0}
+    carry = loop.run(advance, first | {"state": _rows_of(ops, "state", state, origins, start)})
+    tokens, pointers, *extras = (buffer.stack() for buffer in carry["buffers"])
+    ranked = ops.reshape(rows, [-1, width])
+    chosen = ranked[:, 0] if beams.best is None else ranked[:, : beams.best]
+    lengths, scores = (ops.take(carry[name], chosen) for name in ("lengths", "scores"))
+    paths = ops.take(_paths(ops, pointers, rows, carry["at"], lengths, loop.max_steps), chosen)
+    tokens, *extras = (ops.along(column, paths) for column in (tokens, *extras))
+    return tokens, ops.cast(lengths, start), scores, loop.extras(extras)
 
 
 def _best_continuations(
@@ -108,6 +74,8 @@ def _best_continuations(
     if beams.length_penalty:
         lengths = ops.cast(loop["lengths"], totals) + ops.cast(running, totals)
         ranks = totals / (lengths**beams.length_penalty)[:, None]
+    # NaN comes first, so that it is seen. Left alone, it would fall anywhere.
+    ranks = ops.where(ranks < math.inf, ranks, math.inf)
     _, picks = ops.top_k(ops.reshape(ranks, [-1, beams.width * classes]), beams.width)
     picks = ops.cast(ops.reshape(picks, [-1]), origins)
     parents, token = origins * beams.width + picks // classes, picks % classes

@@ -19,6 +19,9 @@ from slimskip.backends.tensorflow.replay.checks import CannotReplay
 from slimskip.backends.tensorflow.replay.recompute import recompute
 from slimskip.backends.tensorflow.tensors import flatten, run_time_check, shape_of, widen
 
+_IS_SOFTMAX = {"Softmax": True, "LogSoftmax": False, "BiasAdd": False}
+_KEEP_VALUES = {"Identity", "Reshape", "Squeeze", "Cast", "EnsureShape"}
+
 
 @dataclass(frozen=True)
 class TensorFlowDecoderOps:
@@ -27,10 +30,18 @@ class TensorFlowDecoderOps:
     mode: str
     segment_steps: int | None
     training: bool
+    loops_on_values = True
 
     @property
     def scans_in_place(self) -> bool:
         return bool(tf.executing_eagerly())
+
+    def made_by_softmax(self, outputs: Tensor) -> bool | None:
+        if not tf.is_symbolic_tensor(outputs):
+            return None
+        while outputs.op.type in _KEEP_VALUES:
+            outputs = outputs.op.inputs[0]
+        return _IS_SOFTMAX.get(outputs.op.type)
 
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
@@ -153,8 +164,11 @@ class TensorFlowDecoderOps:
     def mean(self, rows: Tensor) -> Tensor:
         return tf.reduce_mean(rows, -1)
 
-    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
-        return tf.where(condition, chosen, tf.convert_to_tensor(otherwise, chosen.dtype))
+    def where(self, condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
+        like: Tensor = chosen if tf.is_tensor(chosen) else otherwise
+        return tf.where(
+            condition, *(tf.convert_to_tensor(x, like.dtype) for x in (chosen, otherwise))
+        )
 
     def cast(self, values: Tensor, like: Tensor) -> Tensor:
         return tf.cast(values, like.dtype)

@@ -18,6 +18,10 @@ from slimskip.backends.torch.guards import is_intercepted, is_ordinary, traced
 from slimskip.backends.torch.loss import head_ops
 from slimskip.backends.torch.replay.regions import Recomputer
 
+# Autograd's nodes, by the start of their names.
+_IS_SOFTMAX = {"Softmax": True, "LogSoftmax": False, "Addmm": False}
+_KEEP_VALUES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Clone", "ToCopy", "Alias"}
+
 
 def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest]]:
     leaves, structure = internals.tree_flatten(nest)
@@ -31,6 +35,16 @@ class TorchDecoderOps:
     mode: str
     segment_steps: int | None
     scans_in_place: bool = True
+
+    @property
+    def loops_on_values(self) -> bool:
+        return not traced()
+
+    def made_by_softmax(self, outputs: Tensor) -> bool | None:
+        node = None if traced() else outputs.grad_fn
+        while node and (kind := node.name().partition("Backward")[0]) in _KEEP_VALUES:
+            node = node.next_functions[0][0]
+        return _IS_SOFTMAX.get(kind) if node else None
 
     def scan(
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
@@ -109,7 +123,7 @@ class TorchDecoderOps:
     def mean(self, rows: Tensor) -> Tensor:
         return rows.mean(-1)
 
-    def where(self, condition: Tensor, chosen: Tensor, otherwise: Tensor | float) -> Tensor:
+    def where(self, condition: Tensor, chosen: Tensor | float, otherwise: Tensor | float) -> Tensor:
         return torch.where(condition, chosen, otherwise)
 
     def cast(self, values: Tensor, like: Tensor) -> Tensor:

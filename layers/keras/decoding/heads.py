@@ -27,13 +27,24 @@ def engine(layer: Any, step: Any, mode: str, length: int | None, training: bool 
     head, ops, can_read = layer.head, PlainDecoderOps(), False
     if backend.decoder is not None:
         ops, can_read = backend.decoder(step, head, mode, length, bool(training))
+
+    def probe(features: Any) -> Any:
+        with keras.StatelessScope():  # drops new statistics, seeds and losses
+            return call_head(head, features, training)
+
     projection = Projection(
         lambda features: call_head(head, features, training),
         linear_weights(head) if can_read else None,
         layer.logit_soft_cap,
         ends_in_softmax(head),
+        probe,
     )
     return ops, checks.check_projection(projection)
+
+
+def an_index(layer: Any) -> Any:
+    """In the dtype that predictions have if no tokens or targets set it."""
+    return engine(layer, None, "plain", None, None)[0].arange(1, keras.ops.zeros(()))
 
 
 def ends_in_softmax(head: Any) -> bool:

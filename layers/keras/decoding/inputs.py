@@ -6,11 +6,12 @@ from typing import Any
 from slimskip.backends.algorithms.scoring import Objective
 from slimskip.backends.keras.internals import mask_of
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.keras.dispatch import backend, keras
+from slimskip.layers.keras.dispatch import keras
 
 
 def integer_dtype(tokens: Any) -> str:
-    return "int64" if keras.backend.standardize_dtype(tokens.dtype) == "int64" else "int32"
+    is_wide = keras.backend.standardize_dtype(tokens.dtype) in ("int64", "uint32", "uint64")
+    return "int64" if is_wide else "int32"
 
 
 def integers(tokens: Any) -> Any:
@@ -56,17 +57,16 @@ def check_add_loss(add_loss: bool, targets: Any, reduction: str) -> None:
 
 
 def score_specs(leading: Any, logits: Any, like: Any, reduction: str | None) -> dict[str, Any]:
-    """`like` has the dtype of the predictions, if it is not None."""
+    """The predictions get the integer dtype of `like`."""
     wide, shape = (
         "float64" if logits.dtype == "float64" else "float32",
         (*leading, logits.shape[-1]),
     )
-    default = "int64" if backend.mutable_tensors else "int32"  # as each framework counts
     return {
         "loss": keras.KerasTensor(leading if reduction == "none" else (), wide),
         "logits": keras.KerasTensor(shape, logits.dtype),
         "log_probs": keras.KerasTensor(shape, wide),
-        "predictions": keras.KerasTensor(leading, default if like is None else integer_dtype(like)),
+        "predictions": keras.KerasTensor(leading, integer_dtype(like)),
     }
 
 
@@ -85,7 +85,7 @@ def per_row(name: str, token: Any, start: Any) -> Any:
         return None
     tensor = keras.ops.convert_to_tensor(token)
     checks.check_row_token(name, tensor, start)
-    return keras.ops.cast(tensor, start.dtype)
+    return integers(tensor)
 
 
 def without_masks(state: Any) -> Any:

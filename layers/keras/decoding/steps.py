@@ -9,6 +9,8 @@ from slimskip.backends.algorithms.scoring import Projection
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers.keras.dispatch import keras
 
+_OWN_SPECS = ("compute_output_spec", "compute_output_shape")
+
 
 class Caller:
     """Calls the step such that a second call with the same arguments does the same.
@@ -61,12 +63,30 @@ def _tensors(nest: Any) -> list[Any]:
 
 
 def call_symbolically(step: Any, token: Any, state: Any, context: Any) -> Any:
-    """Keras refuses a symbolic call whose result holds None, as a state may."""
-    if all(leaf is not None for leaf in keras.tree.flatten(state)):
-        return step(token, state, context)
+    """Keras refuses a symbolic call whose result holds None, as a state and extras may."""
     call = _Call(step)
-    tensors = call.compute_output_spec(token, state, context)
+    try:
+        tensors = call.compute_output_spec(token, state, context)
+    except Exception:
+        if all(getattr(type(step), x) is getattr(keras.Layer, x) for x in _OWN_SPECS):
+            raise
+        return step(token, state, context)  # it cannot be traced, and so states its results
     return call.rebuild(tensors)
+
+
+def with_stand_ins(specs: Any) -> Any:
+    """A node of Keras's graph has a tensor for each result, so one stands in for each None."""
+    return keras.tree.map_structure(lambda x: _StandIn(()) if x is None else x, specs)
+
+
+def with_nones(results: Any) -> Any:
+    if not any(isinstance(x, _StandIn) for x in keras.tree.flatten(results)):
+        return results
+    return keras.tree.map_structure(lambda x: None if isinstance(x, _StandIn) else x, results)
+
+
+class _StandIn(keras.KerasTensor):
+    pass
 
 
 class _Call(keras.Operation):
