@@ -9,8 +9,9 @@ import numpy as np
 from slimskip.backends.frameworks import dtype_name
 from slimskip.tiling.cover import Cover, Index
 
-# Shares of the largest value. They allow for TF32, and for positions that are computed in float32.
+# Shares of a value's scale. They allow for TF32, and for positions that are computed in float32.
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-2, "float16": 5e-2, "bfloat16": 5e-2}
+_SPREAD = 8  # the scale is at most this many times the value, or its channel's median
 _FLIPPED = 0.02  # rounding may flip a few results of an argmax or a threshold
 
 
@@ -27,8 +28,10 @@ class Seams:
             self._firsts = {a: self._strips(a, 0, tensors, keeps) for a in self._cover.cuts}
         elif (axis := self._seconds.get(number)) is not None:
             seconds = self._strips(axis, 1, tensors, keeps)
-            for tensor, first, second in zip(tensors, self._firsts.pop(axis), seconds, strict=True):
-                _compare(first, second, _TOLERANCES.get(dtype_name(tensor), 1e-2), axis)
+            for which, first in enumerate(self._firsts.pop(axis)):
+                tolerance = _TOLERANCES.get(dtype_name(tensors[which]), 1e-2)
+                dims = tuple(self._cover.outputs[which].lines)
+                _compare(first, seconds[which], tolerance, dims, axis)
 
     def _strips(
         self, axis: int, tile: int, tensors: Sequence[Any], keeps: Sequence[Index]
@@ -44,10 +47,15 @@ class Seams:
         return strips
 
 
-def _compare(first: Any, second: Any, tolerance: float, axis: int) -> None:
+def _compare(first: Any, second: Any, tolerance: float, dims: tuple[int, ...], axis: int) -> None:
+    """`dims` are the image's. Huge values, such as a mask's, must not set the others' scale."""
+    if not first.size:
+        return
     first, second = (x if x.dtype.kind == "c" else x.astype(np.float64) for x in (first, second))
-    largest = np.max(np.abs(first), initial=0, where=np.isfinite(first))
-    apart = ~np.isclose(first, second, 0, tolerance * largest, equal_nan=True)
+    sizes = np.where(np.isfinite(first), np.abs(first), 0)
+    usual = np.ma.median(np.ma.masked_equal(sizes, 0), dims, keepdims=True)
+    scale = np.minimum(_SPREAD * np.maximum(sizes, np.ma.filled(usual, np.inf)), sizes.max())
+    apart = ~np.isclose(first, second, 0, tolerance * scale, equal_nan=True)
     if apart.sum() > _FLIPPED * apart.size:
         raise ValueError(
             "The first two tiles differ where they overlap, so the model does something that "

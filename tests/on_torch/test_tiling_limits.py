@@ -133,6 +133,25 @@ def test_a_reach_that_the_trace_misses_is_caught_at_the_first_seam(axis, tile_si
         tiled(model, torch.randn(1, 2, 60, 60), tile_size=tile_size)
 
 
+@pytest.mark.parametrize(
+    "swamp",
+    [
+        lambda y, x: y * torch.tensor([1e9, 1e9, 1])[:, None, None],
+        lambda y, x: torch.where(x > 1, -1e9, y),
+    ],
+    ids=["channels", "mask"],
+)
+def test_huge_values_hide_no_difference_at_the_first_seam(swamp):
+    def model(x):
+        y = F.avg_pool2d(x, 3, 1, 1)
+        last = y[:, 2:].roll(5, 3) if type(x) is torch.Tensor else y[:, 2:]
+        return swamp(torch.cat([y[:, :2], last], 1), x)
+
+    torch.manual_seed(0)
+    with pytest.raises(ValueError, match="first two tiles differ"):
+        tiled(model, torch.randn(1, 3, 60, 60), tile_size=16)
+
+
 @dataclasses.dataclass(frozen=True)
 class Pair:
     first: torch.Tensor
