@@ -60,7 +60,13 @@ def advise(case: Case) -> str:
 
 
 def _for_training(case: Case) -> str | None:
-    lasting = [block for block in case.alive if block.end is None or block.layer == OPTIMIZER]
+    # A gradient may be freed within the step. The optimizer's own blocks then tell its shape.
+    shapes = {block.shape for block in case.everything if block.layer == OPTIMIZER} - {None}
+    lasting = [
+        b
+        for b in case.alive
+        if b.end is None or b.layer == OPTIMIZER or (b.phase == "backward" and b.shape in shapes)
+    ]
     if (share := case.share(lasting)) >= 0.5:
         return (
             f"Weights, their gradients and the optimizer's state hold {share:.0%} of the peak, and "

@@ -1,10 +1,12 @@
 """Runs a step under the recorders of whichever frameworks it uses."""
 
 import contextlib
+import functools
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from slimskip.backends.sizes import format_bytes
 from slimskip.layer_calls import LayerCall, watch
@@ -13,7 +15,7 @@ from slimskip.layers.checks import check_count, check_number
 from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
-from slimskip.profiling.records import Recorder, Recording
+from slimskip.profiling.records import OPTIMIZER, Recorder, Recording
 from slimskip.profiling.report import Report
 from slimskip.profiling.run import prepare_advice
 from slimskip.profiling.subject import Subject
@@ -113,22 +115,46 @@ class _Session:
             if library not in self._watched:
                 self._watched.add(library)
                 self._undo.enter_context(watch(library, self._around, all_threads=True))
+                if library == "keras":
+                    self._watch_keras_optimizers()
         if self._heap:
             self._heap.stop()  # what it saw so far is an import
         self._heap = HeapSampler()
+
+    def _watch_keras_optimizers(self) -> None:
+        """torch marks the steps of its own optimizers, and Keras does not."""
+        base = sys.modules["keras"].optimizers.Optimizer
+        original = base.apply
+
+        @functools.wraps(original)
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            with self._charging(OPTIMIZER):
+                return original(*args, **kwargs)
+
+        vars(apply)["autograph_info__"] = None  # the mark of autograph's `do_not_convert`
+        if "apply" in vars(base):
+            self._undo.callback(setattr, base, "apply", original)
+        else:
+            self._undo.callback(delattr, base, "apply")
+        base.apply = apply
+
+    @contextlib.contextmanager
+    def _charging(self, layer: str) -> Iterator[None]:
+        with contextlib.ExitStack() as scopes:
+            if self._recording:
+                index = self._layers.setdefault(layer, len(self._layers))
+                for recorder in self._recorders.values():
+                    scopes.enter_context(recorder.scope(index))
+            yield
 
     @contextlib.contextmanager
     def _around(self, call: LayerCall) -> Iterator[None]:
         own_thread = threading.get_ident() == self._thread
         if own_thread and not self._depth:
             self._stop_if_late()
-        with contextlib.ExitStack() as scopes:
-            if self._recording:
-                index = self._layers.setdefault(call.name, len(self._layers))
-                for recorder in self._recorders.values():
-                    scopes.enter_context(recorder.scope(index))
-                if own_thread:
-                    scopes.enter_context(self.subject.around(call))
+        with self._charging(call.name), contextlib.ExitStack() as scopes:
+            if self._recording and own_thread:
+                scopes.enter_context(self.subject.around(call))
             self._depth += own_thread
             try:
                 yield

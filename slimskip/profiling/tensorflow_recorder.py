@@ -14,7 +14,15 @@ from slimskip.backends.frameworks import version_of
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import BACKWARD_OF, backward_of
 from slimskip.profiling import tensorflow_internals
-from slimskip.profiling.records import NO_LAYER, SCOPE_PREFIX, XLA_OP, Allocation, Phase, Recording
+from slimskip.profiling.records import (
+    NO_LAYER,
+    OPTIMIZER,
+    SCOPE_PREFIX,
+    XLA_OP,
+    Allocation,
+    Phase,
+    Recording,
+)
 
 _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
 _FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
@@ -27,6 +35,12 @@ _INNER_SCOPE = re.compile(
     r"(moments|batchnorm|convolution|depthwise|BiasAdd|resize|Repeat|stateless_dropout|gradients"
     r"|gradient_tape|(Stateful)?PartitionedCall|\w+_grad|ConstantFolding|ArithmeticOptimizer"
     r"|mul|add|sub|floordiv|truediv|Sum|Tile|Reshape|Maximum|MatMul|ConcatOffset)(_\d+)?"
+)
+# A graph's ops bear the optimizer's name, which is by default that of its class.
+_OPTIMIZER_SCOPE = re.compile(
+    r"(ada(delta|factor|grad|m|max|m_?w)|ftrl|lamb|lion|muon|nadam|rmsprop|sgd|loss_scale_optimizer)"
+    r"(_\d+)?",
+    re.IGNORECASE,
 )
 
 
@@ -164,6 +178,8 @@ def _device_of(allocator: str) -> str:
 
 def _layer_of(scopes: Sequence[str]) -> str:
     kept = [scope for scope in scopes if scope and not _INNER_SCOPE.fullmatch(scope)]
+    if kept and _OPTIMIZER_SCOPE.fullmatch(kept[0]):
+        return OPTIMIZER
     return "/".join(kept) or NO_LAYER
 
 

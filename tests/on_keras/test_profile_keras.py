@@ -83,6 +83,19 @@ def test_both_passes_are_charged_to_layers(eager):
         assert "slimskip.convert" in report.advice and "net/stage." in report.advice
 
 
+@pytest.mark.parametrize("warmup", [0, 1])
+@pytest.mark.parametrize("eager", [True, False] if ON_TENSORFLOW else [True])
+def test_an_optimizer_that_fills_the_peak_is_named(eager, warmup):
+    original = keras.optimizers.Optimizer.apply
+    model = keras.Sequential([keras.Input((512,)), *(layers.Dense(512) for _ in range(4))])
+    model.compile("adam", "mse", run_eagerly=eager, jit_compile=False)
+    x = np.ones((4, 512), "float32")
+    report = profile(lambda: model.train_on_batch(x, x), warmup=warmup)
+    assert "optimizer's state" in report.advice
+    assert "(optimizer)" in {block.layer for block in report.allocations}
+    assert keras.optimizers.Optimizer.apply is original
+
+
 def test_advice_for_inference():
     model = keras.Sequential([keras.Input(SHAPE[1:]), *(layers.Conv2D(16, 3) for _ in range(3))])
     report = profile(lambda: model.predict_on_batch(np.ones(SHAPE, "float32")), warmup=1)

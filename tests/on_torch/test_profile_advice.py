@@ -126,6 +126,11 @@ def test_an_optimizers_state_is_named_when_it_is_half_of_the_peak():
     before = first_step(torch.optim.Adam)
     assert "optimizer's state" in before.advice and "convert" not in before.advice
     assert first_step(torch.optim.Adafactor).peak_bytes < 0.6 * before.peak_bytes
+    optimizer = torch.optim.Adam(model.parameters())
+    later = profile(
+        lambda: (model(x).sum().backward(), optimizer.step(), optimizer.zero_grad()), warmup=1
+    )
+    assert "their gradients" in later.advice
 
 
 def test_several_models_and_lighter_plans_get_their_own_advice():
