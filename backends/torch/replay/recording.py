@@ -1,6 +1,5 @@
 """Writing ops down as they run, and deciding which of their results can be made again."""
 
-import itertools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -21,7 +20,7 @@ from slimskip.backends.torch.replay.traits import (
     Traits,
     argument,
 )
-from slimskip.backends.torch.replay.values import Call, Read, Value, layout_of, results_of
+from slimskip.backends.torch.replay.values import Call, Value, layout_of, results_of, shared
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
@@ -29,8 +28,8 @@ EXPOSED = "NumPy shares it, or it was written out of torch's sight"
 # An argument's position or name, its position in a list or else -1, the tensor, and its storage.
 Given = tuple[Any, int, Tensor, Entry]
 
-_order = itertools.count()
 _NO_TENSORS = {int, float, bool, type(None)}
+_NO_OPTIONS: dict[str, Any] = {}
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -61,6 +60,7 @@ class Recording:
         self.hooks = hooks
         self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
+        self._on_death: Any = self.forget  # bound once, and not for each entry
 
     def entry_of(self, tensor: Tensor) -> Entry | None:
         if (storage := storage_of(tensor)) is None:
@@ -78,7 +78,7 @@ class Recording:
 
     def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
         key = id(storage)
-        entry = self.entries[key] = Entry(storage, self.forget)
+        entry = self.entries[key] = Entry(storage, self._on_death)
         entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
         entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
         entry.value = entry.obstacle = entry.views = None
@@ -184,20 +184,21 @@ class Recording:
     def call_of(
         self, run: Any, args: list[Any], kwargs: dict[str, Any], given: Sequence[Given]
     ) -> Call:
-        reads: list[Read] = []
-        kwargs = kwargs.copy() if kwargs else kwargs
+        holes, reads = [], []
+        kwargs = kwargs.copy() if kwargs else _NO_OPTIONS
         for place, inner, tensor, entry in given:
             layout, value = layout_of(tensor), entry.value
             if value is None:
                 value = entry.fixed_view(tensor, layout, self.hooks)
                 self._weights[entry.key] = entry
-            reads.append((place, inner, value, layout))
+            holes.append((place, inner, layout))
+            reads.append(value)
             into: Any = args if type(place) is int else kwargs
             if inner < 0:
                 into[place] = None
             else:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
-        return Call(run, args, kwargs, reads, next(_order))
+        return Call(run, tuple(args), kwargs, shared(*holes), reads)
 
     def prepare_writes(self, arguments: Sequence[Any], obstacle: str) -> None:
         """Before writes that will not be replayed."""
@@ -212,7 +213,7 @@ class Recording:
         storages.copy_for_readers(tensor.untyped_storage())
         shape, strides, _, dtype = layout = layout_of(tensor)
         options = {"dtype": dtype, "device": tensor.device}
-        call = Call(torch.empty_strided, [shape, strides], options, [], next(_order))
+        call = Call(torch.empty_strided, (shape, strides), options)
         entry.value, entry.writes = Value(call, 0, layout), version_of(tensor)
         self.note_fresh(entry)
 
@@ -269,6 +270,7 @@ class Recording:
             storages.note_survivor(entry)
         self.entries.clear()
         self._weights.clear()
+        self._on_death = None  # it makes a cycle
 
     # A recording that is to be planned also keeps an account of the step.
 

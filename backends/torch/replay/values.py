@@ -6,6 +6,7 @@ piece as backward frees its slots.
 """
 
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Sequence
@@ -19,16 +20,16 @@ from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions
 
 Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset, dtype
-# An argument's position or name, its position in a list or else -1, its value, and its view.
-Read = tuple[Any, int, "Value", Layout]
+# An argument's position or name, its position in a list or else -1, and its view of its value.
+Hole = tuple[Any, int, Layout]
 
-
-# Equal layouts share one object, which halves what a tape leaves to the garbage collector.
-_shared = functools.lru_cache(maxsize=4096)(lambda *layout: layout)
+# Equal tuples share one object, since the garbage collector's work grows with a tape's objects.
+shared = functools.lru_cache(maxsize=4096)(lambda *parts: parts)
+_order = itertools.count()
 
 
 def layout_of(tensor: Tensor) -> Layout:
-    return _shared(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    return shared(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
 
 def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
@@ -127,21 +128,27 @@ class Fixed(Value):
 
 
 class Call:
-    """An op, with holes where its arguments were tensors."""
+    """An op, with `holes` where its arguments were tensors. `reads` has the value of each."""
 
-    __slots__ = ("args", "dtype", "flags", "kwargs", "order", "reads", "run", "siblings")
+    __slots__ = ("args", "dtype", "flags", "holes", "kwargs", "order", "reads", "run", "siblings")
 
     def __init__(
-        self, run: Any, args: list[Any], kwargs: dict[str, Any], reads: list[Read], order: int
+        self,
+        run: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        holes: Sequence[Hole] = (),
+        reads: Sequence[Value] = (),
     ) -> None:
-        self.run, self.args, self.kwargs, self.reads, self.order = run, args, kwargs, reads, order
+        self.run, self.args, self.kwargs, self.holes, self.reads = run, args, kwargs, holes, reads
+        self.order = next(_order)
         self.dtype = torch.get_default_dtype()
         self.flags: conditions.Flags | None = None
         self.siblings: Sequence[weakref.ref[Value]] = ()  # its results, if there are several
 
     def again(self, at_hand: dict[Value, Tensor]) -> Any:
-        args, kwargs = self.args.copy(), self.kwargs
-        for place, inner, value, layout in self.reads:
+        args, kwargs = list(self.args), self.kwargs
+        for (place, inner, layout), value in zip(self.holes, self.reads):  # noqa: B905 - it is hot
             tensor = at_hand[value]
             if layout is not value.layout and value.call is not None:
                 tensor = viewed(tensor, value.layout, layout)
@@ -189,8 +196,7 @@ class Replay:
                 wanted[call].append(value)
             elif call is not None:
                 wanted[call] = [value]
-                for read in call.reads:
-                    waiting.append(read[2])
+                waiting += call.reads
 
     def run(self, offer: Callable[[Value, Tensor], None] | None = None) -> dict[Value, Tensor]:
         """The targets. `offer` sees every result; the others are freed after their last reader."""
@@ -216,9 +222,9 @@ class Replay:
                         value.hold(tensor)
                 result = results = tensor = None  # type: ignore[assignment]
                 for read in call.reads:
-                    uses[read[2]] -= 1
-                    if not uses[read[2]]:
-                        del at_hand[read[2]]
+                    uses[read] -= 1
+                    if not uses[read]:
+                        del at_hand[read]
         return at_hand
 
 
