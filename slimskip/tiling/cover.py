@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from slimskip.tiling.geometry import Line, Positions
+from slimskip.backends.algorithms.slabs.geometry import Line, Positions
 from slimskip.tiling.trace import Trace, Value
 
 Index = tuple[slice, ...]

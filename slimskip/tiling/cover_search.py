@@ -5,11 +5,11 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
+from slimskip.backends.algorithms.slabs.geometry import Line
 from slimskip.backends.frameworks import warn
 from slimskip.backends.sizes import format_bytes
 from slimskip.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
-from slimskip.tiling.geometry import Line
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.padding import Padding
 from slimskip.tiling.runners import Runner, can_follow

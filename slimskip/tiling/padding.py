@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
+from slimskip.backends.algorithms.slabs.geometry import Positions
 from slimskip.tiling.cover import Index
-from slimskip.tiling.geometry import Positions
 
 PadMode = Literal["reflect", "edge"]
 PAD_MODES: tuple[PadMode, ...] = ("reflect", "edge")

@@ -9,7 +9,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from slimskip.tiling.geometry import Line, Reads, nearest_is_regular, repeated, resized, window
+from slimskip.backends.algorithms.slabs.geometry import (
+    Line,
+    Reads,
+    nearest_is_regular,
+    repeated,
+    resized,
+    window,
+)
 
 Lines = dict[int, Line]  # by the tensor's dimension
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.tiling import geometry
+from slimskip.backends.algorithms.slabs import geometry
 from slimskip.tiling.trace import MOVES, Lines, Refusal, Trace, Value, unknown
 
 Rule = Callable[[Trace, Any, Sequence[Value], Value], Lines]

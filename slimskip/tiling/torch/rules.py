@@ -8,8 +8,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from slimskip.backends.algorithms.slabs import geometry
 from slimskip.structures import flatten
-from slimskip.tiling import geometry
 from slimskip.tiling.trace import MOVES, RANDOM, Lines, Refusal, Trace, Value, unknown
 
 Arguments = dict[str, Any]
