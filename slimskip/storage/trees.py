@@ -9,6 +9,7 @@ from argparse import Namespace
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,7 @@ def check_size(tree: object) -> None:
     measured: dict[int, tuple[object, int, int]] = {}
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
-        node = vars(node) if isinstance(node, Namespace) else node
+        node = vars(node) if isinstance(node, Namespace | SimpleNamespace) else node
         if not isinstance(node, Mapping | list | tuple | set):
             return 1, 0
         if id(node) not in measured and depth < MAX_DEPTH:
@@ -113,6 +114,8 @@ def plain_leaf(value: Any) -> Any:
         )
         if path := path_of(next(kinds), str(value)):
             return path
+    if isinstance(value, type) and issubclass(value, np.number | np.bool_):
+        value = np.dtype(value)
     if isinstance(value, np.dtype) and NUMPY_CODE.fullmatch(value.str):
         return np.dtype(value.str)
     if torch := sys.modules.get("torch"):
@@ -157,7 +160,7 @@ def plain_key(key: object) -> Any:
 
 def map_leaves(node: Any, change: Callable[[Any, Trail], object], trail: Trail = ()) -> Any:
     """A copy of the tree, in built-in containers, with `change` applied to all else."""
-    if isinstance(node, Namespace):
+    if isinstance(node, Namespace | SimpleNamespace):
         return _namespace(map_leaves(vars(node), change, trail))
     if isinstance(node, Mapping):
         keys = map(plain_key, node)

@@ -283,6 +283,8 @@ def test_bad_loader_arguments_are_refused(folder, options):
         ([(np.ones(1), np.ones(1))], "batched=True or batched=False"),
         ([{"x": 1}], "pass batched=False"),
         ({"id": [2**63 + 1, -1]}, "No dtype holds.*9223372036854775809"),
+        ({"id": [2**63, -1]}, "No dtype holds"),
+        ({"id": [np.array(2**53 + 1), np.array(0.5)]}, "No dtype holds"),
         ({"id": [2**53 + 1, 0.5]}, "No dtype holds"),
         ({"id": [2**64]}, "No dtype holds.*18446744073709551616"),
         (np.ones((3, 2)), "must be a dict"),
@@ -351,6 +353,8 @@ def test_a_set_without_an_index_can_be_rebuilt_from_its_own_shards(folder, unfin
         [2**63 + 1, 2**63 + 2, 5],
         [[2**64 - 1], [0]],
         [np.uint64(2**63 + 1), np.int64(1)],
+        [np.array(2**63 + 1, "uint64"), np.array(1)],
+        [np.uint64(2**60 + 1), np.int64(-1)],
         [2.0**70, 1, 0.5],
     ],
 )

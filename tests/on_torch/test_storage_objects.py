@@ -7,13 +7,16 @@ import enum
 import os
 import pathlib
 import random
+import types
 import zipfile
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 
+from slimskip import SlimskipWarning
 from slimskip.cli import main
 from slimskip.storage import load, save
 
@@ -52,6 +55,31 @@ def test_everyday_values_are_read_as_data_and_written_again(tmp_path, protocol):
     assert repr(load(path, framework="torch")["args"]) == repr(everyday()["args"])
     np.testing.assert_equal(load(path)["numpy"], everyday()["numpy"])
     assert torch.load(path, weights_only=False)["args"] == everyday()["args"]
+
+
+@pytest.mark.parametrize("write", [torch.save, save])
+def test_a_runs_settings_come_back_as_plain_values(tmp_path, write):
+    write(types.SimpleNamespace(torch=torch.__version__, dtype=np.float32), tmp_path / "a.pt")
+    expected = argparse.Namespace(torch=str(torch.__version__), dtype=np.dtype("float32"))
+    assert repr(load(tmp_path / "a.pt")) == repr(expected)
+
+
+@pytest.mark.parametrize("shape", [(20,), (3,), (4, 2)])
+def test_a_block_that_another_program_has_resized_is_read_as_it_is_now(tmp_path, shape):
+    path, x = tmp_path / "a.safetensors", torch.arange(8.0)
+    save([x[:6], x[2:]], path)
+    with safetensors.safe_open(path, "pt") as file:
+        (name,), metadata = file.keys(), file.metadata()
+    safetensors.torch.save_file({name: torch.ones(shape)}, path, metadata)
+    with pytest.warns(SlimskipWarning, match="Another program"):
+        assert load(path)[name].shape == shape
+
+
+@pytest.mark.filterwarnings("ignore:.*separate copies")
+def test_a_block_of_no_whole_number_of_elements_is_not_taken_for_a_changed_one(tmp_path):
+    data = np.arange(10, dtype="uint8")
+    save(views := [data[:8].view("int32"), data[2:].view("int32")], tmp_path / "a.safetensors")
+    np.testing.assert_equal(load(tmp_path / "a.safetensors"), views)
 
 
 def generators():

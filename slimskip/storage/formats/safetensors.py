@@ -129,6 +129,8 @@ def write(file: IO[bytes], tree: object, layout: Layout, names: Mapping[View, st
         "tensors": list(records.values()),
         "tree": trees.to_json(tree, numbers),
     }
+    if shapes := {name: entry.shape for name, entry in entries.items() if name.startswith(_BLOCK)}:
+        described["blocks"] = shapes
     entries = widest_first(entries)
     # accelerate and transformers refuse a file that has metadata but no "format".
     file.write(encode_header(entries, {"format": "pt", "slimskip": _compact_json(described)}))
@@ -173,7 +175,8 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], path: object) -> A
             raise ValueError('The metadata has no "tree".')
         listed = expect(described.get("tensors"), list, "The metadata's tensors")
         records = [expect(record, dict, "A tensor in the metadata") for record in listed]
-        if (changed := _first_change(header.entries, records)) is None:
+        shapes = expect(described.get("blocks", {}), dict, "The metadata's blocks")
+        if (changed := _first_change(header.entries, records, shapes)) is None:
             return trees.from_json(described["tree"], [_read_view(x, buffers) for x in records])
         warn(
             f"{path}: Another program has changed, added or removed {changed!r:.80} since slimskip "
@@ -187,8 +190,13 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], path: object) -> A
     }
 
 
-def _first_change(entries: Mapping[str, Entry], records: list[dict[str, Any]]) -> str | None:
-    """An entry that is not what `write` would have made for these tensors."""
+def _first_change(
+    entries: Mapping[str, Entry], records: list[dict[str, Any]], shapes: Mapping[str, Any]
+) -> str | None:
+    """An entry that is not what `write` would have made for these tensors, in these blocks."""
+    for name, entry in entries.items():
+        if shapes.get(name, list(entry.shape)) != list(entry.shape):
+            return name
     users = defaultdict(list)
     for record in records:
         users[expect(record.get("entry"), str, "A tensor's entry")].append(record)
@@ -201,8 +209,8 @@ def _suits(name: str, entry: Entry | None, records: list[dict[str, Any]]) -> boo
         return False
     dtypes = [dtype_named(record.get("dtype")) for record in records]
     if name.startswith(_BLOCK):
-        own = Entry.holding(dtypes[0], ()).dtype if len(set(dtypes)) == 1 else BYTE
-        return entry.dtype == own
+        is_uniform = len(set(dtypes)) == 1 and not entry.nbytes % dtypes[0].size
+        return entry.dtype == (Entry.holding(dtypes[0], ()).dtype if is_uniform else BYTE)
     for dtype, record in zip(dtypes, records, strict=True):
         shape = checks.expect_shape(record.get("shape"), "A tensor's shape")
         strides = checks.expect_counts(record.get("strides"), "A tensor's strides")

@@ -174,12 +174,14 @@ def _exact_array(values: Any) -> Any:
     if array.dtype.kind not in "fc" or not (np.abs(array) >= np.float64(_EXACT_IN_FLOAT64)).any():
         return array
     exact = np.asarray(values, dtype=object)
-    given = [x.item() if isinstance(x, np.generic) else x for x in exact.flat]
-    if all(isinstance(x, int) and x >= 0 for x in given):
-        return np.array(given, np.uint64).reshape(array.shape)
+    given = [np.asarray(x).item() for x in exact.flat]  # each may be a tensor without axes
+    if all(isinstance(x, int) for x in given):
+        if min(given) < 0 and max(given) >= 2**63:
+            raise _no_dtype(f"{max(given)}, beside negative numbers")
+        return np.array(given, np.int64 if min(given) < 0 else np.uint64).reshape(array.shape)
     for original, rounded in zip(given, array.ravel().tolist(), strict=True):
         if isinstance(original, int) and original != rounded:
-            raise _no_dtype(f"{original}, beside negative or fractional numbers")
+            raise _no_dtype(f"{original}, beside fractional numbers")
     return array
 
 

@@ -57,12 +57,14 @@ def _of_value(name: str, arguments: object) -> Any:
             return {}
         case "collections.Counter", (dict(items),):
             return Counter(items)
-        case "argparse.Namespace", ():
+        case "argparse.Namespace" | "types.SimpleNamespace", ():
             return Namespace()
         case "builtins.set", (list(members),):
             return set(map(of_key, members))
         case "builtins.complex", (float(real), float(imaginary)):
             return complex(real, imaginary)
+        case "torch.torch_version.TorchVersion", (str(version),):
+            return version
         case "builtins.bytes", ():
             return b""
         case "_codecs.encode", (str(text), "latin1"):

@@ -17,6 +17,7 @@ PUTS, GETS = {"BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"BINGET", "LONG_BINGET"}
 
 _STORAGE_DTYPES = {f"torch.{d.torch_storage}": d for d in DTYPES.values() if d.torch_storage}
 _STORAGE_DTYPES["torch.storage.UntypedStorage"] = BYTE
+_SCALAR_TYPES = {f"numpy.{name}": d for name, d in DTYPES.items() if hasattr(np, name)}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT", "BINUNICODE"}
 _LITERALS |= {"SHORT_BINUNICODE", "SHORT_BINBYTES", "BINBYTES", "BYTEARRAY8"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
@@ -140,6 +141,8 @@ def _add(opcode: str, items: list[Any], target: object) -> None:
 
 def as_leaf(leaf: object) -> object:
     """A leaf of a tree that was read: a view, a plain value, or else something `Foreign`."""
+    if isinstance(leaf, Name) and (dtype := _SCALAR_TYPES.get(leaf.dotted)):
+        return dtype.for_numpy()
     if isinstance(leaf, Name | Storage):
         return Foreign(f"the class {leaf.dotted}" if isinstance(leaf, Name) else "a bare storage")
     if isinstance(leaf, np.dtype) and leaf.kind == "O":
