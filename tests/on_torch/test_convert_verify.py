@@ -215,6 +215,17 @@ def test_sparse_heavy_tailed_and_vanishing_gradients_pass(dtype):
     assert check(*(Then(net.to(dtype), partial(forward, fused=x)) for x in (False, True)), tokens)
 
 
+def test_a_running_mean_that_is_nothing_but_rounding_passes_unless_it_is_wrong():
+    def forward(net, x, layout=torch.contiguous_format, shift=0):
+        return net[1:](net[0](x.contiguous(memory_format=layout)) + shift)
+
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+    plain, x = Then(net, forward), torch.randn(4, 8, 16, 16) + 1
+    assert check(plain, Then(net, partial(forward, layout=torch.channels_last)), x).statistics.ok
+    assert check(plain, Then(net, partial(forward, shift=1e-3)), x).statistics.excess > 1
+
+
 MUTATIONS = {
     "halved": lambda gradient, earlier: gradient / 2,
     "zeroed": lambda gradient, earlier: gradient * 0,

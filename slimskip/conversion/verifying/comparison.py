@@ -25,6 +25,7 @@ _NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
 _VISIBLE, _LARGE = 1e-3, 0.2
 _FEW_ELEMENTS = 16  # the size of a smaller tensor changes by chance
 _SAME_SIZE = 1.5
+_OTHER_ORDER = 16  # a sum in another order may round this much worse, which no nudge shows
 # What is left in the finer dtype, at most, of a tensor that was nothing but rounding.
 _VANISHES = {"float64": 0.01, "float32": 0.05}
 
@@ -147,7 +148,8 @@ def _compare_as_given(
             _Pair(x, y, x.gap([(x.value, y)]), allowed) for x, (_, y), allowed in parts
         ]
     if precision <= gaps.HALF_PRECISION:
-        _mark_noise(groups["gradients"], gaps.FLOOR_SPACINGS * precision)
+        for pairs in groups.values():
+            _mark_noise(pairs, gaps.FLOOR_SPACINGS * precision)
     runs = [(plain, lean)]
     for nudge, results in enumerate(nudged, start=1):
         if not all(x.excess <= 1 and not x.exceeds(_LARGE) for g in groups.values() for x in g):
@@ -181,6 +183,8 @@ def _mark_noise(pairs: list[_Pair], share: float) -> None:
     for pair, size in zip(pairs, sizes, strict=True):
         is_tiny = size <= share * max(sizes)
         pair.is_noise = is_tiny and pair.expected.noise[MEAN] > _LARGE * pair.expected.size
+        if pair.is_noise:
+            pair.allowed = pair.allowed * _OTHER_ORDER
 
 
 def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> list[str]:

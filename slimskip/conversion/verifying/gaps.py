@@ -98,7 +98,7 @@ def _local_sizes(sizes: Array, moves: NDArray[np.bool_]) -> Array:
         known = found[found > 0]
         typical = np.quantile(known, 0.5, method="lower") if known.size else np.inf
         local = np.minimum(local, np.where(found > 0, found, typical))
-    return np.maximum(local, sizes)
+    return np.asarray(np.maximum(local, sizes))
 
 
 def distances(one: Array, other: Array) -> Array:
