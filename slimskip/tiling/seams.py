@@ -53,8 +53,10 @@ def _compare(first: Any, second: Any, tolerance: float, dims: tuple[int, ...], a
         return
     first, second = (x if x.dtype.kind == "c" else x.astype(np.float64) for x in (first, second))
     sizes = np.where(np.isfinite(first), np.abs(first), 0)
-    usual = np.ma.median(np.ma.masked_equal(sizes, 0), dims, keepdims=True)
-    scale = np.minimum(_SPREAD * np.maximum(sizes, np.ma.filled(usual, np.inf)), sizes.max())
+    is_counted = (sizes > 0) | ~sizes.any(dims, keepdims=True)  # zeros count only if all are
+    usual = np.nanmedian(np.where(is_counted, sizes, np.nan), dims, keepdims=True)
+    scale = _SPREAD * np.maximum(sizes, np.where(usual > 0, usual, np.inf))
+    scale = np.minimum(scale, sizes.max())
     apart = ~np.isclose(first, second, 0, tolerance * scale, equal_nan=True)
     if apart.sum() > _FLIPPED * apart.size:
         raise ValueError(

@@ -184,6 +184,8 @@ def test_a_result_keeps_its_class(wrap):
             (0, 1), (2, 3)
         ),
         lambda x: torch.einsum("bchw,bdhw->bchw", x, F.avg_pool2d(x, 3, 1, 1)),
+        lambda x: torch.tensordot(x, torch.arange(6.0).view(2, 3), ([1], [-1])),
+        lambda x: torch.tensordot(torch.arange(3.0), F.avg_pool2d(x, 3, 1, 1), ([0], [1])),
     ],
 )
 def test_checks_on_constants_and_sums_over_channels_are_exact(model):
@@ -195,6 +197,11 @@ def test_checks_on_constants_and_sums_over_channels_are_exact(model):
 def test_an_einsum_across_pixels_is_refused(equation):
     with pytest.raises(ValueError, match=r"halo=.*einsum"):
         tiled(lambda x: torch.einsum(equation, x, x), torch.randn(1, 2, 12, 12), tile_size=4)
+
+
+def test_a_tensordot_across_pixels_is_refused():
+    with pytest.raises(ValueError, match=r"halo=.*tensordot"):
+        tiled(lambda x: torch.tensordot(x, torch.eye(12), 1), torch.ones(1, 2, 9, 12), tile_size=4)
 
 
 class Halving(nn.Module):

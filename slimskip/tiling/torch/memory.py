@@ -14,7 +14,9 @@ from slimskip.tiling.torch.rules import CONVOLUTIONS
 
 _CONVOLUTION = re.compile(CONVOLUTIONS)
 # Ops that may copy their input and their output to another layout or precision.
-_COPYING = re.compile(r".*(pool|upsample|norm|linear|matmul|einsum|shuffle|softmax|pad).*")
+_COPYING = re.compile(
+    r".*(pool|upsample|norm|linear|matmul|einsum|tensordot|shuffle|softmax|pad).*"
+)
 
 
 class MemoryCount:

@@ -5,6 +5,7 @@ one of its outputs.
 """
 
 import re
+import string
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -170,6 +171,17 @@ def _linear(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 @_rule(r"einsum")
 def _einsum(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     return trace.einsum(a["equation"], a["tensors"], out)
+
+
+@_rule(r"tensordot")
+def _tensordot(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+    letters = iter(string.ascii_letters)
+    left, right = ([next(letters) for _ in a[name].shape] for name in ("self", "other"))
+    for own, other in zip(a["dims_self"], a["dims_other"], strict=True):
+        right[other] = left[own]
+    kept = [x for x in left + right if (x in left) != (x in right)]
+    equation = f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
+    return trace.einsum(equation, [a["self"], a["other"]], out)
 
 
 @_rule(r"channel_shuffle")
