@@ -79,9 +79,14 @@ class Objective:
 
     def marked_targets(self, ops: DecoderOps) -> Tensor:
         """With a harmless value wherever a target is left out."""
-        return ops.where(
-            spread(self.counted, self.targets), self.targets, 0 if self.function else -1
-        )
+        targets, harmless = self.targets, 0 if self.function else -1
+        if self.function and 0 not in tuple(targets.shape):
+            # A loss may divide by its target, so only a real one is safe.
+            flags, places = ops.reshape(self.counted, [1, -1]), ops.arange(1, targets)
+            flat = ops.reshape(targets, [-1, *ops.shape(targets)[len(self.counted.shape) :]])
+            first = ops.take(flat, ops.argmax(ops.cast(flags, places), places))
+            harmless = ops.where(ops.any(flags), first, 0)
+        return ops.where(spread(self.counted, targets), targets, harmless)
 
 
 def needs_logits(returns: Collection[str], objective: Objective | None) -> bool:
@@ -125,7 +130,8 @@ def score(
             {"predictions": ops.argmax(outputs, like)} if "predictions" in returns else {}
         )
 
-    def advance(carry: Nest, _: Nest, column: Named, __: Tensor | None) -> tuple[Nest, Named]:
+    # Quoted, since `torch.compile` cannot evaluate it.
+    def advance(carry: Nest, _: Nest, column: Named, __: Tensor | None) -> "tuple[Nest, Named]":
         outputs = projection.outputs(ops, column["tokens"], check)
         return carry, on_rows(outputs, column.get("targets"))
 

@@ -24,9 +24,10 @@ _MESSAGE = (
 class SoftmaxCheck:
     """`probe` calls the head and leaves no trace in it. Without one, nothing is checked."""
 
+    _seen: tuple[Tensor, Tensor] | None = None
+
     def __init__(self, ops: DecoderOps, probe: Callable[[Tensor], Tensor] | None) -> None:
         self._ops, self._probe, self._has_looked = ops, probe, probe is None
-        self._seen: tuple[Tensor, Tensor] | None = None
 
     def look(self, features: Tensor, outputs: Tensor) -> None:
         if self._has_looked:
@@ -47,7 +48,9 @@ class SoftmaxCheck:
             return None
         ops, (features, rows), self._seen = self._ops, self._seen, None
         with ops.without_gradients():
-            suspect = _add_up(ops, rows, _LOOSE) & ops.any(rows > 0)
+            # A head may blank the rows of padding.
+            filled = ops.where(ops.mean(abs(rows))[:, None] == 0, 1 / rows.shape[-1], rows)
+            suspect = _add_up(ops, filled, _LOOSE) & ops.any(rows > 0)
             if ops.loops_on_values:
                 guilty = self._probed(features, rows, suspect)
                 if features.shape[-1] == rows.shape[-1]:  # the head may only pass them on

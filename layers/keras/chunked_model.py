@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+from slimskip.backends.algorithms.scoring import spread
 from slimskip.backends.keras import internals
 from slimskip.layers.keras.decoder import Decoder
 from slimskip.layers.keras.decoding import lessons
@@ -87,7 +88,12 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
         _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
         if y is None:
             raise ValueError("A ChunkedModel needs its targets as `y`. Received: y=None")
-        given = y, sample_weight, self.loss, self._wants_predictions
+        given = (
+            _only("y", y),
+            _only("sample_weight", sample_weight),
+            self.loss,
+            self._wants_predictions,
+        )
         return lessons.teaching(lessons.Lesson(self.operations[-1], *given))
 
     def compute_loss(
@@ -107,8 +113,22 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if supports("decoder") and lessons.lesson_for(self.operations[-1]) is None:
-            y_pred = keras.ops.argmax(y_pred, -1)
+            y_pred = keras.tree.map_structure(lambda x: keras.ops.argmax(x, -1), y_pred)
+        if supports("decoder") and sample_weight is not None:  # one a row, as the loss takes it
+            like = _only("y_pred", y_pred)
+            sample_weight = keras.tree.map_structure(lambda w: spread(w, like), sample_weight)
         return super().compute_metrics(x, y, y_pred, sample_weight)
+
+
+def _only(name: str, nest: Any) -> Any:
+    """The model's one output may be in a list or a dict, and then so is its data."""
+    leaves = keras.tree.flatten(nest)
+    if len(leaves) != 1:
+        raise ValueError(
+            f"A ChunkedModel has one output, so `{name}` must be one array. "
+            f"Received: {len(leaves)} of them"
+        )
+    return leaves[0]
 
 
 def _on_predictions(metric: Any) -> Any:

@@ -43,7 +43,10 @@ class LinearCrossEntropy(keras.Layer):
     def build(self, features_shape: Any) -> None:
         checks.check_features(features_shape)
         if not self.head.built:
-            like = keras.KerasTensor(features_shape, self.head.compute_dtype)
+            # A `Sequential` would keep to the leading sizes, which a chunk does not have.
+            is_model = isinstance(self.head, keras.Model)
+            leading = [None if is_model else size for size in features_shape[:-1]]
+            like = keras.KerasTensor((*leading, features_shape[-1]), self.head.compute_dtype)
             heads.call_head(self.head, like, None)
 
     def call(
@@ -85,8 +88,8 @@ class LinearCrossEntropy(keras.Layer):
         settings = ignore_index, label_smoothing, reduction
         objective = inputs.objective(_ROWS, leading, targets, weights, mask, settings)
         is_lean = runs_lean(self.mode, "decoder")
-        if is_lean and heads.mixes_rows(self.head, training):
-            warn_of_plain_mode(f"The head of `{self.name}` has a batch norm that is training")
+        if is_lean and (part := heads.what_mixes_rows(self.head, training)):
+            warn_of_plain_mode(f"The head of `{self.name}` has {part}")
             is_lean = False
         ops, projection = heads.engine(self, None, self.mode if is_lean else "plain", 1, training)
         if projection.linear is not None:

@@ -18,14 +18,18 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 def projection(head: nn.Module, cap: float | None, mode: str) -> Projection:
     last = head
-    while isinstance(last, nn.Sequential) and len(last):
+    while isinstance(last, nn.Sequential) and _runs_as(last, nn.Sequential) and len(last):
         last = last[-1]
     is_linear = mode != "plain" and type(head) is nn.Linear and can_read_weights(head)
     linear = Head(head.weight, head.bias) if is_linear else None
-    ends_in_softmax = isinstance(last, nn.Softmax)
+    ends_in_softmax = _runs_as(last, nn.Softmax)
     return checks.check_projection(
         Projection(head, linear, cap, ends_in_softmax, partial(_call_in_eval_mode, head))
     )
+
+
+def _runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return type(module).forward is kind.forward and "forward" not in module.__dict__
 
 
 def _call_in_eval_mode(head: nn.Module, features: Tensor) -> Any:

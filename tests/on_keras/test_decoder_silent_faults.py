@@ -204,3 +204,18 @@ def test_add_loss_warns_of_sample_weights_and_of_a_wrong_accuracy(engine):
         warnings.simplefilter("error", SlimskipWarning)
         fit("logits", "accuracy")
         fit("predictions", keras.metrics.Accuracy())
+
+
+@every_engine
+def test_a_loss_that_divides_by_its_targets_never_meets_the_padding(engine):
+    decoder = Decoder(LooksUp([[1]]), layers.Identity(), loss=lambda y, x: ops.abs(x - y) / y)
+    targets = np.array([[[0], [4], [math.nan]]], "float32")
+    found = run(lambda x, y: decoder(x, targets=y, mask=y[..., 0] > 0), engine, [[0] * 3], targets)
+    assert found == 0.75
+
+
+@pytest.mark.parametrize("name", ["end_token", "pad_token"])
+def test_a_token_that_does_not_fit_is_refused(name):
+    decoder, tokens = Decoder(LooksUp(np.eye(2)), layers.Identity()), {"end_token": 0}
+    with pytest.raises(ValueError, match=f"{name}.*Received: {2**32 + 1}"):
+        decoder.generate(np.zeros(1, "int32"), max_steps=1, **tokens | {name: 2**32 + 1})

@@ -1,11 +1,13 @@
 """`LinearCrossEntropy` and `ChunkedModel` against Keras's own loss and `fit`."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
-from slimskip import profile
+from slimskip import SlimskipWarning, profile
 from slimskip.backends.algorithms import cross_entropy, scoring
 from slimskip.layers.keras import ChunkedModel, Decoder, LinearCrossEntropy
 from tests.support.on_keras import precision
@@ -167,3 +169,35 @@ def test_what_a_chunked_model_cannot_do_is_refused():
     hidden = LinearCrossEntropy(layers.Lambda(ops.softmax))
     with pytest.raises(ValueError, match="softmax"):
         hidden(RANDOM.random((3, 9), "float32"), np.zeros(3, "int32"))
+
+
+def evaluated(model, loss, y=TARGETS, **options):
+    model.compile("sgd", loss, weighted_metrics=["accuracy"], jit_compile=False)
+    return model.evaluate(TOKENS, y, batch_size=3, verbose=0, **options)
+
+
+@pytest.mark.parametrize("kind", ["Sequential", "built on rows", "TimeDistributed", "regularised"])
+def test_heads_that_keep_to_one_rank_or_to_the_whole_batch(float64, kind):
+    last = layers.Dense(
+        CLASSES, "softmax", activity_regularizer="l2" if kind == "regularised" else None
+    )
+    head = layers.TimeDistributed(last) if kind == "TimeDistributed" else keras.Sequential([last])
+    if kind == "built on rows":
+        head.build((None, WIDTH))
+    tokens = keras.Input((3,), dtype="int32")
+    features = layers.Embedding(CLASSES, WIDTH)(tokens)
+    ours = randomise(ChunkedModel(tokens, LinearCrossEntropy(head)(features)))
+    stock = keras.Model(tokens, last(features))
+    expected = evaluated(stock, Sparse())
+    with pytest.warns(SlimskipWarning) if kind == "regularised" else contextlib.nullcontext():
+        np.testing.assert_allclose(evaluated(ours, Sparse()), expected, rtol=1e-5)
+        assert_all_close(*([x.predict_on_batch(TOKENS)] for x in (ours, stock)), 1e-6)
+
+
+@pytest.mark.parametrize("nest", [lambda x: x, lambda x: [x], lambda x: {"out": x}])
+def test_a_nested_output_and_one_weight_a_row(float64, nest):
+    ours, stock = models("layer")
+    ours, weights = ChunkedModel(ours.input, nest(ours.output)), np.arange(12.0) ** 2
+    found = evaluated(ours, Sparse(True), nest(TARGETS), sample_weight=nest(weights))
+    expected = evaluated(stock, Sparse(True), sample_weight=weights[:, None])
+    np.testing.assert_allclose(found, expected, rtol=1e-5)

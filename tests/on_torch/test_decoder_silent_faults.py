@@ -178,3 +178,32 @@ def test_ignore_index_does_not_wrap_round_in_narrow_targets(loss):
     targets = torch.tensor([[156]], dtype=torch.uint8)  # -100 + 256
     decoder = Decoder(looks_up(torch.zeros(200, 200)), nn.Identity(), loss=loss)
     assert decoder(targets, targets=targets) == pytest.approx(math.log(200))
+
+
+def test_beams_end_on_an_empty_batch():
+    decoder = Decoder(looks_up(torch.eye(2)), nn.Identity())
+    assert decoder.generate(torch.zeros(0).long(), max_steps=3, beams=2).lengths.shape == (0,)
+
+
+def test_blank_rows_hide_no_softmax_and_a_subclass_may_undo_one():
+    class Logs(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x).log()
+
+    x, y = torch.tensor([[0.0, 0.0], [1.0, 2.0]]), torch.tensor([0, 1])
+    with pytest.raises(ValueError, match="softmax"):
+        LinearCrossEntropy(Calls(lambda x: x.softmax(-1) * (x != 0)))(x, y)
+    expected = F.cross_entropy(x.double(), y).item()
+    assert LinearCrossEntropy(Logs(nn.Softmax(-1)))(x, y) == pytest.approx(expected)
+    whole = torch.compile(
+        LinearCrossEntropy(nn.Identity(), "plain"), backend="eager", fullgraph=True
+    )
+    assert whole(x, y) == pytest.approx(expected)
+
+
+def test_a_loss_that_divides_by_its_targets_never_meets_the_padding():
+    frames = torch.ones(1, 3, 1, requires_grad=True)
+    targets, step = torch.tensor([[[0.0], [4.0], [math.nan]]]), Calls(lambda x, *_: (x, None))
+    decoder = Decoder(step, nn.Identity(), loss=lambda x, y: (x - y).abs() / y)
+    loss = decoder(frames, targets=targets, mask=targets[..., 0] > 0)
+    assert loss == 0.75 and torch.autograd.grad(loss, frames)[0].flatten().tolist() == [0, -0.25, 0]

@@ -94,7 +94,8 @@ def _paths(
         return {"at": at, "rows": earlier, "paths": paths}
 
     def is_past_every_end(loop: Named) -> Tensor:
-        return ~ops.any(lengths >= ops.cast(ops.arange(1, rows) + loop["at"], lengths)[0])
+        at = ops.cast(ops.arange(1, rows) + loop["at"], lengths)[0]
+        return ~ops.any(lengths >= at) & (at > 1)  # an empty batch has no length to stop at
 
     loop = ops.repeat_while(is_past_every_end, back, {"at": steps, "rows": rows, "paths": None})
     loop = back(loop | {"paths": ops.new_buffer(most)})

@@ -16,7 +16,22 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
     options = {} if training is None else {"training": training}
     if isinstance(head, keras.layers.ReversibleEmbedding):
         options["reverse"] = True
-    return head(features, **options)
+    rank = _fixed_rank(head)
+    if rank in (None, len(features.shape)):
+        return head(features, **options)
+    rows = keras.ops.reshape(features, (-1, *[1] * (rank - 2), features.shape[-1]))
+    outputs = head(rows, **options)
+    if isinstance(features, keras.KerasTensor):
+        return keras.KerasTensor((*features.shape[:-1], outputs.shape[-1]), outputs.dtype)
+    return keras.ops.reshape(outputs, (*keras.ops.shape(features)[:-1], outputs.shape[-1]))
+
+
+def _fixed_rank(head: Any) -> Any:
+    """Some heads take one rank only, though a chunk has two axes and the whole may have more."""
+    if isinstance(head, keras.layers.TimeDistributed):
+        return 3
+    inputs = getattr(head, "inputs", None) if isinstance(head, keras.Model) else None
+    return len(inputs[0].shape) if inputs else None
 
 
 def engine(layer: Any, step: Any, mode: str, length: int | None, training: bool | None) -> Any:
@@ -52,14 +67,20 @@ def ends_in_softmax(head: Any) -> bool:
         if isinstance(head, keras.Function) and head.operations[-1] is not head.layers[-1]:
             return False
         head = head.layers[-1]
+    if type(head) is keras.layers.TimeDistributed:
+        return ends_in_softmax(head.layer)
     is_stock = type(head).__module__.startswith("keras.")
     activation = getattr(head, "activation", None) if is_stock else None
     return isinstance(head, keras.layers.Softmax) or activation is keras.activations.softmax
 
 
-def mixes_rows(head: Any, training: bool | None) -> bool:
-    norms = (x for x in flatten_layers(head) if isinstance(x, keras.layers.BatchNormalization))
-    return bool(training) and any(norm.trainable for norm in norms)
+def what_mixes_rows(head: Any, training: bool | None) -> str | None:
+    for layer in flatten_layers(head):
+        if isinstance(layer, keras.layers.BatchNormalization) and training and layer.trainable:
+            return "a batch norm that is training"
+        if layer.activity_regularizer is not None:  # Keras divides it by the size of the batch
+            return "an activity regulariser"
+    return None
 
 
 def linear_weights(head: Any) -> Head | None:
