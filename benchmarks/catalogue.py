@@ -15,6 +15,7 @@ TOPICS = (
     "loss",
     "decoder",
     "tiling",
+    "slabs",
     "profiler",
     "storage",
     "readiness",

@@ -61,7 +61,7 @@ def keras_step(kind: str) -> Step:
 def race_with_errors(title: str, builder: str, rivals: dict[str, dict]) -> Table:
     """Also each case's largest error against the first, and the share of its results that err."""
     os.environ.update(ON_TENSORFLOW)
-    cases = {name: Case(f"benchmarks.tiling:{builder}", each) for name, each in rivals.items()}
+    cases = {name: Case(builder, each) for name, each in rivals.items()}
     table = race(title, cases, rounds=7)
     table.columns = [*table.columns, "Largest error", "Wrong"]
     exact, *others = (np.asarray(case.build()()) for case in cases.values())
@@ -80,12 +80,14 @@ def in_torch() -> Table:
         "tiled, `max_bytes` of 32 MiB": {"kind": "tiled", "budget": 32 * MIB},
         "MONAI's sliding window": {"kind": "monai"},
     }
-    return race_with_errors("Inference on a megapixel, torch", "torch_step", rivals)
+    return race_with_errors("Inference on a megapixel, torch", f"{__name__}:torch_step", rivals)
 
 
 def in_keras() -> Table:
     rivals = {"plain": {"kind": "plain"}, "tiled": {"kind": "tiled"}}
-    return race_with_errors("Inference on a megapixel, Keras on TensorFlow", "keras_step", rivals)
+    return race_with_errors(
+        "Inference on a megapixel, Keras on TensorFlow", f"{__name__}:keras_step", rivals
+    )
 
 
 def scaling() -> Table:

@@ -3,7 +3,8 @@
 import math
 import numbers
 import re
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
@@ -50,18 +51,30 @@ class Scope:
 
     latest_goal: ClassVar[Goal | None] = None  # of any scope, for the profiler's advice
 
+    # Makes what runs a step in slabs. It needs a tracer, and so is set by `slimskip.conversion`.
+    new_slabs: ClassVar[Callable[[], Callable[..., list[Any]]] | None] = None
+
     def __init__(
         self, goal: Goal, subject: str, *, warns: bool = True, is_part: bool = False
     ) -> None:
         self.planner, self.subject, self.warns = Planner(goal, is_part=is_part), subject, warns
         self.plan: Summary | None = None
         self.batch_size: int | None = None
+        self.why_no_slabs = ""
+        self._slabs: Callable[..., list[Any]] | None = None
+
+    def in_slabs(self, model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
+        """For torch: `run`'s result in a list, or nothing if it is left to the usual plan."""
+        if self.planner.goal.max_bytes is None or Scope.new_slabs is None:
+            return []
+        self._slabs = self._slabs or Scope.new_slabs()
+        return self._slabs(self, model, run, (args, kwargs))
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
         self.plan = plan
         Scope.latest_goal = goal = self.planner.goal
         if goal.max_bytes is not None:
-            _enforce_budget(goal.max_bytes, plan, self.subject)
+            _enforce_budget(goal.max_bytes, plan, self.subject, self.why_no_slabs)
         elif is_new and self.warns and not self._saves(plan):
             advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
             warn(
@@ -75,12 +88,14 @@ class Scope:
         return is_lower or (self.planner.is_part and plan.recomputed > 0)
 
 
-def _enforce_budget(max_bytes: int, plan: Summary, subject: str) -> None:
+def _enforce_budget(max_bytes: int, plan: Summary, subject: str, why_no_slabs: str) -> None:
     if plan.peak_bytes > max_bytes:
+        slabs = f" It cannot run in slabs, because {why_no_slabs}." * bool(why_no_slabs)
         raise BudgetError(
             f"This step of {subject} needs at least max_bytes={plan.peak_bytes} "
             f"({format_bytes(plan.peak_bytes)}). Raise the budget, or use a smaller batch."
-            f"{_largest_obstacle(plan)} Received: max_bytes={max_bytes} ({format_bytes(max_bytes)})"
+            f"{_largest_obstacle(plan)}{slabs} "
+            f"Received: max_bytes={max_bytes} ({format_bytes(max_bytes)})"
         )
 
 

@@ -43,6 +43,7 @@ class Backend:
     step_buffer: Any = None  # the base class of `StepBuffer`
 
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
+    trains_in_slabs: bool = False
     keeps_activations: bool = False  # `SkipOps.keep` does not recompute
     exporting: Callable[[], bool] = lambda: False
     is_traced: Callable[[Any], bool] = lambda value: False  # a graph's tensor, of unknown value

@@ -52,6 +52,7 @@ BACKEND = Backend(
     step_buffer=StepBufferBase,
     mutable_tensors=True,
     keeps_activations=True,
+    trains_in_slabs=True,
     exporting=guards.exporting,
     is_hooked=lambda layer: internals.has_global_hooks() or guards.is_intercepted(layer),
     uncompiled=guards.uncompiled,

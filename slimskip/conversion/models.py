@@ -10,7 +10,7 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.layers.checks import Mode
 from slimskip.layers.conversion_findings import Finding
-from slimskip.layers.goals import check_goal
+from slimskip.layers.goals import Scope, check_goal
 from slimskip.libraries import check_model, library_of
 from slimskip.text import table
 
@@ -98,6 +98,13 @@ def register_rule(
     from slimskip.conversion import torch_models
 
     torch_models.register(block_type, forward, dense_layers)
+
+
+def _new_slabs() -> Any:
+    return importlib.import_module("slimskip.conversion.slabs.training").Slabs()
+
+
+Scope.new_slabs = _new_slabs
 
 
 def _converter(model: object) -> Any:

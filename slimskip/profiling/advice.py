@@ -137,7 +137,7 @@ def _for_inference(case: Case) -> str | None:
     if large <= 4:
         tensors = f"{large} large tensors, which grow" if large > 1 else "one tensor, which grows"
         finding = f"Intermediates are freed: the peak is mostly {tensors} with the image."
-    if (tiles := case.subject.tiles()) is None:
+    if (tiles := case.subject.tiles(sum(block.nbytes for block in case.alive))) is None:
         return (
             f"{finding} If each result depends on nearby pixels only, "
             "`slimskip.tiled(model, x, tile_size=256)` runs it in tiles."

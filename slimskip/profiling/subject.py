@@ -21,10 +21,13 @@ from slimskip.backends.frameworks import dtype_name, framework_of
 from slimskip.layer_calls import LayerCall
 from slimskip.libraries import is_keras_layer
 from slimskip.structures import flatten, rebuild
-from slimskip.tiling.cover_search import CoverSearch
-from slimskip.tiling.runners import choose_runner, default_axes
+from slimskip.tiling.cover_search import CoverSearch, Inexact
+from slimskip.tiling.runners import choose_runners, default_axes
+from slimskip.tiling.staged.building import Unstageable
+from slimskip.tiling.staged.run import Stages
 
 _TILE_SIZES = (256, 128, 64, 32, 16)
+_WORTHWHILE = 0.7  # of the measured peak
 
 
 @dataclass(frozen=True)
@@ -89,7 +92,7 @@ class Subject:
                 return None
         return model
 
-    def tiles(self) -> Tiles | None:
+    def tiles(self, peak: int) -> Tiles | None:
         """A size with which `tiled` saves memory, or what stands in the way. None if unknown."""
         if (model := self._model()) is None:
             return None
@@ -97,8 +100,8 @@ class Subject:
             return Tiles(None, "the model takes several tensors")
         try:
             with warnings.catch_warnings(action="ignore"):
-                return _find_tiles(model, images[0])
-        except ValueError as error:
+                return _find_tiles(model, images[0], peak)
+        except (ValueError, Unstageable) as error:
             return Tiles(None, str(error).rpartition("Received: ")[2])
         except Exception:
             return None
@@ -159,16 +162,23 @@ def _blank(leaf: Any) -> Any:
     return _Blank(shape, leaf.dtype, leaf.stride(), leaf.device)
 
 
-def _find_tiles(model: Any, image: _Blank) -> Tiles:
+def _find_tiles(model: Any, image: _Blank, peak: int) -> Tiles:
     if image.device is None:
         x = np.broadcast_to(np.zeros((), image.dtype), image.shape)
     else:
         x = sys.modules["torch"].zeros((), dtype=image.dtype, device="cpu").expand(image.shape)
-    runner = choose_runner(model, x, None)
-    axes = list(default_axes(runner, model, len(image.shape)))
-    search = CoverSearch(runner, image.shape, axes, None)
+    runner = choose_runners(model, x, None)[0]
+    axes = list(default_axes(runner.channels_last, model, len(image.shape)))
+    with contextlib.suppress(Inexact):
+        search = CoverSearch(runner, image.shape, axes, None)
+        for size in _TILE_SIZES:
+            tile = search.by_size(dict.fromkeys(axes, size)).tile_shape
+            if math.prod(tile) <= math.prod(image.shape) / 2:
+                return Tiles(size)
+        return Tiles(None, "with its halo, even a small tile covers most of the input")
+    stages = Stages(model, [runner], axes)
+    results = sum(output.nbytes for output in stages.outputs)
     for size in _TILE_SIZES:
-        tile = search.by_size(dict.fromkeys(axes, size)).tile_shape
-        if math.prod(tile) <= math.prod(image.shape) / 2:
+        if results + stages.by_size(dict.fromkeys(axes, size)).peak <= _WORTHWHILE * peak:
             return Tiles(size)
-    return Tiles(None, "with its halo, even a small tile covers most of the input")
+    return Tiles(None, "the result, and what its norms and pools need whole, are most of the peak")

@@ -4,6 +4,7 @@ import bisect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
+from typing import Any
 
 from slimskip.backends.algorithms.slabs.geometry import Line
 from slimskip.backends.frameworks import warn
@@ -22,11 +23,55 @@ _USUAL_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _WORTH_A_WARNING = 64 * 2**20
 
 
-def _inexact(reason: str) -> ValueError:
-    return ValueError(
-        "`tiled` needs a model in which each result depends on nearby pixels only. To run this "
-        f"one anyway, with an unverified result, pass `halo=`. Received: {reason}"
-    )
+class Inexact(ValueError):
+    def __init__(self, reason: str, inputs: int = 1) -> None:
+        remedy = " To run this one anyway, with an unverified result, pass `halo=`." * (inputs == 1)
+        super().__init__(
+            f"`tiled` needs a model that it can cut without changing the result.{remedy} "
+            f"Received: {reason}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ValueError, self.args
+
+
+class OverBudget(ValueError):
+    def __init__(self, least: int, result: int, what: str, remedy: str, max_bytes: int) -> None:
+        share = f", of which {format_bytes(result)} is the result (see `out=`)" if result else ""
+        super().__init__(
+            f"`max_bytes` must be at least {least} ({format_bytes(least)}{share}) for this "
+            f"model's {what}. {remedy} allows smaller tiles, with an unverified result. "
+            f"Received: max_bytes={max_bytes}"
+        )
+        self.least_bytes = least
+
+    __reduce__ = Inexact.__reduce__
+
+
+def padding_advice(
+    shape: Sequence[int],
+    axes: Sequence[int],
+    takes: Callable[[Mapping[int, int]], bool],
+    failure: str,
+) -> ValueError | None:
+    """The error for a model that `takes` its input only if that is padded to some multiples."""
+    tried = {tuple(shape)}
+    for multiple in _USUAL_STRIDES:
+        padded = Padding(shape, multiples := dict.fromkeys(axes, multiple)).shape
+        if padded not in tried and takes(multiples):
+            return ValueError(
+                f"The model does not take the shape of `x`, but it takes {padded}. Pass "
+                f"`pad={multiple}` to pad `x` to that and crop the result; `halo=` would not "
+                f"help. Received: {failure}"
+            )
+        tried.add(padded)
+    return None
+
+
+def is_worth_a_warning(peak: int, sizes: Mapping[int, int], shape: Sequence[int]) -> bool:
+    """Whether tiles of these `sizes` were meant to save much of a large `peak`."""
+    asked = math.prod(min(1, size / shape[axis]) for axis, size in sizes.items())
+    return asked < 0.5 and peak > _WORTH_A_WARNING
 
 
 def _unfollowed(reason: str) -> ValueError:
@@ -61,22 +106,17 @@ class CoverSearch:
             if halos is None:
                 raise self._explain(failure) from failure.__cause__
         if self.doubt and halos is None:
-            raise _inexact(self.doubt)
+            raise Inexact(self.doubt)
 
     def _explain(self, failure: TraceFailure) -> ValueError:
         if isinstance(failure, FailureAfterRefusal):
-            return _inexact(str(failure))
-        tried = {self._shape}
-        for multiple in _USUAL_STRIDES:
-            shape = Padding(self._shape, dict.fromkeys(self._axes, multiple)).shape
-            if shape not in tried and can_follow(self._runner, shape):
-                return ValueError(
-                    f"The model does not take the shape of `x`, but it takes {shape}. Pass "
-                    f"`pad={multiple}` to pad `x` to that and crop the result; `halo=` would not "
-                    f"help. Received: {failure}"
-                )
-            tried.add(shape)
-        return _unfollowed(str(failure))
+            return Inexact(str(failure))
+
+        def takes(multiples: Mapping[int, int]) -> bool:
+            return can_follow(self._runner, Padding(self._shape, multiples).shape)
+
+        advice = padding_advice(self._shape, self._axes, takes, str(failure))
+        return advice or _unfollowed(str(failure))
 
     def _find_refusal(self, trace: Trace) -> str | None:
         refusal = next((output.refusal for output in trace.outputs if output.refusal), None)
@@ -92,15 +132,17 @@ class CoverSearch:
             return make_cover(self._measure_scales(sizes), sizes, self._halos)
         for axis, reason in whole.uncut.items():
             if reason and self._halos is None and sizes[axis] < self._shape[axis]:
-                raise _inexact(reason)
+                raise Inexact(reason)
         cover = make_cover(whole, sizes, self._halos)
         self._verify(whole, cover)
-        asked = math.prod(min(1, size / self._shape[axis]) for axis, size in sizes.items())
-        if len(cover) == 1 and asked < 0.5 and whole.peak_bytes > _WORTH_A_WARNING:
-            warn("With its halo, one tile covers the whole input, so `tiled` saves no memory.")
         return cover
 
-    def by_budget(self, max_bytes: int, result_bytes: Callable[[Trace], int]) -> Cover:
+    def warn_if_uncut(self, cover: Cover, sizes: Mapping[int, int]) -> None:
+        peak = self.whole.peak_bytes if self.whole else 0
+        if len(cover) == 1 and is_worth_a_warning(peak, sizes, self._shape):
+            warn("With its halo, one tile covers the whole input, so `tiled` saves no memory.")
+
+    def by_budget(self, max_bytes: int, result_bytes: Callable[[Sequence[Value]], int]) -> Cover:
         """The largest tiles that fit. Each try costs a trace, so it is aimed from the last two."""
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
@@ -108,7 +150,7 @@ class CoverSearch:
                 "`max_bytes` needs a model whose memory can be worked out; with `halo=`, give "
                 f"`tile_size` instead. Received: {self.doubt}"
             )
-        kept = result_bytes(whole)
+        kept = result_bytes(whole.outputs)
 
         def cover_for(size: int) -> Cover:
             return make_cover(whole, dict.fromkeys(self._axes, size), self._halos)
@@ -139,14 +181,13 @@ class CoverSearch:
             previous = (now, needed)
         reason = next(filter(None, whole.uncut.values()), None)
         if reason and self._halos is None:
-            raise _inexact(reason)
-        share = f", of which {format_bytes(kept)} is the result (see `out=`)" if kept else ""
+            raise Inexact(reason)
         remedy = "A narrow `halo=`" if self._halos is None else "A narrower `halo=`"
-        raise ValueError(
-            f"`max_bytes` must be at least {needed} ({format_bytes(needed)}{share}) for this "
-            f"model's smallest tile, of shape {cover.tile_shape}. {remedy} allows smaller "
-            f"tiles, with an unverified result. Received: max_bytes={max_bytes}"
-        )
+        what = f"smallest tile, of shape {cover.tile_shape}"
+        raise OverBudget(needed, kept, what, remedy, max_bytes)
+
+    def tile_bytes(self, cover: Cover) -> int:
+        return self._trace_tile(cover).peak_bytes
 
     def _trace_tile(self, cover: Cover) -> Trace:
         if cover.tile_shape not in self._tile_traces:
@@ -163,7 +204,7 @@ class CoverSearch:
     def _verify(self, whole: Trace, cover: Cover) -> None:
         tile = self._trace_tile(cover)
         if self._halos is None and (difference := find_difference(whole, tile)):
-            raise _inexact(difference)
+            raise Inexact(difference)
 
     def _measure_scales(self, sizes: Mapping[int, int]) -> Trace:
         """Learn the outputs' scales from real runs, for a model that could not be followed."""

@@ -5,6 +5,7 @@ import re
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from slimskip.layer_calls import LayerCall, watch
@@ -24,9 +25,15 @@ class FailureAfterRefusal(TraceFailure):
 
 
 class LayersSeen:
-    """While `watching`, this library's layers run in plain mode, whose ops can be followed."""
+    """While `watching`, this library's layers run in plain mode, whose ops can be followed.
 
-    def __init__(self) -> None:
+    `inside` is a torch module whose call has begun already. Layers are then named from it, and
+    what they change in themselves is left for the caller to find.
+    """
+
+    def __init__(self, inside: Any = None) -> None:
+        self._restores = inside is None
+        self._names = {} if inside is None else {id(x): name for name, x in inside.named_modules()}
         self.switched_modes = False
         self._calls: list[LayerCall] = []
         self._failed: LayerCall | None = None
@@ -63,13 +70,14 @@ class LayersSeen:
     def _around(self, call: LayerCall) -> Iterator[None]:
         layer = call.layer
         keras = is_keras_layer(layer)
+        call = call if keras else replace(call, name=self._names.get(id(layer), call.name))
         if not layer.built if keras else getattr(layer, "has_uninitialized_params", bool)():
             raise NotBuilt(
                 "`tiled` needs a model whose weights exist. Call it once on a small crop first. "
                 f"Received: {_describe(call)}, which is not built"
             )
-        if not keras:
-            self._undo.callback(_restore, layer, _snapshot(layer))
+        if self._restores and not keras:
+            self._undo.callback(restore, layer, snapshot(layer))
         ours = any(kind.__module__.startswith("slimskip.") for kind in type(layer).__mro__)
         mode = getattr(layer, "mode", None) if ours else None
         self.entered(call)
@@ -121,7 +129,7 @@ def _describe(call: LayerCall | None) -> str:
     return "the model" if call is None else f"layer {call.name!r} ({call.kind})"
 
 
-def _snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
+def snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
     """A forward pass may cache tensors on its module, and those of a trace hold no data."""
     return {
         name: (value, value.copy() if type(value) in (dict, OrderedDict, list) else None)
@@ -129,10 +137,10 @@ def _snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
     }
 
 
-def _restore(module: Any, snapshot: dict[str, tuple[Any, Any]]) -> None:
-    for name in vars(module).keys() - snapshot.keys():
+def restore(module: Any, state: dict[str, tuple[Any, Any]]) -> None:
+    for name in vars(module).keys() - state.keys():
         del vars(module)[name]
-    for name, (value, content) in snapshot.items():
+    for name, (value, content) in state.items():
         vars(module)[name] = value
         if isinstance(content, list):
             value[:] = content

@@ -1,20 +1,24 @@
 """Assembles one output of the model from its tiles, in memory or in a file."""
 
+import contextlib
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from slimskip.backends.frameworks import dtype_name, framework_of
-from slimskip.files import temporary_beside
+from slimskip.files import size_of, temporary_beside
+from slimskip.structures import match
 from slimskip.tiling.cover import Index
 from slimskip.tiling.runners import Runner
+from slimskip.tiling.staged.spilling import reserve
 from slimskip.tiling.trace import Value
 
 _KINDS = ("whole numbers", "fractions", "complex numbers")
 _WHOLE = 0
+_QUIET_SECONDS = 2.0
 
 
 def check_destination(out: Any, x: Any) -> None:
@@ -139,6 +143,8 @@ class Result:
             self._partial = temporary_beside(Path(self._out))
             dtype = self._runner.to_numpy(like).dtype
             self._array = np.lib.format.open_memmap(self._partial, "w+", dtype, shape)
+            with self._partial.open("r+b") as file:
+                reserve(file, size_of(file), "the result", self._out, "or choose another `out`")
         elif tuple(self._out.shape) != shape:
             raise ValueError(
                 f"`out` must have the result's shape, {shape}. "
@@ -172,3 +178,38 @@ class Result:
         if self._partial is not None:
             self._array = None
             self._partial.unlink(missing_ok=True)
+
+
+class Delivery(NamedTuple):
+    """Where the user wants the results, and whether to show the way there."""
+
+    out: Any
+    per_tile: Callable[[Any], Any] | None
+    progress: bool
+
+    def open(
+        self, stack: contextlib.ExitStack, runner: Runner, structure: Any, outputs: Sequence[Value]
+    ) -> list[Result]:
+        """`stack` removes any file that has not been finished."""
+        outs = [None] * len(outputs) if self.out is None else match(structure, self.out)
+        _check_distinct(outs)
+        results = [Result(runner, *pair, self.per_tile) for pair in zip(outputs, outs, strict=True)]
+        for result in results:
+            stack.callback(result.discard)
+        return results
+
+    def bar(self, stack: contextlib.ExitStack, tiles: int) -> Any:
+        from tqdm import tqdm
+
+        bar = tqdm(total=tiles, unit="tile", delay=_QUIET_SECONDS, disable=not self.progress)
+        return stack.enter_context(bar)
+
+
+def _check_distinct(outs: Sequence[Any]) -> None:
+    names = [
+        os.path.realpath(out) if isinstance(out, str | os.PathLike) else id(out)
+        for out in outs
+        if out is not None
+    ]
+    if len(set(names)) < len(names):
+        raise ValueError("Each result needs its own `out`. Received: the same one twice")

@@ -9,24 +9,25 @@ import threading
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from slimskip.layers.checks import check_choice, check_count, check_flag
-from slimskip.structures import flatten, match, rebuild
+from slimskip.structures import flatten, rebuild
+from slimskip.tiling.choice import Limits, Staged, choose, cover_within, in_stages
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
 from slimskip.tiling.padding import PAD_MODES, Padding, PadMode
-from slimskip.tiling.results import Result, check_destination, full_shape, place_dims
-from slimskip.tiling.runners import Runner, choose_runner, default_axes
+from slimskip.tiling.results import Delivery, Result, check_destination, full_shape, place_dims
+from slimskip.tiling.runners import Runner, call_of, choose_runners, default_axes
 from slimskip.tiling.seams import Seams
-from slimskip.tiling.trace import Trace
+from slimskip.tiling.trace import Value
 
-_QUIET_SECONDS = 2.0
 ran_tiles = threading.Event()  # tells the profiler that a step needs no advice to tile
 
 
 def tiled(
-    model: Callable[[Any], Any],
+    model: Callable[..., Any],
     x: Any,
     *,
     tile_size: int | Sequence[int] | None = None,
@@ -39,12 +40,14 @@ def tiled(
     axes: Sequence[int] | None = None,
     device: Any = None,
     progress: bool = True,
+    scratch: str | os.PathLike[str] | None = None,
 ) -> Any:
     """`model(x)`, borders included, computed one tile at a time and without gradients.
 
     Args:
-        model: A torch module, a Keras model, or a function of one tensor.
+        model: A torch module, a Keras model, or a function of tensors.
         x: A tensor or an array on the host, which may be memory-mapped. The result is of its kind.
+            A tuple, a list or a dict holds several, the image first.
         tile_size: The most input pixels that a tile covers along each axis, without its halo.
         max_bytes: Instead of `tile_size`: the most memory to take where the model runs, with the
             result if that is made there.
@@ -57,15 +60,25 @@ def tiled(
         axes: The dimensions of `x` to cut. Defaults to all but batch and channels.
         device: Where tiles are sent. Defaults to where the model's weights are.
         progress: Whether a run that takes over two seconds shows a bar on stderr.
+        scratch: The folder for temporary files, if `max_bytes` calls for any.
 
     Raises:
-        ValueError: If no halo can be exact, naming the layer; or if `max_bytes` is too small,
+        ValueError: If no cut can be exact, naming the layer; or if `max_bytes` is too small,
             with the least that would do.
     """
     if not callable(model):
         raise TypeError(f"`model` must be callable. Received: {type(model).__name__}")
-    if not all(hasattr(x, name) for name in ("shape", "dtype", "__getitem__")):
-        raise TypeError(f"`x` must be one tensor or array. Received: {type(x).__name__}")
+    is_single = hasattr(x, "shape")
+    arrays = [x] if is_single else flatten(x)
+    for array in arrays or [x]:
+        if not all(hasattr(array, name) for name in ("shape", "dtype", "__getitem__")):
+            raise TypeError(
+                f"`x` must be a tensor or an array, or hold some. Received: {type(array).__name__}"
+            )
+    if halo is not None and not is_single:
+        raise ValueError("`halo` is for a single input. Received: an `x` that holds arrays")
+    if scratch is not None and not Path(scratch).is_dir():
+        raise ValueError(f"`scratch` must be a folder that exists. Received: {scratch!r}")
     if per_tile is not None and not callable(per_tile):
         raise TypeError(f"`per_tile` must be callable. Received: {type(per_tile).__name__}")
     if (tile_size is None) == (max_bytes is None):
@@ -79,12 +92,17 @@ def tiled(
         )
     check_flag("progress", progress)
     check_choice("pad_mode", pad_mode, PAD_MODES)
-    if not all(shape := tuple(x.shape)):
+    if not all(shape := tuple(arrays[0].shape)):
         raise ValueError(f"`x` must not be empty. Received: x.shape={shape}")
-    runner = choose_runner(model, x, device)
-    axes = _check_axes(default_axes(runner, model, len(shape)) if axes is None else axes, shape)
+    runner, *_ = runners = choose_runners(model, x, device)
+    usual = default_axes(runner.channels_last, model, len(shape))
+    axes = _check_axes(usual if axes is None else axes, shape)
     if pad is not None:
-        runner.padding = Padding(shape, _per_axis("pad", pad, axes, least=1), pad_mode)
+        multiples = _per_axis("pad", pad, axes, least=1)
+        for each, array in zip(runners, arrays, strict=True):
+            if len(array.shape) == len(shape):
+                own = {axis: n for axis, n in multiples.items() if array.shape[axis] == shape[axis]}
+                each.padding = Padding(array.shape, own, pad_mode)
         shape = runner.padding.shape
     halos = None if halo is None else _per_axis("halo", halo, axes, least=0)
     sizes = {} if tile_size is None else _per_axis("tile_size", tile_size, axes, least=1)
@@ -94,17 +112,21 @@ def tiled(
                 f"An axis can have at most {MAX_TILES_PER_AXIS:,} tiles; use larger ones. "
                 f"Received: tile_size={tile_size!r} for a length of {shape[axis]}"
             )
-    for destination in flatten(out):
-        check_destination(destination, x)
+    for destination, array in itertools.product(flatten(out), arrays):
+        check_destination(destination, array)
 
-    search = CoverSearch(runner, shape, axes, halos)
-    if max_bytes is None:
-        cover = search.by_size(sizes)
-    elif out is None and runner.result_shares_device:
-        cover = search.by_budget(int(max_bytes), lambda t: _result_bytes(runner, t, per_tile))
+    def result_bytes(outputs: Sequence[Value]) -> int:
+        is_counted = out is None and runner.result_shares_device
+        return _result_bytes(runner, outputs, per_tile) if is_counted else 0
+
+    limits = Limits(sizes, None if max_bytes is None else int(max_bytes), result_bytes)
+    if not is_single:
+        chosen: Cover | Staged = in_stages(call_of(model, x), runners, axes, limits)
+    elif halos is None:
+        chosen = choose(model, runner, axes, limits)
     else:
-        cover = search.by_budget(int(max_bytes), lambda trace: 0)
-    if halos is not None:
+        search = CoverSearch(runner, shape, axes, halos)
+        search.warn_if_uncut(chosen := cover_within(search, limits), sizes)
         because = f": {search.doubt}" if search.doubt else ". Without it, `tiled` is exact."
         warnings.warn(
             f"With an explicit `halo`, the result is unverified and may differ from the whole "
@@ -112,7 +134,10 @@ def tiled(
             stacklevel=2,
         )
     ran_tiles.set()
-    return _run(runner, replace(cover, padded=runner.padding.added), out, per_tile, progress)
+    delivery = Delivery(out, per_tile, progress)
+    if isinstance(chosen, Staged):
+        return chosen.stages.run(chosen.schedule, delivery, scratch)
+    return _run(runner, replace(chosen, padded=runner.padding.added), delivery)
 
 
 def _is_number(value: object) -> bool:
@@ -150,11 +175,13 @@ def _per_axis(name: str, value: Any, axes: Sequence[int], least: int) -> dict[in
     return {axis: check_count(name, n, least) for axis, n in zip(axes, listed, strict=True)}
 
 
-def _result_bytes(runner: Runner, trace: Trace, per_tile: Callable[[Any], Any] | None) -> int:
+def _result_bytes(
+    runner: Runner, outputs: Sequence[Value], per_tile: Callable[[Any], Any] | None
+) -> int:
     if per_tile is None:
-        return sum(output.nbytes for output in trace.outputs)
+        return sum(output.nbytes for output in outputs)
     total = 0
-    for number, output in enumerate(trace.outputs):
+    for number, output in enumerate(outputs):
         small = [min(n, 2) if dim in output.lines else n for dim, n in enumerate(output.shape)]
         with runner.running():
             part = runner.to_numpy(per_tile(runner.blank_output(number, small)))
@@ -163,27 +190,19 @@ def _result_bytes(runner: Runner, trace: Trace, per_tile: Callable[[Any], Any] |
     return total
 
 
-def _run(
-    runner: Runner, cover: Cover, out: Any, per_tile: Callable[[Any], Any] | None, progress: bool
-) -> Any:
-    from tqdm import tqdm
-
+def _run(runner: Runner, cover: Cover, delivery: Delivery) -> Any:
     expected = [cover.output_shape(output) for output in cover.outputs]
     results: list[Result] = []
     structure, seams = None, Seams(cover, runner.to_numpy)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runner.running())
-        bar = tqdm(total=len(cover), unit="tile", delay=_QUIET_SECONDS, disable=not progress)
-        stack.enter_context(bar)
+        bar = delivery.bar(stack, len(cover))
         for tile, (source, parts) in enumerate(cover):
             nested = runner.call(source)
             if not results:
                 structure = rebuild(nested, itertools.count())
-                outs = [None] * len(expected) if out is None else match(structure, out)
-                _check_distinct(outs)
-                for output, destination in zip(cover.outputs, outs, strict=True):
-                    results.append(Result(runner, cover.unpadded(output), destination, per_tile))
-                    stack.callback(results[-1].discard)
+                outputs = [cover.unpadded(output) for output in cover.outputs]
+                results = delivery.open(stack, runner, structure, outputs)
             tensors = flatten(nested)
             shapes = [tuple(tensor.shape) for tensor in tensors]
             if shapes != expected:
@@ -197,13 +216,3 @@ def _run(
             del nested, tensors  # before the next tile needs the room
             bar.update()
         return rebuild(structure, (result.finish() for result in results))
-
-
-def _check_distinct(outs: Sequence[Any]) -> None:
-    names = [
-        os.path.realpath(out) if isinstance(out, str | os.PathLike) else id(out)
-        for out in outs
-        if out is not None
-    ]
-    if len(set(names)) < len(names):
-        raise ValueError("Each result needs its own `out`. Received: the same one twice")

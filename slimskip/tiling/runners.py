@@ -2,15 +2,20 @@
 
 import contextlib
 import importlib
+import itertools
 import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
+from slimskip.backends.algorithms.slabs.executor import SlabOps
 from slimskip.backends.frameworks import framework_of
 from slimskip.libraries import is_keras_layer, library_of
+from slimskip.structures import flatten, rebuild
 from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.tiling.padding import Padding
+from slimskip.tiling.staged.building import Recorded, Unstageable
+from slimskip.tiling.staged.spilling import Spill
 from slimskip.tiling.trace import Trace
 
 _RUNNERS = {"torch": "TorchRunner", "tensorflow": "TensorFlowRunner"}
@@ -23,11 +28,24 @@ class Runner(Protocol):
     padding: Padding
 
     @property
+    def runs_on_host(self) -> bool: ...
+
+    @property
     def result_shares_device(self) -> bool:
         """Whether a new result takes memory where the model runs."""
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
         """Follow the model on an input of this shape. Raises `TraceFailure`."""
+
+    def record(
+        self, call: Callable[..., Any], runners: Sequence[Any], axes: Collection[int]
+    ) -> Recorded:
+        """`call` as a program, for the whole inputs of all `runners`. Raises `Unstageable`."""
+
+    def slab_ops(self, spill: Spill) -> contextlib.AbstractContextManager[SlabOps]: ...
+
+    def read(self, source: Index) -> Any:
+        """A copy of `x[source]`, where the model runs."""
 
     def running(self) -> contextlib.AbstractContextManager[object]:
         """The setting for `call` and `store`: no gradients."""
@@ -49,35 +67,56 @@ class Runner(Protocol):
         """An array from `allocate`, as the kind of array that `x` is."""
 
 
-def choose_runner(model: Callable[[Any], Any], x: Any, device: Any) -> Runner:
-    library = library_of(type(model))
+def call_of(model: Callable[..., Any], x: Any) -> Callable[..., Any]:
+    """The model as a function of the arrays in `x`. Outside Keras a tuple holds its arguments."""
+    if hasattr(x, "shape"):
+        return model
+    spreads = isinstance(x, tuple) and not is_keras_layer(model)
+    template = rebuild(x, itertools.count())
+
+    def call(*inputs: Any) -> Any:
+        given = rebuild(template, iter(inputs))
+        return model(*given) if spreads else model(given)
+
+    return call
+
+
+def choose_runners(model: Callable[..., Any], x: Any, device: Any) -> list[Runner]:
+    """One for each array in `x`."""
+    arrays, library = [x] if hasattr(x, "shape") else flatten(x), library_of(type(model))
+    kinds: list[str] = [kind for kind in map(framework_of, arrays) if kind]
     if library == "keras":
         keras = sys.modules["keras"]
-        candidates = [keras.backend.backend()]
-        layer: Any = model
-        if not layer.built:
-            layer(keras.KerasTensor(tuple(x.shape), keras.backend.standardize_dtype(x.dtype)))
-    elif framework := library or framework_of(x):
+        candidates: list[str] = [keras.backend.backend()]
+        if not model.built:  # type: ignore[attr-defined]
+            dtypes = (keras.backend.standardize_dtype(each.dtype) for each in arrays)
+            call_of(model, x)(*map(keras.KerasTensor, (tuple(x.shape) for x in arrays), dtypes))
+    elif framework := library or "".join(kinds[:1]):
         candidates = [framework]
     else:
         candidates = [name for name in _RUNNERS if sys.modules.get(name)]
-    if framework_of(x) not in (None, *candidates):
+    if strangers := [kind for kind in kinds if kind not in candidates]:
         raise TypeError(
             f"The model runs on {candidates[0]}, so `x` must be one of its tensors or a NumPy "
-            f"array. Received: a {framework_of(x)} tensor"
+            f"array. Received: a {strangers[0]} tensor"
         )
     if len(candidates) == 1 and candidates[0] in _RUNNERS:
-        return _make_runner(candidates[0], model, x, device)
-    runners = []
+        return [_make_runner(candidates[0], model, each, device) for each in arrays]
+    teams = []
     for name in filter(_RUNNERS.__contains__, candidates):
         with contextlib.suppress(RuntimeError):  # `device` is in the other's spelling
-            runners.append(_make_runner(name, model, x, device))
+            teams.append([_make_runner(name, model, each, device) for each in arrays])
     # A function of an array belongs to whichever framework it runs on, with any padding.
+    shape = arrays[0].shape
     for multiple in (1, 128):
-        for runner in runners:
-            axes = default_axes(runner, model, len(x.shape))
-            if can_follow(runner, Padding(x.shape, dict.fromkeys(axes, multiple)).shape):
-                return runner
+        for runners in teams:
+            axes = default_axes(runners[0].channels_last, model, len(shape))
+            if not hasattr(x, "shape"):
+                with contextlib.suppress(Unstageable):
+                    runners[0].record(call_of(model, x), runners, axes)
+                    return runners
+            elif can_follow(runners[0], Padding(shape, dict.fromkeys(axes, multiple)).shape):
+                return runners
     raise TypeError(
         "`model` must be a torch module, a Keras model on torch or TensorFlow, or a function that "
         "runs on either. If a function cannot be followed without data and needs `halo=`, give "
@@ -99,7 +138,7 @@ def can_follow(runner: Runner, shape: Sequence[int]) -> bool:
     return True
 
 
-def default_axes(runner: Runner, model: Any, rank: int) -> range:
+def default_axes(channels_last: bool, model: Any, rank: int) -> range:
     """All dimensions but batch and channels, which Keras and TensorFlow have last."""
     keras = sys.modules.get("keras")
     if keras and is_keras_layer(model):
@@ -109,5 +148,5 @@ def default_axes(runner: Runner, model: Any, rank: int) -> range:
         formats = (each.data_format for each in layers if getattr(each, "data_format", None))
         last = next(formats, keras.config.image_data_format()) == "channels_last"
     else:
-        last = runner.channels_last
+        last = channels_last
     return range(1, rank - 1) if last else range(2, rank)

@@ -15,9 +15,11 @@ from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
 from slimskip.profiling import profile
 from slimskip.tiling import tiled
+from tests.support.comparing import assert_same
 from tests.support.on_keras import precision
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
+DEVICE = "CPU:0" if ON_TENSORFLOW else "cpu"
 CHANNELS = 4
 
 
@@ -55,7 +57,7 @@ def crop_like(pair):
     return pair[0][tuple(map(slice, pair[1].shape))]
 
 
-def random_layers(rng, x, depth=0, same_size=False):
+def random_layers(rng, x, is_global, depth=0, same_size=False):
     rank = x.ndim - 2
 
     def make(name, *args, **kwargs):
@@ -69,7 +71,7 @@ def random_layers(rng, x, depth=0, same_size=False):
         return pairs[0] if rank == 1 else pairs
 
     def inner(y):
-        return random_layers(rng, y, depth + 1, same_size=True)
+        return random_layers(rng, y, is_global, depth + 1, same_size=True)
 
     def u_net():
         y = inner(make("Conv{}", CHANNELS, 3, 2, "same")(x))
@@ -86,6 +88,12 @@ def random_layers(rng, x, depth=0, same_size=False):
     ]
     if rank < 3:
         kinds.append(lambda: make("SeparableConv{}", CHANNELS, 3, padding="same")(x))
+    if is_global:
+        whole = make(rng.choice(["GlobalAveragePooling{}", "GlobalMaxPooling{}"]), keepdims=True)
+        kinds += [
+            lambda: layers.GroupNormalization(rng.choice([-1, 1, 2]))(x),
+            lambda: x * make("Conv{}", CHANNELS, 1, activation="sigmoid")(whole(x)),
+        ] * 2
     if depth < 2:
         kinds += [lambda: layers.Add()([inner(x), inner(x)]), u_net]
     if not same_size:
@@ -103,7 +111,7 @@ def random_layers(rng, x, depth=0, same_size=False):
     return rng.choice(kinds)()
 
 
-def random_case(seed):
+def random_case(seed, is_global=False):
     rng = random.Random(seed)
     keras.utils.set_random_seed(seed)
     while True:
@@ -112,7 +120,7 @@ def random_case(seed):
         x = y = keras.Input((*sizes, CHANNELS))
         try:
             for _ in range(rng.randint(1, 5 - rank)):
-                y = random_layers(rng, y)
+                y = random_layers(rng, y, is_global)
         except ValueError:  # the image is too small for this network
             continue
         if min(y.shape[1:]) > 0 and np.prod(y.shape[1:]) < 100_000:
@@ -124,6 +132,41 @@ def random_case(seed):
 @given(st.integers(0, 2**31))
 def test_random_networks(seed):
     assert_tiles_match(*random_case(seed))
+
+
+@settings(max_examples=20, phases=[Phase.generate])
+@given(st.integers(0, 2**31))
+def test_random_networks_with_norms_and_global_pools(seed):
+    assert_tiles_match(*random_case(seed, is_global=True), tolerance=1e-9)
+
+
+def test_batch_norm_in_training_mode_moves_its_statistics_once():
+    model = functional(lambda x: layers.BatchNormalization()(layers.Conv2D(3, 3)(x)))
+    x, before = image(2, 21, 23, CHANNELS), model.get_weights()
+    expected, after = ops.convert_to_numpy(model(x, training=True)), model.get_weights()
+    model.set_weights(before)
+    found = tiled(lambda x: model(x, training=True), x, tile_size=8, axes=(1, 2), device=DEVICE)
+    assert_same([found, model.get_weights()], [expected, after])
+
+
+def test_several_inputs_and_a_dense_layer_on_the_pooled_image():
+    first, second, label = (keras.Input(x) for x in [(None, None, 2), (None, None, 1), (3,)])
+    y = layers.Conv2D(4, 3, padding="same")(layers.Concatenate()([first, second]))
+    gate = layers.Dense(4)(layers.Concatenate()([layers.GlobalAveragePooling2D()(y), label]))
+    model = keras.Model([first, second, label], y * layers.Reshape((1, 1, 4))(gate))
+    x = [image(2, 21, 23, 2), image(2, 21, 23, 1), image(2, 3)]
+    assert_same(tiled(model, x, tile_size=8), ops.convert_to_numpy(model(x)))
+
+
+def test_cuts_that_do_not_fit_go_to_files(tmp_path):
+    stack = []
+    for _ in range(2):
+        stack += [layers.Conv2D(16, 3, padding="same"), layers.GroupNormalization(4)]
+    model, x = keras.Sequential([*stack, layers.Conv2D(1, 1)]), image(1, 501, 503, 1)
+    budget, results = 16 * 2**20, []  # a cut takes 31 MiB
+    step = profile(lambda: results.append(tiled(model, x, max_bytes=budget, scratch=tmp_path)))
+    assert step.peak_bytes <= budget and not list(tmp_path.iterdir())
+    assert_same(results[0], ops.convert_to_numpy(model(x)))
 
 
 def test_resnet_trunk():
@@ -163,6 +206,9 @@ MODELS = {
     "strided_slice": lambda: lambda_layer(lambda x: x[..., 1::2, 2:-1, :3]),
     "zero_channels": lambda: lambda_layer(lambda x: ops.concatenate([x, ops.zeros(x.shape)], -1)),
     "subclassed": Residual,
+    "weights_by_position": lambda: layers.PReLU("random_normal"),
+    "fixed_resize": lambda: layers.Resizing(82, 94),
+    "divides_by_size": lambda: lambda_layer(lambda x: x / ops.cast(ops.shape(x)[1], x.dtype)),
     "unbuilt_sequential": lambda: keras.Sequential(
         [layers.Rescaling(0.5), layers.Conv2D(4, 3), layers.PReLU(shared_axes=[1, 2])]
     ),
@@ -228,19 +274,10 @@ def test_memory_maps_with_argmax(tmp_path):
 
 
 INEXACT = {
-    "group_norm": lambda x: layers.GroupNormalization(2, name="culprit")(x),
-    "instance_norm": lambda x: layers.GroupNormalization(-1, name="culprit")(x),
-    "training_batch_norm": lambda x: layers.BatchNormalization(name="culprit")(x, training=True),
     "training_dropout": lambda x: layers.Dropout(0.5, name="culprit")(x, training=True),
-    "global_pool": lambda x: x * layers.GlobalAveragePooling2D(keepdims=True, name="culprit")(x),
     "attention": lambda x: layers.MultiHeadAttention(1, 2, name="culprit")(x, x),
     "flatten": lambda x: layers.Dense(2)(layers.Flatten(name="culprit")(x)),
-    "weights_by_position": lambda x: layers.PReLU(name="culprit")(x),
-    "fixed_resize": lambda x: layers.Resizing(48, 48, name="culprit")(x),
     "roll": lambda x: layers.Lambda(lambda y: ops.roll(y, 1, 1), name="culprit")(x),
-    "divides_by_size": lambda x: layers.Lambda(
-        lambda y: y / ops.cast(ops.shape(y)[1], y.dtype), x.shape[1:], name="culprit"
-    )(x),
 }
 
 
@@ -354,8 +391,7 @@ def test_a_function_of_an_array_finds_its_framework_when_both_are_imported():
     np.testing.assert_allclose(found, in_torch(torch.tensor(x) / 2), atol=1e-6)
     in_keras, x = layers.Conv2D(2, 3), x.transpose(0, 2, 3, 1)
     expected = ops.convert_to_numpy(in_keras(x / 2))
-    device = "CPU:0" if keras.backend.backend() == "tensorflow" else "cpu"
-    found = tiled(lambda tile: in_keras(tile / 2), x, tile_size=8, axes=(1, 2), device=device)
+    found = tiled(lambda tile: in_keras(tile / 2), x, tile_size=8, axes=(1, 2), device=DEVICE)
     np.testing.assert_allclose(found, expected, atol=1e-6)
 
 

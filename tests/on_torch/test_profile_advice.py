@@ -53,7 +53,7 @@ INFERRED = {
         images(1, 512),
         True,
     ),
-    "instance norm": (lambda: chain(nn.InstanceNorm2d(8)), images(1, 200), False),
+    "instance norm": (lambda: chain(nn.InstanceNorm2d(8)), images(1, 200), True),
     "classifier": (lambda: timm.create_model("test_resnet"), images(2, 256), False),
     "many small images": (chain, images(64, 24), False),
 }

@@ -17,7 +17,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from slimskip import SlimskipWarning
 from slimskip.profiling import profile
-from slimskip.tiling import run, tiled
+from slimskip.tiling import results, tiled
 from tests.support.on_torch.skip_models import Apply
 
 MIB = 2**20
@@ -53,36 +53,23 @@ def writing(write):
 
 INEXACT = {
     "silent_custom_write": (lambda: writing(blur_), "reach is known"),
-    "silent_write": (lambda: writing(lambda y: torch._foreach_add_([y], [y.flip(-1)])), "moves"),
-    "data_assigned": (lambda: writing(lambda y: setattr(y, "data", y.flip(-1))), "moves"),
-    "instance_norm": (lambda: nn.InstanceNorm2d(4), "statistics"),
-    "group_norm": (lambda: nn.GroupNorm(2, 4), "statistics"),
-    "training_batch_norm": (lambda: nn.BatchNorm2d(4), "model.eval"),
-    "no_running_statistics": (lambda: nn.BatchNorm2d(4, track_running_stats=False).eval(), "batch"),
+    "silent_write": (lambda: writing(lambda y: torch._foreach_add_([y], [y.flip(-1)])), "writes"),
+    "data_assigned": (lambda: writing(lambda y: setattr(y, "data", y.flip(-1))), "changed"),
     "layer_norm_over_pixels": (lambda: nn.LayerNorm([24, 24]), "whole image"),
-    "global_pool": (lambda: nn.AdaptiveAvgPool2d(1), "whole image"),
-    "squeeze_and_excite": (lambda: Apply(lambda x: x * x.mean((2, 3), True)), "whole image"),
-    "attention": (lambda: Apply(attention, nn.MultiheadAttention(4, 1)), "attention"),
+    "attention": (
+        lambda: Apply(attention, nn.MultiheadAttention(4, 1, batch_first=True)),
+        "[aA]ttention",
+    ),
     "circular": (lambda: nn.Conv2d(4, 4, 3, padding=1, padding_mode="circular"), "circular"),
     "dropout": (lambda: nn.Dropout2d(), "random"),
     "noise": (lambda: Apply(lambda x: x + torch.randn(1, 4, 1, 1)), "random"),
     "unknown_op": (lambda: Apply(lambda x: torch.fft.fft2(x).real), "reach is known"),
     "numpy": (lambda: Apply(lambda x: torch.from_numpy(np.tanh(x.numpy()))), "without data"),
     "own_kernel": (lambda: Apply(lambda x: (x.data_ptr(), torch.empty_like(x))[1]), "without data"),
-    "branch_on_data": (lambda: Apply(lambda x: x if x.max() > 1 else -x), "whole image"),
-    "position": (lambda: Apply(lambda x: x + torch.arange(x.shape[-1])), "position"),
-    "aligned_corners": (lambda: nn.UpsamplingBilinear2d(scale_factor=2), "corners"),
-    "odd_ratio": (lambda: Apply(lambda x: F.interpolate(x, x.shape[2] * 2 - 1)), "simple ratio"),
-    "fixed_size": (lambda: nn.Upsample(48), "image's size"),
-    "divides_by_size": (lambda: Apply(lambda x: x / x.shape[-1]), "image's size"),
-    "size_as_a_tensor": (lambda: Apply(lambda x: x / torch.tensor(x.shape[-1])), "image's size"),
-    "branch_on_size": (lambda: Apply(lambda x: x.sin() if x.shape[2] > 20 else x.cos()), "size"),
-    "last_rows": (lambda: Apply(lambda x: x[:, :, -20:]), "image's size"),
+    "branch_on_data": (lambda: Apply(lambda x: x if x.max() > 1 else -x), "without data"),
     "flip": (lambda: Apply(lambda x: x.flip(-1)), "moves"),
-    "own_transpose": (lambda: Apply(lambda x: x + x.mT), "line up"),
     "joined_sideways": (lambda: Apply(lambda x: torch.cat([x, x], -1)), "joins"),
-    "pool_indices": (lambda: Apply(lambda x: F.max_pool2d_with_indices(x, 2)[1]), "indices"),
-    "writes_a_border": (lambda: Apply(write_border), "part of a larger"),
+    "writes_a_border": (lambda: Apply(write_border), "changed through another"),
 }
 
 
@@ -300,7 +287,7 @@ def test_explicit_halo_on_a_model_that_cannot_be_followed(scale):
 def test_a_halo_that_covers_a_large_image_warns():
     model = nn.Conv1d(1, 64, 2, dilation=300_000, padding="same")
     with pytest.warns(SlimskipWarning, match="saves no memory"):
-        tiled(model, torch.zeros(1, 1, 150_000), tile_size=1000)
+        tiled(lambda x: model(x), torch.zeros(1, 1, 150_000), tile_size=1000)
 
 
 def test_memory_beyond_the_result_is_flat():
@@ -411,10 +398,10 @@ def test_axes_and_big_endian_input():
 def test_progress_shows_only_on_long_runs(capsys, monkeypatch):
     model, x = convolutions(), torch.randn(1, 3, 32, 32)
     tiled(model, x, tile_size=8, progress=False)
-    monkeypatch.setattr(run, "_QUIET_SECONDS", 1e6)
+    monkeypatch.setattr(results, "_QUIET_SECONDS", 1e6)
     tiled(model, x, tile_size=8)
     assert capsys.readouterr().err == ""
-    monkeypatch.setattr(run, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(results, "_QUIET_SECONDS", 0)
     tiled(model, x, tile_size=8)
     assert "16/16" in capsys.readouterr().err
 
@@ -435,8 +422,10 @@ X = torch.zeros(1, 3, 20, 20)
         ({"pad_mode": "wrap"}, "pad_mode"),
         ({"halo": -1}, "at least 0"),
         ({"axes": (2, -2)}, "different dimensions"),
-        ({"axes": (1,)}, "layer '0'"),
-        ({"x": [X]}, "one tensor"),
+        ({"axes": (1,)}, "Conv2d"),
+        ({"x": [X, 1]}, "a tensor or an array"),
+        ({"x": (X,), "halo": 1}, "single input"),
+        ({"scratch": "no such folder"}, "folder that exists"),
         ({"x": X[0, 0]}, "batch, channels"),
         ({"x": X[:, :, :0]}, "empty"),
         ({"x": X[:, :2]}, "layer '0'"),

@@ -19,6 +19,7 @@ class Summary:
         recomputed: the estimated work that backward repeats, in forward passes.
         kept: what could not be recomputed, as (reason, bytes), the largest first.
         assumes: the sizes that were made up, if TensorFlow traced the step without knowing them.
+        slabs: the stages that run in slabs, as (the layer that ends one, how many slabs).
     """
 
     peak_bytes: int
@@ -26,6 +27,7 @@ class Summary:
     recomputed: float
     kept: tuple[tuple[str, int], ...]
     assumes: str = ""
+    slabs: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
         lines = [
@@ -35,6 +37,9 @@ class Summary:
         ]
         lines += [f"{format_bytes(size)} must be kept, because {why}." for why, size in self.kept]
         lines += [f"These figures are for {self.assumes}."] if self.assumes else []
+        if self.slabs:
+            lines += ["These stages run in slabs, so their sums are rounded in another order:"]
+            lines += [f"  up to {name}, in {count} slabs" for name, count in self.slabs]
         return "\n".join(lines)
 
 

@@ -16,7 +16,7 @@ def can_plan(mode: str, subject: str, warns: bool) -> bool:
         if warns and not internals.under_export():
             _warn_once_compiled(subject)
         return False
-    if active_tape() is not None:
+    if active_tape() is not None or torch.is_inference_mode_enabled():
         return False
     if guards.exporting():
         cause = "`torch.fx`" if internals.under_fx() and not internals.under_export() else None

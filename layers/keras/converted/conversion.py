@@ -124,6 +124,10 @@ class Conversion:
             scope = Scope(self.goal, f"`{layer.name}`", warns=warns, is_part=is_part)
             self._scopes[layer] = scope
         scope.batch_size = self._batch_size if is_whole else None
+        if is_whole and not self._is_part:
+            scope.why_no_slabs = f"on {backend.name} slabs are for inference only"
+            if backend.trains_in_slabs and (found := scope.in_slabs(layer, call, args, kwargs)):
+                return found[0]
         return backend.plan(partial(call, *args, **kwargs), scope, layer)
 
     def _saves_anyway(self, model: Any) -> bool:

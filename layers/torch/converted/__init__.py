@@ -8,6 +8,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -147,7 +148,10 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
             _scopes[owner] = Scope(goal, subject, warns=warns, is_part=role == "block")
-        with PlannedTape(_scopes[owner].planner, self, _scopes[owner].on_plan):
+        scope = _scopes[owner]
+        if role == "model" and (found := scope.in_slabs(self, partial(run, self), args, kwargs)):
+            return found[0]
+        with PlannedTape(scope.planner, self, scope.on_plan):
             return run(self, *args, **kwargs)
 
     return forward

@@ -11,7 +11,7 @@ _VIEWS = {"Identity", "StopGradient", "EnsureShape", "Reshape", "Squeeze", "Expa
 _WEIGHTS = {"ReadVariableOp"}
 _CONTRACTIONS = ("Conv", "DepthwiseConv", "MatMul", "BatchMatMul", "Einsum")
 # Eigen packs both sides of a product into panels that fit the caches.
-_PANELS = 2 * 2**20
+PANELS = 2 * 2**20
 
 
 class Operation(NamedTuple):
@@ -82,5 +82,5 @@ def _scratch_bytes(op: Operation) -> int:
         kernel = op.inputs[1]
         # Each input pixel is first expanded to a whole patch of the result.
         unfolded = x.nbytes * math.prod(kernel.shape[:-1]) // kernel.shape[-1]
-        return _PANELS + kernel.nbytes + output.nbytes + unfolded
-    return _PANELS + kernel.nbytes + x.nbytes + output.nbytes
+        return PANELS + kernel.nbytes + output.nbytes + unfolded
+    return PANELS + kernel.nbytes + x.nbytes + output.nbytes

@@ -203,32 +203,41 @@ def _slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
     return trace.slide(inputs[0], out, dict(enumerate(reads)))
 
 
+def index_of_slice(op: Any) -> list[slice | int | None]:
+    """What a `StridedSlice` would be in Python, with an entry for every dimension."""
+    starts, stops, steps = (_constant(op, position) for position in (1, 2, 3))
+
+    def flagged(mask: str, at: int) -> bool:
+        return bool(op.get_attr(f"{mask}_mask") >> at & 1)
+
+    entries = range(len(starts))
+    named = sum(not flagged("new_axis", at) and not flagged("ellipsis", at) for at in entries)
+    rest: list[slice | int | None] = [slice(None, None, 1)] * (op.inputs[0].shape.rank - named)
+    index: list[slice | int | None] = []
+    for at in entries:
+        if flagged("ellipsis", at):
+            index, rest = index + rest, []
+        elif flagged("new_axis", at):
+            index.append(None)
+        elif flagged("shrink_axis", at):
+            index.append(starts[at])
+        else:
+            start = None if flagged("begin", at) else starts[at]
+            index.append(slice(start, None if flagged("end", at) else stops[at], steps[at]))
+    return index + rest
+
+
 @_rule("StridedSlice")
 def _strided_slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
-    x, starts, steps = inputs[0], _constant(op, 1), _constant(op, 3)
-
-    def flagged(mask: str, index: int) -> bool:
-        return bool(op.get_attr(f"{mask}_mask") >> index & 1)
-
-    inserted = sum(flagged("new_axis", index) for index in range(len(starts)))
-    reads, moved = {}, {}  # by the output's dimension, and from the input's to the output's
+    x, reads, lines = inputs[0], {}, {}  # both by the output's dimension
     dim = target = 0
-    for index, (start, step) in enumerate(zip(starts, steps, strict=True)):
-        if flagged("ellipsis", index):
-            for _ in range(len(x.shape) - (len(starts) - 1 - inserted)):
-                moved[dim], dim, target = target, dim + 1, target + 1
-        elif flagged("new_axis", index):
-            target += 1
-        else:
-            removed = flagged("shrink_axis", index)
-            if removed or step < 0:
-                trace.check_unmixed(x, [dim], MOVES)
-            elif dim in x.lines:
-                first = None if flagged("begin", index) else start
-                first = slice(first, None).indices(x.shape[dim])[0]
-                moved[dim], reads[target] = target, geometry.window(1, step, padding=-first)
-            dim, target = dim + 1, target + (not removed)
-    lines = {moved.get(own, own - dim + target): line for own, line in x.lines.items()}
+    for pick in index_of_slice(op):
+        if isinstance(pick, int) or (pick and pick.step < 0):
+            trace.check_unmixed(x, [dim], MOVES)
+        elif pick and dim in x.lines:
+            first = pick.indices(x.shape[dim])[0]
+            lines[target], reads[target] = x.lines[dim], geometry.window(1, pick.step, 1, -first)
+        dim, target = dim + (pick is not None), target + (not isinstance(pick, int))
     return trace.slide(Value(out.shape, 0, lines), out, reads)
 
 

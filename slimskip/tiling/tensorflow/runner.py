@@ -1,6 +1,7 @@
 """Runs tiles through a Keras model on TensorFlow, or any function of a tensor."""
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
@@ -8,12 +9,18 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from slimskip.backends.algorithms.slabs.executor import SlabOps
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.files import aligned_bytes
+from slimskip.structures import flatten, rebuild
 from slimskip.tiling.cover import Index
-from slimskip.tiling.layers_seen import any_input_size
+from slimskip.tiling.layers_seen import TraceFailure, any_input_size
 from slimskip.tiling.padding import Padding
-from slimskip.tiling.tensorflow.tracer import as_graph, trace_tensorflow
+from slimskip.tiling.staged.building import Builder, Recorded, Unstageable
+from slimskip.tiling.staged.spilling import Spill
+from slimskip.tiling.tensorflow.recorder import Recorder
+from slimskip.tiling.tensorflow.slab_ops import TensorFlowSlabOps
+from slimskip.tiling.tensorflow.tracer import as_graph, trace_graph, trace_tensorflow
 from slimskip.tiling.trace import Trace
 
 
@@ -29,30 +36,61 @@ class TensorFlowRunner:
         self._model = model
         self._x, self.padding = x, Padding(x.shape, {})
         self._device = device
-        self._dtype = self._read((slice(0, 1),) * len(x.shape)).dtype
+        self.dtype = self.read((slice(0, 1),) * len(x.shape)).dtype
         self._output_dtypes: list[Any] = []
         self._traced_shape: tuple[int, ...] | None = None
         self._function: Any = None
 
     @property
-    def result_shares_device(self) -> bool:
+    def runs_on_host(self) -> bool:
         return not tf.config.get_visible_devices("GPU") or "CPU" in str(self._device).upper()
+
+    result_shares_device = runs_on_host
 
     def _placed(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self._device is None else tf.device(self._device)
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
         with self._placed():
-            trace, self._function = trace_tensorflow(self._model, shape, self._dtype, axes)
+            trace, self._function = trace_tensorflow(self._model, shape, self.dtype, axes)
         self._traced_shape, self._output_dtypes = tuple(shape), trace.output_dtypes
         return trace
+
+    def record(
+        self, call: Callable[..., Any], runners: Sequence[Any], axes: Collection[int]
+    ) -> Recorded:
+        specs = [tf.TensorSpec(runner.padding.shape, runner.dtype) for runner in runners]
+        try:
+            with self._placed():
+                function, owners, result, _ = trace_graph(call, specs)
+        except TraceFailure as failure:
+            raise Unstageable(str(failure)) from failure
+        builder, rank = Builder(), len(self.padding.shape)
+        recorder, inputs = Recorder(builder), []
+        for tensor in function.inputs[: len(specs)]:
+            own = axes if tensor.shape.rank == rank else ()
+            inputs.append(builder.given(tensor.shape, tensor.dtype.size, tensor.dtype, own))
+            recorder.nodes[tensor.ref()] = inputs[-1]
+        for value, tensor in zip(
+            function.captured_inputs, function.inputs[len(specs) :], strict=True
+        ):
+            recorder.give(tensor, value)
+        recorder.walk(function.graph, owners)
+        results = [recorder.nodes[leaf.ref()] for leaf in flatten(result)]
+        outputs = [builder.output(node, lambda given, _: given[0]) for node in results]
+        self._output_dtypes = [node.dtype for node in outputs]
+        structure = rebuild(result, itertools.count())
+        return Recorded(builder.finish(outputs), inputs, recorder.given, structure)
+
+    def slab_ops(self, spill: Spill) -> contextlib.AbstractContextManager[SlabOps]:
+        return contextlib.nullcontext(TensorFlowSlabOps(spill))
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with pause_tape(), self._placed(), any_input_size():
             yield
 
-    def _read(self, source: Index) -> Any:
+    def read(self, source: Index) -> Any:
         source, picks = self.padding.resolve(source)
         part = self._x[source]
         if not tf.is_tensor(part):
@@ -62,12 +100,12 @@ class TensorFlowRunner:
         return tf.convert_to_tensor(part)
 
     def call(self, source: Index) -> Any:
-        tile = self._read(source)
+        tile = self.read(source)
         if tuple(tile.shape) != self._traced_shape:
             return self._model(tile)
         # A graph frees each tensor after its last use. An eager Keras model keeps them all.
         if self._function is None:
-            self._function = as_graph(self._model, tile.shape, tile.dtype)
+            self._function = as_graph(self._model, [tf.TensorSpec.from_tensor(tile)])
         return self._function(tile)
 
     def blank_output(self, number: int, shape: Sequence[int]) -> Any:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -18,14 +18,14 @@ from slimskip.tiling.tensorflow.memory import Operation, peak_bytes
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
 # Inputs that state the result's size, and so differ between a tile and the image.
-_SIZE_INPUTS = {
+SIZE_INPUTS = {
     **dict.fromkeys(("Reshape", "BroadcastTo", "Tile"), 1),
     **dict.fromkeys(("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic"), 1),
     **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2", "Fill"), 0),
     **dict.fromkeys(("Slice", "StridedSlice"), 2),
 }
-_SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
-_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+SHAPE_OPS = ("Shape", "ShapeN", "Size", "Rank")
+CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 
 
 class _Owners(LayersSeen):
@@ -43,42 +43,57 @@ class _Owners(LayersSeen):
         self.by_op += [self.current] * (self.graph.num_operations() - len(self.by_op))
 
 
-def trace_tensorflow(
-    model: Callable[[Any], Any], shape: Sequence[int], dtype: Any, axes: Collection[int]
-) -> tuple[Trace, Any]:
-    """The trace, and its function if that runs the model as it is."""
-    trace, owners = Trace(shape, dtype.size, axes), _Owners()
-    results: list[Any] = []
+class Traced(NamedTuple):
+    """`owners` names the layer of each op. `result` holds the graph's own tensors."""
 
-    def call(image: Any) -> Any:
-        owners.graph = image.graph
-        result = model(image)
+    function: Any
+    owners: Sequence[str]
+    result: Any
+    switched_modes: bool
+
+
+def trace_graph(model: Callable[..., Any], specs: Sequence[Any]) -> Traced:
+    owners, results = _Owners(), []
+
+    def call(*inputs: Any) -> Any:
+        owners.graph = inputs[0].graph
+        results.append(model(*inputs))
         owners.left()
-        results[:] = flatten(result)
-        return result
+        return results[-1]
 
     try:
         with owners.watching():
-            function = as_graph(call, shape, dtype)
+            function = as_graph(call, specs)
     except NotBuilt:
         raise
     except Exception as error:
         raise owners.failure(error) from error
-    walker = _Walker(trace)
-    walker.values[function.inputs[0].ref()] = trace.image
-    walker.walk(function.graph, owners.by_op)
-    for leaf in results:
+    for leaf in flatten(results[-1]):
         if not tf.is_tensor(leaf):
             raise TraceFailure(f"the model returns a {type(leaf).__name__} that is no tensor")
+    return Traced(function, owners.by_op, results[-1], owners.switched_modes)
+
+
+def trace_tensorflow(
+    model: Callable[[Any], Any], shape: Sequence[int], dtype: Any, axes: Collection[int]
+) -> tuple[Trace, Any]:
+    """The trace, and its function if that runs the model as it is."""
+    function, owners, result, switched_modes = trace_graph(model, [tf.TensorSpec(shape, dtype)])
+    trace = Trace(shape, dtype.size, axes)
+    walker = _Walker(trace)
+    walker.values[function.inputs[0].ref()] = trace.image
+    walker.walk(function.graph, owners)
+    for leaf in flatten(result):
         trace.outputs.append(walker.value_of(leaf))
         trace.output_dtypes.append(leaf.dtype)
     trace.peak_bytes = peak_bytes(walker.operations, [trace.image, *trace.outputs])
-    return trace, None if owners.switched_modes else function
+    return trace, None if switched_modes else function
 
 
-def as_graph(model: Callable[[Any], Any], shape: Sequence[int], dtype: Any) -> Any:
-    function = tf.function(lambda image: model(image), autograph=False)
-    return function.get_concrete_function(tf.TensorSpec(shape, dtype))
+def as_graph(model: Callable[..., Any], specs: Sequence[Any]) -> Any:
+    return tf.function(lambda *inputs: model(*inputs), autograph=False).get_concrete_function(
+        *specs
+    )
 
 
 class _Walker:
@@ -104,7 +119,7 @@ class _Walker:
             inputs = [self.value_of(tensor) for tensor in op.inputs]
             if op.type == "IdentityN":  # how a custom gradient marks its results
                 self._alias(op.outputs, inputs)
-            elif product := _product_of_flattened(op):
+            elif product := product_of_flattened(op):
                 # Followed as one product along the channels, when its last op comes up.
                 absorbed.add(product)
                 self._alias(op.outputs, inputs[:1])
@@ -112,7 +127,7 @@ class _Walker:
             elif op in unflattening:
                 operands = [self.value_of(tensor) for tensor in unflattening[op].inputs]
                 self._follow(unflattening[op], f"{owner}: `MatMul`", operands, op.outputs)
-            elif op.type in _CALLS:
+            elif op.type in CALLS:
                 body = internals.graph_called_by(op)
                 self._alias(body.inputs, inputs)
                 self.walk(body, (), owner)
@@ -131,7 +146,7 @@ class _Walker:
             for name, value in sorted(op.node_def.attr.items())
             if not name.startswith("_") and name != "shape"
         ]
-        if op.type in _SHAPE_OPS:
+        if op.type in SHAPE_OPS:
             for output in outputs:
                 self._digests[output] = repr([value.shape for value in inputs]).encode()
             return
@@ -150,7 +165,7 @@ class _Walker:
         self.operations.append(Operation(op.type, inputs, outputs))
         broadcasts = rule in (rules.elementwise, rules.broadcast)
         any_shape = broadcasts or op.type in ("Fill", "ConcatV2", "Pack")
-        size_input = _SIZE_INPUTS.get(op.type) if derived or any_shape else None
+        size_input = SIZE_INPUTS.get(op.type) if derived or any_shape else None
         operands = [value for index, value in enumerate(inputs) if index != size_input]
         sources = [
             None if value.derived else (self._digests.get(value), any_shape or value.shape)
@@ -170,12 +185,11 @@ class _Walker:
                 output.level_dims = level_dims(operands if broadcasts else [], len(output.shape))
 
 
-def _product_of_flattened(op: Any) -> Any:
+def product_of_flattened(op: Any) -> Any:
     """If `op` starts a `tensordot` over the last dimension, as `Dense` uses, its `MatMul`."""
     chain = [op]
     for kind in ("Reshape", "MatMul"):
-        readers = chain[-1].outputs[0].consumers()
-        if chain[-1].type != kind or len(readers) != 1:
+        if chain[-1].type != kind or len(readers := chain[-1].outputs[0].consumers()) != 1:
             return None
         if readers[0].inputs[0] is not chain[-1].outputs[0]:
             return None

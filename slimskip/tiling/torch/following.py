@@ -16,7 +16,7 @@ from slimskip.tiling.torch.known import Constants, is_fake
 
 
 class Call(NamedTuple):
-    """`arguments` are by name, with their defaults. `tensors` are the results, and all `written`."""
+    """`arguments` are by name, with defaults. `tensors` are the results, and all `written`."""
 
     func: Any
     op: str

@@ -25,6 +25,10 @@ def find_rule(op: str) -> Rule | None:
     return next((rule for pattern, rule in _RULES if pattern.fullmatch(op)), None)
 
 
+def is_convolution(op: str) -> bool:
+    return bool(re.fullmatch(CONVOLUTIONS, op))
+
+
 def _rule(pattern: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
         _RULES.append((re.compile(pattern), rule))
@@ -37,7 +41,7 @@ def values_in(arguments: Arguments) -> list[Value]:
     return [leaf for leaf in flatten(arguments) if isinstance(leaf, Value)]
 
 
-def _each(setting: int | Sequence[int], count: int) -> list[int]:
+def per_axis(setting: int | Sequence[int], count: int) -> list[int]:
     listed = [setting] if isinstance(setting, int) else list(setting)
     return listed * count if len(listed) == 1 else listed
 
@@ -77,12 +81,12 @@ def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     trace.check_weights(*values_in(a)[1:])
     count = len(sizes)
     dims = _last(x, count)
-    strides, dilations = _each(a["stride"], count), _each(a["dilation"], count)
+    strides, dilations = per_axis(a["stride"], count), per_axis(a["dilation"], count)
     if isinstance(a["padding"], str):
         reaches = [(size - 1) * gap for size, gap in zip(sizes, dilations, strict=True)]
         paddings = [reach // 2 if a["padding"] == "same" else 0 for reach in reaches]
     else:
-        paddings = _each(a["padding"], count)
+        paddings = per_axis(a["padding"], count)
     kind = geometry.transposed if "transpose" in op or a.get("transposed") else geometry.window
     reads = dict(zip(dims, map(kind, sizes, strides, dilations, paddings), strict=True))
     return trace.slide(x, out, reads, mixes=[dims[0] - 1])
@@ -99,7 +103,7 @@ def _pool(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
         a.get("dilation", 1),
         a["padding"],
     )
-    windows = map(geometry.window, *(_each(setting, count) for setting in settings))
+    windows = map(geometry.window, *(per_axis(setting, count) for setting in settings))
     return trace.slide(a["self"], out, dict(zip(_last(out, count), windows, strict=True)))
 
 

@@ -8,10 +8,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from slimskip.backends.algorithms.slabs.executor import SlabOps
+from slimskip.backends.torch import internals
 from slimskip.libraries import is_keras_layer
+from slimskip.structures import flatten, rebuild
 from slimskip.tiling.cover import Index
 from slimskip.tiling.layers_seen import TraceFailure, any_input_size
 from slimskip.tiling.padding import Padding
+from slimskip.tiling.staged.building import Recorded, Unstageable
+from slimskip.tiling.staged.spilling import Spill
+from slimskip.tiling.torch.staged.ops import TorchSlabOps
+from slimskip.tiling.torch.staged.recorder import Recorder
 from slimskip.tiling.torch.tracer import trace_torch
 from slimskip.tiling.trace import Trace
 
@@ -28,11 +35,11 @@ class TorchRunner:
             device = next((weight.device for weight in weights), None)
         self._device = self._home if device is None else torch.device(device)
         self._layout = torch.preserve_format
-        self._dtype = self._read((slice(0, 1),) * len(x.shape)).dtype
+        self.dtype = self.read((slice(0, 1),) * len(x.shape)).dtype
         self._output_dtypes: list[Any] = []
         # The CPU's convolutions copy any other layout there and back, which would cost what a halo
         # does. A model that cannot take this one, because it calls `view`, gets the input's.
-        on_cpu = self._device.type == "cpu" and self._dtype == torch.float32
+        on_cpu = self._device.type == "cpu" and self.dtype == torch.float32
         if on_cpu and len(x.shape) == 4 and not is_keras_layer(model):
             self._layout = torch.channels_last
 
@@ -40,15 +47,43 @@ class TorchRunner:
     def result_shares_device(self) -> bool:
         return self._home.type == self._device.type
 
+    @property
+    def runs_on_host(self) -> bool:
+        return self._device.type == "cpu"
+
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
         try:
-            trace = trace_torch(self._model, shape, self._dtype, self._device, self._layout, axes)
+            trace = trace_torch(self._model, shape, self.dtype, self._device, self._layout, axes)
         except TraceFailure:
             if not self._give_up_layout():
                 raise
             return self.trace(shape, axes)
         self._output_dtypes = trace.output_dtypes
         return trace
+
+    def record(
+        self, call: Callable[..., Any], runners: Sequence[Any], axes: Collection[int]
+    ) -> Recorded:
+        recorder, rank = Recorder(), len(self.padding.shape)
+        with recorder.recording():
+            fakes = [
+                torch.empty(each.padding.shape, dtype=each.dtype, device=self._device)
+                for each in runners
+            ]
+            inputs = [recorder.add_input(x, axes if x.ndim == rank else ()) for x in fakes]
+            with recorder:
+                result = call(*fakes)
+        for leaf in flatten(result):
+            if not isinstance(leaf, torch.Tensor):
+                raise Unstageable(f"the model returns a {type(leaf).__name__} that is no tensor")
+        program = recorder.finish(flatten(result))
+        self._output_dtypes = [node.dtype for node in program.outputs]
+        return Recorded(program, inputs, recorder.stores(), rebuild(result, itertools.count()))
+
+    @contextlib.contextmanager
+    def slab_ops(self, spill: Spill) -> Iterator[SlabOps]:
+        with internals.without_autocast():  # its casts are in the program
+            yield TorchSlabOps(spill)
 
     def _give_up_layout(self) -> bool:
         changed = self._layout != torch.preserve_format
@@ -60,7 +95,7 @@ class TorchRunner:
         with torch.no_grad(), any_input_size():
             yield
 
-    def _read(self, source: Index) -> torch.Tensor:
+    def read(self, source: Index) -> torch.Tensor:
         """Always a copy: a model may write into its input, and the next tile overlaps this one."""
         source, picks = self.padding.resolve(source)
         is_shared = isinstance(part := self._x[source], torch.Tensor)
@@ -73,11 +108,11 @@ class TorchRunner:
 
     def call(self, source: Index) -> Any:
         try:
-            return self._model(self._read(source))
+            return self._model(self.read(source))
         except RuntimeError:
             if not self._give_up_layout():
                 raise
-        return self._model(self._read(source))
+        return self._model(self.read(source))
 
     def blank_output(self, number: int, shape: Sequence[int]) -> Any:
         return torch.zeros(tuple(shape), dtype=self._output_dtypes[number], device=self._device)

@@ -1,0 +1,165 @@
+"""Recording a training step on fake tensors, and refusing whatever a trace would silently lose."""
+
+import contextlib
+import gc
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
+
+from slimskip.backends.algorithms.slabs.program import Node, Program
+from slimskip.backends.torch import internals
+from slimskip.conversion.slabs.rehearsal import Script
+from slimskip.libraries import is_keras_layer
+from slimskip.structures import flatten, rebuild
+from slimskip.tiling.layers_seen import restore, snapshot
+from slimskip.tiling.staged.building import Unstageable
+from slimskip.tiling.torch.following import Call
+from slimskip.tiling.torch.known import is_fake
+from slimskip.tiling.torch.staged.calls import is_random
+from slimskip.tiling.torch.staged.recorder import Recorder
+
+_OF_AUTOGRAD = (Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_)
+
+
+class Step(NamedTuple):
+    """`leaves` has the result's parts, with None for each tensor. `structure` numbers them."""
+
+    program: Program
+    given: dict[Node, Tensor]
+    script: Script
+    structure: Any
+    leaves: Sequence[Any]
+
+
+class _StepRecorder(Recorder):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model)
+        self.script, self._seed = Script(), torch.get_rng_state()
+
+    def follow(self, call: Call) -> None:
+        if is_random(call):
+            self.check_seed()
+        super().follow(call)
+        self.script.add(call)
+
+    def check_seed(self) -> None:
+        with internals.without_dispatch_modes():
+            if not torch.equal(torch.get_rng_state(), self._seed):
+                raise Unstageable("it seeds torch's generator itself")
+
+
+class _AsIfTracked(TorchFunctionMode):
+    """Fake tensors have no graph. Code that asks is told what it would be told of real ones."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and is_fake(args[0]):
+            if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+                return self._recorder.node_of(args[0]).needs_gradient
+            if func in _OF_AUTOGRAD:
+                raise Unstageable(f"{self._recorder.layers.current} calls `{func.__name__}`")
+        return func(*args, **(kwargs or {}))
+
+
+def record(model: nn.Module, run: Callable[..., Any], arguments: Any, axes: range) -> Step:
+    """`axes` are those of each input that has the first one's rank."""
+    recorder, leaves = _StepRecorder(model), flatten(arguments)
+    tensors = {id(leaf): leaf for leaf in leaves if torch.is_tensor(leaf)}
+    rank = next(x.ndim for x in tensors.values() if is_image(x))
+    first_node, inputs = internals.next_node_number(), {}
+    with _unchanged(model), recorder.recording():
+        fakes = {
+            key: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+            for key, x in tensors.items()
+        }
+        for key, x in tensors.items():
+            own = axes if x.ndim == rank else ()
+            inputs[recorder.add_input(fakes[key], own, x.requires_grad)] = x
+            recorder.script.stand_for(fakes[key], x)
+        args, kwargs = rebuild(arguments, (fakes.get(id(leaf), leaf) for leaf in leaves))
+        with recorder, _AsIfTracked(recorder):
+            result = run(*args, **kwargs)
+    if internals.next_node_number() != first_node:
+        raise Unstageable("it uses a custom autograd function, a fused block or `checkpoint`")
+    recorder.check_seed()
+    parts = flatten(result)
+    if is_keras_layer(model):
+        from slimskip.backends.keras.internals import mask_of
+
+        if any(mask_of(part) is not None for part in parts):
+            raise Unstageable("its result has a mask")
+    program = recorder.finish([part for part in parts if torch.is_tensor(part)])
+    structure = rebuild(result, iter(range(len(parts))))
+    others = [None if torch.is_tensor(part) else part for part in parts]
+    recorder.script.end()
+    del result, parts, args, kwargs, fakes
+    _refuse_leaks([weakref.ref(x) for x in recorder.known if is_fake(x)])
+    return Step(program, inputs | recorder.stores(), recorder.script, structure, others)
+
+
+def is_image(tensor: Any) -> bool:
+    return torch.is_tensor(tensor) and tensor.ndim > 2 and tensor.layout == torch.strided
+
+
+def obstacle_in(model: nn.Module, arguments: Any) -> str | None:
+    """Why it cannot run in slabs, as far as that shows before it runs."""
+    if internals.has_global_hooks():
+        return "hooks are registered for all modules, and would be skipped"
+    for name, module in model.named_modules():
+        if module is not model and internals.has_hooks(module):
+            return f"`{name}` has a hook, which would be skipped"
+        if isinstance(module, torch.jit.ScriptModule):
+            return "it has a scripted part"
+    tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
+    if any(map(is_lazy, tensors)):
+        return "its weights do not exist yet. Call it once on a small input"
+    if any(internals.has_own_ops(type(each)) for each in tensors):
+        return "it has sharded or quantised tensors"
+    return None
+
+
+@contextlib.contextmanager
+def _unchanged(model: nn.Module) -> Iterator[None]:
+    """A step in slabs could not make the same changes, so they are undone and refused."""
+    before = [(name, module, snapshot(module)) for name, module in model.named_modules()]
+    try:
+        yield
+        for name, module, state in before:
+            if attribute := _changed_attribute(module, state):
+                raise Unstageable(f"it keeps state in `{name}{'.' * bool(name)}{attribute}`")
+    finally:
+        for _, module, state in before:
+            restore(module, state)
+
+
+def _changed_attribute(module: nn.Module, state: dict[str, tuple[Any, Any]]) -> str | None:
+    def is_same(old: Any, new: Any) -> bool:
+        return old is new or (type(old) is type(new) in (int, float, str) and old == new)
+
+    for name, value in vars(module).items():
+        # Keras makes notes of its own on each call. Only what `add_loss` was given matters.
+        if is_keras_layer(module) and name.startswith("_") and not (name == "_losses" and value):
+            continue
+        old, content = state.get(name, (state, None))
+        if content is None and not is_same(old, value):
+            return name
+        if content is not None:
+            olds, news = (list(x.values()) if isinstance(x, dict) else x for x in (content, value))
+            if old is not value or len(olds) != len(news) or not all(map(is_same, olds, news)):
+                return name
+    return None
+
+
+def _refuse_leaks(fakes: Sequence[weakref.ref[Tensor]]) -> None:
+    if any(each() is not None for each in fakes):
+        gc.collect()
+        if any(each() is not None for each in fakes):
+            raise Unstageable("it keeps a tensor that is not part of its result")

@@ -1,0 +1,191 @@
+"""Deciding for each kind of step whether it runs in slabs, and running it as one autograd node."""
+
+import collections
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from slimskip.backends.algorithms.planning.planner import MOST_PLANS
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.algorithms.slabs.executor import Execution
+from slimskip.backends.algorithms.slabs.program import Node, Program
+from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Scheduler
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.guards import refuse_second_derivative
+from slimskip.backends.torch.replay.admission import can_plan
+from slimskip.conversion.slabs.attempt import attempt, undoing_draws
+from slimskip.conversion.slabs.tracing import Step, is_image, obstacle_in, record
+from slimskip.layers.goals import LEAST_SAVING, Scope
+from slimskip.structures import flatten, rebuild
+from slimskip.tiling.runners import default_axes
+from slimskip.tiling.staged.building import Unstageable
+from slimskip.tiling.torch.staged.ops import TorchSlabOps
+
+_MOST_COST = 3.0  # forward passes
+_NO_HELP = "they would save little more"
+
+
+class _Verdict(NamedTuple):
+    """For one kind of step. Without a `plan`, it keeps to recomputing because of `obstacle`."""
+
+    plan: Summary | None
+    obstacle: str = ""
+
+
+class Slabs:
+    """Belongs to one converted model with a budget."""
+
+    def __init__(self) -> None:
+        self._verdicts: dict[tuple[Hashable, tuple[int, ...]], _Verdict] = {}
+        self._schedules: dict[Hashable, Schedule] = {}
+
+    def __call__(
+        self, scope: Scope, model: nn.Module, run: Callable[..., Any], arguments: Any
+    ) -> list[Any]:
+        """The step's result in a list, or nothing if it is left to recomputing."""
+        goal, images = scope.planner.goal, list(filter(is_image, flatten(arguments)))
+        if not can_plan(goal.mode, scope.subject, False):
+            return []
+        scope.why_no_slabs = ""
+        if not images or not any(is_lazy(x) or x.ndim > 2 for x in model.parameters()):
+            return []
+        if obstacle := obstacle_in(model, arguments):
+            scope.why_no_slabs = obstacle
+            return []
+        key, device = _kind_of(model, arguments), images[0].device
+        verdict = self._verdicts.get(key) or self._of_a_larger_step(*key)
+        args, kwargs = arguments
+        if verdict is None and (
+            done := attempt(scope, model, lambda: run(*args, **kwargs), device)
+        ):
+            _remember(self._verdicts, key, _Verdict(None))
+            return done
+        if verdict is None or verdict.plan is not None:
+            with undoing_draws(model, device) as undo:  # unless the trace turns out to be the step
+                try:
+                    step = record(model, run, arguments, default_axes(False, model, images[0].ndim))
+                    verdict = verdict or self._judge(scope, step)
+                except Unstageable as error:
+                    verdict = _Verdict(None, str(error))
+                _remember(self._verdicts, key, verdict)
+                if verdict.plan is not None:
+                    schedule = self._schedule(scope, step.program, verdict.plan)
+                    undo.pop_all()
+                    return [run_in_slabs(step, schedule)]
+        scope.why_no_slabs = verdict.obstacle
+        return []
+
+    def _of_a_larger_step(self, kind: Hashable, sizes: tuple[int, ...]) -> _Verdict | None:
+        """If recomputing fitted that, it fits this one."""
+        for (other, larger), verdict in self._verdicts.items():
+            fitted = other == kind and verdict == _Verdict(None)
+            if fitted and all(map(int.__le__, sizes, larger)):
+                return verdict
+        return None
+
+    def _judge(self, scope: Scope, step: Step) -> _Verdict:
+        goal = scope.planner.goal
+        assert goal.max_bytes is not None
+        try:
+            plan = step.script.plan(goal)
+        except RuntimeError as error:
+            raise Unstageable(f"it cannot be planned without data ({error})") from error
+        if plan is None or plan.peak_bytes <= goal.max_bytes:
+            return _Verdict(None)
+        scheduler, request = Scheduler(step.program), Request(goal.max_bytes, _MOST_COST, True)
+        # Slabs round differently, which is not worth it for the last few per cent.
+        worthwhile = min(goal.max_bytes, int((1 - LEAST_SAVING) * plan.peak_bytes))
+        if scheduler.schedule(request._replace(max_bytes=worthwhile)).peak > worthwhile:
+            least = scheduler.least_bytes(request._replace(max_bytes=worthwhile))
+            if least > (1 - LEAST_SAVING) * plan.peak_bytes:
+                return _Verdict(None, _NO_HELP)
+        return _Verdict(plan)
+
+    def _schedule(self, scope: Scope, program: Program, plan: Summary) -> Schedule:
+        """Raises `BudgetError` if even slabs do not fit."""
+        max_bytes, key = scope.planner.goal.max_bytes or 0, program.signature()
+        if (schedule := self._schedules.get(key)) is None:
+            scheduler, request = Scheduler(program), Request(max_bytes, _MOST_COST, True)
+            schedule = scheduler.schedule(request)
+            if schedule.peak > max_bytes:
+                schedule = scheduler.schedule(
+                    request._replace(max_bytes=(least := scheduler.least_bytes(request)))
+                )
+                schedule = schedule if schedule.peak <= max_bytes else schedule._replace(peak=least)
+            _remember(self._schedules, key, schedule)
+        scope.why_no_slabs = ""
+        repeated = max(0.0, 3 * schedule.cost - 3)
+        summary = Summary(
+            schedule.peak, plan.plain_peak_bytes, repeated, (), slabs=_in_slabs(program, schedule)
+        )
+        scope.on_plan(summary, False)
+        return schedule
+
+
+def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
+    known[key] = value
+    if len(known) > MOST_PLANS:
+        del known[next(iter(known))]
+
+
+def _kind_of(model: nn.Module, arguments: Any) -> tuple[Hashable, tuple[int, ...]]:
+    """All that is likely to change a step's memory: the sizes, and the rest."""
+    leaves = flatten(arguments)
+    tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
+    kind = (
+        tuple((x.ndim, x.dtype, x.device, x.requires_grad) for x in tensors),
+        tuple(leaf for leaf in leaves if isinstance(leaf, bool | str)),
+        tuple((x.dtype, x.requires_grad) for x in model.parameters()),
+        tuple(x.training for x in model.modules()),
+        tuple(map(torch.is_autocast_enabled, ("cpu", "cuda"))),
+    )
+    return kind, tuple(size for x in tensors if not x.is_nested for size in x.shape)
+
+
+def _in_slabs(program: Program, schedule: Schedule) -> tuple[tuple[str, int], ...]:
+    found: collections.Counter[str] = collections.Counter()
+    for at, counts in schedule.slabs.items():
+        name = program.nodes[at].where.partition(": `")[0]
+        found[name] = max(found[name], *map(math.prod, counts))
+    return tuple((name, count) for name, count in found.items() if count > 1)
+
+
+class _InSlabs(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, program: Program, schedule: Schedule, nodes: Sequence[Node], *given: Tensor
+    ) -> tuple[Tensor, ...]:
+        stores = {node: tensor.detach() for node, tensor in zip(nodes, given, strict=True)}
+        ctx.execution, ctx.nodes = Execution(program, schedule, stores), nodes
+        with internals.without_autocast():  # its casts are in the program
+            ctx.execution.forward(TorchSlabOps())
+        ctx.outputs = program.outputs
+        results = [ctx.execution.stores.pop(node) for node in program.outputs]
+        pairs = zip(program.outputs, results, strict=True)
+        ctx.mark_non_differentiable(*(x for node, x in pairs if not node.needs_gradient))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*given)
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("A model that runs in slabs")
+        _ = ctx.saved_tensors  # raises after a write to one of them, or a second backward
+        gradients = {
+            node: each for node, each in zip(ctx.outputs, upstream, strict=True) if each is not None
+        }
+        keeps = internals.keeps_graph()
+        with internals.without_autocast():
+            found = ctx.execution.backward(TorchSlabOps(), gradients, keeps=keeps)
+        ctx.execution = ctx.execution if keeps else None
+        return None, None, None, *(found.get(node) for node in ctx.nodes)
+
+
+def run_in_slabs(step: Step, schedule: Schedule) -> Any:
+    given = {node: tensor for node, tensor in step.given.items() if node in step.program.position}
+    results = iter(_InSlabs.apply(step.program, schedule, list(given), *given.values()))
+    return rebuild(step.structure, (next(results) if x is None else x for x in step.leaves))

@@ -1,0 +1,218 @@
+"""Training in slabs gives plain code's numbers under budgets that recomputing cannot meet."""
+
+import contextlib
+import copy
+import re
+
+import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from monai.networks import nets
+from torch import nn
+
+import slimskip
+from slimskip.backends.algorithms.slabs.schedule import Request, Scheduler
+from slimskip.conversion import report
+from slimskip.conversion.slabs import tracing, training
+from tests.support.comparing import assert_same
+from tests.support.on_torch.random_networks import random_case
+from tests.support.on_torch.skip_models import Apply
+
+
+def step(model, x, call=None):
+    """Everything that a step gives or changes."""
+    torch.manual_seed(1)
+    x = x.clone().requires_grad_()
+    y = (call or model)(x)
+    (y * torch.randn(y.shape, dtype=y.dtype)).mean().backward()
+    gradients = [each.grad for each in (x, *model.parameters())]
+    model.zero_grad()
+    return y.detach(), gradients, copy.deepcopy(model.state_dict()), torch.get_rng_state()
+
+
+def peak_of(model, x):
+    peak = slimskip.profile(lambda: model(x).mean().backward()).peak_bytes
+    model.zero_grad()
+    return peak
+
+
+def plain_peak(model, x):
+    """By the planner, since in float64 the measured one is mostly a convolution's scratch."""
+    lean = slimskip.convert(copy.deepcopy(model), max_bytes="1TiB")
+    lean(x)
+    return report(lean).plan.plain_peak_bytes
+
+
+def least_budget(model, x):
+    with pytest.raises(slimskip.BudgetError) as error:
+        slimskip.convert(copy.deepcopy(model), max_bytes=1)(x)
+    return int(re.search(r"at least max_bytes=(\d+)", str(error.value))[1])
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@settings(max_examples=60)
+@given(st.integers(0, 2**31), st.sampled_from([1.0, 3.0]))
+def test_random_networks(seed, most_cost):
+    """They are too small for a budget to cut, so their slabs are chosen here."""
+    model, x, _, sizes = random_case(seed, is_global=True)
+    model = nn.Sequential(model, nn.Dropout(0.3), nn.PReLU().double())
+    twin, axes = copy.deepcopy(model), range(2, x.ndim)
+    shares = {axis: size / x.shape[axis] for axis, size in zip(axes, sizes, strict=True)}
+
+    def in_slabs(x):
+        recorded = tracing.record(model, model.forward, ((x,), {}), axes)
+        request = Request(0, most_cost, trains=True, shares=shares)
+        return training.run_in_slabs(recorded, Scheduler(recorded.program).schedule(request))
+
+    expected = None
+    with contextlib.suppress(RuntimeError):  # a sum in place may overwrite what backward needs
+        expected = step(twin, x)
+    assume(expected is not None)
+    assert_same(step(model, x, in_slabs), expected)
+
+
+def u_net(**options):
+    torch.manual_seed(0)
+    return nets.BasicUNet(2, features=(16, 16, 16, 16, 16, 16), **options)
+
+
+IMAGES = torch.randn(2, 1, 161, 163, generator=torch.Generator().manual_seed(0))
+MODELS = {
+    "3-D": (lambda: nets.BasicUNet(features=(8, 8, 8, 8, 8, 8)), (1, 1, 49, 34, 35)),
+    "batch norm and dropout": (lambda: u_net(norm="batch", dropout=0.2), IMAGES.shape),
+    "strided": (
+        lambda: nets.DynUNet(2, 1, 2, [3] * 3, [1, 2, 2], [2, 2], [16] * 3),
+        (2, 1, 160, 164),
+    ),
+    "residual": (
+        lambda: nets.SegResNet(2, 16, 1, 2, 0.2, blocks_down=[1] * 2, blocks_up=[1]),
+        IMAGES[..., 1:, 3:].shape,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_u_nets_match_plain_code_in_a_quarter_of_its_memory(name):
+    torch.manual_seed(0)
+    build, shape = MODELS[name]
+    model, x = build().double(), torch.randn(shape).double()
+    budget = plain_peak(model, x) // 4
+    lean = slimskip.convert(copy.deepcopy(model), max_bytes=budget)
+    for _ in range(2):
+        assert_same(step(lean, x), step(model, x))
+    assert "rounded in another order" in str(report(lean).plan)
+    assert peak_of(lean, x) <= budget
+
+
+@pytest.mark.parametrize(("norm", "factor"), [("batch", 1), ("instance", 2.5)])
+def test_a_budget_holds_from_the_first_step_in_float32(norm, factor):
+    model = u_net(norm=norm)
+    budget = int(factor * least_budget(model, IMAGES))
+    lean, exact = slimskip.convert(copy.deepcopy(model), max_bytes=budget), model.double()
+    assert 0.6 * budget < peak_of(lean, IMAGES) <= budget
+    assert "up to layer 'upcat_1.convs." in str(report(lean).plan)
+    lean(IMAGES).square().mean().backward()
+    exact(IMAGES.double()).square().mean().backward()
+    for found, expected in zip(lean.parameters(), exact.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() <= 0.01 * expected.grad.norm() + 1e-6
+
+
+@pytest.fixture(scope="module")
+def budget():
+    return plain_peak(u_net().double(), IMAGES.double()) // 4
+
+
+def test_a_budget_that_recomputing_meets_keeps_plain_codes_bits():
+    model = u_net(norm="batch", dropout=0.1)
+    lean = slimskip.convert(copy.deepcopy(model), max_bytes=int(0.8 * peak_of(u_net(), IMAGES)))
+    assert_same(step(lean, IMAGES), step(model, IMAGES), None)
+    assert not report(lean).plan.slabs
+
+
+def test_a_frozen_encoder_two_passes_and_a_retained_graph(budget):
+    model, x = u_net().double(), IMAGES.double()
+    model.conv_0.requires_grad_(False)
+    twins = slimskip.convert(copy.deepcopy(model), max_bytes=budget), model
+    for each in twins:
+        loss = each(x).square().mean() + each(x.flip(2)).mean()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        with pytest.raises(RuntimeError, match="second time"):
+            loss.backward()
+    assert report(twins[0]).plan.slabs
+    assert_same(*([weight.grad for weight in each.parameters()] for each in twins))
+
+
+def test_what_would_give_a_wrong_gradient_raises(budget):
+    lean, x = slimskip.convert(u_net().double(), max_bytes=budget), IMAGES.double()
+    with pytest.raises(RuntimeError, match="slabs"):
+        torch.autograd.grad(lean(x).sum(), list(lean.parameters()), create_graph=True)
+    loss = lean(x).sum()
+    with torch.no_grad():
+        lean.final_conv.weight.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_autocast():
+    model = u_net()
+    with torch.autocast("cpu"):
+        lean = slimskip.convert(model, max_bytes=plain_peak(model, IMAGES) // 4)
+    found, rough = (step(x, IMAGES, torch.autocast("cpu")(x)) for x in (lean, model))
+    assert report(lean).plan.slabs and found[0].dtype == torch.bfloat16
+    exact = copy.deepcopy(model).double()
+    exact = step(exact, IMAGES, lambda x: exact(x.double()).bfloat16())[1]
+    errors = [
+        sum((a - b).square().sum() for a, b in zip(each[1], exact, strict=True))
+        for each in (found, rough)
+    ]
+    assert errors[0] < 2 * errors[1]
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x
+
+
+def hooked():
+    layer = nn.Identity()
+    layer.register_full_backward_hook(lambda *_: None)
+    return layer
+
+
+KEPT = []
+OBSTACLES = {
+    "hook": (hooked, "`1` has a hook"),
+    "state": (Counting, r"keeps state in `1\.calls`"),
+    "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
+    "function": (lambda: Apply(Reversed.apply), "custom autograd function"),
+    "tensor hook": (lambda: Apply(lambda x: (x.register_hook(abs), x)[1]), "register_hook"),
+    "log": (lambda: Apply(lambda x: (KEPT.append(x.mean()), x)[1]), "keeps a tensor"),
+}
+
+
+@pytest.mark.parametrize("name", OBSTACLES)
+def test_what_a_trace_would_lose_keeps_to_recomputing_and_is_named(name, budget):
+    build, reason = OBSTACLES[name]
+    model, x = nn.Sequential(u_net(), build()).double(), IMAGES.double()
+    with pytest.raises(slimskip.BudgetError, match=f"cannot run in slabs, because.*{reason}"):
+        slimskip.convert(model, max_bytes=budget)(x)
+    model = nn.Sequential(u_net(), build()).double()
+    lean, x = slimskip.convert(copy.deepcopy(model), max_bytes="1GiB"), x[..., :32, :32]
+    KEPT.clear()
+    assert_same(step(lean, x), step(model, x), None)
+    assert getattr(lean[1], "calls", 1) == 1 and len(KEPT) == 2 * (name == "log")
