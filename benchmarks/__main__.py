@@ -1,6 +1,7 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-All of them take about two hours on two cores. The machine must be idle, and run Linux.
+The README's tables take about 20 minutes on two cores, and all tables about 80. The machine must
+be idle, and run Linux.
 """
 
 import argparse
@@ -18,7 +19,10 @@ def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, epilog=f"Tables: {', '.join(known)}"
     )
-    parser.add_argument("names", nargs="*", metavar="NAME", help="a topic or a table; all if none")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="a topic or a table; by default the README's"
+    )
+    parser.add_argument("--all", action="store_true", help="measure every table")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--output", type=Path, help="a new folder; benchmarks-<time> by default")
     where.add_argument(
@@ -27,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in (*known, *TOPICS)]:
         parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
-    asked = options.names or TOPICS
+    asked = TOPICS if options.all else options.names or pages.HEADLINES
     names = [name for name in known if name in asked or name.split(".")[0] in asked]
 
     machine = results.describe_machine()

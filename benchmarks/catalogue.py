@@ -8,17 +8,18 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.tables import Table
 
 TOPICS = (
+    "slabs",
+    "tiling",
     "dense",
-    "convert",
     "planning",
     "skips",
     "loss",
     "decoder",
-    "tiling",
-    "slabs",
+    "readiness",
+    "convert",
     "profiler",
     "storage",
-    "readiness",
+    "compiler",
 )
 
 

@@ -1,48 +1,51 @@
-"""Whole models before and after `slimskip.convert`."""
+"""Other libraries' DenseNets before and after `slimskip.convert`."""
 
 from functools import partial
 
-from benchmarks.harness import Case
-from benchmarks.tables import ENGINES, Table, backend_for, race
-
-IMAGES = {"shape": [8, 3, 224, 224]}
-VOLUMES = {"shape": [2, 1, 96, 96, 96], "channels_last": False}
-TORCHVISION = "torchvision's DenseNet-121, batch 8 of 224x224"
-MONAI = "MONAI's 3-D DenseNet-121, batch 2 of 96x96x96"
-PAIR = {"plain": "plain", "lean": "lean"}
-WITH_PEER = {"plain": "plain", "`memory_efficient`": "memory_efficient", "lean": "lean"}
-WITH_FAST = WITH_PEER | {"fast": "fast"}
+from benchmarks.harness import Case, Step
+from benchmarks.tables import Table, race
+from slimskip import convert
 
 
-def in_torch(
-    title: str, family: str, batch: dict, kinds: dict[str, str], threads: int = 2, rounds: int = 3
-) -> Table:
+def training_step(library: str, kind: str) -> Step:
+    """Forward and backward. The weights' gradients are made anew, and so count in the peak."""
+    import torch
+    import torchvision
+    from monai.networks.nets import DenseNet121
+
+    torch.manual_seed(0)
+    if library == "monai":
+        model = DenseNet121(spatial_dims=3, in_channels=1, out_channels=2)
+        images = torch.randn(2, 1, 96, 96, 96)
+    else:
+        model = torchvision.models.densenet121(memory_efficient=kind == "memory_efficient")
+        model = model.to(memory_format=torch.channels_last)
+        images = torch.randn(8, 3, 224, 224).to(memory_format=torch.channels_last)
+    if kind == "lean":
+        model = convert(model)
+    labels = torch.randint(2, images.shape[:1])
+
+    def step() -> None:
+        torch.nn.functional.cross_entropy(model(images), labels).backward()
+        model.zero_grad()
+
+    return step
+
+
+def in_torch(title: str, library: str, *names: str) -> Table:
     cases = {
-        name: Case(
-            "benchmarks.convert_torch:training_step", {"kind": kind, "family": family, **batch}
-        )
-        for name, kind in kinds.items()
+        name: Case(f"{__name__}:training_step", {"library": library, "kind": name.strip("`")})
+        for name in ("plain", "lean", *names)
     }
-    return race(title + ", two threads" * (threads == 2), cases, rounds=rounds, threads=threads)
-
-
-def in_keras(engine: str) -> Table:
-    cases = {
-        kind: Case("benchmarks.convert_keras:fit_step", {"kind": kind, "engine": engine})
-        for kind in PAIR
-    }
-    title = f"Keras's DenseNet121 under `fit` on {ENGINES[engine]}, batch 8 of 224x224, two threads"
-    return race(title, cases, rounds=3, threads=2, env=backend_for(engine))
+    return race(title, cases, rounds=3)
 
 
 TABLES = {
-    "torchvision": partial(in_torch, TORCHVISION, "torchvision", IMAGES, WITH_FAST, 1, 7),
-    "torchvision-threads": partial(in_torch, TORCHVISION, "torchvision", IMAGES, WITH_FAST, 2, 7),
-    "monai": partial(in_torch, MONAI, "monai", VOLUMES, PAIR),
-    "monai-instance": partial(in_torch, f"{MONAI}, instance norm", "monai_instance", VOLUMES, PAIR),
-    "vovnet": partial(
-        in_torch, "timm's VoVNet-39, batch 8 of 224x224", "vovnet39a", IMAGES, WITH_PEER
+    "torchvision": partial(
+        in_torch,
+        "torchvision's DenseNet-121, batch 8 of 224x224",
+        "torchvision",
+        "`memory_efficient`",
     ),
-    "keras-graph": partial(in_keras, "graph"),
-    "keras-torch": partial(in_keras, "torch"),
+    "monai": partial(in_torch, "MONAI's DenseNet-121, batch 2 of 96x96x96", "monai"),
 }

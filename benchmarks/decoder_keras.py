@@ -1,6 +1,5 @@
 """The Keras cases of `benchmarks.decoder`: a GRU with additive attention, on TensorFlow."""
 
-import time
 
 import keras
 import tensorflow as tf
@@ -8,7 +7,6 @@ from keras import layers, ops
 
 from benchmarks.harness import Step
 from slimskip.layers.keras.decoder import Decoder
-from slimskip.layers.keras.step_buffer import StepBuffer
 
 
 class AttentionStep(keras.Layer):
@@ -74,36 +72,3 @@ def loss(method: str, xla: bool, **options: int) -> Step:
     """`method` is "loop", or a mode of the decoder."""
     gradients, arguments = _gradient_function(method, xla, **options)
     return lambda: gradients(*arguments)[0].numpy()
-
-
-def tracing_seconds(steps: int) -> float:
-    gradients, arguments = _gradient_function("lean", xla=False, steps=steps)
-    start = time.process_time()
-    gradients.get_concrete_function(*arguments)
-    return time.process_time() - start
-
-
-def buffer_pass(method: str, engine: str, steps: int, batch: int = 32, width: int = 2000) -> Step:
-    """Forward and backward through a loop whose own work is one product a step."""
-    source = tf.random.normal((batch, width))
-
-    def run(source, length):
-        with tf.GradientTape() as tape:
-            tape.watch(source)
-            buffer = (
-                StepBuffer(steps) if method == "StepBuffer" else tf.TensorArray(tf.float32, steps)
-            )
-            buffer = buffer.write(0, source * 0)
-            _, buffer = tf.while_loop(
-                lambda at, _: at < length,
-                lambda at, into: (at + 1, into.write(at, source * tf.cast(at, tf.float32))),
-                (tf.constant(1), buffer),
-                maximum_iterations=steps,
-            )
-            result = buffer.stack()
-            if method != "StepBuffer":
-                result = tf.transpose(result, [1, 0, 2])
-        return result, tape.gradient(result, source, result)
-
-    compiled = tf.function(run, jit_compile=engine == "XLA")
-    return lambda: compiled(source, tf.constant(steps))[1].numpy()

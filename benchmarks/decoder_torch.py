@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import Step
 from slimskip.layers.torch.decoder import Decoder
-from slimskip.layers.torch.step_buffer import StepBuffer
 
 
 class AttentionStep(nn.Module):
@@ -109,22 +108,3 @@ def outputs(
             problem.forget_gradients()
 
     return step
-
-
-def buffer_backward(method: str, steps: int, batch: int = 32, width: int = 2000) -> Step:
-    """Backward alone, through a loop whose own work is one product a step."""
-    source = torch.randn(batch, width, requires_grad=True)
-    values = (source * (1.0 + step) for step in range(steps))
-    if method == "stack":
-        result = torch.stack(list(values), 1)
-    elif method == "assign":
-        result = torch.empty(batch, steps, width)
-        for step, value in enumerate(values):
-            result[:, step] = value
-    else:
-        buffer = StepBuffer(steps)
-        for step, value in enumerate(values):
-            buffer = buffer.write(step, value)
-        result = buffer.stack()
-    gradient = torch.ones_like(result)
-    return lambda: torch.autograd.grad(result, source, gradient, retain_graph=True)

@@ -2,10 +2,11 @@
 
 from functools import partial
 
-from benchmarks.harness import Case, peaks_mib
-from benchmarks.tables import ENGINES, Table, backend_for, mebibytes, race
+from benchmarks.harness import Case
+from benchmarks.tables import ENGINES, Table, backend_for, race
 
 MODES = ("plain", "lean", "fast")
+TITLE = "DenseNet-BC-100, batch 32 of 32x32"
 
 
 def densenet(kind: str, **options: object) -> Case:
@@ -13,48 +14,14 @@ def densenet(kind: str, **options: object) -> Case:
 
 
 def in_torch() -> Table:
-    cases = {
-        "plain": densenet("plain"),
-        "lean": densenet("lean"),
-        "fast": densenet("fast"),
-        "`memory_efficient`": densenet("memory_efficient"),
-        "`checkpoint`": densenet("checkpoint"),
-        "`torch.compile`": densenet("plain", memory_budget=1.0),
-        "`torch.compile`, budget 0.2": densenet("plain", memory_budget=0.2),
-        "lean, compiled": densenet("lean", memory_budget=1.0),
-        "plain, channels-first": densenet("plain", channels_last=False),
-        "lean, channels-first": densenet("lean", channels_last=False),
-    }
-    return race("DenseNet-BC-100, batch 32 of 32x32, torch", cases, rounds=15)
-
-
-def threads() -> Table:
     cases = {kind: densenet(kind) for kind in MODES}
-    return race("DenseNet-BC-100 on two threads", cases, rounds=21, threads=2)
+    cases |= {f"`{kind}`": densenet(kind) for kind in ("checkpoint", "memory_efficient")}
+    return race(TITLE, cases, rounds=11)
 
 
-def small() -> Table:
-    cases = {kind: densenet(kind, batch=2, size=8) for kind in MODES}
-    return race("DenseNet-BC-100, batch 2 of 8x8", cases, rounds=101)
-
-
-def depth() -> Table:
-    depths, batch = (160, 16), 16
-    cases = {
-        f"{kind} {layers}": Case(
-            "benchmarks.dense_torch:block_step", {"kind": kind, "layers": layers, "batch": batch}
-        )
-        for layers in depths
-        for kind in ("lean", "checkpoint")
-    }
-    peaks, rows = peaks_mib(cases), []
-    for layers in sorted(depths):
-        output = batch * (24 + 12 * layers) * 32 * 32 * 4 / 2**20
-        lean, peer = peaks[f"lean {layers}"], peaks[f"checkpoint {layers}"]
-        cells = [f"{output:.1f}", mebibytes(lean), f"{lean / output:.1f}x", mebibytes(peer)]
-        rows.append([str(layers), *cells])
-    columns = ["Layers", "Output MiB", "Lean MiB", "Over the output", "`checkpoint` MiB"]
-    return Table("One block at ten times the depth, torch", columns, rows)
+def variant(title: str, rounds: int, threads: int = 1, **options: object) -> Table:
+    cases = {kind: densenet(kind, **options) for kind in MODES}
+    return race(title, cases, rounds=rounds, threads=threads)
 
 
 def in_keras(engine: str) -> Table:
@@ -63,14 +30,12 @@ def in_keras(engine: str) -> Table:
         name: Case("benchmarks.dense_keras:block_step", {"kind": kind, "engine": engine})
         for name, kind in kinds.items()
     }
-    title = f"One dense block, Keras on {ENGINES[engine]}"
-    return race(title, cases, rounds=9 if engine == "graph" else 5, env=backend_for(engine))
+    return race(f"One dense block, {ENGINES[engine]}", cases, env=backend_for(engine))
 
 
 TABLES = {
     "torch": in_torch,
-    "threads": threads,
-    "small": small,
-    "depth": depth,
-    **{f"keras-{engine}": partial(in_keras, engine) for engine in ENGINES},
+    "threads": partial(variant, "The same on two threads", 11, threads=2),
+    "small": partial(variant, "The same, batch 2 of 8x8", 51, batch=2, size=8),
+    **{f"keras-{engine}": partial(in_keras, engine) for engine in ("graph", "xla", "eager")},
 }

@@ -43,22 +43,17 @@ def densenet_bc(kind: str, layers: int = 16, growth: int = 12) -> nn.Module:
     return nn.Sequential(*modules, *head, nn.Linear(channels, 10))
 
 
-def _layout(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
 def training_step(
     kind: str,
     batch: int = 32,
     size: int = 32,
     layers: int = 16,
-    channels_last: bool = True,
     memory_budget: float | None = None,
 ) -> Step:
     """With a `memory_budget`, the model is compiled; 1 is the compiler's default."""
     torch.manual_seed(0)
-    model = densenet_bc(kind, layers).to(memory_format=_layout(channels_last))
-    images = torch.randn(batch, 3, size, size).contiguous(memory_format=_layout(channels_last))
+    model = densenet_bc(kind, layers).to(memory_format=torch.channels_last)
+    images = torch.randn(batch, 3, size, size).contiguous(memory_format=torch.channels_last)
     labels = torch.randint(10, (batch,))
     call = model if memory_budget is None else compiled(model)
 

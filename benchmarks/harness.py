@@ -122,7 +122,7 @@ def _measure_peak(step: Step) -> float:
 
 
 def _measure_time(steps: list[Step], rounds: int) -> list[list[float]]:
-    warm_up = 2
+    warm_up = 1
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(warm_up + rounds):
         for step, taken in zip(steps, samples, strict=True):

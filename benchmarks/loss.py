@@ -6,7 +6,6 @@ from benchmarks.harness import Case, Step
 from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, race
 
 ROWS, WIDTH, CLASSES = 4096, 256, 32_000
-TITLE = f"{ROWS:,} tokens of width {WIDTH}, {CLASSES:,} classes"
 
 
 def _torch_loss(method: str, head, features, targets, smoothing: float):
@@ -96,20 +95,16 @@ def in_torch(smoothing: float) -> Table:
         name: Case(f"{__name__}:torch_step", {"method": method, "smoothing": smoothing})
         for name, method in methods.items()
     }
-    return race(f"{TITLE}, smoothing {smoothing:g}, torch", cases, rounds=5)
+    return race(f"torch, smoothing {smoothing:g}", cases)
 
 
 def in_keras(engine: str) -> Table:
-    methods = {
-        "Keras's loss": "smoothed",
-        "Keras's sparse loss, unsmoothed": "sparse",
-        "lean": "lean",
-    }
+    methods = {"plain": "smoothed", "Keras's sparse loss": "sparse", "lean": "lean"}
     cases = {
         name: Case(f"{__name__}:keras_step", {"method": method, "xla": engine == "xla"})
         for name, method in methods.items()
     }
-    title = f"{TITLE}, smoothing 0.1, Keras on {ENGINES[engine]}"
+    title = f"{ENGINES[engine]}, smoothing 0.1"
     return race(title, cases, rounds=3, env=ON_TENSORFLOW)
 
 

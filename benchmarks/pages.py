@@ -1,30 +1,32 @@
 """Writing results as pages: into a new folder, or into the docs' marked regions."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks import plot, results
 from benchmarks.harness import ROOT
 from benchmarks.results import Results
-from benchmarks.tables import Table, mebibytes
+from benchmarks.tables import RACE_COLUMNS, Table, mebibytes, saving, side_by_side
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
 PICTURE = ROOT / "docs" / "memory-and-time.png"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "benchmarks.md"]
-REGION = re.compile(r"(<!-- figures: (\S+) -->\n).*?(<!-- end -->)", re.S)
+REGION = re.compile(r"(<!-- figures: ([^\n]+) -->\n).*?(<!-- end -->)", re.S)
 
-PLOTTED = ["dense.torch", "dense.keras-graph", "skips.torch"]
-# The README's rows, and which of each table's rows is slimskip's default.
+PLOTTED = ["dense.torch", "planning.resnet", "slabs.basic"]
+# The README's rows: a family, its stock remedy, and our way of running it.
 HEADLINES = {
-    "dense.torch": "lean",
-    "dense.keras-graph": "lean",
-    "dense.keras-xla": "lean",
-    "convert.torchvision": "lean",
-    "planning.resnet": "lean",
-    "planning.vit": "lean",
-    "skips.torch": "lean",
-    "decoder.torch": "lean",
-    "tiling.torch": "tiled",
+    "dense.torch": ("DenseNet-BC-100", "`checkpoint`", "lean"),
+    "planning.resnet": ("ResNet-50", "`checkpoint`", "lean"),
+    "planning.unet": ("U-Net++", "`checkpoint`", "lean"),
+    "slabs.basic": ("3-D U-Net, under a budget", "`checkpoint`", "slabs"),
+    "planning.keras-unet": ("U-Net in Keras", "`keras.remat`", "lean"),
+    "planning.esrgan": ("ESRGAN", "`checkpoint`", "lean"),
+    "planning.vit": ("Transformer (ViT-tiny)", "`checkpoint`", "lean"),
+    "skips.torch": ("Skip graph", "`checkpoint`", "lean"),
+    "decoder.torch": ("Attention decoder", "hand-built", "lean"),
+    "loss.torch": ("Smoothed loss over 32,000 classes", "`linear_cross_entropy`", "lean"),
 }
 
 
@@ -48,23 +50,34 @@ def update_docs(found: Results) -> None:
 
 
 def fill(text: str, found: Results) -> str:
-    """A region whose table was not measured is emptied, so that no figure outlives its run."""
-    contents = {name: table.markdown() for name, table in found.items()}
-    contents |= {"machine": machines(found), "headlines": headlines(found).grid()}
-    return REGION.sub(
-        lambda at: f"{at[1]}\n{contents.get(at[2], 'Not measured.')}\n\n{at[3]}", text
-    )
+    return REGION.sub(lambda at: f"{at[1]}\n{_contents(at[2].split(), found)}\n\n{at[3]}", text)
+
+
+def _contents(names: list[str], found: Results) -> str:
+    """A table that was not measured is left out, so that no figure outlives its run."""
+    if names == ["machine"]:
+        return machines(found)
+    if names == ["headlines"]:
+        return headlines(found)
+    tables = [found[name] for name in names if name in found]
+    # The CPU is named beside each figure only where the page's hardware does not settle it.
+    if len({table.cpu for table in found.values()}) == 1:
+        tables = [replace(table, machine="") for table in tables]
+    if tables and all(table.points and table.columns == RACE_COLUMNS for table in tables):
+        return side_by_side(tables).grid()
+    return "\n\n".join(table.markdown() for table in tables)
 
 
 def machines(found: Results) -> str:
     return "\n".join(f"- {each}." for each in sorted({table.machine for table in found.values()}))
 
 
-def headlines(found: Results) -> Table:
-    rows = []
-    for name, ours in HEADLINES.items():
+def headlines(found: Results) -> str:
+    rows, cpus = [], set()
+    for name, (family, peer, ours) in HEADLINES.items():
         if table := found.get(name):
-            (plain, _), (peak, ratio) = table.points["plain"], table.points[ours]
-            sizes = [mebibytes(plain), mebibytes(peak), f"{plain / peak:.1f}x"]
-            rows.append([table.title, *sizes, f"{ratio:.2f}", table.cpu])
-    return Table("", ["", "Plain MiB", "slimskip MiB", "Smaller by", "Time", "CPU"], rows)
+            plain = mebibytes(table.points["plain"][0])
+            rows.append([family, plain, saving(table, ours), saving(table, peer), peer])
+            cpus.add(table.cpu)
+    grid = Table("", ["", "Plain MiB", "slimskip", "Stock remedy", "Which is"], rows).grid()
+    return f"{grid}\n\nThese were measured on one thread of {' or '.join(sorted(cpus))}."

@@ -1,4 +1,4 @@
-"""Unchanged models under a plan, beside `checkpoint`, the compiler's budget and `keras.remat`."""
+"""Unchanged models under a plan, beside `checkpoint` and `keras.remat`."""
 
 import time
 from functools import partial
@@ -8,16 +8,16 @@ from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race
 
 TITLES = {
     "resnet": "ResNet-50, batch 8 of 224x224",
-    "esrgan": "An ESRGAN trunk of 6 blocks, batch 2 of 48x48",
+    "esrgan": "ESRGAN trunk of 6 blocks, batch 2 of 48x48",
     "unet": "U-Net++ on ResNet-34, batch 4 of 192x192",
     "vit": "ViT-tiny, batch 16 of 224x224",
-    "skips": "The gated skip graph as a plain loop",
+    "skips": "Gated skip graph as a plain loop",
 }
 KERAS_TITLES = {
-    "unet": "A U-Net at 128x128",
-    "resnet": "ResNet50 at 224x224",
-    "inception": "InceptionV3 at 224x224",
-    "densenet": "DenseNet121 at 224x224",
+    "unet": "U-Net, 128x128",
+    "resnet": "ResNet50, 224x224",
+    "inception": "InceptionV3, 224x224",
+    "densenet": "DenseNet121, 224x224",
 }
 
 
@@ -31,19 +31,18 @@ def modes(family: str) -> Table:
     cases = {
         "plain": case(family, "plain"),
         "`checkpoint`": peer,
-        "`torch.compile`, budget 0.2": case(family, "compile", 0.2),
         "lean": case(family, "lean"),
         "fast": case(family, "fast"),
-        "budget of `checkpoint`'s peak": case(family, "lean", peak_mib(peer) * 2**20),
+        "same budget": case(family, "lean", peak_mib(peer) * 2**20),
     }
-    return race(TITLES[family], cases, rounds=7)
+    return race(TITLES[family], cases)
 
 
 def budgets() -> Table:
     cases = {"plain": case("resnet", "plain"), "`checkpoint`": case("resnet", "checkpoint")}
-    for size in (600, 450, 350, 280, 240, 215):
+    for size in (550, 400, 280, 215):
         cases[f"budget {size}"] = case("resnet", "lean", size * 2**20)
-    return race(f"{TITLES['resnet']}, under budgets in MiB", cases, rounds=7)
+    return race(f"{TITLES['resnet']}, under budgets in MiB", cases, rounds=3)
 
 
 def host() -> Table:
@@ -90,16 +89,16 @@ def keras_case(family: str, kind: str, engine: str = "graph") -> Case:
 def in_keras(family: str, engine: str) -> Table:
     kinds = {"plain": "plain", "`keras.remat`": "remat", "lean": "lean"}
     cases = {name: keras_case(family, kind, engine) for name, kind in kinds.items()}
-    title = f"{KERAS_TITLES[family]}, Keras on {ENGINES[engine]}"
-    return race(title, cases, rounds=5, env=backend_for(engine))
+    title = f"{KERAS_TITLES[family]}, {ENGINES[engine]}"
+    return race(title, cases, rounds=5 if family == "unet" else 3, env=backend_for(engine))
 
 
 def first_keras_steps() -> Table:
     rows = []
-    for family, title in KERAS_TITLES.items():
+    for family in ("unet", "densenet"):
         cases = (keras_case(family, kind) for kind in ("plain", "lean"))
         plain, lean = (first_seconds(case, ON_TENSORFLOW) for case in cases)
-        rows.append([title, f"{plain:.1f}", f"{lean:.1f}", f"{lean / plain:.1f}"])
+        rows.append([KERAS_TITLES[family], f"{plain:.1f}", f"{lean:.1f}", f"{lean / plain:.1f}"])
     return Table("Seconds for the first step, as a graph", ["", "Plain", "Lean", "Ratio"], rows)
 
 
@@ -110,7 +109,6 @@ TABLES = {
     "time": planning_time,
     "keras-unet": partial(in_keras, "unet", "graph"),
     "keras-unet-xla": partial(in_keras, "unet", "xla"),
-    "keras-unet-torch": partial(in_keras, "unet", "torch"),
     "keras-resnet": partial(in_keras, "resnet", "graph"),
     "keras-resnet-torch": partial(in_keras, "resnet", "torch"),
     "keras-inception": partial(in_keras, "inception", "graph"),

@@ -8,17 +8,18 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
 from benchmarks.tables import Table
 
-OURS = ("lean", "fast", "tiled", "budget")
+OURS = ("lean", "fast", "tiled", "slabs", "budget", "same budget")
 OUR_STYLE = {"color": "#0b6fb8", "marker": "o"}
 PEER_STYLE = {"color": "#5c5c5c", "marker": "s"}
 COLUMNS = 3
 # Where a name may go, in points from its marker, nearest first.
-PLACES = [(side * 6, rise) for rise in (0, 9, -9, 18, -18, 27, -27) for side in (1, -1)]
+PLACES = [(side * 6, rise) for rise in (0, 12, -12, 22, -22, 32, -32) for side in (1, -1)]
 
 
 def draw(races: Sequence[Table], path: Path) -> None:
@@ -60,9 +61,10 @@ def _name_points(panel: Axes, table: Table) -> None:
     centres = [panel.transData.transform((ratio, peak)) for peak, ratio in table.points.values()]
     taken = [Bbox([centre - 6, centre + 6]) for centre in centres]
     for name, (peak, ratio) in table.points.items():
-        text = f"slimskip {name}" if name in OURS else name.replace("`", "")
+        text = f"slimskip, {name}" if name.startswith(OURS) else name.replace("`", "")
         options = {"textcoords": "offset points", "va": "center", "fontsize": 8.5}
         label = panel.annotate(text, (ratio, peak), (0, 0), color=_style(name)["color"], **options)
+        label.set_path_effects([withStroke(linewidth=3, foreground="white")])
         for place in [*PLACES, PLACES[0]]:
             label.set(position=place, ha="left" if place[0] > 0 else "right")
             box = label.get_window_extent()
@@ -70,3 +72,6 @@ def _name_points(panel: Axes, table: Table) -> None:
             if inside and not box.count_overlaps(taken):
                 break
         taken.append(box)
+        if label.get_position()[1]:  # a name that had to move gets a line to its marker
+            line = {"arrowstyle": "-", "linewidth": 0.6, "color": label.get_color(), "shrinkA": 0}
+            panel.annotate("", (ratio, peak), label.get_position(), arrowprops=line, **options)

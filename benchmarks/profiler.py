@@ -3,7 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.harness import MOST_PROCESSES, Case, profiled_and_process_mib
-from benchmarks.tables import ENGINES, Table, backend_for, mebibytes
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, mebibytes
 
 TORCH, KERAS = "benchmarks.dense_torch:training_step", "benchmarks.dense_keras:block_step"
 
@@ -12,9 +12,8 @@ def accuracy() -> Table:
     jobs = {}
     for kind in ("plain", "lean"):
         jobs[f"{kind}, torch"] = Case(TORCH, {"kind": kind}), {}
-        for engine, name in ENGINES.items():
-            case = Case(KERAS, {"kind": kind, "engine": engine})
-            jobs[f"{kind}, Keras on {name}"] = case, backend_for(engine)
+        in_keras = Case(KERAS, {"kind": kind, "engine": "graph"})
+        jobs[f"{kind}, {ENGINES['graph']}"] = in_keras, ON_TENSORFLOW
     with ThreadPoolExecutor(MOST_PROCESSES) as pool:
         peaks = list(pool.map(lambda job: profiled_and_process_mib(*job), jobs.values()))
     rows = [

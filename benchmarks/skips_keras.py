@@ -33,13 +33,11 @@ def all_to_all(stages, pool):
     return nodes
 
 
-def as_step(model, forward, x, runtime, task="training"):
+def as_step(model, forward, x, runtime):
     """A training step ends in an update, as in `fit`, so that no gradient is a result to keep."""
     import tensorflow as tf
 
     def step(x):
-        if task == "forward":
-            return forward(x)
         with tf.GradientTape() as tape:
             loss = tf.reduce_mean(tf.square(forward(x)))
         variables = [variable.value for variable in model.trainable_variables]
@@ -82,25 +80,3 @@ def graph(way, runtime="graph", pool="average", stages=STAGES, side=56):
         return values[name]
 
     return as_step(model, loop if stock else lambda x: model(x, training=True), x, runtime)
-
-
-def chain(way, runtime="graph", task="forward", side=64):
-    """Sixteen convolutions of width 32. The result is [8, side, side, 512]."""
-    import keras
-    import tensorflow as tf
-
-    from slimskip.layers.keras import SkipConcat
-
-    convolutions = [keras.layers.Conv2D(32, 3, padding="same") for _ in range(16)]
-    model = SkipConcat(convolutions, connect="chain", keep_input=False)
-    x = tf.random.normal((8, side, side, 32))
-    model.build(x.shape)
-
-    def pairwise(x):
-        result = last = convolutions[0](x)
-        for convolution in convolutions[1:]:
-            last = convolution(last)
-            result = tf.concat([result, last], -1)
-        return result
-
-    return as_step(model, pairwise if way == "pairwise" else model, x, runtime, task)

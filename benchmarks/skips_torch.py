@@ -4,7 +4,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from benchmarks.compiling import compiled, with_memory_budget
 from benchmarks.skips import STAGES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
@@ -51,10 +50,7 @@ def training_step(module, forward):
     return step
 
 
-def graph(
-    way, pool="average", stages=STAGES, batch=4, side=56, channels_last=False, memory_budget=None
-):
-    """With a `memory_budget`, the loop is compiled; 1 is the compiler's default."""
+def graph(way, pool="average", stages=STAGES, batch=4, side=56, channels_last=False):
     torch.manual_seed(0)
     nodes = all_to_all(stages, pool)
     model = SkipGraph(["x"], [list(nodes)[-1]], nodes)
@@ -83,9 +79,7 @@ def graph(
         return values[name]
 
     if way in ("loop", "checkpoint"):
-        call = loop if memory_budget is None else compiled(loop)
-        step = training_step(model, lambda: call(model.gates()))
-        return step if memory_budget is None else with_memory_budget(step, memory_budget)
+        return training_step(model, lambda: loop(model.gates()))
     model.mode = way
     return training_step(model, lambda: model(x))
 

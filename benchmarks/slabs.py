@@ -7,15 +7,16 @@ import numpy as np
 
 from benchmarks.harness import Case, Step, peaks_mib
 from benchmarks.tables import Table, mebibytes, race
-from benchmarks.tiling import MIB, race_with_errors
+from benchmarks.tiling import race_with_errors
 from slimskip import convert, tiled
 
+MIB = 2**20
 VOLUME, TEN_VOLUMES = (96, 64, 64), (208, 144, 132)
 # Each has a title, MONAI's class and its arguments, a batch's shape, and a budget in MiB.
 FAMILIES: dict[str, tuple[str, str, dict[str, Any], tuple[int, ...], int]] = {
-    "basic": ("BasicUNet, one volume of 96x64x64", "BasicUNet", {}, (1, 1, *VOLUME), 275),
+    "basic": ("BasicUNet, 96x64x64", "BasicUNet", {}, (1, 1, *VOLUME), 275),
     "strided": (
-        "DynUNet, which is strided, one volume of 96x64x64",
+        "DynUNet (strided), 96x64x64",
         "DynUNet",
         {
             "spatial_dims": 3,
@@ -29,9 +30,9 @@ FAMILIES: dict[str, tuple[str, str, dict[str, Any], tuple[int, ...], int]] = {
         (1, 1, *VOLUME),
         150,
     ),
-    "residual": ("SegResNet, one volume of 96x96x96", "SegResNet", {}, (1, 1, 96, 96, 96), 160),
+    "residual": ("SegResNet, 96x96x96", "SegResNet", {}, (1, 1, 96, 96, 96), 160),
     "batch-norm": (
-        "A 2-D BasicUNet with batch norm, batch 2 of 384x384",
+        "BasicUNet with batch norm, batch 2 of 384x384",
         "BasicUNet",
         {"spatial_dims": 2, "norm": "batch"},
         (2, 1, 384, 384),
@@ -99,21 +100,21 @@ def training(family: str) -> Table:
         "plain, channels-last": "channels_last",
         "`checkpoint`": "checkpoint",
         "lean": "lean",
-        f"budget {budget}": "slabs",
+        "slabs": "slabs",
     }
     cases = {
         name: Case("benchmarks.slabs:training_step", {"family": family, "kind": kind})
         for name, kind in kinds.items()
     }
-    return race(title, cases, rounds=5)
+    return race(f"{title}, budget {budget} MiB", cases, rounds=3)
 
 
 def inference() -> Table:
     rivals = {
         "plain": {"kind": "plain"},
         "plain, channels-last": {"kind": "channels_last"},
-        "tiled, `max_bytes` of 176 MiB": {"kind": "tiled", "budget": 176},
-        "tiled, 48 MiB and files": {"kind": "tiled", "budget": 48},
+        "tiled, budget 176 MiB": {"kind": "tiled", "budget": 176},
+        "tiled, budget 48 MiB": {"kind": "tiled", "budget": 48},
         "MONAI's sliding window of 48x48x48": {"kind": "monai"},
     }
     title = f"Inference with {FAMILIES['basic'][0]}"

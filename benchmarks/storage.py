@@ -1,11 +1,10 @@
 """File sizes, memory and speed of `save`, `write_shards` and `ShardLoader` (Linux).
 
-The memory table needs 12 GB of free space in the temporary folder.
+The memory table needs 8 GB of free space in the temporary folder.
 """
 
 import contextlib
 import io
-import json
 import os
 import shutil
 import statistics
@@ -32,11 +31,11 @@ def samples(count: int) -> np.ndarray:
     return np.random.default_rng(0).random((count, *SAMPLE), np.float32)
 
 
-def saving(writer: str, view: str, path: str) -> harness.Step:
+def saving(writer: str, path: str) -> harness.Step:
     import torch
 
     data = torch.from_numpy(samples(400))
-    chosen = data[:25] if view == "first" else data[::16]
+    chosen = data[:25]
     return {
         "torch.save": lambda: torch.save(chosen, path),
         "clone, torch.save": lambda: torch.save(chosen.clone(), path),
@@ -45,20 +44,12 @@ def saving(writer: str, view: str, path: str) -> harness.Step:
 
 
 def slice_sizes(folder: Path) -> Table:
-    rows = []
-    writers = [("torch.save", ".pt"), ("clone, torch.save", ".pt")]
-    writers += [("slimskip.save", ".pt"), ("slimskip.save", ".safetensors")]
-    for view, written in (("first", "data[:25]"), ("strided", "data[::16]")):
-        for writer, suffix in writers:
-            path = folder / f"slice{suffix}"
-            options = {"writer": writer, "view": view, "path": str(path)}
-            peak = harness.peak_mib(harness.Case("benchmarks.storage:saving", options))
-            size = path.stat().st_size
-            excess = size / (25 * SAMPLE_BYTES) - 1
-            name = f"`{written}`, {writer}, {suffix}"
-            rows.append([name, f"{size / MIB:.1f}", f"{excess:.3%}", f"{peak:.1f}"])
-    columns = ["", "File MiB", "Over the data", "Peak MiB"]
-    return Table("Saving 25 of 400 samples", columns, rows)
+    rows, path = [], folder / "slice.pt"
+    for writer in ("torch.save", "clone, torch.save", "slimskip.save"):
+        options = {"writer": writer, "path": str(path)}
+        peak = harness.peak_mib(harness.Case("benchmarks.storage:saving", options))
+        rows.append([writer, f"{path.stat().st_size / MIB:.1f}", f"{peak:.1f}"])
+    return Table("Saving 25 of 400 samples", ["", "File MiB", "Peak MiB"], rows)
 
 
 def added_mib(task: str, *arguments: object) -> float:
@@ -79,8 +70,6 @@ def run_task(task: str, *arguments: str) -> float:
         with contextlib.redirect_stdout(io.StringIO()):
             if cli.main(arguments):
                 raise SystemExit(1)
-    elif task == "numpy map":
-        write_shards({"data": np.load(arguments[0], mmap_mode="r")}, arguments[1], 25)
     elif task == "torch map":
         write_shards({"data": torch.load(arguments[0], mmap=True)}, arguments[1], 25)
     else:
@@ -90,57 +79,20 @@ def run_task(task: str, *arguments: str) -> float:
 
 
 def memory(folder: Path) -> Table:
-    rows: dict[str, list[float]] = {}
-    block, shards = samples(10), folder / "shards"
+    rows, block = [], samples(10)
+    source, shards = folder / "data.npy", folder / "shards"
     for count in (340, 3400):
-        npy = folder / "data.npy"
-        data = np.lib.format.open_memmap(npy, "w+", np.float32, (count, *SAMPLE))
+        data = np.lib.format.open_memmap(source, "w+", np.float32, (count, *SAMPLE))
         data.reshape(-1, *block.shape)[:] = block
         del data
-        for suffix in (".npy", ".safetensors", ".pt"):
-            source = npy.with_suffix(suffix)
-            if source != npy:
-                save(np.load(npy, mmap_mode="r"), source)
-            tasks = {
-                f"`slimskip shard` from {suffix}": ("command", "shard", source, shards, "-n25")
-            }
-            if suffix == ".npy":
-                tasks["`write_shards` from `np.load(mmap_mode='r')`"] = "numpy map", source, shards
-            if suffix == ".pt":
-                tasks["`write_shards` from `torch.load(mmap=True)`"] = "torch map", source, shards
-            for name, task in tasks.items():
-                shutil.rmtree(shards, ignore_errors=True)
-                rows.setdefault(name, []).append(added_mib(*task))
-            if source != npy:
-                source.unlink()
-        rows.setdefault("One epoch, batches of 56 MiB", []).append(added_mib("epoch", shards, 50))
+        added = (
+            added_mib("command", "shard", source, shards, "-n25"),
+            added_mib("epoch", shards, 50),
+        )
+        rows.append([f"{count * SAMPLE_BYTES / 1e9:.1f} GB", *(f"{each:.0f}" for each in added)])
         shutil.rmtree(shards)
-        npy.unlink()
-    cells = [[name, *(f"{size:.0f}" for size in sizes)] for name, sizes in rows.items()]
-    return Table("Resident MiB added to the imports", ["", "0.4 GB", "4 GB"], cells)
-
-
-def write_many_shards(folder: Path) -> None:
-    """Copies of one tiny shard, since `write_shards` would wait for the disk after each."""
-    count = 100_000
-    write_shards({"x": np.zeros((25, 4), np.float32)}, folder, 25)
-    index = json.loads((folder / "index.json").read_text())
-    first = index["shards"][0]
-    data = (folder / first["file"]).read_bytes()
-    index["shards"] = [{**first, "file": f"shard-0-{i:06d}.safetensors"} for i in range(count)]
-    index["samples"] = 25 * count
-    for shard in index["shards"]:
-        (folder / shard["file"]).write_bytes(data)
-    (folder / "index.json").write_text(json.dumps(index))
-
-
-def time_opening(folder: Path) -> Table:
-    write_many_shards(folder)
-    seconds = statistics.median(
-        _timed(lambda: next(iter(ShardLoader(folder, 50)))) for _ in range(3)
-    )
-    title = "Opening a set, checking every file's size and reading a batch"
-    return Table(title, ["Shards", "Seconds"], [["100,000", f"{seconds:.2f}"]])
+    columns = ["Data", "`slimskip shard`", "An epoch in batches of 56 MiB"]
+    return Table("Resident MiB added to the imports", columns, rows)
 
 
 def _timed(action: Callable[[], object]) -> float:
@@ -183,33 +135,20 @@ def time_batches(folder: Path, rounds: int = 5) -> Table:
         for _ in loader:
             pass
 
-    def new_loader(**options: int) -> ShardLoader:
-        return ShardLoader(folder, 50, framework="torch", **options)
+    def new_loader() -> ShardLoader:
+        return ShardLoader(folder, 50, framework="torch")
 
-    def epoch_with_checksums(loader: ShardLoader) -> None:
-        loader._state.stamps[:] = 0  # forget which shards were verified
-        epoch(loader)
-
-    threaded, unthreaded = new_loader(), new_loader(prefetch=0)
-    checking, checking_unthreaded = new_loader(), new_loader(prefetch=0)
+    threaded = new_loader()
     rivals = {
         "`torch.load` and `cat`": lambda: with_cat(lambda p: torch.load(p.with_suffix(".pt"))),
         "safetensors and `cat`": lambda: with_cat(lambda p: safetensors.torch.load_file(p)["x"]),
         "Raw reads into one buffer": raw_reads,
         "`ShardLoader`": lambda: epoch(threaded),
-        "`ShardLoader`, `prefetch=0`": lambda: epoch(unthreaded),
-        "Testing every checksum": lambda: epoch_with_checksums(checking),
-        "Testing every checksum, `prefetch=0`": lambda: epoch_with_checksums(checking_unthreaded),
-        "A new loader's first epoch": lambda: epoch(new_loader()),
+        "Its first epoch, with checksums": lambda: epoch(new_loader()),
     }
     times = [{name: _timed(rival) for name, rival in rivals.items()} for _ in range(1 + rounds)]
     rates = {n: len(pairs) / statistics.median(row[n] for row in times[1:]) for n in rivals}
-    loading, _, raw, *_ = rates.values()
-    rows = [
-        [name, f"{rate:.0f}", f"{rate / loading:.1f}x", f"{rate / raw:.0%}"]
-        for name, rate in rates.items()
-    ]
-    columns = ["", "A second", "Against `torch.load`", "Against raw"]
+    columns, rows = ["", "A second"], [[name, f"{rate:.0f}"] for name, rate in rates.items()]
     return Table("Batches of two 28 MiB shards, from a warm cache", columns, rows)
 
 
@@ -221,7 +160,6 @@ def in_new_folder(measure: Callable[[Path], Table]) -> Table:
 TABLES = {
     "slice": partial(in_new_folder, slice_sizes),
     "memory": partial(in_new_folder, memory),
-    "index": partial(in_new_folder, time_opening),
     "speed": partial(in_new_folder, time_batches),
 }
 

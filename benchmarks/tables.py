@@ -9,10 +9,10 @@ from benchmarks.harness import Case, peaks_mib, step_samples
 
 ON_TENSORFLOW, ON_TORCH = {"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}
 ENGINES = {
-    "eager": "TensorFlow, eager",
-    "graph": "TensorFlow, graph",
-    "xla": "TensorFlow, XLA",
-    "torch": "torch",
+    "eager": "eager TensorFlow",
+    "graph": "TensorFlow graph",
+    "xla": "XLA",
+    "torch": "Keras on torch",
 }
 RACE_COLUMNS = ["", "Peak MiB", "Smaller by", "Step ms", "Time", "Middle half"]
 
@@ -43,7 +43,7 @@ class Table:
         return "\n".join([header, rule, *rows])
 
 
-def race(title: str, cases: Mapping[str, Case], *, rounds: int = 7, **settings: Any) -> Table:
+def race(title: str, cases: Mapping[str, Case], *, rounds: int = 5, **settings: Any) -> Table:
     """Measure all cases against the first. `settings` are the harness's `threads` and `env`."""
     peaks = peaks_mib(cases, **settings)
     return race_table(title, peaks, step_samples(cases, rounds=rounds, **settings))
@@ -66,6 +66,26 @@ def race_table(
         winner, at = table.rows[values.index(min(values))], RACE_COLUMNS.index(column)
         winner[at] = f"**{winner[at]}**"
     return table
+
+
+def saving(table: Table, rival: str) -> str:
+    """How many times smaller than the first row, and at what share of its time."""
+    (plain, _), (peak, ratio) = next(iter(table.points.values())), table.points[rival]
+    return f"{plain / peak:.1f}x at {ratio:.2f}"
+
+
+def side_by_side(races: Sequence[Table]) -> Table:
+    """A row for each race, and a column for each rival of its first row."""
+    rivals = list(dict.fromkeys(name for table in races for name in list(table.points)[1:]))
+    rows = [
+        [
+            table.title + (table.cpu and f", on {table.cpu}"),
+            mebibytes(next(iter(table.points.values()))[0]),
+            *(saving(table, name) if name in table.points else "" for name in rivals),
+        ]
+        for table in races
+    ]
+    return Table("", ["", "Plain MiB", *rivals], rows)
 
 
 def backend_for(engine: str) -> dict[str, str]:

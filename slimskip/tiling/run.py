@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slimskip.backends.sizes import parse_bytes
 from slimskip.layers.checks import check_choice, check_count, check_flag
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.choice import Limits, Staged, choose, cover_within, in_stages
@@ -31,7 +32,7 @@ def tiled(
     x: Any,
     *,
     tile_size: int | Sequence[int] | None = None,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     halo: int | Sequence[int] | None = None,
     pad: int | Sequence[int] | None = None,
     pad_mode: PadMode = "reflect",
@@ -50,7 +51,7 @@ def tiled(
             A tuple, a list or a dict holds several, the image first.
         tile_size: The most input pixels that a tile covers along each axis, without its halo.
         max_bytes: Instead of `tile_size`: the most memory to take where the model runs, with the
-            result if that is made there.
+            result if that is made there. It may be a text such as "2GiB".
         halo: Use this many input pixels round each tile, and do not check that they suffice.
         pad: Pad the end of each axis to a multiple of this, and crop the result to match.
         pad_mode: Fill the padding by mirroring ("reflect") or with the last pixel ("edge").
@@ -86,10 +87,7 @@ def tiled(
             "Give exactly one of `tile_size` and `max_bytes`. "
             f"Received: tile_size={tile_size!r}, max_bytes={max_bytes!r}"
         )
-    if max_bytes is not None and not (_is_number(max_bytes) and 1 <= max_bytes < math.inf):
-        raise ValueError(
-            f"`max_bytes` must be a positive number. Received: max_bytes={max_bytes!r}"
-        )
+    budget = None if max_bytes is None else _check_budget(max_bytes)
     check_flag("progress", progress)
     check_choice("pad_mode", pad_mode, PAD_MODES)
     if not all(shape := tuple(arrays[0].shape)):
@@ -119,7 +117,7 @@ def tiled(
         is_counted = out is None and runner.result_shares_device
         return _result_bytes(runner, outputs, per_tile) if is_counted else 0
 
-    limits = Limits(sizes, None if max_bytes is None else int(max_bytes), result_bytes)
+    limits = Limits(sizes, budget, result_bytes)
     if not is_single:
         chosen: Cover | Staged = in_stages(call_of(model, x), runners, axes, limits)
     elif halos is None:
@@ -140,8 +138,14 @@ def tiled(
     return _run(runner, replace(chosen, padded=runner.padding.added), delivery)
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+def _check_budget(max_bytes: Any) -> int:
+    count: Any = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
+    if isinstance(count, bool) or not (isinstance(count, numbers.Real) and 1 <= count < math.inf):
+        raise ValueError(
+            '`max_bytes` must be a positive number, or a text such as "2GiB". '
+            f"Received: max_bytes={max_bytes!r}"
+        )
+    return math.floor(count)
 
 
 def _is_integer(value: object) -> bool:

@@ -219,7 +219,7 @@ def test_max_bytes_counts_the_copies_of_large_weights():
         nn.Conv2d(3, 512, 1), nn.Conv2d(512, 512, 3, padding=1), nn.Conv2d(512, 1, 1)
     )
     x = torch.randn(1, 3, 24, 48)
-    assert 9 * MIB < profile(lambda: tiled(model, x, max_bytes=24 * MIB)).peak_bytes <= 24 * MIB
+    assert 9 * MIB < profile(lambda: tiled(model, x, max_bytes="24MiB")).peak_bytes <= 24 * MIB
     with pytest.raises(ValueError, match=r"at least.*halo="):
         tiled(model, x, max_bytes=14 * MIB)
 
@@ -418,6 +418,7 @@ X = torch.zeros(1, 3, 20, 20)
         ({"tile_size": 8.0}, "integer"),
         ({"tile_size": (8, 8, 8)}, "each of the 2"),
         ({"tile_size": None, "max_bytes": float("nan")}, "positive"),
+        ({"tile_size": None, "max_bytes": "2 gigs"}, "2GiB"),
         ({"pad": 0}, "at least 1"),
         ({"pad_mode": "wrap"}, "pad_mode"),
         ({"halo": -1}, "at least 0"),

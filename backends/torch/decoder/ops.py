@@ -75,8 +75,10 @@ class TorchDecoderOps:
     def new_buffer(self, steps: int) -> StepBufferBase:
         return StepBufferBase(steps, 1, self.mode)
 
+    def without_gradients(self) -> contextlib.AbstractContextManager[object]:
+        return torch.no_grad()
+
     flatten = staticmethod(flatten)
-    without_gradients = staticmethod(torch.no_grad)
     leaves = staticmethod(internals.tree_leaves)
     top_k = staticmethod(torch.topk)
     reshape = staticmethod(torch.reshape)

@@ -83,10 +83,10 @@ def joint_mask(source: str, leading: Sequence[int | None], *masks: Any) -> Any:
 def per_row(name: str, token: Any, start: Any) -> Any:
     if token is None:
         return None
-    # On torch, Keras would wrap a Python integer round into int32.
+    # Without a dtype, Keras would wrap a large integer round into int32.
     tensor = keras.ops.convert_to_tensor(token, "int64" if type(token) is int else None)
     checks.check_row_token(name, tensor, start)
-    return integers(tensor)
+    return keras.ops.cast(tensor, integer_dtype(tensor))
 
 
 def without_masks(state: Any) -> Any:
