@@ -14,6 +14,7 @@ from slimskip import conversion, profiling
 from slimskip.cli import build_parser
 from tests.support import api_page
 from tests.support.api_page import PAGE, differences, entries, public
+from tests.support.doc_blocks import PAGES
 
 ROOT = PAGE.parents[1]
 
@@ -74,11 +75,13 @@ def test_environment_variables():
     assert all(name in text for name in listed)
 
 
-@pytest.mark.parametrize("page", ["api.md", "out-of-memory.md"])
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", (PAGE.parent / page).read_text("utf-8"))
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
+    links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose)
     assert links
     for name, anchor in links:
-        headings = re.findall(r"^#+ (.*)", (PAGE.parent / (name or page)).read_text("utf-8"), re.M)
+        text = (page.parent / (name or page.name)).read_text("utf-8", "replace")
+        headings = re.findall(r"^#+ (.*)", text, re.M)
         anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
         assert anchor in ["", *anchors], name
