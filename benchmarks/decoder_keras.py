@@ -1,6 +1,5 @@
 """The Keras cases of `benchmarks.decoder`: a GRU with additive attention, on TensorFlow."""
 
-
 import keras
 import tensorflow as tf
 from keras import layers, ops

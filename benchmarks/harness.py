@@ -14,7 +14,6 @@ import gc
 import importlib
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
@@ -72,12 +71,6 @@ def step_samples(
     environment = {**KEEP_MEMORY, **(env or {})}
     samples = _in_fresh_process("time", list(cases.values()), rounds, threads, environment)
     return dict(zip(cases, samples, strict=True))
-
-
-def step_seconds(cases: Mapping[str, Case], **settings: Any) -> dict[str, float]:
-    """The medians of `step_samples`."""
-    samples = step_samples(cases, **settings)
-    return {name: statistics.median(seconds) for name, seconds in samples.items()}
 
 
 def first_seconds(case: Case, env: Mapping[str, str]) -> float:

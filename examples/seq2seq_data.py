@@ -258,7 +258,12 @@ def _count(text: str) -> int:
 
 
 def task_from(description: str, arguments: Sequence[str] | None) -> tuple[Task, argparse.Namespace]:
-    parser = argparse.ArgumentParser(description=description)
+    about_files = (
+        "A pairs file is in UTF-8, or in UTF-16 with a byte order mark. Blank lines are skipped, "
+        "and a cell wholly in spreadsheet quotes is unquoted. It may have up to "
+        f"{MOST_BYTES >> 20} MiB, and {MOST_SYMBOLS:,} symbols a side."
+    )
+    parser = argparse.ArgumentParser(description=description, epilog=about_files)
     add = parser.add_argument
     add("--pairs", type=Path, help="your own file: on each line a source, a tab and a target")
     add(

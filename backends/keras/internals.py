@@ -32,7 +32,7 @@ name_scope = Internal("keras:Layer._open_name_scope", lambda layer: contextlib.n
 sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 # Unlike the public setters, these do not reach into the sublayers.
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
-converts_inputs, remat_mode = Attribute("_convert_input_args"), Attribute("_remat_mode")
+remat_mode = Attribute("_remat_mode")
 tracker = Attribute("_tracker")
 # How the names begin of a layer's lists and dicts that Keras and TensorFlow keep for themselves.
 BOOKKEEPING = (

@@ -42,6 +42,7 @@ class Backend:
     decoder: Any = None
     step_buffer: Any = None  # the base class of `StepBuffer`
 
+    index_dtype: str = "int32"  # of the `arange` of `decoder`
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
     trains_in_slabs: bool = False
     keeps_activations: bool = False  # `SkipOps.keep` does not recompute

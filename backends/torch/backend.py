@@ -50,6 +50,7 @@ BACKEND = Backend(
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,
+    index_dtype="int64",
     mutable_tensors=True,
     keeps_activations=True,
     trains_in_slabs=True,

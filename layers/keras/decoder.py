@@ -248,7 +248,7 @@ class Decoder(keras.Layer):
 
             return keras.tree.map_structure(lambda x: spec(x) if hasattr(x, "shape") else x, nest)
 
-        like = heads.an_index(self) if frame else tokens
+        like = heads.an_index() if frame else tokens
         specs = inputs.score_specs((batch, count), logits, like, options.get("reduction"))
         specs |= {
             "logits": each(logits, count),

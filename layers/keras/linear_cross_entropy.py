@@ -110,7 +110,7 @@ class LinearCrossEntropy(keras.Layer):
         returns = options.get("returns")
         names = checks.check_returns(returns, checks.SCORES, has_targets=targets is not None)
         logits = heads.call_head(self.head, features, None)
-        like = heads.an_index(self) if targets is None else targets
+        like = heads.an_index() if targets is None else targets
         specs = inputs.score_specs(logits.shape[:-1], logits, like, options.get("reduction"))
         return checks.as_requested(specs, returns, names)
 

@@ -3,6 +3,7 @@
 import json
 import sys
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -64,6 +65,13 @@ def test_a_step_without_tensors_is_unknown_and_not_zero(tmp_path):
     for suffix in ("html", "png", "json"):
         report.save(tmp_path / f"empty.{suffix}")
     assert json.loads((tmp_path / "empty.json").read_text())["runs"][0]["peak_bytes"] is None
+
+
+def test_a_file_of_the_first_release_still_opens():
+    (run,) = load(Path(__file__).parent / "profile_version_1" / "run.json")
+    assert (run.name, run.peak_bytes, len(run.allocations)) == ("first", 8200, 7)
+    assert (run.at_peak[0].layer, run.allocations[0].shape) == ("1", (16, 64))
+    assert run.advice.startswith("No pattern that slimskip removes stands out.")
 
 
 def test_json_round_trip(report, tmp_path):

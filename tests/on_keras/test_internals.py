@@ -72,4 +72,4 @@ def test_the_fallback_for_masks_agrees_with_keras():
 def test_saved_models_load_after_keras_renames_its_private_package():
     command = [sys.executable, "-c", LOAD_WITHOUT_KERAS_SRC]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert done.stdout.split() == ["True"] * 6, done.stderr
+    assert done.stdout.split() == ["True"] * 9, done.stderr

@@ -1,4 +1,4 @@
-"""The `.keras` files that the first release wrote still open whole, on either backend."""
+"""The `.keras` files that earlier releases wrote still open whole, on either backend."""
 
 import json
 import pickle
@@ -15,6 +15,8 @@ from tests.support.on_keras.dense_tools import assert_all_close, to_numpy
 
 FOLDER = Path(__file__).parent / "layers_version_1"
 NAMES = ["SkipConcat", "SkipSum", "SkipGraph", "Decoder", "ConvertedModel"]
+# Files that were added later, and the class that each must name.
+LATER = {"ChunkedModel": "LinearCrossEntropy", "Recompute": "Recompute", "Budget": "ConvertedModel"}
 
 
 @keras.saving.register_keras_serializable(package="version_1")
@@ -54,8 +56,8 @@ def options_of(config):
     return [own | {"class": config["registered_name"]}, *inner]
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_file_of_the_first_release_still_loads(name):
+@pytest.mark.parametrize("name", [*NAMES, *LATER])
+def test_a_stored_file_still_loads(name):
     model = keras.saving.load_model(FOLDER / f"{name}.keras")
     assert_all_close(model.get_weights(), arrays(name, "weight"), 0)
     inputs = keras.tree.pack_sequence_as(model.input, arrays(name, "input"))
@@ -64,7 +66,7 @@ def test_a_file_of_the_first_release_still_loads(name):
 
     with zipfile.ZipFile(FOLDER / f"{name}.keras") as archive:
         stored = options_of(json.loads(archive.read("config.json")))
-    assert f"slimskip>{name}" in [options["class"] for options in stored]
+    assert f"slimskip>{LATER.get(name, name)}" in [options["class"] for options in stored]
     loaded = options_of(keras.saving.serialize_keras_object(model))
     for old, new in zip(stored, loaded, strict=True):
         assert old.items() <= new.items()

@@ -43,6 +43,19 @@ def assert_everyday(found):
     assert resumed.rand() == np.random.RandomState(1).rand()
 
 
+@pytest.mark.parametrize("suffix", [".pt", ".safetensors"])
+def test_stored_objects_still_open(suffix):
+    folder = pathlib.Path(__file__).parents[1] / "core" / "storage_version_1"
+    assert_everyday(found := load(folder / f"objects{suffix}", framework="torch"))
+    assert found["texts"].tolist() == ["é", "b"]
+    python, numpy, legacy = found["generators"]
+    assert python.random() == random.Random(2).random()
+    assert numpy.random() == np.random.default_rng(2).random()
+    assert legacy.rand() == np.random.RandomState(2).rand()
+    assert torch.equal(found["torch"].get_state(), torch.Generator().manual_seed(2).get_state())
+    assert found["device"] == torch.device("cuda:1")
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_everyday_values_are_read_as_data_and_written_again(tmp_path, protocol):
     path, other = tmp_path / "a.pth.tar", tmp_path / "b.safetensors"

@@ -1,4 +1,4 @@
-"""What the first release stored still opens whole: state dicts, and pickles of whole modules.
+"""What earlier releases stored still opens whole: state dicts, and pickles of whole modules.
 
 The models below describe the files in `layers_version_1`, so neither may change.
 """
@@ -59,6 +59,14 @@ BUILDERS = {
     "converted": lambda: slimskip.convert(DenseNet(2, (1, 1), 2, bn_size=1, num_classes=2)),
 }
 
+# These came later. Each file holds the pickled module, its state dict, its arguments and results.
+LATER = {
+    "LinearCrossEntropy": lambda: slim.LinearCrossEntropy(nn.Linear(3, 5), logit_soft_cap=2.0),
+    "Recompute": lambda: slim.Recompute(nn.Sequential(unit(3), unit(3), unit(3)), max_bytes="1MiB"),
+    "budget": lambda: slimskip.convert(nn.Sequential(unit(3), unit(3)), max_bytes="1MiB"),
+    "capped_decoder": lambda: slim.Decoder(Step(), nn.Linear(3, 5), logit_soft_cap=2.0),
+}
+
 
 def assert_stored_results(name, model):
     sample = torch.load(FOLDER / "samples.pt")[name]
@@ -85,3 +93,18 @@ def test_a_pickled_converted_model_is_still_lean():
     model = torch.load(FOLDER / "converted.pt", weights_only=False)
     paths = [finding.path for finding in slimskip.conversion.report(model).findings]
     assert paths == ["grouped", "fused", "fused", "fused"]
+
+
+@pytest.mark.parametrize("name", LATER)
+def test_later_modules_still_load(name):
+    stored, built = torch.load(FOLDER / f"{name}.pt", weights_only=False), LATER[name]().double()
+    built.load_state_dict(stored["state_dict"])
+    for model in (stored["module"], built):
+        torch.testing.assert_close(results(model, stored["arguments"]), stored["results"])
+
+
+@pytest.mark.parametrize("name", ["Recompute", "budget"])
+def test_a_pickled_budget_still_holds(name):
+    model = torch.load(FOLDER / f"{name}.pt", weights_only=False)["module"]
+    with pytest.raises(slimskip.BudgetError, match=f"Received: max_bytes={2**20} "):
+        model(torch.ones(4096, 3, 4, 4, dtype=torch.float64))

@@ -57,9 +57,9 @@ def engine(layer: Any, step: Any, mode: str, length: int | None, training: bool 
     return ops, checks.check_projection(projection)
 
 
-def an_index(layer: Any) -> Any:
+def an_index() -> Any:
     """In the dtype that predictions have if no tokens or targets set it."""
-    return engine(layer, None, "plain", None, None)[0].arange(1, keras.ops.zeros(()))
+    return keras.KerasTensor((1,), backend.index_dtype if backend.decoder else "int32")
 
 
 def ends_in_softmax(head: Any) -> bool:
