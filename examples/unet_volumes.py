@@ -7,6 +7,7 @@ enforced by torch on a GPU, and by Linux on a CPU.
 """
 
 import argparse
+import ctypes
 import re
 import sys
 from pathlib import Path
@@ -21,6 +22,7 @@ from slimskip.backends.sizes import format_bytes, parse_bytes
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BUDGET_SHARE = 0.55  # of the cap; the rest is for the optimiser and the allocator's gaps
+M_MMAP_THRESHOLD = -3  # from malloc.h
 
 
 def convolutions(inputs: int, width: int) -> nn.Module:
@@ -77,10 +79,8 @@ def limit_memory(cap: int) -> None:
         share = (torch.cuda.memory_reserved() + cap) / total
         torch.cuda.set_per_process_memory_fraction(min(1.0, share))
     elif sys.platform == "linux":
-        import ctypes
         import resource
 
-        ctypes.CDLL(None).mallopt(-3, 1 << 20)  # M_MMAP_THRESHOLD: give large blocks back
         held = int(re.findall(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
         _, hard = resource.getrlimit(resource.RLIMIT_DATA)
         resource.setrlimit(resource.RLIMIT_DATA, (held + cap, hard))
@@ -104,6 +104,8 @@ def parse_flags() -> argparse.Namespace:
 
 def main() -> None:
     flags = parse_flags()
+    if sys.platform == "linux":  # Give large blocks back, or they would count as room in the cap.
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)
     torch.manual_seed(0)
     model = nn.Sequential(Level(1, 32, 32, 64, 128), nn.Conv3d(32, 1, 1)).to(DEVICE)
     budget, held_out = int(BUDGET_SHARE * flags.cap), volume(flags.shape)

@@ -140,7 +140,8 @@ def tiled(
 
 def _check_budget(max_bytes: Any) -> int:
     count: Any = parse_bytes(max_bytes) if isinstance(max_bytes, str) else max_bytes
-    if isinstance(count, bool) or not (isinstance(count, numbers.Real) and 1 <= count < math.inf):
+    is_number = isinstance(count, numbers.Real) and not isinstance(count, bool)
+    if not (is_number and 1 <= count < math.inf):
         raise ValueError(
             '`max_bytes` must be a positive number, or a text such as "2GiB". '
             f"Received: max_bytes={max_bytes!r}"

@@ -33,8 +33,19 @@ def test_only_marked_regions_change_and_no_figure_outlives_its_run():
     text = pages.fill(f"before\n{region('x')}\nbetween\n{region('y')}\n", {"x": table})
     assert text == (
         f"before\n<!-- figures: x -->\n\n{table.markdown()}\n\n<!-- end -->\n"
-        "between\n<!-- figures: y -->\n\nNot measured.\n\n<!-- end -->\n"
+        "between\n<!-- figures: y -->\n\n\n\n<!-- end -->\n"
     )
+
+
+def test_races_in_one_region_share_a_table():
+    other = race_table("B", {"plain": 8.0, "fast": 2.0}, {"plain": [2.0], "fast": [3.0]})
+    text = pages.fill("<!-- figures: a b -->\n<!-- end -->", {"a": example("A"), "b": other})
+    assert text.splitlines()[2:-2] == [
+        "| | Plain MiB | peer | lean | fast |",
+        "|---|--:|--:|--:|--:|",
+        "| A | 100 | 20.0x at 0.50 | 10.0x at 1.25 | |",
+        "| B | 8.0 | | | 4.0x at 1.50 |",
+    ]
 
 
 @pytest.fixture
@@ -59,6 +70,12 @@ class TestCommand:
         assert table.markdown() in (tmp_path / "new/tables.md").read_text()
         assert (tmp_path / "new/memory-and-time.png").read_bytes().startswith(b"\x89PNG")
 
+    def test_only_the_readmes_tables_are_measured_by_default(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(pages, "HEADLINES", {"skips.b": ()})
+        for flags, names in [([], ["skips.b"]), (["--all"], ["dense.a", "skips.b"])]:
+            command.main([*flags, "--output", str(folder := tmp_path / names[0])])
+            assert list(results.read(folder / "results.json")) == names
+
     def test_bad_arguments_are_refused_before_anything_is_written(self, tmp_path, capsys):
         for arguments, message in [
             (["dens"], "Received: dens"),
@@ -69,7 +86,7 @@ class TestCommand:
             assert message in capsys.readouterr().err
         assert not list(tmp_path.iterdir())
 
-    def test_each_table_in_the_docs_names_its_own_cpu(self, tmp_path, monkeypatch):
+    def test_tables_from_two_cpus_each_name_their_own(self, tmp_path, monkeypatch):
         page = tmp_path / "page.md"
         page.write_text("".join(f"<!-- figures: {x} -->\n<!-- end -->" for x in ("old", "skips.b")))
         monkeypatch.setattr(pages, "PAGES", [page])
@@ -77,8 +94,8 @@ class TestCommand:
         monkeypatch.setattr(results, "describe_machine", lambda: "this CPU; 2 cores")
         results.write({"old": replace(example("old"), machine="that CPU; 4 cores")}, pages.RESULTS)
         assert command.main(["skips", "--update-docs"]) == 0
-        assert "**old**, on that CPU\n" in page.read_text()
-        assert "**skips.b**, on this CPU\n" in page.read_text()
+        assert "| old, on that CPU |" in page.read_text()
+        assert "| skips.b, on this CPU |" in page.read_text()
 
 
 def test_the_docs_show_every_measured_table_as_it_was_measured():
@@ -88,6 +105,6 @@ def test_the_docs_show_every_measured_table_as_it_was_measured():
     for page in pages.PAGES:
         text = page.read_text(encoding="utf-8")
         assert pages.fill(text, found) == text, f"{page.name} was edited inside a marked region"
-        shown |= {name for _, name, _ in pages.REGION.findall(text)}
-    assert set(found) <= set(names) == shown - {"machine", "headlines"}
-    assert {*pages.HEADLINES, *pages.PLOTTED} <= set(found)
+        shown |= {name for _, names, _ in pages.REGION.findall(text) for name in names.split()}
+    assert set(found) == set(names) == shown - {"machine", "headlines"}
+    assert {*pages.PLOTTED} <= {*pages.HEADLINES} <= set(found)

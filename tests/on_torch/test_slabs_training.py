@@ -3,6 +3,9 @@
 import contextlib
 import copy
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -216,3 +219,13 @@ def test_what_a_trace_would_lose_keeps_to_recomputing_and_is_named(name, budget)
     KEPT.clear()
     assert_same(step(lean, x), step(model, x), None)
     assert getattr(lean[1], "calls", 1) == 1 and len(KEPT) == 2 * (name == "log")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="caps the heap")
+def test_the_example_trains_under_a_cap_that_plain_code_breaks(tmp_path):
+    flags = ["--cap=190MiB", "--shape", "64", "48", "48", "--steps=1", f"--output={tmp_path}"]
+    command = [sys.executable, "-m", "examples.unet_volumes", *flags]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "run in slabs" in done.stdout and "Plain code fails" in done.stdout
+    assert (tmp_path / "memory.png").read_bytes().startswith(b"\x89PNG")
