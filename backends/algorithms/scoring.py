@@ -116,10 +116,8 @@ def score(
     if head is not None:
         return finish(ops, projection, {"features": features}, head, like, returns, objective)
     leading, classes = ops.shape(features)[:-1], 0
-    count, check = (
-        math.prod(leading),
-        projection.softmax_check(ops, needs_logits(returns, objective)),
-    )
+    count = math.prod(leading)
+    check = projection.softmax_check(ops, needs_logits(returns, objective))
     targets = objective and ops.reshape(objective.marked_targets(ops), [-1])
 
     def on_rows(outputs: Tensor, targets: Tensor | None) -> Named:

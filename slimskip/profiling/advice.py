@@ -74,11 +74,7 @@ def _for_training(case: Case) -> str | None:
             "such as SGD or Adafactor."
         )
     if case.goal or any(REPLAYED in block.op for block in case.everything):
-        if case.goal and case.goal != Goal():
-            return (
-                'The step runs under a plan. With `mode="lean"` it recomputes more, and takes less.'
-            )
-        return "The step already runs under a plan. For a lower peak, use a smaller batch."
+        return _under_a_plan(case.goal or Goal())
     forward = [b for b in case.alive if b.phase == "forward" and b.layer[:1] != "("]
     if not (finding := _concatenations(case, forward) or _activations(case, forward)):
         return None
@@ -92,6 +88,15 @@ def _for_training(case: Case) -> str | None:
     if lean > (1 - LEAST_SAVING) * plain:
         return None
     return f"{advice} Expect a peak of about {format_bytes(lean)} in the model's own passes."
+
+
+def _under_a_plan(goal: Goal) -> str:
+    if goal.mode == "fast":
+        return 'The step runs under a plan. With `mode="lean"` it recomputes more, and takes less.'
+    return (
+        "The step already runs under a plan. For a lower peak, use a smaller batch, or set "
+        "`max_bytes` below this peak. If no plan fits, the error names the least budget that does."
+    )
 
 
 def _concatenations(case: Case, forward: Sequence[Allocation]) -> str | None:

@@ -3,11 +3,11 @@
 import contextlib
 import re
 import sys
-from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from slimskip.backends.algorithms.contents import Contents, within
 from slimskip.layer_calls import LayerCall, watch
 from slimskip.libraries import imported_libraries, is_keras_layer
 
@@ -76,8 +76,8 @@ class LayersSeen:
                 "`tiled` needs a model whose weights exist. Call it once on a small crop first. "
                 f"Received: {_describe(call)}, which is not built"
             )
-        if self._restores and not keras:
-            self._undo.callback(restore, layer, snapshot(layer))
+        if self._restores and not keras:  # it may cache tensors, and those of a trace hold no data
+            self._undo.callback(Contents([vars(layer), *within(vars(layer).values())]).restore)
         ours = any(kind.__module__.startswith("slimskip.") for kind in type(layer).__mro__)
         mode = getattr(layer, "mode", None) if ours else None
         self.entered(call)
@@ -127,24 +127,3 @@ def _without_size_check(call: LayerCall) -> Iterator[None]:
 
 def _describe(call: LayerCall | None) -> str:
     return "the model" if call is None else f"layer {call.name!r} ({call.kind})"
-
-
-def snapshot(module: Any) -> dict[str, tuple[Any, Any]]:
-    """A forward pass may cache tensors on its module, and those of a trace hold no data."""
-    return {
-        name: (value, value.copy() if type(value) in (dict, OrderedDict, list) else None)
-        for name, value in vars(module).items()
-    }
-
-
-def restore(module: Any, state: dict[str, tuple[Any, Any]]) -> None:
-    for name in vars(module).keys() - state.keys():
-        del vars(module)[name]
-    for name, (value, content) in state.items():
-        vars(module)[name] = value
-        if isinstance(content, list):
-            value[:] = content
-        elif content is not None:
-            for key in value.keys() - content.keys():
-                del value[key]
-            value.update(content)

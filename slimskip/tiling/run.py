@@ -146,7 +146,7 @@ def _check_budget(max_bytes: Any) -> int:
             '`max_bytes` must be a positive number, or a text such as "2GiB". '
             f"Received: max_bytes={max_bytes!r}"
         )
-    return math.floor(count)
+    return int(count)
 
 
 def _is_integer(value: object) -> bool:

@@ -53,7 +53,11 @@ INFERRED = {
         images(1, 512),
         True,
     ),
-    "instance norm": (lambda: chain(nn.InstanceNorm2d(8)), images(1, 200), True),
+    "instance norm": (
+        lambda: chain(nn.InstanceNorm2d(8), nn.Conv2d(8, 1, 1)),
+        images(1, 400),
+        True,
+    ),
     "classifier": (lambda: timm.create_model("test_resnet"), images(2, 256), False),
     "many small images": (chain, images(64, 24), False),
 }
@@ -136,8 +140,15 @@ def test_an_optimizers_state_is_named_when_it_is_half_of_the_peak():
 def test_several_models_and_lighter_plans_get_their_own_advice():
     first, second, x = chain(), chain()[1:], torch.randn(8, 3, 64, 64)
     assert "slimskip.recompute()" in profile(lambda: second(first(x)).sum().backward()).advice
-    roomy = slimskip.convert(first, max_bytes="1GiB")
-    assert 'mode="lean"' in profile(step_of(roomy, x)).advice
+    assert 'mode="lean"' in profile(step_of(slimskip.convert(first, mode="fast"), x)).advice
+
+
+def test_a_step_under_a_budget_is_told_to_lower_it():
+    model, x = chain(), torch.randn(8, 3, 64, 64)
+    roomy = profile(step_of(slimskip.convert(model, max_bytes="1GiB"), x))
+    assert "`max_bytes` below this peak" in roomy.advice and "lean" not in roomy.advice
+    budget = int(0.8 * roomy.peak_bytes)
+    assert profile(step_of(slimskip.convert(model, max_bytes=budget), x)).peak_bytes <= budget
 
 
 def test_a_trial_shows_nothing_to_hooks_keeps_no_model_and_is_saved(tmp_path):

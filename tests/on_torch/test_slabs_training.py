@@ -1,12 +1,15 @@
 """Training in slabs gives plain code's numbers under budgets that recomputing cannot meet."""
 
+import collections
 import contextlib
 import copy
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import assume, given, settings
@@ -219,6 +222,89 @@ def test_what_a_trace_would_lose_keeps_to_recomputing_and_is_named(name, budget)
     KEPT.clear()
     assert_same(step(lean, x), step(model, x), None)
     assert getattr(lean[1], "calls", 1) == 1 and len(KEPT) == 2 * (name == "log")
+
+
+class Stateful(nn.Module):
+    """A chain of convolutions, after `prepare(self, given)` has made its input."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        torch.manual_seed(0)
+        units = ((nn.InstanceNorm2d(16), nn.Tanh(), nn.Conv2d(16, 16, 3)) for _ in range(3))
+        self.chain = nn.Sequential(nn.Conv2d(1, 16, 3), *sum(units, ()), nn.Conv2d(16, 1, 1))
+        self.norm, self.prepare = nn.BatchNorm2d(1, momentum=None), prepare
+        self.register_buffer("count", torch.ones(1))
+        self.schedule, self.array = SimpleNamespace(power=1), np.ones(1)
+        self.nested, self.queue = {"powers": [1, 2, 3]}, collections.deque([1, 2, 3])
+        self.double()
+
+    def forward(self, given):
+        return self.chain(self.prepare(self, given))
+
+
+def assigning(m, x):
+    m.count.data = m.count + 1
+    return x.abs() ** m.count
+
+
+def scheduling(m, x):
+    m.schedule.power += 1
+    return x**m.schedule.power
+
+
+def through_a_view(m, x):
+    view = m.count[0]
+    m.count += 1
+    return x.abs() ** view
+
+
+def renorming(m, x):
+    weight = m.chain[0].weight
+    weight.data = torch.renorm(weight.data, 2, 0, 0.1)
+    return x
+
+
+SQUARE = IMAGES[:1, :, :128, :128].double()
+CHANGES = {
+    "item": lambda m, x: x ** int(m.count.add_(1)),
+    "tolist": lambda m, x: x ** m.count.add_(1).tolist()[0],
+    "cumulative average": lambda m, x: m.norm(x),
+    "assignment": assigning,
+    "object": scheduling,
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_state_moves_once_a_step_and_is_read_as_it_then_is(name):
+    model, twin = Stateful(CHANGES[name]), Stateful(CHANGES[name])
+    lean = slimskip.convert(twin, max_bytes="12MiB")
+    for _ in range(2):
+        assert_same(step(lean, SQUARE), step(model, SQUARE))
+    assert report(lean).plan.slabs
+
+
+LOST_CHANGES = {
+    "nested": (lambda m, x: x[0] ** m.nested["powers"].pop(), "keeps state in `nested`"),
+    "deque": (lambda m, x: x[0] ** m.queue.pop(), "keeps state in `queue`"),
+    "array": (lambda m, x: x[0] ** np.add(m.array, 1, out=m.array)[0], "keeps state in `array`"),
+    "argument": (lambda m, x: x.pop(), "changes a list"),
+    "view": (lambda m, x: through_a_view(m, x[0]), "changed through another one"),
+    "from the image": (lambda m, x: x[0] * float(m.count.add_(x[0].mean())), "has changed"),
+    "weight": (lambda m, x: renorming(m, x[0]), "writes into an input, a weight"),
+}
+
+
+@pytest.mark.parametrize("name", LOST_CHANGES)
+def test_a_change_that_slabs_would_miss_is_refused_and_made_only_once(name):
+    prepare, reason = LOST_CHANGES[name]
+    model, twin, given = Stateful(prepare), Stateful(prepare), ([SQUARE] * 3, [SQUARE] * 3)
+    lean = slimskip.convert(twin, max_bytes="12MiB")
+    with pytest.raises(slimskip.BudgetError, match=f"cannot run in slabs, because.*{reason}"):
+        lean(given[0])
+    model(given[1])
+    assert_same(lean.state_dict(), model.state_dict(), None)
+    found, expected = ((x.nested, x.queue, x.array) for x in (lean, model))
+    assert found == expected and len(given[0]) == len(given[1])
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="caps the heap")

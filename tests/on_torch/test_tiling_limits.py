@@ -84,6 +84,24 @@ def test_refusal_names_the_layer_and_changes_nothing(name):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+class Constrained(nn.Conv2d):
+    def forward(self, x):
+        self.weight.data = self.constrain(self.weight.data)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.InstanceNorm2d])
+def test_a_weight_that_the_model_assigns_to_keeps_its_data(norm):
+    model, x = nn.Sequential(Constrained(2, 4, 3), norm(4)).double(), torch.randn(1, 2, 40, 40)
+    model[0].constrain, x = lambda weight: weight.clamp(-0.1, 0.1), x.double()
+    twin = copy.deepcopy(model)
+    torch.testing.assert_close(tiled(model, x, tile_size=16), twin(x))
+    model[0].constrain = lambda weight: weight[:2]
+    with pytest.raises(ValueError, match="gives a weight another shape"):
+        tiled(model, x, tile_size=16)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+
+
 def test_an_assignment_to_data_is_followed():
     model = writing(lambda y: setattr(y, "data", F.avg_pool2d(y, 5, 1, 2)))
     x = torch.randn(1, 2, 40, 40)

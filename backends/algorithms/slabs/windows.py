@@ -48,10 +48,8 @@ def _frame(node: Node, wanted: Box) -> Frame:
         if node.pads_itself:
             made[dim] = start, stop = wanted[dim]
             low, high = start * reads.step + reads.low, (stop - 1) * reads.step + reads.high + 1
-            given, padding[dim] = (
-                (max(low, 0), min(high, length)),
-                (max(-low, 0), max(high - length, 0)),
-            )
+            given = max(low, 0), min(high, length)
+            padding[dim] = max(-low, 0), max(high - length, 0)
         else:
             given, made[dim] = _spans(reads, wanted[dim], length, node.shape[dim])
         for position, own in sources:

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms import random_streams
+from slimskip.backends.algorithms.contents import Contents, within
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.traits import Traits, argument, traits_of
 from slimskip.layers.goals import BudgetError, Scope
 from slimskip.structures import flatten
-from slimskip.tiling.layers_seen import restore, snapshot
 
 # The ops that can take much more than they are given.
 _LARGE = ("convolution", "_convolution", "upsample", "cat")
@@ -79,12 +79,29 @@ def _put_back(tensor: Tensor, old: Tensor) -> None:
     tensor.data.copy_(old)
 
 
+def _point_back(tensor: Tensor, old: Tensor) -> None:
+    if tensor.untyped_storage() is not old.untyped_storage():
+        tensor.data = old
+
+
+def _held_by(model: nn.Module, arguments: Any) -> list[Any]:
+    """The Python objects that a step is likely to change."""
+    (args, kwargs), attributes = arguments, [vars(each) for each in model.modules()]
+    own = (value for each in attributes for value in each.values())
+    return attributes + within([*own, *args, *kwargs.values()], through_objects=True)
+
+
 @contextlib.contextmanager
-def undoing_draws(model: nn.Module, device: torch.device) -> Iterator[contextlib.ExitStack]:
-    """At its end every random generator goes back, unless the stack has been emptied."""
-    own = (x for each in model.modules() for x in vars(each).values())
-    generators = [*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, own)]
+def undoing(
+    model: nn.Module, arguments: Any, device: torch.device
+) -> Iterator[contextlib.ExitStack]:
+    """At its end Python's state and all random generators go back, unless the stack is emptied."""
+    held = _held_by(model, arguments)
+    generators = [*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, held)]
     with contextlib.ExitStack() as undo:
+        undo.callback(Contents(held).restore)
+        for tensor in _dense(list(filter(torch.is_tensor, held))):  # `.data = ...` is not an op
+            undo.callback(_point_back, tensor, tensor.data)
         for stream in map(random_streams.stream_of, generators):
             undo.callback(stream.put, stream.before)
         undo.callback(torch.set_rng_state, torch.get_rng_state())
@@ -95,15 +112,14 @@ def undoing_draws(model: nn.Module, device: torch.device) -> Iterator[contextlib
 
 
 def attempt(
-    scope: Scope, model: nn.Module, run: Callable[[], Any], device: torch.device
+    scope: Scope, model: nn.Module, run: Callable[..., Any], arguments: Any, device: torch.device
 ) -> list[Any]:
     """The result in a list, or nothing if recomputing cannot meet the budget."""
-    with undoing_draws(model, device) as undo:
-        for module in model.modules():
-            undo.callback(restore, module, snapshot(module))
+    args, kwargs = arguments
+    with undoing(model, arguments, device) as undo:
         try:
             with _WatchfulTape(scope, model, undo):
-                result = run()
+                result = run(*args, **kwargs)
         except BudgetError:
             return []
         except BaseException:

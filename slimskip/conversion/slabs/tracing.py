@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from slimskip.backends.algorithms.contents import Contents, is_same, within
 from slimskip.backends.algorithms.slabs.program import Node, Program
 from slimskip.backends.torch import internals
 from slimskip.conversion.slabs.rehearsal import Script
 from slimskip.libraries import is_keras_layer
 from slimskip.structures import flatten, rebuild
-from slimskip.tiling.layers_seen import restore, snapshot
 from slimskip.tiling.staged.building import Unstageable
 from slimskip.tiling.torch.following import Call
 from slimskip.tiling.torch.known import is_fake
@@ -85,7 +85,7 @@ def record(model: nn.Module, run: Callable[..., Any], arguments: Any, axes: rang
             inputs[recorder.add_input(fakes[key], own, x.requires_grad)] = x
             recorder.script.stand_for(fakes[key], x)
         args, kwargs = rebuild(arguments, (fakes.get(id(leaf), leaf) for leaf in leaves))
-        with recorder, _AsIfTracked(recorder):
+        with _unchanged_arguments(args, kwargs), recorder.following(), _AsIfTracked(recorder):
             result = run(*args, **kwargs)
     if internals.next_node_number() != first_node:
         raise Unstageable("it uses a custom autograd function, a fused block or `checkpoint`")
@@ -129,33 +129,36 @@ def obstacle_in(model: nn.Module, arguments: Any) -> str | None:
 @contextlib.contextmanager
 def _unchanged(model: nn.Module) -> Iterator[None]:
     """A step in slabs could not make the same changes, so they are undone and refused."""
-    before = [(name, module, snapshot(module)) for name, module in model.named_modules()]
+    before = {name: (module, dict(vars(module))) for name, module in model.named_modules()}
+    own = within(value for _, attributes in before.values() for value in attributes.values())
+    contents = Contents([*map(vars, model.modules()), *own])
     try:
         yield
-        for name, module, state in before:
-            if attribute := _changed_attribute(module, state):
+        changed = set(map(id, contents.changed()))
+        for name, (module, attributes) in before.items():
+            if changed and (attribute := _changed_attribute(module, attributes, changed)):
                 raise Unstageable(f"it keeps state in `{name}{'.' * bool(name)}{attribute}`")
     finally:
-        for _, module, state in before:
-            restore(module, state)
+        contents.restore()
 
 
-def _changed_attribute(module: nn.Module, state: dict[str, tuple[Any, Any]]) -> str | None:
-    def is_same(old: Any, new: Any) -> bool:
-        return old is new or (type(old) is type(new) in (int, float, str) and old == new)
-
+def _changed_attribute(module: nn.Module, old: dict[str, Any], changed: set[int]) -> str | None:
     for name, value in vars(module).items():
         # Keras makes notes of its own on each call. Only what `add_loss` was given matters.
         if is_keras_layer(module) and name.startswith("_") and not (name == "_losses" and value):
             continue
-        old, content = state.get(name, (state, None))
-        if content is None and not is_same(old, value):
+        if not is_same(old.get(name, old), value) or changed.intersection(map(id, within([value]))):
             return name
-        if content is not None:
-            olds, news = (list(x.values()) if isinstance(x, dict) else x for x in (content, value))
-            if old is not value or len(olds) != len(news) or not all(map(is_same, olds, news)):
-                return name
     return None
+
+
+@contextlib.contextmanager
+def _unchanged_arguments(args: Any, kwargs: Any) -> Iterator[None]:
+    """The model is given copies of the containers, so the caller would not see a change."""
+    contents = Contents(within([*args, *kwargs.values()], through_objects=True))
+    yield
+    if contents.changed():
+        raise Unstageable("it changes a list, a dict or an object that it is given")
 
 
 def _refuse_leaks(fakes: Sequence[weakref.ref[Tensor]]) -> None:

@@ -17,7 +17,7 @@ from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Sched
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.replay.admission import can_plan
-from slimskip.conversion.slabs.attempt import attempt, undoing_draws
+from slimskip.conversion.slabs.attempt import attempt, undoing
 from slimskip.conversion.slabs.tracing import Step, is_image, obstacle_in, record
 from slimskip.layers.goals import LEAST_SAVING, Scope
 from slimskip.structures import flatten, rebuild
@@ -58,14 +58,11 @@ class Slabs:
             return []
         key, device = _kind_of(model, arguments), images[0].device
         verdict = self._verdicts.get(key) or self._of_a_larger_step(*key)
-        args, kwargs = arguments
-        if verdict is None and (
-            done := attempt(scope, model, lambda: run(*args, **kwargs), device)
-        ):
+        if verdict is None and (done := attempt(scope, model, run, arguments, device)):
             _remember(self._verdicts, key, _Verdict(None))
             return done
         if verdict is None or verdict.plan is not None:
-            with undoing_draws(model, device) as undo:  # unless the trace turns out to be the step
+            with undoing(model, arguments, device) as undo:  # unless the trace becomes the step
                 try:
                     step = record(model, run, arguments, default_axes(False, model, images[0].ndim))
                     verdict = verdict or self._judge(scope, step)

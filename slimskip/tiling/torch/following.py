@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from slimskip.backends.torch import internals
 from slimskip.structures import flatten
@@ -50,10 +51,35 @@ def without_data() -> Iterator[None]:
         yield
 
 
+class _PastTheDispatcher(TorchFunctionMode):
+    """Two uses of a real tensor are not ops. One would put a fake tensor in a weight's place."""
+
+    def __init__(self, constants: Constants) -> None:
+        super().__init__()
+        self._constants = constants
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.tolist and not is_fake(args[0]):
+            return func(self._constants.present_value(args[0]))
+        if func == torch.Tensor.data.__set__ and not is_fake(args[0]):  # type: ignore[attr-defined]
+            old, new = args
+            if (old.shape, old.dtype, old.device) != (new.shape, new.dtype, new.device):
+                raise RuntimeError("it gives a weight another shape, dtype or device")
+            with torch.no_grad():
+                old.copy_(new)
+            return None
+        return func(*args, **(kwargs or {}))
+
+
 class Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._constants = Constants()
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with self, _PastTheDispatcher(self._constants):
+            yield
 
     def follow(self, call: Call) -> None:
         raise NotImplementedError
@@ -78,12 +104,15 @@ class Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
         is_question = torch.Tag.data_dependent_output in func.tags
         if is_question and (answer := self._constants.compute(func, args, kwargs)) is not None:
             return answer
+        if is_question:
+            args = [x if is_fake(x) else self._constants.present_value(x) for x in args]
         arguments, written = _name_arguments(func, args, kwargs)
         # A real tensor is a counter or a running statistic, which must stay as it is.
         result = written[0] if written and not is_fake(written[0]) else func(*args, **kwargs)
         tensors = [leaf for leaf in flatten(result) if isinstance(leaf, torch.Tensor)]
+        if written:
+            self._constants.write(func, args, kwargs, written)
         for tensor in written:
-            self._constants.forget(tensor)
             if not any(tensor is each for each in tensors):  # an op need not return what it writes
                 tensors.append(tensor)
         if tensors and not written:

@@ -16,6 +16,7 @@ from slimskip.tiling.torch.memory import nbytes_of
 from slimskip.tiling.trace import Value
 
 SMALL_CONSTANT = 2**16
+_WRITTEN = "written"
 
 
 def blank(tensor: torch.Tensor) -> Value:
@@ -95,11 +96,29 @@ class Constants(_ByMemory):
             ):
                 self.views_of(tensor)[_place(tensor)] = real
 
-    def forget(self, written: torch.Tensor) -> None:
-        self.views_of(written)["written"] = True
+    def write(self, func: Any, args: Any, kwargs: Any, written: Sequence[torch.Tensor]) -> None:
+        """A trace leaves real tensors as they are, so the op runs on a copy, if it can."""
+        new = None
+        if args and written[0] is args[0] and (old := self._real(args[0])) is not None:
+            if len(written) == 1:
+                with internals.without_dispatch_modes():
+                    new = self.compute(func, (copy := old.clone(), *args[1:]), kwargs)
+                new = None if new is None else copy
+            self.views_of(old)[_WRITTEN] = True  # it may be a view of a real tensor
+        for tensor in written:
+            self.views_of(tensor).clear()
+            self.views_of(tensor).update({_WRITTEN: True, _place(tensor): new})
+
+    def present_value(self, given: Any) -> Any:
+        """What a real tensor would hold by now. Anything else stays as it is."""
+        if not torch.is_tensor(given) or _WRITTEN not in self.views_of(given):
+            return given
+        if (found := self._real(given)) is None:
+            raise RuntimeError("it reads the value of a tensor that it has changed")
+        return found
 
     def _real(self, tensor: torch.Tensor) -> torch.Tensor | None:
         views = self.views_of(tensor)
-        if "written" in views or tensor.numel() > SMALL_CONSTANT:
-            return None
-        return views.get(_place(tensor)) if is_fake(tensor) else tensor
+        found = views.get(_place(tensor)) if is_fake(tensor) or _WRITTEN in views else tensor
+        is_known = found is not None and _WRITTEN not in self.views_of(found)
+        return found if is_known and tensor.numel() <= SMALL_CONSTANT else None

@@ -71,7 +71,7 @@ class TorchRunner:
                 for each in runners
             ]
             inputs = [recorder.add_input(x, axes if x.ndim == rank else ()) for x in fakes]
-            with recorder:
+            with recorder.following():
                 result = call(*fakes)
         for leaf in flatten(result):
             if not isinstance(leaf, torch.Tensor):

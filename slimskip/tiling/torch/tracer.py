@@ -34,7 +34,7 @@ def trace_torch(
         with layers.watching(), without_data():
             image = torch.empty(tuple(shape), dtype=dtype, device=device)
             image = image.clone(memory_format=layout)
-            with _Tracer(trace, layers, image) as follower:
+            with (follower := _Tracer(trace, layers, image)).following():
                 result = model(image)
     except NotBuilt:
         raise

@@ -61,11 +61,8 @@ def describe(node: Node, op: str, arguments: dict[str, Any]) -> None:
     x, kernel = arguments["input"], arguments["weight"]
     count, taps = kernel.ndim - 2, math.prod(kernel.shape[2:])
     strides, dilations = (per_axis(arguments[name], count) for name in ("stride", "dilation"))
-    is_transposed, filters = (
-        "transpose" in op or arguments.get("transposed"),
-        node.shape[-count - 1],
-    )
-    inputs = x.shape[-count - 1]
+    is_transposed = "transpose" in op or arguments.get("transposed")
+    inputs, filters = x.shape[-count - 1], node.shape[-count - 1]
     reads = taps * inputs / (math.prod(strides) if is_transposed else 1)
     node.work = math.ceil(2 * reads / arguments["groups"])
     per_result = 2 * _BLOCK / filters

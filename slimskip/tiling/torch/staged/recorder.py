@@ -37,13 +37,14 @@ class Recorder(Follower):
         self.given: dict[Node, Tensor] = {}
         self.known = WeakIdKeyDictionary()
         self._writes = WeakIdKeyDictionary()  # by storage
-        self._borrowed = WeakIdKeyDictionary()  # storages whose writes somebody else would see
+        # The storages whose writes somebody else would see, each with the real one that it views.
+        self._borrowed = WeakIdKeyDictionary()
         self._written: dict[Node, Node] = {}  # each given tensor's last value
         self._where = ""
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        """Inside it, tensors are fake. Enter the recorder itself too, round the model's call."""
+        """Inside it, tensors are fake. Enter `following` too, round the model's call."""
         caches = torch.is_autocast_cache_enabled()
         torch.set_autocast_cache_enabled(False)  # or a later step could be given a fake weight
         try:
@@ -63,7 +64,7 @@ class Recorder(Follower):
         node = self.builder.given(fake.shape, fake.itemsize, fake.dtype, axes)
         node.needs_gradient = needs_gradient
         if self.trains:
-            self._borrowed[fake.untyped_storage()] = True
+            self._borrowed[fake.untyped_storage()] = None
         self._note(fake, node)
         return node
 
@@ -90,9 +91,7 @@ class Recorder(Follower):
     def stores(self) -> dict[Node, Tensor]:
         """What the program reads of `given`. Backward still reads what a tensor was before."""
         return {
-            node: tensor.detach().clone()
-            if node in self._written or tensor.is_inference()
-            else tensor
+            node: tensor.clone() if self._count_writes(tensor) or tensor.is_inference() else tensor
             for node, tensor in self.given.items()
         }
 
@@ -102,7 +101,7 @@ class Recorder(Follower):
                 raise Unstageable(f"{self._where} reads a tensor that cannot be followed")
             node = self.builder.given(tensor.shape, tensor.itemsize, tensor.dtype, ())
             node.needs_gradient, self.given[node] = self.trains and tensor.requires_grad, tensor
-            self._note(tensor, node)
+            self.known[tensor] = _Known(node, self._state_of(tensor)[0], 0)
         known: _Known = self.known[tensor]
         if known[1:] != self._state_of(tensor):
             raise Unstageable(f"{self._where} reads a tensor that was changed through another one")
@@ -111,7 +110,11 @@ class Recorder(Follower):
     def _state_of(self, tensor: Tensor) -> tuple[object, int]:
         storage = tensor.untyped_storage()
         place = id(storage), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return place, self._writes.get(storage, 0)
+        return place, self._count_writes(tensor)
+
+    def _count_writes(self, tensor: Tensor) -> int:
+        viewed = self._borrowed.get(storage := tensor.untyped_storage())
+        return self._writes.get(storage if viewed is None else viewed, 0)  # type: ignore[no-any-return]
 
     def _note(self, tensor: Tensor, node: Node) -> None:
         self.known[tensor] = _Known(node, *self._state_of(tensor))
@@ -173,10 +176,10 @@ class Recorder(Follower):
             if call.written:
                 self.write(tensor, node)
                 continue
+            is_view = call.func.is_view and call.op != "lift_fresh"
+            if is_view and first is not None and not is_fake(first):
+                self._borrowed[tensor.untyped_storage()] = first.untyped_storage()
             self._note(tensor, node)
-            if first is not None and not is_fake(first) and call.func.is_view:
-                is_new = call.op == "lift_fresh"
-                self._borrowed.update({} if is_new else {tensor.untyped_storage(): True})
 
     def _check(self, call: Call) -> None:
         first = call.args[0] if call.args else None
