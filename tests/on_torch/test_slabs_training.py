@@ -207,6 +207,7 @@ OBSTACLES = {
     "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
     "function": (lambda: Apply(Reversed.apply), "custom autograd function"),
     "tensor hook": (lambda: Apply(lambda x: (x.register_hook(abs), x)[1]), "register_hook"),
+    "graph": (lambda: Apply(lambda x: x if x.grad_fn else -x), "looks at autograd's graph"),
     "log": (lambda: Apply(lambda x: (KEPT.append(x.mean()), x)[1]), "keeps a tensor"),
 }
 

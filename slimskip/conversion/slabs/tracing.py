@@ -24,6 +24,7 @@ from slimskip.tiling.torch.staged.calls import is_random
 from slimskip.tiling.torch.staged.recorder import Recorder
 
 _OF_AUTOGRAD = (Tensor.register_hook, Tensor.retain_grad, Tensor.requires_grad_)
+_OF_THE_GRAPH = (Tensor.grad_fn, Tensor.is_leaf)
 
 
 class Step(NamedTuple):
@@ -64,6 +65,9 @@ class _AsIfTracked(TorchFunctionMode):
         if args and is_fake(args[0]):
             if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
                 return self._recorder.node_of(args[0]).needs_gradient
+            is_question = getattr(func, "__self__", None) in _OF_THE_GRAPH
+            if is_question and self._recorder.node_of(args[0]).needs_gradient:
+                raise Unstageable(f"{self._recorder.layers.current} looks at autograd's graph")
             if func in _OF_AUTOGRAD:
                 raise Unstageable(f"{self._recorder.layers.current} calls `{func.__name__}`")
         return func(*args, **(kwargs or {}))
