@@ -114,7 +114,7 @@ def compiled() -> None:
 
 
 def loss() -> None:
-    from slimskip.backends.algorithms.cross_entropy import Head
+    from slimskip.backends.algorithms.loss.cross_entropy import Head
     from slimskip.backends.torch.loss.head_ops import head_losses
 
     rows, width, classes = (4, 8, 50) if DRY_RUN else (16384, 1024, 32000)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from slimskip.backends.algorithms.generation.beams import Beams
-from slimskip.backends.algorithms.scoring import Objective, Projection, Reduction
+from slimskip.backends.algorithms.loss.scoring import Objective, Projection, Reduction
 from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.frameworks import dtype_name
 from slimskip.layers.checks import check_choice, check_count, check_flag, check_layer, check_number

@@ -7,8 +7,8 @@ head is called inside the loop, step by step, and is recomputed with it.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from slimskip.backends.algorithms import scoring
-from slimskip.backends.algorithms.scoring import Objective, Projection
+from slimskip.backends.algorithms.loss import scoring
+from slimskip.backends.algorithms.loss.scoring import Objective, Projection
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 

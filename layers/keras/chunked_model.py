@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from slimskip.backends.algorithms.scoring import spread
+from slimskip.backends.algorithms.loss.scoring import spread
 from slimskip.backends.keras import internals
 from slimskip.layers.keras.decoder import Decoder
 from slimskip.layers.keras.decoding import lessons

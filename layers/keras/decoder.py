@@ -8,7 +8,7 @@ from typing import Any
 from slimskip.backends.algorithms import decoding
 from slimskip.backends.algorithms.decoding import Network, take_step
 from slimskip.backends.algorithms.generation import Generation, Sampling, generate
-from slimskip.backends.algorithms.scoring import Projection, Reduction
+from slimskip.backends.algorithms.loss.scoring import Projection, Reduction
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from slimskip.backends.algorithms import scoring
-from slimskip.backends.algorithms.scoring import Reduction
+from slimskip.backends.algorithms.loss import scoring
+from slimskip.backends.algorithms.loss.scoring import Reduction
 from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.layers import decoder_checks as checks

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from slimskip.backends.algorithms import decoding
 from slimskip.backends.algorithms.decoding import Network
 from slimskip.backends.algorithms.generation import Generation, Sampling, generate
-from slimskip.backends.algorithms.scoring import Reduction
+from slimskip.backends.algorithms.loss.scoring import Reduction
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps
 from slimskip.backends.torch.guards import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.algorithms.scoring import Objective, Projection
+from slimskip.backends.algorithms.loss.cross_entropy import Head
+from slimskip.backends.algorithms.loss.scoring import Objective, Projection
 from slimskip.backends.torch.decoder.ops import can_read_weights
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.torch.skip_sum import check_tensor

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from slimskip.backends.algorithms import scoring
-from slimskip.backends.algorithms.scoring import Reduction
+from slimskip.backends.algorithms.loss import scoring
+from slimskip.backends.algorithms.loss.scoring import Reduction
 from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps
 from slimskip.backends.torch.guards import uncompiled, usable_mode

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from slimskip.backends.algorithms import cross_entropy as algorithm
+from slimskip.backends.algorithms.loss import cross_entropy as algorithm
 from slimskip.backends.kernels.cross_entropy import softmax_loss
 from slimskip.backends.torch.kernel_runner import TorchRunner
 from tests.reference import decoder as reference

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.loss import cross_entropy
 from slimskip.layers.keras.decoder import Decoder
 from tests.support.kernel_tools import watched
 

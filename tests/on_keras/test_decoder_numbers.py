@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from keras import layers, ops
 
 from slimskip import SlimskipWarning
-from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.loss import cross_entropy
 from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
 from slimskip.layers.keras.decoder import Decoder

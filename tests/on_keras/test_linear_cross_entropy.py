@@ -8,7 +8,7 @@ import pytest
 from keras import layers, ops
 
 from slimskip import SlimskipWarning, profile
-from slimskip.backends.algorithms import cross_entropy, scoring
+from slimskip.backends.algorithms.loss import cross_entropy, scoring
 from slimskip.layers.keras import ChunkedModel, Decoder, LinearCrossEntropy
 from tests.support.on_keras import precision
 from tests.support.on_keras.decoder_tools import ENGINES, compiled, value_and_gradients

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 import slimskip
 from benchmarks import dense_torch, kernel_costs
-from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.loss import cross_entropy
 from slimskip.backends.algorithms.skip_fold import float64_of_card
 from slimskip.backends.torch.dense import choice, whole_ops
 from slimskip.backends.torch.loss import head_ops

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from slimskip.backends.algorithms import cross_entropy
+from slimskip.backends.algorithms.loss import cross_entropy
 from slimskip.layers.checks import MODES
 from slimskip.layers.torch.decoder import Decoder
 from tests.reference import decoder as reference

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from slimskip.backends.algorithms import softmax_check
+from slimskip.backends.algorithms.loss import softmax_check
 from slimskip.layers.torch import Decoder, LinearCrossEntropy
 
 

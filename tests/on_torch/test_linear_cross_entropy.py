@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from slimskip import SlimskipWarning, convert, profile
-from slimskip.backends.algorithms import cross_entropy, scoring
+from slimskip.backends.algorithms.loss import cross_entropy, scoring
 from slimskip.layers.torch import Decoder, LinearCrossEntropy
 
 WIDTH, CLASSES = 5, 11

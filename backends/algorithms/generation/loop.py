@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from slimskip.backends.algorithms.decoding import Network, take_step
-from slimskip.backends.algorithms.softmax_check import SoftmaxCheck
+from slimskip.backends.algorithms.loss.softmax_check import SoftmaxCheck
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 

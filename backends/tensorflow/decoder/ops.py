@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms import segments
-from slimskip.backends.algorithms.cross_entropy import Head
+from slimskip.backends.algorithms.loss.cross_entropy import Head
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed

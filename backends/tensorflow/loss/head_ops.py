@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms import cross_entropy
-from slimskip.backends.algorithms.cross_entropy import Head, Wanted
+from slimskip.backends.algorithms.loss import cross_entropy
+from slimskip.backends.algorithms.loss.cross_entropy import Head, Wanted
 from slimskip.backends.protocols.loss import ChunkBody
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.gradients import attach

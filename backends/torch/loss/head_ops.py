@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from slimskip.backends.algorithms import cross_entropy
-from slimskip.backends.algorithms.cross_entropy import Head, Wanted
+from slimskip.backends.algorithms.loss import cross_entropy
+from slimskip.backends.algorithms.loss.cross_entropy import Head, Wanted
 from slimskip.backends.protocols.loss import ChunkBody
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.algorithms.scoring import Projection
+from slimskip.backends.algorithms.loss.cross_entropy import Head
+from slimskip.backends.algorithms.loss.scoring import Projection
 from slimskip.backends.keras import scope
 from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.backends.keras.internals import flatten_layers

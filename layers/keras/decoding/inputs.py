@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from slimskip.backends.algorithms.scoring import Objective
+from slimskip.backends.algorithms.loss.scoring import Objective
 from slimskip.backends.keras.internals import mask_of
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.keras.dispatch import keras

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from slimskip.backends.algorithms.scoring import spread
+from slimskip.backends.algorithms.loss.scoring import spread
 from slimskip.backends.frameworks import warn
 from slimskip.backends.keras.internals import compile_config, set_mask
 from slimskip.layers.keras.decoding import inputs

@@ -5,7 +5,7 @@ from typing import Any
 
 from slimskip.backends.algorithms import nests
 from slimskip.backends.algorithms.decoding import Network
-from slimskip.backends.algorithms.scoring import Projection
+from slimskip.backends.algorithms.loss.scoring import Projection
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers.keras.dispatch import keras
 

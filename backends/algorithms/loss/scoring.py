@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from slimskip.backends.algorithms.cross_entropy import Head
-from slimskip.backends.algorithms.softmax_check import SoftmaxCheck
+from slimskip.backends.algorithms.loss.cross_entropy import Head
+from slimskip.backends.algorithms.loss.softmax_check import SoftmaxCheck
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.protocols.decoder import DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
