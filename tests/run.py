@@ -70,9 +70,16 @@ def run_suite(name, flags):
     return Counter(passed=tests - skipped - failed, failed=max(failed, crashed), skipped=skipped)
 
 
+def default_suites():
+    """Without AVX-512, `torch-avx2` would only repeat a part of `torch`."""
+    cpu = Path("/proc/cpuinfo")
+    is_wide = cpu.exists() and "avx512f" in cpu.read_text()
+    return [name for name in SUITES if is_wide or name != "torch-avx2"]
+
+
 def main(arguments):
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    names, flags = arguments[:split] or list(SUITES), arguments[split + 1 :]
+    names, flags = arguments[:split] or default_suites(), arguments[split + 1 :]
     if unknown := set(names) - set(SUITES):
         sys.exit(f"Unknown suite {', '.join(sorted(unknown))}. Choose from: {', '.join(SUITES)}")
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
