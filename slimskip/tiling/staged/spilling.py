@@ -2,10 +2,11 @@
 
 import contextlib
 import errno
+import itertools
 import math
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,14 @@ from slimskip.backends.sizes import format_bytes
 # (shape, a NumPy dtype) -> an array that is kept outside memory, or None to keep it on the host
 Spill = Callable[[Sequence[int], Any], Store | None]
 
+_WINDOW_BYTES = 2**21
+
 
 class ArrayInFile:
     """The file has no name, so nothing is left of it however the process ends.
 
-    It is mapped for one read or write at a time, and so its pages never pile up in the process.
+    It is mapped anew for each small window, and so its pages never pile up in the process. Mapping
+    a slab at once would also bring in the pages between its rows, which grow with the image.
     """
 
     def __init__(
@@ -35,11 +39,27 @@ class ArrayInFile:
     def _mapped(self) -> Any:
         return np.memmap(self._file, self._dtype, "r+", shape=self._shape)
 
+    def _windows(self, index: Index) -> Iterator[tuple[Index, Index]]:
+        """Pieces of `index` that each span little of the file, and their places in the slab."""
+        span, choices = math.prod(self._shape) * self._dtype.itemsize, []
+        for each, length in zip(index, self._shape, strict=True):
+            start, stop, _ = each.indices(length)
+            span //= length
+            step = max(_WINDOW_BYTES // span, 1)
+            ends = [(at, min(at + step, stop)) for at in range(start, stop, step)]
+            choices.append([(slice(a, b), slice(a - start, b - start)) for a, b in ends])
+        for pairs in itertools.product(*choices):
+            yield tuple(pair[0] for pair in pairs), tuple(pair[1] for pair in pairs)
+
     def __getitem__(self, index: Index) -> Any:
-        return np.array(self._mapped()[index])
+        part = np.empty(self._mapped()[index].shape, self._dtype)
+        for in_file, in_part in self._windows(index):
+            part[in_part] = self._mapped()[in_file]
+        return part
 
     def __setitem__(self, index: Index, part: Any) -> None:
-        self._mapped()[index] = part
+        for in_file, in_part in self._windows(index):
+            self._mapped()[in_file] = part[in_part]
 
     def __del__(self) -> None:
         if hasattr(self, "_file"):  # a dead cut gives its room back at once
