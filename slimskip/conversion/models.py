@@ -21,7 +21,8 @@ Model = TypeVar("Model")
 class Report:
     """The parts of a model, in its own order. Print it for a table.
 
-    `plan` is that of the latest training step, and None before the first.
+    `plan` is that of the latest training step, and None before the first. A stock torch DenseNet
+    that is fused throughout has one only under a budget.
     """
 
     findings: tuple[Finding, ...]

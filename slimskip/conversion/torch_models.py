@@ -18,7 +18,7 @@ from slimskip.layers.torch.converted import blocks, dense, stem
 from slimskip.layers.torch.converted.replaying import only_reads
 from slimskip.layers.torch.converted.rule import Converted, rule_of
 from slimskip.layers.torch.converted.table import RULES, STEM, overrides_forward, rule_key
-from slimskip.layers.torch.stock import children_of, class_name
+from slimskip.layers.torch.stock import NORMS, children_of, class_name
 
 _WRAPPERS = {
     "torch._dynamo.eval_frame.OptimizedModule": "`torch.compile`",
@@ -32,6 +32,12 @@ _CALL_IN_ORDER = (
     "torchvision.models._utils.IntermediateLayerGetter",
     "timm.models._features.FeatureDictNet",
     "timm.models._features.FeatureListNet",
+)
+# Their `forward` calls `features` and a head, and does nothing else of any size.
+_DENSENETS = (
+    "torchvision.models.densenet.DenseNet",
+    "timm.models.densenet.DenseNet",
+    "monai.networks.nets.densenet.DenseNet",
 )
 _OURS = "it is one of slimskip's layers already"
 _WHY_WHOLE = {
@@ -104,12 +110,26 @@ def _put_under_plans(model: nn.Module, goal: Goal) -> None:
     weighted = [each for each in free if next(each.parameters(recurse=False), None) is not None]
     saves_by_rule = any(rule_of(each) or _is_ours(each) for each in model.modules())
     warns = goal.max_bytes is not None or not saves_by_rule or len(weighted) > _HEAD_LAYERS
-    outermost = _outermost_calls(model)
-    for module in outermost:
-        converted.planned(module, goal, "model" if warns else "part")
+    if not warns and _is_fused_throughout(model):
+        free.remove(model)  # a plan would add no saving, and double the host's time
+    else:
+        for module in _outermost_calls(model):
+            converted.planned(module, goal, "model" if warns else "part")
     for module in free:
         if children_of(module) and _can_be_planned(module):
             converted.planned(module, goal, "part")
+
+
+def _is_fused_throughout(model: nn.Module) -> bool:
+    """A stock DenseNet whose features are a stem, fused blocks and a last norm."""
+    known = [name for base in type(model).__mro__ if (name := class_name(base)) in _DENSENETS]
+    features = getattr(model, "features", None)
+    if not known or _obstacle(model, known[0]) or rule_of(features) is not RULES[STEM]:
+        return False
+    *parts, last = stem.StemRule().split(features)[1]
+    return isinstance(last, NORMS) and all(
+        (rule := rule_of(part)) and rule.explain(part, "lean")[0] == "fused" for part in parts
+    )
 
 
 def _outermost_calls(module: nn.Module) -> list[nn.Module]:

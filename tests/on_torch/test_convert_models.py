@@ -15,12 +15,14 @@ from torchvision.models.densenet import _DenseBlock
 from slimskip import SlimskipWarning
 from slimskip.conversion import convert, register_rule, report
 from slimskip.layers.torch import DenseBlock
+from slimskip.layers.torch.converted import Planned
 from slimskip.layers.torch.converted.table import RULES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from tests.support.on_torch.convert_tools import (
     OwnBlock,
     assert_same_step,
     images,
+    monai_net,
     pair,
     paths,
     step,
@@ -132,6 +134,37 @@ def test_a_backbone_nested_in_a_users_model(training):
     assert lean.again is lean.backbone
     assert_same_step(plain.train(training), lean.train(training))
     assert not hasattr(original, "seen")
+
+
+def plan_after_a_step(model, **options):
+    lean = convert(model, **options)
+    lean(images().float()).sum().backward()
+    return report(lean).plan
+
+
+@pytest.mark.parametrize("build", [torchvision_net, timm_net, monai_net])
+def test_a_stock_densenet_is_recorded_only_under_a_budget(build):
+    model = build()
+    assert not isinstance(convert(model), Planned)
+    assert plan_after_a_step(model, max_bytes="1GiB").peak_bytes > 0
+
+
+@pytest.mark.parametrize("change", ["forward", "last layer", "added layer", "odd block"])
+def test_a_densenet_with_anything_of_the_users_is_planned(change):
+    class Upsampling(torchvision.models.DenseNet):
+        def forward(self, x):
+            return nn.functional.interpolate(self.features(x), scale_factor=8).tanh().sin()
+
+    model = torchvision_net()
+    if change == "forward":
+        model.__class__ = Upsampling
+    elif change == "last layer":
+        model.features.norm5 = nn.Sequential(nn.Tanh(), nn.GELU())
+    elif change == "added layer":
+        model.features.add_module("more", nn.BatchNorm2d(model.classifier.in_features))
+    else:
+        model.features.denseblock1.denselayer1.relu1 = nn.GELU()
+    assert plan_after_a_step(model).peak_bytes > 0
 
 
 def test_feature_extractors_keep_their_taps():
