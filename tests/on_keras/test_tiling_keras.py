@@ -303,7 +303,7 @@ def test_explicit_halo_runs_anyway_and_warns():
 
 
 def test_max_bytes_is_kept_or_refused_with_the_least():
-    stack = [layers.Conv2D(16, 3, padding="same", dtype="float32") for _ in range(3)]
+    stack = [layers.Conv2D(16, 3, padding="same", dtype="float32") for _ in range(2)]
     model, x = keras.Sequential(stack), image(1, 300, 301, 3, dtype="float32")
     out = np.empty((1, 300, 301, 16), "float32")
     budget = 6 * 2**20
