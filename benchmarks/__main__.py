@@ -1,7 +1,7 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-The README's tables take about 20 minutes on two cores, and all tables about 80. The machine must
-be idle, and run Linux.
+The README's tables take about 30 minutes on two cores, and all tables about two hours. The machine
+must be idle, and run Linux.
 """
 
 import argparse
