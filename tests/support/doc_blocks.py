@@ -21,7 +21,7 @@ def blocks_of(page):
             framework = "tensorflow"
         elif re.search(r"\bkeras\b", code):
             framework = "keras"
-        elif re.search(r"\btorch\b|\bnn\.", code):
+        elif re.search(r"\btorch(vision)?\b|\bnn\.", code):
             framework = "torch"
         yield framework, code
 
