@@ -1,6 +1,6 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-The README's tables take about 30 minutes on two cores, and all tables about two hours. The machine
+The README's figures take about 20 minutes on two cores, and all tables about two hours. The machine
 must be idle, and run Linux.
 """
 
@@ -33,6 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
     asked = TOPICS if options.all else options.names or pages.HEADLINES
     names = [name for name in known if name in asked or name.split(".")[0] in asked]
+    only_headlines = not (options.all or options.names or options.update_docs)
 
     machine = results.describe_machine()
     folder = options.output or Path(time.strftime("benchmarks-%Y%m%d-%H%M%S"))
@@ -46,8 +47,9 @@ def main(arguments: list[str] | None = None) -> int:
     failed = []
     for name in names:
         start = time.monotonic()
+        rows = ["plain", *pages.HEADLINES[name][1:]] if only_headlines else []
         try:
-            found[name] = dataclasses.replace(measure(name), machine=machine)
+            found[name] = dataclasses.replace(measure(name, rows), machine=machine)
         except Exception as error:  # the other tables are still worth having
             print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)

@@ -2,10 +2,10 @@
 
 import importlib
 import multiprocessing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.tables import Table
+from benchmarks.tables import Table, wanted_rows
 
 TOPICS = (
     "slabs",
@@ -27,13 +27,14 @@ def table_names() -> list[str]:
     return [f"{topic}.{table}" for topic in TOPICS for table in _tables_of(topic)]
 
 
-def measure(name: str) -> Table:
-    """In a process of its own, since some tables load a framework."""
+def measure(name: str, rows: Sequence[str] = ()) -> Table:
+    """All rows or those named, in a process of its own, since some tables load a framework."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here, name).result()
+        return pool.submit(_measure_here, name, rows).result()
 
 
-def _measure_here(name: str) -> Table:
+def _measure_here(name: str, rows: Sequence[str]) -> Table:
+    wanted_rows.set(rows)
     topic, table = name.split(".")
     return _tables_of(topic)[table]()
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,8 @@ ENGINES = {
     "torch": "Keras on torch",
 }
 RACE_COLUMNS = ["", "Peak MiB", "Smaller by", "Step ms", "Time", "Middle half"]
+# When not empty, races leave out every other row.
+wanted_rows: ContextVar[Sequence[str]] = ContextVar("wanted_rows", default=())
 
 
 @dataclass
@@ -45,6 +48,7 @@ class Table:
 
 def race(title: str, cases: Mapping[str, Case], *, rounds: int = 5, **settings: Any) -> Table:
     """Measure all cases against the first. `settings` are the harness's `threads` and `env`."""
+    cases = {name: cases[name] for name in wanted_rows.get() or cases}
     peaks = peaks_mib(cases, **settings)
     return race_table(title, peaks, step_samples(cases, rounds=rounds, **settings))
 

@@ -2,19 +2,22 @@
 
 import subprocess
 import sys
+from contextvars import copy_context
 from dataclasses import replace
 
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import pages, results
+from benchmarks import catalogue, pages, results, tables
 from benchmarks.harness import ROOT
 from benchmarks.tables import Table, race_table
 
+PEAKS = {"plain": 100.0, "peer": 5.0, "lean": 10.0}
+SAMPLES = {"plain": [1.0, 2.0, 4.0], "peer": [0.5, 1.0, 3.0], "lean": [1.5, 1.0, 5.0]}
+
 
 def example(title="A race"):
-    samples = {"plain": [1.0, 2.0, 4.0], "peer": [0.5, 1.0, 3.0], "lean": [1.5, 1.0, 5.0]}
-    return race_table(title, {"plain": 100.0, "peer": 5.0, "lean": 10.0}, samples)
+    return race_table(title, PEAKS, SAMPLES)
 
 
 def test_a_race_divides_round_by_round_and_lets_a_peer_win():
@@ -50,11 +53,19 @@ def test_races_in_one_region_share_a_table():
 
 @pytest.fixture
 def measured(monkeypatch):
-    def measure(name):
-        if name == "dense.broken":
-            raise RuntimeError("no compiler")
-        return example(name)
+    def broken():
+        raise RuntimeError("no compiler")
 
+    def race(name):
+        return lambda: tables.race(name, dict.fromkeys(PEAKS))
+
+    def measure(*asked):
+        return copy_context().run(catalogue._measure_here, *asked)
+
+    races = {"broken": broken, "a": race("dense.a"), "b": race("skips.b")}
+    monkeypatch.setattr(catalogue, "_tables_of", lambda topic: races)
+    monkeypatch.setattr(tables, "peaks_mib", lambda cases: {name: PEAKS[name] for name in cases})
+    monkeypatch.setattr(tables, "step_samples", lambda cases, rounds: SAMPLES)
     monkeypatch.setattr(command, "table_names", lambda: ["dense.broken", "dense.a", "skips.b"])
     monkeypatch.setattr(command, "measure", measure)
 
@@ -70,11 +81,16 @@ class TestCommand:
         assert table.markdown() in (tmp_path / "new/tables.md").read_text()
         assert (tmp_path / "new/memory-and-time.png").read_bytes().startswith(b"\x89PNG")
 
-    def test_only_the_readmes_tables_are_measured_by_default(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(pages, "HEADLINES", {"skips.b": ()})
-        for flags, names in [([], ["skips.b"]), (["--all"], ["dense.a", "skips.b"])]:
-            command.main([*flags, "--output", str(folder := tmp_path / names[0])])
-            assert list(results.read(folder / "results.json")) == names
+    def test_only_the_readmes_rows_are_measured_by_default(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(pages, "HEADLINES", {"skips.b": ("Skips", "lean")})
+        for flags, rows in [
+            ([], {"skips.b": ["plain", "lean"]}),
+            (["skips"], {"skips.b": [*PEAKS]}),
+            (["--all"], {"dense.a": [*PEAKS], "skips.b": [*PEAKS]}),
+        ]:
+            command.main([*flags, "--output", str(folder := tmp_path / f"run{flags}")])
+            found = results.read(folder / "results.json")
+            assert {name: [*table.points] for name, table in found.items()} == rows
 
     def test_bad_arguments_are_refused_before_anything_is_written(self, tmp_path, capsys):
         for arguments, message in [
