@@ -1,7 +1,7 @@
 """Finding the blocks of a torch model, and giving their copies a lean `forward`."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
@@ -122,9 +122,9 @@ def _put_under_plans(model: nn.Module, goal: Goal) -> None:
 
 def _is_fused_throughout(model: nn.Module) -> bool:
     """A stock DenseNet whose features are a stem, fused blocks and a last norm."""
-    known = [name for base in type(model).__mro__ if (name := class_name(base)) in _DENSENETS]
+    base = _nearest_base(model, _DENSENETS)
     features = getattr(model, "features", None)
-    if not known or _obstacle(model, known[0]) or rule_of(features) is not RULES[STEM]:
+    if not base or _obstacle(model, base) or rule_of(features) is not RULES[STEM]:
         return False
     *parts, last = stem.StemRule().split(features)[1]
     return isinstance(last, NORMS) and all(
@@ -202,12 +202,16 @@ def findings(model: nn.Module) -> Iterator[Finding]:
 
 def _refuse_wrappers(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        for base in type(module).__mro__:
-            if wrapper := _WRAPPERS.get(class_name(base)):
-                raise TypeError(
-                    f"Convert the model first, and apply {wrapper} to the result. Received: "
-                    f"{name or 'a model'} of type {type(module).__name__}"
-                )
+        if base := _nearest_base(module, _WRAPPERS):
+            raise TypeError(
+                f"Convert the model first, and apply {_WRAPPERS[base]} to the result. Received: "
+                f"{name or 'a model'} of type {type(module).__name__}"
+            )
+
+
+def _nearest_base(module: nn.Module, names: Container[str]) -> str | None:
+    """The first of `names` among its class and that class's bases."""
+    return next((name for name in map(class_name, type(module).__mro__) if name in names), None)
 
 
 def _obstacle(module: nn.Module, key: type | str) -> str | None:
@@ -255,7 +259,7 @@ def _calls_in_order(module: nn.Module) -> bool:
 
 
 def _is_vovnet(module: Any) -> bool:
-    return any(class_name(base) == "timm.models.vovnet.VovNet" for base in type(module).__mro__)
+    return _nearest_base(module, ["timm.models.vovnet.VovNet"]) is not None
 
 
 def _stem_of(parent: nn.Module) -> list[list[Any]]:
