@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from benchmarks.harness import Case, first_seconds, peak_mib, step_samples
-from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race, wanted_rows
 
 TITLES = {
     "resnet": "ResNet-50, batch 8 of 224x224",
@@ -33,8 +33,10 @@ def modes(family: str) -> Table:
         "`checkpoint`": peer,
         "lean": case(family, "lean"),
         "fast": case(family, "fast"),
-        "same budget": case(family, "lean", peak_mib(peer) * 2**20),
     }
+    wanted = wanted_rows.get()
+    if not wanted or "same budget" in wanted:  # finding its budget takes a measurement
+        cases["same budget"] = case(family, "lean", peak_mib(peer) * 2**20)
     return race(TITLES[family], cases)
 
 
