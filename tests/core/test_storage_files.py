@@ -168,9 +168,21 @@ def test_overlapping_crops_take_no_more_than_their_image_and_go_on_sharing_it(pa
     assert len({x.ctypes.data - y.ctypes.data for x, y in zip(loaded, crops, strict=True)}) == 1
 
 
-def test_sparse_crops_and_many_columns_stay_compact_with_few_comparisons(path, monkeypatch):
-    tries, locate = [], layout._locate
-    monkeypatch.setattr(layout, "_locate", lambda *given: tries.append(1) or locate(*given))
+@pytest.fixture
+def tries(monkeypatch):
+    made, locate = [], layout._locate
+    monkeypatch.setattr(layout, "_locate", lambda *given: made.append(1) or locate(*given))
+    return made
+
+
+@pytest.mark.parametrize("count", [500, 1000, 2000, 4000])
+def test_comparisons_grow_in_step_with_the_number_of_overlapping_crops(tries, count):
+    image = BASE.reshape(4, 500, 500)
+    assert layout.lay_out(map(view_of, crops_of(image, count, 32))).nbytes <= image.nbytes
+    assert len(tries) < 5 * count
+
+
+def test_sparse_crops_and_many_columns_stay_compact_with_few_comparisons(tries):
     wide = np.zeros((3, 50_000), np.uint8)
     for obj in (crops_of(BASE.reshape(4, 500, 500), 2000, 2), list(wide.T[::25])):
         with warnings.catch_warnings(action="ignore"):

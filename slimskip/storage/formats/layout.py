@@ -93,11 +93,11 @@ def _overlapping_runs(views: list[View]) -> Iterator[list[View]]:
 
 
 def _lay_out_run(views: list[View]) -> Layout:
-    tight = _absorbed(_own_blocks(views, with_gaps=False))
-    if tight and not tight.separated:
-        return tight
+    compact = _own_blocks(views, with_gaps=False)
+    if len(compact) == 1:
+        return Layout(compact)
     blocks = _own_blocks(views, with_gaps=True)
-    if tight and tight.nbytes < sum(block.nbytes for block in blocks):
+    if tight := _absorbed(compact, copies_under=sum(block.nbytes for block in blocks)):
         return tight
     # Only reversed and misaligned views are still apart, and any of them may overlap another.
     firsts = [next(iter(block.places)) for block in blocks]
@@ -213,8 +213,11 @@ def _locate_all(views: Iterable[View], block: Block) -> dict[View, Place] | None
     return places
 
 
-def _absorbed(blocks: list[Block]) -> Layout | None:
-    """`blocks`, less those that can be views of a larger one. None if too many may overlap."""
+def _absorbed(blocks: list[Block], copies_under: float = math.inf) -> Layout | None:
+    """`blocks`, less those that can be views of a larger one.
+
+    None if too many may overlap, or as soon as sharing is lost and the size reaches `copies_under`.
+    """
     largest, *others = sorted(
         blocks, key=lambda block: (-block.nbytes, min(block.source.strides or [0]) < 0)
     )
@@ -222,13 +225,16 @@ def _absorbed(blocks: list[Block]) -> Layout | None:
     earlier = earlier_neighbours([block.source for block in blocks]) if len(blocks) > 1 else {}
     if earlier is None:
         return None
-    kept, separated = dict[int, Block](), []
+    kept, separated, nbytes = dict[int, Block](), [], 0
     for number, block in enumerate(blocks):
         near = [kept[other] for other in earlier.get(number, ()) if other in kept]
         if not any(_takes_in(host, block) for host in near):
             kept[number] = block
+            nbytes += block.nbytes
             if other := next((x for x in near if _overlaps(block.source, x.source)), None):
                 separated.append((next(iter(block.places)), next(iter(other.places))))
+            if separated and nbytes >= copies_under:
+                return None
     return Layout(list(kept.values()), separated)
 
 
