@@ -21,7 +21,7 @@ def planned(family: str) -> Table:
 def decoder_step() -> Table:
     cases = {"plain": decoder.torch_case("stack")}
     cases |= {way: decoder.torch_case(way, compile_step=True) for way in ("hand-built", "lean")}
-    return race("torch, with a compiled step", cases, rounds=3)
+    return race(f"{decoder.TITLE}, torch, with a compiled step", cases, rounds=3)
 
 
 TABLES = {

@@ -3,6 +3,8 @@
 from benchmarks.harness import Case
 from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, race
 
+TITLE = "Attention decoder"
+
 
 def torch_case(method: str, **options: object) -> Case:
     return Case("benchmarks.decoder_torch:loss", {"method": method, **options})
@@ -11,7 +13,7 @@ def torch_case(method: str, **options: object) -> Case:
 def in_torch() -> Table:
     cases = {"plain": torch_case("stack")}
     cases |= {method: torch_case(method) for method in ("hand-built", "lean", "fast")}
-    return race("torch", cases)
+    return race(f"{TITLE}, torch", cases)
 
 
 def in_keras() -> Table:
@@ -19,7 +21,7 @@ def in_keras() -> Table:
         name: Case("benchmarks.decoder_keras:loss", {"method": method, "xla": False})
         for name, method in {"plain": "loop", "lean": "lean"}.items()
     }
-    return race(ENGINES["graph"], cases, rounds=3, env=ON_TENSORFLOW)
+    return race(f"{TITLE}, {ENGINES['graph']}", cases, rounds=3, env=ON_TENSORFLOW)
 
 
 TABLES = {"torch": in_torch, "keras-graph": in_keras}

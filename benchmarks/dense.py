@@ -35,7 +35,7 @@ def in_keras(engine: str) -> Table:
 
 TABLES = {
     "torch": in_torch,
-    "threads": partial(variant, "The same on two threads", 11, threads=2),
-    "small": partial(variant, "The same, batch 2 of 8x8", 51, batch=2, size=8),
+    "threads": partial(variant, f"{TITLE}, two threads", 11, threads=2),
+    "small": partial(variant, "DenseNet-BC-100, batch 2 of 8x8", 51, batch=2, size=8),
     **{f"keras-{engine}": partial(in_keras, engine) for engine in ("graph", "xla", "eager")},
 }

@@ -95,7 +95,7 @@ def in_torch(smoothing: float) -> Table:
         name: Case(f"{__name__}:torch_step", {"method": method, "smoothing": smoothing})
         for name, method in methods.items()
     }
-    return race(f"torch, smoothing {smoothing:g}", cases)
+    return race(f"Loss smoothed by {smoothing:g}, torch", cases)
 
 
 def in_keras(engine: str) -> Table:
@@ -104,7 +104,7 @@ def in_keras(engine: str) -> Table:
         name: Case(f"{__name__}:keras_step", {"method": method, "xla": engine == "xla"})
         for name, method in methods.items()
     }
-    title = f"{ENGINES[engine]}, smoothing 0.1"
+    title = f"Loss smoothed by 0.1, {ENGINES[engine]}"
     return race(title, cases, rounds=3, env=ON_TENSORFLOW)
 
 

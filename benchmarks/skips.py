@@ -25,13 +25,13 @@ def torch_graph(pool: str) -> Table:
         "lean": graph(way="lean"),
         "fast": graph(way="fast"),
     }
-    return race(f"torch, {pool} pooling", cases, rounds=7)
+    return race(f"Skip graph with {pool} pooling, torch", cases, rounds=7)
 
 
 def keras_graph() -> Table:
     ways = {"plain": "loop", "`keras.remat`": "remat", "lean": "lean"}
     cases = {name: in_keras("graph", way=way) for name, way in ways.items()}
-    return race("TensorFlow graph, average pooling", cases, env=ON_TENSORFLOW)
+    return race("Skip graph with average pooling, TensorFlow graph", cases, env=ON_TENSORFLOW)
 
 
 def torch_chain() -> Table:
