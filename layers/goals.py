@@ -1,9 +1,10 @@
 """What users ask of a plan, and what they are told when it falls short."""
 
+import contextlib
 import math
 import numbers
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 from slimskip.backends.algorithms.planning.planner import Planner
@@ -14,6 +15,7 @@ from slimskip.backends.sizes import format_bytes, parse_bytes
 from slimskip.layers.checks import check_mode
 
 LEAST_SAVING = 0.1
+_watchers: list[Callable[[Goal], None]] = []
 
 
 class BudgetError(ValueError):
@@ -46,10 +48,18 @@ def check_goal(mode: object, max_bytes: object) -> Goal:
     return Goal(checked, int(count))
 
 
+@contextlib.contextmanager
+def watch_goals(note: Callable[[Goal], None]) -> Iterator[None]:
+    """Call `note` with the goal of each step that is planned meanwhile, on any thread."""
+    _watchers.append(note)
+    try:
+        yield
+    finally:
+        _watchers.remove(note)
+
+
 class Scope:
     """The plans of one model or one piece of code. `plan` describes the latest step's."""
-
-    latest_goal: ClassVar[Goal | None] = None  # of any scope, for the profiler's advice
 
     # Makes what runs a step in slabs. It needs a tracer, and so is set by `slimskip.conversion`.
     new_slabs: ClassVar[Callable[[], Callable[..., list[Any]]] | None] = None
@@ -71,8 +81,9 @@ class Scope:
         return self._slabs(self, model, run, (args, kwargs))
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.plan = plan
-        Scope.latest_goal = goal = self.planner.goal
+        self.plan, goal = plan, self.planner.goal
+        for note in _watchers:
+            note(goal)
         if goal.max_bytes is not None:
             _enforce_budget(goal.max_bytes, plan, self.subject, self.why_no_slabs)
         elif is_new and self.warns and not self._saves(plan):

@@ -46,7 +46,7 @@ is_profiling = Internal("torch:_C._autograd._profiler_enabled")
 profiler_scope = Internal("torch:_C._profiler._RecordFunctionFast", torch.profiler.record_function)
 
 COMPILER, FAKE_TENSORS = "torch._dynamo", "torch._subclasses.fake_tensor"
-fake_tensor, fake_mode = (Internal(f"{FAKE_TENSORS}:FakeTensor{end}") for end in ("", "Mode"))
+_fake_tensor, _fake_mode = (Internal(f"{FAKE_TENSORS}:FakeTensor{end}") for end in ("", "Mode"))
 patch_fake_config = Internal("torch._functorch.config:patch")
 dispatch_mode = Internal("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = Internal("torch.utils._python_dispatch:_disable_current_modes")
@@ -102,10 +102,24 @@ def version_of(tensor: Tensor) -> int:
         raise MissingInternal(error.name) from None
 
 
+def fake_mode(**options: bool) -> Any:
+    """Inside it, new tensors are fake. An op that needs data raises, and is not run on zeros."""
+    _fake_tensor.get()  # without the class, `is_fake` would take every tensor for real
+    return _fake_mode(allow_fallback_kernels=False, **options)
+
+
+def is_fake(tensor: object) -> bool:
+    """Whether it has a shape and no data. Tracing, and planning before a step, run on these."""
+    return type(tensor) is _fake_tensor.found
+
+
 def has_own_ops(kind: Any) -> bool:
-    """Whether a subclass of `Tensor` takes over its ops, as sharded and quantised ones do."""
-    is_fake = kind is fake_tensor.found  # its mode does that, and is reached after ours
-    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ and not is_fake
+    """Whether a subclass of `Tensor` takes over its ops, as sharded and quantised ones do.
+
+    A fake tensor leaves that to its mode, which is reached after ours.
+    """
+    takes_over = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return takes_over and kind is not _fake_tensor.found
 
 
 def bare_op(op: Any) -> Any:

@@ -21,13 +21,12 @@ _SMALLEST_VOCABULARY = 1000
 
 @dataclass
 class Case:
-    """`alive` are those of `everything` that make up the peak. `goal` is that of any plan."""
+    """`alive` are those of `everything` that make up the peak."""
 
     everything: Sequence[Allocation]
     alive: Sequence[Allocation]
     kept_graph: bool
     tiled: bool
-    goal: Goal | None
     subject: Subject
 
     def share(self, blocks: Sequence[Allocation]) -> float:
@@ -73,8 +72,8 @@ def _for_training(case: Case) -> str | None:
             "recomputing cannot shrink those. Freeze layers, or use an optimizer with less state, "
             "such as SGD or Adafactor."
         )
-    if case.goal or any(REPLAYED in block.op for block in case.everything):
-        return _under_a_plan(case.goal or Goal())
+    if case.subject.goal or any(REPLAYED in block.op for block in case.everything):
+        return _under_a_plan(case.subject.goal or Goal())
     forward = [b for b in case.alive if b.phase == "forward" and b.layer[:1] != "("]
     if not (finding := _concatenations(case, forward) or _activations(case, forward)):
         return None

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.sizes import format_bytes
 from slimskip.profiling.advice import Case, advise
 from slimskip.profiling.records import Allocation
@@ -13,7 +12,7 @@ from slimskip.profiling.subject import Subject
 from slimskip.text import printable
 
 _TABLE_ROWS = 8
-_SEEN = "_seen"
+_SUBJECT = "_subject"
 
 
 @dataclass(frozen=True)
@@ -98,8 +97,8 @@ class Run:
     @cached_property
     def advice(self) -> str:
         alive = [block for usage in self.at_peak for block in usage.allocations]
-        goal, subject = vars(self).pop(_SEEN, (None, Subject()))
-        return advise(Case(self.allocations, alive, self.kept_graph, self.tiled, goal, subject))
+        subject = vars(self).pop(_SUBJECT, Subject())
+        return advise(Case(self.allocations, alive, self.kept_graph, self.tiled, subject))
 
     def __getstate__(self) -> dict[str, object]:
         return {"advice": self.advice, **vars(self)}
@@ -137,6 +136,6 @@ class Run:
         return "\n".join(lines)
 
 
-def prepare_advice(run: Run, goal: Goal | None, subject: Subject) -> None:
+def prepare_advice(run: Run, subject: Subject) -> None:
     """The trials take seconds, so they wait until someone reads the advice."""
-    vars(run)[_SEEN] = goal, subject
+    vars(run)[_SUBJECT] = subject

@@ -10,8 +10,8 @@ from typing import Any
 
 from slimskip.backends.sizes import format_bytes
 from slimskip.layer_calls import LayerCall, watch
-from slimskip.layers import goals
 from slimskip.layers.checks import check_count, check_number
+from slimskip.layers.goals import watch_goals
 from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
@@ -59,15 +59,17 @@ def profile(
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError("`slimskip.profile` is already recording, and its calls cannot overlap.")
     try:
-        session, goals.Scope.latest_goal = _Session(max_seconds), None
-        with contextlib.ExitStack() as watching:  # a graph shows its layers only while it is traced
-            for library in imported_libraries():
-                watching.enter_context(watch(library, session.subject.around))
-            for _ in range(warmup):
-                step()
-        session.run(step)
+        session = _Session(max_seconds)
+        with watch_goals(session.subject.note_goal):
+            # A graph shows its layers only while it is traced.
+            with contextlib.ExitStack() as watching:
+                for library in imported_libraries():
+                    watching.enter_context(watch(library, session.subject.around))
+                for _ in range(warmup):
+                    step()
+            session.run(step)
         report = session.report(str(name), None if device is None else str(device))
-        prepare_advice(report, goals.Scope.latest_goal, session.subject)
+        prepare_advice(report, session.subject)
         return report
     finally:
         _one_at_a_time.release()

@@ -55,6 +55,10 @@ class Subject:
         self._leaves: list[Any] = []
         self._casts: dict[str, Any] = {}
         self.is_one_model, self.chunks_loss = True, False
+        self.goal: Goal | None = None  # of the latest plan
+
+    def note_goal(self, goal: Goal) -> None:
+        self.goal = goal
 
     @contextlib.contextmanager
     def around(self, call: LayerCall) -> Iterator[None]:
@@ -122,7 +126,7 @@ class Subject:
 
         torch = sys.modules["torch"]
         # A copy is run, and any op on a real tensor raises, so the user's model cannot change.
-        fakes = internals.fake_mode(allow_fallback_kernels=False)
+        fakes = internals.fake_mode()
         held = (x for m in model.modules() for x in flatten(vars(m)) if torch.is_tensor(x))
         twin = copy.deepcopy(model, {id(tensor): fakes.from_tensor(tensor) for tensor in held})
         with contextlib.ExitStack() as stack:

@@ -25,7 +25,7 @@ _survivors: "weakref.WeakKeyDictionary[Any, weakref.ref[Entry]]" = weakref.WeakK
 
 def alias_of(tensor: Tensor) -> Tensor:
     """The same memory and version counter with no graph. No mode or subclass sees it made."""
-    if type(tensor) is internals.fake_tensor.found:
+    if internals.is_fake(tensor):
         with internals.without_dispatch_modes():
             return tensor.detach()
     with internals.without_dispatch.get()():
@@ -43,7 +43,7 @@ def alias_in_op(tensor: Tensor) -> Tensor:
 
 def emptied(alias: Tensor) -> Tensor:
     """`alias` without its memory. It still shares the version counter."""
-    if type(alias) is internals.fake_tensor.found:
+    if internals.is_fake(alias):
         with internals.without_dispatch_modes():
             alias.data = alias.new_empty(0)
         return alias
@@ -109,9 +109,8 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         alias = alias_in_op(tensor)
         fixed, storage = Fixed(alias, layout), alias.untyped_storage()
         small = self.size <= _SMALL_BYTES and not tensor.requires_grad and hooks is None
-        small = small and type(tensor) is not internals.fake_tensor.found  # it has no bytes
         with internals.without_dispatch():
-            if small and covers_storage(alias):
+            if small and not internals.is_fake(tensor) and covers_storage(alias):
                 fixed.tensor = alias.clone()
                 if storage.resizable():  # else NumPy shares it, and each read needs its own copy
                     self.views[layout] = _while_current(fixed, alias)

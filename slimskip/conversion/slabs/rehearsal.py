@@ -64,7 +64,7 @@ class Script:
 
     def plan(self, goal: Goal) -> Summary | None:
         """The plan that recomputing would follow. None if the step keeps nothing for backward."""
-        mode, plans = internals.fake_mode(allow_fallback_kernels=False), []
+        mode, plans = internals.fake_mode(), []
         held = {name: mode.from_tensor(_leaf(x)) for name, x in self._real.items()}
         tape = PlannedTape(Planner(goal), None, lambda plan, _: plans.append(plan))
         with internals.without_autocast(), mode, tape:

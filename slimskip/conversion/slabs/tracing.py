@@ -14,12 +14,12 @@ from torch.overrides import TorchFunctionMode
 from slimskip.backends.algorithms.contents import Contents, is_same, within
 from slimskip.backends.algorithms.slabs.program import Node, Program
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import is_fake
 from slimskip.conversion.slabs.rehearsal import Script
 from slimskip.libraries import is_keras_layer
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.staged.building import Unstageable
 from slimskip.tiling.torch.following import Call
-from slimskip.tiling.torch.known import is_fake
 from slimskip.tiling.torch.staged.calls import is_random
 from slimskip.tiling.torch.staged.recorder import Recorder
 

@@ -11,9 +11,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import is_fake
 from slimskip.structures import flatten
 from slimskip.tiling.torch import rules
-from slimskip.tiling.torch.known import Constants, is_fake
+from slimskip.tiling.torch.known import Constants
 
 
 class Call(NamedTuple):
@@ -45,9 +46,7 @@ def without_data() -> Iterator[None]:
         )
         # Only in inference mode do `linear`, `pad` and the norms arrive whole.
         stack.enter_context(torch.inference_mode())
-        stack.enter_context(
-            internals.fake_mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
-        )
+        stack.enter_context(internals.fake_mode(allow_non_fake_inputs=True))
         yield
 
 

@@ -11,6 +11,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import is_fake
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.torch.memory import nbytes_of
 from slimskip.tiling.trace import Value
@@ -21,10 +22,6 @@ _WRITTEN = "written"
 
 def blank(tensor: torch.Tensor) -> Value:
     return Value(tuple(tensor.shape), nbytes_of(tensor))
-
-
-def is_fake(tensor: object) -> bool:
-    return isinstance(tensor, internals.fake_tensor.get())
 
 
 class _ByMemory:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from slimskip.backends.torch.internals import fake_tensor
+from slimskip.backends.torch.internals import is_fake
 from slimskip.structures import flatten
 from slimskip.tiling.torch.rules import CONVOLUTIONS
 
@@ -30,7 +30,7 @@ class MemoryCount:
         """Count an op's outputs, and return the bytes in use while it runs."""
         for tensor in outputs:
             storage = tensor.untyped_storage()
-            if isinstance(tensor, fake_tensor.get()) and id(storage) not in self._storages:
+            if is_fake(tensor) and id(storage) not in self._storages:
                 self._storages.add(id(storage))
                 self._in_use += storage.nbytes()
                 weakref.finalize(storage, self._release, id(storage), storage.nbytes())

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from slimskip.backends.algorithms.slabs.program import Node, Program, Reduction
+from slimskip.backends.torch.internals import is_fake
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.layers_seen import LayersSeen, NotBuilt
 from slimskip.tiling.staged.building import Builder, Rule, Unstageable, elementwise
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.following import Call, Follower, without_data
-from slimskip.tiling.torch.known import is_fake
 from slimskip.tiling.torch.staged import calls, convolution, expansions
 from slimskip.tiling.trace import RANDOM, Lines, Trace, Value
 
