@@ -5,31 +5,24 @@ import slimskip
 from benchmarks.dense_keras import block_step
 from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
 
-STORE_BYTES = 16 * 32 * 32 * (24 + 16 * 12) * 4
+
+def peak_in_stores(engine):
+    """A lean step's peak over the size of the block's output. Plain code's is 17 or more."""
+    layers = 8 if engine == "xla" else 16  # XLA compiles slowly, and has no scratch to outgrow
+    peak = slimskip.profile(block_step("lean", engine, layers), warmup=1).peak_bytes
+    return peak / (16 * 32 * 32 * (24 + layers * 12) * 4)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_no_engine_loses_the_saving(engine):
-    peak = slimskip.profile(block_step("lean", engine), warmup=1).peak_bytes
-    stores = 4 if keras.backend.backend() == "torch" else 8
-    assert STORE_BYTES < peak < stores * STORE_BYTES
+    assert 1 < peak_in_stores(engine) < (4 if keras.backend.backend() == "torch" else 8)
 
 
 @tensorflow_only
 @pytest.mark.parametrize("engine", ["graph", "xla"])
 def test_the_two_pieces_that_a_gpu_gets_keep_the_saving(engine, monkeypatch):
     monkeypatch.setattr("slimskip.backends.tensorflow.dense.choice.device_for", lambda _: "GPU:0")
-    peak = slimskip.profile(block_step("lean", engine), warmup=1).peak_bytes
-    assert STORE_BYTES < peak < 8 * STORE_BYTES
-
-
-@tensorflow_only
-def test_a_gpu_gets_at_most_twice_the_products_of_plain_code():
-    from benchmarks.dense_products import product_counts
-
-    counts = product_counts()
-    assert counts["plain"] == 24 * 2 * 3
-    assert counts["lean"] <= 2 * counts["plain"]
+    assert 1 < peak_in_stores(engine) < 8
 
 
 @tensorflow_only

@@ -216,3 +216,12 @@ def test_without_a_private_call_results_hold_and_a_warning_says_so(name, engine,
     monkeypatch.setattr(f"slimskip.backends.tensorflow.internals.{name}.found", None)
     with pytest.warns(SlimskipWarning, match="Results are unchanged"):
         assert_all_close(tools.step(block, IMAGES, engine), expected, 1e-4)
+
+
+@tensorflow_only
+def test_a_gpu_gets_at_most_twice_the_products_of_plain_code():
+    from benchmarks.dense_products import product_counts
+
+    counts = product_counts()
+    assert counts["plain"] == 24 * 2 * 3
+    assert counts["lean"] <= 2 * counts["plain"]
