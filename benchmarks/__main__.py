@@ -1,6 +1,6 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-The README's figures take about 20 minutes on two cores, and all tables about two hours. The machine
+The README's figures take about 20 minutes on two cores, and all tables about 80. The machine
 must be idle, and run Linux.
 """
 
