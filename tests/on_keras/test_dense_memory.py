@@ -7,10 +7,9 @@ from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
 
 
 def peak_in_stores(engine):
-    """A lean step's peak over the size of the block's output. Plain code's is 17 or more."""
-    layers = 8 if engine == "xla" else 16  # XLA compiles slowly, and has no scratch to outgrow
-    peak = slimskip.profile(block_step("lean", engine, layers), warmup=1).peak_bytes
-    return peak / (16 * 32 * 32 * (24 + layers * 12) * 4)
+    """A lean step's peak over the size of the block's output."""
+    peak = slimskip.profile(block_step("lean", engine), warmup=1).peak_bytes
+    return peak / (16 * 32 * 32 * (24 + 16 * 12) * 4)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
