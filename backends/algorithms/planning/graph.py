@@ -1,11 +1,16 @@
 """A forward pass as the planner sees it. Values and ops are numbered in the order of making."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-# Time is counted in floating-point operations of a matrix product.
+# Time is counted in floating-point operations of a matrix product. These are a CPU's prices for
+# moving a byte and for starting an op.
 PER_BYTE = 8
 PER_OP = 500_000
+# A GPU's, for products in half precision. They follow from the data sheets of the A100 and the
+# H100, and from a launch of five microseconds.
+GPU_PER_BYTE = 200
+GPU_PER_OP = 2_000_000_000
 
 
 class Op(NamedTuple):
@@ -20,6 +25,7 @@ class Op(NamedTuple):
     scratch: int = 0
     backward_scratch: int = 0
     is_fused: bool = False  # its own backward already repeats much of its work
+    device: Hashable = None  # whose memory its results and its scratch take
 
 
 class Graph(NamedTuple):
