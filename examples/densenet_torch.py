@@ -2,12 +2,10 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 
 import densenet_data
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from tqdm import tqdm
 
 from slimskip.backends.torch.kernel_runner import find_obstacle
@@ -56,27 +54,9 @@ def describe_device() -> None:
         print("Path: torch's ops" + (f", since {obstacle.reason}" if on_cuda else ""))
 
 
-def counted_peak(allocated: Callable[[], int], step: densenet_data.Step) -> int:
-    """Read the allocator after each op, for MPS, which keeps no peak and tells no profiler."""
-    readings = [allocated()]
-
-    class Reading(TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            result = op(*args, **(kwargs or {}))
-            readings.append(allocated())
-            return result
-
-    with Reading():
-        step()
-    return max(readings) - readings[0]
-
-
 def compare(step_in: Callable[[str], densenet_data.Step], mode: str) -> None:
     describe_device()
-    peak_of = densenet_data.profiled_peak
-    if DEVICE.type == "mps":
-        peak_of = partial(counted_peak, torch.mps.current_allocated_memory)
-    densenet_data.compare(step_in, mode, torch.get_device_module(DEVICE).synchronize, peak_of)
+    densenet_data.compare(step_in, mode, torch.get_device_module(DEVICE).synchronize)
 
 
 def main() -> None:
