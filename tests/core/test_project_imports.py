@@ -12,7 +12,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 FRAMEWORKS = {"torch", "tensorflow", "keras", "triton"}
-BASE = ("backends.protocols", "backends.frameworks", "backends.sizes")
+BASE = ("backends.protocols", "backends.frameworks", "backends.sizes", "backends.allocator")
 SHARED = (*BASE, "backends.algorithms", "backends.kernels")
 BRIDGE = (*SHARED, "backends.private", "backends.keras")
 

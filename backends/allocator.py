@@ -1,0 +1,127 @@
+"""Making a process on a CPU as small as its tensors, with glibc's allocator as it ships.
+
+glibc keeps freed blocks of up to 32 MiB for later use. But a tensor must be aligned, so it needs a
+hole a little larger than itself, and the crumbs that aligning leaves keep holes from merging. So
+code that frees and allocates a lot, as recomputing does, grows the process by hole after hole.
+
+Nothing here touches an allocator that the user has tuned or replaced.
+"""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+_MIB = 1 << 20
+_CHECK_EVERY = 2 * _MIB  # of tensors
+_ALLOWANCE = 8 * _MIB  # by which holes may raise the process's peak
+_CRUMB_SIZES = range(24, 120, 16)
+_CRUMBS = 16  # of each size: a little more than twice what a thread's cache holds
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+_USUAL_THRESHOLD = 32 * _MIB  # where glibc's own threshold ends up, once tensors have been freed
+_TUNING = re.compile(r"MALLOC_(MMAP_THRESHOLD|MMAP_MAX|TRIM_THRESHOLD|TOP_PAD)_")
+_TUNABLES = re.compile(r"glibc\.malloc\.(?!arena_)")
+
+
+@functools.cache
+def _stock_glibc() -> ctypes.CDLL | None:
+    """None if another allocator is in use, or if the environment tunes how this one keeps memory."""
+    if platform.libc_ver()[0] != "glibc" or not Path("/proc/self/statm").exists():
+        return None
+    if any(map(_TUNING.fullmatch, os.environ)) or _TUNABLES.search(os.getenv("GLIBC_TUNABLES", "")):
+        return None
+    # These calls are too short to be worth giving up the interpreter's lock.
+    glibc, process = ctypes.PyDLL("libc.so.6"), ctypes.PyDLL(None)
+    own, in_use = (ctypes.cast(each.malloc, ctypes.c_void_p).value for each in (glibc, process))
+    if own != in_use:
+        return None
+    glibc.malloc.restype, glibc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
+    glibc.free.restype, glibc.free.argtypes = None, [ctypes.c_void_p]
+    return glibc
+
+
+def _resident_bytes() -> int:
+    """Without the pages of files, which the system can take back at any time."""
+    with open("/proc/self/statm", "rb", buffering=0) as file:  # noqa: PTH123 - it is hot
+        _, resident, of_files, *_ = file.read(128).split()
+    return (int(resident) - int(of_files)) * mmap.PAGESIZE
+
+
+class _Trimmer:
+    """Gives holes back to the system, but only when they would raise the process's peak.
+
+    Below that peak they cost nothing, and using one again spares a page fault for each 4 KiB.
+    This changes none of glibc's settings.
+    """
+
+    def __init__(self) -> None:
+        self._needed = 0  # the most that has been resident right after a trim
+        self._unchecked = 0
+
+    def forget_peak(self) -> None:
+        """Call before new work, which may need less than earlier work did."""
+        self._needed = 0
+
+    def make_room(self, size: int) -> None:
+        """Call between ops on a CPU, with about as many bytes as were allocated since last time."""
+        self._unchecked += size
+        if self._unchecked < _CHECK_EVERY:
+            return
+        self._unchecked = 0
+        if (glibc := _stock_glibc()) is None:
+            return
+        _merge_crumbs(glibc)
+        if _resident_bytes() > self._needed + _ALLOWANCE:
+            glibc.malloc_trim(0)
+            self._needed = max(self._needed, _resident_bytes())
+
+
+def _merge_crumbs(glibc: ctypes.CDLL) -> None:
+    """A crumb in the thread's cache counts as in use. This swaps them for the heap's lowest."""
+    for size in _CRUMB_SIZES:
+        for address in sorted(filter(None, map(glibc.malloc, [size] * _CRUMBS))):
+            glibc.free(address)
+
+
+_trimmer = _Trimmer()
+make_room, forget_peak = _trimmer.make_room, _trimmer.forget_peak
+
+
+class _Mapper:
+    """Has glibc map each large block on its own, so that freeing it gives it back.
+
+    That costs more page faults than `make_room` does. It is for ops that no Python runs between.
+    """
+
+    def __init__(self) -> None:
+        self._threshold = _USUAL_THRESHOLD
+
+    def map_large_blocks(self) -> None:
+        """For the rest of the process, since nothing tells when a traced graph runs."""
+        self._threshold = 4 * _MIB
+        self._map_from(self._threshold)
+
+    @contextlib.contextmanager
+    def returning_memory(self) -> Iterator[None]:
+        """For a while, and for smaller blocks too."""
+        self._map_from(1 << 16)
+        try:
+            yield
+        finally:
+            self._map_from(self._threshold)
+
+    def _map_from(self, size: int) -> None:
+        if (glibc := _stock_glibc()) is not None:
+            glibc.mallopt(_MMAP_THRESHOLD, size)
+            # Any setting stops glibc from raising this one by itself.
+            glibc.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_THRESHOLD)
+
+
+_mapper = _Mapper()
+map_large_blocks, returning_memory = _mapper.map_large_blocks, _mapper.returning_memory
