@@ -18,9 +18,13 @@ from monai.networks import nets
 from torch import nn
 
 import slimskip
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.schedule import Request, Scheduler
 from slimskip.conversion import report
 from slimskip.conversion.slabs import tracing, training
+from slimskip.conversion.slabs.attempt import attempt
+from slimskip.layers.goals import Scope
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply
@@ -122,6 +126,50 @@ def test_a_budget_holds_from_the_first_step_in_float32(norm, factor):
     exact(IMAGES.double()).square().mean().backward()
     for found, expected in zip(lean.parameters(), exact.parameters(), strict=True):
         assert (found.grad - expected.grad).norm() <= 0.01 * expected.grad.norm() + 1e-6
+
+
+WIDENINGS = {
+    "a cast": lambda x: x.double().tanh().float(),
+    "a broadcast": lambda x: (x[:, :, None] * x[:, None, :4]).sum(2),
+    "padding": lambda x: nn.functional.pad(x, (96,) * 4).tanh()[..., 96:-96, 96:-96],
+}
+
+
+@pytest.mark.parametrize("name", WIDENINGS)
+def test_the_first_try_stops_before_any_op_that_would_break_the_budget(name):
+    x = torch.randn(1, 8, 192, 192)
+    scope = Scope(Goal(max_bytes=int(2.5 * x.nbytes)), "the model")
+    model, found = nn.Sequential(nn.Tanh(), Apply(WIDENINGS[name])), []
+
+    def first_try():
+        found.extend(attempt(scope, model, model, ((x.requires_grad_(),), {}), x.device))
+
+    assert x.nbytes <= slimskip.profile(first_try).peak_bytes < 1.1 * x.nbytes
+    assert not found
+
+
+def test_foreseeing_an_op_neither_draws_nor_writes():
+    def noisy(x):
+        own = torch.Generator().manual_seed(0)
+        noise = torch.randn(x.shape) + torch.rand(x.shape, generator=own) + torch.rand_like(x)
+        return (x * 2).add_(noise).mul_(torch.randperm(4)[x[0, 0].argsort()]).tanh()
+
+    model, x = Apply(noisy), torch.randn(2, 3, 4)
+    scope = Scope(Goal(max_bytes=2**20), "the model")
+    found = step(model, x, lambda x: attempt(scope, model, model, ((x,), {}), x.device)[0])
+    assert_same(found, step(model, x), None)
+
+
+def test_off_the_cpu_slabs_are_priced_as_launches_and_meet_the_same_budget():
+    plans = {}
+    for device in ("cpu", "meta"):
+        model, x = u_net().to(device), IMAGES.to(device)
+        recorded = tracing.record(model, model.forward, ((x,), {}), range(2, 4))
+        plans[device] = training.Slabs()._schedule(
+            Scope(Goal(max_bytes=16 * 2**20), "the model"), recorded, Summary(0, 0, 0, ())
+        )
+    assert max(plan.peak for plan in plans.values()) <= 16 * 2**20
+    assert plans["meta"].cost > 1.5 * plans["cpu"].cost
 
 
 @pytest.fixture(scope="module")

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.slabs.program import Node, Program
-from slimskip.backends.algorithms.slabs.stages import Counts, Stage, Way
+from slimskip.backends.algorithms.slabs.stages import ON_CPU, ON_GPU, Counts, Stage, Way
 
 _MARGIN = 1.04  # for what the estimate does not see
 _CANDIDATES = 6
-_PER_SPILLED_BYTE = 60  # floating-point operations, for each write or read
 _CLOSE_ENOUGH = 1.03
 
 
@@ -63,8 +62,8 @@ class _Draft(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, *, on_cpu: bool = True) -> None:
+        self._program, self._prices = program, ON_CPU if on_cpu else ON_GPU
         made = [node for node in program.nodes if node.run is not None]
         self._fixed = {*program.outputs, *(node for node in made if not node.links)}
         self._fixed |= {each for node in made if node.is_whole for each in node.inputs}
@@ -75,7 +74,7 @@ class Scheduler:
             if node in self._fixed or node.work or (readers[node] > 1 and _sums_branches(node))
         ]
         self._stages: dict[tuple[Node, ...], Stage] = {}
-        self._plain_cost = sum(Stage([node]).whole.cost for node in made)
+        self._plain_cost = sum(Stage([node], self._prices).whole.cost for node in made)
 
     def schedule(self, request: Request) -> Schedule:
         """If none fits, this is the one that came nearest."""
@@ -109,7 +108,7 @@ class Scheduler:
         return high
 
     def _stage(self, root: Node, cuts: Mapping[Node, Stage] | set[Node]) -> Stage:
-        stage = Stage.of(self._program, root, cuts)
+        stage = Stage.of(self._program, root, cuts, self._prices)
         return self._stages.setdefault(tuple(stage.nodes), stage)
 
     def _neighbours(self, request: Request, draft: _Draft) -> Iterator[_Draft]:
@@ -134,7 +133,7 @@ class Scheduler:
         for node, first, last in lives:
             if node in spilled:
                 passes = 1 + sum(node in stage.sources for stage in stages.values())
-                cost += _PER_SPILLED_BYTE * passes * node.nbytes
+                cost += self._prices.per_spilled_byte * passes * node.nbytes
             else:
                 changes[first] += node.nbytes
                 changes[last + 1] -= node.nbytes

@@ -6,17 +6,32 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
 from slimskip.backends.algorithms.slabs.program import Box, Node, Program, size_of
 from slimskip.backends.algorithms.slabs.windows import follow
 
 Counts = tuple[int, ...]  # how many slabs there are along each dimension
 
-_PER_NODE = 4 * PER_OP  # with the slicing round it
+_OPS_PER_NODE = 4  # with the slicing round it
 _MOST_WASTE = 4  # times the cost of the whole stage, through halos and calls
 _MOST_SLABS = 1 << 20
 _THINNEST = 2
 _FINER = 1.3
+
+
+class Prices(NamedTuple):
+    """In floating-point operations. A spilled byte is paid for at each write or read."""
+
+    per_op: int
+    per_byte: int
+    per_spilled_byte: int
+
+    def of_node(self, work: int, moved: int) -> int:
+        return _OPS_PER_NODE * self.per_op + work + self.per_byte * moved
+
+
+ON_CPU = Prices(PER_OP, PER_BYTE, 60)
+ON_GPU = Prices(GPU_PER_OP, GPU_PER_BYTE, 80 * GPU_PER_BYTE)  # the bus is that much slower
 
 
 class Way(NamedTuple):
@@ -27,13 +42,14 @@ class Way(NamedTuple):
     backward: int
     cost: int
     root_cost: int
+    cost_on_cpu: int
 
 
 class Stage:
     """Makes `root` from `sources`, which are given or at a cut, through the other `nodes`."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self.nodes, self.root = nodes, nodes[-1]
+    def __init__(self, nodes: Sequence[Node], prices: Prices = ON_CPU) -> None:
+        self.nodes, self.root, self._prices = nodes, nodes[-1], prices
         self._known: dict[Counts, Way] = {}
         inside = set(nodes)
         read = (each for node in nodes for each in node.inputs if each not in inside)
@@ -45,14 +61,16 @@ class Stage:
         self.dims = sorted(dim for dim in cuttable if dim in self.domain.lines)
 
     @classmethod
-    def of(cls, program: Program, root: Node, cuts: Collection[Node]) -> "Stage":
+    def of(
+        cls, program: Program, root: Node, cuts: Collection[Node], prices: Prices = ON_CPU
+    ) -> "Stage":
         found, waiting = {root}, [root]
         while waiting:
             for each in waiting.pop().inputs:
                 if each.run is not None and each not in cuts and each not in found:
                     found.add(each)
                     waiting.append(each)
-        return cls(sorted(found, key=program.position.__getitem__))
+        return cls(sorted(found, key=program.position.__getitem__), prices)
 
     def slabs(self, counts: Counts) -> Iterator[Box]:
         return itertools.product(*map(_pieces, self.domain.shape, counts))
@@ -73,7 +91,10 @@ class Stage:
 
     @functools.cached_property
     def ways(self) -> list[Way]:
-        """From the whole stage to ever smaller slabs, until they would be mostly waste."""
+        """From the whole stage to ever smaller slabs, until they would be mostly waste.
+
+        A CPU's prices set that limit on every device. A GPU's would refuse budgets that can be met.
+        """
         shape, counts = self.domain.shape, [1] * len(self.domain.shape)
         found = [self.whole]
 
@@ -85,7 +106,8 @@ class Stage:
             dim = max(dims, key=side)
             counts[dim] = min(math.ceil(counts[dim] * _FINER), shape[dim])
             way = self.way(tuple(counts))
-            if way.cost > _MOST_WASTE * self.whole.cost or math.prod(counts) > _MOST_SLABS:
+            is_wasteful = way.cost_on_cpu > _MOST_WASTE * self.whole.cost_on_cpu
+            if is_wasteful or math.prod(counts) > _MOST_SLABS:
                 break
             found.append(way)
         return found
@@ -103,7 +125,7 @@ class Stage:
         held = {x: size_of(wanted[x]) * x.itemsize * bool(x.lines) for x in self.sources}
         gradients = sum(size_of(wanted[x]) * x.itemsize for x in self.sources if x.needs_gradient)
         live = total = sum(held.values())
-        forward = busiest = cost = own = 0
+        forward = busiest = cost = own = on_cpu = 0
         for node in self.nodes:
             boxes, made = frames[node].inputs, size_of(frames[node].made)
             pairs = zip(node.inputs, boxes, strict=True)
@@ -114,11 +136,11 @@ class Stage:
             live, total = live + held[node], total + held[node]
             forward, busiest = max(forward, live + scratch), max(busiest, moved + scratch)
             live -= sum(held[each] for each in set(node.inputs) if last_reader[each] is node)
-            own = _PER_NODE + made * node.work + PER_BYTE * moved
-            cost += own
+            own = self._prices.of_node(made * node.work, moved)
+            cost, on_cpu = cost + own, on_cpu + ON_CPU.of_node(made * node.work, moved)
         slabs = math.prod(counts)
         backward = total + busiest + gradients
-        return Way(counts, forward, backward, cost * slabs, own * slabs)
+        return Way(counts, forward, backward, cost * slabs, own * slabs, on_cpu * slabs)
 
 
 def _pieces(size: int, count: int) -> list[tuple[int, int]]:

@@ -20,12 +20,11 @@ from slimskip.backends.torch.replay.traits import Traits, argument, traits_of
 from slimskip.layers.goals import BudgetError, Scope
 from slimskip.structures import flatten
 
-# The ops that can take much more than they are given.
-_LARGE = ("convolution", "_convolution", "upsample", "cat")
+_META = torch.device("meta")
 
 
 class _WatchfulTape(PlannedTape):
-    """It stops before an op that would break the budget, and notes how to undo each write."""
+    """It stops before any op that would break the budget, and notes how to undo each write."""
 
     def __init__(self, scope: Scope, model: nn.Module, undo: contextlib.ExitStack) -> None:
         super().__init__(scope.planner, model, scope.on_plan)
@@ -37,26 +36,19 @@ class _WatchfulTape(PlannedTape):
             return super().__torch_dispatch__(op, types, args, kwargs)
         given = _dense((args, kwargs))
         self._prepare_undo(traits, args, kwargs or {})
-        if traits.name.startswith(_LARGE) and not self._fits(traits, args, kwargs or {}, given):
-            raise BudgetError
+        device = (kwargs or {}).get("device") or _device_of(given)
+        self._check_room(device, _foresee(traits, args, kwargs or {}, given))
         result = super().__torch_dispatch__(op, types, args, kwargs)
         old = {x.untyped_storage() for x in given}
         self._made.update({x.untyped_storage() for x in _dense(result)} - old)
+        self._check_room(device, 0)  # some ops cannot be foreseen
         return result
 
-    def _fits(self, traits: Traits, args: Any, kwargs: Any, given: list[Tensor]) -> bool:
-        def blank(x: Any) -> Any:
-            if isinstance(x, list | tuple):
-                return list(map(blank, x))
-            return torch.empty_like(x, device="meta") if torch.is_tensor(x) else x
-
-        try:
-            made = _dense(traits.run(*blank(args), **kwargs))
-            scratch = costs.cost_of(traits, args, given, made).scratch
-        except (RuntimeError, TypeError):  # the real op has the better message
-            return True
-        alive = sum(each.nbytes() for each in self._made)
-        return alive + sum(each.nbytes for each in made) + scratch <= self._max_bytes
+    def _check_room(self, device: torch.device, needed: int) -> None:
+        """Each device has the whole budget."""
+        here = (each for each in self._made if _is_same(each.device, device))
+        if sum(each.nbytes() for each in here) + needed > self._max_bytes:
+            raise BudgetError
 
     def _prepare_undo(self, traits: Traits, args: Any, kwargs: Any) -> None:
         places = (*traits.writes, *traits.statistics)
@@ -68,6 +60,40 @@ class _WatchfulTape(PlannedTape):
 
 
 internals.hide_from_compiler(_WatchfulTape.__torch_dispatch__)
+
+
+def _foresee(traits: Traits, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> int:
+    """The bytes that an op is about to take, from a run on tensors without data. 0 if unknown."""
+    if traits.is_foreign or len(given) != sum(map(torch.is_tensor, flatten((args, kwargs)))):
+        return 0  # such an op or tensor may have effects even without data
+
+    def blank(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return list(map(blank, x))
+        if isinstance(x, Tensor):
+            return torch.empty_like(x, device=_META)
+        return _META if isinstance(x, torch.device) else x
+
+    if not given and not kwargs.get("device"):
+        return 0  # nothing would keep it off the default device
+    try:
+        with internals.without_dispatch_modes():
+            blanks, options = blank(args), {name: blank(x) for name, x in kwargs.items()}
+            made = _dense(traits.run(*blanks, **options))
+            scratch = costs.cost_of(traits, args, given, made).scratch
+    except Exception:  # it needs data, or else the real op has the better message
+        return 0
+    old = {x.untyped_storage() for x in _dense((blanks, options))}
+    return scratch + sum(each.nbytes() for each in {x.untyped_storage() for x in made} - old)
+
+
+def _device_of(given: list[Tensor]) -> torch.device:
+    """An op on an accelerator may also read a scalar or an index on the CPU."""
+    return next((x.device for x in given if not x.is_cpu), torch.device("cpu"))
+
+
+def _is_same(own: torch.device, wanted: torch.device) -> bool:
+    return own.type == wanted.type and wanted.index in (None, own.index)
 
 
 def _dense(nest: Any) -> list[Tensor]:

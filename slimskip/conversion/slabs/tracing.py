@@ -36,6 +36,10 @@ class Step(NamedTuple):
     structure: Any
     leaves: Sequence[Any]
 
+    @property
+    def on_cpu(self) -> bool:
+        return all(tensor.is_cpu for tensor in self.given.values())
+
 
 class _StepRecorder(Recorder):
     def __init__(self, model: nn.Module) -> None:

@@ -70,7 +70,7 @@ class Slabs:
                     verdict = _Verdict(None, str(error))
                 _remember(self._verdicts, key, verdict)
                 if verdict.plan is not None:
-                    schedule = self._schedule(scope, step.program, verdict.plan)
+                    schedule = self._schedule(scope, step, verdict.plan)
                     undo.pop_all()
                     return [run_in_slabs(step, schedule)]
         scope.why_no_slabs = verdict.obstacle
@@ -93,7 +93,8 @@ class Slabs:
             raise Unstageable(f"it cannot be planned without data ({error})") from error
         if plan is None or plan.peak_bytes <= goal.max_bytes:
             return _Verdict(None)
-        scheduler, request = Scheduler(step.program), Request(goal.max_bytes, _MOST_COST, True)
+        scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
+        request = Request(goal.max_bytes, _MOST_COST, True)
         # Slabs round differently, which is not worth it for the last few per cent.
         worthwhile = min(goal.max_bytes, int((1 - LEAST_SAVING) * plan.peak_bytes))
         if scheduler.schedule(request._replace(max_bytes=worthwhile)).peak > worthwhile:
@@ -102,11 +103,13 @@ class Slabs:
                 return _Verdict(None, _NO_HELP)
         return _Verdict(plan)
 
-    def _schedule(self, scope: Scope, program: Program, plan: Summary) -> Schedule:
+    def _schedule(self, scope: Scope, step: Step, plan: Summary) -> Schedule:
         """Raises `BudgetError` if even slabs do not fit."""
-        max_bytes, key = scope.planner.goal.max_bytes or 0, program.signature()
+        max_bytes, program = scope.planner.goal.max_bytes or 0, step.program
+        key = program.signature(), step.on_cpu
         if (schedule := self._schedules.get(key)) is None:
-            scheduler, request = Scheduler(program), Request(max_bytes, _MOST_COST, True)
+            scheduler = Scheduler(program, on_cpu=step.on_cpu)
+            request = Request(max_bytes, _MOST_COST, True)
             schedule = scheduler.schedule(request)
             if schedule.peak > max_bytes:
                 schedule = scheduler.schedule(
