@@ -59,7 +59,7 @@ def profile(
     if not _one_at_a_time.acquire(blocking=False):
         raise RuntimeError("`slimskip.profile` is already recording, and its calls cannot overlap.")
     try:
-        session = _Session(max_seconds)
+        session = _Session(max_seconds, None if device is None else str(device))
         with watch_goals(session.subject.note_goal):
             # A graph shows its layers only while it is traced.
             with contextlib.ExitStack() as watching:
@@ -68,7 +68,7 @@ def profile(
                 for _ in range(warmup):
                     step()
             session.run(step)
-        report = session.report(str(name), None if device is None else str(device))
+        report = session.report(str(name))
         prepare_advice(report, session.subject)
         return report
     finally:
@@ -76,8 +76,8 @@ def profile(
 
 
 class _Session:
-    def __init__(self, max_seconds: float | None) -> None:
-        self._max_seconds, self.subject = max_seconds, Subject()
+    def __init__(self, max_seconds: float | None, device: str | None) -> None:
+        self._max_seconds, self._device, self.subject = max_seconds, device, Subject()
         self._first_call: float | None = None
         self._thread = threading.get_ident()
         self._depth = 0
@@ -108,7 +108,7 @@ class _Session:
         if sys.modules.get("torch") and "torch" not in self._recorders:
             from slimskip.profiling.torch_recorder import TorchRecorder
 
-            self._recorders["torch"] = TorchRecorder()
+            self._recorders["torch"] = TorchRecorder(self._device, self._undo)
         if sys.modules.get("tensorflow") and "tensorflow" not in self._recorders:
             from slimskip.profiling.tensorflow_recorder import TensorFlowRecorder
 
@@ -184,7 +184,8 @@ class _Session:
             for recorder in self._recorders.values():
                 stops.callback(recorder.stop, result)
 
-    def report(self, name: str, device: str | None) -> Report:
+    def report(self, name: str) -> Report:
+        device = self._device
         recordings = [recorder.read(list(self._layers)) for recorder in self._recorders.values()]
         reports = [
             (_report(name, recording, place), recording)

@@ -1,11 +1,11 @@
-"""Reads torch's own allocator events, on CPU and CUDA, from its profiler."""
+"""Reads torch's own allocator events from its profiler, and counts storages where it has none."""
 
 import contextlib
 import ctypes
 import math
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from slimskip.profiling.records import (
     Phase,
     Recording,
 )
+from slimskip.profiling.torch_storages import MARK, Storage, StorageCounter, silent_kinds
 
 _WHOLE_STEP = "slimskip.step"
 _LOG_ERRORS = 2
@@ -42,7 +43,8 @@ class _Block:
 
 
 class TorchRecorder:
-    def __init__(self) -> None:
+    def __init__(self, device: str | None, after_step: contextlib.ExitStack) -> None:
+        """`device` is the one that will be reported, if that is known."""
         if internals.is_profiling():
             raise RuntimeError(
                 "torch runs one profiler at a time, and another is recording. "
@@ -58,6 +60,9 @@ class TorchRecorder:
         self._undo.enter_context(_without_log_warnings())
         self._whole = torch.profiler.record_function(_WHOLE_STEP)
         self._whole.__enter__()
+        self._counter = StorageCounter(kinds := silent_kinds(device))
+        if kinds:
+            after_step.enter_context(self._counter)
 
     def scope(self, index: int) -> Any:
         return internals.profiler_scope(f"{SCOPE_PREFIX}{index}")
@@ -67,6 +72,7 @@ class TorchRecorder:
         for value in result if isinstance(result, list | tuple) else [result]:
             if isinstance(value, torch.Tensor):
                 value.detach()
+        self._counter.stop()
         self._whole.__exit__(None, None, None)
         with self._undo, warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -81,9 +87,13 @@ class TorchRecorder:
         recording.untracked.append("torch's work in other threads")
         blocks: list[_Block] = []
         alive: dict[int, _Block] = {}
+        marks: dict[int, tuple[float, _Origin]] = {}
         for event, origin in sorted(_walk(roots, layer_names), key=lambda e: e[0].start_time_ns):
             recording.events += 1
             fields, time = event.extra_fields, (event.start_time_ns - zero) / 1e9
+            if event.name.startswith(MARK):
+                marks[int(event.name.removeprefix(MARK))] = time, origin
+                continue
             if not hasattr(fields, "alloc_size"):
                 recording.kept_graph |= getattr(fields, "sequence_number", -1) >= 0
                 _learn_shapes(getattr(fields, "inputs", ()), alive)
@@ -98,12 +108,40 @@ class TorchRecorder:
                 blocks.append(alive[fields.ptr])
         for block in blocks:
             recording.devices.setdefault(block.device, []).append(block.allocation)
-        if any(device != "cpu" for device in recording.devices):
+        counted = _counted(self._counter.changes, marks)
+        for device in sorted(counted.keys() - recording.devices.keys()):
+            recording.devices[device] = counted[device]
+            recording.blind_spots.append(
+                f"The allocator of {device} reports nothing, so the results of ops are counted "
+                "there. A kernel's own scratch, and buffers inside compiled code, are left out."
+            )
+        if any(device not in ("cpu", "meta") for device in recording.devices):
             recording.blind_spots.append(
                 "The device's context and the allocator's cache of free blocks are not counted, "
                 "so the driver's own tools show more."
             )
         return recording
+
+
+def _counted(
+    changes: Sequence[Storage], marks: Mapping[int, tuple[float, _Origin]]
+) -> dict[str, list[Allocation]]:
+    """By device. A thread that the profiler does not see leaves no mark, but keeps its turn."""
+    found: dict[Storage, Allocation] = {}
+    time = 0.0
+    for number, storage in enumerate(changes):
+        marked, origin = marks.get(number, (time, _Origin()))
+        time = max(marked, math.nextafter(time, math.inf))
+        if storage in found:
+            found[storage] = replace(found[storage], end=time)
+        else:
+            found[storage] = Allocation(
+                storage.nbytes, time, None, *origin, storage.shape, storage.dtype
+            )
+    devices: dict[str, list[Allocation]] = {}
+    for storage, allocation in found.items():
+        devices.setdefault(storage.device, []).append(allocation)
+    return devices
 
 
 @contextlib.contextmanager

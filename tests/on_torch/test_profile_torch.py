@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.harness import Case, peak_mib
+from slimskip import convert, recompute
+from slimskip.backends.torch import internals
 from slimskip.layers.torch import DenseBlock
-from slimskip.profiling import load, profile
+from slimskip.profiling import load, profile, torch_storages
 from slimskip.tiling import tiled
 
 MIB = 2**20
@@ -133,6 +135,81 @@ def test_freeing_older_tensors_is_silent_and_earns_nothing(capfd):
 def test_a_device_without_allocations_points_to_the_one_with_them():
     report = profile(known_allocations, device="cuda")
     assert report.peak_bytes is None and "16.0 MiB on cpu" in report.blind_spots[-1]
+
+
+@pytest.fixture
+def silent_accelerator(monkeypatch):
+    """The meta device stands in for one whose allocator reports nothing."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("meta"))
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+
+
+def test_known_allocations_on_a_device_whose_allocator_is_silent(silent_accelerator):
+    report = profile(lambda: known_allocations("meta"))
+    assert (report.device, report.peak_bytes) == ("meta", 16 * MIB)
+    assert [size // MIB for _, size in report.timeline] == [8, 16, 8, 9]
+    assert "reports nothing" in report.blind_spots[0]
+    assert profile(known_allocations).peak_bytes == 16 * MIB
+
+
+def test_views_writes_and_older_tensors_are_not_counted_but_growth_is():
+    older = torch.ones(MIB, device="meta")
+
+    def step():
+        held = [older[::2].mul_(2), torch.empty(0, device="meta"), older.double()]
+        torch.add(older, 1, out=held[1])
+        worker = threading.Thread(target=held.pop)
+        worker.start(), worker.join()
+        held[1].resize_(3 * MIB)
+
+    timeline = profile(step, device="meta").timeline
+    assert [size / MIB for _, size in timeline] == [8, 12, 4, 16, 12, 0]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, convert], ids=["plain", "converted"])
+def test_counting_storages_agrees_with_the_allocator(wrap, monkeypatch):
+    model = wrap(nn.Sequential(*[nn.Sequential(nn.Linear(32, 32), nn.Tanh()) for _ in range(12)]))
+    x = torch.randn(4096, 32)
+
+    def step():
+        model(x).sum().backward()
+        model.zero_grad()
+
+    def large(report):
+        blocks = (each for each in report.allocations if each.nbytes == x.nbytes)
+        return [(each.layer, each.op, each.phase, each.shape) for each in blocks]
+
+    reported = profile(step, warmup=1)
+    stock = torch.autograd.profiler.profile
+    monkeypatch.setattr(torch.autograd.profiler, "profile", lambda **_: stock(use_kineto=True))
+    assert profile(step).peak_bytes is None
+    monkeypatch.setattr(torch_storages, "_REPORTING", set())
+    counted = profile(step, device="cpu")
+    assert counted.peak_bytes == pytest.approx(reported.peak_bytes, rel=0.001)
+    assert large(counted) == large(reported)
+
+
+def test_counting_may_stop_under_a_plan_and_leaves_no_mode_behind(silent_accelerator):
+    layer, x = nn.Tanh(), torch.ones(10, device="meta")
+
+    def step():
+        with recompute():
+            return [layer(x) for _ in range(5)]
+
+    assert profile(step, max_seconds=0).peak_bytes == x.nbytes
+    assert internals.mode_count() == 0
+
+
+def test_counting_leaves_a_compiled_model_compiled():
+    runs = []
+
+    def backend(graph, _):
+        runs.append("compiled")
+        return lambda *given: runs.append("ran") or graph.forward(*given)
+
+    model, x = torch.compile(lambda x: x.sin().cos(), backend=backend), torch.ones(9, device="meta")
+    assert profile(lambda: model(x), warmup=1, device="meta").peak_bytes == 2 * x.nbytes
+    assert runs == ["compiled", "ran", "ran"]
 
 
 def test_a_failing_step_and_another_profiler_leave_nothing_behind():
