@@ -1,7 +1,10 @@
 import copy
 import itertools
 import random
+import subprocess
+import sys
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from torchvision.models import DenseNet
 from transformers.modeling_outputs import BaseModelOutput
 
 from slimskip.conversion import convert, verify
+from slimskip.conversion.verifying import torch_precision
 from tests.support.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
 
 
@@ -53,6 +57,94 @@ def test_the_rounding_of_a_sum_that_no_weight_enters_is_allowed_for():
 def test_autocast_is_allowed_for():
     with torch.autocast("cpu", torch.bfloat16):
         assert check(*pair(dtype=torch.float32))
+
+
+class Rounded(nn.Module):
+    """Its result keeps the ten bits that TF32 has."""
+
+    def __init__(self, layer, rounds):
+        super().__init__()
+        self.layer, self.rounds = layer, rounds
+
+    def forward(self, x):
+        y = self.layer(x)
+        y = y[0] if isinstance(y, tuple) else y
+        return y + (y.half().float() - y).detach() * self.rounds
+
+
+def passes_a_tf32_error(layer):
+    torch.manual_seed(0)
+    return bool(check(Rounded(layer, False), Rounded(layer, True), torch.randn(4, 16, 16)))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """The flags are judged as for a model on a card. Its first item is the card's generation."""
+    capability, stock = [8, 0], torch_precision.TorchPrecision.__init__
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(
+        torch_precision.TorchPrecision, "__init__", lambda x, _: stock(x, {torch.device("cuda")})
+    )
+    return capability
+
+
+LAYERS = {
+    "conv": partial(nn.Conv1d, 16, 16, 3),
+    "rnn": partial(nn.GRU, 16, 16),
+    "matmul": partial(nn.Linear, 16, 16),
+}
+
+
+@pytest.mark.parametrize("allowed", [None, *LAYERS])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_tf32_is_allowed_for_only_by_the_flags_of_ops_that_run(kind, allowed, card, monkeypatch):
+    for name in LAYERS:
+        owner = torch.backends.cuda if name == "matmul" else torch.backends.cudnn
+        flag = SimpleNamespace(fp32_precision="tf32" if name == allowed else "ieee")
+        monkeypatch.setattr(owner, name, flag)
+    assert passes_a_tf32_error(LAYERS[kind]()) == (allowed in (kind, "matmul"))
+
+
+def test_what_else_turns_tf32_off(card, monkeypatch):
+    layer = LAYERS["conv"]()
+    assert passes_a_tf32_error(layer) and not passes_a_tf32_error(LAYERS["matmul"]())
+    for enabled, allow_tf32 in ((True, False), (False, True)):
+        with torch.backends.cudnn.flags(enabled=enabled, allow_tf32=allow_tf32):
+            assert not passes_a_tf32_error(layer)
+    with monkeypatch.context() as patch:
+        patch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+        assert not passes_a_tf32_error(layer)
+    card[0] = 7
+    assert not passes_a_tf32_error(layer)
+
+
+@pytest.mark.parametrize("obeys", [False, True])
+def test_a_cpu_s_flag_counts_only_if_the_cpu_obeys_it(obeys, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    if obeys:
+        monkeypatch.setattr(
+            torch, "matmul", lambda a, b: (a.half().float() if a.itemsize == 4 else a) @ b
+        )
+    assert passes_a_tf32_error(LAYERS["matmul"]()) == obeys
+
+
+def test_the_second_look_leaves_flags_following_their_parent():
+    """In a process of its own, since a flag that has been set cannot be unset."""
+    script = """if True:
+        import torch
+        from slimskip.conversion.verifying.torch_precision import TorchPrecision
+
+        torch.cuda.get_device_capability = lambda _: (8, 0)
+        torch.backends.fp32_precision = "tf32"
+        flags = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+        with TorchPrecision({torch.device("cuda")}).in_full():
+            print(*(each.fp32_precision for each in flags))
+        print(*(each.fp32_precision for each in flags))
+        torch.backends.fp32_precision = "ieee"
+        print(flags[0].fp32_precision)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout.split() == ["ieee", "ieee", "tf32", "tf32", "ieee"], done.stderr
 
 
 def test_it_catches_the_double_update_of_memory_efficient():

@@ -1,7 +1,7 @@
 """Running a Keras model for `verify`, and leaving no trace in it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,8 @@ from slimskip.conversion.verifying.trials import Array, Loss, Named, Trial, proj
 from slimskip.layers.keras.dispatch import backend, keras
 
 _SPACINGS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
+
+_Setting = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class ModelTrial(Trial):
@@ -32,16 +34,23 @@ class ModelTrial(Trial):
         self._values = [(each, _numpy(each)) for each in scope.variables_of([model])]
         self._seeds: list[tuple[Any, Any]] = []
         owners = list(filter(internals.own_weights, internals.flatten_layers(model)))
-        self.precision = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])
-        prepare[backend.name]()
-        # A variable's dtype is fixed, so only mixed precision and TF32 can be undone.
+        self._spacing = max(_SPACINGS.get(each.compute_dtype, 0.0) for each in owners or [model])
         self.weight_precision = max((_SPACINGS.get(x.dtype, 0.0) for x in model.weights), default=0)
-        is_mixed = self.precision > _SPACINGS["float32"] >= self.weight_precision
-        self.finer_dtypes = ["float32"] * is_mixed
+        prepare[backend.name]()
         self._traces: dict[object, Any] = {}
         self._dtype: str | None = None
 
+    @property
+    def precision(self) -> float:
+        return max(self._spacing, self._spacing_of_float32() if self._uses_float32 else 0)
+
+    @property
+    def finer_dtypes(self) -> list[str]:
+        """A variable's dtype is fixed, so only mixed precision and TF32 can be undone."""
+        return ["float32"] * (self.precision > _SPACINGS["float32"] >= self.weight_precision)
+
     def _prepare_torch(self) -> None:
+        from slimskip.conversion.verifying.torch_precision import TorchPrecision
         from slimskip.conversion.verifying.torch_trial import TorchGenerators
 
         self._generators: Any = TorchGenerators([each.value for each, _ in self._values])
@@ -50,21 +59,20 @@ class ModelTrial(Trial):
         # Unless its `x64_mode` is set, Keras normalises in float32 whatever the layer's dtype.
         # Older versions have no such mode.
         x64_mode = getattr(keras.config, "x64_mode", lambda: "off")()
-        if self.precision > _SPACINGS["float64"] or x64_mode == "off":
-            single = self._generators.coarsest_spacing({require("torch").float32})
-            self.precision = max(self.precision, single)
+        self._uses_float32 = self._spacing > _SPACINGS["float64"] or x64_mode == "off"
+        float32 = TorchPrecision({each.value.device for each, _ in self._values})
+        self._spacing_of_float32: Callable[[], float] = float32.spacing_of_float32
+        self._in_full_precision: _Setting = float32.in_full
+        self._noting_ops: _Setting = float32.noting_ops
         self._differentiate = self._on_torch
-        self._in_full_precision = self._generators.in_full_precision
 
     def _prepare_tensorflow(self) -> None:
-        tf = require("tensorflow")
         self._generators, self._gradients = None, []
-        on_gpu = bool(tf.config.list_logical_devices("GPU"))
-        tf32 = on_gpu and tf.config.experimental.tensor_float_32_execution_enabled()
-        if tf32 and self.precision == _SPACINGS["float32"]:
-            self.precision = _SPACINGS["float16"]
+        self._uses_float32 = self._spacing == _SPACINGS["float32"]
+        spacing = _SPACINGS["float16" if _tensorflow_uses_tf32() else "float32"]
+        self._spacing_of_float32 = lambda: spacing
+        self._in_full_precision, self._noting_ops = _without_tf32, contextlib.nullcontext
         self._differentiate = self._as_fit_would
-        self._in_full_precision = _without_tf32
 
     def restore(self) -> None:
         super().restore()
@@ -78,6 +86,7 @@ class ModelTrial(Trial):
     def running(self, dtype: str | None = None) -> Iterator[None]:
         with super().running(), contextlib.ExitStack() as stack:
             self._dtype = dtype
+            stack.enter_context(self._noting_ops())
             if dtype:
                 stack.enter_context(self._in_full_precision())
                 for layer in internals.flatten_layers(self._model):
@@ -160,6 +169,14 @@ class ModelTrial(Trial):
             outputs, terms = self._forward(batch)
         gradients = tape.gradient(terms, [*(weight for _, weight in self.weights), *inputs])
         return outputs, [each if each is None else tf.convert_to_tensor(each) for each in gradients]
+
+
+def _tensorflow_uses_tf32() -> bool:
+    config = require("tensorflow").config
+    cards = map(config.experimental.get_device_details, config.get_visible_devices("GPU"))
+    # A card that names no capability is taken at the flag's word.
+    capable = (trials.card_takes_tf32(x.get("compute_capability", (8, 0))) for x in cards)
+    return bool(config.experimental.tensor_float_32_execution_enabled()) and any(capable)
 
 
 @contextlib.contextmanager

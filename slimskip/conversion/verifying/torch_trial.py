@@ -14,10 +14,9 @@ from torch import Tensor, nn
 from slimskip.backends.algorithms.random_streams import Stream
 from slimskip.backends.torch.internals import buffers, parameters, tree_leaves, tree_map_only
 from slimskip.conversion.verifying import trials
+from slimskip.conversion.verifying.torch_precision import TorchPrecision
 from slimskip.conversion.verifying.trials import Array, Loss, Named, Trial, projection
 from slimskip.structures import children_of
-
-_SHORTCUTS = {"tf32": 2.0**-10, "bf16": 2.0**-7}  # what may stand in for float32, by its spacing
 
 
 def stream_of(generator: torch.Generator) -> Stream:
@@ -44,35 +43,6 @@ class TorchGenerators:
         for device in self.devices:
             torch.accelerator.synchronize(device)
 
-    @property
-    def kinds(self) -> set[str]:
-        return {"cpu", *(device.type for device in self.devices)}
-
-    def coarsest_spacing(self, dtypes: set[torch.dtype]) -> float:
-        """Of `dtypes`, and of what autocast and TF32 put in place of float32."""
-        spacings = [torch.finfo(dtype).eps for dtype in dtypes]
-        if torch.float32 in dtypes:
-            casting = filter(torch.is_autocast_enabled, self.kinds)
-            spacings += [torch.finfo(torch.get_autocast_dtype(kind)).eps for kind in casting]
-            spacings += [_SHORTCUTS.get(each.fp32_precision, 0) for each in self._settings()]
-        return max(spacings, default=torch.finfo(torch.float32).eps)
-
-    def _settings(self) -> list[Any]:
-        backends: Any = torch.backends
-        on_gpu = [backends.cudnn.conv, backends.cudnn.rnn, backends.cuda.matmul]
-        return [backends.mkldnn.conv, backends.mkldnn.matmul, *on_gpu * ("cuda" in self.kinds)]
-
-    @contextlib.contextmanager
-    def in_full_precision(self) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for kind in filter(torch.is_autocast_enabled, self.kinds):
-                stack.enter_context(torch.autocast(kind, enabled=False))
-            for setting in self._settings():
-                if setting.fp32_precision in _SHORTCUTS:
-                    stack.callback(setattr, setting, "fp32_precision", setting.fp32_precision)
-                    setting.fp32_precision = "ieee"
-            yield
-
 
 class ModelTrial(Trial):
     def __init__(self, model: nn.Module, batch: Any, loss: Loss | None, training: bool) -> None:
@@ -96,14 +66,21 @@ class ModelTrial(Trial):
         self.streams += [stream_of(each) for each in held if isinstance(each, torch.Generator)]
         self.streams += self._generators.streams
         computing = [weight for _, weight in self.weights] or inputs
-        dtypes = {tensor.dtype for tensor in computing if tensor.is_floating_point()}
-        self.precision = self._generators.coarsest_spacing(dtypes)
-        self.weight_precision = max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
-        finer = ("float64", "float32")
-        self.finer_dtypes = [
-            x for x in finer if torch.finfo(getattr(torch, x)).eps < self.precision
-        ]
+        self._dtypes = {tensor.dtype for tensor in computing if tensor.is_floating_point()}
+        self._float32 = TorchPrecision({tensor.device for tensor in computing})
+        self.weight_precision = max((torch.finfo(x).eps for x in self._dtypes), default=0)
         self._projections: dict[tuple[int, torch.Size, torch.dtype], Tensor] = {}
+
+    @property
+    def precision(self) -> float:
+        if torch.float32 in self._dtypes:
+            return max(self.weight_precision, self._float32.spacing_of_float32())
+        return self.weight_precision or torch.finfo(torch.float32).eps
+
+    @property
+    def finer_dtypes(self) -> list[str]:
+        finer = ("float64", "float32")
+        return [x for x in finer if torch.finfo(getattr(torch, x)).eps < self.precision]
 
     def restore(self) -> None:
         super().restore()
@@ -128,8 +105,9 @@ class ModelTrial(Trial):
                 self._model.train(self._training)
             for _, weight in self.weights:
                 weight.grad = None
+            stack.enter_context(self._float32.noting_ops())
             if dtype:
-                stack.enter_context(self._generators.in_full_precision())
+                stack.enter_context(self._float32.in_full())
                 self._dtype, widen = getattr(torch, dtype), functools.cache(self._widened)
                 # Gradients flow through the casts to the weights, whose hooks see them as always.
                 for holder, name, tensor in self._places:

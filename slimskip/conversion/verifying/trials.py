@@ -1,6 +1,7 @@
 """What `verify` needs from a model, whichever library it belongs to."""
 
 import contextlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,20 +22,29 @@ class Trial(ABC):
 
     Attributes:
         weights, statistics: names and variables, in an order that `verify` may change.
-        precision: the spacing of the coarsest floats that the model computes in, relative to 1.
-        weight_precision: the same for the floats that hold its weights, and so their gradients.
-        finer_dtypes: those that `running` may try, the finest first.
+        weight_precision: as `precision`, for the floats that hold its weights and their gradients.
     """
 
     weights: Named
     statistics: Named
-    precision: float
     weight_precision: float
-    finer_dtypes: Sequence[str]
     compares_inputs = True
 
     def __init__(self) -> None:
         self.streams = [stream_of(generator) for generator in GLOBAL_GENERATORS]
+
+    @property
+    @abstractmethod
+    def precision(self) -> float:
+        """The spacing of the coarsest floats that it computes in, relative to 1.
+
+        It may get finer after the first step, which shows the ops that the model runs.
+        """
+
+    @property
+    @abstractmethod
+    def finer_dtypes(self) -> Sequence[str]:
+        """Those that `running` may try, the finest first."""
 
     def restore(self) -> None:
         """Put the model and every random generator back as they were found."""
@@ -69,6 +79,11 @@ class Trial(ABC):
     @abstractmethod
     def scale(self, weight: Any, factors: Array) -> None:
         """Multiply a floating-point weight, element by element."""
+
+
+def card_takes_tf32(capability: Sequence[int]) -> bool:
+    """Whether NVIDIA's libraries use TF32 on a card of this compute capability, where allowed."""
+    return capability[0] >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
 
 
 def without_weights(received: str) -> ValueError:
