@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from slimskip.backends.algorithms.planning import search
-from slimskip.conversion import convert, report
+from slimskip.backends.algorithms.planning import graph, planner, search
+from slimskip.conversion import convert, report, verify
 from slimskip.layers.keras import Recompute
 from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, assert_all_close
 from tests.support.on_keras.families import u_net
@@ -17,7 +17,8 @@ if not ON_TENSORFLOW:
 
 import tensorflow as tf
 
-from slimskip.backends.tensorflow.planning import values
+from slimskip.backends.tensorflow.planning import devices, values
+from slimskip.backends.tensorflow.tensors import LIKELY_BATCH
 
 X = np.random.default_rng(0).standard_normal((3, 4, 4))
 
@@ -45,7 +46,7 @@ def gradients(layer, x):
     return [y, *tape.gradient(y, [x, *layer.weights], unconnected_gradients="zero")]
 
 
-def assert_like_plain(function, use, engine, *, recomputes=True, signature=None):
+def assert_like_plain(function, use, engine, *, recomputes=True, signature=None, tolerance=1e-12):
     results, layers = [], [Recompute(Program(function)), Program(function)]
     for layer in layers:
 
@@ -56,8 +57,9 @@ def assert_like_plain(function, use, engine, *, recomputes=True, signature=None)
             run = tf.function(run, signature, autograph=False, jit_compile=engine == "xla")
         tf.random.set_seed(0)
         results.append([each.numpy() for _ in range(2) for each in run(tf.constant(X))])
-    assert_all_close(*results, 1e-12)
+    assert_all_close(*results, tolerance)
     assert not recomputes or report(layers[0]).plan.recomputed > 0
+    return report(layers[0]).plan
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])
@@ -246,3 +248,141 @@ def test_a_max_pool_breaks_ties_as_xla_does(window):
         )
 
     assert_like_plain(pooled, gradients, "xla")
+
+
+COPIED = "it is copied between two devices"
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    """What the planner is given."""
+    seen, make_plan = [], planner.make_plan
+
+    def note(graph, *rest, **options):
+        seen.append(graph)
+        return make_plan(graph, *rest, **options)
+
+    monkeypatch.setattr(planner, "make_plan", note)
+    return seen
+
+
+@pytest.fixture
+def as_on_gpu(monkeypatch):
+    monkeypatch.setattr(devices, "is_gpu", lambda device: True)
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_the_ops_of_one_device_share_it_however_they_name_it(engine, graphs):
+    def spelled(x, w):
+        x = x * tf.cast(tf.tile(tf.range(4)[None], [4, 1]) + 1, x.dtype) / 4
+        for name in ("cpu", "/job:localhost/replica:0/task:0/device:CPU:0", "GPU:7"):
+            with tf.device(name):
+                x = tf.gather(deep(x, w), tf.argsort(w)[0], axis=1)
+        return deep(x, w)
+
+    assert COPIED not in dict(assert_like_plain(spelled, gradients, engine).kept)
+    assert {op.device for op in graphs[0].ops} == {"CPU:0"}
+
+
+@pytest.mark.parametrize("copy", [tf.identity, lambda x: x], ids=["explicit", "implicit"])
+def test_no_replay_crosses_devices_and_each_has_its_own_prices(copy, graphs, monkeypatch):
+    """The graph is traced as if there were a GPU, and TensorFlow then runs it all on the CPU."""
+    present = [tf.config.LogicalDevice(f"/device:{kind}:0", kind) for kind in ("CPU", "GPU")]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda *_: present)
+    monkeypatch.setattr(devices, "default_device", lambda: "GPU:0")
+
+    def split(x, w):
+        with tf.device("CPU:0"):
+            x = deep(x, w)
+        with tf.device("GPU:0"):
+            x = copy(x)
+        return deep(x, w)
+
+    assert dict(assert_like_plain(split, gradients, "graph").kept)[COPIED] == X.nbytes
+    ops = graphs[0].ops
+    maker = {value: op for op in ops for value in op.makes}
+    pairs = [(maker[value], op) for op in ops for value in op.reads if value in maker]
+    crossing = [(a, b) for a, b in pairs if a.device != b.device]
+    assert crossing and not any(a.replayable and b.replayable for a, b in crossing)
+    # The cheapest ops move two tensors.
+    least = {x: min(op.cost for op in ops if op.device == x) for x in ("CPU:0", "GPU:0")}
+    assert least["CPU:0"] == graph.PER_OP + graph.PER_BYTE * 2 * X.nbytes
+    assert least["GPU:0"] == graph.GPU_PER_OP + graph.GPU_PER_BYTE * 2 * X.nbytes
+
+
+CHOICES = {
+    "mask": lambda sums, w: tf.where(sums > 0, sums, 3 * sums) * tf.cast(sums > 0, w.dtype),
+    "index": lambda sums, w: tf.gather(w, tf.argmax(sums, -1)) * sums,
+    "step": lambda sums, w: tf.floor(sums) * tf.sin(sums),
+    "maximum": lambda sums, w: tf.reduce_max(sums, 1, keepdims=True) * w,
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("name", CHOICES)
+def test_a_sum_that_a_gpu_rounds_anew_changes_no_choice(name, engine, as_on_gpu, monkeypatch):
+    """The sums are all zero or tied, and each replay of them comes out a little lower."""
+    make = values.Call.__init__
+
+    def unrepeatable(call, run, inputs, *rest):
+        def again(tensors):
+            return [run(tensors)[0] - 1e-14 * np.arange(X.size, 0, -1).reshape(X.shape)]
+
+        kind = getattr(run.args[0], "type", run.args[0])
+        make(call, again if kind == "Cumsum" else run, inputs, *rest)
+
+    def choosing(x, w):
+        x = deep(x, w)
+        sums = tf.cumsum(x - tf.stop_gradient(x), 1) + (1e-15 if name == "mask" else 0)
+        return deep(CHOICES[name](sums, w) + x, w)
+
+    monkeypatch.setattr(values.Call, "__init__", unrepeatable)
+    monkeypatch.setattr(search, "_leases", lambda schedule: {})  # so backward replays all it can
+    assert_like_plain(choosing, gradients, engine, recomputes=False, tolerance=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+@pytest.mark.parametrize("time_major", [True, False])
+@pytest.mark.parametrize(("mode", "gates", "reserve"), [("lstm", 4, 5), ("gru", 3, 6)])
+def test_cudnn_s_reserve_and_workspace_are_counted(mode, gates, reserve, time_major, graphs):
+    """It is only traced, with a batch of unknown size as in `fit`."""
+    steps, width = 50, 24
+
+    def recurrent(x, w):
+        x = tf.tanh(x @ w)
+        state = tf.zeros([tf.shape(x)[0], 1, width], x.dtype)
+        lengths = tf.fill(tf.shape(x)[:1], steps)
+        x, state = (tf.transpose(a, [1, 0, 2]) if time_major else a for a in (x, state))
+        given = {"input_h": state, "input_c": state, "params": tf.reshape(w, [-1])}
+        return tf.raw_ops.CudnnRNNV3(
+            input=x, sequence_lengths=lengths, rnn_mode=mode, time_major=time_major, **given
+        ).output
+
+    layer = Recompute(Program(recurrent))
+    step = tf.function(lambda x: gradients(layer, x), autograph=False)
+    step.get_concrete_function(tf.TensorSpec((None, steps, 4), "float64"))
+    states = LIKELY_BATCH * steps * width * 8
+    (op,) = (op for op in graphs[0].ops if op.scratch == op.backward_scratch == gates * states)
+    assert {graphs[0].sizes[x] for x in op.makes if x in op.saves} >= {states, reserve * states}
+    assert report(layer).plan.peak_bytes > (1 + reserve + gates) * states
+
+
+@pytest.mark.parametrize(
+    ("is_on", "generation", "passes"), [(True, 8, True), (False, 8, False), (True, 7, False)]
+)
+def test_verify_allows_for_tf32_only_where_it_is_in_force(is_on, generation, passes, monkeypatch):
+    def model(rounds):
+        def rounded(y):
+            return y + rounds * tf.stop_gradient(tf.cast(tf.cast(y, "float16"), y.dtype) - y)
+
+        start = keras.initializers.RandomNormal(seed=0)
+        first = keras.layers.Dense(16, rounded, kernel_initializer=start, dtype="float32")
+        return keras.Sequential([keras.Input((4, 4), dtype="float32"), first])
+
+    settings, models = tf.config.experimental, (model(0), model(1))
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: ["a card"])
+    monkeypatch.setattr(
+        settings, "get_device_details", lambda _: {"compute_capability": (generation, 0)}
+    )
+    monkeypatch.setattr(settings, "tensor_float_32_execution_enabled", lambda: is_on)
+    assert bool(verify(*models, X.astype("float32"), rounds=1)) == passes

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import traits
+from slimskip.backends.tensorflow.planning import recurrent, traits
 from slimskip.backends.tensorflow.tensors import LIKELY_BATCH
 
 _LIKELY_SIDE = 256
@@ -66,7 +66,8 @@ class LikelyShapes:
 
     def _infer(self, op: Any) -> None:
         is_known = all(x.shape.is_fully_defined() and not x.dtype.is_integer for x in op.outputs)
-        if is_known or traits.why_not_pure(op.type) or op.type == "Placeholder":
+        is_opaque = traits.why_not_pure(op.type) and op.type not in recurrent.KINDS
+        if is_known or is_opaque or op.type == "Placeholder":
             return
         with contextlib.suppress(ValueError):  # the usual sizes do not suit this op
             copies = copy_of(op, [self._stand_in(tensor) for tensor in op.inputs])

@@ -12,7 +12,7 @@ from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import backward_of
-from slimskip.backends.tensorflow.planning import traits
+from slimskip.backends.tensorflow.planning import devices, traits
 from slimskip.backends.tensorflow.planning.account import Account, Step
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.values import Value
@@ -83,7 +83,8 @@ class _Recorder:
             value.is_inert = is_taped and not any(wanted)
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
             wanted = list(map(differentiable, inputs))
-        step = self._account.add(kind, tuple(attrs or ()), read, made, wanted, run)
+        device = devices.short_name(outputs[0].device)
+        step = self._account.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
         if is_taped and callable(run) and step.can_save and not internals.has_tangents(outputs):
             scope = tf.get_current_name_scope()
             backward = functools.partial(self._backward.gradient, step, scope)

@@ -18,7 +18,7 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import copies, pooling, traits, turns
+from slimskip.backends.tensorflow.planning import copies, devices, pooling, recurrent, traits, turns
 from slimskip.backends.tensorflow.planning.account import Account, Step
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.values import Replay, Value
@@ -147,6 +147,7 @@ class _Reader:
         self._results = set(map(id, results))
         self.values: dict[int, Value] = {}
         self._wanted: set[int] = set()
+        self._placement = devices.Placement()
 
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self.values:
@@ -192,6 +193,11 @@ class _Reader:
                 self._want(tensor)
         if not any(id(tensor) in self._wanted for tensor in op.outputs):
             wanted = [False] * len(inputs)
-        names = [each.name for each in op.op_def.attr] if callable(run) and inputs else []
+        has_attrs = (callable(run) and inputs) or op.type in recurrent.KINDS
+        names = [each.name for each in op.op_def.attr] if has_attrs else []
         attrs = tuple(each for name in names for each in (name, op.get_attr(name)))
-        return self._account.add(op.type, attrs, inputs, outputs, wanted, run, passed_on)
+        # An unplaced view is made where its tensor is.
+        device = (
+            None if op.type in traits.VIEWS and not op.device else self._placement.of(op.device)
+        )
+        return self._account.add(op.type, attrs, inputs, outputs, wanted, run, device, passed_on)

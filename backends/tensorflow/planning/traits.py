@@ -3,12 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
 from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.planning import recurrent
 from slimskip.backends.tensorflow.planning.values import Value
 
 INSIDE = "a loop, a condition or a function keeps its own activations"
@@ -28,6 +29,12 @@ LINEAR = {
     *("Pad", "PadV2", "MirrorPad", "Tile", "BroadcastTo", "ResizeNearestNeighbor"),
     *("AvgPool", "AvgPool3D", "DepthToSpace", "SpaceToDepth", "SpaceToBatchND", "BatchToSpaceND"),
 }
+# Their gradient looks for their result among their input, and so needs its exact bits.
+SELECTIONS = {"Max", "Min", "MaxPool", "MaxPoolV2", "MaxPool3D"}
+_ROUNDINGS = {"Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod"}
+# A GPU may add their terms in any order, as it may in any gradient's op. A transposed convolution
+# is one of those. Scatters and segment sums are never replayed.
+_IN_ANY_ORDER = {"Cumsum", "Cumprod", "CumulativeLogsumexp", "SparseTensorDenseMatMul", "CTCLossV2"}
 
 # The tables below only steer the plan. A gradient that reads more still gets it.
 _CONVOLUTIONS = {"Conv2D", "Conv3D", "DepthwiseConv2dNative"}
@@ -42,6 +49,7 @@ _READ_RESULTS = {
 _READ_BOTH = {
     *("MaxPool", "MaxPool3D", "Max", "Min", "Pow", "LRN", "TopKV2"),
     *("SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits"),
+    *recurrent.KINDS,
 }
 # Temporaries of the gradient, in tensors of the op's largest size. The tape adds up a tensor's
 # gradients only once it has them all, and a norm's reductions are the last to add to theirs.
@@ -64,6 +72,20 @@ def why_not_pure(kind: str) -> str | None:
     return None
 
 
+def varies_on_gpu(kind: str) -> bool:
+    """Whether its floats may differ in their last bits from run to run."""
+    return kind in _IN_ANY_ORDER or "Backprop" in kind or "Grad" in kind.removeprefix("StopGrad")
+
+
+def is_choice(kind: str, outputs: Sequence[Value]) -> bool:
+    """Whether it makes an index, a mask or a step, which the last bit of its input can change."""
+    return kind in _ROUNDINGS or not all(map(is_continuous, outputs))
+
+
+def is_continuous(value: Value) -> bool:
+    return bool(value.dtype.is_floating or value.dtype.is_complex)
+
+
 def saved_by(
     kind: str, inputs: Sequence[Value], outputs: Sequence[Value], wanted: Sequence[bool]
 ) -> list[Value]:
@@ -77,20 +99,35 @@ def saved_by(
     return [*inputs, *outputs] if kind in _READ_BOTH else list(inputs)
 
 
+class Cost(NamedTuple):
+    """`work` counts the floating-point operations of products, and the rest are bytes."""
+
+    work: int
+    moved: int
+    scratch: int
+    backward_scratch: int
+
+    def time(self, on_gpu: bool) -> int:
+        per_op, per_byte = (GPU_PER_OP, GPU_PER_BYTE) if on_gpu else (PER_OP, PER_BYTE)
+        return per_op + per_byte * self.moved + self.work
+
+
 def cost_of(
     kind: str, attrs: dict[str, Any], inputs: Sequence[Value], outputs: Sequence[Value]
-) -> tuple[int, int, int]:
-    """Its time, and its scratch bytes in forward and in backward."""
+) -> Cost:
     sizes = [value.size for value in (*inputs, *outputs)]
-    time, largest = PER_OP + PER_BYTE * sum(sizes), max(sizes, default=0)
+    moved, largest = sum(sizes), max(sizes, default=0)
+    if kind in recurrent.KINDS:
+        work, workspace = recurrent.work_and_workspace(attrs, inputs)
+        return Cost(work, moved, workspace, workspace)
     if kind in _CONVOLUTIONS or kind in _TRANSPOSED:
         kernel, positions = inputs[1].shape, (inputs[2] if kind in _TRANSPOSED else outputs[0])
         per_result = math.prod(kernel[: -2 if kind.startswith("Depthwise") else -1])
-        return time + 2 * math.prod(positions.shape) * per_result, sum(sizes), sum(sizes)
+        return Cost(2 * math.prod(positions.shape) * per_result, moved, moved, moved)
     if kind in _MATRIX_PRODUCTS and len(inputs) == 2:
-        time += 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
-        return time, sum(sizes) * (kind == "Einsum"), sum(sizes) * (kind == "Einsum")
-    return time, 0, largest * _TEMPORARIES.get(kind, 2)
+        work = 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
+        return Cost(work, moved, moved * (kind == "Einsum"), moved * (kind == "Einsum"))
+    return Cost(0, moved, 0, largest * _TEMPORARIES.get(kind, 2))
 
 
 def fixed_scratch(kind: str) -> int:

@@ -4,6 +4,7 @@ A value refers to the call that made it, and a call to the values that it read. 
 forwards, so in eager mode a recording is freed piece by piece as the tape drops its entries.
 """
 
+import copy
 import math
 import operator
 import weakref
@@ -24,11 +25,13 @@ class Value:
         memory: the `index` of the value whose memory it takes.
         is_inert: whether a tape watches it only because of frozen weights.
         maker: the number of the op that made it, if that was recorded.
+        device: whose memory it takes. None if that is unknown, or of no account.
+        may_vary: whether a replay might round it in another way than the forward pass did.
     """
 
     __slots__ = (
-        *("__weakref__", "call", "dtype", "identity", "index", "is_inert", "maker", "memory"),
-        *("original", "position", "shape", "size", "tensor"),
+        *("__weakref__", "call", "device", "dtype", "identity", "index", "is_inert", "maker"),
+        *("may_vary", "memory", "original", "position", "shape", "size", "tensor"),
     )
 
     def __init__(self, tensor: Tensor, shape: Sequence[int], identity: Any) -> None:
@@ -39,6 +42,14 @@ class Value:
         self.call: Call | None = None
         self.position, self.is_inert = 0, False
         self.index = self.memory = self.maker = -1
+        self.device: str | None = None
+        self.may_vary = False
+
+    def held(self) -> "Value":
+        """For a reader that must get the very tensor of the forward pass, which is still alive."""
+        twin = copy.copy(self)
+        twin.tensor, twin.call, twin.may_vary = self.original(), None, False
+        return twin
 
 
 def is_numeric(dtype: Any) -> bool:
