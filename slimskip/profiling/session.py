@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from slimskip.backends import allocator
 from slimskip.backends.sizes import format_bytes
 from slimskip.layer_calls import LayerCall, watch
 from slimskip.layers.checks import check_count, check_number
@@ -84,7 +85,7 @@ class _Session:
         self._recorders: dict[str, Recorder] = {}
         self._recording = True
         self._watched: set[Library] = set()
-        self._undo = contextlib.ExitStack()
+        self._undo, self._while_recording = contextlib.ExitStack(), contextlib.ExitStack()
         self._layers: dict[str, int] = {}
         self._blind_spots: list[str] = []
         self._heap: HeapSampler | None = None
@@ -95,6 +96,8 @@ class _Session:
         ran_tiles.clear()
         with self._undo:
             self._undo.callback(lambda: self._stop(result))
+            # Or a recorder's small notes settle in the holes of freed tensors, and spoil each one.
+            self._while_recording.enter_context(allocator.returning_memory())
             self._attach()
             self._undo.enter_context(
                 after_importing(("torch", "tensorflow", "keras"), self._attach)
@@ -180,7 +183,7 @@ class _Session:
             return
         self._recording = False
         self._heap_growth = self._heap.stop() if self._heap else 0
-        with contextlib.ExitStack() as stops:
+        with self._while_recording as stops:
             for recorder in self._recorders.values():
                 stops.callback(recorder.stop, result)
 

@@ -14,6 +14,7 @@ from keras import layers, ops
 from slimskip.conversion import convert
 from slimskip.layers.keras import DenseBlock, SkipSum
 from slimskip.profiling import load, profile
+from tests.support.process_growth import peak_and_growth
 
 MIB = 2**20
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -159,3 +160,18 @@ def test_a_lean_layers_backward_pass_is_charged_to_it(kind, eager):
     unowned = sum(usage.nbytes for usage in report.at_peak if usage.layer.startswith("("))
     assert unowned <= x.nbytes + 0.25 * report.peak_bytes
     assert kind != "converted" or "already runs under a plan" in report.advice
+
+
+@needs_tensorflow
+@pytest.mark.skipif(sys.platform != "linux", reason="is about glibc")
+def test_recording_does_not_bloat_the_process():
+    """With oneDNN, TensorFlow pools its memory and would hide the fault."""
+    peak, growth = peak_and_growth(
+        "import tensorflow as tf\n"
+        "x = tf.ones((512, 1024))\n"
+        "def step():\n"
+        "    for _ in range(200):\n"
+        "        tf.negative(x)\n",
+        TF_ENABLE_ONEDNN_OPTS="0",
+    )
+    assert peak == 2 * MIB and growth < 50 * MIB

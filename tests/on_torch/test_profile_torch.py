@@ -19,6 +19,7 @@ from slimskip.backends.torch import internals
 from slimskip.layers.torch import DenseBlock
 from slimskip.profiling import load, profile, torch_storages
 from slimskip.tiling import tiled
+from tests.support.process_growth import peak_and_growth
 
 MIB = 2**20
 ROOT = Path(__file__).parents[2]
@@ -104,6 +105,20 @@ def test_memory_that_torch_cannot_see_is_mentioned():
         return held
 
     assert any("heap grew by 200" in note for note in profile(step).blind_spots)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="is about glibc")
+def test_recording_does_not_bloat_the_process():
+    peak, growth = peak_and_growth(
+        "import torch\n"
+        "x = torch.ones(256, 2048, requires_grad=True)\n"
+        "def step():\n"
+        "    state = 0\n"
+        "    for at in range(256):\n"
+        "        state = (x[at] * state + x[-at]).tanh()\n"
+        "    state.sum().backward()\n"
+    )
+    assert peak == pytest.approx(6 * MIB, rel=0.02) and growth < 100 * MIB
 
 
 def test_work_in_another_thread_is_unknown_and_not_zero():
