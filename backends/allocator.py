@@ -31,7 +31,7 @@ _TUNABLES = re.compile(r"glibc\.malloc\.(?!arena_)")
 
 @functools.cache
 def _stock_glibc() -> ctypes.CDLL | None:
-    """None if another allocator is in use, or if the environment tunes how this one keeps memory."""
+    """None if another allocator is in use, or if the environment tunes what this one keeps."""
     if platform.libc_ver()[0] != "glibc" or not Path("/proc/self/statm").exists():
         return None
     if any(map(_TUNING.fullmatch, os.environ)) or _TUNABLES.search(os.getenv("GLIBC_TUNABLES", "")):

@@ -17,6 +17,7 @@ class Forecast(Generic[Value]):
         self.guess: Known | None = next(iter(planner.known), None)
         self.kinds: list[Hashable] = []
         self.sizes: list[int] = []
+        self.extra = 0
         self._kept: list[weakref.ref[Value]] = []
 
     def number(self, kind: Hashable, size: int) -> int:
@@ -26,6 +27,12 @@ class Forecast(Generic[Value]):
         if self.guess and not self.planner.suits(self.guess, index, kind, size):
             self.follow(next(iter(self.planner.guesses(self.kinds, self.sizes)), None))
         return index
+
+    def add_extra(self, size: int) -> None:
+        """The step holds so many more bytes besides its values."""
+        self.extra += size
+        if self.guess and not self.planner.fits(self.guess, self.extra):
+            self.follow(None)
 
     def keeps(self, value: Value) -> bool:
         """Whether to hold it. If the guess turns out wrong, its tensor is taken away again."""
@@ -47,8 +54,9 @@ class Forecast(Generic[Value]):
     def plan_for(self, ops: Sequence[Op], describe: Callable[[], Graph]) -> tuple[Known, bool]:
         """The plan for the finished pass, and whether it is new. Only then is `describe` called."""
         structure = hash(
-            tuple((op.reads, op.makes, op.replayable, op.saves, op.gradients) for op in ops)
+            tuple((x.reads, x.makes, x.replayable, x.saves, x.gradients, x.device) for x in ops)
         )
-        known, is_new = self.planner.plan_for(self.kinds, self.sizes, structure, describe)
+        step = self.kinds, self.sizes, structure, self.extra
+        known, is_new = self.planner.plan_for(*step, describe)
         self.follow(known)
         return known, is_new

@@ -11,13 +11,21 @@ _SMALL = 1 << 16  # bytes; such a value may shrink by any factor without calling
 
 
 class Known(NamedTuple):
-    """A plan, and its step: each value's kind and size, and a digest of the whole structure."""
+    """A plan, and its step: each value's kind and size, and a digest of the whole structure.
+
+    `extra` is the graph's: what the step held besides its values.
+    """
 
     plan: Plan
     kinds: Sequence[Hashable]
     sizes: Sequence[int]
     structure: int
     kept: frozenset[int]
+    extra: int
+
+    def peak_with(self, extra: int) -> int:
+        """The peak of a step that follows this plan, and holds `extra` besides its values."""
+        return self.plan.peak + max(0, extra - self.extra)
 
 
 class Planner:
@@ -47,18 +55,22 @@ class Planner:
         kinds: Sequence[Hashable],
         sizes: Sequence[int],
         structure: int,
+        extra: int,
         describe: Callable[[], Graph],
     ) -> tuple[Known, bool]:
         """The plan for a finished forward pass, and whether it is new."""
-        found = next((k for k in self.guesses(kinds, sizes) if k.structure == structure), None)
-        is_new = found is None or (not self.fits(found.plan) and found.sizes != sizes)
-        if found is None or is_new:
+        alike = (k for k in self.guesses(kinds, sizes) if k.structure == structure)
+        # One that does not fit serves only the very step for which no better plan was found.
+        serving = (k for k in alike if self.fits(k, extra) or (k.sizes, k.extra) == (sizes, extra))
+        found = next(serving, None)
+        is_new = found is None
+        if found is None:
             graph = describe()
             plan, end = make_plan(graph, self.goal, is_part=self.is_part), len(graph.ops)
             kept = frozenset(value for value, held in plan.leases.items() if held[0][0] == end)
-            found = Known(plan, kinds, sizes, structure, kept)
+            found = Known(plan, kinds, sizes, structure, kept, extra)
         self.known = [found, *(k for k in self.known if k is not found)][:MOST_PLANS]
-        return found, is_new
+        return found._replace(plan=found.plan._replace(peak=found.peak_with(extra))), is_new
 
-    def fits(self, plan: Plan) -> bool:
-        return self.goal.max_bytes is None or plan.peak <= self.goal.max_bytes
+    def fits(self, known: Known, extra: int) -> bool:
+        return self.goal.max_bytes is None or known.peak_with(extra) <= self.goal.max_bytes

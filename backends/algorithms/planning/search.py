@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning.devices import graphs_by_device
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.loads import Loads
 from slimskip.backends.algorithms.planning.schedule import Schedule
@@ -43,7 +44,23 @@ def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
     """If no plan meets the budget, this is the one with the least peak.
 
     `is_part`: other code runs between this graph's two passes, while what it keeps is held.
+    Each device has the whole budget, and the peaks are those of the fullest one.
     """
+    graphs = graphs_by_device(graph)
+    plans = [_plan_one_device(each, goal, is_part) for each in graphs]
+    if len(plans) == 1:
+        return plans[0]
+    costs = [sum(op.cost for op in each.ops) for each in graphs]
+    repeated = sum(plan.share * cost for plan, cost in zip(plans, costs, strict=True))
+    return Plan(
+        {value: held for plan in plans for value, held in plan.leases.items()},
+        max(plan.peak for plan in plans),
+        max(plan.plain_peak for plan in plans),
+        repeated / max(1, sum(costs)),
+    )
+
+
+def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     search = _Search(graph)
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))

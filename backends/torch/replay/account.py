@@ -15,7 +15,9 @@ from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
-from slimskip.backends.torch.replay.conditions import Draw
+from slimskip.backends.torch.replay.aliases import alias_in_op
+from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
+from slimskip.backends.torch.replay.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.recording import (
     Given,
     Recording,
@@ -23,7 +25,7 @@ from slimskip.backends.torch.replay.recording import (
     storage_of,
 )
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry, Hooks, alias_in_op
+from slimskip.backends.torch.replay.storages import Entry
 from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import Call, Value, results_of
 
@@ -42,8 +44,9 @@ class Account(Recording):
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.values: list[weakref.ref[Value]] = []
-        self.copied = 0
         self._outside: set[int] = set()
+        self._kept_draws = 0  # bytes
+        self._needs_workspaces = planner.goal.max_bytes is not None
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
         entry.index = index = self.forecast.number(kind, size)
@@ -68,19 +71,19 @@ class Account(Recording):
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
         new, passed = self._number(entry, "pin", entry.size), (old,)
-        self._add(Op(passed, (new,), 0, False, (), passed, passed, old))
+        self._add(Op(passed, (new,), 0, False, (), passed, passed, old, device=entry.device))
         self.ticks[-1] = self.ticks[-2]  # it saves nothing itself
         self.dropped[old] = len(self.ops)
 
     def note_fresh(self, entry: Entry) -> None:
         self.dropped[entry.index] = len(self.ops)
-        self._add(Op((), (self._number(entry, "blank", entry.size),), 0))
+        self._add(Op((), (self._number(entry, "blank", entry.size),), 0, device=entry.device))
 
     def note_emptied(self, entry: Entry) -> None:
         self._outside.add(entry.index)
 
     def note_copy(self, size: int) -> None:
-        self.copied += size
+        self.forecast.add_extra(size)
 
     def note_op(
         self,
@@ -93,8 +96,13 @@ class Account(Recording):
     ) -> None:
         results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
         reads = tuple(entry.index for *_, entry in given)
-        if call is not None and isinstance(call.run, Draw):
-            self.copied += sum(state.nbytes for state in call.run.states)
+        if call is not None and isinstance(call.run, Draw | KeptDraw):
+            self.forecast.add_extra(call.run.held_bytes)
+            self._kept_draws += call.run.held_bytes * isinstance(call.run, KeptDraw)
+        device = made[0].device if made else given[0][3].device if given else None
+        if self._needs_workspaces and device is not None and device.type == "cuda":
+            self._needs_workspaces = False
+            self.forecast.add_extra(costs.CUBLAS_WORKSPACES)
         overwrites = next((entry.index for entry in made if entry.index >= 0), None)
         seen = given if torch.is_grad_enabled() or in_custom_function() else ()
         tracked = [(x, entry.index) for *_, x, entry in seen if x.requires_grad and entry.usual]
@@ -107,14 +115,14 @@ class Account(Recording):
         cost = costs.cost_of(traits, args, [each[2] for each in given if each[3].usual], results)
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
-        self._add(
-            Op(reads, makes, cost.time, bool(call), (), gradients, shares, overwrites, *cost[1:])
-        )
+        flow = (), gradients, shares, overwrites
+        self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device))
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
         for entry in made:
             if (value := entry.value) and self.forecast.keeps(value):
-                value.tensor = alias_in_op(results_of(result)[value.position])
+                tensor, hooks = results_of(result)[value.position], self.hooks
+                value.tensor = PackedStorage(tensor, hooks) if hooks else alias_in_op(tensor)
                 value.version = entry.writes
 
     def op_at(self, tick: int) -> int:
@@ -144,11 +152,12 @@ class Account(Recording):
             op._replace(makes=tuple(each for each in op.makes if each not in self._outside))
             for op in self.ops
         ]
-        return Graph(ops, self.forecast.sizes, dropped, self.copied)
+        return Graph(ops, self.forecast.sizes, dropped, self.forecast.extra)
 
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
-        return unreplayable_bytes(self.ops, self.forecast.sizes, own)
+        kept = unreplayable_bytes(self.ops, self.forecast.sizes, own)
+        return kept + Counter({UNREADABLE: self._kept_draws})
 
 
 def _is_dense(tensor: Tensor) -> bool:

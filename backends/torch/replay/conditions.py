@@ -1,16 +1,13 @@
 """What an op's result depends on besides its arguments: a generator, and global settings."""
 
 import contextlib
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 from slimskip.backends.torch.replay.traits import Traits, argument
-
-# Threads share the generators, so reading a state and drawing from it must be one step.
-_drawing = threading.RLock()
 
 _cudnn, _cuda, _mkldnn = torch.backends.cudnn, torch.backends.cuda, torch.backends.mkldnn
 _CPU_FLAGS = ((_mkldnn, "enabled"),)
@@ -43,69 +40,44 @@ def settings_as(dtype: torch.dtype, flags: Flags) -> Iterator[None]:
         yield
 
 
-def drawing(traits: Traits, args: Any, kwargs: dict[str, Any]) -> tuple[Any, str | None]:
-    """What runs a random op such that it can run again, or else an obstacle."""
+def may_vary(traits: Traits, args: Any) -> bool:
+    """For an op whose traits say that it may: whether this call may round otherwise next time."""
+    if not traits.is_product:
+        return bool(args[0].is_floating_point() or args[0].is_complex())
+    # cuDNN times its algorithms anew in each thread, and its transposed ones add in any order.
+    is_transposed = args[6]
+    return args[0].is_cuda and (_cudnn.benchmark or (is_transposed and not _cudnn.deterministic))
+
+
+def drawing(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What runs a random op such that it can run again."""
     if traits.dropout is not None and not argument(traits.dropout, args, kwargs):
-        return traits.run, None
-    if (generator := _generator_of(traits, args, kwargs)) is None:
-        return traits.run, "its random generator cannot be read"
-    return Draw(traits, generator), None
+        return traits.run
+    generator = _generator_of(traits, args, kwargs)
+    return KeptDraw(traits) if generator is None else Draw(traits, generator)
 
 
-def _generator_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> torch.Generator | None:
+def _generator_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The generator that a random op will draw from, if its state can be read now."""
     tensors = (each.device for each in args if isinstance(each, torch.Tensor))
     device = torch.device(kwargs.get("device") or next(tensors, "cpu"))
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
     if given := traits.generator and argument(traits.generator, args, kwargs):
-        return given  # type: ignore[no-any-return]
+        return given
     if device.type == "cuda":
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index
         return torch.cuda.default_generators[index]
+    if device.type in ("mps", "xpu"):
+        return _DeviceGenerator(device)
     return torch.default_generator if device.type == "cpu" else None
 
 
-class Draw:
-    """One call of a random op. Its first run notes the generator's state, and later ones use it."""
+class _DeviceGenerator:
+    """The default generator of a device that shows only its state."""
 
-    def __init__(self, traits: Traits, generator: torch.Generator) -> None:
-        self.run: Callable[..., Any] = traits.run
-        self.place, self.generator = traits.generator, generator
-        self.states: list[torch.Tensor] = []
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _drawing:
-            first, present = not self.states, self.generator.get_state()
-            if first:
-                self.states.append(present)
-            if self.place is None:
-                return self._from_shared(first, present, args, kwargs)
-            # With a generator of its own, no other thread can come between.
-            own = torch.Generator(self.generator.device).set_state(self.states[0])
-            at, name = self.place
-            if at < len(args):
-                result = self.run(*args[:at], own, *args[at + 1 :], **kwargs)
-            else:
-                result = self.run(*args, **kwargs | {name: own})
-            if first:
-                self.generator.set_state(own.get_state())
-            return result
-
-    def _from_shared(self, first: bool, present: torch.Tensor, args: Any, kwargs: Any) -> Any:
-        if first:
-            result = self.run(*args, **kwargs)
-            self.states.append(self.generator.get_state())
-            return result
-        try:
-            self.generator.set_state(self.states[0])
-            result = self.run(*args, **kwargs)
-            if not torch.equal(self.generator.get_state(), self.states[1]):
-                raise RuntimeError(
-                    "Another thread drew from torch's generator while a random op ran, so backward "
-                    "cannot draw the same numbers. Give that thread a `torch.Generator` of its own."
-                )
-            return result
-        finally:
-            self.generator.set_state(present)
+    def __init__(self, device: torch.device) -> None:
+        self.device, module = device, torch.get_device_module(device)
+        self.get_state = lambda: module.get_rng_state(device)
+        self.set_state = lambda state: module.set_rng_state(state, device)

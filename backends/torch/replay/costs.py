@@ -7,15 +7,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.planning.graph import PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.traits import Traits
+
+# cuBLAS and cuBLASLt take up to 33 MiB from torch's allocator at a thread's first product, and
+# backward has a thread of its own.
+CUBLAS_WORKSPACES = 2 * 33 * 2**20
 
 _FEW_CHANNELS = 4
 _BLOCK = 16  # channels, in the layouts of oneDNN
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
 
-_PRODUCTS = {"mm": 0, "bmm": 0, "addmm": 1, "baddbmm": 1}  # where the left factor stands
+# Where the left factor stands.
+_PRODUCTS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "linear", "matmul", "_int_mm", "_grouped_mm"), 0),
+    **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"), 0),
+    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm"), 0),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv", "_addmm_activation"), 1),
+}
 # Their backward hands on the gradient that it gets, or slices of it.
 _SHARING = {"add", "add_", "clone", "cat", "stack", "_Accumulate"}
 # Their backward is one kernel, which allocates its results and nothing else of note.
@@ -25,7 +35,6 @@ _FRUGAL = {
     *("_softmax", "_log_softmax"),
     *("avg_pool2d", "avg_pool3d", "upsample_nearest2d", "upsample_nearest3d", "_to_copy"),
     *("upsample_bilinear2d", "embedding", "constant_pad_nd", "nll_loss_forward", "mean", "sum"),
-    *_PRODUCTS,
     *_SHARING,
 }
 
@@ -40,20 +49,30 @@ class Cost(NamedTuple):
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> Cost:
     name, inputs, outputs = traits.name, [x.nbytes for x in read], [x.nbytes for x in made]
     largest = max((*inputs, *outputs), default=0)
-    time = PER_OP + PER_BYTE * _SLOW.get(name, 1) * (sum(inputs) + sum(outputs))
-    if not made or not read or not all(inputs):
+    moved, first = sum(inputs) + sum(outputs), next(iter(made or read), None)
+    if first is None or first.is_cpu:
+        time = PER_OP + PER_BYTE * _SLOW.get(name, 1) * moved
+    else:
+        time = GPU_PER_OP + GPU_PER_BYTE * moved
+    if not made or not read or not inputs[0] or (not all(inputs) and "rnn" not in name):
         return Cost(time, 0, 0)
     if name in ("convolution", "_convolution"):
         return _convolution(args, made[0], time)
     if name in _PRODUCTS:
-        time += 2 * made[0].numel() * args[_PRODUCTS[name]].shape[-1]
-    elif "scaled_dot_product" in name:
-        return Cost(time + 4 * args[0].numel() * args[1].shape[-2], 0, outputs[0])
-    elif "rnn" in name:
-        weights = sum(x.numel() for x in read[1:] if x.ndim == 2)
-        return Cost(time + 2 * math.prod(args[0].shape[:-1]) * weights, largest, largest)
-    elif work := getattr(getattr(traits.run, "function", None), "work", None):
-        return Cost(time + work(*args), 0, 2 * largest, True)
+        left = args[_PRODUCTS[name]]
+        time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
+        return Cost(time, 0, _expanded_gradients(read))
+    if "scaled_dot_product" in name:
+        time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
+        if args[0].is_cpu:
+            return Cost(time, 0, max(outputs[0], _expanded_gradients(read)))
+        # A GPU's backward also sums the queries' gradient in float32, and repeats shared keys.
+        return Cost(time, 0, 5 * outputs[0] + _expanded_gradients(read))
+    if "rnn" in name:
+        return _recurrent(name, args, read, made, time)
+    if work := getattr(getattr(traits.run, "function", None), "work", None):
+        time += work(*args) * _per_flop(made[0], is_convolution=True)
+        return Cost(time, 0, 2 * largest, True)
     if name == "native_batch_norm" and args[0].is_cpu:  # its gradient is allocated twice
         return Cost(time, 0, inputs[0])
     if name.startswith("max_pool"):
@@ -65,12 +84,45 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     return Cost(time, 0, 2 * largest)
 
 
+def _per_flop(factor: Tensor, is_convolution: bool = False) -> int:
+    """A GPU's tensor cores take TF32 at half the pace of half precision, and float32 not at all."""
+    if factor.is_cpu or factor.itemsize <= 2:
+        return 1
+    library = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return 2 if factor.itemsize == 4 and library.fp32_precision == "tf32" else 16
+
+
+def _expanded_gradients(read: Sequence[Tensor]) -> int:
+    """By how much an op's gradients exceed the storages that it reads, for which a plan allows.
+
+    An expanded tensor, such as attention's bias, gets a whole gradient before that is summed.
+    """
+    return max(0, sum(x.nbytes - x.untyped_storage().nbytes() for x in read if x.requires_grad))
+
+
+def _recurrent(
+    name: str, args: Sequence[Any], read: Sequence[Tensor], made: Any, time: int
+) -> Cost:
+    x, weights = args[0], [each for each in read[1:] if each.ndim == 2]
+    positions, largest = math.prod(x.shape[:-1]), max(each.nbytes for each in (*read, *made))
+    time += (
+        2 * positions * sum(each.numel() for each in weights) * _per_flop(x, is_convolution=True)
+    )
+    if name not in ("_cudnn_rnn", "miopen_rnn"):
+        return Cost(time, largest, largest)
+    # The reserve is a result, with each layer's gates and states. Both passes take a workspace of
+    # up to its size, and backward copies it if the graph is retained.
+    gates = positions * sum(each.shape[0] for each in weights) * x.itemsize
+    reserve = max(made[3].nbytes, gates)
+    return Cost(time, reserve, 2 * reserve)
+
+
 def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
     """Libraries copy the kernel into a layout of their own, and often the images too."""
     x, kernel, _, strides, _, dilations, transposed, _, groups = args[:9]
     per_channel = math.prod(kernel.shape[1:])
     positions = x if transposed else y
-    time += 2 * positions.numel() * per_channel
+    time += 2 * positions.numel() * per_channel * _per_flop(x, is_convolution=True)
     wide_x, wide_y = (each.nbytes // each.shape[1] * _blocks(each.shape[1]) for each in (x, y))
     if internals.convolution_backend(*args[:9]).name.startswith("Slow"):  # it unfolds the image
         forward = backward = positions.nbytes // positions.shape[1] * per_channel * groups

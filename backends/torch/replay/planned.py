@@ -6,16 +6,20 @@ yet, or that runs in another order, gets the same numbers.
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from slimskip.backends import allocator
 from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
+from slimskip.backends.torch.replay.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.slots import Group, Slot
+from slimskip.backends.torch.replay.streams import Streams
 from slimskip.backends.torch.replay.tape import Tape
 from slimskip.backends.torch.replay.values import Replay, Value
 
@@ -23,20 +27,33 @@ from slimskip.backends.torch.replay.values import Replay, Value
 class _Node(Group):
     """The slots of one node of the autograd graph."""
 
-    __slots__ = ("due", "leases")
+    __slots__ = ("due", "hooks", "leases")
 
-    def __init__(self, owners: Sequence[Callable[[], Any]], leases: Leases[Value]) -> None:
+    def __init__(
+        self, owners: Sequence[Callable[[], Any]], leases: Leases[Value], hooks: Hooks | None
+    ) -> None:
         super().__init__(owners)
-        self.leases, self.due = leases, 0
+        self.leases, self.hooks, self.due = leases, hooks, 0
 
-    def make(self, values: list[Value]) -> dict[Value, Tensor]:
-        replay = Replay([*values, *self.leases.starting(self.due)])
+    def make(self, values: list[Value], streams: Streams) -> dict[Value, Tensor]:
+        early = [value for value in self.leases.starting(self.due) if value.tensor is None]
+        replay = Replay(values, streams, early)
         self.leases.end(self.due)
-        return replay.run(self._offer) if replay.wanted else replay.at_hand
+        if self.hooks:
+            for value in replay.at_hand:  # a replay only starts from these, and has unpacked them
+                self._pack(value, values)
+        return replay.run(partial(self._offer, values)) if replay.wanted else replay.at_hand
 
-    def _offer(self, value: Value, tensor: Tensor) -> None:
+    def _offer(self, wanted_now: list[Value], value: Value, tensor: Tensor) -> None:
         if self.leases.grant(value, self.due):
             value.hold(tensor)
+            self._pack(value, wanted_now)
+
+    def _pack(self, value: Value, wanted_now: list[Value]) -> None:
+        """What is held for a later node waits with the user's hooks, as a saved tensor would."""
+        tensor, is_for_later = value.tensor, value.call is not None and value not in wanted_now
+        if self.hooks and is_for_later and isinstance(tensor, Tensor):
+            value.tensor = PackedStorage(tensor, self.hooks)
 
 
 class PlannedTape(Tape):
@@ -48,6 +65,8 @@ class PlannedTape(Tape):
         self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
     ) -> None:
         super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
+        if not planner.known:
+            allocator.forget_peak()
         self._owners = [] if owner is None else [weakref.ref(owner)]
         self._on_plan = on_plan
         self._leases = Leases[Value]()
@@ -61,7 +80,7 @@ class PlannedTape(Tape):
     def group_for(self, slot: Slot) -> Group:
         tick = self._note(slot)
         if tick not in self._nodes:
-            self._nodes[tick] = _Node(self._owners, self._leases)
+            self._nodes[tick] = _Node(self._owners, self._leases, self.recording.hooks)
         return self._nodes[tick]
 
     def note_kept(self, slot: Slot) -> None:

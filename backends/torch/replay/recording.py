@@ -7,10 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions, storages
-from slimskip.backends.torch.replay.storages import Entry, Hooks
+from slimskip.backends.torch.replay.layouts import covers_storage, layout_of, shared
+from slimskip.backends.torch.replay.packing import Hooks
+from slimskip.backends.torch.replay.storages import Entry
+from slimskip.backends.torch.replay.streams import Streams, card_of
 from slimskip.backends.torch.replay.traits import (
     BLANK,
     CUSTOM,
@@ -20,10 +24,12 @@ from slimskip.backends.torch.replay.traits import (
     Traits,
     argument,
 )
-from slimskip.backends.torch.replay.values import Call, Value, layout_of, results_of, shared
+from slimskip.backends.torch.replay.values import Call, Value, results_of
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
+CHOICE = "it is an index or a mask, and a replay that rounds in another way could change it"
+MOVED = "it was copied from another device"
 
 # An argument's position or name, its position in a list or else -1, the tensor, and its storage.
 Given = tuple[Any, int, Tensor, Entry]
@@ -53,14 +59,26 @@ def in_custom_function() -> bool:
     return not torch.is_grad_enabled() and not internals.forward_mode_enabled()
 
 
+def _may_vary(value: Value | None) -> bool:
+    return value is not None and value.call is not None and value.call.may_vary
+
+
+def _crosses_devices(given: Sequence[Given], options: dict[str, Any]) -> bool:
+    """Whether replaying a copy would lead into another device, which has a plan of its own."""
+    source, target = given[-1][3], options.get("device") or given[0][3].device
+    return source.value is not None and source.device != target
+
+
 class Recording:
     """`hooks` are the saved-tensor hooks round it, through which whatever it keeps has to go."""
 
     def __init__(self, hooks: Hooks | None) -> None:
-        self.hooks = hooks
+        self.hooks, self.streams = hooks, Streams()
         self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._on_death: Any = self.forget  # bound once, and not for each entry
+        self._may_vary = False  # whether any call so far may
+        self._allocated = 0  # on a CPU, by the latest op
 
     def entry_of(self, tensor: Tensor) -> Entry | None:
         if (storage := storage_of(tensor)) is None:
@@ -82,6 +100,7 @@ class Recording:
         entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
         entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
         entry.value = entry.obstacle = entry.views = None
+        entry.device = tensor.device
         return entry
 
     def forget(self, entry: Entry) -> None:
@@ -96,12 +115,17 @@ class Recording:
             self.note_pin(entry)
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._allocated:
+            allocator.make_room(self._allocated)
+            self._allocated = 0
         given, obstacle = self.look_at(args, kwargs)
         run, template, target = traits.run, list(args), None
         if obstacle or not traits.is_simple or not torch.is_grad_enabled():
             obstacle = self._find_obstacle(traits, args, given, obstacle)
+            if traits.copies and not obstacle and _crosses_devices(given, kwargs):
+                obstacle = MOVED
             if traits.draws and not obstacle:
-                run, obstacle = conditions.drawing(traits, args, kwargs)
+                run = conditions.drawing(traits, args, kwargs)
             if traits.statistics and (not traits.is_batch_norm or args[5]):
                 statistics = [argument(place, args, kwargs) for place in traits.statistics]
                 self.prepare_writes(statistics, WRITTEN)
@@ -113,6 +137,8 @@ class Recording:
         call = None if obstacle else self.call_of(run, template, kwargs, given)
         if call and traits.is_product:
             call.flags = conditions.product_flags(traits, args[0].is_cpu)
+        if call and traits.may_vary and conditions.may_vary(traits, args):
+            call.may_vary = self._may_vary = True
         result = run(*args, **kwargs)
         made = self.take_results(result, call, obstacle, target, given)
         self.note_op(traits, args, given, made, result, call)
@@ -156,7 +182,7 @@ class Recording:
         """For an op that writes: the storage, if the write can be replayed, or else why not."""
         if not obstacle:
             target = given[0][3]
-            if traits.fills and target.obstacle is BLANK and storages.covers_storage(args[0]):
+            if traits.fills and target.obstacle is BLANK and covers_storage(args[0]):
                 self._start_afresh(target, args[0])
             if target.value is not None:
                 return target, None
@@ -176,10 +202,19 @@ class Recording:
                         given.append((place, inner, item, self.entry_of(item)))
             elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
                 given.append((place, -1, each, self.entry_of(each)))
+        if self._may_vary:
+            self._keep_choices(given)
         for each in given:
             if each[3] is None or not each[3].usual:
                 return [each for each in given if each[3] is not None], UNUSUAL
         return given, None
+
+    def _keep_choices(self, given: Sequence[Given]) -> None:
+        """A last bit can flip a comparison, and backward must follow the choice that was made."""
+        for *_, tensor, entry in given:
+            is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
+            if is_discrete and entry is not None and _may_vary(entry.value):
+                self.pin(entry, CHOICE)
 
     def call_of(
         self, run: Any, args: list[Any], kwargs: dict[str, Any], given: Sequence[Given]
@@ -198,7 +233,9 @@ class Recording:
                 into[place] = None
             else:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
-        return Call(run, tuple(args), kwargs, shared(*holes), reads)
+        call = Call(run, tuple(args), kwargs, shared(*holes), reads)
+        call.may_vary = self._may_vary and any(map(_may_vary, reads))
+        return call
 
     def prepare_writes(self, arguments: Sequence[Any], obstacle: str) -> None:
         """Before writes that will not be replayed."""
@@ -236,6 +273,11 @@ class Recording:
                     self.pin(entry, UNUSUAL)
                 continue
             known = self.entries.get(id(storage))
+            if not internals.is_fake(tensor):
+                if (card := card_of(tensor)) is not None:
+                    self.streams.note(card)
+                elif known is None and tensor.is_cpu:
+                    self._allocated += storage.nbytes()
             if known is None:
                 entry = self.new_entry(storage, tensor)
                 if call is not None and entry.usual:

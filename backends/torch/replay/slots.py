@@ -10,17 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from slimskip.backends import allocator
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.replay.layouts import Layout, view_of, viewed
 from slimskip.backends.torch.replay.storages import Entry
-from slimskip.backends.torch.replay.values import (
-    Changed,
-    Fixed,
-    Layout,
-    Replay,
-    Value,
-    view_of,
-    viewed,
-)
+from slimskip.backends.torch.replay.streams import Streams
+from slimskip.backends.torch.replay.values import Changed, Fixed, Replay, Value, cpu_bytes
 
 _MODIFIED = (
     "One of the variables needed for gradient computation has been modified by an inplace "
@@ -31,9 +26,13 @@ _MODIFIED = (
 class Slot:
     """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions."""
 
-    __slots__ = ("__weakref__", "entry", "fixed", "group", "layout", "tensor", "version", "witness")
+    __slots__ = (
+        *("__weakref__", "entry", "fixed", "group", "layout", "streams", "tensor", "version"),
+        "witness",
+    )
     entry: Entry
     layout: Layout
+    streams: Streams
     version: int
     witness: Tensor
 
@@ -44,7 +43,7 @@ class Slot:
 
     def in_memory(self) -> Tensor | None:
         value = self.entry.value
-        if value is not None and value.tensor is not None and (held := value.held()) is not None:
+        if value and isinstance(value.tensor, Tensor) and (held := value.held()) is not None:
             return viewed(held, value.layout, self.layout)
         storage = self.entry()
         return None if storage is None else view_of(storage, self.layout)
@@ -59,7 +58,7 @@ class Group:
         self.owners = owners  # weak, since a module may hold a result, and so this group
         self.slots: list[weakref.ref[Slot]] = []
 
-    def fill(self) -> None:
+    def fill(self, streams: Streams) -> None:
         missing = []
         for reference in self.slots:
             slot = reference()
@@ -67,15 +66,24 @@ class Group:
                 slot.tensor = slot.in_memory()
                 if slot.tensor is None and slot.entry.value is not None:
                     missing.append((slot, slot.entry.value))
-        made = self.make([value for _, value in missing])
+        made = self.make([value for _, value in missing], streams)
         for slot, value in missing:
             slot.tensor = viewed(made[value], value.layout, slot.layout)
 
-    def make(self, values: list[Value]) -> dict[Value, Tensor]:
-        return Replay(values).run()
+    def make(self, values: list[Value], streams: Streams) -> dict[Value, Tensor]:
+        return Replay(values, streams).run()
 
 
 def unpack(slot: Slot) -> Tensor:
+    slot.streams.wait()
+    tensor = _tensor_of(slot)
+    if slot.group is not None or slot.fixed is not None:
+        slot.streams.borrow(tensor)
+        allocator.make_room(cpu_bytes(tensor))  # for the gradients, which are about as large
+    return tensor
+
+
+def _tensor_of(slot: Slot) -> Tensor:
     group = slot.group
     try:
         if version_of(slot.witness) != slot.version:
@@ -85,7 +93,7 @@ def unpack(slot: Slot) -> Tensor:
         if group is None:
             return slot.witness
         if slot.tensor is None:
-            group.fill()
+            group.fill(slot.streams)
     except Changed as error:
         owners = (owner() for owner in (group.owners if group else ()))
         raise RuntimeError(_MODIFIED + _name(error.args[0], error.args[1], owners)) from None

@@ -8,59 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.values import Fixed, Layout, Value, view_of
-
-Hooks = tuple[Callable[[Tensor], Any], Callable[[Any], Tensor]]
+from slimskip.backends.torch.replay.aliases import alias_in_op, emptied
+from slimskip.backends.torch.replay.layouts import Layout, covers_storage, view_of
+from slimskip.backends.torch.replay.packing import Hooks, PackedView, are_of_checkpoint
+from slimskip.backends.torch.replay.values import Fixed, Value
 
 # Buffers up to this size are copied when read, since code changes them at any time and by any way.
 _SMALL_BYTES = 1 << 14
-_NOTHING: dict[tuple[torch.device, torch.dtype], Tensor] = {}
 # What any recording, finished or not, would read from each storage.
 _readers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Fixed]]]" = weakref.WeakKeyDictionary()
 
 
 # Storages that outlive the recording that made them.
 _survivors: "weakref.WeakKeyDictionary[Any, weakref.ref[Entry]]" = weakref.WeakKeyDictionary()
-
-
-def alias_of(tensor: Tensor) -> Tensor:
-    """The same memory and version counter with no graph. No mode or subclass sees it made."""
-    if internals.is_fake(tensor):
-        with internals.without_dispatch_modes():
-            return tensor.detach()
-    with internals.without_dispatch.get()():
-        if type(tensor) is Tensor or type(tensor) is nn.Parameter:
-            return tensor.detach()
-        with internals.without_functions():
-            return tensor.detach()
-
-
-def alias_in_op(tensor: Tensor) -> Tensor:
-    """`alias_of` inside a dispatch mode, where views are otherwise not tracked."""
-    with internals.excluding.get()(internals.VIEW_TRACKING, False):
-        return alias_of(tensor)
-
-
-def emptied(alias: Tensor) -> Tensor:
-    """`alias` without its memory. It still shares the version counter."""
-    if internals.is_fake(alias):
-        with internals.without_dispatch_modes():
-            alias.data = alias.new_empty(0)
-        return alias
-    kind = alias.device, alias.dtype
-    if (nothing := _NOTHING.get(kind)) is None:
-        with internals.without_dispatch():
-            nothing = _NOTHING[kind] = torch.empty(0, device=kind[0], dtype=kind[1])
-    alias.data = nothing
-    return alias
-
-
-def covers_storage(tensor: Tensor) -> bool:
-    if tensor.nbytes != tensor.untyped_storage().nbytes():
-        return False
-    if tensor.is_contiguous():
-        return True
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
 
 
 class Entry(weakref.ref[torch.UntypedStorage]):
@@ -77,9 +37,10 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     """
 
     __slots__ = (
-        *("index", "kept", "key", "obstacle", "saved", "size", "usual", "value", "views"),
-        *("writes", "__weakref__"),
+        *("device", "index", "kept", "key", "obstacle", "saved", "size", "usual", "value"),
+        *("views", "writes", "__weakref__"),
     )
+    device: torch.device
     index: int
     kept: torch.UntypedStorage
     key: int
@@ -125,12 +86,8 @@ class Entry(weakref.ref[torch.UntypedStorage]):
             fixed.tensor, fixed.witness = None, emptied(alias_in_op(tensor))
             # An outer checkpoint counts on the same sequence each time, whatever has been freed.
             self.views[layout] = lambda: fixed
-            fixed.packed = hooks[1], hooks[0](alias)
+            fixed.packed = PackedView(alias, hooks)
         return fixed
-
-
-def are_of_checkpoint(hooks: Hooks | None) -> bool:
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
 def _is_weight(tensor: Tensor) -> bool:

@@ -12,11 +12,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
+from slimskip.backends.torch.replay.aliases import alias_of, emptied
+from slimskip.backends.torch.replay.layouts import layout_of
 from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.storages import alias_of, emptied
 from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of
-from slimskip.backends.torch.replay.values import layout_of
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
 
@@ -71,7 +71,7 @@ class Tape(internals.DispatchMode):
 
     def place(self, slot: Slot, tensor: Tensor) -> Slot:
         entry, hooks = self.recording.entry_of(tensor), self.recording.hooks
-        slot.version = version_of(tensor)
+        slot.version, slot.streams = version_of(tensor), self.recording.streams
         if entry is None:
             slot.witness = tensor.detach()
             return slot

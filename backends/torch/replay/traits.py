@@ -23,6 +23,11 @@ _UNREPEATABLE = {
     *("index_add", "index_reduce", "index_put", "_index_put_impl", "_unsafe_index_put", "put"),
     *("index_copy", "scatter", "scatter_add", "scatter_reduce", "bincount", "histc", "resize"),
     *("resize_as", "max_unpool2d", "max_unpool3d", "_ctc_loss", "_cudnn_ctc_loss"),
+    *("median", "nanmedian", "kthvalue"),  # any of several equal elements may be chosen
+}
+# On a GPU these may add in another order each time, which changes only the last bits.
+_VARYING = {
+    *("cumsum", "cumprod", "_logcumsumexp", "nll_loss2d_forward", "convolution", "_convolution"),
 }
 _FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "random_"}
 # Their results do not depend on the running statistics, which they write without saying so.
@@ -50,6 +55,8 @@ class Traits(NamedTuple):
     dropout: tuple[int, str] | None = None
     fills: bool = False  # it overwrites its argument without reading it
     is_product: bool = False  # so a library's settings choose how it rounds
+    may_vary: bool = False  # it may round in another way when it runs again
+    copies: bool = False  # perhaps from one device to another
 
 
 def argument(place: tuple[int, str], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -79,12 +86,13 @@ def traits_of(op: Any) -> Traits:
         obstacle = WRITTEN
     reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
     draws = torch.Tag.nondeterministic_seeded in op.tags
+    copies = name in ("_to_copy", "copy_")
     return Traits(
         name,
         run,
         obstacle,
         is_view=op.is_view or reshapes or name in ("_unsafe_view", "unsafe_split", "record_stream"),
-        is_simple=not (obstacle or writes or statistics or draws or name == "clone"),
+        is_simple=not (obstacle or writes or statistics or draws or copies or name == "clone"),
         is_odd_view=name.startswith(("_conj", "_neg_view", "_nested")),
         writes=writes,
         statistics=statistics,
@@ -94,4 +102,6 @@ def traits_of(op: Any) -> Traits:
         dropout=places.get("dropout_p"),
         fills=name in _FILLS,
         is_product=name in _PRODUCTS,
+        may_vary=name.removesuffix("_") in _VARYING,
+        copies=copies,
     )

@@ -5,7 +5,6 @@ that it read. Nothing refers forwards, or to a tensor with a graph, so a recordi
 piece as backward frees its slots.
 """
 
-import functools
 import itertools
 import operator
 import weakref
@@ -15,43 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions
+from slimskip.backends.torch.replay.layouts import Layout, laid_out, layout_of, viewed
+from slimskip.backends.torch.replay.packing import PackedStorage, PackedView
+from slimskip.backends.torch.replay.streams import Streams
 
-Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset, dtype
 # An argument's position or name, its position in a list or else -1, and its view of its value.
 Hole = tuple[Any, int, Layout]
 
-# Equal tuples share one object, since the garbage collector's work grows with a tape's objects.
-shared = functools.lru_cache(maxsize=4096)(lambda *parts: parts)
 _order = itertools.count()
-
-
-def layout_of(tensor: Tensor) -> Layout:
-    return shared(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
-
-
-def view_of(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
-    shape, strides, offset, dtype = layout
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage, offset, shape, strides)
-
-
-def viewed(tensor: Tensor, own: Layout, layout: Layout) -> Tensor:
-    """Another view of the storage of `tensor`, whose layout is `own`."""
-    if layout == own:
-        return tensor
-    if layout[3] is own[3]:
-        return tensor.as_strided(layout[0], layout[1], layout[2])
-    return view_of(tensor.untyped_storage(), layout)
-
-
-def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
-    """A copy with exactly this layout."""
-    shape, strides, offset, dtype = layout
-    span = offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    memory = torch.empty(max(span, 0), dtype=dtype, device=tensor.device)
-    return memory.as_strided(shape, strides, offset).copy_(tensor)
 
 
 class Changed(Exception):
@@ -59,7 +33,7 @@ class Changed(Exception):
 
 
 class Value:
-    """A result that can be made again. `tensor` is set while it is held."""
+    """A result that can be made again. `tensor` is set while it is held, here or by hooks."""
 
     __slots__ = (
         *("__weakref__", "call", "holdable", "index", "layout", "position", "sticky", "tensor"),
@@ -69,15 +43,21 @@ class Value:
 
     def __init__(self, call: "Call | None", position: int, layout: Layout) -> None:
         self.call, self.position, self.layout = call, position, layout
-        self.tensor: Tensor | None = None
+        self.tensor: Tensor | PackedStorage | None = None
         self.index = -1
         self.holdable = True  # false once an op has overwritten it, as its replay will too
         self.sticky = False  # to be held for good, once it has been made again
 
     def held(self) -> Tensor | None:
-        if self.tensor is not None and version_of(self.tensor) > self.version:
-            self.tensor = None
-        return self.tensor
+        tensor = self.tensor
+        if isinstance(tensor, PackedStorage):
+            is_current, self.tensor = version_of(tensor.witness) <= self.version, None
+            if is_current:
+                self.hold(tensor.unpack())
+            return self.held()
+        if tensor is not None and version_of(tensor) > self.version:
+            self.tensor = tensor = None
+        return tensor
 
     def hold(self, tensor: Tensor) -> None:
         if self.holdable:
@@ -93,12 +73,13 @@ class Fixed(Value):
     """
 
     __slots__ = ("is_saved", "packed", "successor", "witness")
+    tensor: Tensor | None
 
     def __init__(self, tensor: Tensor, layout: Layout) -> None:
         super().__init__(None, 0, layout)
         self.tensor = self.witness = tensor
         self.version = version_of(tensor)
-        self.packed: tuple[Callable[[Any], Tensor], Any] | None = None
+        self.packed: PackedView | None = None
         self.is_saved = False
         self.successor: Tensor | None = None
 
@@ -112,25 +93,23 @@ class Fixed(Value):
     def held(self) -> Tensor:
         if not self.is_current():
             raise Changed(self.witness if self.tensor is None else self.tensor, self.layout[0])
-        if self.packed is not None:  # an outer checkpoint hands a tensor over only once
-            (unpack, packed), self.packed = self.packed, None
-            self.tensor = self._as_before(unpack(packed).detach())
+        if self.packed is not None:
+            packed, self.packed = self.packed, None
+            self.tensor = packed.unpack()
         assert self.tensor is not None
         return self.tensor
 
-    def _as_before(self, tensor: Tensor) -> Tensor:
-        """The order in memory decides how sums round, and which element gets which draw."""
-        shape, strides, _, dtype = self.layout
-        if tensor.stride() == strides and tensor.dtype == dtype:
-            return tensor
-        pattern = torch.empty_strided(shape, strides, device="meta")
-        return torch.empty_like(pattern, dtype=dtype, device=tensor.device).copy_(tensor)
-
 
 class Call:
-    """An op, with `holes` where its arguments were tensors. `reads` has the value of each."""
+    """An op, with `holes` where its arguments were tensors. `reads` has the value of each.
 
-    __slots__ = ("args", "dtype", "flags", "holes", "kwargs", "order", "reads", "run", "siblings")
+    `may_vary`: it, or a call that leads to it, may round in another way when it runs again.
+    """
+
+    __slots__ = (
+        *("args", "dtype", "flags", "holes", "kwargs", "may_vary", "order", "reads", "run"),
+        "siblings",
+    )
 
     def __init__(
         self,
@@ -144,6 +123,7 @@ class Call:
         self.order = next(_order)
         self.dtype = torch.get_default_dtype()
         self.flags: conditions.Flags | None = None
+        self.may_vary = False
         self.siblings: Sequence[weakref.ref[Value]] = ()  # its results, if there are several
 
     def again(self, at_hand: dict[Value, Tensor]) -> Any:
@@ -177,13 +157,18 @@ def results_of(result: Any) -> Sequence[Any]:
 
 
 class Replay:
-    """The calls that lead from held values to `targets`. Making it takes hold of those values."""
+    """The calls that lead from held values to `targets`. Making it takes hold of those values.
 
-    def __init__(self, targets: Iterable[Value]) -> None:
+    `early` values are made too, but only offered.
+    """
+
+    def __init__(
+        self, targets: Iterable[Value], streams: Streams, early: Sequence[Value] = ()
+    ) -> None:
         self.at_hand: dict[Value, Tensor] = {}
         self.uses: dict[Value, int] = {}
         self.wanted: dict[Call, list[Value]] = {}
-        uses, wanted, waiting = self.uses, self.wanted, list(targets)
+        uses, wanted, waiting = self.uses, self.wanted, [*targets, *early]
         while waiting:
             value = waiting.pop()
             if value in uses:
@@ -191,12 +176,14 @@ class Replay:
                 continue
             uses[value], call = 1, value.call
             if (call is None or value.tensor is not None) and (held := value.held()) is not None:
-                self.at_hand[value] = held
+                self.at_hand[value] = streams.borrow(held)
             elif call in wanted:
                 wanted[call].append(value)
             elif call is not None:
                 wanted[call] = [value]
                 waiting += call.reads
+        for value in early:
+            uses[value] -= 1
 
     def run(self, offer: Callable[[Value, Tensor], None] | None = None) -> dict[Value, Tensor]:
         """The targets. `offer` sees every result; the others are freed after their last reader."""
@@ -214,18 +201,24 @@ class Replay:
                     tensor = results[value.position]
                     if layout_of(tensor) != value.layout:
                         tensor = _conformed(tensor, value.layout)
-                    if value in uses:
+                    if uses.get(value):
                         at_hand[value] = tensor
                     if offer:
                         offer(value, tensor)
                     elif value.sticky:
                         value.hold(tensor)
+                size = cpu_bytes(tensor)
                 result = results = tensor = None  # type: ignore[assignment]
                 for read in call.reads:
                     uses[read] -= 1
                     if not uses[read]:
                         del at_hand[read]
+                allocator.make_room(size)
         return at_hand
+
+
+def cpu_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes if tensor.is_cpu and not internals.is_fake(tensor) else 0
 
 
 def _conformed(tensor: Tensor, layout: Layout) -> Tensor:
