@@ -85,7 +85,7 @@ def test_no_imports_run_in_a_circle_even_inside_functions():
 
 def test_what_the_examples_the_benchmarks_and_the_gpu_tests_import_exists():
     """Much of that code runs on a GPU or by hand only, so nothing else would notice a move."""
-    paths = [p for f in ("examples", "benchmarks", "tests/gpu") for p in (ROOT / f).glob("*.py")]
+    paths = [p for f in ("examples", "benchmarks", "tests/gpu") for p in (ROOT / f).rglob("*.py")]
     names = {name for path in paths for name in imports_of(ast.parse(path.read_text("utf-8")))}
     for name in sorted(name for name in names - SOURCES.keys() if name.startswith("slimskip.")):
         module, _, member = name.rpartition(".")
