@@ -15,9 +15,9 @@ from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
-from slimskip.backends.torch.replay.aliases import alias_in_op
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
-from slimskip.backends.torch.replay.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op
+from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.recording import (
     Given,
     Recording,

@@ -4,7 +4,7 @@ import torch
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import guards, internals
-from slimskip.backends.torch.replay.packing import are_of_checkpoint
+from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
 from slimskip.backends.torch.replay.tape import active_tape, innermost_tape
 
 

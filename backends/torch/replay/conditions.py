@@ -1,6 +1,7 @@
 """What an op's result depends on besides its arguments: a generator, and global settings."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +16,10 @@ _CUDA_FLAGS = (
     *((_cudnn, name) for name in ("enabled", "deterministic", "benchmark")),
     *((owner, "fp32_precision") for owner in (_cudnn.conv, _cuda.matmul)),  # type: ignore[attr-defined]
 )
+_ABRUPT = {
+    *("amax", "amin", "aminmax", "median", "nanmedian", "scatter_reduce", "index_reduce"),
+    *("round", "floor", "ceil", "trunc", "frac", "sign", "floor_divide", "remainder", "fmod"),
+}
 Flags = list[tuple[Any, str, Any]]
 
 
@@ -47,6 +52,18 @@ def may_vary(traits: Traits, args: Any) -> bool:
     # cuDNN times its algorithms anew in each thread, and its transposed ones add in any order.
     is_transposed = args[6]
     return args[0].is_cuda and (_cudnn.benchmark or (is_transposed and not _cudnn.deterministic))
+
+
+def needs_exact_input(traits: Traits, args: Any) -> bool:
+    """Whether a last bit can change its result by a step, or its gradient altogether.
+
+    The gradient of a maximum that gives no index looks for the result among the input.
+    """
+    if traits.name == "linalg_vector_norm":
+        return len(args) > 1 and math.isinf(args[1])
+    if traits.name in ("max", "min"):
+        return len(args) == 1
+    return traits.name.removesuffix("_") in _ABRUPT
 
 
 def drawing(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:

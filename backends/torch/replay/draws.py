@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.traits import Traits
 
 UNREADABLE = "its random generator cannot be read, as in the capture of a CUDA graph"
@@ -32,7 +31,7 @@ class Draw:
 
     @property
     def held_bytes(self) -> int:
-        return sum(state.nbytes for state in (self._start, self._end) if state is not None)
+        return _bytes_of((self._start, self._end))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _drawing:
@@ -95,7 +94,7 @@ class KeptDraw:
 
     @property
     def held_bytes(self) -> int:
-        return sum(x.nbytes for x in internals.tree_leaves(self._results) if torch.is_tensor(x))
+        return _bytes_of(self._results)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._results is not None:
@@ -107,4 +106,12 @@ class KeptDraw:
 
 def _copied(results: Any) -> Any:
     """Later ops may write to the results, in the forward pass and in a replay."""
-    return internals.tree_map_only(Tensor, Tensor.clone, results)
+    if isinstance(results, tuple | list):
+        return type(results)(map(_copied, results))
+    return results.clone() if isinstance(results, Tensor) else results
+
+
+def _bytes_of(results: Any) -> int:
+    if isinstance(results, tuple | list):
+        return sum(map(_bytes_of, results))
+    return results.nbytes if isinstance(results, Tensor) else 0

@@ -17,9 +17,9 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
-from slimskip.backends.torch.replay.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.streams import Streams
 from slimskip.backends.torch.replay.tape import Tape
 from slimskip.backends.torch.replay.values import Replay, Value
 

@@ -11,10 +11,10 @@ from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions, storages
-from slimskip.backends.torch.replay.layouts import covers_storage, layout_of, shared
-from slimskip.backends.torch.replay.packing import Hooks
+from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
+from slimskip.backends.torch.replay.holding.packing import Hooks
+from slimskip.backends.torch.replay.holding.streams import Streams, card_of
 from slimskip.backends.torch.replay.storages import Entry
-from slimskip.backends.torch.replay.streams import Streams, card_of
 from slimskip.backends.torch.replay.traits import (
     BLANK,
     CUSTOM,
@@ -28,7 +28,7 @@ from slimskip.backends.torch.replay.values import Call, Value, results_of
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
-CHOICE = "it is an index or a mask, and a replay that rounds in another way could change it"
+CHOICE = "an index, a mask or a maximum depends on its last bits, which a GPU may not repeat"
 MOVED = "it was copied from another device"
 
 # An argument's position or name, its position in a list or else -1, the tensor, and its storage.
@@ -57,6 +57,10 @@ def is_usual(tensor: Tensor) -> bool:
 
 def in_custom_function() -> bool:
     return not torch.is_grad_enabled() and not internals.forward_mode_enabled()
+
+
+def _is_discrete(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
 
 
 def _may_vary(value: Value | None) -> bool:
@@ -119,6 +123,8 @@ class Recording:
             allocator.make_room(self._allocated)
             self._allocated = 0
         given, obstacle = self.look_at(args, kwargs)
+        if self._may_vary and conditions.needs_exact_input(traits, args):
+            self._keep_if_varying(given)
         run, template, target = traits.run, list(args), None
         if obstacle or not traits.is_simple or not torch.is_grad_enabled():
             obstacle = self._find_obstacle(traits, args, given, obstacle)
@@ -203,17 +209,16 @@ class Recording:
             elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
                 given.append((place, -1, each, self.entry_of(each)))
         if self._may_vary:
-            self._keep_choices(given)
+            self._keep_if_varying([each for each in given if _is_discrete(each[2])])
         for each in given:
             if each[3] is None or not each[3].usual:
                 return [each for each in given if each[3] is not None], UNUSUAL
         return given, None
 
-    def _keep_choices(self, given: Sequence[Given]) -> None:
+    def _keep_if_varying(self, given: Sequence[Given]) -> None:
         """A last bit can flip a comparison, and backward must follow the choice that was made."""
-        for *_, tensor, entry in given:
-            is_discrete = not (tensor.is_floating_point() or tensor.is_complex())
-            if is_discrete and entry is not None and _may_vary(entry.value):
+        for *_, entry in given:
+            if entry is not None and _may_vary(entry.value):
                 self.pin(entry, CHOICE)
 
     def call_of(

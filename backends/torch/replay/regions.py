@@ -13,7 +13,7 @@ from torch import Tensor
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.layouts import covers_storage, laid_out, layout_of
+from slimskip.backends.torch.replay.holding.layouts import covers_storage, laid_out, layout_of
 from slimskip.backends.torch.replay.recording import Recording, is_usual
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.storages import note_survivor

@@ -11,11 +11,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from slimskip.backends import allocator
-from slimskip.backends.torch.internals import version_of
-from slimskip.backends.torch.replay.layouts import Layout, view_of, viewed
+from slimskip.backends.torch.internals import cpu_bytes, version_of
+from slimskip.backends.torch.replay.holding.layouts import Layout, view_of, viewed
+from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.storages import Entry
-from slimskip.backends.torch.replay.streams import Streams
-from slimskip.backends.torch.replay.values import Changed, Fixed, Replay, Value, cpu_bytes
+from slimskip.backends.torch.replay.values import Changed, Fixed, Replay, Value
 
 _MODIFIED = (
     "One of the variables needed for gradient computation has been modified by an inplace "

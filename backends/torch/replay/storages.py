@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.aliases import alias_in_op, emptied
-from slimskip.backends.torch.replay.layouts import Layout, covers_storage, view_of
-from slimskip.backends.torch.replay.packing import Hooks, PackedView, are_of_checkpoint
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
+from slimskip.backends.torch.replay.holding.layouts import Layout, covers_storage, view_of
+from slimskip.backends.torch.replay.holding.packing import Hooks, PackedView, are_of_checkpoint
 from slimskip.backends.torch.replay.values import Fixed, Value
 
 # Buffers up to this size are copied when read, since code changes them at any time and by any way.

@@ -12,8 +12,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
-from slimskip.backends.torch.replay.aliases import alias_of, emptied
-from slimskip.backends.torch.replay.layouts import layout_of
+from slimskip.backends.torch.replay.holding.aliases import alias_of, emptied
+from slimskip.backends.torch.replay.holding.layouts import layout_of
 from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.internals import cpu_bytes, version_of
 from slimskip.backends.torch.replay import conditions
-from slimskip.backends.torch.replay.layouts import Layout, laid_out, layout_of, viewed
-from slimskip.backends.torch.replay.packing import PackedStorage, PackedView
-from slimskip.backends.torch.replay.streams import Streams
+from slimskip.backends.torch.replay.holding.layouts import Layout, laid_out, layout_of, viewed
+from slimskip.backends.torch.replay.holding.packing import PackedStorage, PackedView
+from slimskip.backends.torch.replay.holding.streams import Streams
 
 # An argument's position or name, its position in a list or else -1, and its view of its value.
 Hole = tuple[Any, int, Layout]
@@ -215,10 +215,6 @@ class Replay:
                         del at_hand[read]
                 allocator.make_room(size)
         return at_hand
-
-
-def cpu_bytes(tensor: Tensor) -> int:
-    return tensor.nbytes if tensor.is_cpu and not internals.is_fake(tensor) else 0
 
 
 def _conformed(tensor: Tensor, layout: Layout) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.aliases import alias_in_op, emptied
-from slimskip.backends.torch.replay.layouts import (
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
+from slimskip.backends.torch.replay.holding.layouts import (
     Layout,
     covers_storage,
     laid_out,

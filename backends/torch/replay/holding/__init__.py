@@ -1,0 +1,1 @@
+"""Holding a tensor from one pass to the next: its layout, its version, hooks and streams."""
