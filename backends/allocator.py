@@ -22,28 +22,60 @@ _CHECK_EVERY = 2 * _MIB  # of tensors
 _ALLOWANCE = 8 * _MIB  # by which holes may raise the process's peak
 _CRUMB_SIZES = range(24, 120, 16)
 _CRUMBS = 16  # of each size: a little more than twice what a thread's cache holds
+_FEW_HOLES = 16  # a guess, for a glibc before 2.33
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _USUAL_THRESHOLD = 32 * _MIB  # where glibc's own threshold ends up, once tensors have been freed
-_TUNING = re.compile(r"MALLOC_(MMAP_THRESHOLD|MMAP_MAX|TRIM_THRESHOLD|TOP_PAD)_")
+# The number of arenas, which many hosts set, has no bearing on holes.
 _TUNABLES = re.compile(r"glibc\.malloc\.(?!arena_)")
+
+
+class HeapInfo(ctypes.Structure):
+    """What `mallinfo2` returns."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_size_t)
+        for name in (
+            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
+            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
+        )
+    )
 
 
 @functools.cache
 def _stock_glibc() -> ctypes.CDLL | None:
-    """None if another allocator is in use, or if the environment tunes what this one keeps."""
+    """None if another allocator is in use, or if this one has been tuned."""
     if platform.libc_ver()[0] != "glibc" or not Path("/proc/self/statm").exists():
-        return None
-    if any(map(_TUNING.fullmatch, os.environ)) or _TUNABLES.search(os.getenv("GLIBC_TUNABLES", "")):
         return None
     # These calls are too short to be worth giving up the interpreter's lock.
     glibc, process = ctypes.PyDLL("libc.so.6"), ctypes.PyDLL(None)
     own, in_use = (ctypes.cast(each.malloc, ctypes.c_void_p).value for each in (glibc, process))
-    if own != in_use:
+    if own != in_use or _TUNABLES.search(os.getenv("GLIBC_TUNABLES", "")):
         return None
     glibc.malloc.restype, glibc.malloc.argtypes = ctypes.c_void_p, [ctypes.c_size_t]
-    glibc.free.restype, glibc.free.argtypes = None, [ctypes.c_void_p]
-    return glibc
+    glibc.free.argtypes = glibc.malloc_usable_size.argtypes = [ctypes.c_void_p]
+    return glibc if _threshold_adapts(glibc) else None
+
+
+def _threshold_adapts(glibc: ctypes.CDLL) -> bool:
+    """Any limit that is set, by a variable or by `mallopt`, stops that. None can be read back."""
+    over, under = _USUAL_THRESHOLD + _MIB, _USUAL_THRESHOLD - _MIB
+    _maps(glibc, under)  # freeing a mapped block raises the threshold to its size
+    return _maps(glibc, over) and not _maps(glibc, under)
+
+
+def _maps(glibc: ctypes.CDLL, size: int) -> bool:
+    """Whether a block gets a mapping of its own, once the holes that could take it are filled."""
+    holes = _FEW_HOLES
+    if hasattr(glibc, "mallinfo2"):
+        glibc.mallinfo2.restype = HeapInfo
+        holes = glibc.mallinfo2().fordblks // size
+    blocks = list(filter(None, map(glibc.malloc, [size] * (holes + 1))))  # they stay untouched
+    # A block in the heap can also use 8 bytes of the next one's header.
+    is_mapped = any(glibc.malloc_usable_size(block) % 16 == 0 for block in blocks)
+    for block in blocks:
+        glibc.free(block)
+    return is_mapped
 
 
 def _resident_bytes() -> int:

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import heap
 from slimskip.backends.tensorflow.internals import after, is_recorded
 
 BACKWARD_OF = "slimskip.gradient."
@@ -35,6 +36,7 @@ def attach(
     def bridge(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
         def gradient(*incoming: Tensor) -> list[Tensor | None]:
             given = [densified(tensor) for tensor in incoming]
+            heap.make_room(given)
             with backward_of(scope):
                 result = list(backward(list(tensors), given))
             return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])

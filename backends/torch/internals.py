@@ -113,6 +113,11 @@ def is_fake(tensor: object) -> bool:
     return type(tensor) is _fake_tensor.found
 
 
+def cpu_bytes(tensor: Tensor) -> int:
+    """What it takes of the process's own memory, which is nothing on another device or if fake."""
+    return tensor.nbytes if tensor.is_cpu and not is_fake(tensor) else 0
+
+
 def has_own_ops(kind: Any) -> bool:
     """Whether a subclass of `Tensor` takes over its ops, as sharded and quantised ones do.
 

@@ -5,15 +5,7 @@ import sys
 import threading
 import time
 
-
-class _MallocInfo(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_size_t)
-        for name in (
-            *("arena", "ordblks", "smblks", "hblks", "hblkhd"),
-            *("usmblks", "fsmblks", "uordblks", "fordblks", "keepcost"),
-        )
-    )
+from slimskip.backends.allocator import HeapInfo
 
 
 class HeapSampler:
@@ -26,7 +18,7 @@ class HeapSampler:
         library = ctypes.CDLL(None) if sys.platform == "linux" else None
         if library is not None and hasattr(library, "mallinfo2"):
             self._read = library.mallinfo2
-            self._read.restype = _MallocInfo
+            self._read.restype = HeapInfo
             self._before = self._in_use()
             self._thread.start()
 

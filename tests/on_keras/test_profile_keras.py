@@ -14,7 +14,7 @@ from keras import layers, ops
 from slimskip.conversion import convert
 from slimskip.layers.keras import DenseBlock, SkipSum
 from slimskip.profiling import load, profile
-from tests.support.process_growth import peak_and_growth
+from tests.support.process_growth import needs_glibc, peak_and_growth
 
 MIB = 2**20
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
@@ -163,7 +163,7 @@ def test_a_lean_layers_backward_pass_is_charged_to_it(kind, eager):
 
 
 @needs_tensorflow
-@pytest.mark.skipif(sys.platform != "linux", reason="is about glibc")
+@needs_glibc
 def test_recording_does_not_bloat_the_process():
     """With oneDNN, TensorFlow pools its memory and would hide the fault."""
     peak, growth = peak_and_growth(

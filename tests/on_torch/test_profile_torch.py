@@ -19,7 +19,7 @@ from slimskip.backends.torch import internals
 from slimskip.layers.torch import DenseBlock
 from slimskip.profiling import load, profile, torch_storages
 from slimskip.tiling import tiled
-from tests.support.process_growth import peak_and_growth
+from tests.support.process_growth import needs_glibc, peak_and_growth
 
 MIB = 2**20
 ROOT = Path(__file__).parents[2]
@@ -107,7 +107,7 @@ def test_memory_that_torch_cannot_see_is_mentioned():
     assert any("heap grew by 200" in note for note in profile(step).blind_spots)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="is about glibc")
+@needs_glibc
 def test_recording_does_not_bloat_the_process():
     peak, growth = peak_and_growth(
         "import torch\n"

@@ -23,6 +23,9 @@ class Store(Protocol):
 
 
 class SlabOps(Protocol):
+    def make_room(self, latest: Tensor) -> None:
+        """Called between ops, with the result of the last."""
+
     def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
         """Room for all of `node`, of which `like` is a slab."""
 
@@ -33,7 +36,7 @@ class SlabOps(Protocol):
     def minimum(self, first: Tensor, second: Tensor) -> Tensor: ...
 
 
-class GradientOps(Protocol):
+class GradientOps(SlabOps, Protocol):
     def tracking(self) -> AbstractContextManager[object]:
         """Ops inside it can be differentiated."""
 
@@ -71,7 +74,7 @@ class Execution:
         last_reader = {x: stage for stage, _, _ in self._stages for x in stage.sources}
         kept = set(outputs).union(*(x.sources for x, _, _ in self._stages if x.root.needs_gradient))
         for stage, counts, _ in self._stages:
-            root, parts = stage.root, self._parts(stage, counts, on_slab)
+            root, parts = stage.root, self._parts(ops, stage, counts, on_slab)
             if root.reduction is not None:
                 self.stores[root] = _merge(ops, root, parts)
             elif hand_on is not None and root in outputs:
@@ -85,10 +88,10 @@ class Execution:
                     del self.stores[source]
 
     def _parts(
-        self, stage: Stage, counts: Counts, on_slab: Callable[[], object]
+        self, ops: SlabOps, stage: Stage, counts: Counts, on_slab: Callable[[], object]
     ) -> Iterator[tuple[Box, Tensor]]:
         for slab in stage.slabs(counts):
-            yield slab, _run(stage.nodes, slab, self._read)
+            yield slab, _run(ops, stage.nodes, slab, self._read)
             on_slab()
 
     def _fill(self, ops: SlabOps, root: Node, parts: Iterator[tuple[Box, Tensor]]) -> None:
@@ -144,9 +147,9 @@ class Execution:
         root = stage.root
         with ops.tracking():
             if root.reduction is None:
-                made = _run(stage.nodes, slab, read, is_read=False)
+                made = _run(ops, stage.nodes, slab, read, is_read=False)
             elif len(stage.nodes) > 1:
-                made = _run(stage.nodes[:-1], slab, read)
+                made = _run(ops, stage.nodes[:-1], slab, read)
             else:
                 made = read(stage.domain, slab)
         if root.reduction is None:
@@ -165,7 +168,11 @@ class Execution:
 
 
 def _run(
-    nodes: Sequence[Node], slab: Box, read: Callable[[Node, Box], Tensor], is_read: bool = True
+    ops: SlabOps,
+    nodes: Sequence[Node],
+    slab: Box,
+    read: Callable[[Node, Box], Tensor],
+    is_read: bool = True,
 ) -> Tensor:
     """One `slab` of the last of `nodes`."""
     wanted, frames = follow(nodes, slab)
@@ -182,6 +189,7 @@ def _run(
         asked = Part(shape_of(frame.made), frame.padding, is_read or node is not root)
         held[node] = frame.made, node.run(given, asked)
         del given
+        ops.make_room(held[node][1])
         if node.links and tuple(held[node][1].shape) != asked.shape:
             raise RuntimeError(
                 f"A slab should have the shape {asked.shape}. Please report this. Received: "

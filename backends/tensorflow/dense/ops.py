@@ -19,6 +19,7 @@ from slimskip.backends.protocols.dense import (
     Store,
 )
 from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import heap
 from slimskip.backends.tensorflow.dense import convolutions
 from slimskip.backends.tensorflow.internals import after
 from slimskip.backends.tensorflow.tensors import flatten, wide_dtype, widen
@@ -94,6 +95,7 @@ class TensorFlowDenseOps(StageMaths):
         self, store: Store, gradient: GradientStore, done: Sequence[StageWeights]
     ) -> tuple[Store, GradientStore, list[StageWeights]]:
         results, rebuild = flatten([gradient, list(done)])
+        heap.make_room(results)
         pieces, tied = after(store.data, results)
         gradient, done = rebuild(tied)
         return store._replace(data=pieces), gradient, list(done)

@@ -9,7 +9,7 @@ import tensorflow as tf
 from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Known
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import heap, internals
 from slimskip.backends.tensorflow.planning.account import Step
 from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.values import Replay, Value
@@ -67,6 +67,8 @@ class Backward:
                 made[value] = _tied_to_original(value, again[value])
             return made[value]
 
+        if tf.executing_eagerly():
+            heap.make_room(incoming)
         inputs, outputs = _OnDemand(step.inputs, fetch), _OnDemand(step.outputs, fetch)
         found = self.differentiate(step, inputs, outputs, incoming, scope)
         return list(found) if isinstance(found, list | tuple) else [found]

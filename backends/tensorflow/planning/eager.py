@@ -10,7 +10,7 @@ import tensorflow as tf
 from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import heap, internals
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.planning import devices, traits
 from slimskip.backends.tensorflow.planning.account import Account, Step
@@ -68,6 +68,7 @@ class _Recorder:
     def see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():
             return
+        heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))
         run: Any = traits.why_not_pure(kind)
         run = run or functools.partial(

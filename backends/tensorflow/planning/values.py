@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import heap
 
 
 class Value:
@@ -92,6 +93,7 @@ class Replay:
                 offer(value, results[value.position])
                 if value in uses:
                     at_hand.setdefault(value, results[value.position])
+            heap.make_room(results)
             del results
             for value in call.inputs:
                 uses[value] -= 1

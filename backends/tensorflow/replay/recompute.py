@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from slimskip.backends.keras import scope as keras_scope
 from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import heap
 from slimskip.backends.tensorflow.gradients import attach, densified, finished
 from slimskip.backends.tensorflow.internals import after
 from slimskip.backends.tensorflow.replay.checks import CannotReplay, Inspection
@@ -70,6 +71,7 @@ class Replay:
         state: Sequence[Tensor],
     ) -> Any:
         """The outputs of an earlier `run` again, without its checks."""
+        heap.make_room(inputs)
         with self.snapshot.running(), self._substituted(weights, state):
             return function(*inputs)
 

@@ -5,16 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends import allocator
 from slimskip.backends.protocols.dense import DenseOps
 from slimskip.backends.torch.dense.chunked_ops import TorchDenseOps
 from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
 from slimskip.backends.torch.dense.small_ops import SmallDenseOps, is_small
 from slimskip.backends.torch.dense.whole_ops import WholeDenseOps
+from slimskip.backends.torch.internals import cpu_bytes
 from slimskip.backends.torch.kernel_runner import runner_for
 
 
 def run_pass(function: Pass, config: PassConfig, operands: Operands) -> list[Any]:
     data, kernel = operands.features[0], operands.weights[0]
+    allocator.make_room(cpu_bytes(data))
     runner = runner_for(data) if kernel.dtype != torch.float64 and data.numel() else None
     if runner is not None:
         from slimskip.backends.torch.dense.kernels import running  # loads Triton

@@ -39,7 +39,7 @@ class Stages:
     ) -> None:
         self._runners, self._runner = runners, runners[0]
         self._recorded = self._runner.record(call, runners, axes)
-        self._scheduler = Scheduler(self._recorded.program)
+        self._scheduler = Scheduler(self._recorded.program, on_cpu=self._runner.runs_on_host)
         self.outputs = [
             Value(node.shape, node.nbytes, dict(node.lines))
             for node in self._recorded.program.outputs

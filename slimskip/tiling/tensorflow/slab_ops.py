@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
+from slimskip.backends.tensorflow import heap
 from slimskip.tiling.staged.spilling import Spill
 
 
@@ -24,6 +25,9 @@ class _OnHost:
 class TensorFlowSlabOps:
     def __init__(self, spill: Spill) -> None:
         self._spill = spill
+
+    def make_room(self, latest: Any) -> None:
+        heap.make_room([latest])
 
     def new_store(self, node: Node, like: Any, is_spilled: bool) -> Store:
         dtype = like.dtype.as_numpy_dtype

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends import allocator
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
 from slimskip.tiling.staged.spilling import Spill
@@ -41,6 +42,12 @@ def _order_of(tensor: Tensor) -> list[int]:
 class TorchSlabOps:
     def __init__(self, spill: Spill = lambda shape, dtype: None) -> None:
         self._spill = spill
+
+    def make_room(self, latest: Tensor) -> None:
+        if latest.is_cpu:
+            allocator.make_room(latest.nbytes)
+            if latest.grad_fn is not None:  # so also between the ops of its backward
+                latest.register_hook(lambda gradient: allocator.make_room(gradient.nbytes))
 
     def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
         if is_spilled:
