@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -149,27 +150,58 @@ def profiled_peak(step: Step) -> int | None:
     return report.peak_bytes
 
 
+def process_growth(step: Step, steps: int = 3) -> int | None:
+    """By how many bytes so many steps raise the whole process's peak. Only Linux tells."""
+    status = Path("/proc/self/status")
+
+    def peak() -> int:
+        return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status.read_text())[0])
+
+    try:
+        status.with_name("clear_refs").write_text("5")  # forget the peak so far
+    except OSError:
+        return None
+    before = peak()
+    for _ in range(steps):
+        step()
+    return peak() - before
+
+
+def print_sizes(title: str, sizes: dict[str, int | None]) -> None:
+    print(title)
+    for name, size in sizes.items():
+        line = f"{size / 2**20:8.1f} MiB" if size else "not measured"
+        if name != "plain" and size and sizes["plain"]:
+            line += f"  {size / sizes['plain']:.0%} of plain's"
+        print(f"  {name:6}{line}", flush=True)
+
+
+def compare_memory(steps: dict[str, Step], on_cpu: bool) -> None:
+    """`steps` has "plain" first. It runs last, since the others would fit in what it leaves."""
+    growth = {name: process_growth(steps[name]) for name in reversed(steps) if on_cpu}
+    peaks = {}
+    for name, step in steps.items():
+        step()  # traces, compiles and fills caches
+        peaks[name] = profiled_peak(step)
+    print_sizes("\nPeak memory of the tensors in one training step", peaks)
+    if on_cpu:
+        in_order = {name: growth[name] for name in steps}
+        print_sizes("Growth of the whole process in the first three steps", in_order)
+
+
 def compare(
     step_in: Callable[[str], Step],
     mode: str,
     wait: Callable[[], object],
-    peak_of: Callable[[Step], int | None] = profiled_peak,
+    on_cpu: bool,
     rounds: int = 3,
 ) -> None:
-    """Print a training step's peak memory, then its time, in plain mode and in a saving one.
+    """Print a training step's memory, then its time, in plain mode and in a saving one.
 
     `step_in(mode)` makes a step of a model of its own. `wait()` returns once the device is idle.
     """
-    steps, peaks = {}, {}
-    print("\nPeak memory of one training step", flush=True)
-    for name in ("plain", "lean" if mode == "plain" else mode):
-        steps[name] = step_in(name)
-        steps[name]()  # traces, compiles and fills caches
-        peaks[name] = peak = peak_of(steps[name])
-        line = f"{peak / 2**20:8.1f} MiB" if peak else "not measured"
-        if name != "plain" and peak and peaks["plain"]:
-            line += f"  {peak / peaks['plain']:.0%} of plain's"
-        print(f"  {name:6}{line}", flush=True)
+    steps = {name: step_in(name) for name in ("plain", "lean" if mode == "plain" else mode)}
+    compare_memory(steps, on_cpu)
 
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):  # taking turns, so that a busy moment hits both

@@ -48,7 +48,8 @@ def compare(step_in: Callable[[str], densenet_data.Step], mode: str) -> None:
         import tensorflow as tf
 
         describe_tensorflow()
-        densenet_data.compare(step_in, mode, tf.test.experimental.sync_devices)
+        on_cpu = not tf.config.get_visible_devices("GPU")
+        densenet_data.compare(step_in, mode, tf.test.experimental.sync_devices, on_cpu)
     elif keras.backend.backend() == "torch":
         import densenet_torch
 

@@ -56,7 +56,8 @@ def describe_device() -> None:
 
 def compare(step_in: Callable[[str], densenet_data.Step], mode: str) -> None:
     describe_device()
-    densenet_data.compare(step_in, mode, torch.get_device_module(DEVICE).synchronize)
+    wait = torch.get_device_module(DEVICE).synchronize
+    densenet_data.compare(step_in, mode, wait, on_cpu=DEVICE.type == "cpu")
 
 
 def main() -> None:

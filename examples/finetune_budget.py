@@ -1,6 +1,7 @@
 """Fine-tune a pretrained ResNet under a memory budget. It needs timm: `pip install timm`."""
 
 import argparse
+from functools import partial
 
 import densenet_data
 import timm
@@ -9,7 +10,6 @@ from densenet_torch import DEVICE, backward
 from tqdm import tqdm
 
 import slimskip
-from slimskip.backends.sizes import format_bytes
 
 
 def parse_flags() -> argparse.Namespace:
@@ -50,10 +50,13 @@ def main() -> None:
     lean = slimskip.convert(model, max_bytes=flags.budget)  # the one line that differs
 
     first = scaled(images[: flags.batch]), labels[: flags.batch]
-    for name, each in {"under the budget": lean, "plain": model}.items():
-        peak = slimskip.profile(lambda each=each: backward(each, *first)).peak_bytes
+
+    def step(network: torch.nn.Module) -> None:
+        backward(network, *first)
         model.zero_grad()
-        print(f"{name}: a step takes {format_bytes(peak)}", flush=True)
+
+    steps = {"plain": partial(step, model), "budget": partial(step, lean)}
+    densenet_data.compare_memory(steps, on_cpu=DEVICE.type == "cpu")
     print(slimskip.conversion.report(lean).plan)
 
     optimiser = torch.optim.AdamW(lean.parameters(), 1e-3)

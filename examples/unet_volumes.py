@@ -112,7 +112,7 @@ def main() -> None:
 
     lean = slimskip.convert(model, max_bytes=budget)  # the one line that differs
 
-    in_slabs = slimskip.profile(lambda: backward(lean, *held_out), name="in slabs")
+    backward(lean, *held_out)  # makes the plan
     limit_memory(flags.cap)
     print(f"{slimskip.conversion.report(lean).plan}\n\nThe cap is now {format_bytes(flags.cap)}.")
     try:
@@ -129,6 +129,7 @@ def main() -> None:
     print(f"Dice score after training: {dice(model, *held_out, budget):.2f}")
 
     limit_memory(16 * flags.cap)  # to draw what plain code would have needed
+    in_slabs = slimskip.profile(lambda: backward(lean, *held_out), name="in slabs")
     plain = slimskip.profile(lambda: backward(model, *held_out), name="plain")
     flags.output.mkdir(parents=True, exist_ok=True)
     plain.overlay(in_slabs).save(flags.output / "memory.png")

@@ -17,8 +17,9 @@ def test_a_pretrained_resnet_is_tuned_under_its_budget():
     flags = ["--steps=2", "--held-out=32"]
     done = subprocess.run([sys.executable, SCRIPT, *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    lean, plain = map(float, re.findall(r"a step takes ([\d.]+) MiB", done.stdout))
+    plain, lean, *process = map(float, re.findall(r"(?:plain|budget) +([\d.]+) MiB", done.stdout))
     assert lean <= 180 < plain
+    assert "Growth of the whole process" in done.stdout and process[1] < process[0]
     assert "held-out accuracy" in done.stdout
 
 
