@@ -19,17 +19,16 @@ CASES: list[tuple[str, dict[str, Any]]] = [
     ("transformer", {"mode": "lean"}),
 ]
 if keras.backend.backend() == "tensorflow":
-    # Traced steps have a planner of their own. They run under XLA here, because a plain graph
-    # orders its ops anew in each process, which can move its peak by more than a tenth.
+    # Traced steps have a planner of their own.
     CASES += [
-        ("U-Net", {"mode": "lean", "xla": True}),
-        ("U-Net", {"max_bytes": "2.5MiB", "xla": True}),
-        ("transformer", {"mode": "lean", "xla": True}),
+        ("U-Net", {"mode": "lean", "traced": True}),
+        ("U-Net", {"max_bytes": "2.5MiB", "traced": True}),
+        ("transformer", {"mode": "lean", "traced": True}),
     ]
 
 
 def prepare(
-    name: str, *, xla: bool = False, **goal: Any
+    name: str, *, traced: bool = False, **goal: Any
 ) -> tuple[keras.Model, Callable[[], object]]:
     """The converted model, and its training step."""
     keras.backend.clear_session()  # layers are numbered anew, whichever models came before
@@ -37,5 +36,5 @@ def prepare(
     model = families.FAMILIES[name]()
     batch = families.batch_for(model, BATCH)
     lean = slimskip.convert(model, **goal)
-    lean.compile("sgd", "mse", run_eagerly=not xla, jit_compile=xla)
+    lean.compile("sgd", "mse", run_eagerly=not traced, jit_compile=False)
     return lean, lambda: lean.train_on_batch(*batch)

@@ -16,8 +16,11 @@ from benchmarks.plans.libraries import check_imported_from
 WARM_UP_STEPS = 2  # the first makes the plan, and Keras may trace again in the second
 
 
-def record(lean: Any, step: Callable[[], object]) -> Record:
-    found = _measure(step)
+def record(lean: Any, step: Callable[[], object], traced: bool) -> Record:
+    """A traced step gets no measured peak: TensorFlow orders its ops anew in each process."""
+    for _ in range(WARM_UP_STEPS):
+        step()
+    found = {} if traced else _measure(step)
     if plan := slimskip.conversion.report(lean).plan:
         found |= {
             "expected peak": plan.peak_bytes,
@@ -30,7 +33,7 @@ def record(lean: Any, step: Callable[[], object]) -> Record:
 
 
 def _measure(step: Callable[[], object]) -> Record:
-    profile = slimskip.profile(step, warmup=WARM_UP_STEPS)
+    profile = slimskip.profile(step)
     if profile.framework == "tensorflow":  # its allocations differ a little in each process
         return {ROUGH_PEAK: profile.peak_bytes}
     # Plans with the same figures may still recompute other ops, or in another order.
@@ -52,7 +55,7 @@ def main(module: str, group: str, only: str, path: str) -> None:
         # This stays if the process dies, and the next process goes on after this model.
         file.write_text(json.dumps(records | {name: {"failed": "it crashed the process"}}))
         try:
-            records[name] = record(*models.prepare(model, **options))
+            records[name] = record(*models.prepare(model, **options), "traced" in options)
             check_imported_from(file.parent)
         except Exception as error:
             records[name] = {"failed": f"{type(error).__name__}: {error}"[:300]}
