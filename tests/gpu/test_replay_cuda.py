@@ -412,5 +412,7 @@ def test_a_cuda_graph_keeps_the_plan_and_the_numbers(deterministic, rate):
 
     expected = replays(as_graph(functools.partial(step, model)))
     assert_same(replays(as_graph(lean_step)), expected, None)
-    assert plans[-1] == plans[STEPS - 1]
-    assert plans[-1].recomputed > 0
+    # The captured step also holds dropout's results, so only its peak may be another.
+    captured, warm = plans[-1], plans[STEPS - 1]
+    assert captured.plain_peak_bytes == warm.plain_peak_bytes
+    assert captured.recomputed == warm.recomputed > 0

@@ -41,8 +41,9 @@ def step(model, x, call=None):
     return y.detach(), gradients, copy.deepcopy(model.state_dict()), torch.get_rng_state()
 
 
-def peak_of(model, x):
-    peak = slimskip.profile(lambda: model(x).mean().backward()).peak_bytes
+def peak_of(model, x, autocast=False):
+    call = torch.autocast("cpu", enabled=autocast)(model)
+    peak = slimskip.profile(lambda: call(x).mean().backward()).peak_bytes
     model.zero_grad()
     return peak
 
@@ -222,6 +223,28 @@ def test_autocast():
         for each in (found, rough)
     ]
     assert errors[0] < 2 * errors[1]
+
+
+def test_the_least_budget_under_autocast_counts_the_casts_of_the_weights():
+    """The first try is undone, and must not leave them in autocast's cache."""
+    model = nn.Sequential(*(nn.Conv2d(128, 128, 3, padding=1) for _ in range(8)))
+    x = torch.randn(1, 128, 16, 16)
+    with torch.autocast("cpu"), pytest.raises(slimskip.BudgetError) as refusal:
+        slimskip.convert(model, max_bytes="2MiB")(x)
+    lean = slimskip.convert(model, max_bytes=refusal.value.least_bytes)
+    assert peak_of(lean, x, autocast=True) <= refusal.value.least_bytes
+
+
+def test_a_budget_covers_the_moments_of_half_precision_slabs():
+    def unit(channels):
+        return nn.Sequential(
+            nn.Conv3d(channels, 16, 3, padding=1), nn.InstanceNorm3d(16), nn.ReLU()
+        )
+
+    model, x = nn.Sequential(unit(1), unit(16), nn.Conv3d(16, 2, 1)), torch.randn(1, 1, 96, 48, 48)
+    lean = slimskip.convert(model, max_bytes="20MiB")
+    assert peak_of(lean, x, autocast=True) <= 20 * 2**20
+    assert report(lean).plan.slabs
 
 
 class Reversed(torch.autograd.Function):

@@ -47,8 +47,8 @@ class Draw:
 
     def _first(self, args: Any, kwargs: dict[str, Any]) -> Any:
         self._start = self._generator.get_state()
-        if self._place is not None and self._generator is torch.default_generator:
-            # Threads that load data draw from this one too, and cannot reach a copy of it.
+        if self._place is not None and self._generator.device.type == "cpu":
+            # Threads that load data may draw from it too, but cannot reach a copy of it.
             result, end = self._from_start(args, kwargs)
             self._generator.set_state(end)
             return result

@@ -125,6 +125,7 @@ def undoing(
     held = _held_by(model, arguments)
     generators = [*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, held)]
     with contextlib.ExitStack() as undo:
+        undo.callback(torch.clear_autocast_cache)  # or a second run would not see the weights cast
         undo.callback(Contents(held).restore)
         for tensor in _dense(list(filter(torch.is_tensor, held))):  # `.data = ...` is not an op
             undo.callback(_point_back, tensor, tensor.data)

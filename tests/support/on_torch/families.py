@@ -4,8 +4,7 @@ import importlib
 
 import torch
 from torch import nn
-
-from slimskip.backends.torch.internals import tree_leaves
+from torch.utils._pytree import tree_leaves
 
 IMAGES = (4, 3, 64, 64)
 

@@ -59,7 +59,8 @@ def _reduce(recording: Recording, x: Node, kind: Kind, dims: list[int]) -> Node:
 
     shape = [2] * (kind == "moments") + [1 if d in dims else n for d, n in enumerate(x.shape)]
     node = recording.emit(of_slab, [x], shape, dtype, reduction=Reduction(kind, tuple(dims)))
-    node.scratch = Scratch(dtype.itemsize / x.itemsize)
+    copies = 1 + (dtype != x.dtype)  # a CPU casts the slab before it subtracts
+    node.scratch = Scratch(copies * dtype.itemsize / x.itemsize)
     return node
 
 
