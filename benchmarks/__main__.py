@@ -31,7 +31,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in (*known, *TOPICS)]:
         parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
-    asked = TOPICS if options.all else options.names or pages.HEADLINES
+    asked = TOPICS if options.all else options.names or [*pages.HEADLINES, *pages.PROCESSES]
     names = [name for name in known if name in asked or name.split(".")[0] in asked]
     only_headlines = not (options.all or options.names or options.update_docs)
 
@@ -47,7 +47,8 @@ def main(arguments: list[str] | None = None) -> int:
     failed = []
     for name in names:
         start = time.monotonic()
-        rows = ["plain", *pages.HEADLINES[name][1:]] if only_headlines else []
+        is_cut = only_headlines and name in pages.HEADLINES
+        rows = ["plain", *pages.HEADLINES[name][1:]] if is_cut else []
         try:
             found[name] = dataclasses.replace(measure(name, rows), machine=machine)
         except Exception as error:  # the other tables are still worth having

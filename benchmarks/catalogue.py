@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from benchmarks.tables import Table, wanted_rows
 
 TOPICS = (
+    "process",
     "slabs",
     "tiling",
     "dense",

@@ -28,6 +28,8 @@ HEADLINES = {
     "decoder.torch": ("Attention decoder", "hand-built", "lean"),
     "loss.torch": ("Smoothed loss over 32,000 classes", "`linear_cross_entropy`", "lean"),
 }
+# The README's rows for the whole process.
+PROCESSES = ["process.dense", "process.resnet", "process.vit"]
 
 
 def write_folder(found: Results, folder: Path) -> None:

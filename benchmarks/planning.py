@@ -3,7 +3,7 @@
 import time
 from functools import partial
 
-from benchmarks.harness import Case, first_seconds, peak_mib, step_samples
+from benchmarks.harness import Case, first_seconds, step_samples, tensor_figures
 from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race, wanted_rows
 
 TITLES = {
@@ -36,7 +36,8 @@ def modes(family: str) -> Table:
     }
     wanted = wanted_rows.get()
     if not wanted or "same budget" in wanted:  # finding its budget takes a measurement
-        cases["same budget"] = case(family, "lean", peak_mib(peer) * 2**20)
+        peaks, _ = tensor_figures({"peer": peer}, rounds=0)
+        cases["same budget"] = case(family, "lean", peaks["peer"] * 2**20)
     return race(TITLES[family], cases)
 
 

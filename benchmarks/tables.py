@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.harness import Case, peaks_mib, step_samples
+from benchmarks.harness import Case, process_figures, tensor_figures
 
 ON_TENSORFLOW, ON_TORCH = {"KERAS_BACKEND": "tensorflow"}, {"KERAS_BACKEND": "torch"}
 ENGINES = {
@@ -47,10 +47,17 @@ class Table:
 
 
 def race(title: str, cases: Mapping[str, Case], *, rounds: int = 5, **settings: Any) -> Table:
-    """Measure all cases against the first. `settings` are the harness's `threads` and `env`."""
-    cases = {name: cases[name] for name in wanted_rows.get() or cases}
-    peaks = peaks_mib(cases, **settings)
-    return race_table(title, peaks, step_samples(cases, rounds=rounds, **settings))
+    """The tensors of all cases against the first's. `settings` are `threads` and `env`."""
+    return race_table(title, *tensor_figures(_wanted(cases), rounds=rounds, **settings))
+
+
+def race_of_processes(title: str, cases: Mapping[str, Case], **settings: Any) -> Table:
+    """As `race`, for whole processes with the allocator as it ships."""
+    return race_table(title, *process_figures(_wanted(cases), rounds=5, **settings))
+
+
+def _wanted(cases: Mapping[str, Case]) -> dict[str, Case]:
+    return {name: cases[name] for name in wanted_rows.get() or cases}
 
 
 def race_table(

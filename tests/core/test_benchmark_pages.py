@@ -64,8 +64,9 @@ def measured(monkeypatch):
 
     races = {"broken": broken, "a": race("dense.a"), "b": race("skips.b")}
     monkeypatch.setattr(catalogue, "_tables_of", lambda topic: races)
-    monkeypatch.setattr(tables, "peaks_mib", lambda cases: {name: PEAKS[name] for name in cases})
-    monkeypatch.setattr(tables, "step_samples", lambda cases, rounds: SAMPLES)
+    monkeypatch.setattr(
+        tables, "tensor_figures", lambda cases, rounds: ({x: PEAKS[x] for x in cases}, SAMPLES)
+    )
     monkeypatch.setattr(command, "table_names", lambda: ["dense.broken", "dense.a", "skips.b"])
     monkeypatch.setattr(command, "measure", measure)
 
