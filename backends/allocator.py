@@ -20,6 +20,7 @@ from pathlib import Path
 _MIB = 1 << 20
 _CHECK_EVERY = 2 * _MIB  # of tensors
 _ALLOWANCE = 8 * _MIB  # by which holes may raise the process's peak
+_WORTH_MERGING = _MIB // 4  # for a smaller tensor, page faults cost less than merging does
 _CRUMB_SIZES = range(24, 120, 16)
 _CRUMBS = 16  # of each size: a little more than twice what a thread's cache holds
 _FEW_HOLES = 16  # a guess, for a glibc before 2.33
@@ -108,7 +109,8 @@ class _Trimmer:
         self._unchecked = 0
         if (glibc := _stock_glibc()) is None:
             return
-        _merge_crumbs(glibc)
+        if size >= _WORTH_MERGING:
+            _merge_crumbs(glibc)
         if _resident_bytes() > self._needed + _ALLOWANCE:
             glibc.malloc_trim(0)
             self._needed = max(self._needed, _resident_bytes())
