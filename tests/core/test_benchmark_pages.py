@@ -1,5 +1,6 @@
 """The benchmark command's arithmetic and files, and that the docs show what it measured."""
 
+import os
 import subprocess
 import sys
 from contextvars import copy_context
@@ -8,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, pages, results, tables
+from benchmarks import catalogue, harness, pages, results, tables
 from benchmarks.harness import ROOT
 from benchmarks.tables import Table, race_table
 
@@ -49,6 +50,22 @@ def test_races_in_one_region_share_a_table():
         "| A | 100 | 20.0x at 0.50 | 10.0x at 1.25 | |",
         "| B | 8.0 | | | 4.0x at 1.50 |",
     ]
+
+
+def filling(mebibytes):
+    """A case that must not inherit the allocator's settings."""
+    assert "MALLOC_MMAP_THRESHOLD_" not in os.environ
+    return lambda: b"x" * (mebibytes << 20)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_each_rival_of_the_whole_process_grows_on_its_own(monkeypatch):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
+    sizes = {"large": 90, "small": 20}
+    cases = {name: harness.Case(f"{__name__}:filling", {"mebibytes": sizes[name]}) for name in sizes}
+    peaks, samples = harness.process_figures(cases, rounds=2)
+    assert peaks == pytest.approx(sizes, abs=5)
+    assert [len(each) for each in samples.values()] == [2, 2]
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ class Summary:
     """The plan of a step. Print it for a few sentences.
 
     Attributes:
-        peak_bytes: the expected peak of forward and backward.
+        peak_bytes: the expected peak of forward and backward, on the fullest device.
         plain_peak_bytes: what it would be with nothing recomputed.
         recomputed: the estimated work that backward repeats, in forward passes.
         kept: what could not be recomputed, as (reason, bytes), the largest first.
