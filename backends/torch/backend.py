@@ -14,6 +14,7 @@ from slimskip.backends.torch.dense import bridge
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.regions import recompute
+from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.backends.torch.skips.fold_ops import float64_of
 from slimskip.backends.torch.skips.ops import run_pass
 
@@ -27,7 +28,8 @@ def _recompute(function: Callable[..., Any], layers: Sequence[Any], *inputs: Ten
 
 def _plan(function: Callable[[], Any], planning: Planning, layer: Any) -> Any:
     if not can_plan(planning.planner.goal.mode, planning.subject, True):
-        return function()
+        with watching_writes():
+            return function()
     with PlannedTape(planning.planner, layer, planning.on_plan):
         return function()
 

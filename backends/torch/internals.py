@@ -3,7 +3,8 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ storage_use_count = Internal("torch:_C._storage_Use_Count")
 saved_tensor_hooks = Internal("torch:_C._autograd._top_saved_tensors_default_hooks")
 untracked_views = Internal("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
 foreach_add_, foreach_lerp_ = Internal("torch:_foreach_add_"), Internal("torch:_foreach_lerp_")
+flatten_together = Internal("torch:_C._nn.flatten_dense_tensors")
 foreach_mul = Internal("torch:_foreach_mul")
 raw_stream = Internal(
     "torch:_C._cuda_getCurrentRawStream", lambda card: torch.cuda.current_stream(card).cuda_stream
@@ -55,12 +57,22 @@ schema, can_decompose = Attribute("_schema"), Attribute("_can_decompose")
 
 mode_count = Internal("torch:_C._len_torch_dispatch_stack")
 mode_at = Internal("torch:_C._get_dispatch_stack_at")
-without_top_mode = Internal("torch.utils._python_dispatch:_pop_mode_temporarily")
+push_mode = Internal("torch:_C._push_on_torch_dispatch_stack")
+_pop_mode = Internal("torch:_C._pop_torch_dispatch_stack")
+_modes = Internal("torch.utils._python_dispatch")
+_tell_compiler_of_modes = Internal(
+    "torch:_C._dynamo.guards.set_is_in_mode_without_ignore_compile_internals", lambda is_in: None
+)
+_MODE_FLAGS = [name for name in vars(_modes.get()) if name.startswith("_is_in_")]
+push_hooks = Internal("torch:_C._autograd._push_saved_tensors_default_hooks")
+pop_hooks = Internal("torch:_C._autograd._pop_saved_tensors_default_hooks")
 without_dispatch = Internal("torch:_C._DisableTorchDispatch")
 without_functions = Internal("torch:_C.DisableTorchFunction")
 without_autocast = Internal("torch:_C._DisableAutocast")
 excluding = Internal("torch:_C._SetExcludeDispatchKeyGuard")
+set_excluded = Internal("torch:_C._dispatch_tls_set_dispatch_key_excluded")
 VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
+LAZY_SIGNS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
 forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
 next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
@@ -71,6 +83,8 @@ count_compiled_frames = Internal(
     "torch:_C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", lambda count: -1
 )
 backward_pass = Internal("torch:_C._current_graph_task_id")
+after_backward = Internal("torch.autograd:Variable._execution_engine.queue_callback")
+assert_on_device = Internal("torch:_assert_async")
 
 # There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
 _COMPILES_AS_EXPORT = frameworks.version_of(torch) < (2, 11)
@@ -151,6 +165,52 @@ class DispatchMode(dispatch_mode.get()):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def pop_mode_of_user() -> Any:
+    """Those of torch's own machinery, such as that of fake tensors, lie below all others."""
+    return _pop_mode(None)
+
+
+def mode_flags() -> dict[str, bool]:
+    """What entering a mode sets besides the stack of modes. The compiler reads these."""
+    return {name: getattr(_modes.get(), name) for name in _MODE_FLAGS}
+
+
+def set_mode_flags(flags: dict[str, bool]) -> None:
+    vars(_modes.get()).update(flags)
+    if (is_in := flags.get("_is_in_any_mode_without_ignore_compile_internals")) is not None:
+        _tell_compiler_of_modes(is_in)
+
+
+class Setting(NamedTuple):
+    """A global switch that chooses among kernels. The public ones are ten times slower."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], Any]
+
+
+def switches(*names: str) -> list[Setting]:
+    """Those that this version of torch has."""
+    known = [name for name in names if hasattr(torch._C, f"_get_{name}")]
+    return [Setting(getattr(torch._C, f"_get_{name}"), partial(_switch, name)) for name in known]
+
+
+def _switch(name: str, value: Any) -> None:
+    if name.startswith("deterministic_algorithms"):  # the two are set together
+        mode = torch.are_deterministic_algorithms_enabled()
+        warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+        mode, warn_only = (mode, value) if name.endswith("warn_only") else (value, warn_only)
+        torch._C._set_deterministic_algorithms(mode, warn_only=warn_only)
+    else:
+        getattr(torch._C, f"_set_{name}")(*value if isinstance(value, tuple) else [value])
+
+
+def precisions(library: str, *ops: str) -> list[Setting]:
+    """How float32 products round. Each comes after those from which it may inherit."""
+    access = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
+    levels = [("generic", "all"), *((library, op) for op in ("all", *ops))]
+    return [Setting(*(partial(each, *level) for each in access)) for level in levels]
 
 
 def inside_an_op() -> bool:

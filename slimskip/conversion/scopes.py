@@ -1,14 +1,13 @@
 """`recompute`, which plans any torch code as `convert` plans a model."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Hashable
-from typing import Any, Self
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import require
+from slimskip.backends.interrupts import Temporary
 from slimskip.layers.checks import Mode
 from slimskip.layers.goals import Scope, check_goal
 
@@ -31,12 +30,12 @@ def recompute(mode: Mode = "lean", *, max_bytes: int | str | None = None) -> "Re
     return Recomputation(goal, caller and (caller.f_code.co_filename, caller.f_lineno))
 
 
-class Recomputation:
+class Recomputation(Temporary):
     """What `recompute` returns. Each place in the code remembers its own plans."""
 
     def __init__(self, goal: Goal, place: Hashable) -> None:
         self._goal, self._place = goal, place
-        self._steps: list[contextlib.AbstractContextManager[Any]] = []
+        self._steps: dict[int, Temporary] = {}  # by depth, as it may be entered inside itself
         self._scope: Scope | None = None
 
     @property
@@ -44,20 +43,24 @@ class Recomputation:
         """The latest step's plan, once the block has ended."""
         return None if self._scope is None else self._scope.plan
 
-    def __enter__(self) -> Self:
+    def begin(self) -> None:
         from slimskip.backends.torch.replay.admission import can_plan
         from slimskip.backends.torch.replay.planned import PlannedTape
+        from slimskip.backends.torch.replay.watching.writes import watching_writes
 
-        step: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         if can_plan(self._goal.mode, _SUBJECT, True):
             self._scope = _scope_at(self._place, self._goal)
-            step = PlannedTape(self._scope.planner, None, self._scope.on_plan)
-        step.__enter__()
-        self._steps.append(step)
-        return self
+            step: object = PlannedTape(self._scope.planner, None, self._scope.on_plan)
+        else:
+            step = watching_writes()
+        if isinstance(step, Temporary):
+            self._steps[self.depth] = step
+            step.begin()
 
-    def __exit__(self, *error: Any) -> None:
-        self._steps.pop().__exit__(*error)
+    def end(self, failed: bool) -> None:
+        if self.depth in self._steps:
+            self._steps[self.depth].end(failed)
+            del self._steps[self.depth]
 
 
 @functools.lru_cache(maxsize=64)

@@ -17,6 +17,7 @@ from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.internals import untracked_views
 from slimskip.backends.torch.replay import functions
+from slimskip.backends.torch.replay.rereading import seal_for_backward
 
 
 def run_dense(
@@ -48,12 +49,18 @@ def run_dense(
     else:
         saved = []
         output = functions.apply(_Dense, config, saved, x, *tensors)
+        name, weights = _name_of(config), tensors[: -len(layers)]
+        seal_for_backward(output, f"a {name}", weights, [x if config.is_transition else output])
     stores = passes.read_stores(config, output.movedim(channel_axis, -1), saved)
     return output, dense.batch_moments(*stores, layers)
 
 
 def keep_mask(dropped_ones: Tensor, channel_axis: int) -> Tensor:
     return masks.pack(dropped_ones.movedim(channel_axis, -1) != 0)
+
+
+def _name_of(config: PassConfig) -> str:
+    return "Transition" if config.is_transition else "DenseBlock"
 
 
 class _Dense(torch.autograd.Function):
@@ -82,7 +89,7 @@ class _Dense(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor, *others: Tensor) -> Any:
         holders = count_holders(gradient)
         config: PassConfig = ctx.config
-        refuse_second_derivative("Transition" if config.is_transition else "DenseBlock")
+        refuse_second_derivative(_name_of(config))
         if gradient is None:
             return (None,) * (3 + ctx.tensor_count)
         data, *rest = ctx.saved_tensors

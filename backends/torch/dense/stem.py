@@ -5,10 +5,11 @@ whole network. But no step after the convolution mixes channels, so each group o
 stem of its own, with exact statistics. Backward recomputes one group at a time from the image.
 """
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,11 +45,12 @@ def grouped_stem(x: Tensor, spec: StemSpec, weights: dict[str, Tensor]) -> list[
     width = _group_width(x, spec, weights["kernel"].shape[0])
     groups = list(zip(*(tensor.split(width) for tensor in weights.values()), strict=True))
     if torch.compiler.is_compiling():  # a group is a pure function, so this is right too
-        results = [checkpoint(function, x, *group, use_reentrant=False) for group in groups]
-    else:
-        recomputer = Recomputer()
-        results = [recomputer(function, [], x, *group) for group in groups]
-        recomputer.close()
+        return _joined([checkpoint(function, x, *group, use_reentrant=False) for group in groups])
+    with contextlib.closing(Recomputer()) as recomputer:
+        return _joined([recomputer(function, [], x, *group) for group in groups])
+
+
+def _joined(results: list[Any]) -> list[Tensor]:
     outputs, *statistics = zip(*results, strict=True)
     return [outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), *map(torch.cat, statistics)]
 

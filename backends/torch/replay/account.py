@@ -18,14 +18,9 @@ from slimskip.backends.torch.replay import costs
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
-from slimskip.backends.torch.replay.recording import (
-    Given,
-    Recording,
-    in_custom_function,
-    storage_of,
-)
+from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry
+from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import Call, Value, results_of
 
@@ -58,6 +53,7 @@ class Account(Recording):
         return index
 
     def _add(self, op: Op) -> None:
+        self.forget_dead()
         self.ops.append(op)
         self.ticks.append(internals.next_node_number())
 
@@ -83,7 +79,8 @@ class Account(Recording):
         self._outside.add(entry.index)
 
     def note_copy(self, size: int) -> None:
-        self.forecast.add_extra(size)
+        if size:
+            self.forecast.add_extra(size)
 
     def note_op(
         self,
@@ -140,8 +137,10 @@ class Account(Recording):
     def _graph(self) -> Graph:
         """Whatever the recording held itself is taken to have been dropped after its last read."""
         held = {each.index for each in self.forecast.kept()}
+        self.forget_dead()
         known = dict(self.dropped)
         self.forecast.follow(None)
+        self.forget_dead()
         freed = self.dropped.keys() - known.keys()
         last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
         read = {value for op in self.ops for value in (*op.reads, *op.saves)}

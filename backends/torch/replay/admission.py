@@ -5,7 +5,7 @@ import torch
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
-from slimskip.backends.torch.replay.tape import active_tape, innermost_tape
+from slimskip.backends.torch.replay.watching.tape import active_tape, innermost_tape
 
 
 def can_plan(mode: str, subject: str, warns: bool) -> bool:

@@ -1,57 +1,87 @@
 """What an op's result depends on besides its arguments: a generator, and global settings."""
 
-import contextlib
 import math
-from collections.abc import Iterator
+import operator
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from slimskip.backends.interrupts import Undoing
+from slimskip.backends.torch.internals import Setting, precisions, switches
 from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 from slimskip.backends.torch.replay.traits import Traits, argument
 
-_cudnn, _cuda, _mkldnn = torch.backends.cudnn, torch.backends.cuda, torch.backends.mkldnn
-_CPU_FLAGS = ((_mkldnn, "enabled"),)
-_CUDA_FLAGS = (
-    *((_cudnn, name) for name in ("enabled", "deterministic", "benchmark")),
-    *((owner, "fp32_precision") for owner in (_cudnn.conv, _cuda.matmul)),  # type: ignore[attr-defined]
-)
+_SMALLEST = sys.float_info.min
+_ANYWHERE = [
+    Setting(torch.get_default_dtype, torch.set_default_dtype),
+    *switches("deterministic_algorithms", "deterministic_algorithms_warn_only"),
+]
+_ON_A_CPU = [
+    *_ANYWHERE,
+    Setting(torch.get_num_threads, torch.set_num_threads),
+    Setting(lambda: not _SMALLEST / 2, torch.set_flush_denormal),  # which has no getter
+    *switches("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
+    *switches("cpu_allow_fp16_reduced_precision_reduction"),
+    *precisions("mkldnn", "matmul", "conv", "rnn"),
+]
+_ON_A_CARD = [
+    *_ANYWHERE,
+    *switches("cudnn_enabled", "cudnn_deterministic", "cudnn_benchmark", "cudnn_depthwise_kernel"),
+    *switches(*(f"cublas_allow_{x}_reduced_precision_reduction" for x in ("fp16", "bf16"))),
+    *switches("cublas_allow_fp16_accumulation", "blas_preferred_backend"),
+    *switches("linalg_preferred_backend", "miopen_immediate"),
+    *precisions("cuda", "matmul", "conv"),
+]
 _ABRUPT = {
     *("amax", "amin", "aminmax", "median", "nanmedian", "scatter_reduce", "index_reduce"),
     *("round", "floor", "ceil", "trunc", "frac", "sign", "floor_divide", "remainder", "fmod"),
 }
-Flags = list[tuple[Any, str, Any]]
 
 
-def product_flags(traits: Traits, on_cpu: bool) -> Flags | None:
-    if on_cpu and "convolution" not in traits.name:
-        return None
-    return [(o, name, getattr(o, name)) for o, name in (_CPU_FLAGS if on_cpu else _CUDA_FLAGS)]
+class Settings:
+    """The global switches that choose an op's kernel on one kind of device, as they are now."""
+
+    __slots__ = ("_getters", "_switches", "_values")
+
+    def __init__(self, table: list[Setting]) -> None:
+        self._switches, self._getters = table, [each.get for each in table]
+        self._values = list(map(operator.call, self._getters))
+
+    def hold(self) -> bool:
+        return list(map(operator.call, self._getters)) == self._values
+
+    def apply(self) -> None:
+        for switch, value in zip(self._switches, self._values, strict=True):
+            if switch.get() != value:
+                switch.set(value)
+
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.hold():
+            return function(*args, **kwargs)
+        with Undoing(Settings(self._switches).apply):
+            self.apply()
+            return function(*args, **kwargs)
 
 
-def flags_hold(flags: Flags) -> bool:
-    return all(getattr(owner, name) == value for owner, name, value in flags)
+_latest: dict[bool, Settings] = {}  # which nearly all calls share
 
 
-@contextlib.contextmanager
-def settings_as(dtype: torch.dtype, flags: Flags) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(dtype)
-        for owner, name, value in flags:
-            if (now := getattr(owner, name)) != value:
-                stack.callback(setattr, owner, name, now)
-                setattr(owner, name, value)
-        yield
+def present_settings(on_cpu: bool) -> Settings:
+    settings = _latest.get(on_cpu)
+    if settings is None or not settings.hold():
+        settings = _latest[on_cpu] = Settings(_ON_A_CPU if on_cpu else _ON_A_CARD)
+    return settings
 
 
 def may_vary(traits: Traits, args: Any) -> bool:
     """For an op whose traits say that it may: whether this call may round otherwise next time."""
-    if not traits.is_product:
+    if "convolution" not in traits.name:
         return bool(args[0].is_floating_point() or args[0].is_complex())
     # cuDNN times its algorithms anew in each thread, and its transposed ones add in any order.
-    is_transposed = args[6]
-    return args[0].is_cuda and (_cudnn.benchmark or (is_transposed and not _cudnn.deterministic))
+    is_transposed, cudnn = args[6], torch.backends.cudnn
+    return args[0].is_cuda and (cudnn.benchmark or (is_transposed and not cudnn.deterministic))
 
 
 def needs_exact_input(traits: Traits, args: Any) -> bool:

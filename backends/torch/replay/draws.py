@@ -1,13 +1,13 @@
 """One call of a random op, which gives the same numbers each time that it runs."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from slimskip.backends.interrupts import Undoing
 from slimskip.backends.torch.replay.traits import Traits
 
 UNREADABLE = "its random generator cannot be read, as in the capture of a CUDA graph"
@@ -59,8 +59,7 @@ class Draw:
     def _from_start(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Tensor]:
         """The op's result, and the state in which it ends."""
         if self._place is None:
-            with self._rewound():
-                return self._run(*args, **kwargs), self._generator.get_state()
+            return self._rewound(args, kwargs)
         (at, name), copy = self._place, self._copy()
         if at < len(args):
             return self._run(*args[:at], copy, *args[at + 1 :], **kwargs), copy.get_state()
@@ -69,8 +68,7 @@ class Draw:
     def _copy(self) -> Any:
         return self._generator.clone_state().set_state(self._start)
 
-    @contextlib.contextmanager
-    def _rewound(self) -> Iterator[None]:
+    def _rewound(self, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Tensor]:
         """For an op that takes no generator, and so draws from its device's."""
         generator = self._generator
         if generator.device.type == "cuda":
@@ -78,11 +76,9 @@ class Draw:
             present, start = generator.graphsafe_get_state(), self._copy()
         else:
             install, present, start = generator.set_state, generator.get_state(), self._start
-        try:
+        with Undoing(partial(install, present)):
             install(start)
-            yield
-        finally:
-            install(present)
+            return self._run(*args, **kwargs), generator.get_state()
 
 
 class KeptDraw:

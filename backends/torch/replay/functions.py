@@ -8,9 +8,10 @@ from torch import Tensor
 
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.tape import active_tape, paused
 from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import results_of
+from slimskip.backends.torch.replay.watching.tape import active_tape
+from slimskip.backends.torch.replay.watching.watcher import Paused
 
 
 class _Context:
@@ -51,8 +52,8 @@ def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
     tape = active_tape()
     if tape is None or not torch.is_grad_enabled():
         return function.apply(*args)
-    with paused(tape) as alone:
-        if not alone:
+    with Paused(tape) as pause:
+        if not pause.is_alone:
             return function.apply(*args)
         recording, again = tape.recording, Again(function, args)
         given, obstacle = recording.look_at(args, {})

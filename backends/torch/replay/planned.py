@@ -5,9 +5,8 @@ yet, or that runs in another order, gets the same numbers.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -18,10 +17,11 @@ from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.tape import Tape
 from slimskip.backends.torch.replay.values import Replay, Value
+from slimskip.backends.torch.replay.watching.tape import Tape
 
 
 class _Node(Group):
@@ -29,15 +29,13 @@ class _Node(Group):
 
     __slots__ = ("due", "hooks", "leases")
 
-    def __init__(
-        self, owners: Sequence[Callable[[], Any]], leases: Leases[Value], hooks: Hooks | None
-    ) -> None:
+    def __init__(self, owners: Owners, leases: Leases[Value], hooks: Hooks | None) -> None:
         super().__init__(owners)
         self.leases, self.hooks, self.due = leases, hooks, 0
 
     def make(self, values: list[Value], streams: Streams) -> dict[Value, Tensor]:
         early = [value for value in self.leases.starting(self.due) if value.tensor is None]
-        replay = Replay(values, streams, early)
+        replay = Replay(values, streams, self.owners, early)
         self.leases.end(self.due)
         if self.hooks:
             for value in replay.at_hand:  # a replay only starts from these, and has unpacked them
@@ -67,7 +65,7 @@ class PlannedTape(Tape):
         super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
         if not planner.known:
             allocator.forget_peak()
-        self._owners = [] if owner is None else [weakref.ref(owner)]
+        self.owners = [] if owner is None else [weakref.ref(owner)]
         self._on_plan = on_plan
         self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
@@ -80,7 +78,7 @@ class PlannedTape(Tape):
     def group_for(self, slot: Slot) -> Group:
         tick = self._note(slot)
         if tick not in self._nodes:
-            self._nodes[tick] = _Node(self._owners, self._leases, self.recording.hooks)
+            self._nodes[tick] = _Node(self.owners, self._leases, self.recording.hooks)
         return self._nodes[tick]
 
     def note_kept(self, slot: Slot) -> None:
@@ -95,10 +93,10 @@ class PlannedTape(Tape):
         if isinstance(slot.group, _Node) and slot.group.leases is self._leases:
             self._plan()
 
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
+    def end(self, failed: bool) -> None:
+        super().end(failed)
         try:
-            if error[0] is None:
+            if not failed:
                 self._plan()
         finally:
             self.recording.close()

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import conditions, storages
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
 from slimskip.backends.torch.replay.holding.packing import Hooks
 from slimskip.backends.torch.replay.holding.streams import Streams, card_of
-from slimskip.backends.torch.replay.storages import Entry
+from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.traits import (
     BLANK,
     CUSTOM,
@@ -30,23 +31,15 @@ SHARDED = "it crosses the border of a unit whose weights are freed between the p
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
 CHOICE = "an index, a mask or a maximum depends on its last bits, which a GPU may not repeat"
 MOVED = "it was copied from another device"
+LOOKED_UP = "it is a few rows of a table that would take long to check for changes"
 
 # An argument's position or name, its position in a list or else -1, the tensor, and its storage.
 Given = tuple[Any, int, Tensor, Entry]
 
+_LARGE_TABLE = 1 << 26  # bytes
+_FEW_ROWS = 1 / 16
 _NO_TENSORS = {int, float, bool, type(None)}
 _NO_OPTIONS: dict[str, Any] = {}
-
-
-def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
-    """None for a sparse tensor, and for a subclass that takes over its ops."""
-    kind = type(tensor)
-    if kind is not Tensor and kind is not nn.Parameter and internals.has_own_ops(kind):
-        return None
-    try:
-        return tensor.untyped_storage()
-    except NotImplementedError:
-        return None
 
 
 def is_usual(tensor: Tensor) -> bool:
@@ -73,6 +66,20 @@ def _crosses_devices(given: Sequence[Given], options: dict[str, Any]) -> bool:
     return source.value is not None and source.device != target
 
 
+def _is_sparse_lookup(given: Sequence[Given]) -> bool:
+    (*_, table, entry), *indices = given
+    if entry.value is not None or table.nbytes < _LARGE_TABLE:
+        return False
+    return sum(index.numel() for *_, index, _ in indices) < _FEW_ROWS * len(table)
+
+
+class _Death(weakref.ref[torch.UntypedStorage]):
+    """Tells a recording when a storage dies. Unlike the entry, it ends with the recording."""
+
+    __slots__ = ("entry",)
+    entry: Entry
+
+
 class Recording:
     """`hooks` are the saved-tensor hooks round it, through which whatever it keeps has to go."""
 
@@ -80,14 +87,16 @@ class Recording:
         self.hooks, self.streams = hooks, Streams()
         self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
-        self._on_death: Any = self.forget  # bound once, and not for each entry
+        self._deaths: dict[int, _Death] = {}
+        self._dead: list[_Death] = []
+        self._on_death = self._dead.append  # Python would swallow a Ctrl-C in a callback
         self._may_vary = False  # whether any call so far may
         self._allocated = 0  # on a CPU, by the latest op
 
     def entry_of(self, tensor: Tensor) -> Entry | None:
         if (storage := storage_of(tensor)) is None:
             return None
-        entry = self.entries.get(id(storage))
+        entry = self.known_entry(storage)
         if entry is None:
             entry = self.new_entry(storage, tensor)
             self.note_input(entry)
@@ -98,18 +107,29 @@ class Recording:
             self.pin(entry, EXPOSED)
         return entry
 
+    def known_entry(self, storage: torch.UntypedStorage) -> Entry | None:
+        if self._dead:
+            self.forget_dead()
+        return self.entries.get(id(storage))
+
     def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
-        key = id(storage)
-        entry = self.entries[key] = Entry(storage, self._on_death)
+        key, entry = id(storage), Entry(storage)
         entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
         entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
-        entry.value = entry.obstacle = entry.views = None
+        entry.value = entry.obstacle = entry.views = entry.copies = None
         entry.device = tensor.device
+        death = _Death(storage, self._on_death)
+        death.entry, self._deaths[key], self.entries[key] = entry, death, entry
         return entry
 
+    def forget_dead(self) -> None:
+        while self._dead:
+            self.forget(self._dead.pop().entry)
+
     def forget(self, entry: Entry) -> None:
+        entry.copies = None
         if self.entries.get(entry.key) is entry:
-            del self.entries[entry.key]
+            del self.entries[entry.key], self._deaths[entry.key]
 
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
@@ -117,6 +137,22 @@ class Recording:
             entry.overwrite(None)
             entry.obstacle = obstacle
             self.note_pin(entry)
+
+    def expose(self, tensor: Tensor, is_for_numpy: bool) -> None:
+        """Code that runs no op is about to get the tensor's address, and may write there."""
+        if (storage := storage_of(tensor)) is None:
+            return
+        if (entry := self.known_entry(storage)) is not None:
+            self.pin(entry, CUSTOM if in_custom_function() else EXPOSED)
+            entry.views = None
+        if is_for_numpy:
+            self.note_copy(storages.copy_before_numpy(storage))
+
+    def follow_counters(self, tensor: Tensor, views: Any) -> None:
+        """An edit of one of `views` would not move the counter of the tensor that is held."""
+        if (entry := self.entry_of(tensor)) and (value := entry.value) and value.tensor is not None:
+            counters = (emptied(alias_in_op(view)) for view in results_of(views))
+            value.counters += tuple((each, version_of(each)) for each in counters)
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._allocated:
@@ -140,9 +176,9 @@ class Recording:
             if traits.writes or traits.writes_all:
                 target, obstacle = self.find_target(traits, args, kwargs, given, obstacle)
 
+        if traits.looks_up and not obstacle and _is_sparse_lookup(given):
+            obstacle = LOOKED_UP
         call = None if obstacle else self.call_of(run, template, kwargs, given)
-        if call and traits.is_product:
-            call.flags = conditions.product_flags(traits, args[0].is_cpu)
         if call and traits.may_vary and conditions.may_vary(traits, args):
             call.may_vary = self._may_vary = True
         result = run(*args, **kwargs)
@@ -229,7 +265,8 @@ class Recording:
         for place, inner, tensor, entry in given:
             layout, value = layout_of(tensor), entry.value
             if value is None:
-                value = entry.fixed_view(tensor, layout, self.hooks)
+                value, size = entry.read(tensor, layout, self.hooks)
+                self.note_copy(size)
                 self._weights[entry.key] = entry
             holes.append((place, inner, layout))
             reads.append(value)
@@ -238,7 +275,9 @@ class Recording:
                 into[place] = None
             else:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
-        call = Call(run, tuple(args), kwargs, shared(*holes), reads)
+        call = Call(
+            run, tuple(args), kwargs, shared(*holes), reads, not given or given[0][2].is_cpu
+        )
         call.may_vary = self._may_vary and any(map(_may_vary, reads))
         return call
 
@@ -277,7 +316,7 @@ class Recording:
                 for *_, entry in given:
                     self.pin(entry, UNUSUAL)
                 continue
-            known = self.entries.get(id(storage))
+            known = self.known_entry(storage)
             if not internals.is_fake(tensor):
                 if (card := card_of(tensor)) is not None:
                     self.streams.note(card)
@@ -312,12 +351,15 @@ class Recording:
             self.pin(entry, SHARDED)
 
     def close(self) -> None:
-        for entry in self.entries.copy().values():
-            entry.views = None
+        self.forget_dead()
+        for entry in self.entries.values():
+            entry.views = entry.copies = None
             storages.note_survivor(entry)
+            entry.hand_over(self.hooks)
+        self._deaths.clear()
+        self._dead.clear()
         self.entries.clear()
         self._weights.clear()
-        self._on_death = None  # it makes a cycle
 
     # A recording that is to be planned also keeps an account of the step.
 

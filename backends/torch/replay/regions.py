@@ -6,7 +6,7 @@ Regions may nest. Under a plan they are not needed, since the planner chooses wh
 
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,9 +16,10 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, laid_out, layout_of
 from slimskip.backends.torch.replay.recording import Recording, is_usual
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.storages import note_survivor
-from slimskip.backends.torch.replay.tape import Tape, active_tape
+from slimskip.backends.torch.replay.storages import Entry, note_survivor
 from slimskip.backends.torch.replay.values import Value
+from slimskip.backends.torch.replay.watching.tape import Tape, active_tape
+from slimskip.backends.torch.replay.watching.writes import watching_writes
 
 Result = TypeVar("Result")
 
@@ -42,6 +43,8 @@ class _RegionTape(Tape):
         super().__init__(Recording(internals.saved_tensor_hooks(False)))
         self.regions: list[Group] = []
         self.lasting: set[Value] = set()  # what later regions, too, will make again
+        self.survivors: list[Entry] = []  # of the regions that have ended
+        self._frame_count = -1
         self.dropped = 0
         self.kept: dict[str, int] = {}
 
@@ -50,12 +53,12 @@ class _RegionTape(Tape):
         """Compiled parts run uncompiled, since all of a compiled layer would have to be kept."""
         return internals.compiles_higher_order_op()
 
-    def __enter__(self) -> Self:
+    def begin(self) -> None:
         self._frame_count = internals.count_compiled_frames(0)
-        return super().__enter__()
+        super().begin()
 
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
+    def end(self, failed: bool) -> None:
+        super().end(failed)
         internals.count_compiled_frames(self._frame_count)
 
     def group_for(self, slot: Slot) -> Group:
@@ -67,11 +70,13 @@ class _RegionTape(Tape):
             self.kept[obstacle] = self.kept.get(obstacle, 0) + slot.entry.size
 
     def run(self, function: Callable[..., Result], layers: Iterable[Any], *inputs: Any) -> Result:
-        self.regions.append(Group([weakref.ref(layer) for layer in layers]))
+        outer, self.owners = self.owners, [weakref.ref(layer) for layer in layers]
+        self.regions.append(Group(self.owners))
         try:
             return function(*inputs)
         finally:
             self.regions.pop()
+            self.owners = outer
 
     def value_of(self, tensor: Tensor) -> Value | None:
         entry = self.recording.entry_of(tensor)
@@ -79,10 +84,13 @@ class _RegionTape(Tape):
 
     def end_region(self) -> None:
         """What an outermost region made is an input like any other to the next one."""
+        self.recording.forget_dead()
+        self.survivors = [entry for entry in self.survivors if entry() is not None]
         for entry in list(self.recording.entries.values()):
             if entry.obstacle or (entry.value is not None and entry.value not in self.lasting):
                 self.recording.forget(entry)
                 note_survivor(entry)
+                self.survivors += [entry] * entry.saved
 
 
 class Recomputer:
@@ -104,7 +112,8 @@ class Recomputer:
         self, function: Callable[..., Result], layers: Iterable[Any], inputs: Any, lasting: bool
     ) -> Result:
         if not torch.is_grad_enabled():
-            return function(*inputs)
+            with watching_writes():
+                return function(*inputs)
         if isinstance(outer := active_tape(), _RegionTape):
             for value in filter(None, map(outer.value_of, inputs)):
                 value.sticky = True  # or each inner region would replay the outer one up to it
@@ -145,6 +154,8 @@ class Recomputer:
         if tape is None:
             return
         tape.recording.close()
+        for entry in tape.survivors:
+            entry.hand_over(tape.recording.hooks)
         tape.lasting.clear()
         if sum(tape.kept.values()) > max(tape.dropped, _WORTH_A_WARNING):
             warn(

@@ -5,33 +5,32 @@ refers to a storage's entry, and not to the value at the time of saving.
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.torch.internals import cpu_bytes, version_of
 from slimskip.backends.torch.replay.holding.layouts import Layout, view_of, viewed
+from slimskip.backends.torch.replay.holding.seals import Owners, modified
 from slimskip.backends.torch.replay.holding.streams import Streams
-from slimskip.backends.torch.replay.storages import Entry
-from slimskip.backends.torch.replay.values import Changed, Fixed, Replay, Value
-
-_MODIFIED = (
-    "One of the variables needed for gradient computation has been modified by an inplace "
-    "operation. Change it after backward, or change a copy. Received: a change to "
-)
+from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.replay.values import Fixed, Replay, Value
 
 
 class Slot:
-    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions."""
+    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions.
+
+    Hooks of the user's (`is_hooked`) would have given plain autograd a copy, which no edit reaches.
+    """
 
     __slots__ = (
-        *("__weakref__", "entry", "fixed", "group", "layout", "streams", "tensor", "version"),
-        "witness",
+        *("__weakref__", "entry", "fixed", "group", "is_hooked", "layout", "owners", "streams"),
+        *("tensor", "version", "witness"),
     )
     entry: Entry
+    is_hooked: bool
     layout: Layout
+    owners: Owners
     streams: Streams
     version: int
     witness: Tensor
@@ -42,10 +41,13 @@ class Slot:
         self.tensor: Tensor | None = None
 
     def in_memory(self) -> Tensor | None:
+        """The user's own memory comes first, since plain autograd would see any edit of it."""
         value = self.entry.value
+        storage = None if value and self.is_hooked else self.entry()
         if value and isinstance(value.tensor, Tensor) and (held := value.held()) is not None:
-            return viewed(held, value.layout, self.layout)
-        storage = self.entry()
+            is_original = held.untyped_storage() is self.entry()
+            if is_original == (storage is not None):
+                return viewed(held, value.layout, self.layout)
         return None if storage is None else view_of(storage, self.layout)
 
 
@@ -54,7 +56,7 @@ class Group:
 
     __slots__ = ("owners", "slots")
 
-    def __init__(self, owners: Sequence[Callable[[], Any]]) -> None:
+    def __init__(self, owners: Owners) -> None:
         self.owners = owners  # weak, since a module may hold a result, and so this group
         self.slots: list[weakref.ref[Slot]] = []
 
@@ -71,7 +73,7 @@ class Group:
             slot.tensor = viewed(made[value], value.layout, slot.layout)
 
     def make(self, values: list[Value], streams: Streams) -> dict[Value, Tensor]:
-        return Replay(values, streams).run()
+        return Replay(values, streams, self.owners).run()
 
 
 def unpack(slot: Slot) -> Tensor:
@@ -84,30 +86,18 @@ def unpack(slot: Slot) -> Tensor:
 
 
 def _tensor_of(slot: Slot) -> Tensor:
-    group = slot.group
-    try:
-        if version_of(slot.witness) != slot.version:
-            raise Changed(slot.witness, slot.witness.shape if group is None else slot.layout[0])
-        if slot.fixed is not None:
-            return slot.fixed.held() if slot.fixed.successor is None else slot.fixed.successor
-        if group is None:
-            return slot.witness
-        if slot.tensor is None:
-            group.fill(slot.streams)
-    except Changed as error:
-        owners = (owner() for owner in (group.owners if group else ()))
-        raise RuntimeError(_MODIFIED + _name(error.args[0], error.args[1], owners)) from None
+    group, witness = slot.group, slot.witness
+    if version_of(witness) != slot.version:
+        is_whole = group is None and slot.fixed is None
+        storage = storage_of(witness) if is_whole else slot.entry()
+        shape = witness.shape if is_whole else slot.layout[0]
+        raise modified(storage, f"a tensor of shape {tuple(shape)}", slot.owners)
+    if slot.fixed is not None:
+        return slot.fixed.held() if slot.fixed.successor is None else slot.fixed.successor
+    if group is None:
+        return witness
+    if slot.tensor is None:
+        group.fill(slot.streams)
     tensor, slot.tensor = slot.tensor, None
     assert tensor is not None
     return tensor
-
-
-def _name(tensor: Tensor, shape: Sequence[int], owners: Iterable[Any]) -> str:
-    for owner in (each for each in owners if isinstance(each, nn.Module)):
-        for path, module in owner.named_modules(prefix=type(owner).__name__):
-            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-            for name, each in [*own, *vars(module).items()]:
-                usual = type(each) in (Tensor, nn.Parameter) and not each.is_sparse
-                if usual and each.untyped_storage() is tensor.untyped_storage():
-                    return f"`{path}.{name}`"
-    return f"a tensor of shape {tuple(shape)}"

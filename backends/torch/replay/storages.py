@@ -1,26 +1,38 @@
-"""Following a storage through a recording, and guarding what replays will read from it."""
+"""Following a storage through a recording, and guarding what replays will read from it.
+
+What is known of a storage is kept on the storage itself. A weak dictionary would run Python when
+one dies, and Python swallows a Ctrl-C that strikes there.
+"""
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
-from slimskip.backends.torch.replay.holding.layouts import Layout, covers_storage, view_of
+from slimskip.backends.torch.replay.holding.copies import Copy, Window
+from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, view_of
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedView, are_of_checkpoint
+from slimskip.backends.torch.replay.holding.seals import Seal, can_seal
 from slimskip.backends.torch.replay.values import Fixed, Value
 
-# Buffers up to this size are copied when read, since code changes them at any time and by any way.
-_SMALL_BYTES = 1 << 14
-# What any recording, finished or not, would read from each storage.
-_readers: "weakref.WeakKeyDictionary[Any, list[weakref.ref[Fixed]]]" = weakref.WeakKeyDictionary()
+_READERS = "slimskip_readers"  # what any recording, finished or not, would read from the storage
+_MAKER = "slimskip_maker"  # its entry, if it outlives the recording that made it
+_all_readers: set[weakref.ref[Fixed]] = set()
 
 
-# Storages that outlive the recording that made them.
-_survivors: "weakref.WeakKeyDictionary[Any, weakref.ref[Entry]]" = weakref.WeakKeyDictionary()
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """None for a sparse tensor, and for a subclass that takes over its ops."""
+    kind = type(tensor)
+    if kind is not Tensor and kind is not nn.Parameter and internals.has_own_ops(kind):
+        return None
+    try:
+        return tensor.untyped_storage()
+    except NotImplementedError:
+        return None
 
 
 class Entry(weakref.ref[torch.UntypedStorage]):
@@ -32,14 +44,16 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         writes: the most that a version counter can show, if every write has been seen.
         usual: whether a layout describes each tensor on it.
         saved: whether a slot refers to it.
-        kept: the storage, if a slot refers to it and it cannot be made again.
+        kept: the storage, if a slot refers to it and other code may have written it.
         views: what has been read of it since the last write, if it cannot be made again.
+        copies: the latest copy of each small window that has been read, with its views.
     """
 
     __slots__ = (
-        *("device", "index", "kept", "key", "obstacle", "saved", "size", "usual", "value"),
-        *("views", "writes", "__weakref__"),
+        *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "usual"),
+        *("value", "views", "writes", "__weakref__"),
     )
+    copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None
     device: torch.device
     index: int
     kept: torch.UntypedStorage
@@ -57,69 +71,130 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         if self.value is not None:
             self.value.tensor, self.value.holdable = None, False
         self.value, self.views = value, None
-        if value is None and self.saved and (storage := self()) is not None:
+        if value is None:
+            self.keep_if_saved()
+
+    def keep_if_saved(self) -> None:
+        """Plain autograd would hold the memory, and read whatever is written to it."""
+        if self.saved and (storage := self()) is not None:
             self.kept = storage
+
+    def hand_over(self, hooks: Hooks | None) -> None:
+        """The forward pass has ended. What the user's code still holds, it may edit unseen."""
+        value, storage = self.value, self()
+        if value is None or storage is None:
+            return
+        own_holders = 1 + isinstance(value.tensor, Tensor)  # `storage` counts too
+        if internals.storage_use_count(internals.handle(storage)) <= own_holders:
+            return
+        if hooks is None:
+            self.keep_if_saved()
+        if value.tensor is not None and storage.device.type != "meta":  # as a fake tensor's is
+            with internals.without_dispatch():
+                value.seal = Seal(view_of(storage, value.layout))
+
+    def read(self, tensor: Tensor, layout: Layout, hooks: Hooks | None) -> tuple[Fixed, int]:
+        """What a replay will read in place of `tensor`, and the bytes that it takes to guard it."""
+        storage = tensor.untyped_storage()
+        is_shared = self.device.type == "cpu" and not storage.resizable()  # as with NumPy
+        if self.size <= copies.SMALL_BYTES or (is_shared and self._is_scratch(tensor)):
+            return self._copied(tensor, layout, (0, self.size))
+        if self._has_room_for(window := copies.window_round(layout)):
+            return self._copied(tensor, layout, window)
+        fixed = self.fixed_view(tensor, layout, hooks)
+        if fixed.seal is not None and is_shared and fixed.seal.is_broken(tensor):
+            self.views = None
+            fixed = self.fixed_view(tensor, layout, hooks)
+        if fixed.seal is not None or not can_seal(tensor):
+            return fixed, 0
+        fixed.seal = Seal(tensor)
+        return fixed, fixed.seal.expected.nbytes
+
+    def _is_scratch(self, tensor: Tensor) -> bool:
+        """Such as a mask that the model has made, and fills again and again."""
+        return self.obstacle is not None and not tensor.requires_grad
+
+    def _has_room_for(self, window: Window) -> bool:
+        if window[1] - window[0] > copies.SMALL_BYTES + ALIGNMENT:
+            return False
+        windows = {window, *(self.copies or ())}
+        return sum(stop - start for start, stop in windows) <= copies.MOST_BYTES_OF_A_STORAGE
+
+    def _copied(self, tensor: Tensor, layout: Layout, window: Window) -> tuple[Fixed, int]:
+        self.copies, storage, size = self.copies or {}, tensor.untyped_storage(), 0
+        copy, views = self.copies.get(window, (None, {}))
+        if not views or (copy is not None and not copy.equals(storage)):
+            copy = Copy(storage, window) if can_seal(tensor) else None
+            views, size = {}, window[1] - window[0]
+            self.copies[window] = copy, views
+        if layout not in views:
+            views[layout] = Fixed(copy.view(layout) if copy else alias_in_op(tensor), layout)
+        return views[layout], size
 
     def fixed_view(self, tensor: Tensor, layout: Layout, hooks: Hooks | None) -> Fixed:
         if self.views is None:
             self.views = {}
         elif (known := self.views.get(layout)) and (found := known()) and found.is_current():
             return found
-        if hooks is not None and not are_of_checkpoint(hooks) and _is_weight(tensor):
-            hooks = None  # it stays in memory anyway
         alias = alias_in_op(tensor)
-        fixed, storage = Fixed(alias, layout), alias.untyped_storage()
-        small = self.size <= _SMALL_BYTES and not tensor.requires_grad and hooks is None
-        with internals.without_dispatch():
-            if small and not internals.is_fake(tensor) and covers_storage(alias):
-                fixed.tensor = alias.clone()
-                if storage.resizable():  # else NumPy shares it, and each read needs its own copy
-                    self.views[layout] = _while_current(fixed, alias)
-                fixed.replace(fixed.tensor)
-                return fixed
-        readers = _readers.setdefault(storage, [])
-        if len(readers) & (len(readers) - 1) == 0:  # only now and then, as the list may be long
-            readers[:] = [reader for reader in readers if reader()]
-        readers.append(weakref.ref(fixed))
-        self.views[layout] = readers[-1]
-        if hooks is not None:
+        fixed = Fixed(alias, layout, is_weight(tensor))
+        self.views[layout] = weakref.ref(fixed)
+        # A weight stays in memory anyway, but a checkpoint counts all that it is given.
+        if hooks is not None and (are_of_checkpoint(hooks) or not fixed.is_weight):
             fixed.tensor, fixed.witness = None, emptied(alias_in_op(tensor))
             # An outer checkpoint counts on the same sequence each time, whatever has been freed.
             self.views[layout] = lambda: fixed
             fixed.packed = PackedView(alias, hooks)
+        _note_reader(tensor.untyped_storage(), fixed)
         return fixed
 
 
-def _is_weight(tensor: Tensor) -> bool:
+def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(internals.base(tensor), nn.Parameter)
 
 
-def _while_current(copy: Fixed, original: Tensor) -> Callable[[], Fixed | None]:
-    reference, witness = weakref.ref(copy), emptied(original)
-    version = internals.version_of(witness)
-    return lambda: reference() if internals.version_of(witness) == version else None
+def _note_reader(storage: torch.UntypedStorage, fixed: Fixed) -> None:
+    readers = vars(storage).setdefault(_READERS, [])
+    if len(readers) & (len(readers) - 1) == 0:  # only now and then, as the list may be long
+        readers[:] = [reader for reader in readers if reader()]
+    readers.append(weakref.ref(fixed, _all_readers.discard))
+    _all_readers.add(readers[-1])
+
+
+def has_readers() -> bool:
+    """Whether any replay is yet to read memory that other code can reach."""
+    return bool(_all_readers)
 
 
 def note_survivor(entry: Entry) -> None:
     if entry.value is not None and (storage := entry()) is not None:
-        _survivors[storage] = weakref.ref(entry)
+        vars(storage)[_MAKER] = weakref.ref(entry)
 
 
 def copy_for_readers(storage: torch.UntypedStorage) -> int:
     """Call before a write. Replays get the old contents, slots the new. Gives the bytes copied."""
-    if (survivor := _survivors.pop(storage, None)) and (entry := survivor()) is not None:
+    notes = vars(storage)
+    if (maker := notes.pop(_MAKER, None)) and (entry := maker()) is not None:
         entry.overwrite(None)
-    readers = [fixed for reader in _readers.pop(storage, ()) if (fixed := reader())]
-    readers = [fixed for fixed in readers if fixed.is_current()]
+    readers = [fixed for reader in notes.pop(_READERS, ()) if (fixed := reader())]
     if not readers:
         return 0
-    copy = storage.clone()
-    for fixed in readers:
-        fixed.replace(view_of(copy, fixed.layout))
-        fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
+    with internals.without_dispatch():
+        copy = storage.clone()
+        for fixed in readers:
+            fixed.replace(view_of(copy, fixed.layout))
+            fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
     return storage.nbytes()
+
+
+def copy_before_numpy(storage: torch.UntypedStorage) -> int:
+    """NumPy may write or only read. Weights, as for a histogram, are too many to copy in case."""
+    readers = (reader() for reader in vars(storage).get(_READERS, ()))
+    if any(fixed and fixed.is_weight for fixed in readers) or internals.inside_an_op():
+        return 0  # inside an op, it is a hook that offloads the tensor
+    return copy_for_readers(storage)
 
 
 def forget_readers(storage: torch.UntypedStorage) -> None:
     """For a storage that its owner empties, and fills again before backward reads it."""
-    _readers.pop(storage, None)
+    vars(storage).pop(_READERS, None)

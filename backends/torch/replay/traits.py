@@ -32,7 +32,8 @@ _VARYING = {
 _FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "random_"}
 # Their results do not depend on the running statistics, which they write without saying so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
-_PRODUCTS = {"convolution", "_convolution", "mm", "addmm", "bmm", "baddbmm"}
+_LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select"}
+_UNSAFE_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
 
 
@@ -45,6 +46,7 @@ class Traits(NamedTuple):
     is_view: bool = False
     is_simple: bool = False  # it is pure, and makes new tensors
     is_odd_view: bool = False  # a layout cannot describe its result
+    counts_anew: bool = False  # it is a view with a version counter of its own
     is_foreign: bool = False  # so it may write whatever it is given
     writes: tuple[tuple[int, str], ...] = ()
     writes_all: bool = False
@@ -54,7 +56,7 @@ class Traits(NamedTuple):
     generator: tuple[int, str] | None = None
     dropout: tuple[int, str] | None = None
     fills: bool = False  # it overwrites its argument without reading it
-    is_product: bool = False  # so a library's settings choose how it rounds
+    looks_up: bool = False  # it reads only some rows of its first argument
     may_vary: bool = False  # it may round in another way when it runs again
     copies: bool = False  # perhaps from one device to another
 
@@ -91,7 +93,8 @@ def traits_of(op: Any) -> Traits:
         name,
         run,
         obstacle,
-        is_view=op.is_view or reshapes or name in ("_unsafe_view", "unsafe_split", "record_stream"),
+        is_view=op.is_view or reshapes or name in _UNSAFE_VIEWS or name == "record_stream",
+        counts_anew=name in _UNSAFE_VIEWS,
         is_simple=not (obstacle or writes or statistics or draws or copies or name == "clone"),
         is_odd_view=name.startswith(("_conj", "_neg_view", "_nested")),
         writes=writes,
@@ -101,7 +104,7 @@ def traits_of(op: Any) -> Traits:
         generator=places.get("generator"),
         dropout=places.get("dropout_p"),
         fills=name in _FILLS,
-        is_product=name in _PRODUCTS,
+        looks_up=name in _LOOKUPS,
         may_vary=name.removesuffix("_") in _VARYING,
         copies=copies,
     )

@@ -20,6 +20,7 @@ from slimskip.backends.torch.internals import cpu_bytes, version_of
 from slimskip.backends.torch.replay import conditions
 from slimskip.backends.torch.replay.holding.layouts import Layout, laid_out, layout_of, viewed
 from slimskip.backends.torch.replay.holding.packing import PackedStorage, PackedView
+from slimskip.backends.torch.replay.holding.seals import Owners, Seal, can_compare_at_once
 from slimskip.backends.torch.replay.holding.streams import Streams
 
 # An argument's position or name, its position in a list or else -1, and its view of its value.
@@ -28,22 +29,24 @@ Hole = tuple[Any, int, Layout]
 _order = itertools.count()
 
 
-class Changed(Exception):
-    """Carries a tensor that a replay needs, and that has been changed in place since."""
-
-
 class Value:
-    """A result that can be made again. `tensor` is set while it is held, here or by hooks."""
+    """A result that can be made again. `tensor` is set while it is held, here or by hooks.
+
+    If the user's code can reach that tensor too, as it can a returned one, it has a `seal`.
+    `counters` then has further version counters of its memory, with the versions that they had.
+    """
 
     __slots__ = (
-        *("__weakref__", "call", "holdable", "index", "layout", "position", "sticky", "tensor"),
-        "version",
+        *("__weakref__", "call", "counters", "holdable", "index", "layout", "position", "seal"),
+        *("sticky", "tensor", "version"),
     )
     version: int
 
     def __init__(self, call: "Call | None", position: int, layout: Layout) -> None:
         self.call, self.position, self.layout = call, position, layout
         self.tensor: Tensor | PackedStorage | None = None
+        self.seal: Seal | None = None
+        self.counters: tuple[tuple[Tensor, int], ...] = ()
         self.index = -1
         self.holdable = True  # false once an op has overwritten it, as its replay will too
         self.sticky = False  # to be held for good, once it has been made again
@@ -53,32 +56,48 @@ class Value:
         if isinstance(tensor, PackedStorage):
             is_current, self.tensor = version_of(tensor.witness) <= self.version, None
             if is_current:
-                self.hold(tensor.unpack())
+                self.tensor = unpacked = tensor.unpack()
+                self.version = version_of(unpacked)
             return self.held()
         if tensor is not None and version_of(tensor) > self.version:
             self.tensor = tensor = None
         return tensor
 
     def hold(self, tensor: Tensor) -> None:
+        """`tensor` is the result of a replay, which nobody else can reach."""
         if self.holdable:
-            self.tensor, self.version = tensor, version_of(tensor)
+            self.tensor, self.version, self.seal = tensor, version_of(tensor), None
+
+    def as_forward_saw_it(self, owners: Owners) -> Tensor | None:
+        """The tensor, if a replay can start from it. One that was edited is made again."""
+        tensor, seal = self.held(), self.seal
+        if tensor is None or seal is None or not seal.covers(tensor):
+            return tensor
+        is_edited = any(version_of(counter) > version for counter, version in self.counters)
+        if is_edited or (can_compare_at_once(tensor) and seal.is_broken(tensor)):
+            self.tensor = None
+            return None
+        if not can_compare_at_once(tensor):
+            seal.verify(tensor, owners)
+        return tensor
 
 
 class Fixed(Value):
     """One view of something that cannot be made again: an input, a weight, or a kept result.
 
-    `witness` shares the version counter of the user's tensor. Under saved-tensor hooks of the
-    user's, such as `save_on_cpu`, the tensor waits in `packed`, and a slot may share it
-    (`is_saved`). After a write, that slot reads `successor`.
+    A replay reads a private copy of a small one, and any other under a `seal`. `witness` shares
+    the version counter of the user's tensor. Under saved-tensor hooks of the user's, such as
+    `save_on_cpu`, the tensor waits in `packed`, and a slot may share it (`is_saved`). After a
+    write, that slot reads `successor`.
     """
 
-    __slots__ = ("is_saved", "packed", "successor", "witness")
+    __slots__ = ("is_saved", "is_weight", "packed", "successor", "witness")
     tensor: Tensor | None
 
-    def __init__(self, tensor: Tensor, layout: Layout) -> None:
+    def __init__(self, tensor: Tensor, layout: Layout, is_weight: bool = False) -> None:
         super().__init__(None, 0, layout)
         self.tensor = self.witness = tensor
-        self.version = version_of(tensor)
+        self.version, self.is_weight = version_of(tensor), is_weight
         self.packed: PackedView | None = None
         self.is_saved = False
         self.successor: Tensor | None = None
@@ -87,17 +106,24 @@ class Fixed(Value):
         return version_of(self.witness) == self.version
 
     def replace(self, copy: Tensor) -> None:
+        """The seal stays, since the memory may have been written before it was copied."""
         self.tensor = self.witness = copy
-        self.version, self.packed = version_of(copy), None
+        self.version, self.packed = -1, None
 
     def held(self) -> Tensor:
-        if not self.is_current():
-            raise Changed(self.witness if self.tensor is None else self.tensor, self.layout[0])
         if self.packed is not None:
             packed, self.packed = self.packed, None
-            self.tensor = packed.unpack()
+            self.tensor = tensor = packed.unpack()
+            if self.seal is not None and not self.seal.covers(tensor):
+                self.seal = None
         assert self.tensor is not None
         return self.tensor
+
+    def as_forward_saw_it(self, owners: Owners) -> Tensor:
+        tensor = self.held()
+        if self.seal is not None:
+            self.seal.verify(tensor, owners)
+        return tensor
 
 
 class Call:
@@ -107,7 +133,7 @@ class Call:
     """
 
     __slots__ = (
-        *("args", "dtype", "flags", "holes", "kwargs", "may_vary", "order", "reads", "run"),
+        *("args", "holes", "kwargs", "may_vary", "order", "reads", "run", "settings"),
         "siblings",
     )
 
@@ -118,11 +144,11 @@ class Call:
         kwargs: dict[str, Any],
         holes: Sequence[Hole] = (),
         reads: Sequence[Value] = (),
+        on_cpu: bool = True,
     ) -> None:
         self.run, self.args, self.kwargs, self.holes, self.reads = run, args, kwargs, holes, reads
         self.order = next(_order)
-        self.dtype = torch.get_default_dtype()
-        self.flags: conditions.Flags | None = None
+        self.settings = conditions.present_settings(on_cpu)
         self.may_vary = False
         self.siblings: Sequence[weakref.ref[Value]] = ()  # its results, if there are several
 
@@ -141,11 +167,7 @@ class Call:
                 into[place] = tensor
             else:
                 into[place] = [*into[place][:inner], tensor, *into[place][inner + 1 :]]
-        flags = self.flags
-        if self.dtype is torch.get_default_dtype() and (not flags or conditions.flags_hold(flags)):
-            return self.run(*args, **kwargs)
-        with conditions.settings_as(self.dtype, flags or []):
-            return self.run(*args, **kwargs)
+        return self.settings.run(self.run, args, kwargs)
 
 
 def results_of(result: Any) -> Sequence[Any]:
@@ -159,11 +181,15 @@ def results_of(result: Any) -> Sequence[Any]:
 class Replay:
     """The calls that lead from held values to `targets`. Making it takes hold of those values.
 
-    `early` values are made too, but only offered.
+    `early` values are made too, but only offered. `owners` serve to name a tensor in an error.
     """
 
     def __init__(
-        self, targets: Iterable[Value], streams: Streams, early: Sequence[Value] = ()
+        self,
+        targets: Iterable[Value],
+        streams: Streams,
+        owners: Owners,
+        early: Sequence[Value] = (),
     ) -> None:
         self.at_hand: dict[Value, Tensor] = {}
         self.uses: dict[Value, int] = {}
@@ -175,7 +201,8 @@ class Replay:
                 uses[value] += 1
                 continue
             uses[value], call = 1, value.call
-            if (call is None or value.tensor is not None) and (held := value.held()) is not None:
+            is_held = call is None or value.tensor is not None
+            if is_held and (held := value.as_forward_saw_it(owners)) is not None:
                 self.at_hand[value] = streams.borrow(held)
             elif call in wanted:
                 wanted[call].append(value)

@@ -1,5 +1,6 @@
 """The skip primitives in torch, for torch modules and for Keras layers."""
 
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,7 +13,8 @@ from slimskip.backends.torch.dtypes import cast, compute_dtype, statistics_dtype
 from slimskip.backends.torch.guards import exporting, uncompiled, usable_mode
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.regions import Recomputer
-from slimskip.backends.torch.replay.tape import active_tape
+from slimskip.backends.torch.replay.rereading import seal_for_backward
+from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.skips import gates
 from slimskip.backends.torch.skips.collectors import BufferCollector, ListCollector
 from slimskip.backends.torch.skips.fold_ops import Moments, OutputMoments, Projection
@@ -85,6 +87,7 @@ class LeanOps(PlainOps):
     def __init__(self, dtype: torch.dtype | None) -> None:
         super().__init__(dtype)
         self.recomputer = Recomputer()
+        self._sealed: dict[int, weakref.ref[Tensor]] = {}  # sources, which many edges read
 
     def recompute(
         self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
@@ -120,7 +123,9 @@ class LeanOps(PlainOps):
         return self.recomputer.derive(layer, x)
 
     def moments(self, x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        return functions.apply(Moments, x, axis)  # type: ignore[no-any-return]
+        mean, covariance = functions.apply(Moments, x, axis)
+        self._seal(covariance, x)
+        return mean, covariance
 
     def widened(self, tensor: Tensor, like: Tensor) -> Tensor:
         return cast(tensor, statistics_dtype(like.dtype))
@@ -144,4 +149,15 @@ class LeanOps(PlainOps):
     ) -> Tensor:
         dtype = compute_dtype(x, getattr(torch, fold.dtype) if fold.dtype else None)
         layout = fold.axis, fold.channels_last
-        return functions.apply(Projection, x, centre, matrix, scale, offset, *layout, dtype)  # type: ignore[no-any-return]
+        result: Tensor = functions.apply(
+            Projection, x, centre, matrix, scale, offset, *layout, dtype
+        )
+        self._seal(result, x, matrix)
+        return result
+
+    def _seal(self, result: Tensor, source: Tensor, *weights: Tensor) -> None:
+        """A source's first reader is the last in backward, so one seal does for all of them."""
+        is_new = id(source) not in self._sealed or self._sealed[id(source)]() is not source
+        if result.requires_grad:
+            self._sealed[id(source)] = weakref.ref(source)
+            seal_for_backward(result, "a skip layer's adapter", weights, [source] * is_new)

@@ -18,6 +18,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.planned import PlannedTape
+from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.layers.checks import Mode
 from slimskip.layers.goals import Scope
 from slimskip.layers.torch.converted.rule import Converted, Rule
@@ -143,7 +144,8 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not can_plan(goal.mode, subject, warns):
-            return run(self, *args, **kwargs)
+            with watching_writes():
+                return run(self, *args, **kwargs)
         # `DataParallel` makes new replicas for every step.
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:

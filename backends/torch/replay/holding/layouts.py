@@ -11,7 +11,7 @@ Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset
 # Equal tuples share one object, since the garbage collector's work grows with a tape's objects.
 shared = functools.lru_cache(maxsize=4096)(lambda *parts: parts)
 
-_ALIGNMENT = 256  # bytes; no kernel is chosen by a coarser one
+ALIGNMENT = 256  # bytes; no kernel is chosen by a coarser one
 
 
 def layout_of(tensor: Tensor) -> Layout:
@@ -40,11 +40,15 @@ def covers_storage(tensor: Tensor) -> bool:
     return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
 
 
+def span_of(layout: Layout) -> int:
+    """The elements from its first to its last, with any gaps."""
+    return 1 + sum((size - 1) * step for size, step in zip(layout[0], layout[1], strict=True))
+
+
 def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     """A copy with exactly this layout."""
     shape, strides, offset, dtype = layout
-    span = offset + 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))
-    memory = torch.empty(max(span, 0), dtype=dtype, device=tensor.device)
+    memory = torch.empty(max(offset + span_of(layout), 0), dtype=dtype, device=tensor.device)
     copy = memory.as_strided(shape, strides, offset)
     once = tuple(slice(None if step else 1) for step in strides)  # an expanded axis repeats itself
     copy[once].copy_(tensor[once])
@@ -58,7 +62,7 @@ def with_narrow_gaps(layout: Layout) -> Layout:
     sums round, and which element gets which random number.
     """
     shape, strides, offset, dtype = layout
-    unit, narrow = _ALIGNMENT // dtype.itemsize, list(strides)
+    unit, narrow = ALIGNMENT // dtype.itemsize, list(strides)
     end = narrow_end = 1
     for axis in sorted(range(len(shape)), key=strides.__getitem__):
         if shape[axis] > 1 and strides[axis]:

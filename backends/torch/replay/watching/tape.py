@@ -1,34 +1,30 @@
 """The dispatch mode and the saved-tensor hooks that feed a recording."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
 from slimskip.backends.torch.replay.holding.aliases import alias_of, emptied
 from slimskip.backends.torch.replay.holding.layouts import layout_of
+from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.traits import CUSTOM, Traits, traits_of
+from slimskip.backends.torch.replay.traits import CUSTOM, Traits
+from slimskip.backends.torch.replay.watching.watcher import Paused, Watcher, watchers
 
-_TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
 
-
-class Tape(internals.DispatchMode):
+class Tape(Watcher):
     """Enter it to record. A subclass says which slots are filled together."""
-
-    supports_higher_order_operators = True
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()
         self.recording = recording
+        self.owners: Owners = ()
         self.deferred: list[tuple[Slot, Tensor]] | None = None
 
     def group_for(self, slot: Slot) -> Group:
@@ -37,29 +33,33 @@ class Tape(internals.DispatchMode):
     def note_kept(self, slot: Slot) -> None:
         """`slot` holds a tensor that cannot be made again."""
 
-    def __enter__(self) -> Self:
-        hooks = saved_tensors_hooks(self.pack, _unpack)
-        hooks.__enter__()
-        return super().__enter__()  # type: ignore[no-any-return]
+    def begin(self) -> None:
+        internals.push_hooks(self.pack, _unpack)
+        super().begin()
 
-    def __exit__(self, *error: object) -> None:
-        super().__exit__(*error)
-        saved_tensors_hooks(self.pack, _unpack).__exit__()
+    def end(self, failed: bool) -> None:
+        super().end(failed)
+        above = []  # hooks that the model has left on
+        while (hooks := internals.saved_tensor_hooks(True)) is not None:
+            internals.pop_hooks()
+            if hooks[0] == self.pack:
+                break
+            above.append(hooks)
+        for hooks in reversed(above):
+            internals.push_hooks(*hooks)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(map(internals.has_own_ops, types)):
-            return NotImplemented  # the subclass turns it into ops on plain tensors
-        if types and op is torch.ops.prim.device.default:  # a fake tensor is asked where it is
-            return op(*args)
-        known = _TRAITS.get(id(op))
-        if known is None:
-            known = _TRAITS[id(op)] = op, traits_of(op)
-        traits = known[1]
+    def watch(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not traits.is_view:
-            return self.recording.record(traits, args, kwargs or {})
+            return self.recording.record(traits, args, kwargs)
         if traits.writes or traits.is_odd_view or not torch.is_grad_enabled():
             self.recording.look_at_view(traits, args[0])
-        return traits.run(*args, **kwargs) if kwargs else traits.run(*args)
+        result = traits.run(*args, **kwargs) if kwargs else traits.run(*args)
+        if traits.counts_anew:
+            self.recording.follow_counters(args[0], result)
+        return result
+
+    def note_access(self, tensor: Tensor, is_for_numpy: bool) -> None:
+        self.recording.expose(tensor, is_for_numpy)
 
     def pack(self, tensor: Tensor) -> Slot:
         if self.deferred is not None:
@@ -72,6 +72,7 @@ class Tape(internals.DispatchMode):
     def place(self, slot: Slot, tensor: Tensor) -> Slot:
         entry, hooks = self.recording.entry_of(tensor), self.recording.hooks
         slot.version, slot.streams = version_of(tensor), self.recording.streams
+        slot.owners, slot.is_hooked = self.owners, hooks is not None
         if entry is None:
             slot.witness = tensor.detach()
             return slot
@@ -85,7 +86,8 @@ class Tape(internals.DispatchMode):
             emptied(slot.witness)
             return slot
         if hooks is not None and entry.usual:
-            slot.fixed = entry.fixed_view(tensor, layout_of(tensor), hooks)
+            slot.layout = layout_of(tensor)
+            slot.fixed = entry.fixed_view(tensor, slot.layout, hooks)
             slot.fixed.is_saved = True
             emptied(slot.witness)
         self.note_kept(slot)
@@ -98,20 +100,17 @@ class Tape(internals.DispatchMode):
 def _unpack(slot: Slot) -> Tensor:
     if not internals.mode_count.get()() or (tape := innermost_tape()) is None:
         return slots.unpack(slot)
-    with paused(tape):
+    with Paused(tape):
         tape.before_unpack(slot)
         return slots.unpack(slot)
 
 
-for _callback in (Tape.__torch_dispatch__, Tape.pack, _unpack):
+for _callback in (Tape.pack, _unpack):
     internals.hide_from_compiler(_callback)
 
 
 def innermost_tape() -> Tape | None:
-    for level in reversed(range(internals.mode_count())):
-        if isinstance(mode := internals.mode_at(level), Tape):
-            return mode
-    return None
+    return next((each for each in watchers() if isinstance(each, Tape)), None)
 
 
 def active_tape() -> Tape | None:
@@ -119,13 +118,3 @@ def active_tape() -> Tape | None:
     hooks = internals.saved_tensor_hooks(False)
     owner = hooks and getattr(hooks[0], "__self__", None)
     return owner if isinstance(owner, Tape) and owner is innermost_tape() else None
-
-
-@contextlib.contextmanager
-def paused(tape: Tape) -> Iterator[bool]:
-    """Stop recording, and yield True. That is only possible with no other mode on top."""
-    if internals.mode_at(internals.mode_count() - 1) is not tape:
-        yield False
-        return
-    with internals.without_top_mode():
-        yield True

@@ -1,0 +1,46 @@
+"""Private copies of small tensors, which code may change at any time and by any way."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, span_of, view_of
+
+SMALL_BYTES = 1 << 14
+# Of a large storage only so much is copied, or a loop over its rows would copy all of it.
+MOST_BYTES_OF_A_STORAGE = 2 * SMALL_BYTES
+
+Window = tuple[int, int]  # a start and a stop, in bytes
+
+
+def window_round(layout: Layout) -> Window:
+    """It starts early enough for a copy to have the same alignment."""
+    start, width = layout[2] * layout[3].itemsize, layout[3].itemsize
+    return start - start % ALIGNMENT, start + max(span_of(layout), 0) * width
+
+
+class Copy:
+    """The bytes in a window of a storage, as they are now."""
+
+    __slots__ = ("_bytes", "_window")
+
+    def __init__(self, storage: torch.UntypedStorage, window: Window) -> None:
+        self._window, (start, stop) = window, window
+        with internals.without_dispatch():
+            self._bytes = view_of(storage, ((stop - start,), (1,), start, torch.uint8)).clone()
+
+    def equals(self, storage: torch.UntypedStorage) -> bool:
+        """False if that is not known. Another device would have to be waited for."""
+        if not self._bytes.is_cpu:
+            return False
+        start, stop = self._window
+        own = ctypes.string_at(internals.address_of(self._bytes), stop - start)
+        return own == ctypes.string_at(storage.data_ptr() + start, stop - start)
+
+    def view(self, layout: Layout) -> Tensor:
+        shape, strides, offset, dtype = layout
+        offset -= self._window[0] // dtype.itemsize
+        with internals.without_dispatch():
+            return view_of(self._bytes.untyped_storage(), (shape, strides, offset, dtype))

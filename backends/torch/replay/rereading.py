@@ -1,0 +1,67 @@
+"""Seals for a hand-written backward pass, which works from tensors that plain code's does not read.
+
+A dense block, for one, makes its activations again from its weights and its output.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.guards import is_ordinary, traced
+from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, view_of
+from slimskip.backends.torch.replay.holding.seals import Seal, can_seal
+from slimskip.backends.torch.replay.storages import is_weight
+
+_JOINED_BYTES = 1 << 20  # weights up to this size share one seal, as a block has hundreds
+
+Reader = Callable[[], Tensor | None]
+
+
+def seal_for_backward(
+    result: Tensor, layer: str, weights: Iterable[Tensor | None], activations: Iterable[Tensor]
+) -> None:
+    """The backward pass of `result` will raise if one of these tensors has changed by then."""
+    if traced() or result.grad_fn is None or not can_seal(result):
+        return
+    groups: dict[object, list[Tensor]] = {}
+    for each in weights:
+        # What was computed from a weight, such as a cast, nobody else can reach.
+        if each is not None and is_ordinary(each) and (each.is_leaf or is_weight(each)):
+            key = (each.dtype, each.device) if each.nbytes <= _JOINED_BYTES else id(each)
+            groups.setdefault(key, []).append(each)
+    readers: list[tuple[str, Reader]] = [("a weight", partial(_joined, x)) for x in groups.values()]
+    for each in filter(is_ordinary, activations):
+        storage, role = weakref.ref(each.untyped_storage()), "output" if each is result else "input"
+        readers.append((f"the {role}", partial(_if_alive, storage, layout_of(each))))
+    sealed = []
+    for role, read in readers:
+        if (tensor := read()) is not None:
+            sealed.append((Seal(tensor, f"{role} of {layer}"), read))
+    result.grad_fn.register_prehook(partial(_verify, sealed))
+
+
+def _joined(weights: list[Tensor]) -> Tensor:
+    if len(weights) == 1:
+        return weights[0]
+    with internals.without_dispatch(), torch.no_grad():
+        return internals.flatten_together(weights)  # type: ignore[no-any-return]
+
+
+def _if_alive(reference: weakref.ref[torch.UntypedStorage], layout: Layout) -> Tensor | None:
+    """Otherwise backward reads a replay's result or a hook's copy, which no edit has reached."""
+    if (storage := reference()) is None:
+        return None
+    with internals.without_dispatch():
+        return view_of(storage, layout)
+
+
+def _verify(sealed: list[tuple[Seal, Reader]], gradients: object) -> None:
+    for seal, read in sealed:
+        if (tensor := read()) is not None:
+            seal.verify(tensor, ())
+    if not internals.keeps_graph():
+        sealed.clear()
