@@ -71,6 +71,9 @@ without_functions = Internal("torch:_C.DisableTorchFunction")
 without_autocast = Internal("torch:_C._DisableAutocast")
 excluding = Internal("torch:_C._SetExcludeDispatchKeyGuard")
 set_excluded = Internal("torch:_C._dispatch_tls_set_dispatch_key_excluded")
+_is_excluded = Internal("torch:_C._dispatch_tls_is_dispatch_key_excluded")
+_has_kernel = Internal("torch:_C._dispatch_has_kernel_for_dispatch_key")
+_AUTOCAST = [key for name, key in torch.DispatchKey.__members__.items() if "Autocast" in name]
 VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
 LAZY_SIGNS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
@@ -222,6 +225,15 @@ def inside_an_op() -> bool:
         raise
     except RuntimeError:
         return False
+
+
+def autocast_keys_inside(op_name: str) -> list[Any]:
+    """In a mode: the kinds of autocast that would be on in this op's kernel without the mode."""
+    if not inside_an_op():
+        return []
+    with _dispatch_state.get()():
+        keys = [key for key in _AUTOCAST if not _is_excluded(key)]
+    return [key for key in keys if not _has_kernel(op_name, key)]
 
 
 def compiles_higher_order_op() -> bool:

@@ -1,17 +1,25 @@
-"""Seeded random programs of views, in-place ops and random ops give plain's very bits."""
+"""Seeded random programs of views, in-place ops and random ops give plain's very bits.
+
+Some also write to their argument, results, buffer and weight, in ways that autograd cannot see.
+They give the same bits too, or else an error.
+"""
 
 import contextlib
 import random
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 
 import slimskip
+from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.regions import recompute
 from tests.support.comparing import assert_same
+from tests.support.on_torch.writes import WRITES
 
-SIDE = 6
+pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
+SIDE, WAYS = 6, ("lean", "fast", "regions")
 
 
 class Doubling(torch.autograd.Function):
@@ -84,6 +92,18 @@ OPS = [
 ]
 
 
+def writing(write, target):
+    def op(x, y, state):
+        write({"result": x, "buffer": state.total, "weight": state.weight}[target])
+        return x + y
+
+    return op
+
+
+WRITING_OPS = [writing(w, x) for w in WRITES.values() for x in ("result", "buffer", "weight")]
+TARGETS = ("argument", "result", "buffer", "weight")
+
+
 class State:
     def __init__(self):
         self.weight = torch.randn(SIDE, SIDE, dtype=torch.float64, requires_grad=True)
@@ -92,7 +112,8 @@ class State:
         self.generator = torch.Generator().manual_seed(5)
 
 
-def run(program, way):
+def run(program, way, writes=()):
+    """`writes` has a moment, a target and a way for each write that is made outside the program."""
     torch.manual_seed(0)
     state, x, seen = State(), torch.randn(SIDE, SIDE).double().requires_grad_(), []
 
@@ -101,37 +122,86 @@ def run(program, way):
             values = [*values[-3:], op(values[first], values[second], state)]
         return values
 
-    for _ in range(2):
-        values = [x * scale for scale in (1, 2, 3, -1)]
+    def forward():
         with slimskip.recompute(way) if way in ("lean", "fast") else contextlib.nullcontext():
+            values = [x * scale for scale in (1, 2, 3, -1)]
             for start in range(0, len(program), 7):
-                steps = program[start : start + 7]
+                steps = partial(part, steps=program[start : start + 7])
                 if way == "regions":
-                    values = recompute(lambda *v, steps=steps: part(v, steps), [], *values)
+                    values = recompute(lambda *given, steps=steps: steps(given), [], *values)
                 else:
-                    values = part(values, steps)
-            loss = sum(value.sin().sum() for value in values) + (x @ state.weight).sum()
-            del values
+                    values = steps(values)
+            return values[-2], sum(value.sin().sum() for value in values) + (x @ state.weight).sum()
+
+    def write(now, result):
+        targets = dict(zip(TARGETS, (x, result, state.total, state.weight), strict=True))
+        for moment, target, how in writes:
+            if moment == now and how == "a call without gradients":
+                with torch.no_grad():
+                    forward()
+            elif moment == now:
+                WRITES[how](targets[target])
+
+    for _ in range(3):
+        write("before", x.detach().clone())
+        result, loss = forward()
+        write("between", result)
         loss.backward(retain_graph=True)
+        write("after", result)
         seen += [loss, torch.autograd.grad(loss, [x, state.weight]), x.grad.clone()]
     return seen, state.total, state.mean, state.variance, torch.rand(1)
 
 
-def valid_program(seed):
+def valid_program(rng, ops, length):
     """Grown op by op, leaving out those after which plain autograd raises."""
-    rng, program = random.Random(seed), []
-    while len(program) < 24:
-        longer = [*program, (rng.choice(OPS), rng.choice([-1, -1, -2, -4]), rng.randrange(4))]
+    program = []
+    while len(program) < length:
+        longer = [*program, (rng.choice(ops), rng.choice([-1, -1, -2, -4]), rng.randrange(4))]
         with contextlib.suppress(RuntimeError):
             run(longer, "plain")
             program = longer
     return program
 
 
-@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+def valid_writes(rng, program):
+    writes, ways = [], [*WRITES, "a call without gradients"]
+    for moment in ("before", "between", "between", "after"):
+        longer = [*writes, (moment, rng.choice(TARGETS), rng.choice(ways))]
+        with contextlib.suppress(RuntimeError):
+            run(program, "plain", longer)
+            writes = longer
+    return writes
+
+
+def copy_nothing(monkeypatch):
+    """These tiny tensors are then treated as large ones."""
+    monkeypatch.setattr(copies, "SMALL_BYTES", 0)
+    monkeypatch.setattr(copies, "MOST_BYTES_OF_A_STORAGE", 0)
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_a_random_program(seed):
-    program = valid_program(seed)
+def test_a_random_program(seed, monkeypatch):
+    program = valid_program(random.Random(seed), OPS, 24)
     expected = run(program, "plain")
-    for way in ("lean", "fast", "regions"):
+    if seed % 2:
+        copy_nothing(monkeypatch)
+    for way in WAYS:
         assert_same(run(program, way), expected, None, way)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_with_unseen_writes(seed, monkeypatch):
+    rng = random.Random(seed)
+    program = valid_program(rng, OPS + rng.sample(WRITING_OPS, 6), 12)
+    writes = valid_writes(rng, program)
+    expected = run(program, "plain", writes)
+    for way in WAYS:
+        assert_same(run(program, way, writes), expected, None, f"{way}, on small tensors")
+    copy_nothing(monkeypatch)
+    for way in WAYS:
+        try:
+            found = run(program, way, writes)
+        except RuntimeError as error:
+            assert "Received: a change to a tensor of shape" in str(error)
+        else:
+            assert_same(found, expected, None, f"{way}, on large tensors")

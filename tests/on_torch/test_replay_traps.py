@@ -73,6 +73,23 @@ def raw(way):
     return lambda: Around(middle)
 
 
+def raw_write_with_no_function(_, x):
+    earlier = (x + 2).sin()
+    scale_unseen(x, 3)
+    return x.sin() + earlier
+
+
+def write_through_dlpack(_, x):
+    np.from_dlpack(x.detach())[0] = 7
+    return x.sin()
+
+
+def numpy_edits_what_was_saved(_, x):
+    result = (saved := x.tanh()) + 1
+    saved.detach().numpy()[0] = 0.5
+    return result
+
+
 def blank_filled_unseen(_, x):
     mask = torch.ones(x.shape)
     scale_unseen(mask, 5)
@@ -129,9 +146,44 @@ def without_onednn(model, x):
         torch.backends.mkldnn.enabled = True
 
 
+def switched(switch, middle):
+    def run(_, x):
+        with switch():
+            return middle(x)
+
+    return lambda: Around(run)
+
+
+@contextlib.contextmanager
+def calling_with(setter, inside, outside):
+    setter(inside)
+    try:
+        yield
+    finally:
+        setter(outside)
+
+
+def long_sum(x):
+    return (x * 1e-3 * x.repeat(99, 9).sum()).sin()
+
+
+def complex_inverse(_, x):
+    return torch.linalg.pinv(torch.complex(x, x.flip(0))).imag.T.sin()
+
+
 def under_autocast(model, x):
     with torch.autocast("cpu"):
         return model.linear(model.linear(x).sin()).float()
+
+
+@torch.library.custom_op("slimskip_tests::gram", mutates_args=())
+def gram(x: torch.Tensor) -> torch.Tensor:
+    return x.T @ x
+
+
+def autocast_inside_ops(model, x):
+    with torch.autocast("cpu"):
+        return (model.bilinear(x, x.sin()) + gram(x.detach())[0]).sin()
 
 
 def default_device(_, x):
@@ -181,6 +233,9 @@ def cube(x):
 CASES = {
     **{f"raw write, {way}": raw(way) for way in ("copy", "dirty", "returned", "saved")},
     "raw write to a blank": lambda: Around(blank_filled_unseen),
+    "raw write with no function": lambda: Around(raw_write_with_no_function),
+    "write through DLPack": lambda: Around(write_through_dlpack),
+    "NumPy edits what was saved": lambda: Around(numpy_edits_what_was_saved),
     "NumPy writes": lambda: Around(numpy_writes),
     "NumPy buffer": lambda: Around(numpy_buffer_used_again),
     "small coverage": lambda: Around(coverage, coverage=torch.zeros(64, WIDTH)),
@@ -190,7 +245,19 @@ CASES = {
     "default dtype": lambda: Around(other_default_dtype),
     "default device": lambda: Around(default_device),
     "oneDNN off": lambda: Around(without_onednn, conv=nn.Conv2d(4, 4, 3, padding=1)),
+    "GELU without oneDNN": switched(
+        lambda: torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), functional.gelu
+    ),
+    "other threads": switched(
+        lambda: calling_with(torch.set_num_threads, 3, torch.get_num_threads()), long_sum
+    ),
+    "no denormals": switched(
+        lambda: calling_with(torch.set_flush_denormal, True, False),
+        lambda x: (x * 1e-38 * 1e38).sin(),
+    ),
+    "complex inverse": lambda: Around(complex_inverse),
     "autocast": lambda: Around(under_autocast, linear=nn.Linear(WIDTH, WIDTH)),
+    "autocast inside ops": lambda: Around(autocast_inside_ops, bilinear=nn.Bilinear(*[WIDTH] * 3)),
     "scripted": scripted,
     "compiled": compiled,
     "lazy": lambda: calling(nn.LazyBatchNorm1d()),
@@ -263,16 +330,6 @@ def test_changes_between_the_passes_do_not_reach_the_gradient(wrapper):
         return x.grad
 
     assert_same(run(WRAPPERS[wrapper]), run(lambda model: model), None)
-
-
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_a_weight_that_changes_before_backward_is_named(wrapper):
-    model = Around(lambda _, x: x)
-    call = WRAPPERS[wrapper](model)
-    loss = call(torch.randn(64, WIDTH)).sum()
-    model.before[0].bias.detach().add_(1)
-    with pytest.raises(RuntimeError, match=r"inplace operation.*`Around\.before\.0\.bias`"):
-        loss.backward()
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)

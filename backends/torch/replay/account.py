@@ -127,6 +127,8 @@ class Account(Recording):
 
     def plan(self) -> tuple[Known, bool]:
         """The plan for what has been recorded, and whether it is new."""
+        for entry in list(self.entries.values()) if self.hooks is None else ():
+            self.note_copy(entry.copy_if_returned())
         for tick, reference in self.slots if self.ops else ():
             if slot := reference():
                 at = self.op_at(tick)

@@ -344,7 +344,7 @@ class Recording:
         if not emptied:
             return
         for entry, storage in emptied:
-            storages.forget_readers(storage)
+            storages.forget_readers(storage)  # it is filled again before backward reads it
             self.note_emptied(entry)
         self._weights.clear()
         for entry in list(self.entries.values()):

@@ -90,7 +90,7 @@ class _RegionTape(Tape):
             if entry.obstacle or (entry.value is not None and entry.value not in self.lasting):
                 self.recording.forget(entry)
                 note_survivor(entry)
-                self.survivors += [entry] * entry.saved
+                self.survivors += [entry] if entry.saved and entry.value else []
 
 
 class Recomputer:

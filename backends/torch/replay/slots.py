@@ -11,7 +11,7 @@ from torch import Tensor
 from slimskip.backends import allocator
 from slimskip.backends.torch.internals import cpu_bytes, version_of
 from slimskip.backends.torch.replay.holding.layouts import Layout, view_of, viewed
-from slimskip.backends.torch.replay.holding.seals import Owners, modified
+from slimskip.backends.torch.replay.holding.seals import Owners, described, modified
 from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.values import Fixed, Replay, Value
@@ -91,7 +91,7 @@ def _tensor_of(slot: Slot) -> Tensor:
         is_whole = group is None and slot.fixed is None
         storage = storage_of(witness) if is_whole else slot.entry()
         shape = witness.shape if is_whole else slot.layout[0]
-        raise modified(storage, f"a tensor of shape {tuple(shape)}", slot.owners)
+        raise modified(storage, described(shape, witness.dtype), slot.owners)
     if slot.fixed is not None:
         return slot.fixed.held() if slot.fixed.successor is None else slot.fixed.successor
     if group is None:

@@ -84,14 +84,23 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         value, storage = self.value, self()
         if value is None or storage is None:
             return
-        own_holders = 1 + isinstance(value.tensor, Tensor)  # `storage` counts too
-        if internals.storage_use_count(internals.handle(storage)) <= own_holders:
+        if _holders_of(storage) <= isinstance(value.tensor, Tensor):
             return
         if hooks is None:
             self.keep_if_saved()
         if value.tensor is not None and storage.device.type != "meta":  # as a fake tensor's is
             with internals.without_dispatch():
                 value.seal = Seal(view_of(storage, value.layout))
+
+    def copy_if_returned(self) -> int:
+        """For a result that is kept. The caller may edit it, unless plain autograd saved it too."""
+        if self.value is not None or self.obstacle is None or self.saved:
+            return 0
+        storage = self()
+        readers = [] if storage is None else _readers_of(storage)
+        if storage is None or _holders_of(storage) <= len(readers):
+            return 0
+        return copy_for_readers(storage)
 
     def read(self, tensor: Tensor, layout: Layout, hooks: Hooks | None) -> tuple[Fixed, int]:
         """What a replay will read in place of `tensor`, and the bytes that it takes to guard it."""
@@ -153,6 +162,15 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) or isinstance(internals.base(tensor), nn.Parameter)
 
 
+def _holders_of(storage: torch.UntypedStorage) -> int:
+    """How many tensors lie on it."""
+    return internals.storage_use_count(internals.handle(storage)) - 1  # type: ignore[no-any-return]
+
+
+def _readers_of(storage: torch.UntypedStorage) -> list[Fixed]:
+    return [fixed for reader in vars(storage).get(_READERS, ()) if (fixed := reader())]
+
+
 def _note_reader(storage: torch.UntypedStorage, fixed: Fixed) -> None:
     readers = vars(storage).setdefault(_READERS, [])
     if len(readers) & (len(readers) - 1) == 0:  # only now and then, as the list may be long
@@ -173,12 +191,13 @@ def note_survivor(entry: Entry) -> None:
 
 def copy_for_readers(storage: torch.UntypedStorage) -> int:
     """Call before a write. Replays get the old contents, slots the new. Gives the bytes copied."""
-    notes = vars(storage)
-    if (maker := notes.pop(_MAKER, None)) and (entry := maker()) is not None:
+    if (maker := vars(storage).pop(_MAKER, None)) and (entry := maker()) is not None:
         entry.overwrite(None)
-    readers = [fixed for reader in notes.pop(_READERS, ()) if (fixed := reader())]
-    if not readers:
+    if not (readers := _readers_of(storage)):
         return 0
+    forget_readers(storage)
+    if storage.device.type == "meta":  # as a fake tensor's is
+        return storage.nbytes()
     with internals.without_dispatch():
         copy = storage.clone()
         for fixed in readers:
@@ -189,12 +208,10 @@ def copy_for_readers(storage: torch.UntypedStorage) -> int:
 
 def copy_before_numpy(storage: torch.UntypedStorage) -> int:
     """NumPy may write or only read. Weights, as for a histogram, are too many to copy in case."""
-    readers = (reader() for reader in vars(storage).get(_READERS, ()))
-    if any(fixed and fixed.is_weight for fixed in readers) or internals.inside_an_op():
+    if any(fixed.is_weight for fixed in _readers_of(storage)) or internals.inside_an_op():
         return 0  # inside an op, it is a hook that offloads the tensor
     return copy_for_readers(storage)
 
 
 def forget_readers(storage: torch.UntypedStorage) -> None:
-    """For a storage that its owner empties, and fills again before backward reads it."""
     vars(storage).pop(_READERS, None)

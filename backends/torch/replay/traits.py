@@ -10,6 +10,7 @@ CUSTOM = "a custom autograd function may have written it"
 UNTRACKED = "it was made without gradients"
 BLANK = "it began as a blank buffer, which any code may fill"
 WRITTEN = "it was written in place in a way that cannot be repeated"
+AUTOCAST = "autocast reaches into the op that made it"
 UNUSUAL = "it comes from a sparse, nested, quantised or conjugate tensor"
 
 _BLANKS = {
@@ -32,6 +33,17 @@ _VARYING = {
 _FILLS = {"bernoulli_", "normal_", "uniform_", "exponential_", "random_"}
 # Their results do not depend on the running statistics, which they write without saying so.
 _BATCH_NORMS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+# Their kernels multiply matrices by calling other ops, which autocast may reach. Each is listed
+# with the op that users call, since a rule of autocast's for that one turns it off inside.
+_COMPOSED = {
+    "_trilinear": "bilinear",
+    "_native_multi_head_attention": "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd": "_transformer_encoder_layer_fwd",
+    "linalg_pinv": "linalg_pinv",
+    "linalg_polar": "linalg_polar",
+    "linalg_lstsq": "linalg_lstsq",
+    "linalg_matrix_exp": "linalg_matrix_exp",
+}
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select"}
 _UNSAFE_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
@@ -59,6 +71,7 @@ class Traits(NamedTuple):
     looks_up: bool = False  # it reads only some rows of its first argument
     may_vary: bool = False  # it may round in another way when it runs again
     copies: bool = False  # perhaps from one device to another
+    called_as: str | None = None  # if its kernel may call ops that autocast changes
 
 
 def argument(place: tuple[int, str], args: Any, kwargs: dict[str, Any]) -> Any:
@@ -76,7 +89,8 @@ def traits_of(op: Any) -> Traits:
     if space != "aten":
         why = f"`{schema.name}` is not known to be pure"
         foreign, writes_all = space != "prim", space in _COLLECTIVES
-        return Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)
+        own = Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)
+        return own._replace(called_as=op.name() if foreign else None)
     statistics = tuple(places[each] for each in ("running_mean", "running_var") if each in places)
     statistics = () if "backward" in name or "no_training" in name else statistics
     obstacle = None
@@ -107,4 +121,5 @@ def traits_of(op: Any) -> Traits:
         looks_up=name in _LOOKUPS,
         may_vary=name.removesuffix("_") in _VARYING,
         copies=copies,
+        called_as=f"aten::{_COMPOSED[name]}" if name in _COMPOSED else None,
     )

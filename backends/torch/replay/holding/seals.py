@@ -32,7 +32,7 @@ class Seal:
 
     def __init__(self, tensor: Tensor, subject: str = "") -> None:
         self.expected = checksums.checksum(tensor)
-        self.subject = subject or f"a tensor of shape {tuple(tensor.shape)} and {tensor.dtype}"
+        self.subject = subject or described(tensor.shape, tensor.dtype)
         self._source = weakref.ref(tensor.untyped_storage())
         self._address = internals.address_of(tensor)
 
@@ -98,6 +98,10 @@ def _audit_of_this_pass() -> _Audit:
     _audits[number] = weakref.ref(audit, partial(_audits.pop, number))
     internals.after_backward(audit.finish)
     return audit
+
+
+def described(shape: Sequence[int], dtype: torch.dtype) -> str:
+    return f"a tensor of shape {tuple(shape)} and dtype {dtype}"
 
 
 def modified(storage: torch.UntypedStorage | None, subject: str, owners: Owners) -> RuntimeError:

@@ -1,6 +1,7 @@
 """A dispatch mode that changes no op's result, and that no interrupt leaves behind."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from slimskip.backends.interrupts import Temporary
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.traits import Traits, traits_of
+from slimskip.backends.torch.replay.traits import AUTOCAST, Traits, traits_of
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
 
@@ -53,10 +54,22 @@ class Watcher(Temporary, internals.DispatchMode):
         known = _TRAITS.get(id(op))
         if known is None:
             known = _TRAITS[id(op)] = op, traits_of(op)
-        return self.watch(known[1], args, kwargs or {})
+        traits = known[1]
+        if traits.called_as and (keys := internals.autocast_keys_inside(traits.called_as)):
+            run, obstacle = partial(_with_keys, keys, traits.run), traits.obstacle or AUTOCAST
+            traits = traits._replace(run=run, obstacle=obstacle, is_simple=False)
+        return self.watch(traits, args, kwargs or {})
 
 
 internals.hide_from_compiler(Watcher.__torch_dispatch__)
+
+
+def _with_keys(keys: list[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """torch turns autocast off inside a mode too."""
+    if not keys:
+        return run(*args, **kwargs)
+    with internals.excluding.get()(keys[0], False):
+        return _with_keys(keys[1:], run, *args, **kwargs)
 
 
 def _all_watchers() -> Iterator[Watcher]:

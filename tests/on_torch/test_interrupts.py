@@ -1,0 +1,122 @@
+"""Ctrl-C at any line of a step arrives, leaves nothing behind, and the next step is right."""
+
+import contextlib
+import gc
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import slimskip
+from slimskip.backends.interrupts import Undoing
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay import conditions
+from tests.support.comparing import assert_same
+from tests.support.on_torch import every_layer
+
+pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
+OURS = str(Path(slimskip.__file__).resolve().parents[1])
+POINTS = 40
+
+
+def is_ours(code):
+    is_of_modes = code.co_filename.endswith(("_python_dispatch.py", "weakref.py", "_weakrefset.py"))
+    place = code.co_filename.removeprefix(OURS)
+    return is_of_modes or place.startswith(("/slimskip", "/backends", "/layers"))
+
+
+def interrupted(step, at=None):
+    """How often `step` runs each line. Ctrl-C strikes `at` a line and a count of its runs."""
+    counts = {}
+
+    def trace(frame, event, _):
+        if not is_ours(frame.f_code):
+            return None
+        if event in ("call", "line"):
+            line = frame.f_code.co_filename, frame.f_lineno, event
+            counts[line] = counts.get(line, 0) + 1
+            if (line, counts[line]) == at:
+                raise KeyboardInterrupt
+        return trace
+
+    gc.disable()  # so that the same lines run each time
+    sys.settrace(trace)
+    try:
+        step()
+    finally:
+        sys.settrace(None)
+        gc.enable()
+    return counts
+
+
+def global_state():
+    modes = internals.mode_count(), internals.mode_flags(), internals.saved_tensor_hooks(True)
+    switches = [conditions.present_settings(on_cpu) for on_cpu in (True, False)]
+    return modes, switches, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
+
+
+class InABlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = every_layer.Residual(0.25)
+
+    def forward(self, x):
+        with slimskip.recompute(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return torch.native_dropout(self.body(x), 0.5, True)[0].sin()
+
+
+def build(name):
+    return InABlock().double() if name == "recompute" else every_layer.build(name)
+
+
+@pytest.mark.parametrize("name", [*every_layer.MODELS, "recompute"])
+def test_an_interrupt_at_seeded_lines(name):
+    model, x = build(name), every_layer.features()
+
+    def step():
+        torch.manual_seed(1)
+        loss = model(x).square().sum()
+        return torch.autograd.grad(loss, list(model.parameters()), allow_unused=True)
+
+    expected, before, rng = step(), global_state(), random.Random(0)
+    counts = interrupted(step)
+    # The lines that enter and leave are few, and matter most.
+    edges = [x for x in counts if x[0].endswith(("interrupts.py", "watcher.py", "tape.py"))]
+    for lines in (edges, list(counts)):
+        for line in rng.sample(lines, min(POINTS, len(lines))):
+            at, is_reached = (line, rng.randint(1, counts[line])), True
+            with contextlib.suppress(KeyboardInterrupt):
+                is_reached = interrupted(step, at).get(line, 0) >= at[1]
+                assert not is_reached, f"swallowed at {at}"
+            assert global_state() == before, at
+            assert_same(step(), expected, None, str(at))
+
+
+def test_a_change_is_undone_wherever_it_is_interrupted():
+    state = []
+
+    def change():
+        with Undoing(state.clear):
+            state.append(1)
+
+    counts = interrupted(change)
+    assert len(counts) > 10
+    for line in counts:
+        with pytest.raises(KeyboardInterrupt):
+            interrupted(change, (line, 1))
+        assert not state, line
+
+
+def test_recompute_works_in_an_exit_stack_and_inside_itself():
+    block, x = slimskip.recompute(), torch.randn(9, requires_grad=True)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(block)
+        with block:
+            assert hasattr(block, "__exit__")
+        assert internals.mode_count() == 1
+        loss = x.sin().sin().sum()
+    assert internals.mode_count() == 0
+    assert_same(torch.autograd.grad(loss, x)[0], x.sin().cos() * x.cos(), 1e-6)
