@@ -53,7 +53,7 @@ class Verification:
         return self.ok
 
     def __str__(self) -> str:
-        labels = ("outputs", "gradients", "running statistics")
+        labels = ("outputs", "gradients", "weights and buffers")
         groups = dict(zip(labels, (self.outputs, self.gradients, self.statistics), strict=True))
         rows = [("", "Largest difference", "Of the allowed", "")]
         for label, group in groups.items():
@@ -91,7 +91,7 @@ def verify(
     training: bool = True,
     rounds: int = 3,
 ) -> Verification:
-    """Run one step of each model, and print and return how they differ. Both are left as they were.
+    """Run steps of each model, and print and return how they differ. Both are left as they were.
 
     Args:
         plain, lean: two torch modules or two Keras models with equal weights, shared or not.

@@ -155,7 +155,7 @@ def test_it_catches_the_double_update_of_memory_efficient():
     assert not result
     assert result.outputs.ok and result.gradients.ok and not result.statistics.ok
     assert ".norm1." in result.statistics.worst
-    assert str(result).endswith("FAILED: the running statistics differ.")
+    assert str(result).endswith("FAILED: the weights and buffers differ.")
     assert check(plain, stock, training=False)
 
 
@@ -178,6 +178,42 @@ def test_it_catches_a_missing_gradient_other_weights_and_nan():
     assert "differ before the step, first in classifier.bias" in str(result)
     result = check(plain, plain, torch.full((2, 3, 16, 16), torch.nan))
     assert not result and "NaN" in str(result)
+
+
+class Faulty(nn.Linear):
+    """In the calls that `when` picks, `fault` gets the layer and its result."""
+
+    def __init__(self, when=lambda call: False, fault=None):
+        torch.manual_seed(0)
+        super().__init__(16, 16)
+        self.when, self.fault, self.calls = when, fault, itertools.count()
+        self.register_buffer("total", torch.zeros(16))
+
+    def forward(self, x):
+        self.weight.data.clamp_(-0.2, 0.2)
+        self.total = self.total + x.detach().mean(0)
+        y = super().forward(x)
+        if self.when(next(self.calls)):
+            self.fault(self, y)
+        return y
+
+
+FAULTS = {
+    "gradients": lambda _, y: y.register_hook(lambda gradient: 1.01 * gradient),
+    "a buffer": lambda layer, _: layer.total.mul_(2),
+    "a weight that the step changes": lambda layer, _: layer.weight.data.clamp_(-0.199, 0.199),
+    "another weight": lambda layer, _: layer.bias.data.mul_(1 + 1e-6),
+    "a new weight": lambda layer, _: setattr(layer, "bias", nn.Parameter(layer.bias + 1)),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("when", [lambda call: call == 0, lambda call: call > 1], ids=["1", "3"])
+def test_it_judges_the_first_step_a_later_one_and_what_they_leave(when, fault):
+    x = torch.randn(8, 16)
+    assert check(Faulty(), Faulty(), x).statistics.count == 2
+    result = check(Faulty(), Faulty(when, FAULTS[fault]), x)
+    assert not (result.gradients if fault == "gradients" else result.statistics).ok
 
 
 class Then(nn.Module):

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import random
 import sys
+from inspect import CO_GENERATOR
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,6 @@ from torch import nn
 import slimskip
 from slimskip.backends.interrupts import Undoing
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay import conditions
 from tests.support.comparing import assert_same
 from tests.support.on_torch import every_layer
 
@@ -35,7 +35,8 @@ def interrupted(step, at=None):
     def trace(frame, event, _):
         if not is_ours(frame.f_code):
             return None
-        if event in ("call", "line"):
+        # Closing a generator counts as a call too, but Python looks for no signal there.
+        if event == "line" or (event == "call" and not frame.f_code.co_flags & CO_GENERATOR):
             line = frame.f_code.co_filename, frame.f_lineno, event
             counts[line] = counts.get(line, 0) + 1
             if (line, counts[line]) == at:
@@ -54,7 +55,7 @@ def interrupted(step, at=None):
 
 def global_state():
     modes = internals.mode_count(), internals.mode_flags(), internals.saved_tensor_hooks(True)
-    switches = [conditions.present_settings(on_cpu) for on_cpu in (True, False)]
+    switches = torch.backends.mkldnn.enabled, torch.is_inference_mode_enabled()
     return modes, switches, torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
 
@@ -64,7 +65,7 @@ class InABlock(nn.Module):
         self.body = every_layer.Residual(0.25)
 
     def forward(self, x):
-        with slimskip.recompute(), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None), slimskip.recompute():
             return torch.native_dropout(self.body(x), 0.5, True)[0].sin()
 
 

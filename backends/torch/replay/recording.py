@@ -74,7 +74,7 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
 
 
 class _Death(weakref.ref[torch.UntypedStorage]):
-    """Tells a recording when a storage dies. Unlike the entry, it ends with the recording."""
+    """Tells a recording when a storage dies, for as long as it records."""
 
     __slots__ = ("entry",)
     entry: Entry
@@ -339,7 +339,7 @@ class Recording:
 
     def _look_for_border(self) -> None:
         """FSDP empties a unit's weights when it leaves the unit, so no replay may lead back in."""
-        storages_read = [(entry, entry()) for entry in self._weights.values()]
+        storages_read = [(entry, entry.storage()) for entry in self._weights.values()]
         emptied = [(e, s) for e, s in storages_read if s is not None and s.nbytes() < e.size]
         if not emptied:
             return

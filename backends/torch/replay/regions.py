@@ -85,7 +85,7 @@ class _RegionTape(Tape):
     def end_region(self) -> None:
         """What an outermost region made is an input like any other to the next one."""
         self.recording.forget_dead()
-        self.survivors = [entry for entry in self.survivors if entry() is not None]
+        self.survivors = [entry for entry in self.survivors if entry.storage() is not None]
         for entry in list(self.recording.entries.values()):
             if entry.obstacle or (entry.value is not None and entry.value not in self.lasting):
                 self.recording.forget(entry)

@@ -43,9 +43,9 @@ class Slot:
     def in_memory(self) -> Tensor | None:
         """The user's own memory comes first, since plain autograd would see any edit of it."""
         value = self.entry.value
-        storage = None if value and self.is_hooked else self.entry()
+        storage = None if value and self.is_hooked else self.entry.storage()
         if value and isinstance(value.tensor, Tensor) and (held := value.held()) is not None:
-            is_original = held.untyped_storage() is self.entry()
+            is_original = held.untyped_storage() is self.entry.storage()
             if is_original == (storage is not None):
                 return viewed(held, value.layout, self.layout)
         return None if storage is None else view_of(storage, self.layout)
@@ -89,7 +89,7 @@ def _tensor_of(slot: Slot) -> Tensor:
     group, witness = slot.group, slot.witness
     if version_of(witness) != slot.version:
         is_whole = group is None and slot.fixed is None
-        storage = storage_of(witness) if is_whole else slot.entry()
+        storage = storage_of(witness) if is_whole else slot.entry.storage()
         shape = witness.shape if is_whole else slot.layout[0]
         raise modified(storage, described(shape, witness.dtype), slot.owners)
     if slot.fixed is not None:

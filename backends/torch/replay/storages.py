@@ -35,10 +35,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-class Entry(weakref.ref[torch.UntypedStorage]):
-    """A storage as a recording knows it. Call it to get the storage, if that is still alive.
+class Entry:
+    """A storage as a recording knows it.
 
     Attributes:
+        storage: a weak reference to it.
         value: its present version, if that can be made again.
         obstacle: otherwise why not. None for a storage from outside.
         writes: the most that a version counter can show, if every write has been seen.
@@ -50,8 +51,8 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     """
 
     __slots__ = (
-        *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "usual"),
-        *("value", "views", "writes", "__weakref__"),
+        *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "storage"),
+        *("usual", "value", "views", "writes", "__weakref__"),
     )
     copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None
     device: torch.device
@@ -66,6 +67,9 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     views: dict[Layout, Callable[[], Fixed | None]] | None
     writes: int
 
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = weakref.ref(storage)
+
     def overwrite(self, value: Value | None) -> None:
         """`value` is the next version, or None if that cannot be made again."""
         if self.value is not None:
@@ -76,12 +80,12 @@ class Entry(weakref.ref[torch.UntypedStorage]):
 
     def keep_if_saved(self) -> None:
         """Plain autograd would hold the memory, and read whatever is written to it."""
-        if self.saved and (storage := self()) is not None:
+        if self.saved and (storage := self.storage()) is not None:
             self.kept = storage
 
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
-        value, storage = self.value, self()
+        value, storage = self.value, self.storage()
         if value is None or storage is None:
             return
         if _holders_of(storage) <= isinstance(value.tensor, Tensor):
@@ -96,7 +100,7 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         """For a result that is kept. The caller may edit it, unless plain autograd saved it too."""
         if self.value is not None or self.obstacle is None or self.saved:
             return 0
-        storage = self()
+        storage = self.storage()
         readers = [] if storage is None else _readers_of(storage)
         if storage is None or _holders_of(storage) <= len(readers):
             return 0
@@ -185,7 +189,7 @@ def has_readers() -> bool:
 
 
 def note_survivor(entry: Entry) -> None:
-    if entry.value is not None and (storage := entry()) is not None:
+    if entry.value is not None and (storage := entry.storage()) is not None:
         vars(storage)[_MAKER] = weakref.ref(entry)
 
 

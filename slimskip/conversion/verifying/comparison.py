@@ -8,6 +8,9 @@ nudged weights too, and such a flip does not.
 
 That much noise could hide a fault. So a visible difference is looked at again in a higher
 precision. The precision as given still comes first, since some code runs only there.
+
+A lean model's first step makes a plan that later steps follow, so a fault may be in either alone.
+Both are judged.
 """
 
 from dataclasses import dataclass
@@ -18,7 +21,7 @@ from slimskip.conversion.verifying import gaps
 from slimskip.conversion.verifying.gaps import MEAN, Expected, root_mean_square
 from slimskip.conversion.verifying.trials import Array, Named, Trial
 
-_GROUPS = ("outputs", "gradients", "statistics")
+_GROUPS = ("outputs", "gradients", "statistics", "changes")  # the last are a step's to its weights
 _NUDGES = 2
 _NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
 # Gaps, as shares of their tensor: one that calls for a second look, and one that cannot pass alone.
@@ -29,7 +32,7 @@ _OTHER_ORDER = 16  # a sum in another order may round this much worse, which no 
 # What is left in the finer dtype, at most, of a tensor that was nothing but rounding.
 _VANISHES = {"float64": 0.01, "float32": 0.05}
 
-_NO_GRADIENT = np.zeros(())
+_NO_GRADIENT, _UNCHANGED = np.zeros(()), np.zeros(())
 
 Results = dict[str, list[tuple[str, Array]]]
 
@@ -73,6 +76,13 @@ class _Pair:
         with np.errstate(divide="ignore", invalid="ignore"):
             return float(np.max(np.where(self.gap == 0, 0, self.gap / self.allowed)))
 
+    def judge_first_step(self, value: Array) -> None:
+        """It is as good as the later steps if it agrees with them, or else with plain code."""
+        gaps = [self.expected.gap([(each, value)]) for each in (self.expected.value, self.actual)]
+        gap = np.minimum(*gaps)
+        if not np.all(gap <= self.gap):
+            self.gap, self.actual = np.maximum(self.gap, gap), value
+
     def exceeds(self, share: float) -> bool:
         return not self.is_noise and bool(self.gap[MEAN] > share * self.expected.size)
 
@@ -87,13 +97,18 @@ def compare(
     except Exception as error:  # the step itself ran, so the inputs are the cause
         first.compares_inputs = second.compares_inputs = False
         notes.append(f"The inputs' gradients are left out, since `plain` raised {error!r:.200}.")
-    lean = _run(second)
-    _check_results(plain, lean, needs_gradients)
-    groups = _compare_as_given(first, second, plain, lean)
+    unplanned = _run(second)
+    _check_results(plain, unplanned, needs_gradients)
+    groups = _compare_as_given(first, second, plain, _run(second))
+    for group, pairs in groups.items():
+        for pair, (_, value) in zip(pairs, unplanned[group], strict=True):
+            pair.judge_first_step(value)
     pairs = [pair for group in groups.values() for pair in group]
     if all(pair.excess <= 1 for pair in pairs) and any(pair.exceeds(_VISIBLE) for pair in pairs):
         notes += _look_again(first, second, groups)
-    return [_summary(groups[group]) for group in _GROUPS], notes
+    changed = [pair for pair in groups["changes"] if pair.expected.value.any() or pair.gap.any()]
+    shown = groups["outputs"], groups["gradients"], groups["statistics"] + changed
+    return list(map(_summary, shown)), notes
 
 
 def _run(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None) -> Results:
@@ -107,10 +122,22 @@ def _run(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None
 def _step(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = None) -> Results:
     with trial.running(dtype):
         _nudge(trial, nudge, size)
+        before = _read(trial, trial.weights)
         outputs, gradients = trial.step()
         named = [(name, x) for (name, _), x in zip(trial.weights, gradients, strict=True)]
-        tensors = (outputs, named, trial.statistics)
-        return {group: _read(trial, each) for group, each in zip(_GROUPS, tensors, strict=True)}
+        changes = [
+            (name, _change(old, trial.read(weight)))
+            for (name, old), weight in zip(before, trial.latest_weights(), strict=True)
+        ]
+        found = [_read(trial, each) for each in (outputs, named, trial.statistics)]
+        return dict(zip(_GROUPS, [*found, changes], strict=True))
+
+
+def _change(old: Array, new: Array) -> Array:
+    """Some steps clip or normalise their weights. Beside the weight itself, that may be tiny."""
+    if old.shape != new.shape:
+        return new
+    return _UNCHANGED if np.array_equal(old, new, equal_nan=True) else new - old
 
 
 def _input_gradients(

@@ -125,6 +125,10 @@ class ModelTrial(Trial):
         self.statistics = [(name, latest.get(name)) for name, _ in self.statistics]
         return outputs, [weight.grad for _, weight in self.weights]
 
+    def latest_weights(self) -> list[Any]:
+        latest = dict(self._model.named_parameters(remove_duplicate=False))
+        return [latest.get(name, weight) for name, weight in self.weights]
+
     def input_gradients(self) -> Named:
         if not any(map(_is_continuous, dict(_tensors_in(self._batch, "input")).values())):
             return []

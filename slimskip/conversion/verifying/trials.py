@@ -68,6 +68,10 @@ class Trial(ABC):
     def step(self) -> tuple[Named, list[Any]]:
         """Forward and backward: the outputs, and the gradient (or None) of each of `weights`."""
 
+    def latest_weights(self) -> list[Any]:
+        """What the model now has in the place of each of `weights`."""
+        return [weight for _, weight in self.weights]
+
     @abstractmethod
     def input_gradients(self) -> Named:
         """A step in which each floating-point input asks for its gradient, which may be None."""
