@@ -183,9 +183,14 @@ class _DenseBase(keras.layers.Layer):
             fused.channel_axis(self),
         )
 
-    def _check_call(self, x: Tensor) -> tuple[Tensor, bool]:
+    def _check_call(self, x: Tensor, training: bool, mask: Any) -> tuple[Tensor, bool]:
         """The input, and whether it takes a path that saves memory."""
         self._check_shape(x.shape)
+        if mask is not None and training and self.norm and self.trainable:
+            raise ValueError(
+                f"The norms of `{self.name}` would count masked positions in their statistics. Use "
+                "stock layers, or drop the mask, as with `mask_zero=False`. Received: a Keras mask"
+            )
         if not keras.backend.is_float_dtype(x.dtype):
             raise TypeError(
                 f"{type(self).__name__} expects floating-point features. Cast or rescale them "
@@ -256,8 +261,8 @@ class DenseBlock(_DenseBase):
                 self._with_channels(input_shape, self.in_channels + index * self.growth_rate)
             )
 
-    def call(self, x: Tensor, training: bool = False) -> Tensor:
-        x, lean = self._check_call(x)
+    def call(self, x: Tensor, training: bool = False, mask: Any = None) -> Tensor:
+        x, lean = self._check_call(x, training, mask)
         if lean and _can_fuse(self):
             return fused.fused_block(
                 x,
@@ -303,15 +308,14 @@ class Transition(_DenseBase):
             self.pool = pool(2, data_format=self.data_format, name="pool", dtype=self.dtype_policy)
         self.stage.build(input_shape)
 
-    def call(self, x: Tensor, training: bool = False) -> Tensor:
-        x, lean = self._check_call(x)
+    def call(self, x: Tensor, training: bool = False, mask: Any = None) -> Tensor:
+        x, lean = self._check_call(x, training, mask)
         options.check_poolable("Transition", self._spatial(x.shape))
         if lean and _can_fuse(self):
             return fused.fused_transition(x, self.stage.for_fusing(), training=bool(training))
 
         def call(x: Tensor) -> Tensor:
-            # Concatenating drops a Keras mask, which the norm would honour in this mode alone.
-            return self.pool(_call_on_concatenation(self.stage, -1, training, x))
+            return self.pool(self.stage(x, training=training))
 
         return _run(lean, call, [self.stage, self.pool], x)
 

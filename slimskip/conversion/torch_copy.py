@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimskip.backends.algorithms.contents import within
 from slimskip.backends.torch.internals import buffers, compiled_call
+from slimskip.layers.torch.converted import stand_ins
 
 _TABLES = frozenset(
     name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)
@@ -27,9 +29,13 @@ def copy_modules(model: nn.Module) -> nn.Module:
         id(module): copy.copy(module) if _is_scripted(module) else object.__new__(type(module))
         for module in _own_modules(model)
     }
+    helpers: list[object] = []
     for module in _own_modules(model):
         if not _is_scripted(module):
-            vars(copies[id(module)]).update(_attributes(module, copies))
+            vars(copies[id(module)]).update(_attributes(module, copies, helpers))
+    reached = (x for x in within(helpers, through_objects=True) if id(x) in copies)
+    pairs = [(x, copies[id(x)]) for x in reached if not _is_scripted(x)]
+    stand_ins.remember(copies[id(model)], pairs)
     return copies[id(model)]
 
 
@@ -43,10 +49,10 @@ def _own_modules(model: nn.Module) -> list[nn.Module]:
     return list({id(module): module for module in [model, *outermost]}.values())
 
 
-def _attributes(module: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
+def _attributes(module: nn.Module, copies: dict[int, Any], helpers: list[object]) -> dict[str, Any]:
     attributes = {}
     for name, value in vars(module).items():
-        redirected = _redirect(value, copies, _DEEPEST)
+        redirected = _redirect(value, copies, helpers, _DEEPEST)
         attributes[name] = copy.copy(redirected) if name in _TABLES else redirected
     # `.to()` moves a parameter in place but replaces a buffer. One table keeps both models on it.
     if buffers(module):
@@ -55,12 +61,17 @@ def _attributes(module: nn.Module, copies: dict[int, Any]) -> dict[str, Any]:
     return attributes
 
 
-def _redirect(value: Any, copies: dict[int, Any], depth: int) -> Any:
-    """`value`, or if it refers to modules of the original, one that refers to their copies."""
-    if isinstance(value, nn.Module) or not depth:
-        return copies.get(id(value), value)
-    parts = _parts(value)
-    redirected = [_redirect(part, copies, depth - 1) for part in parts]
+def _redirect(value: Any, copies: dict[int, Any], helpers: list[object], depth: int) -> Any:
+    """`value`, or if it refers to modules of the original, one that refers to their copies.
+
+    What it cannot look into is added to `helpers`.
+    """
+    if id(value) in copies:
+        return copies[id(value)]
+    parts = _parts(value) if depth else []
+    if not parts and type(value) not in (bool, int, float, str):
+        helpers.append(value)
+    redirected = [_redirect(part, copies, helpers, depth - 1) for part in parts]
     if all(new is old for new, old in zip(redirected, parts, strict=True)):
         return value
     return _with_parts(value, redirected)

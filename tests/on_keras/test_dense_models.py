@@ -225,3 +225,14 @@ def test_a_gpu_gets_at_most_twice_the_products_of_plain_code():
     counts = product_counts()
     assert counts["plain"] == 24 * 2 * 3
     assert counts["lean"] <= 2 * counts["plain"]
+
+
+@pytest.mark.filterwarnings("ignore:.*mask attached")
+@pytest.mark.parametrize("build", [lambda: DenseBlock(1, 2), lambda: Transition(2)])
+def test_a_mask_that_the_norms_would_ignore_is_refused(build):
+    x = np.random.default_rng(0).standard_normal((2, 6, 3)).astype("float32")
+    x[:, 4:] = 0
+    layer, masked = build(), keras.layers.Masking()(x)
+    with pytest.raises(ValueError, match=f"norms of `{layer.name}`"):
+        layer(masked, training=True)
+    np.testing.assert_array_equal(*(keras.ops.convert_to_numpy(layer(y)) for y in (masked, x)))

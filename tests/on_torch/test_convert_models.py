@@ -3,6 +3,7 @@
 import copy
 import functools
 import pickle
+from types import SimpleNamespace
 
 import pytest
 import timm
@@ -134,6 +135,28 @@ def test_a_backbone_nested_in_a_users_model(training):
     assert lean.again is lean.backbone
     assert_same_step(plain.train(training), lean.train(training))
     assert not hasattr(original, "seen")
+
+
+class Helped(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), nn.Tanh())
+        self.norm = nn.BatchNorm2d(4)
+        self.helper = SimpleNamespace(model=self, norms=[self.norm])
+
+    def forward(self, x):
+        return self.helper.norms[0](self.helper.model.body(x).sin())
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+@pytest.mark.parametrize("training", [True, False])
+def test_modules_that_a_helper_object_reaches_follow_the_converted_model(training):
+    plain, original = Helped().double(), Helped().double()
+    original.load_state_dict(plain.state_dict())
+    lean = convert(original.train(not training))
+    assert_same_step(plain.train(training), lean.train(training))
+    assert_same_step(plain, copy.deepcopy(lean))
+    assert {module.training for module in original.modules()} == {not training}
 
 
 def plan_after_a_step(model, **options):

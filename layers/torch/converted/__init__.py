@@ -22,6 +22,7 @@ from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.layers.checks import Mode
 from slimskip.layers.goals import Scope
 from slimskip.layers.torch.converted.rule import Converted, Rule
+from slimskip.layers.torch.converted.stand_ins import standing_in
 from slimskip.layers.torch.converted.table import RULES
 
 Key = type | str | None
@@ -143,6 +144,10 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
     warns = role != "part"
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(self):
+            return planned_run(self, args, kwargs)
+
+    def planned_run(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not can_plan(goal.mode, subject, warns):
             with watching_writes():
                 return run(self, *args, **kwargs)
