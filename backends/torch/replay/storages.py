@@ -110,9 +110,9 @@ class Entry:
         """What a replay will read in place of `tensor`, and the bytes that it takes to guard it."""
         storage = tensor.untyped_storage()
         is_shared = self.device.type == "cpu" and not storage.resizable()  # as with NumPy
-        if self.size <= copies.SMALL_BYTES or (is_shared and self._is_scratch(tensor)):
+        if self.size <= copies.most_bytes(tensor) or (is_shared and self._is_scratch(tensor)):
             return self._copied(tensor, layout, (0, self.size))
-        if self._has_room_for(window := copies.window_round(layout)):
+        if self._has_room_for(tensor, window := copies.window_round(layout)):
             return self._copied(tensor, layout, window)
         fixed = self.fixed_view(tensor, layout, hooks)
         if fixed.seal is not None and is_shared and fixed.seal.is_broken(tensor):
@@ -127,8 +127,8 @@ class Entry:
         """Such as a mask that the model has made, and fills again and again."""
         return self.obstacle is not None and not tensor.requires_grad
 
-    def _has_room_for(self, window: Window) -> bool:
-        if window[1] - window[0] > copies.SMALL_BYTES + ALIGNMENT:
+    def _has_room_for(self, tensor: Tensor, window: Window) -> bool:
+        if window[1] - window[0] > copies.most_bytes(tensor) + ALIGNMENT:
             return False
         windows = {window, *(self.copies or ())}
         return sum(stop - start for start, stop in windows) <= copies.MOST_BYTES_OF_A_STORAGE

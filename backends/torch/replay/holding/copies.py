@@ -15,6 +15,11 @@ MOST_BYTES_OF_A_STORAGE = 2 * SMALL_BYTES
 Window = tuple[int, int]  # a start and a stop, in bytes
 
 
+def most_bytes(tensor: Tensor) -> int:
+    """Weights and activations are many, and seldom change. Buffers are few, and often do."""
+    return SMALL_BYTES // 4 if tensor.requires_grad else SMALL_BYTES
+
+
 def window_round(layout: Layout) -> Window:
     """It starts early enough for a copy to have the same alignment."""
     start, width = layout[2] * layout[3].itemsize, layout[3].itemsize
