@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import itertools
 import threading
 import warnings
 import weakref
@@ -16,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import slimskip
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.regions import recompute
 from slimskip.layers.torch import Recompute, SkipSum
 from tests.support.comparing import assert_same
@@ -41,9 +43,9 @@ class Around(nn.Module):
         return self.after(self.middle(self, self.before(x)))
 
 
-def scale_unseen(tensor, factor):
-    """As a Triton or C++ kernel writes: through the address alone."""
-    memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+def scale_unseen(tensor, factor, address_of=internals.address_of):
+    """As a C++ kernel writes: through an address that Python never sees."""
+    memory = (ctypes.c_float * tensor.numel()).from_address(address_of(tensor))
     np.ctypeslib.as_array(memory)[:] *= factor
 
 
@@ -73,10 +75,15 @@ def raw(way):
     return lambda: Around(middle)
 
 
-def raw_write_with_no_function(_, x):
+def write_of_an_extension(_, x):
     earlier = (x + 2).sin()
     scale_unseen(x, 3)
     return x.sin() + earlier
+
+
+def write_of_triton_that_starts_late(model, x):
+    scale_unseen(x, 1 + next(model.calls) // 2, lambda x: x.data_ptr())
+    return x.sin()
 
 
 def write_through_dlpack(_, x):
@@ -233,7 +240,8 @@ def cube(x):
 CASES = {
     **{f"raw write, {way}": raw(way) for way in ("copy", "dirty", "returned", "saved")},
     "raw write to a blank": lambda: Around(blank_filled_unseen),
-    "raw write with no function": lambda: Around(raw_write_with_no_function),
+    "write of an extension": lambda: Around(write_of_an_extension),
+    "late write": lambda: Around(write_of_triton_that_starts_late, calls=itertools.count()),
     "write through DLPack": lambda: Around(write_through_dlpack),
     "NumPy edits what was saved": lambda: Around(numpy_edits_what_was_saved),
     "NumPy writes": lambda: Around(numpy_writes),

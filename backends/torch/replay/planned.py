@@ -17,6 +17,7 @@ from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.account import Account
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.slots import Group, Slot
@@ -63,6 +64,7 @@ class PlannedTape(Tape):
         self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
     ) -> None:
         super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
+        self._probation = self.recording.probation = probation_of(planner)
         if not planner.known:
             allocator.forget_peak()
         self.owners = [] if owner is None else [weakref.ref(owner)]
@@ -98,6 +100,8 @@ class PlannedTape(Tape):
         try:
             if not failed:
                 self._plan()
+                if self._probation:
+                    self._probation.finish()
         finally:
             self.recording.close()
 
@@ -106,6 +110,7 @@ class PlannedTape(Tape):
         account, leases, nodes = self.recording, self._leases, self._nodes
         planner = account.forecast.planner
         self.recording, self._leases, self._nodes = Account(planner, account.hooks), Leases(), {}
+        self.recording.probation = self._probation
         try:
             if not account.ops or not any(slot() for _, slot in account.slots):
                 return

@@ -14,6 +14,7 @@ from slimskip.backends.torch.replay import conditions, storages
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
 from slimskip.backends.torch.replay.holding.packing import Hooks
+from slimskip.backends.torch.replay.holding.probation import Probation
 from slimskip.backends.torch.replay.holding.streams import Streams, card_of
 from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.traits import (
@@ -85,6 +86,7 @@ class Recording:
 
     def __init__(self, hooks: Hooks | None) -> None:
         self.hooks, self.streams = hooks, Streams()
+        self.probation: Probation | None = None
         self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._deaths: dict[int, _Death] = {}
@@ -103,7 +105,11 @@ class Recording:
         elif entry.value is None:
             if tensor.is_conj() or tensor.is_neg():
                 entry.usual = False
-        elif version_of(tensor) > entry.writes or not storage.resizable():
+        elif (
+            version_of(tensor) > entry.writes
+            or not storage.resizable()
+            or (self.probation and self.probation.finds_write(tensor))
+        ):
             self.pin(entry, EXPOSED)
         return entry
 
@@ -130,6 +136,8 @@ class Recording:
         entry.copies = None
         if self.entries.get(entry.key) is entry:
             del self.entries[entry.key], self._deaths[entry.key]
+            if self.probation:
+                self.probation.forget(entry.key)
 
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
@@ -333,6 +341,9 @@ class Recording:
                 known.overwrite(Value(call, position, layout_of(tensor)))
                 known.writes = max(known.writes, version_of(tensor)) + 1
                 made.append(known)
+        if self.probation:
+            for value in filter(None, (entry.value for entry in made)):
+                self.probation.seal(results[value.position])
         if call is not None and len(made) > 1:
             call.siblings = [weakref.ref(entry.value) for entry in made if entry.value]
         return made
@@ -356,6 +367,7 @@ class Recording:
             entry.views = entry.copies = None
             storages.note_survivor(entry)
             entry.hand_over(self.hooks)
+        self.probation = None
         self._deaths.clear()
         self._dead.clear()
         self.entries.clear()

@@ -14,6 +14,7 @@ from torch import Tensor
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, laid_out, layout_of
+from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.recording import Recording, is_usual
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.storages import Entry, note_survivor
@@ -120,10 +121,13 @@ class Recomputer:
             return outer.run(function, layers, *inputs)
         if outer is not None:
             return function(*inputs)
-        tape = self._own_tape()
+        tape, layers = self._own_tape(), list(layers)
+        probation = tape.recording.probation = probation_of(layers[0]) if layers else None
         try:
             with tape:
                 result = tape.run(function, layers, *inputs)
+            if probation:
+                probation.finish()
             if lasting and isinstance(result, Tensor) and (derived := tape.value_of(result)):
                 derived.sticky = True
                 tape.lasting.add(derived)

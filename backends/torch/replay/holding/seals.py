@@ -72,7 +72,7 @@ class _Audit:
     def add(self, seal: Seal, tensor: Tensor, owners: Owners) -> None:
         found = checksums.checksum(tensor)
         with internals.without_dispatch():
-            if _is_captured(tensor):  # no Python runs with the graph, so the card has to object
+            if is_captured(tensor):  # no Python runs with the graph, so the card has to object
                 internals.assert_on_device((found == seal.expected).all())
                 return
             if seal in self._found:  # a difference stays, even if the tensor is changed back
@@ -85,7 +85,7 @@ class _Audit:
             raise seals[at].error(self._found[seals[at]][1])
 
 
-def _is_captured(tensor: Tensor) -> bool:
+def is_captured(tensor: Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
