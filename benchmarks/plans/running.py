@@ -39,6 +39,7 @@ def _record_group(group: str, library: Path, only: str, records: Records) -> boo
         "PYTHONHASHSEED": "0",
         "PYTHONPATH": os.pathsep.join([str(library), str(ROOT)]),
         "TF_CPP_MIN_LOG_LEVEL": "2",
+        "TF_ENABLE_ONEDNN_OPTS": "1",  # on any CPU, or convolutions' scratch breaks the budgets
     }
     file = library / "records.json"
     file.write_text(json.dumps(records))
