@@ -170,12 +170,12 @@ def test_a_layer_that_changes_its_parameter_changes_it_once():
     assert_like_plain(layer, torch.tensor([0, 2]))
 
 
-@pytest.mark.parametrize("changed", ["input", "bias", "activation"])
+@pytest.mark.parametrize("changed", ["input", "weight", "activation"])
 def test_changes_in_place_raise_instead_of_giving_another_gradient(changed):
     conv, x = nn.Conv2d(3, 3, 1).double(), image()
     last = Function(lambda x: x.exp().mul_(2).sin() if changed == "activation" else x.sin())
     result = SkipSum([nn.Sequential(conv, last)])(x)
-    {"input": x, "bias": conv.bias, "activation": image()}[changed].detach().add_(1)
+    {"input": x, "weight": conv.weight, "activation": image()}[changed].detach().add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
 

@@ -56,6 +56,10 @@ def train(make, wrap, step):
     return found, model.state_dict()
 
 
+def one_pass(call, _):
+    call(batch()).sum().backward()
+
+
 def assert_as_plain(make, wrap, step):
     assert_same(train(make, wrap, step), train(make, lambda model: model, step), None)
 
@@ -109,18 +113,36 @@ def test_an_ordinary_edit_of_a_result_needs_no_checksum(features):
         assert_as_plain(two_results(features), slimskip.convert, step)
 
 
+def hooks(pack):
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x)
+
+
+HOOKS = {
+    "none": contextlib.nullcontext,
+    "sharing": lambda: hooks(lambda x: x.detach()),
+    "copying": lambda: hooks(lambda x: x.detach().clone()),
+}
+
+
 @pytest.mark.parametrize("write", UNSEEN)
+@pytest.mark.parametrize("where", ["inside", "between"])
+@pytest.mark.parametrize("kind", HOOKS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_backward_reads_a_saved_result_that_was_edited_and_dropped(wrapper, write):
+def test_a_saved_tensor_that_is_edited_and_dropped(wrapper, kind, where, write):
     taps = []
 
     def run(model, x):
         taps.append(model.body(x).tanh())
-        return model.head(taps[-1] + 1)
+        result = model.head(taps[-1] + 1)
+        if where == "inside":
+            WRITES[write](taps.pop())
+        return result
 
     def step(call, _):
-        loss = call(batch()).square().mean()
-        WRITES[write](taps.pop())
+        with HOOKS[kind]():
+            loss = call(batch()).square().mean()
+        if where == "between":
+            WRITES[write](taps.pop())
         loss.backward()
 
     assert_as_plain(lambda: Model(run), WRAPPERS[wrapper], step)
@@ -183,7 +205,7 @@ def test_an_optimiser_may_step_during_backward():
 
     for device in (contextlib.nullcontext, as_on_an_accelerator):
         with device():
-            assert_as_plain(make, slimskip.convert, lambda call, _: call(batch()).sum().backward())
+            assert_as_plain(make, slimskip.convert, one_pass)
 
 
 def test_a_write_that_a_later_call_copies_is_still_found():
@@ -197,18 +219,18 @@ def test_a_write_that_a_later_call_copies_is_still_found():
 
 
 def test_a_change_under_hooks_matters_only_if_they_do_not_copy():
-    def step(pack):
+    def step(kind):
         def run(call, _):
-            with torch.autograd.graph.saved_tensors_hooks(pack, lambda x: x):
+            with HOOKS[kind]():
                 loss = call(x := batch()).square().sum()
             x.data.zero_()
             loss.backward()
 
         return run
 
-    assert_as_plain(shifted, slimskip.convert, step(lambda x: x.detach().clone()))
+    assert_as_plain(shifted, slimskip.convert, step("copying"))
     with pytest.raises(RuntimeError, match=r"\(96, 48\)"):
-        train(shifted, slimskip.convert, step(lambda x: x.detach()))
+        train(shifted, slimskip.convert, step("sharing"))
 
 
 def test_an_accelerator_is_waited_for_once(monkeypatch):
@@ -295,6 +317,16 @@ def test_the_model_may_change_a_large_buffer(wrapper, change, mode):
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_small_buffer_that_grows(wrapper):
+    def run(model, x):
+        for rows in (1, ROWS):
+            x = model.body(x + model.bank.resize_(rows, WIDTH).copy_(batch()[:rows]))
+        return x
+
+    assert_as_plain(lambda: Model(run, bank=torch.zeros(1)), WRAPPERS[wrapper], one_pass)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_large_mask_that_numpy_fills_again_and_again(wrapper):
     def run(model, x):
         array = (mask := torch.zeros(x.shape, dtype=x.dtype)).numpy()
@@ -304,8 +336,7 @@ def test_a_large_mask_that_numpy_fills_again_and_again(wrapper):
             array[row] = 0
         return x
 
-    step = lambda call, _: call(batch()).sum().backward()  # noqa: E731
-    assert_as_plain(lambda: Model(run), WRAPPERS[wrapper], step)
+    assert_as_plain(lambda: Model(run), WRAPPERS[wrapper], one_pass)
 
 
 def test_a_call_without_gradients_is_watched_only_while_a_backward_is_due():

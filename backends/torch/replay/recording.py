@@ -45,7 +45,7 @@ _NO_OPTIONS: dict[str, Any] = {}
 
 def is_usual(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all there is to say of it."""
-    lazy = tensor.is_conj() or tensor.is_neg()
+    lazy = tensor.is_conj() or tensor.is_neg() or internals.is_lazy_zero.get()(tensor)
     return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
@@ -142,7 +142,7 @@ class Recording:
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
         if entry is not None and entry.value is not None:
-            entry.overwrite(None)
+            entry.overwrite(None, self.hooks)
             entry.obstacle = obstacle
             self.note_pin(entry)
 
@@ -234,7 +234,8 @@ class Recording:
             target = given[0][3]
             if traits.fills and target.obstacle is BLANK and covers_storage(args[0]):
                 self._start_afresh(target, args[0])
-            if target.value is not None:
+            # Hooks would have been given what was saved before this write.
+            if target.value is not None and not (target.saved and self.hooks):
                 return target, None
             obstacle = target.obstacle or WRITTEN
         places = [argument(place, args, kwargs) for place in traits.writes]

@@ -18,17 +18,14 @@ from slimskip.backends.torch.replay.values import Fixed, Replay, Value
 
 
 class Slot:
-    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions.
-
-    Hooks of the user's (`is_hooked`) would have given plain autograd a copy, which no edit reaches.
-    """
+    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions."""
 
     __slots__ = (
-        *("__weakref__", "entry", "fixed", "group", "is_hooked", "layout", "owners", "streams"),
-        *("tensor", "version", "witness"),
+        *("__weakref__", "entry", "fixed", "group", "is_checkpointed", "layout", "owners"),
+        *("streams", "tensor", "version", "witness"),
     )
     entry: Entry
-    is_hooked: bool
+    is_checkpointed: bool
     layout: Layout
     owners: Owners
     streams: Streams
@@ -41,13 +38,13 @@ class Slot:
         self.tensor: Tensor | None = None
 
     def in_memory(self) -> Tensor | None:
-        """The user's own memory comes first, since plain autograd would see any edit of it."""
-        value = self.entry.value
-        storage = None if value and self.is_hooked else self.entry.storage()
+        """What the user's code could reach comes first, as plain autograd would see any edit."""
+        value, storage = self.entry.value, self.entry.kept_storage()
+        if storage is not None:
+            return view_of(storage, self.layout)
         if value and isinstance(value.tensor, Tensor) and (held := value.held()) is not None:
-            is_original = held.untyped_storage() is self.entry.storage()
-            if is_original == (storage is not None):
-                return viewed(held, value.layout, self.layout)
+            return viewed(held, value.layout, self.layout)
+        storage = None if self.is_checkpointed else self.entry.storage()
         return None if storage is None else view_of(storage, self.layout)
 
 

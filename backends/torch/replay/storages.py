@@ -15,7 +15,12 @@ from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.copies import Copy, Window
 from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, view_of
-from slimskip.backends.torch.replay.holding.packing import Hooks, PackedView, are_of_checkpoint
+from slimskip.backends.torch.replay.holding.packing import (
+    Hooks,
+    PackedStorage,
+    PackedView,
+    are_of_checkpoint,
+)
 from slimskip.backends.torch.replay.holding.seals import Seal, can_seal
 from slimskip.backends.torch.replay.values import Fixed, Value
 
@@ -45,7 +50,8 @@ class Entry:
         writes: the most that a version counter can show, if every write has been seen.
         usual: whether a layout describes each tensor on it.
         saved: whether a slot refers to it.
-        kept: the storage, if a slot refers to it and other code may have written it.
+        kept: the storage, if a slot refers to it and other code may have written it. Under the
+            user's hooks, it is what they made of it before the write.
         views: what has been read of it since the last write, if it cannot be made again.
         copies: the latest copy of each small window that has been read, with its views.
     """
@@ -57,7 +63,7 @@ class Entry:
     copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None
     device: torch.device
     index: int
-    kept: torch.UntypedStorage
+    kept: torch.UntypedStorage | PackedStorage | None
     key: int
     obstacle: str | None
     saved: bool
@@ -68,20 +74,32 @@ class Entry:
     writes: int
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage = weakref.ref(storage)
+        self.storage, self.kept = weakref.ref(storage), None
 
-    def overwrite(self, value: Value | None) -> None:
+    def overwrite(self, value: Value | None, hooks: Hooks | None = None) -> None:
         """`value` is the next version, or None if that cannot be made again."""
+        if value is None:
+            self._keep_if_saved(hooks)
         if self.value is not None:
             self.value.tensor, self.value.holdable = None, False
         self.value, self.views = value, None
-        if value is None:
-            self.keep_if_saved()
 
-    def keep_if_saved(self) -> None:
+    def _keep_if_saved(self, hooks: Hooks | None) -> None:
         """Plain autograd would hold the memory, and read whatever is written to it."""
-        if self.saved and (storage := self.storage()) is not None:
+        storage, value = self.storage(), self.value
+        if not self.saved or storage is None or value is None or self.kept is not None:
+            return
+        if hooks is None or are_of_checkpoint(hooks) or storage.device.type == "meta":
             self.kept = storage
+            return
+        with internals.without_dispatch():
+            tensor = view_of(storage, value.layout)
+        self.kept = PackedStorage(tensor, hooks)
+
+    def kept_storage(self) -> torch.UntypedStorage | None:
+        if isinstance(self.kept, PackedStorage):
+            self.kept = self.kept.unpack().untyped_storage()
+        return self.kept
 
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
@@ -90,8 +108,8 @@ class Entry:
             return
         if _holders_of(storage) <= isinstance(value.tensor, Tensor):
             return
-        if hooks is None:
-            self.keep_if_saved()
+        if not are_of_checkpoint(hooks):  # which would make it again, with no edit
+            self._keep_if_saved(hooks)
         if value.tensor is not None and storage.device.type != "meta":  # as a fake tensor's is
             with internals.without_dispatch():
                 value.seal = Seal(view_of(storage, value.layout))
@@ -110,8 +128,9 @@ class Entry:
         """What a replay will read in place of `tensor`, and the bytes that it takes to guard it."""
         storage = tensor.untyped_storage()
         is_shared = self.device.type == "cpu" and not storage.resizable()  # as with NumPy
-        if self.size <= copies.most_bytes(tensor) or (is_shared and self._is_scratch(tensor)):
-            return self._copied(tensor, layout, (0, self.size))
+        size = storage.nbytes()  # which may have changed
+        if size <= copies.most_bytes(tensor) or (is_shared and self._is_scratch(tensor)):
+            return self._copied(tensor, layout, (0, size))
         if self._has_room_for(tensor, window := copies.window_round(layout)):
             return self._copied(tensor, layout, window)
         fixed = self.fixed_view(tensor, layout, hooks)

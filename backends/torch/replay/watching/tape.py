@@ -11,6 +11,7 @@ from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.replay import slots
 from slimskip.backends.torch.replay.holding.aliases import alias_of, emptied
 from slimskip.backends.torch.replay.holding.layouts import layout_of
+from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
 from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
@@ -72,7 +73,7 @@ class Tape(Watcher):
     def place(self, slot: Slot, tensor: Tensor) -> Slot:
         entry, hooks = self.recording.entry_of(tensor), self.recording.hooks
         slot.version, slot.streams = version_of(tensor), self.recording.streams
-        slot.owners, slot.is_hooked = self.owners, hooks is not None
+        slot.owners, slot.is_checkpointed = self.owners, are_of_checkpoint(hooks)
         if entry is None:
             slot.witness = tensor.detach()
             return slot
