@@ -15,7 +15,15 @@ from slimskip.backends.torch import checksums, internals
 from slimskip.backends.torch.replay import recording, values
 from slimskip.backends.torch.replay.holding import seals
 from slimskip.conversion import report
-from slimskip.layers.torch import DenseBlock, Edge, Node, SkipGraph, SkipSum, Transition
+from slimskip.layers.torch import (
+    DenseBlock,
+    Edge,
+    LinearCrossEntropy,
+    Node,
+    SkipGraph,
+    SkipSum,
+    Transition,
+)
 from tests.support.comparing import assert_same
 from tests.support.on_torch.writes import WRITES
 
@@ -367,7 +375,18 @@ def first(model, kind):
     return next(each for each in model.modules() if isinstance(each, kind))
 
 
+class RowLosses(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.loss = LinearCrossEntropy(nn.Linear(6, 5))
+
+    def forward(self, x):
+        return self.loss(x, torch.ones(x.shape[:-1], dtype=torch.long), reduction="none")
+
+
 FUSED = {
+    "a weight of the head": (RowLosses, nn.Linear, "bias"),
+    "the input of the head": (RowLosses, None, "input"),
     "a weight of a DenseBlock": (lambda: DenseBlock(4, 2, 3), nn.BatchNorm2d, "bias"),
     "the output of a DenseBlock": (lambda: DenseBlock(4, 2, 3), None, "output"),
     "a weight of a Transition": (lambda: Transition(4, 3), nn.Conv2d, "weight"),

@@ -17,6 +17,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.loss import softmax
+from slimskip.backends.torch.replay.rereading import seal_for_backward
 
 _PRODUCT_ELEMENTS = 1 << 24
 _NAME = "The chunked head of a Decoder or a LinearCrossEntropy"
@@ -211,7 +212,9 @@ def head_losses(
     if scales is not None and torch.is_grad_enabled() and rows.dtype != torch.float16:
         total: Tensor = _TotalLoss.apply(rows, *head, scales.flatten(), *rest)
         return total
-    losses: Tensor = _Losses.apply(rows, *head, *rest).view(targets.shape)
+    losses: Tensor = _Losses.apply(rows, *head, *rest)
+    seal_for_backward(losses, "the head", head, [rows])
+    losses = losses.view(targets.shape)
     return losses if scales is None else (losses * scales).sum()
 
 

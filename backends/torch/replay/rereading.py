@@ -16,7 +16,8 @@ from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, vi
 from slimskip.backends.torch.replay.holding.seals import Seal, can_seal
 from slimskip.backends.torch.replay.storages import is_weight
 
-_JOINED_BYTES = 1 << 20  # weights up to this size share one seal, as a block has hundreds
+# A block has hundreds of weights, so neighbours share a seal. Joining them takes this much memory.
+_JOINED_BYTES, _JOINED_BYTES_ON_A_CPU = 1 << 23, 1 << 17
 
 Reader = Callable[[], Tensor | None]
 
@@ -27,13 +28,9 @@ def seal_for_backward(
     """The backward pass of `result` will raise if one of these tensors has changed by then."""
     if traced() or result.grad_fn is None or not can_seal(result):
         return
-    groups: dict[object, list[Tensor]] = {}
-    for each in weights:
-        # What was computed from a weight, such as a cast, nobody else can reach.
-        if each is not None and is_ordinary(each) and (each.is_leaf or is_weight(each)):
-            key = (each.dtype, each.device) if each.nbytes <= _JOINED_BYTES else id(each)
-            groups.setdefault(key, []).append(each)
-    readers: list[tuple[str, Reader]] = [("a weight", partial(_joined, x)) for x in groups.values()]
+    # What was computed from a weight, such as a cast, nobody else can reach.
+    own = [x for x in weights if x is not None and is_ordinary(x) and (x.is_leaf or is_weight(x))]
+    readers: list[tuple[str, Reader]] = [("a weight", partial(_joined, x)) for x in _groups(own)]
     for each in filter(is_ordinary, activations):
         storage, role = weakref.ref(each.untyped_storage()), "output" if each is result else "input"
         readers.append((f"the {role}", partial(_if_alive, storage, layout_of(each))))
@@ -42,6 +39,19 @@ def seal_for_backward(
         if (tensor := read()) is not None:
             sealed.append((Seal(tensor, f"{role} of {layer}"), read))
     result.grad_fn.register_prehook(partial(_verify, sealed))
+
+
+def _groups(weights: list[Tensor]) -> list[list[Tensor]]:
+    groups: list[list[Tensor]] = []
+    room: dict[torch.dtype, tuple[list[Tensor], int]] = {}  # the open group, and its free bytes
+    for weight in weights:
+        group, free = room.get(weight.dtype, ([], -1))
+        if weight.nbytes > free:
+            group, free = [], _JOINED_BYTES_ON_A_CPU if weight.is_cpu else _JOINED_BYTES
+            groups.append(group)
+        group.append(weight)
+        room[weight.dtype] = group, free - weight.nbytes
+    return groups
 
 
 def _joined(weights: list[Tensor]) -> Tensor:
