@@ -12,6 +12,7 @@ from slimskip.backends.torch import internals
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.following import Call
+from slimskip.tiling.torch.layouts import restorer
 
 Run = Callable[[list[Tensor], Part], Tensor]
 
@@ -30,6 +31,16 @@ def is_random(call: Call) -> bool:
 def reads_only_layout(call: Call) -> bool:
     """Whether `self` gives no more than a shape, a dtype and a device."""
     return call.op.startswith("new_") or (call.op.endswith("_like") and call.rule is None)
+
+
+def takes_any_layout(call: Call) -> bool:
+    """Stages skip `contiguous()`, and hold tensors in whichever layout is the fastest.
+
+    Only the ops that have a rule are known to allow that. Another may be a kernel that reads
+    memory as its caller has arranged it, like oneDNN's LSTM.
+    """
+    has_rule = call.rule not in (None, rules.refuse) and call.func.namespace == "aten"
+    return has_rule and not (call.op == "view" and "dtype" in call.arguments)
 
 
 def given_arguments(call: Call) -> dict[str, Any]:
@@ -73,6 +84,7 @@ def run_of(call: Call, number: int) -> Run:
     copies |= is_random(call) and blank is not None and not is_blank
     leaves = flatten(given)
     holes = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+    restorers = {} if takes_any_layout(call) else {at: restorer(leaves[at]) for at in holes}
     template = rebuild(given, iter(range(len(leaves))))
     constants = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
     resizes = op.lstrip("_").startswith("upsample") and given.get("output_size") is not None
@@ -80,7 +92,7 @@ def run_of(call: Call, number: int) -> Run:
     def run(inputs: list[Tensor], part: Part) -> Tensor:
         filled = constants.copy()
         for at, tensor in zip(holes, inputs, strict=True):
-            filled[at] = tensor
+            filled[at] = restorers[at](tensor) if restorers else tensor
         named = rebuild(template, iter(filled))
         if blank is not None and (is_blank or copies):
             is_all = is_blank or named[first].shape == call_shape
@@ -116,3 +128,7 @@ def estimate(node: Node, call: Call, inputs: Sequence[Node]) -> None:
     elif call.rule is not rules.elementwise or any(x.dtype != node.dtype for x in inputs):
         is_free = call.func.is_view or call.op == "cat"
         node.scratch = Scratch(not is_free, _INDEX_BYTES * call.op.startswith("max_pool"))
+    operands = filter(torch.is_tensor, flatten(call.arguments))
+    if not takes_any_layout(call) and not all(map(Tensor.is_contiguous, operands)):
+        # The op may copy what was first copied into that layout.
+        node.scratch = node.scratch._replace(copies=node.scratch.copies + 1)

@@ -11,6 +11,7 @@ from slimskip.backends import allocator
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
 from slimskip.tiling.staged.spilling import Spill
+from slimskip.tiling.torch.layouts import order_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -19,7 +20,7 @@ class _Spilled:
     """Holds the bits, since NumPy lacks some dtypes, in the order that the slabs have in memory."""
 
     def __init__(self, shape: Sequence[int], like: Tensor, spill: Spill) -> None:
-        self._order, self._dtype, self._device = _order_of(like), like.dtype, like.device
+        self._order, self._dtype, self._device = order_of(like.stride()), like.dtype, like.device
         self._bits, shape = _INTEGERS[like.itemsize], [shape[dim] for dim in self._order]
         array = spill(shape, torch.empty(0, dtype=self._bits).numpy().dtype)
         self._array: Any = torch.empty(shape, dtype=self._bits).numpy() if array is None else array
@@ -32,11 +33,6 @@ class _Spilled:
     def __setitem__(self, index: Index, part: Tensor) -> None:
         bits = part.permute(self._order).view(self._bits).numpy(force=True)
         self._array[tuple(index[dim] for dim in self._order)] = bits
-
-
-def _order_of(tensor: Tensor) -> list[int]:
-    """The dimensions, the outermost in memory first."""
-    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 class TorchSlabOps:
@@ -52,7 +48,7 @@ class TorchSlabOps:
     def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
         if is_spilled:
             return _Spilled(node.shape, like, self._spill)
-        order = _order_of(like) if all(like.stride()) else list(range(like.ndim))
+        order = order_of(like.stride()) if all(like.stride()) else list(range(like.ndim))
         return torch.empty_permuted(node.shape, order, dtype=like.dtype, device=like.device)
 
     stack = staticmethod(torch.stack)

@@ -15,6 +15,7 @@ from slimskip.tiling.layers_seen import LayersSeen, NotBuilt
 from slimskip.tiling.staged.building import Builder, Rule, Unstageable, elementwise
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.following import Call, Follower, without_data
+from slimskip.tiling.torch.layouts import order_of
 from slimskip.tiling.torch.staged import calls, convolution, expansions
 from slimskip.tiling.trace import RANDOM, Lines, Trace, Value
 
@@ -84,7 +85,7 @@ class Recorder(Follower):
         """In training a result is a tensor of its own, laid out as plain code would have it."""
         if not self.trains:
             return lambda inputs, _: inputs[0]
-        order = sorted(range(result.ndim), key=result.stride, reverse=True)
+        order = order_of(result.stride())
         like: dict[str, Any] = {"dtype": result.dtype, "device": result.device}
         return lambda inputs, part: torch.empty_permuted(part.shape, order, **like).copy_(inputs[0])
 
