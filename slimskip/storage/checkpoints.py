@@ -10,7 +10,7 @@ import numpy as np
 from slimskip import files
 from slimskip.backends.frameworks import warn
 from slimskip.files import PathLike
-from slimskip.storage import objects, trees
+from slimskip.storage import attributes, objects, trees
 from slimskip.storage.formats import pt, safetensors
 from slimskip.storage.formats.layout import Layout, lay_out
 from slimskip.storage.reading import read_views
@@ -43,7 +43,7 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
     """Read a `.pt` or `.safetensors` file, without running any code from it.
 
     Tensors come back on the CPU as NumPy arrays, or as those of `framework`: "torch",
-    "tensorflow" or "keras".
+    "tensorflow" or "keras". Only torch's can have attributes.
     """
     target = resolve_framework(framework)
     make_tensor, made = TensorMaker(target), dict[int, object]()
@@ -55,11 +55,23 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
             if id(leaf) not in made:
                 made[id(leaf)] = _in_torch(leaf) if target == "torch" else _without_torch(leaf)
             return made[id(leaf)]
-        return make_tensor(leaf) if isinstance(leaf, View) else leaf
+        if not isinstance(leaf, View):
+            return leaf
+        state = trees.map_leaves(leaf.attributes, convert, trail) if target == "torch" else {}
+        try:
+            if framework is None:
+                attributes.check_fits_an_array(leaf)
+            return make_tensor(leaf, state)
+        except ValueError as error:
+            raise _at(trail, error) from None
 
     tree = read_views(Path(path), mapped=False, verify=True)
     with files.naming(path):
         return trees.map_leaves(tree, convert)
+
+
+def _at(trail: Trail, error: ValueError) -> ValueError:
+    return ValueError(f"{error} at {trees.name_of(trail)!r}" if trail else error)
 
 
 def _in_torch(leaf: TorchValue) -> object:
@@ -87,7 +99,7 @@ class Contents:
         self.names: dict[View, str] = {}
         self._by_identity: dict[object, View] = {}
         self._by_object: dict[int, tuple[object, View | None]] = {}
-        self.tree = trees.map_leaves(obj, self._take)
+        self.tree = trees.map_with_attributes(obj, self._take)
         self.layout: Layout = lay_out(self.names)
 
     def _take(self, leaf: object, trail: Trail) -> object:
@@ -102,7 +114,7 @@ class Contents:
             if view is None:
                 return trees.plain_leaf(leaf)
         except ValueError as error:
-            raise ValueError(f"{error} at {trees.name_of(trail)!r}" if trail else error) from None
+            raise _at(trail, error) from None
         view = self._by_identity.setdefault(view.identity, view)
         self.names.setdefault(view, trees.name_of(trail))
         return view

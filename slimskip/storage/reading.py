@@ -19,7 +19,7 @@ def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
     tree = found.tree if isinstance(found, Pickle) else found
     with files.naming(path):
         trees.check_size(tree)
-        return trees.map_leaves(tree, lambda leaf, _: as_leaf(leaf))
+        return trees.map_with_attributes(tree, lambda leaf, _: as_leaf(leaf))
 
 
 def read_unchecked(path: Path, *, mapped: bool, verify: bool) -> Any:

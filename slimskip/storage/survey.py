@@ -55,6 +55,7 @@ def _named_views(tree: object) -> Iterator[tuple[str, View]]:
         seen.add(id(node))
         if isinstance(node, View):
             yield name, node
+            waiting.append((name, node.attributes))
         elif isinstance(node, Foreign):
             waiting += [(name, part) for part in reversed(node.parts)]
         elif isinstance(node, Namespace):

@@ -1,6 +1,7 @@
 """From each framework's tensors to views and back, without copying where the framework allows."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 
 from slimskip.backends.frameworks import dtype_name, framework_of, require
 from slimskip.layers.checks import check_choice
+from slimskip.storage import attributes
 from slimskip.storage.checks import expect_shape
 from slimskip.storage.dtypes import dtype_named
-from slimskip.storage.views import Device, View, contiguous_strides, plain_attributes
+from slimskip.storage.views import Device, View, contiguous_strides
 
 FrameworkName = Literal["numpy", "torch", "tensorflow", "keras"]
 _FRAMEWORKS: tuple[FrameworkName, ...] = ("numpy", "torch", "tensorflow", "keras")
@@ -42,6 +44,7 @@ def is_a(value: object, module: str, class_name: str) -> bool:
 def _view_of_array(array: NDArray[Any]) -> View:
     if isinstance(array, np.ma.MaskedArray):
         raise ValueError("A mask cannot be stored; pass `.data` and `.mask` as two arrays.")
+    attributes.check_array(array)
     dtype = dtype_named(array.dtype.name)
     source = View(dtype, array.ctypes.data, array.shape, array.strides, array)
     if array.dtype.isnative:
@@ -68,6 +71,7 @@ def _view_of_torch(tensor: Any) -> View:
             f"layout={tensor.layout}, device={tensor.device}, is_nested={tensor.is_nested}"
         )
     dtype = dtype_named(dtype_name(tensor))
+    state, subclass = attributes.of_torch(tensor)
     data = tensor.detach().resolve_conj().resolve_neg()
     view = View(
         dtype,
@@ -76,8 +80,9 @@ def _view_of_torch(tensor: Any) -> View:
         tuple(stride * dtype.size for stride in data.stride()),
         data,
         requires_grad=tensor.requires_grad,
-        parameter=isinstance(tensor, torch.nn.Parameter),
-        attributes=plain_attributes(vars(tensor)),
+        parameter=isinstance(tensor, torch.nn.Parameter) and subclass is None,
+        attributes=state,
+        subclass=subclass,
     )
     return view if data.device.type == "cpu" else on_torch_device(view)
 
@@ -150,23 +155,24 @@ class TensorMaker:
         self._made: dict[object, Any] = {}
         self._storages: dict[int, Any] = {}
 
-    def __call__(self, view: View) -> Any:
+    def __call__(self, view: View, state: Mapping[str, Any] | None = None) -> Any:
+        """`state` has the attributes that a torch tensor is to get."""
         identity = view.identity
         if identity not in self._made:
-            self._made[identity] = self._make(view)
+            self._made[identity] = self._make(view, state or {})
         return self._made[identity]
 
-    def _make(self, view: View) -> Any:
+    def _make(self, view: View, state: Mapping[str, Any]) -> Any:
         offset = view.address - view.owner.ctypes.data
         framework = "numpy" if view.is_array else self._framework
         if framework == "torch":
-            return self._make_torch(view, offset)
+            return self._make_torch(view, offset, state)
         array = np.ndarray(view.shape, view.dtype.for_numpy(), view.owner, offset, view.strides)
         if framework == "tensorflow":
             return sys.modules["tensorflow"].convert_to_tensor(array)
         return array
 
-    def _make_torch(self, view: View, offset: int) -> Any:
+    def _make_torch(self, view: View, offset: int, state: Mapping[str, Any]) -> Any:
         torch, size = require("torch"), view.dtype.size
         if id(view.owner) not in self._storages:
             self._storages[id(view.owner)] = torch.from_numpy(view.owner).untyped_storage()
@@ -179,5 +185,7 @@ class TensorMaker:
         learns = view.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
         if view.parameter:
             tensor = torch.nn.Parameter(tensor, requires_grad=learns)
-        vars(tensor).update(view.attributes)
-        return tensor.requires_grad_(learns)
+        elif view.subclass:
+            tensor = tensor.as_subclass(attributes.subclass_named(view.subclass))
+        vars(tensor).update(state)
+        return tensor.requires_grad_() if learns else tensor

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from slimskip.backends.frameworks import framework_of
 from slimskip.storage import objects
 from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.dtypes import NUMPY_CODE, dtype_named
@@ -73,7 +74,7 @@ def check_size(tree: object) -> None:
     measured: dict[int, tuple[object, int, int]] = {}
 
     def measure(node: Any, depth: int) -> tuple[int, int]:
-        node = vars(node) if isinstance(node, Namespace | SimpleNamespace) else node
+        node = _attributes_of(node) if hasattr(node, "__dict__") else node
         if not isinstance(node, Mapping | list | tuple | set):
             return 1, 0
         if id(node) not in measured and depth < MAX_DEPTH:
@@ -97,6 +98,15 @@ def check_size(tree: object) -> None:
         return count, height
 
     measure(tree, 0)
+
+
+def _attributes_of(node: object) -> object:
+    """The attributes, where those are what is stored of `node` or with it. Otherwise `node`."""
+    if isinstance(node, View):
+        return node.attributes or node
+    if isinstance(node, Namespace | SimpleNamespace):
+        return vars(node)
+    return vars(node) if vars(node) and framework_of(node) == "torch" else node
 
 
 def _metadata_of(node: object) -> Any:
@@ -177,6 +187,24 @@ def map_leaves(node: Any, change: Callable[[Any, Trail], object], trail: Trail =
     if isinstance(node, set):
         return set(map(plain_key, node))
     return change(node, trail)
+
+
+def map_with_attributes(tree: object, change: Callable[[Any, Trail], object]) -> Any:
+    """`map_leaves`, and then the same, in place, for the attributes of each view that it gives."""
+    waiting: list[tuple[View, Trail]] = []
+    seen: set[View] = set()
+
+    def visit(leaf: object, trail: Trail) -> object:
+        found = change(leaf, trail)
+        if isinstance(found, View) and found.attributes and found not in seen:
+            seen.add(found)
+            waiting.append((found, trail))
+        return found
+
+    mapped = map_leaves(tree, visit)
+    for view, trail in waiting:  # it grows on the way
+        view.attributes.update(map_leaves(view.attributes, visit, trail))
+    return mapped
 
 
 def _ordered(items: dict[Any, Any], metadata: object) -> OrderedDict[Any, Any]:

@@ -1,8 +1,8 @@
 """A tensor of any framework as an address, a shape and strides, read in pieces of bounded size."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -37,7 +37,8 @@ class View:
     requires_grad: bool = False
     parameter: bool = False
     location: str = "cpu"  # where a .pt file tells torch.load to put it
-    attributes: tuple[tuple[str, Any], ...] = ()  # such as those that make it an `nn.Buffer`
+    attributes: dict[str, Any] = field(default_factory=dict)  # a tree, which may hold views
+    subclass: str | None = None  # of torch's Tensor, by its dotted name
     is_array: bool = False  # NumPy's in a file of torch's, and so under any `framework`
 
     @property
@@ -67,8 +68,8 @@ class View:
         """Equal for views of the same elements in the same arrangement."""
         strides = tuple(stride for size, stride in self.axes if size > 1)
         where = self.device and self.device.key, self.address if self.nbytes else id(self)
-        marks = self.requires_grad, self.parameter, self.attributes
-        return *where, self.dtype, self.shape, strides, *marks
+        marks = self.requires_grad, self.parameter, self.subclass
+        return *where, self.dtype, self.shape, strides, *marks, id(self.attributes or None)
 
     @property
     def allocation(self) -> object:
@@ -88,15 +89,6 @@ class View:
 
     def file_map(self) -> FileMap | None:
         return None if self.device else find_file_map(self.owner, *self.bounds)
-
-
-def plain_attributes(state: Mapping[Any, object]) -> tuple[tuple[str, Any], ...]:
-    def is_plain(value: object) -> bool:
-        return type(value) in (bool, str, type(None)) or (type(value) is int and abs(value) < 2**63)
-
-    return tuple(
-        (key, value) for key, value in state.items() if type(key) is str and is_plain(value)
-    )
 
 
 def array_at(address: int, view: View) -> NDArray[Any]:

@@ -109,12 +109,12 @@ def _rebuilding(view: View, storage: StorageId, arrangement: Arrangement) -> Cal
     if storage.kind.endswith("UntypedStorage"):
         dtype = TorchValue("dtype", view.dtype.name)
         call = Call("torch._utils._rebuild_tensor_v3", (*arguments, dtype))
-    state = (dict(view.attributes),) if view.attributes else ()
+    state = (view.attributes,) if view.attributes else ()
     if view.parameter:
         function = "torch._utils._rebuild_parameter" + "_with_state" * len(state)
         return Call(function, (call, view.requires_grad, OrderedDict(), *state))
     if state:
-        inner = (Name(call.function), Name("torch.Tensor"), call.arguments)
+        inner = (Name(call.function), Name(view.subclass or "torch.Tensor"), call.arguments)
         return Call("torch._tensor._rebuild_from_type_v2", (*inner, *state))
     return call
 

@@ -14,7 +14,7 @@ from slimskip.storage import checks, trees
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
 from slimskip.storage.formats.layout import Block, Layout, arranged_as_one_view
-from slimskip.storage.views import View, contiguous_strides, pieces, plain_attributes, stored_view
+from slimskip.storage.views import View, contiguous_strides, pieces, stored_view
 
 VERSION = 1
 METADATA = "__metadata__"
@@ -124,6 +124,9 @@ def write(file: IO[bytes], tree: object, layout: Layout, names: Mapping[View, st
         entries[name], blocks[name] = entry, block
         records |= _describe_views(name, block)
     numbers = {view: number for number, view in enumerate(records)}
+    for view, record in records.items():
+        if state := {name: trees.to_json(x, numbers) for name, x in view.attributes.items()}:
+            record["attributes"] = state
     described = {
         "version": VERSION,
         "tensors": list(records.values()),
@@ -148,8 +151,8 @@ def _describe_views(entry: str, block: Block) -> Iterable[tuple[View, dict[str, 
             "offset": place.offset // view.dtype.size,
         }
         record |= {flag: True for flag in _FLAGS if getattr(view, flag)}
-        if view.attributes:
-            record["attributes"] = dict(view.attributes)
+        if view.subclass:
+            record["subclass"] = view.subclass
         yield view, record
 
 
@@ -177,11 +180,11 @@ def read(file: IO[bytes], fetch: Callable[[int, int], Bytes], path: object) -> A
         records = [expect(record, dict, "A tensor in the metadata") for record in listed]
         shapes = expect(described.get("blocks", {}), dict, "The metadata's blocks")
         if (changed := _first_change(header.entries, records, shapes)) is None:
-            return trees.from_json(described["tree"], [_read_view(x, buffers) for x in records])
+            return trees.from_json(described["tree"], _read_views(records, buffers))
         warn(
             f"{path}: Another program has changed, added or removed {changed!r:.80} since slimskip "
             "described this file. It is read as a flat dict of the tensors that it holds now, "
-            "without its nesting, ties and plain values.",
+            "without its nesting, ties, attributes and plain values.",
             stacklevel=5,
         )
     return {
@@ -221,9 +224,17 @@ def _suits(name: str, entry: Entry | None, records: list[dict[str, Any]]) -> boo
     return False
 
 
+def _read_views(records: list[dict[str, Any]], buffers: Mapping[str, Bytes]) -> list[View]:
+    views = [_read_view(record, buffers) for record in records]
+    for view, record in zip(views, records, strict=True):  # an attribute may be any of the views
+        state = expect(record.get("attributes", {}), dict, "A tensor's attributes")
+        view.attributes.update({name: trees.from_json(x, views) for name, x in state.items()})
+    return views
+
+
 def _read_view(record: dict[str, Any], buffers: Mapping[str, Bytes]) -> View:
     arrangement = (record.get(key) for key in ("offset", "shape", "strides"))
     view = stored_view(buffers[record["entry"]], dtype_named(record["dtype"]), *arrangement)
     flags: dict[str, Any] = {flag: record.get(flag) is True for flag in _FLAGS}
-    attributes = expect(record.get("attributes", {}), dict, "A tensor's attributes")
-    return replace(view, attributes=plain_attributes(attributes), **flags)
+    subclass = expect(record.get("subclass", ""), str, "A tensor's subclass")
+    return replace(view, subclass=subclass or None, **flags)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from slimskip import files
+from slimskip.storage import attributes
 from slimskip.storage.dtypes import DTYPES, DType
 from slimskip.storage.shards.index import check_field_name
 from slimskip.storage.tensors import is_a, view_of
@@ -158,12 +159,22 @@ def _batch_of_one(value: object) -> View:
 
 
 def _view(value: Any) -> View:
+    _refuse_attributes(value)
     if view := view_of(value):
         return view
     is_array = isinstance(value, list | tuple) or hasattr(value, "__array_interface__")
     if (is_array or isinstance(value, numbers.Number)) and (view := view_of(_exact_array(value))):
         return view
     raise ValueError(f"It must be an array, a tensor or a number. Received: {type(value).__name__}")
+
+
+def _refuse_attributes(value: object) -> None:
+    if isinstance(value, list | tuple):
+        if value and not isinstance(value[0], numbers.Number):
+            for each in value:
+                _refuse_attributes(each)
+    elif getattr(value, "__dict__", None) and (view := view_of(value)):
+        attributes.check_field(view)
 
 
 def _exact_array(values: Any) -> Any:

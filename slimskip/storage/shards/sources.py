@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from slimskip import files
-from slimskip.storage import objects, trees
+from slimskip.storage import attributes, objects, trees
 from slimskip.storage.reading import read_views
 from slimskip.storage.shards.chunks import UNNAMED_FIELD, common_length
 from slimskip.storage.shards.index import Field
@@ -67,6 +67,8 @@ class Sources:
             )
         common_length(views)
         for name, view in views.items():
+            with files.naming(f"Field {name!r:.200}"):
+                attributes.check_field(view)
             field = Field(view.dtype, view.shape[1:])
             first = self._parts[name][0] if self._parts[name] else view
             if field != Field(first.dtype, first.shape[1:]):

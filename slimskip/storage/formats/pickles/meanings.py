@@ -14,7 +14,7 @@ from slimskip.storage.checks import expect_counts, expect_shape
 from slimskip.storage.dtypes import BYTE, DTYPES, NUMPY_CODE
 from slimskip.storage.formats.pickles.nodes import Name, Storage
 from slimskip.storage.trees import Foreign, TorchValue
-from slimskip.storage.views import View, contiguous_strides, plain_attributes, stored_view
+from slimskip.storage.views import View, contiguous_strides, stored_view
 
 _MOVED = {
     "__builtin__.": "builtins.",
@@ -97,9 +97,10 @@ def _of_tensor(name: str, arguments: object) -> View | None:
         case "_rebuild_parameter_with_state", (View() as view, bool(learns), _, state):
             return _with_state(replace(view, parameter=True, requires_grad=learns), state)
         case "torch._tensor._rebuild_from_type_v2", (Name(inner), kind, given, state):
-            # A subclass is foreign, but its bytes are found all the same.
             found = _of_tensor(inner, given) if inner.startswith("torch._utils.") else None
-            return _with_state(found, state) if found and kind == Name("torch.Tensor") else None
+            if found and isinstance(kind, Name):  # if not, its bytes have been found all the same
+                subclass = None if kind.dotted == "torch.Tensor" else kind.dotted
+                return _with_state(replace(found, subclass=subclass), state)
     return None
 
 
@@ -113,8 +114,8 @@ def _tensor(storage: Storage, dtype: Any, arguments: list[Any], lazy: list[Any])
 
 
 def _with_state(view: View, state: object) -> View | None:
-    if isinstance(state, dict) and len(attributes := plain_attributes(state)) == len(state):
-        return replace(view, attributes=attributes)
+    if isinstance(state, dict) and all(type(name) is str for name in state):
+        return replace(view, attributes=dict(state))
     return None
 
 
