@@ -100,7 +100,8 @@ class Result:
         self._dims: dict[int, int] = {}
 
     def add(self, tensor: Any, keep: Index, target: Index) -> None:
-        if any(piece.start is not None and piece.start == piece.stop for piece in target):
+        is_empty = any(piece.start is not None and piece.start == piece.stop for piece in target)
+        if is_empty and all(self._output.shape):
             return
         part = tensor[keep]
         before = tuple(part.shape)

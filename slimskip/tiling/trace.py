@@ -81,6 +81,7 @@ class Trace:
         # Axes that are exact only uncut, with the reason. None is for an axis too short to follow.
         self.uncut: dict[int, str | None] = {}
         self.first_refusal: str | None = None
+        self.writes_in_place = False
         self._where = ""
 
     def follow(

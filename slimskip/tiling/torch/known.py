@@ -72,6 +72,21 @@ class Values(_ByMemory):
         self.set(tensor, new)
 
 
+class Makers(_ByMemory):
+    """The step that last wrote to each tensor's memory.
+
+    Whether `contiguous` and `reshape` copy depends on the layout. So two traces can have the same
+    ops, and yet differ in which tensors a write changes.
+    """
+
+    def of(self, tensor: torch.Tensor) -> int | None:
+        return self.views_of(tensor).get(_WRITTEN)
+
+    def set(self, tensors: Sequence[torch.Tensor], step: int | None) -> None:
+        for tensor in tensors:
+            self.views_of(tensor)[_WRITTEN] = step
+
+
 class Constants(_ByMemory):
     """Small tensors that owe nothing to the image are also computed, since code may test them."""
 

@@ -1,6 +1,7 @@
 """The order of a tensor's dimensions in memory, and giving it to another tensor."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -10,18 +11,34 @@ def order_of(strides: Sequence[int]) -> list[int]:
     return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
 
 
+def order_in(array: Any) -> list[int]:
+    """For a tensor or any array. Dimensions of size one, whose strides say nothing, stay put."""
+    strides = array.stride() if isinstance(array, Tensor) else getattr(array, "strides", None)
+    if not strides:
+        return list(range(len(array.shape)))
+    long = (dim for dim in order_of(list(map(abs, strides))) if array.shape[dim] > 1)
+    return [next(long) if size > 1 else dim for dim, size in enumerate(array.shape)]
+
+
+def inverse(order: Sequence[int]) -> list[int]:
+    return [order.index(dim) for dim in range(len(order))]
+
+
+def dense_in(order: Sequence[int], tensor: Tensor) -> Tensor:
+    """It copies only if it must."""
+    return tensor.permute(tuple(order)).contiguous().permute(inverse(order))
+
+
 def restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
-    """Lays a tensor, or a slab of it, out as `traced` is. It copies only if it must."""
-    if traced.is_contiguous():
-        return Tensor.contiguous
-    strides = traced.stride()
-    order = order_of(strides)
-    back = [order.index(dim) for dim in range(len(order))]
-    once = tuple(slice(None if stride else 1) for stride in strides)
+    """Lays a tensor, or a slab of it, out as `traced` is, and applies a pending conjugation."""
+    is_contiguous, strides, order = traced.is_contiguous(), traced.stride(), order_in(traced)
+    unexpanded = tuple(slice(None if stride else 1) for stride in strides)
 
     def restore(tensor: Tensor) -> Tensor:
-        if tensor.stride() == strides:
-            return tensor
-        return tensor[once].permute(order).contiguous().permute(back).expand(tensor.shape)
+        if is_contiguous:
+            tensor = tensor.contiguous()
+        elif tensor.stride() != strides:
+            tensor = dense_in(order, tensor[unexpanded]).expand(tensor.shape)
+        return tensor.resolve_conj().resolve_neg()
 
     return restore

@@ -17,10 +17,13 @@ from slimskip.tiling.layers_seen import TraceFailure, any_input_size
 from slimskip.tiling.padding import Padding
 from slimskip.tiling.staged.building import Recorded, Unstageable
 from slimskip.tiling.staged.spilling import Spill
+from slimskip.tiling.torch.layouts import dense_in, order_in
 from slimskip.tiling.torch.staged.ops import TorchSlabOps
 from slimskip.tiling.torch.staged.recorder import Recorder
 from slimskip.tiling.torch.tracer import trace_torch
-from slimskip.tiling.trace import Trace
+from slimskip.tiling.trace import Trace, find_difference
+
+_CHANNELS_LAST = [0, 2, 3, 1]
 
 
 class TorchRunner:
@@ -34,14 +37,15 @@ class TorchRunner:
             weights = itertools.chain(model.parameters(), model.buffers())
             device = next((weight.device for weight in weights), None)
         self._device = self._home if device is None else torch.device(device)
-        self._layout = torch.preserve_format
+        self._order = self._own_order = order_in(x)  # of a tile's dimensions in memory, and of x's
+        self._has_compared_orders = False
         self.dtype = self.read((slice(0, 1),) * len(x.shape)).dtype
         self._output_dtypes: list[Any] = []
         # The CPU's convolutions copy any other layout there and back, which would cost what a halo
         # does. A model that cannot take this one, because it calls `view`, gets the input's.
         on_cpu = self._device.type == "cpu" and self.dtype == torch.float32
         if on_cpu and len(x.shape) == 4 and not is_keras_layer(model):
-            self._layout = torch.channels_last
+            self._order = _CHANNELS_LAST
 
     @property
     def result_shares_device(self) -> bool:
@@ -52,12 +56,20 @@ class TorchRunner:
         return self._device.type == "cpu"
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
+        def trace_in(order: Sequence[int]) -> Trace:
+            return trace_torch(self._model, shape, self.dtype, self._device, order, axes)
+
         try:
-            trace = trace_torch(self._model, shape, self.dtype, self._device, self._layout, axes)
+            trace = trace_in(self._order)
         except TraceFailure:
             if not self._give_up_layout():
                 raise
             return self.trace(shape, axes)
+        is_in_doubt = trace.writes_in_place and self._order != self._own_order
+        if is_in_doubt and not self._has_compared_orders:
+            self._has_compared_orders = True
+            if find_difference(own := trace_in(self._own_order), trace):
+                self._order, trace = self._own_order, own
         self._output_dtypes = trace.output_dtypes
         return trace
 
@@ -66,10 +78,7 @@ class TorchRunner:
     ) -> Recorded:
         recorder, rank = Recorder(), len(self.padding.shape)
         with recorder.recording():
-            fakes = [
-                torch.empty(each.padding.shape, dtype=each.dtype, device=self._device)
-                for each in runners
-            ]
+            fakes = [each.blank_input() for each in runners]
             inputs = [recorder.add_input(x, axes if x.ndim == rank else ()) for x in fakes]
             with recorder.following():
                 result = call(*fakes)
@@ -80,14 +89,18 @@ class TorchRunner:
         self._output_dtypes = [node.dtype for node in program.outputs]
         return Recorded(program, inputs, recorder.stores(), rebuild(result, itertools.count()))
 
+    def blank_input(self) -> torch.Tensor:
+        shape = tuple(self.padding.shape)
+        return torch.empty_permuted(shape, self._own_order, dtype=self.dtype, device=self._device)
+
     @contextlib.contextmanager
     def slab_ops(self, spill: Spill) -> Iterator[SlabOps]:
         with internals.without_autocast():  # its casts are in the program
             yield TorchSlabOps(spill)
 
     def _give_up_layout(self) -> bool:
-        changed = self._layout != torch.preserve_format
-        self._layout = torch.preserve_format
+        changed = self._order != self._own_order
+        self._order = self._own_order
         return changed
 
     @contextlib.contextmanager
@@ -103,8 +116,8 @@ class TorchRunner:
             part = torch.from_numpy(np.array(part, dtype=np.dtype(part.dtype).newbyteorder("=")))
         for axis, positions in picks.items():
             part = part.index_select(axis, torch.as_tensor(positions, device=part.device))
-        tile: torch.Tensor = part.to(self._device, copy=is_shared, memory_format=self._layout)
-        return tile
+        layout = torch.channels_last if self._order is _CHANNELS_LAST else torch.preserve_format
+        return dense_in(self._order, part.to(self._device, copy=is_shared, memory_format=layout))
 
     def call(self, source: Index) -> Any:
         try:

@@ -11,7 +11,7 @@ from slimskip.structures import flatten, rebuild
 from slimskip.tiling.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.following import Call, Follower, without_data
-from slimskip.tiling.torch.known import SMALL_CONSTANT, Values, blank
+from slimskip.tiling.torch.known import SMALL_CONSTANT, Makers, Values, blank
 from slimskip.tiling.torch.memory import MemoryCount
 from slimskip.tiling.trace import RANDOM, Lines, Refusal, Step, Trace, Value, level_dims
 
@@ -26,14 +26,14 @@ def trace_torch(
     shape: Sequence[int],
     dtype: torch.dtype,
     device: torch.device,
-    layout: torch.memory_format,
+    order: Sequence[int],
     axes: Collection[int],
 ) -> Trace:
+    """`order` is that of the image's dimensions in memory."""
     trace, layers = Trace(shape, dtype.itemsize, axes), LayersSeen()
     try:
         with layers.watching(), without_data():
-            image = torch.empty(tuple(shape), dtype=dtype, device=device)
-            image = image.clone(memory_format=layout)
+            image = torch.empty_permuted(tuple(shape), order, dtype=dtype, device=device)
             with (follower := _Tracer(trace, layers, image)).following():
                 result = model(image)
     except NotBuilt:
@@ -47,6 +47,7 @@ def trace_torch(
             raise TraceFailure(f"the model returns a {type(leaf).__name__} that is no tensor")
         trace.outputs.append(follower.values.of(leaf))
         trace.output_dtypes.append(leaf.dtype)
+    trace.steps.append(Step("the model's result", follower.makers_of(result), ()))
     return trace
 
 
@@ -57,7 +58,10 @@ class _Tracer(Follower):
         self._layers = layers
         self.values = Values()
         self.values.set(image, trace.image)
-        self._memory = MemoryCount(image)
+        self._memory, self._makers = MemoryCount(image), Makers()
+
+    def makers_of(self, nest: Any) -> list[int | None]:
+        return [self._makers.of(leaf) for leaf in flatten(nest) if isinstance(leaf, torch.Tensor)]
 
     def follow(self, call: Call) -> None:
         self._place(call)
@@ -94,7 +98,13 @@ class _Tracer(Follower):
                 self.values.write(tensor, output, where)
             else:
                 self.values.add(tensor, output)
-        if op not in _LAYOUT_OPS:
+        trace.writes_in_place |= bool(written)
+        makers = self.makers_of(read)
+        if op in _LAYOUT_OPS:
+            self._makers.set(tensors, makers[0])
+        else:
+            if not func.is_view:
+                self._makers.set(tensors, len(trace.steps))
             signature = [
                 _fingerprint(leaf, any_shape=broadcasts or op in ("cat", "stack"))
                 for name, value in named.items()
@@ -103,7 +113,7 @@ class _Tracer(Follower):
             ]
             if op == "lift_fresh" and arguments["self"].numel() <= SMALL_CONSTANT:
                 signature.append(_contents(arguments["self"]))
-            trace.steps.append(Step(where, (op, signature), outputs))
+            trace.steps.append(Step(where, (op, signature, makers), outputs))
 
     def _wrap(self, leaf: Any) -> Any:
         return self.values.of(leaf) if isinstance(leaf, torch.Tensor) else leaf

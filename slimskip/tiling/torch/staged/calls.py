@@ -77,10 +77,8 @@ def run_of(call: Call, number: int) -> Run:
         is_small, device = op.startswith("new_"), (model := given.pop(first)).device
         kind = model.dtype
         blank = (lambda: torch.empty(0, dtype=kind, device=device)) if is_small else blank
-    if copies and call.rule is rules.elementwise:
-        with contextlib.suppress(AttributeError):  # its twin out of place spares a copy
-            twin = getattr(torch.ops.aten, op.removesuffix("_"))
-            func, copies = getattr(twin, internals.schema(func).overload_name or "default"), False
+    if copies and (twin := _twin_of(call)) is not None:
+        func, copies = twin, False
     copies |= is_random(call) and blank is not None and not is_blank
     leaves = flatten(given)
     holes = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
@@ -105,6 +103,17 @@ def run_of(call: Call, number: int) -> Run:
 
     call_shape = tuple(call.args[0].shape) if copies else None
     return run
+
+
+def _twin_of(call: Call) -> Any:
+    """The same op out of place, which spares a copy. None unless its gradient is the same too."""
+    if call.rule is rules.elementwise and call.op != "copy_":  # `copy` has no gradient
+        with contextlib.suppress(AttributeError, RuntimeError):
+            overloads = getattr(torch.ops.aten, call.op.removesuffix("_"))
+            twin = getattr(overloads, internals.schema(call.func).overload_name or "default")
+            if twin(**given_arguments(call)).dtype != torch.bool:
+                return twin
+    return None
 
 
 def _slice(arguments: dict[str, Any]) -> Run:

@@ -43,6 +43,8 @@ class Recording(Protocol):
 
 def needs_statistics(call: Call) -> bool:
     a = call.arguments
+    if call.op == "group_norm" and a["input"].ndim == 2:  # it has no positions to reduce
+        return False
     return call.op in _NORMS and bool(a.get("training", a.get("use_input_stats", True)))
 
 

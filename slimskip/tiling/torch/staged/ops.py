@@ -11,7 +11,7 @@ from slimskip.backends import allocator
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
 from slimskip.tiling.staged.spilling import Spill
-from slimskip.tiling.torch.layouts import order_of
+from slimskip.tiling.torch.layouts import inverse, order_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -27,10 +27,10 @@ class _Spilled:
 
     def __getitem__(self, index: Index) -> Tensor:
         part = torch.from_numpy(self._array[tuple(index[dim] for dim in self._order)])
-        back = [self._order.index(dim) for dim in range(len(index))]
-        return part.to(self._device).view(self._dtype).permute(back)
+        return part.to(self._device).view(self._dtype).permute(inverse(self._order))
 
     def __setitem__(self, index: Index, part: Tensor) -> None:
+        part = part.resolve_conj().resolve_neg()
         bits = part.permute(self._order).view(self._bits).numpy(force=True)
         self._array[tuple(index[dim] for dim in self._order)] = bits
 
@@ -41,9 +41,9 @@ class TorchSlabOps:
 
     def make_room(self, latest: Tensor) -> None:
         if latest.is_cpu:
-            allocator.make_room(latest.nbytes)
+            allocator.make_room(nbytes := latest.nbytes)
             if latest.grad_fn is not None:  # so also between the ops of its backward
-                latest.register_hook(lambda gradient: allocator.make_room(gradient.nbytes))
+                latest.register_hook(lambda _: allocator.make_room(nbytes))
 
     def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
         if is_spilled:

@@ -207,6 +207,8 @@ class Recorder(Follower):
         node.has_effect = is_random
         if is_random and (node.needs_gradient or len(call.tensors) > 1):
             raise Unstageable(f"{self._where} draws random numbers, which backward would need")
+        if node.needs_gradient and call.op.endswith("forward_only"):  # chosen for lack of a graph
+            raise Unstageable(f"{self._where} has no gradient")
         if not is_random and not calls.reads_only_layout(call):
             self.builder.link(node, _rule_of(call, number))
         if node.refusal and (found := expansions.reduction(self, call, number)):
