@@ -20,7 +20,6 @@ from torch import nn
 import slimskip
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.algorithms.slabs.schedule import Request, Scheduler
 from slimskip.conversion import report
 from slimskip.conversion.slabs import tracing, training
 from slimskip.conversion.slabs.attempt import attempt
@@ -28,6 +27,7 @@ from slimskip.layers.goals import Scope
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply
+from tests.support.on_torch.slab_tools import in_slabs
 
 
 def step(model, x, call=None):
@@ -71,16 +71,11 @@ def test_random_networks(seed, most_cost):
     twin, axes = copy.deepcopy(model), range(2, x.ndim)
     shares = {axis: size / x.shape[axis] for axis, size in zip(axes, sizes, strict=True)}
 
-    def in_slabs(x):
-        recorded = tracing.record(model, model.forward, ((x,), {}), axes)
-        request = Request(0, most_cost, trains=True, shares=shares)
-        return training.run_in_slabs(recorded, Scheduler(recorded.program).schedule(request))
-
     expected = None
     with contextlib.suppress(RuntimeError):  # a sum in place may overwrite what backward needs
         expected = step(twin, x)
     assume(expected is not None)
-    assert_same(step(model, x, in_slabs), expected)
+    assert_same(step(model, x, lambda x: in_slabs(model, x, shares, most_cost)), expected)
 
 
 def u_net(**options):
@@ -206,7 +201,7 @@ def test_what_would_give_a_wrong_gradient_raises(budget):
     loss = lean(x).sum()
     with torch.no_grad():
         lean.final_conv.weight.add_(1)
-    with pytest.raises(RuntimeError, match="inplace"):
+    with pytest.raises(RuntimeError, match=r"inplace.*final_conv\.weight"):
         loss.backward()
 
 

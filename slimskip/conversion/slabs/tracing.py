@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,13 +28,21 @@ _OF_THE_GRAPH = (Tensor.grad_fn, Tensor.is_leaf)
 
 
 class Step(NamedTuple):
-    """`leaves` has the result's parts, with None for each tensor. `structure` numbers them."""
+    """`leaves` has the result's parts, with None for each tensor. `structure` numbers them.
+
+    Attributes:
+        inputs: what to call each argument in an error.
+        shared: the numbers of the results whose memory is also another's, or a given tensor's.
+    """
 
     program: Program
     given: dict[Node, Tensor]
     script: Script
     structure: Any
     leaves: Sequence[Any]
+    model: weakref.ref[nn.Module]
+    inputs: dict[Node, str]
+    shared: Collection[int]
 
     @property
     def on_cpu(self) -> bool:
@@ -51,6 +59,14 @@ class _StepRecorder(Recorder):
             self.check_seed()
         super().follow(call)
         self.script.add(call)
+
+    def shared_among(self, results: Sequence[Tensor]) -> list[int]:
+        storages = [each.untyped_storage() for each in results]
+        return [
+            number
+            for number, own in enumerate(storages)
+            if storages.count(own) > 1 or own in self._borrowed or not is_fake(results[number])
+        ]
 
     def check_seed(self) -> None:
         with internals.without_dispatch_modes():
@@ -104,13 +120,16 @@ def record(model: nn.Module, run: Callable[..., Any], arguments: Any, axes: rang
 
         if any(mask_of(part) is not None for part in parts):
             raise Unstageable("its result has a mask")
-    program = recorder.finish([part for part in parts if torch.is_tensor(part)])
+    results = [part for part in parts if torch.is_tensor(part)]
+    program, shared = recorder.finish(results), recorder.shared_among(results)
     structure = rebuild(result, iter(range(len(parts))))
     others = [None if torch.is_tensor(part) else part for part in parts]
     recorder.script.end()
-    del result, parts, args, kwargs, fakes
+    del result, results, parts, args, kwargs, fakes
     _refuse_leaks([weakref.ref(x) for x in recorder.known if is_fake(x)])
-    return Step(program, inputs | recorder.stores(), recorder.script, structure, others)
+    names = {node: f"the model's input {number}" for number, node in enumerate(inputs)}
+    given, owner = inputs | recorder.stores(), weakref.ref(model)
+    return Step(program, given, recorder.script, structure, others, owner, names, shared)
 
 
 def is_image(tensor: Any) -> bool:

@@ -18,6 +18,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.conversion.slabs.attempt import attempt, undoing
+from slimskip.conversion.slabs.guard import Guard
 from slimskip.conversion.slabs.tracing import Step, is_image, obstacle_in, record
 from slimskip.layers.goals import LEAST_SAVING, Scope
 from slimskip.structures import flatten, rebuild
@@ -157,8 +158,9 @@ def _in_slabs(program: Program, schedule: Schedule) -> tuple[tuple[str, int], ..
 class _InSlabs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, program: Program, schedule: Schedule, nodes: Sequence[Node], *given: Tensor
+        ctx: Any, step: Step, schedule: Schedule, nodes: Sequence[Node], *given: Tensor
     ) -> tuple[Tensor, ...]:
+        program = step.program
         stores = {node: tensor.detach() for node, tensor in zip(nodes, given, strict=True)}
         ctx.execution, ctx.nodes = Execution(program, schedule, stores), nodes
         with internals.without_autocast():  # its casts are in the program
@@ -169,23 +171,27 @@ class _InSlabs(torch.autograd.Function):
         ctx.mark_non_differentiable(*(x for node, x in pairs if not node.needs_gradient))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*given)
+        ctx.guard = Guard(step, results)
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("A model that runs in slabs")
-        _ = ctx.saved_tensors  # raises after a write to one of them, or a second backward
+        if ctx.guard is not None:
+            ctx.guard.check()
+        _ = ctx.saved_tensors  # raises in a second backward
         gradients = {
             node: each for node, each in zip(ctx.outputs, upstream, strict=True) if each is not None
         }
         keeps = internals.keeps_graph()
         with internals.without_autocast():
             found = ctx.execution.backward(TorchSlabOps(), gradients, keeps=keeps)
-        ctx.execution = ctx.execution if keeps else None
+        if not keeps:
+            ctx.execution = ctx.guard = None
         return None, None, None, *(found.get(node) for node in ctx.nodes)
 
 
 def run_in_slabs(step: Step, schedule: Schedule) -> Any:
     given = {node: tensor for node, tensor in step.given.items() if node in step.program.position}
-    results = iter(_InSlabs.apply(step.program, schedule, list(given), *given.values()))
+    results = iter(_InSlabs.apply(step, schedule, list(given), *given.values()))
     return rebuild(step.structure, (next(results) if x is None else x for x in step.leaves))
