@@ -35,10 +35,11 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
-class Entry(weakref.ref[torch.UntypedStorage]):
-    """A storage as a recording knows it. Call it to get the storage, if that is still alive.
+class Entry:
+    """A storage as a recording knows it.
 
     Attributes:
+        storage: a weak reference to it.
         value: its present version, if that can be made again.
         obstacle: otherwise why not. None for a storage from outside.
         writes: the most that a version counter can show, if every write has been seen.
@@ -50,8 +51,8 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     """
 
     __slots__ = (
-        *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "usual"),
-        *("value", "views", "writes", "__weakref__"),
+        *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "storage"),
+        *("usual", "value", "views", "writes", "__weakref__"),
     )
     copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None
     device: torch.device
@@ -66,6 +67,9 @@ class Entry(weakref.ref[torch.UntypedStorage]):
     views: dict[Layout, Callable[[], Fixed | None]] | None
     writes: int
 
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = weakref.ref(storage)
+
     def overwrite(self, value: Value | None) -> None:
         """`value` is the next version, or None if that cannot be made again."""
         if self.value is not None:
@@ -76,12 +80,12 @@ class Entry(weakref.ref[torch.UntypedStorage]):
 
     def keep_if_saved(self) -> None:
         """Plain autograd would hold the memory, and read whatever is written to it."""
-        if self.saved and (storage := self()) is not None:
+        if self.saved and (storage := self.storage()) is not None:
             self.kept = storage
 
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
-        value, storage = self.value, self()
+        value, storage = self.value, self.storage()
         if value is None or storage is None:
             return
         if _holders_of(storage) <= isinstance(value.tensor, Tensor):
@@ -96,7 +100,7 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         """For a result that is kept. The caller may edit it, unless plain autograd saved it too."""
         if self.value is not None or self.obstacle is None or self.saved:
             return 0
-        storage = self()
+        storage = self.storage()
         readers = [] if storage is None else _readers_of(storage)
         if storage is None or _holders_of(storage) <= len(readers):
             return 0
@@ -106,9 +110,9 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         """What a replay will read in place of `tensor`, and the bytes that it takes to guard it."""
         storage = tensor.untyped_storage()
         is_shared = self.device.type == "cpu" and not storage.resizable()  # as with NumPy
-        if self.size <= copies.SMALL_BYTES or (is_shared and self._is_scratch(tensor)):
+        if self.size <= copies.most_bytes(tensor) or (is_shared and self._is_scratch(tensor)):
             return self._copied(tensor, layout, (0, self.size))
-        if self._has_room_for(window := copies.window_round(layout)):
+        if self._has_room_for(tensor, window := copies.window_round(layout)):
             return self._copied(tensor, layout, window)
         fixed = self.fixed_view(tensor, layout, hooks)
         if fixed.seal is not None and is_shared and fixed.seal.is_broken(tensor):
@@ -123,8 +127,8 @@ class Entry(weakref.ref[torch.UntypedStorage]):
         """Such as a mask that the model has made, and fills again and again."""
         return self.obstacle is not None and not tensor.requires_grad
 
-    def _has_room_for(self, window: Window) -> bool:
-        if window[1] - window[0] > copies.SMALL_BYTES + ALIGNMENT:
+    def _has_room_for(self, tensor: Tensor, window: Window) -> bool:
+        if window[1] - window[0] > copies.most_bytes(tensor) + ALIGNMENT:
             return False
         windows = {window, *(self.copies or ())}
         return sum(stop - start for start, stop in windows) <= copies.MOST_BYTES_OF_A_STORAGE
@@ -185,7 +189,7 @@ def has_readers() -> bool:
 
 
 def note_survivor(entry: Entry) -> None:
-    if entry.value is not None and (storage := entry()) is not None:
+    if entry.value is not None and (storage := entry.storage()) is not None:
         vars(storage)[_MAKER] = weakref.ref(entry)
 
 
