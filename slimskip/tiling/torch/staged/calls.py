@@ -12,6 +12,7 @@ from slimskip.backends.torch import internals
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.torch import rules
 from slimskip.tiling.torch.following import Call
+from slimskip.tiling.torch.layouts import restorer
 
 Run = Callable[[list[Tensor], Part], Tensor]
 
@@ -30,6 +31,16 @@ def is_random(call: Call) -> bool:
 def reads_only_layout(call: Call) -> bool:
     """Whether `self` gives no more than a shape, a dtype and a device."""
     return call.op.startswith("new_") or (call.op.endswith("_like") and call.rule is None)
+
+
+def takes_any_layout(call: Call) -> bool:
+    """Stages skip `contiguous()`, and hold tensors in whichever layout is the fastest.
+
+    Only the ops that have a rule are known to allow that. Another may be a kernel that reads
+    memory as its caller has arranged it, like oneDNN's LSTM.
+    """
+    has_rule = call.rule not in (None, rules.refuse) and call.func.namespace == "aten"
+    return has_rule and not (call.op == "view" and "dtype" in call.arguments)
 
 
 def given_arguments(call: Call) -> dict[str, Any]:
@@ -66,13 +77,12 @@ def run_of(call: Call, number: int) -> Run:
         is_small, device = op.startswith("new_"), (model := given.pop(first)).device
         kind = model.dtype
         blank = (lambda: torch.empty(0, dtype=kind, device=device)) if is_small else blank
-    if copies and call.rule is rules.elementwise:
-        with contextlib.suppress(AttributeError):  # its twin out of place spares a copy
-            twin = getattr(torch.ops.aten, op.removesuffix("_"))
-            func, copies = getattr(twin, internals.schema(func).overload_name or "default"), False
+    if copies and (twin := _twin_of(call)) is not None:
+        func, copies = twin, False
     copies |= is_random(call) and blank is not None and not is_blank
     leaves = flatten(given)
     holes = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
+    restorers = {} if takes_any_layout(call) else {at: restorer(leaves[at]) for at in holes}
     template = rebuild(given, iter(range(len(leaves))))
     constants = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
     resizes = op.lstrip("_").startswith("upsample") and given.get("output_size") is not None
@@ -80,7 +90,7 @@ def run_of(call: Call, number: int) -> Run:
     def run(inputs: list[Tensor], part: Part) -> Tensor:
         filled = constants.copy()
         for at, tensor in zip(holes, inputs, strict=True):
-            filled[at] = tensor
+            filled[at] = restorers[at](tensor) if restorers else tensor
         named = rebuild(template, iter(filled))
         if blank is not None and (is_blank or copies):
             is_all = is_blank or named[first].shape == call_shape
@@ -93,6 +103,17 @@ def run_of(call: Call, number: int) -> Run:
 
     call_shape = tuple(call.args[0].shape) if copies else None
     return run
+
+
+def _twin_of(call: Call) -> Any:
+    """The same op out of place, which spares a copy. None unless its gradient is the same too."""
+    if call.rule is rules.elementwise and call.op != "copy_":  # `copy` has no gradient
+        with contextlib.suppress(AttributeError, RuntimeError):
+            overloads = getattr(torch.ops.aten, call.op.removesuffix("_"))
+            twin = getattr(overloads, internals.schema(call.func).overload_name or "default")
+            if twin(**given_arguments(call)).dtype != torch.bool:
+                return twin
+    return None
 
 
 def _slice(arguments: dict[str, Any]) -> Run:
@@ -116,3 +137,7 @@ def estimate(node: Node, call: Call, inputs: Sequence[Node]) -> None:
     elif call.rule is not rules.elementwise or any(x.dtype != node.dtype for x in inputs):
         is_free = call.func.is_view or call.op == "cat"
         node.scratch = Scratch(not is_free, _INDEX_BYTES * call.op.startswith("max_pool"))
+    operands = filter(torch.is_tensor, flatten(call.arguments))
+    if not takes_any_layout(call) and not all(map(Tensor.is_contiguous, operands)):
+        # The op may copy what was first copied into that layout.
+        node.scratch = node.scratch._replace(copies=node.scratch.copies + 1)

@@ -11,6 +11,7 @@ from slimskip.backends import allocator
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
 from slimskip.tiling.staged.spilling import Spill
+from slimskip.tiling.torch.layouts import inverse, order_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 
@@ -19,24 +20,19 @@ class _Spilled:
     """Holds the bits, since NumPy lacks some dtypes, in the order that the slabs have in memory."""
 
     def __init__(self, shape: Sequence[int], like: Tensor, spill: Spill) -> None:
-        self._order, self._dtype, self._device = _order_of(like), like.dtype, like.device
+        self._order, self._dtype, self._device = order_of(like.stride()), like.dtype, like.device
         self._bits, shape = _INTEGERS[like.itemsize], [shape[dim] for dim in self._order]
         array = spill(shape, torch.empty(0, dtype=self._bits).numpy().dtype)
         self._array: Any = torch.empty(shape, dtype=self._bits).numpy() if array is None else array
 
     def __getitem__(self, index: Index) -> Tensor:
         part = torch.from_numpy(self._array[tuple(index[dim] for dim in self._order)])
-        back = [self._order.index(dim) for dim in range(len(index))]
-        return part.to(self._device).view(self._dtype).permute(back)
+        return part.to(self._device).view(self._dtype).permute(inverse(self._order))
 
     def __setitem__(self, index: Index, part: Tensor) -> None:
+        part = part.resolve_conj().resolve_neg()
         bits = part.permute(self._order).view(self._bits).numpy(force=True)
         self._array[tuple(index[dim] for dim in self._order)] = bits
-
-
-def _order_of(tensor: Tensor) -> list[int]:
-    """The dimensions, the outermost in memory first."""
-    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
 
 
 class TorchSlabOps:
@@ -45,14 +41,14 @@ class TorchSlabOps:
 
     def make_room(self, latest: Tensor) -> None:
         if latest.is_cpu:
-            allocator.make_room(latest.nbytes)
+            allocator.make_room(nbytes := latest.nbytes)
             if latest.grad_fn is not None:  # so also between the ops of its backward
-                latest.register_hook(lambda gradient: allocator.make_room(gradient.nbytes))
+                latest.register_hook(lambda _: allocator.make_room(nbytes))
 
     def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
         if is_spilled:
             return _Spilled(node.shape, like, self._spill)
-        order = _order_of(like) if all(like.stride()) else list(range(like.ndim))
+        order = order_of(like.stride()) if all(like.stride()) else list(range(like.ndim))
         return torch.empty_permuted(node.shape, order, dtype=like.dtype, device=like.device)
 
     stack = staticmethod(torch.stack)
