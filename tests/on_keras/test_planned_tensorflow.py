@@ -10,7 +10,7 @@ from slimskip.backends.algorithms.planning import graph, planner, search
 from slimskip.conversion import convert, report, verify
 from slimskip.layers.keras import Recompute
 from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, assert_all_close
-from tests.support.on_keras.families import u_net
+from tests.support.on_keras.families import batch_for, from_the_same_start, trained, u_net
 
 if not ON_TENSORFLOW:
     pytest.skip("needs the TensorFlow backend", allow_module_level=True)
@@ -86,6 +86,42 @@ def test_backward_repeats_no_more_than_was_planned(engine, monkeypatch):
         repeated.clear()
         model.train_on_batch(*batch)
     assert 10 < len(repeated) <= planned[-1]
+
+
+def over_frames(x):
+    first, last = (
+        keras.layers.TimeDistributed(keras.layers.Conv2D(n, 3, padding="same")) for n in (4, 2)
+    )
+    return last(keras.layers.LayerNormalization()(first(x)))
+
+
+def summed(make):
+    """One gradient then reaches several kernels and biases."""
+    return lambda x: sum(make(bias)(keras.ops.tanh(x[:, 0] * 2)) for bias in (True, False, True))
+
+
+SHARING_A_GRADIENT = {
+    "frames": over_frames,
+    "convolutions": summed(lambda bias: keras.layers.Conv2D(2, 1, use_bias=bias)),
+    "products": lambda x: summed(lambda bias: keras.layers.Dense(2, use_bias=bias))(x[:, :, 0, 0]),
+    "channels first": summed(lambda _: keras.layers.Conv2D(2, 1, data_format="channels_first")),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+@pytest.mark.parametrize("kind", SHARING_A_GRADIENT)
+def test_what_onednn_would_merge_makes_no_cycle(kind):
+    """It merges a bias's gradient with a kernel's, and only in float32 and narrower types."""
+    keras.utils.set_random_seed(0)
+    x = keras.Input((3, 6, 6, 2))
+    model = keras.Model(x, SHARING_A_GRADIENT[kind](keras.layers.Dense(2, "tanh")(x)))
+    batch = batch_for(model)
+    found, expected = from_the_same_start(
+        model,
+        lambda: trained(convert(model), batch, "graph"),
+        lambda: trained(model, batch, "eager"),
+    )
+    assert_all_close(found, expected, 1e-4)
 
 
 def with_own_gradient(a):

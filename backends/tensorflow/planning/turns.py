@@ -21,7 +21,6 @@ class Turns:
 
     def __init__(self) -> None:
         self._latest: list[Tensor] = []
-        self._of_biases: dict[Value, list[Tensor]] = {}
 
     def take(
         self, step: Step, given: Sequence[Any], gradient: Callable[[], list[Any]]
@@ -33,12 +32,27 @@ class Turns:
             return _tied(found, own, [])[0] if len(own) > 1 else found
         with tf.control_dependencies(self._latest):
             found = gradient()
-        own = [found[at] for at in _own_gradients(step, given, found)]
-        if step.kind == "BiasAdd":  # oneDNN merges it with the product's, so that must not wait
-            self._of_biases[step.inputs[0]] = own
-        else:
-            self._latest = own + self._of_biases.pop(step.outputs[0], []) or self._latest
+            if step.kind == "BiasAdd" and internals.uses_onednn():
+                found[1] = _unmergeable(found[1].op)
+        self._latest = [found[at] for at in _own_gradients(step, given, found)] or self._latest
         return found
+
+
+def _unmergeable(bias_gradient: Any) -> Tensor:
+    """The same sum, taken of a view that no convolution or product reads.
+
+    oneDNN merges it with any kernel's gradient that reads a result of the same op. If one of the
+    two waits for the other, the graph then has a cycle.
+    """
+    incoming, layout = bias_gradient.inputs[0], bias_gradient.get_attr("data_format")
+    sizes = tf.shape(incoming)
+    if layout == b"NCHW":
+        shape = [sizes[0], sizes[1], 1, 1, tf.reduce_prod(sizes[2:])]
+    else:
+        shape = [1, 1, 1, tf.reduce_prod(sizes[:-1]), sizes[-1]]
+    found = tf.raw_ops.BiasAddGrad(out_backprop=tf.reshape(incoming, shape), data_format=layout)
+    found.set_shape(bias_gradient.outputs[0].shape)
+    return found
 
 
 def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
