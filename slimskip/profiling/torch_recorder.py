@@ -194,7 +194,7 @@ def _learn_shapes(inputs: Sequence[Any], alive: dict[int, _Block]) -> None:
     """An allocation has no shape. It takes that of the largest view of it that an op receives."""
     for argument in inputs:
         for tensor in argument if isinstance(argument, list) else [argument]:
-            block = alive.get(getattr(tensor, "storage_data_ptr", None) or 0)
+            block = alive.get(_address_of(tensor))
             if block is None or block.explained_bytes == block.allocation.nbytes:
                 continue
             nbytes = math.prod(tensor.sizes) * tensor.dtype.itemsize
@@ -202,3 +202,13 @@ def _learn_shapes(inputs: Sequence[Any], alive: dict[int, _Block]) -> None:
                 block.explained_bytes = nbytes
                 dtype = dtype_name(tensor)
                 block.allocation = replace(block.allocation, shape=tuple(tensor.sizes), dtype=dtype)
+
+
+def _address_of(argument: Any) -> int:
+    """That of its storage, or 0 if it has none or is no tensor."""
+    address = getattr(argument, "storage_data_ptr", 0)
+    if address is None:
+        # torch hands out a reference that it does not own. Before Python 3.12, the interpreter
+        # aborts once those to None have run out. One too many does no harm.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(None))
+    return address or 0

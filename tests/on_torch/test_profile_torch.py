@@ -1,5 +1,6 @@
 """The profiler on torch: known allocations, layers, advice, and an unchanged script."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -279,3 +280,21 @@ def test_the_photo_example(tmp_path, capsys):
     assert whole["peak_bytes"] > 5 * tiles["peak_bytes"]
     assert "The two results agree" in capsys.readouterr().out
     assert {path.name for path in tmp_path.iterdir()} >= {"memory.png", "memory.html", "edges.png"}
+
+
+def test_tensors_without_storage_cost_no_references_to_none():
+    """Before Python 3.12 the interpreter aborts once they run out."""
+    convolution, x = nn.Conv2d(1, 1, 1, bias=False), torch.ones(1, 1, 2, 2)
+    nothing = [torch.ones(0), torch.ones(2, device="meta")]
+
+    def step():
+        for _ in range(200):
+            convolution(x).sum().backward()
+            torch.cat([nothing[0], nothing[0]]), nothing[1].view(2)
+
+    profile(step)
+    gc.collect()
+    before = sys.getrefcount(None)
+    profile(step)
+    gc.collect()
+    assert sys.getrefcount(None) > before - 100
