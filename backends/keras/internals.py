@@ -33,7 +33,7 @@ sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 # Unlike the public setters, these do not reach into the sublayers.
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
 remat_mode = Attribute("_remat_mode")
-tracker = Attribute("_tracker")
+tracker, start_tracking = Attribute("_tracker"), Internal("keras:Layer._initialize_tracker")
 # How the names begin of a layer's lists and dicts that Keras and TensorFlow keep for themselves.
 BOOKKEEPING = (
     *("_self_", "_call_", "call_signature", "_inbound_nodes", "_outbound_nodes", "_loss"),

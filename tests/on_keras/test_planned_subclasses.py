@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import keras
 import numpy as np
@@ -173,6 +174,28 @@ def test_a_graph_with_its_own_step_or_weights_keeps_them():
     extended = model_of(pairwise)
     extended.extra = extended.add_weight((2,))
     assert len(convert(extended).weights) == len(extended.weights)
+
+
+def test_a_class_that_bypasses_keras_when_it_sets_attributes_trains_alike(float64):
+    class Task(keras.Model):
+        """As KerasHub's are on torch."""
+
+        def __setattr__(self, name, value):
+            is_made = hasattr(self, "is_made")
+            (super().__setattr__ if is_made else partial(object.__setattr__, self))(name, value)
+
+        def fit(self, *given, **options):
+            return super().fit(*given, **options)
+
+    inputs = image()
+    model = Task(inputs, head(pairwise(inputs)))
+    model.is_made, batch = True, batch_for(model)
+    lean = convert(model)
+    found, expected = from_the_same_start(
+        model, lambda: trained(lean, batch), lambda: trained(model, batch)
+    )
+    assert_all_close(found, expected, 1e-8)
+    assert isinstance(lean, Task) and report(lean).plan and lean.layers == model.layers
 
 
 def test_a_step_that_no_plan_can_reach_warns():

@@ -23,6 +23,8 @@ _TRACES = ("train_function", "test_function", "predict_function")
 def converted_copy(model: Any, goal: Goal) -> Any:
     original = vars(type(model)).get("_slimskip_original", type(model))
     lean = keras.Layer.__new__(_converted_class(original, goal))
+    # Keras does this in `__setattr__`, which a class may bypass, as KerasHub's do on torch.
+    internals.start_tracking(lean)
     # Keras has just made a tracker with its lists, and wrappers that are bound to the new object.
     stores = [store for _, store in internals.tracker(lean).config.values()]
     own = {
