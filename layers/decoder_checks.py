@@ -3,12 +3,14 @@
 import math
 import numbers
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from slimskip.backends.algorithms.generation.beams import Beams
+from slimskip.backends.algorithms.loss.row_check import Obstacle
 from slimskip.backends.algorithms.loss.scoring import Objective, Projection, Reduction
 from slimskip.backends.algorithms.step_checks import as_integer
-from slimskip.backends.frameworks import dtype_name
+from slimskip.backends.frameworks import dtype_name, warn
 from slimskip.layers.checks import check_choice, check_count, check_flag, check_layer, check_number
 
 SCORES = ("loss", "logits", "log_probs", "predictions")
@@ -167,6 +169,42 @@ def check_projection(projection: Projection) -> Projection:
     if projection.ends_in_softmax and projection.cap is not None:
         raise ValueError("`logit_soft_cap` needs logits. Received: a head that ends in a softmax")
     return projection
+
+
+def takes_chunks(head: str, obstacle: Obstacle | None) -> bool:
+    if obstacle:
+        warn(
+            f"The head {head} {obstacle.value}, so it runs whole and all the logits are made. "
+            'Results are unchanged. Pass mode="plain" to say so yourself.'
+        )
+    return obstacle is None
+
+
+def check_steps_apart(head: str, obstacle: Obstacle | None, rank: int) -> None:
+    """Such a head would give other results on one step than on all, and either may be meant.
+
+    `rank` is that of its input. Above 2 it was made for sequences, where a row's place is its time.
+    """
+    reads_time = obstacle is Obstacle.PLACES and rank > 2
+    if obstacle and (reads_time or obstacle in (Obstacle.MIXES, Obstacle.BATCH_NORM)):
+        raise ValueError(
+            "A head that gets one step at a time must treat each row on its own. If it should see "
+            "only that step, call it in the step of a `Decoder` whose head is an `Identity`. If it "
+            "should see all steps, give a `LinearCrossEntropy` the features in the shape that it "
+            f"takes. Received: the head {head}, which {obstacle.value}"
+        )
+
+
+def checking_first(projection: Projection, check: Callable[[Any], None]) -> Projection:
+    """`projection`, whose first call gives its features to `check`."""
+    waiting = [check]
+
+    def call(features: Any) -> Any:
+        if waiting:
+            waiting.pop()(features)
+        return projection.call(features)
+
+    return replace(projection, call=call)
 
 
 def check_beams(beams: object, length_penalty: object, best: object, sample: bool) -> Beams | None:

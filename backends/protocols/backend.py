@@ -41,6 +41,9 @@ class Backend:
     # (step or None, head, mode, segment_steps, training) -> `DecoderOps`, and whether to read head
     decoder: Any = None
     step_buffer: Any = None  # the base class of `StepBuffer`
+    # (head, features) -> a context in which a call leaves no trace but in Keras's own state. It
+    # gives a function that says whether the head has changed any other.
+    rehearsal: Any = None
 
     index_dtype: str = "int32"  # of the `arange` of `decoder`
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
@@ -50,6 +53,8 @@ class Backend:
     is_traced: Callable[[Any], bool] = lambda value: False  # a graph's tensor, of unknown value
     is_hooked: Callable[[Any], bool] = lambda layer: False
     uncompiled: Callable[[Any], Any] = lambda function: function
+    can_rehearse: Callable[[Tensor], bool] = lambda features: True
+    escapes_keras: Callable[[Any], bool] = lambda call: False  # it does what no rehearsal undoes
     as_tensor: Callable[[Any], Tensor] = lambda stored_value: stored_value
     own_layout: Callable[[Tensor], Tensor] = lambda keras_kernel: keras_kernel
     float64_of: Callable[[Tensor], Float64] = lambda weight: "missing"

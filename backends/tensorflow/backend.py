@@ -10,6 +10,7 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
+from slimskip.backends.tensorflow.loss.rehearsal import escapes_keras, rehearsal
 from slimskip.backends.tensorflow.planning.entry import under_plan
 from slimskip.backends.tensorflow.replay.checks import CannotReplay
 from slimskip.backends.tensorflow.replay.recompute import recompute
@@ -39,6 +40,8 @@ BACKEND = Backend(
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,
+    rehearsal=rehearsal,
+    escapes_keras=escapes_keras,
     exporting=internals.exporting,
     is_traced=lambda value: tf.is_tensor(value) and not tf.executing_eagerly(),
     as_tensor=tf.convert_to_tensor,

@@ -11,6 +11,7 @@ from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
+from slimskip.backends.torch.loss.rehearsal import can_rehearse, rehearsal
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.regions import recompute
@@ -50,6 +51,8 @@ BACKEND = Backend(
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,
+    rehearsal=rehearsal,
+    can_rehearse=can_rehearse,
     index_dtype="int64",
     mutable_tensors=True,
     keeps_activations=True,

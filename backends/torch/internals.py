@@ -13,7 +13,8 @@ from slimskip.backends.private import Attribute, Internal, MissingInternal
 
 # A module's own tables. Unlike `children()` and the rest, they keep repeats and can be written to.
 children, parameters, buffers = map(Attribute, ("_modules", "_parameters", "_buffers"))
-forward_hooks = Attribute("_forward_hooks")
+forward_hooks, forward_pre_hooks = Attribute("_forward_hooks"), Attribute("_forward_pre_hooks")
+parametrize_cache_depth = Attribute("_cache_enabled")
 _GLOBAL_HOOKS = [
     Attribute(f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")

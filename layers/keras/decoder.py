@@ -12,8 +12,9 @@ from slimskip.backends.algorithms.loss.scoring import Projection, Reduction
 from slimskip.backends.keras.internals import flatten_layers, mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property
-from slimskip.layers.keras.decoding import heads, inputs, steps
-from slimskip.layers.keras.decoding.lessons import add_loss_of, lesson_for
+from slimskip.layers.keras.decoding import heads, inputs, rows, steps
+from slimskip.layers.keras.decoding.added_loss import add_loss_of
+from slimskip.layers.keras.decoding.lessons import lesson_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 
@@ -27,7 +28,8 @@ class Decoder(keras.Layer):
             others are any nests of tensors.
         head: maps features to logits. A `Dense` is applied in chunks, and so is a
             `ReversibleEmbedding`, which ties the head to the step's embedding. Any other layer
-            is called at each step and recomputed with it.
+            is called at each step and recomputed with it. It must treat each row on its own, which
+            is checked.
         mode: "lean" recomputes the steps and chunks the head, "fast" only chunks the head, and
             "plain" is the ordinary loop.
         segment_steps: how many steps lie between the states that "lean" keeps.
@@ -127,7 +129,7 @@ class Decoder(keras.Layer):
         lean = runs_lean(self.mode, "decoder")
         decode = backend.uncompiled(decoding.decode) if lean else decoding.decode
         results = decode(
-            *self._engine(training),
+            *self._engine(training, could_stack=lean),
             tokens,
             state,
             context,
@@ -136,7 +138,7 @@ class Decoder(keras.Layer):
             objective=objective,
         )
         if add_loss:
-            add_loss_of(self, results["loss"], names)
+            add_loss_of(self, results["loss"], is_weighted=weights is not None)
         for name in {"logits", "log_probs", "predictions"}.intersection(names):
             set_mask(results[name], mask)
         return checks.as_requested(results, returns, names)
@@ -199,9 +201,11 @@ class Decoder(keras.Layer):
             wants_extras=extras,
         )
 
-    def _engine(self, training: bool | None) -> tuple[Any, Network]:
+    def _engine(self, training: bool | None, *, could_stack: bool = False) -> tuple[Any, Network]:
         length = checks.check_segment_steps(self.segment_steps)
         ops, projection = heads.engine(self, self.step, self.mode, length, training)
+        check = partial(rows.check_steps_apart, self, training, could_stack)
+        projection = checks.checking_first(projection, check)
         return ops, steps.Caller(self.step, self.head, training).network(projection)
 
     def _step_loss(self, outputs: Any, targets: Any) -> Any:

@@ -6,12 +6,12 @@ from typing import Any
 
 from slimskip.backends.algorithms.loss import scoring
 from slimskip.backends.algorithms.loss.scoring import Reduction
-from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_layer, mode_property
-from slimskip.layers.keras.decoding import heads, inputs
-from slimskip.layers.keras.decoding.lessons import add_loss_of, lesson_for
+from slimskip.layers.keras.decoding import heads, inputs, rows
+from slimskip.layers.keras.decoding.added_loss import add_loss_of
+from slimskip.layers.keras.decoding.lessons import lesson_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 _ROWS = "the rows of `features`"
@@ -23,7 +23,8 @@ class LinearCrossEntropy(keras.Layer):
 
     Args:
         head: maps each row of features to its logits. A `Dense` and a `ReversibleEmbedding` take
-            the fastest path. Any other layer is called on chunks of rows, and recomputed.
+            the fastest path. Any other layer is called on chunks of rows, and recomputed. If that
+            would change its results, it runs whole, with a warning.
         mode: "fast" takes larger chunks than "lean" on a CPU. "plain" makes all the logits.
         logit_soft_cap: squash the logits into ±cap, as `cap * tanh(logits / cap)`.
     """
@@ -88,17 +89,16 @@ class LinearCrossEntropy(keras.Layer):
         settings = ignore_index, label_smoothing, reduction
         objective = inputs.objective(_ROWS, leading, targets, weights, mask, settings)
         is_lean = runs_lean(self.mode, "decoder")
-        if is_lean and (part := heads.what_mixes_rows(self.head, training)):
-            warn_of_plain_mode(f"The head of `{self.name}` has {part}")
-            is_lean = False
         ops, projection = heads.engine(self, None, self.mode if is_lean else "plain", 1, training)
         if projection.linear is not None:
             features = keras.ops.cast(features, self.head.compute_dtype)
         score = backend.uncompiled(scoring.score) if is_lean else scoring.score
         wanted = (*names, "loss") if add_loss else names
-        results = score(ops, projection, features, wanted, objective, in_chunks=is_lean)
+        rows.check_rank(self, features, training)
+        ask = partial(rows.takes_chunks, self, features, training) if is_lean else None
+        results = score(ops, projection, features, wanted, objective, takes_chunks=ask)
         if add_loss:
-            add_loss_of(self, results["loss"], names)
+            add_loss_of(self, results["loss"], is_weighted=weights is not None)
         for name in set(names) - {"loss"}:
             set_mask(results[name], mask)
         return checks.as_requested(results, returns, names)

@@ -1,6 +1,7 @@
 """A step-by-step decoder whose loss never holds the logits."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ class Decoder(nn.Module):
             others are any nests of tensors.
         head: maps features to logits. An `nn.Linear` is applied in chunks; any other module, or
             one with hooks or a parametrisation, is called at each step and recomputed with it.
+            It must treat each row on its own, which is checked.
         mode: "lean" recomputes the steps and chunks the head, "fast" only chunks the head, and
             "plain" is the ordinary loop.
         segment_steps: how many steps "lean" recomputes at once. By default √steps / 4.
@@ -98,6 +100,9 @@ class Decoder(nn.Module):
             "`tokens`", tokens.shape[:2], targets, weights, mask, settings, function
         )
         ops, network = self._engine()
+        if ops.mode != "plain":
+            check = partial(heads.check_steps_apart, self.head)
+            network = Network(self.step, checks.checking_first(network.head, check))
         decode = decoding.decode if ops.mode == "plain" else uncompiled(decoding.decode)
         forced = _forced(teacher_forcing, tokens)
         results = decode(

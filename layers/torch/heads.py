@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends.algorithms.loss import python_state, row_check
 from slimskip.backends.algorithms.loss.cross_entropy import Head
+from slimskip.backends.algorithms.loss.row_check import Obstacle, Rehearsed
 from slimskip.backends.algorithms.loss.scoring import Objective, Projection
+from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.torch.decoder.ops import can_read_weights
+from slimskip.backends.torch.loss.rehearsal import can_rehearse, functions_of, rehearsal
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.torch.skip_sum import check_tensor
 
@@ -29,7 +34,8 @@ def projection(head: nn.Module, cap: float | None, mode: str) -> Projection:
 
 
 def _runs_as(module: nn.Module, kind: type[nn.Module]) -> bool:
-    return type(module).forward is kind.forward and "forward" not in module.__dict__
+    is_kind = isinstance(module, kind)  # a scripted module's class has no readable `forward`
+    return is_kind and type(module).forward is kind.forward and "forward" not in module.__dict__
 
 
 def _call_in_eval_mode(head: nn.Module, features: Tensor) -> Any:
@@ -43,9 +49,33 @@ def _call_in_eval_mode(head: nn.Module, features: Tensor) -> Any:
             each.training = True
 
 
-def mixes_rows(head: nn.Module) -> bool:
+def takes_chunks(head: nn.Module, features: Tensor) -> bool:
+    return checks.takes_chunks(f"`{type(head).__name__}`", _obstacle(head, features))
+
+
+def check_steps_apart(head: nn.Module, features: Tensor) -> None:
+    checks.check_steps_apart(f"`{type(head).__name__}`", _obstacle(head, features), features.ndim)
+
+
+def _obstacle(head: nn.Module, features: Tensor) -> Obstacle | None:
+    # These need no rehearsal, in which a synchronised one would wait for the other processes.
     norms = (each for each in head.modules() if isinstance(each, _BATCH_NORMS))
-    return any(norm.training or norm.running_mean is None for norm in norms)
+    if any(norm.training or norm.running_mean is None for norm in norms):
+        return Obstacle.BATCH_NORM
+    if not can_rehearse(features):
+        return None
+
+    def rehearse(given: Sequence[np.ndarray], as_in_inference: bool) -> Rehearsed:
+        call = partial(_call_in_eval_mode, head) if as_in_inference else head
+        with rehearsal(head, features) as has_changed:
+            samples = []
+            for values in given:
+                outputs = call(torch.from_numpy(values.copy()).to(features))
+                samples.append(row_check.sample(outputs).cpu().double().numpy().copy())
+            return Rehearsed(samples, dtype_name(outputs), has_changed())
+
+    settings = python_state.settings(head.modules(), functions_of(head))
+    return row_check.obstacle_of(head, settings, rehearse, features, features.ndim)
 
 
 def objective(

@@ -1,13 +1,13 @@
 """A head and its cross-entropy, without ever holding the logits."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.loss import scoring
 from slimskip.backends.algorithms.loss.scoring import Reduction
-from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps
 from slimskip.backends.torch.guards import uncompiled, usable_mode
 from slimskip.layers import decoder_checks as checks
@@ -21,7 +21,8 @@ class LinearCrossEntropy(nn.Module):
 
     Args:
         head: maps each row of features to its logits. An `nn.Linear` takes the fastest path. Any
-            other module is called on chunks of rows, and recomputed.
+            other module is called on chunks of rows, and recomputed. If that would change its
+            results, it runs whole, with a warning.
         mode: "fast" takes larger chunks than "lean" on a CPU. "plain" makes all the logits.
         logit_soft_cap: squash the logits into ±cap, as `cap * tanh(logits / cap)`.
     """
@@ -71,11 +72,9 @@ class LinearCrossEntropy(nn.Module):
             "the rows of `features`", features.shape[:-1], targets, weights, mask, settings
         )
         mode = usable_mode(self.mode, "LinearCrossEntropy")
-        if mode != "plain" and heads.mixes_rows(self.head):
-            warn_of_plain_mode("The head of a LinearCrossEntropy has a batch norm that is training")
-            mode = "plain"
         projection = heads.projection(self.head, self.logit_soft_cap, mode)
         score = scoring.score if mode == "plain" else uncompiled(scoring.score)
         ops = TorchDecoderOps(None, self.head, mode, 1)
-        results = score(ops, projection, features, names, objective, in_chunks=mode != "plain")
+        ask = None if mode == "plain" else partial(heads.takes_chunks, self.head, features)
+        results = score(ops, projection, features, names, objective, takes_chunks=ask)
         return checks.as_requested(results, returns, names)

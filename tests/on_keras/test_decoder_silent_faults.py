@@ -1,14 +1,12 @@
-"""NaN, heads that give probabilities, narrow integers, None, and what `add_loss` misses."""
+"""NaN, heads that give probabilities, narrow integers, None, and what `add_loss` refuses."""
 
 import math
-import warnings
 
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
-from slimskip import SlimskipWarning
 from slimskip.layers.keras import Decoder, LinearCrossEntropy
 from tests.support.on_keras.decoder_tools import ENGINES, compiled
 from tests.support.on_keras.dense_tools import to_numpy
@@ -183,27 +181,44 @@ def test_a_functional_model_takes_none_among_the_steps_results(engine, has_extra
 
 
 @every_engine
-def test_add_loss_warns_of_sample_weights_and_of_a_wrong_accuracy(engine):
-    x, y = keras.Input((3, 2)), keras.Input((3,), dtype="int32")
-    layer, data = (
-        LinearCrossEntropy(layers.Dense(4)),
-        [np.ones((2, 3, 2)), np.ones((2, 3), "int32")],
-    )
+def test_add_loss_refuses_sample_weights_and_a_wrong_accuracy(engine):
+    x, y, w = keras.Input((3, 2)), keras.Input((3,), dtype="int32"), keras.Input((3,))
+    random, head = np.random.default_rng(0), layers.Dense(4)
+    data = [random.random((3, 3, 2)), random.integers(4, size=(3, 3)), random.random((3, 3))]
+    weights = data[2]
 
-    def fit(returns, metric, **options):
-        model = keras.Model([x, y], layer(x, y, returns=returns, add_loss=True))
+    def fit(outputs, metrics, targets=data[1], **options):
+        model = keras.Model([x, y, w], [*keras.tree.flatten(outputs)])
         settings = {"run_eagerly": engine == "eager", "jit_compile": engine == "xla"}
-        model.compile("sgd", metrics=[metric], **settings)
-        model.fit(data, data[1], verbose=0, **options)
+        model.compile(keras.optimizers.SGD(0.0), metrics=metrics, **settings)
+        history = model.fit(data, targets, verbose=0, **options).history
+        assert "compute_loss" not in vars(model)
+        return [history[name][0] for name in sorted(history)]
 
-    with pytest.warns(SlimskipWarning, match="sample_weight"):
-        fit("logits", "accuracy", sample_weight=np.ones((2, 3)))
-    with pytest.warns(SlimskipWarning, match="accuracy"):
-        fit("predictions", "accuracy")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", SlimskipWarning)
-        fit("logits", "accuracy")
-        fit("predictions", keras.metrics.Accuracy())
+    def added(returns, **options):
+        layer = LinearCrossEntropy(head, name="criterion")
+        return layer(x, y, returns=returns, add_loss=True, **options)
+
+    with pytest.raises(ValueError, match=r"sample_weight.*`criterion`"):
+        fit(added("logits"), ["accuracy"], sample_weight=weights)
+    for returns, metric in (
+        ("predictions", "accuracy"),
+        ("predictions", keras.metrics.SparseCategoricalAccuracy()),
+    ):
+        with pytest.raises(ValueError, match=r"needs logits.*`criterion`"):
+            fit(added(returns), [metric])
+    with pytest.raises(ValueError, match="needs logits"):
+        fit(added(("logits", "predictions")), [[], ["accuracy"]], [data[1]] * 2)
+
+    logits = data[0] @ to_numpy(head.kernel)
+    losses = np.log(np.exp(logits).sum(-1)) - (np.eye(4)[data[1]] * logits).sum(-1)
+    expected = pytest.approx([(logits.argmax(-1) == data[1]).mean(), losses.mean()], rel=1e-5)
+    assert fit(added("logits"), ["accuracy"]) == expected
+    assert fit(added("predictions"), [keras.metrics.Accuracy()]) == expected
+    # The accuracy is that of another output.
+    assert fit([head(x), added("loss")], [["accuracy"], []], [data[1]] * 2) == expected
+    found = fit(added("logits", weights=w), ["accuracy"], sample_weight=weights)[1]
+    assert found == pytest.approx(np.average(losses, weights=weights), rel=1e-5)
 
 
 @every_engine

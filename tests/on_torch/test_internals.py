@@ -13,7 +13,8 @@ from tests.support.comparing import assert_same
 from tests.support.on_torch.dense_tools import in_mode, step
 
 OWNERS = {
-    "children parameters buffers forward_hooks": nn.ReLU(),
+    "children parameters buffers forward_hooks forward_pre_hooks": nn.ReLU(),
+    "parametrize_cache_depth": nn.utils.parametrize,
     "call_module compiled_call": nn.ReLU(),
     "base use_count": torch.ones(1),
     "handle": torch.ones(1).untyped_storage(),

@@ -2,7 +2,7 @@
 
 A head that is a plain linear map works on all the features at once: as one product that is its own
 output buffer, or in chunks when only a loss or predictions are wanted. Any other head is called on
-a few rows at a time, and is recomputed.
+a few rows at a time, and is recomputed, unless that would change its results.
 """
 
 import math
@@ -108,9 +108,12 @@ def score(
     returns: Collection[str],
     objective: Objective | None,
     *,
-    in_chunks: bool,
+    takes_chunks: Callable[[], bool] | None,
 ) -> Named:
-    """The results named in `returns`, for features of any leading shape."""
+    """The results named in `returns`, for features of any leading shape.
+
+    `takes_chunks` is asked only if chunks would save memory. Without it, the head runs whole.
+    """
     like = ops.arange(1, features) if objective is None else objective.targets
     head = projection.linear_for(returns, objective)
     if head is not None:
@@ -134,7 +137,8 @@ def score(
         return carry, on_rows(outputs, column.get("targets"))
 
     is_small = isinstance(count, int) and count <= _CHUNK_ROWS
-    if in_chunks and not is_small and not {"logits", "log_probs"} & set(returns):
+    would_save = not is_small and not {"logits", "log_probs"} & set(returns)
+    if takes_chunks and would_save and takes_chunks():
         places = ops.arange(-(-count // _CHUNK_ROWS) * _CHUNK_ROWS, features)
         places = ops.reshape(ops.where(places < count, places, 0), [_CHUNK_ROWS, -1])
         columns = {"tokens": ops.take(ops.reshape(features, [-1, features.shape[-1]]), places)}

@@ -6,7 +6,6 @@ from slimskip.backends.algorithms.loss.cross_entropy import Head
 from slimskip.backends.algorithms.loss.scoring import Projection
 from slimskip.backends.keras import scope
 from slimskip.backends.keras.decoder import PlainDecoderOps
-from slimskip.backends.keras.internals import flatten_layers
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 from slimskip.layers.keras.stock import alteration
@@ -16,7 +15,7 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
     options = {} if training is None else {"training": training}
     if isinstance(head, keras.layers.ReversibleEmbedding):
         options["reverse"] = True
-    rank = _fixed_rank(head)
+    rank = fixed_rank(head)
     if rank in (None, len(features.shape)):
         return head(features, **options)
     rows = keras.ops.reshape(features, (-1, *[1] * (rank - 2), features.shape[-1]))
@@ -26,7 +25,7 @@ def call_head(head: Any, features: Any, training: bool | None) -> Any:
     return keras.ops.reshape(outputs, (*keras.ops.shape(features)[:-1], outputs.shape[-1]))
 
 
-def _fixed_rank(head: Any) -> Any:
+def fixed_rank(head: Any) -> Any:
     """Some heads take one rank only, though a chunk has two axes and the whole may have more."""
     if isinstance(head, keras.layers.TimeDistributed):
         return 3
@@ -72,15 +71,6 @@ def ends_in_softmax(head: Any) -> bool:
     is_stock = type(head).__module__.startswith("keras.")
     activation = getattr(head, "activation", None) if is_stock else None
     return isinstance(head, keras.layers.Softmax) or activation is keras.activations.softmax
-
-
-def what_mixes_rows(head: Any, training: bool | None) -> str | None:
-    for layer in flatten_layers(head):
-        if isinstance(layer, keras.layers.BatchNormalization) and training and layer.trainable:
-            return "a batch norm that is training"
-        if layer.activity_regularizer is not None:  # Keras divides it by the size of the batch
-            return "an activity regulariser"
-    return None
 
 
 def linear_weights(head: Any) -> Head | None:

@@ -1,19 +1,15 @@
-"""How `ChunkedModel` hands a batch's targets to the layer that would otherwise make its logits,
-and what a layer misses in any other model.
-"""
+"""How `ChunkedModel` hands a batch's targets to the layer that would otherwise make its logits."""
 
 import contextlib
-import inspect
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from slimskip.backends.algorithms.loss.scoring import spread
-from slimskip.backends.frameworks import warn
-from slimskip.backends.keras.internals import compile_config, set_mask
+from slimskip.backends.keras.internals import set_mask
 from slimskip.layers.keras.decoding import inputs
-from slimskip.layers.keras.dispatch import backend, keras
+from slimskip.layers.keras.dispatch import keras
 
 ACCURACIES = ("accuracy", "acc", "sparse_categorical_accuracy")
 _state = threading.local()
@@ -67,40 +63,3 @@ def teaching(lesson: Lesson) -> Iterator[None]:
 def lesson_for(layer: Any) -> Lesson | None:
     lesson: Lesson | None = getattr(_state, "lesson", None)
     return lesson if lesson and lesson.layer is layer else None
-
-
-def add_loss_of(layer: Any, loss: Any, returns: Collection[str]) -> None:
-    layer.add_loss(loss)
-    if not backend.exporting():
-        backend.uncompiled(_warn_of_what_fit_misses)(layer, returns)
-
-
-def _warn_of_what_fit_misses(layer: Any, returns: Collection[str]) -> None:
-    model, sample_weight = _running_step()
-    if model is None:
-        return
-    advice = "End a `ChunkedModel` in its logits"
-    if sample_weight is not None and type(model).compute_loss is keras.Model.compute_loss:
-        warn(
-            f"`sample_weight` does not reach the loss that `{layer.name}` adds with add_loss=True. "
-            f"{advice}, or give it `weights=`."
-        )
-    options = compile_config(model).config
-    metrics = keras.tree.flatten([options.get("metrics"), options.get("weighted_metrics")])
-    # By the shapes, Keras picks an accuracy that takes the model's output for the classes' scores.
-    guesses = any(isinstance(metric, str) and metric in ACCURACIES for metric in metrics)
-    if guesses and not {"logits", "log_probs"} & set(returns):
-        warn(
-            f"Keras's accuracy needs logits, and is wrong for the results of `{layer.name}`. "
-            f'{advice}, or use `keras.metrics.Accuracy()` on returns="predictions".'
-        )
-
-
-def _running_step() -> tuple[Any, Any]:
-    """The model and `sample_weight` of Keras's own step, which it shows to no layer."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        is_step = frame.f_code.co_name in ("train_step", "test_step")
-        if is_step and frame.f_globals.get("__name__", "").startswith("keras."):
-            return frame.f_locals.get("self"), frame.f_locals.get("sample_weight")
-    return None, None

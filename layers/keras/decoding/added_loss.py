@@ -1,0 +1,91 @@
+"""`add_loss=True`, and the refusal of what Keras's own step would then get wrong."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from slimskip.backends.frameworks import dtype_name
+from slimskip.backends.keras.internals import compile_config
+from slimskip.layers.keras.decoding.lessons import ACCURACIES
+from slimskip.layers.keras.dispatch import backend, keras
+
+_ADVICE = "End a `ChunkedModel` in its logits"
+
+
+def add_loss_of(layer: Any, loss: Any, *, is_weighted: bool) -> None:
+    layer.add_loss(loss)
+    if not backend.exporting():
+        backend.uncompiled(_check_step)(layer, is_weighted)
+
+
+def _check_step(layer: Any, is_weighted: bool) -> None:
+    model, sample_weight = _running_step()
+    if model is None:
+        return
+    if not is_weighted and any(x is not None for x in keras.tree.flatten(sample_weight)):
+        raise ValueError(
+            f"`sample_weight` and `class_weight` do not reach the loss that `{layer.name}` adds "
+            f"with add_loss=True. {_ADVICE}, or give it `weights=`. Received: weights=None"
+        )
+    options = compile_config(model).config
+    metrics = [options.get("metrics"), options.get("weighted_metrics")]
+    if any(map(_reads_scores, keras.tree.flatten(metrics))):
+        _check_next_outputs(model, layer, metrics)
+
+
+def _running_step() -> tuple[Any, Any]:
+    """The model and `sample_weight` of Keras's own step, which it shows to no layer."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        is_step = frame.f_code.co_name in ("train_step", "test_step")
+        if is_step and frame.f_globals.get("__name__", "").startswith("keras."):
+            return frame.f_locals.get("self"), frame.f_locals.get("sample_weight")
+    return None, None
+
+
+def _reads_scores(metric: Any) -> bool:
+    """Whether it takes an output's last axis for the classes, as Keras's "accuracy" does."""
+    if isinstance(metric, str):
+        return metric in ACCURACIES or "categorical" in metric.lower()
+    return "categorical" in getattr(metric, "__name__", type(metric).__name__).lower()
+
+
+def _check_next_outputs(model: Any, layer: Any, metrics: list[Any]) -> None:
+    """Only the outputs tell whether such a metric is meant for another part of the model.
+
+    They are first seen by `compute_loss`, so this stands in for that until it is called.
+    """
+    own = vars(model).get("compute_loss")
+
+    def compute_loss(
+        x: Any = None, y: Any = None, y_pred: Any = None, *more: Any, **named: Any
+    ) -> Any:
+        vars(model).pop("compute_loss", None)
+        if own is not None:
+            vars(model)["compute_loss"] = own
+        for metric, output in (pair for each in metrics for pair in _pairs(model, each, y_pred)):
+            if _reads_scores(metric) and (not len(output.shape) or "int" in dtype_name(output)):
+                raise ValueError(
+                    "This metric needs logits, and would be wrong for the loss or the predictions "
+                    f"of `{layer.name}`. {_ADVICE}, or use `keras.metrics.Accuracy()` on "
+                    f'returns="predictions". Received: {metric!r}'
+                )
+        return model.compute_loss(x, y, y_pred, *more, **named)
+
+    vars(model)["compute_loss"] = compute_loss
+
+
+def _pairs(model: Any, metrics: Any, outputs: Any) -> Iterator[tuple[Any, Any]]:
+    """Each metric with the output that `compile` gives it."""
+    flat = keras.tree.flatten(outputs)
+    if len(flat) == 1 or metrics is None:
+        groups = [(metrics, flat[0])]
+    elif isinstance(metrics, dict):
+        names = getattr(model, "output_names", None) or ()
+        named = outputs if isinstance(outputs, dict) else dict(zip(names, flat, strict=False))
+        groups = [(metrics[name], named[name]) for name in metrics if name in named]
+    else:
+        groups = list(zip(metrics, flat, strict=False))
+    for group, output in groups:
+        if keras.ops.is_tensor(output):
+            yield from ((metric, output) for metric in keras.tree.flatten(group))
