@@ -5,9 +5,12 @@ where no `try` can catch it. But a `with` statement holds the `__exit__` that it
 as long as it runs. So when that is dropped without having run to its end, it runs once more.
 """
 
+import signal
+import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
+from types import FrameType
 from typing import Any, Self
 
 
@@ -56,3 +59,30 @@ class Undoing(Temporary):
 
     def end(self, failed: bool) -> None:
         self._undo()
+
+
+class InterruptDeferred(Temporary):
+    """For a short stretch among a framework's own context managers, which have no such guard.
+
+    The first Ctrl-C arrives when the stretch ends. A second one arrives at once.
+    """
+
+    def __init__(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+        self._handler = signal.getsignal(signal.SIGINT) if is_main else None
+        self._is_pending = False
+
+    def begin(self) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._note)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._is_pending = not self._is_pending
+        if not self._is_pending and callable(self._handler):
+            self._handler(number, frame)
+
+    def end(self, failed: bool) -> None:
+        if callable(self._handler):
+            signal.signal(signal.SIGINT, self._handler)
+            if self._is_pending:
+                self._note(signal.SIGINT, None)

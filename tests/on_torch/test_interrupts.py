@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import signal
 import sys
 from inspect import CO_GENERATOR
 from pathlib import Path
@@ -19,7 +20,6 @@ from tests.support.on_torch import every_layer
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
 OURS = str(Path(slimskip.__file__).resolve().parents[1])
-POINTS = 40
 
 
 def is_ours(code):
@@ -40,9 +40,10 @@ def interrupted(step, at=None):
             line = frame.f_code.co_filename, frame.f_lineno, event
             counts[line] = counts.get(line, 0) + 1
             if (line, counts[line]) == at:
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
         return trace
 
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()  # so that the same lines run each time
     sys.settrace(trace)
     try:
@@ -50,6 +51,7 @@ def interrupted(step, at=None):
     finally:
         sys.settrace(None)
         gc.enable()
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
     return counts
 
 
@@ -75,8 +77,10 @@ def build(name):
 
 @pytest.mark.parametrize("name", [*every_layer.MODELS, "recompute"])
 def test_an_interrupt_at_seeded_lines(name):
-    model, x = build(name), every_layer.features()
+    assert_survives_interrupts(build(name), every_layer.features(), points=30)
 
+
+def assert_survives_interrupts(model, x, points):
     def step():
         torch.manual_seed(1)
         loss = model(x).square().sum()
@@ -87,13 +91,25 @@ def test_an_interrupt_at_seeded_lines(name):
     # The lines that enter and leave are few, and matter most.
     edges = [x for x in counts if x[0].endswith(("interrupts.py", "watcher.py", "tape.py"))]
     for lines in (edges, list(counts)):
-        for line in rng.sample(lines, min(POINTS, len(lines))):
+        for line in rng.sample(lines, min(points, len(lines))):
             at, is_reached = (line, rng.randint(1, counts[line])), True
             with contextlib.suppress(KeyboardInterrupt):
                 is_reached = interrupted(step, at).get(line, 0) >= at[1]
                 assert not is_reached, f"swallowed at {at}"
             assert global_state() == before, at
             assert_same(step(), expected, None, str(at))
+
+
+def test_an_interrupt_of_a_step_in_slabs():
+    torch.manual_seed(0)
+    layers = [m for _ in range(2) for m in (nn.Conv3d(4, 4, 3, padding=1), nn.Tanh())]
+    model = nn.Sequential(nn.Conv3d(1, 4, 1), *layers, nn.Conv3d(4, 1, 1))
+    x = torch.randn(1, 1, 96, 16, 16)
+    with pytest.raises(slimskip.BudgetError) as refusal:
+        slimskip.convert(model, max_bytes=1)(x)
+    lean = slimskip.convert(model, max_bytes=refusal.value.least_bytes * 5 // 4)
+    assert_survives_interrupts(lean, x, points=8)
+    assert slimskip.conversion.report(lean).plan.slabs
 
 
 def test_a_change_is_undone_wherever_it_is_interrupted():

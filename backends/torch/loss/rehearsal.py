@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.loss import python_state, row_check
+from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import is_ordinary, traced
 
@@ -37,7 +38,7 @@ def rehearsal(head: nn.Module, like: Tensor) -> Iterator[Callable[[], bool]]:
     if any(nn.parameter.is_lazy(x) for x in (*head.parameters(), *head.buffers())):
         raise ValueError("A rehearsal would initialise a lazy module.")
     spared = map(internals.parameters, modules)  # FSDP puts in and takes out what it has gathered
-    with contextlib.ExitStack() as stack:
+    with InterruptDeferred(), contextlib.ExitStack() as stack:
         stack.enter_context(internals.without_dispatch_modes())
         stack.enter_context(torch.no_grad())
         stack.enter_context(_without_caches())

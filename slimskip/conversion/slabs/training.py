@@ -14,6 +14,7 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.executor import Execution
 from slimskip.backends.algorithms.slabs.program import Node, Program
 from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Scheduler
+from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.replay.admission import can_plan
@@ -59,11 +60,15 @@ class Slabs:
             return []
         key, device = _kind_of(model, arguments), images[0].device
         verdict = self._verdicts.get(key) or self._of_a_larger_step(*key)
-        if verdict is None and (done := attempt(scope, model, run, arguments, device)):
-            _remember(self._verdicts, key, _Verdict(None))
-            return done
+        if verdict is None:
+            with InterruptDeferred():
+                done = attempt(scope, model, run, arguments, device)
+            if done:
+                _remember(self._verdicts, key, _Verdict(None))
+                return done
         if verdict is None or verdict.plan is not None:
-            with undoing(model, arguments, device) as undo:  # unless the trace becomes the step
+            # The trace is undone, unless it becomes the step.
+            with InterruptDeferred(), undoing(model, arguments, device) as undo:
                 try:
                     step = record(model, run, arguments, default_axes(False, model, images[0].ndim))
                     verdict = verdict or self._judge(scope, step)
@@ -73,7 +78,11 @@ class Slabs:
                 if verdict.plan is not None:
                     schedule = self._schedule(scope, step, verdict.plan)
                     undo.pop_all()
-                    return [run_in_slabs(step, schedule)]
+            if verdict.plan is not None:
+                results = [run_in_slabs(step, schedule)]
+                with InterruptDeferred():  # Python runs when the trace's fake tensors die
+                    del step
+                return results
         scope.why_no_slabs = verdict.obstacle
         return []
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from slimskip.backends.algorithms.slabs.executor import SlabOps
+from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.torch import internals
 from slimskip.libraries import is_keras_layer
 from slimskip.structures import flatten, rebuild
@@ -57,7 +58,8 @@ class TorchRunner:
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
         def trace_in(order: Sequence[int]) -> Trace:
-            return trace_torch(self._model, shape, self.dtype, self._device, order, axes)
+            with InterruptDeferred():
+                return trace_torch(self._model, shape, self.dtype, self._device, order, axes)
 
         try:
             trace = trace_in(self._order)
@@ -77,7 +79,7 @@ class TorchRunner:
         self, call: Callable[..., Any], runners: Sequence[Any], axes: Collection[int]
     ) -> Recorded:
         recorder, rank = Recorder(), len(self.padding.shape)
-        with recorder.recording():
+        with InterruptDeferred(), recorder.recording():
             fakes = [each.blank_input() for each in runners]
             inputs = [recorder.add_input(x, axes if x.ndim == rank else ()) for x in fakes]
             with recorder.following():
