@@ -1,6 +1,7 @@
 """NaN, heads that give probabilities, narrow integers, None, and what `add_loss` refuses."""
 
 import math
+from functools import partial
 
 import keras
 import numpy as np
@@ -219,6 +220,20 @@ def test_add_loss_refuses_sample_weights_and_a_wrong_accuracy(engine):
     assert fit([head(x), added("loss")], [["accuracy"], []], [data[1]] * 2) == expected
     found = fit(added("logits", weights=w), ["accuracy"], sample_weight=weights)[1]
     assert found == pytest.approx(np.average(losses, weights=weights), rel=1e-5)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "torch", reason="needs `torch.compile`")
+def test_add_loss_refuses_sample_weights_in_a_compiled_step(monkeypatch):
+    import torch
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    x, y = keras.Input((2,)), keras.Input((), dtype="int32")
+    model = keras.Model([x, y], LinearCrossEntropy(layers.Dense(4))(x, y, add_loss=True))
+    model.compile("sgd", jit_compile=True)
+    data = [np.ones((3, 2), "float32"), np.ones(3, "int32")]
+    model.evaluate(data, verbose=0)
+    with pytest.raises(ValueError, match="sample_weight"):
+        model.evaluate(data, data[1], sample_weight=np.ones(3), verbose=0)
 
 
 @every_engine

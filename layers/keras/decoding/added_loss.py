@@ -19,28 +19,53 @@ def add_loss_of(layer: Any, loss: Any, *, is_weighted: bool) -> None:
 
 
 def _check_step(layer: Any, is_weighted: bool) -> None:
-    model, sample_weight = _running_step()
-    if model is None:
+    """Only `compute_loss` sees the outputs and `sample_weight`, so stand in for its next call."""
+    if (model := _stepping_model()) is None:
         return
-    if not is_weighted and any(x is not None for x in keras.tree.flatten(sample_weight)):
-        raise ValueError(
-            f"`sample_weight` and `class_weight` do not reach the loss that `{layer.name}` adds "
-            f"with add_loss=True. {_ADVICE}, or give it `weights=`. Received: weights=None"
-        )
-    options = compile_config(model).config
-    metrics = [options.get("metrics"), options.get("weighted_metrics")]
-    if any(map(_reads_scores, keras.tree.flatten(metrics))):
-        _check_next_outputs(model, layer, metrics)
+    own = vars(model).get("compute_loss")
+
+    def compute_loss(
+        x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, **more: Any
+    ) -> Any:
+        vars(model).pop("compute_loss", None)
+        if own is not None:
+            vars(model)["compute_loss"] = own
+        if not is_weighted:
+            _refuse_weights(layer, sample_weight)
+        _check_metrics(model, layer, y_pred)
+        return model.compute_loss(x, y, y_pred, sample_weight, **more)
+
+    vars(model)["compute_loss"] = compute_loss
 
 
-def _running_step() -> tuple[Any, Any]:
-    """The model and `sample_weight` of Keras's own step, which it shows to no layer."""
+def _stepping_model() -> Any:
+    """The one whose step Keras is running, which it shows to no layer."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         is_step = frame.f_code.co_name in ("train_step", "test_step")
         if is_step and frame.f_globals.get("__name__", "").startswith("keras."):
-            return frame.f_locals.get("self"), frame.f_locals.get("sample_weight")
-    return None, None
+            return frame.f_locals.get("self")
+    return None
+
+
+def _refuse_weights(layer: Any, sample_weight: Any) -> None:
+    if any(each is not None for each in keras.tree.flatten(sample_weight)):
+        raise ValueError(
+            f"`sample_weight` and `class_weight` do not reach the loss that `{layer.name}` adds "
+            f"with add_loss=True. {_ADVICE}, or give it `weights=`. Received: weights=None"
+        )
+
+
+def _check_metrics(model: Any, layer: Any, outputs: Any) -> None:
+    options = compile_config(model).config
+    for name in ("metrics", "weighted_metrics"):
+        for metric, output in _pairs(model, options.get(name), outputs):
+            if _reads_scores(metric) and (not len(output.shape) or "int" in dtype_name(output)):
+                raise ValueError(
+                    "This metric needs logits, and would be wrong for the loss or the predictions "
+                    f"of `{layer.name}`. {_ADVICE}, or use `keras.metrics.Accuracy()` on "
+                    f'returns="predictions". Received: {metric!r}'
+                )
 
 
 def _reads_scores(metric: Any) -> bool:
@@ -50,35 +75,12 @@ def _reads_scores(metric: Any) -> bool:
     return "categorical" in getattr(metric, "__name__", type(metric).__name__).lower()
 
 
-def _check_next_outputs(model: Any, layer: Any, metrics: list[Any]) -> None:
-    """Only the outputs tell whether such a metric is meant for another part of the model.
-
-    They are first seen by `compute_loss`, so this stands in for that until it is called.
-    """
-    own = vars(model).get("compute_loss")
-
-    def compute_loss(
-        x: Any = None, y: Any = None, y_pred: Any = None, *more: Any, **named: Any
-    ) -> Any:
-        vars(model).pop("compute_loss", None)
-        if own is not None:
-            vars(model)["compute_loss"] = own
-        for metric, output in (pair for each in metrics for pair in _pairs(model, each, y_pred)):
-            if _reads_scores(metric) and (not len(output.shape) or "int" in dtype_name(output)):
-                raise ValueError(
-                    "This metric needs logits, and would be wrong for the loss or the predictions "
-                    f"of `{layer.name}`. {_ADVICE}, or use `keras.metrics.Accuracy()` on "
-                    f'returns="predictions". Received: {metric!r}'
-                )
-        return model.compute_loss(x, y, y_pred, *more, **named)
-
-    vars(model)["compute_loss"] = compute_loss
-
-
 def _pairs(model: Any, metrics: Any, outputs: Any) -> Iterator[tuple[Any, Any]]:
     """Each metric with the output that `compile` gives it."""
     flat = keras.tree.flatten(outputs)
-    if len(flat) == 1 or metrics is None:
+    if metrics is None:
+        groups = []
+    elif len(flat) == 1:
         groups = [(metrics, flat[0])]
     elif isinstance(metrics, dict):
         names = getattr(model, "output_names", None) or ()
