@@ -416,3 +416,37 @@ def test_a_cuda_graph_keeps_the_plan_and_the_numbers(deterministic, rate):
     captured, warm = plans[-1], plans[STEPS - 1]
     assert captured.plain_peak_bytes == warm.plain_peak_bytes
     assert captured.recomputed == warm.recomputed > 0
+
+
+# Writes between the passes
+
+
+def test_an_unseen_write_to_a_weight_is_named_when_backward_ends():
+    torch.manual_seed(0)
+    lean, x = slimskip.convert(stack(mixer)), torch.randn(TOKENS, device=DEVICE)
+    for _ in range(2):
+        lean(x).sum().backward()
+    loss = lean(x).sum()
+    lean[0][1].weight.data[3, 5] += 1
+    with pytest.raises(RuntimeError, match=r"`Sequential\.0\.1\.weight`"):
+        loss.backward()
+
+
+def test_a_result_may_be_edited_in_place(deterministic):
+    class Tapped(nn.Sequential):
+        def forward(self, x):
+            features = self[1](self[0](x))
+            return features, self[2](features + x)
+
+    def gradients(wrap):
+        torch.manual_seed(0)
+        model = Tapped(stack(mixer, 2), nn.Linear(WIDTH, WIDTH, bias=False), stack(mixer, 2))
+        call, found = wrap(model.to(DEVICE)), []
+        for _ in range(STEPS):
+            features, logits = call(torch.randn(TOKENS, device=DEVICE))
+            features /= 0.07
+            loss = features.mean() + logits.square().mean()
+            found.append(torch.autograd.grad(loss, list(model.parameters())))
+        return found
+
+    assert_same(gradients(slimskip.convert), gradients(lambda model: model), None)
