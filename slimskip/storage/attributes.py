@@ -66,7 +66,7 @@ def check_fits_an_array(view: View) -> None:
         )
 
 
-def subclass_named(name: str) -> type:
+def subclass_named(name: str) -> Any:
     torch = sys.modules["torch"]
     for kind in torch.serialization.get_safe_globals():
         is_tensor = isinstance(kind, type) and issubclass(kind, torch.Tensor)

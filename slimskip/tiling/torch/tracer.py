@@ -33,7 +33,7 @@ def trace_torch(
     trace, layers = Trace(shape, dtype.itemsize, axes), LayersSeen()
     try:
         with layers.watching(), without_data():
-            image = torch.empty_permuted(tuple(shape), order, dtype=dtype, device=device)
+            image = torch.empty_permuted(tuple(shape), tuple(order), dtype=dtype, device=device)
             with (follower := _Tracer(trace, layers, image)).following():
                 result = model(image)
     except NotBuilt:
