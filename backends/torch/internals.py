@@ -14,7 +14,8 @@ from slimskip.backends.private import Attribute, Internal, MissingInternal
 
 # A module's own tables. Unlike `children()` and the rest, they keep repeats and can be written to.
 children, parameters, buffers = map(Attribute, ("_modules", "_parameters", "_buffers"))
-forward_hooks = Attribute("_forward_hooks")
+forward_hooks, forward_pre_hooks = Attribute("_forward_hooks"), Attribute("_forward_pre_hooks")
+parametrize_cache_depth = Attribute("_cache_enabled")
 _GLOBAL_HOOKS = [
     Attribute(f"_global_{kind}_hooks")
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
@@ -24,6 +25,7 @@ IS_REPLICA = "_is_replica"
 
 base, use_count, handle = map(Attribute, ("_base", "_use_count", "_cdata"))
 address_of = Internal("torch:_C.TensorBase.data_ptr")  # which no recording takes for a write
+is_lazy_zero = Internal("torch:_C.TensorBase._is_zerotensor")  # it has a storage and no memory
 storage_use_count = Internal("torch:_C._storage_Use_Count")
 saved_tensor_hooks = Internal("torch:_C._autograd._top_saved_tensors_default_hooks")
 untracked_views = Internal("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
