@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import itertools
 import re
 import subprocess
 import sys
@@ -348,6 +349,50 @@ def test_state_moves_once_a_step_and_is_read_as_it_then_is(name):
     for _ in range(2):
         assert_same(step(lean, SQUARE), step(model, SQUARE))
     assert report(lean).plan.slabs
+
+
+STEPS, SETTINGS, GENERATOR = 0, {"power": 0}, np.random.default_rng(0)
+
+
+class Clock:
+    ticks = 0
+
+
+def next_step():
+    global STEPS
+    STEPS += 1
+    return STEPS
+
+
+def reading_outside_state():
+    """From the start, whatever has run before."""
+    global STEPS, GENERATOR
+    STEPS = SETTINGS["power"] = Clock.ticks = calls = 0
+    GENERATOR = np.random.default_rng(0)
+
+    def prepare(m, x):
+        nonlocal calls
+        calls, SETTINGS["power"], Clock.ticks = calls + 1, SETTINGS["power"] + 2, Clock.ticks + 3
+        counts = next_step() + calls + SETTINGS["power"] + Clock.ticks
+        return (x * (counts + GENERATOR.random())).sin()
+
+    return Stateful(prepare)
+
+
+def test_state_outside_the_model_moves_once_a_step():
+    model = reading_outside_state()
+    expected = [step(model, SQUARE) for _ in range(3)]
+    lean = slimskip.convert(reading_outside_state(), max_bytes="12MiB")
+    assert_same([step(lean, SQUARE) for _ in range(3)], expected)
+    assert report(lean).plan.slabs
+
+
+def test_an_iterator_is_named_and_moves_once():
+    powers = itertools.count(1)
+    lean = slimskip.convert(Stateful(lambda m, x: x ** next(powers)), max_bytes="12MiB")
+    with pytest.raises(slimskip.BudgetError, match="because it uses the iterator `powers`"):
+        lean(SQUARE)
+    assert next(powers) == 2
 
 
 LOST_CHANGES = {

@@ -17,6 +17,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import costs
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.traits import Traits, argument, traits_of
+from slimskip.conversion.slabs.variables import variables_of
 from slimskip.layers.goals import BudgetError, Scope
 from slimskip.structures import flatten
 
@@ -110,11 +111,11 @@ def _point_back(tensor: Tensor, old: Tensor) -> None:
         tensor.data = old
 
 
-def _held_by(model: nn.Module, arguments: Any) -> list[Any]:
+def _held_by(model: nn.Module, arguments: Any, named: list[Any]) -> list[Any]:
     """The Python objects that a step is likely to change."""
     (args, kwargs), attributes = arguments, [vars(each) for each in model.modules()]
     own = (value for each in attributes for value in each.values())
-    return attributes + within([*own, *args, *kwargs.values()], through_objects=True)
+    return attributes + within([*own, *named, *args, *kwargs.values()], through_objects=True)
 
 
 @contextlib.contextmanager
@@ -122,11 +123,14 @@ def undoing(
     model: nn.Module, arguments: Any, device: torch.device
 ) -> Iterator[contextlib.ExitStack]:
     """At its end Python's state and all random generators go back, unless the stack is emptied."""
-    held = _held_by(model, arguments)
+    variables = variables_of(model)
+    held = _held_by(model, arguments, [each.value for each in variables])
     generators = [*random_streams.GLOBAL_GENERATORS, *filter(random_streams.is_generator, held)]
     with contextlib.ExitStack() as undo:
         undo.callback(torch.clear_autocast_cache)  # or a second run would not see the weights cast
         undo.callback(Contents(held).restore)
+        for variable in variables:
+            undo.callback(variable.put_back)
         for tensor in _dense(list(filter(torch.is_tensor, held))):  # `.data = ...` is not an op
             undo.callback(_point_back, tensor, tensor.data)
         for stream in map(random_streams.stream_of, generators):

@@ -21,6 +21,7 @@ from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.conversion.slabs.attempt import attempt, undoing
 from slimskip.conversion.slabs.guard import Guard
 from slimskip.conversion.slabs.tracing import Step, is_image, obstacle_in, record
+from slimskip.conversion.slabs.variables import variables_of
 from slimskip.layers.goals import LEAST_SAVING, Scope
 from slimskip.structures import flatten, rebuild
 from slimskip.tiling.runners import default_axes
@@ -60,6 +61,9 @@ class Slabs:
             return []
         key, device = _kind_of(model, arguments), images[0].device
         verdict = self._verdicts.get(key) or self._of_a_larger_step(*key)
+        if verdict is None and (names := [x.name for x in variables_of(model) if x.is_iterator]):
+            verdict = _Verdict(None, f"it uses the iterator `{names[0]}`, which cannot be put back")
+            _remember(self._verdicts, key, verdict)
         if verdict is None:
             with InterruptDeferred():
                 done = attempt(scope, model, run, arguments, device)
