@@ -13,8 +13,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FRAMEWORKS = {"torch", "tensorflow", "keras", "triton"}
 BASE = ("backends.protocols", "backends.frameworks", "backends.sizes", "backends.allocator")
-SHARED = (*BASE, "backends.algorithms", "backends.kernels")
-BRIDGE = (*SHARED, "backends.interrupts", "backends.private", "backends.keras")
+SHARED = (*BASE, "backends.interrupts", "backends.algorithms", "backends.kernels")
+BRIDGE = (*SHARED, "backends.private", "backends.keras")
 
 # folder: (the parts of slimskip that it may import, the frameworks that it may import)
 RULES = {
