@@ -11,7 +11,7 @@ from typing import Any
 from slimskip.backends.protocols.decoder import Advance, DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 
-# recompute(function, *tensors) gives function(*tensors), and may call it again in backward.
+# recompute(function, *tensors) gives function(*tensors), and keeps only `tensors` for backward.
 Recompute = Callable[..., Any]
 
 
@@ -37,13 +37,8 @@ def scan(
     columns: Named,
     recompute: Recompute | None = None,
     length: int | None = None,
-    *,
-    copies_inputs: bool = False,
 ) -> tuple[Nest, Named]:
-    """What a step puts into the context's lists and dicts stays there for the next, as in any loop.
-
-    That is not so if `recompute` runs a segment on copies of its tensors, which take no gradient.
-    """
+    """What a step puts into the context's lists and dicts stays there for the next, as in any loop."""
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []
@@ -52,7 +47,7 @@ def scan(
         tensors, rebuild = ops.flatten((carry, context, part))
         segment = _Segment(advance, rebuild)
         carry, outputs = recompute(segment, *tensors) if recompute else segment(*tensors)
-        context, segment.context = context if copies_inputs else segment.context, None
+        context, segment.context = segment.context, None
         for step, output in enumerate(outputs, start):
             leaves, rebuild_output = ops.flatten(output)
             buffers = buffers or [ops.new_buffer(steps) for _ in leaves]
@@ -66,21 +61,17 @@ def scan(
 
 
 class _Segment:
-    """Some steps. The first run leaves its predictions for later runs, and its `context`."""
+    """Some steps. They leave their `context` behind."""
 
     def __init__(self, advance: Advance, rebuild: Callable[[Sequence[Tensor]], Nest]) -> None:
         self.context: Nest = None
         self._advance, self._rebuild = advance, rebuild
-        self._predictions: dict[int, Tensor] = {}
 
     def __call__(self, *tensors: Tensor) -> tuple[Nest, list[Named]]:
-        carry, context, columns = self._rebuild(tensors)
-        if not self._predictions:
-            self.context = context
+        carry, self.context, columns = self._rebuild(tensors)
         outputs = []
         for step in range(columns["tokens"].shape[1]):
             column = {name: values[:, step] for name, values in columns.items()}
-            carry, output = self._advance(carry, context, column, self._predictions.get(step))
-            self._predictions[step] = output.get("predictions")
+            carry, output = self._advance(carry, self.context, column, None)
             outputs.append(output)
         return carry, outputs

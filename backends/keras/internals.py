@@ -11,13 +11,10 @@ import keras
 from slimskip.backends.private import Attribute, Internal
 
 OPS = "keras.src.ops."  # the package of the classes behind `keras.ops`
-# Keras makes these `tf.function`s anew for each grouped or channels-first convolution.
-PASSING_FUNCTIONS = ("_conv_xla", "_run_conv")
 _COMMON, _FUNCTIONAL = "keras.src.backend.common.", "keras.src.models.functional:"
 
 get_state = Internal(_COMMON + "global_state:get_global_attribute")
 set_state = Internal(_COMMON + "global_state:set_global_attribute")
-new_call_context = Internal("keras.src.layers.layer:CallContext")
 call_context = Internal("keras:Layer._get_call_context")
 close_call_context = Internal("keras:Layer._maybe_reset_call_context")
 mask_of = Internal(_COMMON + "masking:get_keras_mask", lambda x: getattr(x, "_keras_mask", None))
@@ -34,12 +31,6 @@ sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
 remat_mode = Attribute("_remat_mode")
 tracker = Attribute("_tracker")
-# How the names begin of a layer's lists and dicts that Keras and TensorFlow keep for themselves.
-BOOKKEEPING = (
-    *("_self_", "_call_", "call_signature", "_inbound_nodes", "_outbound_nodes", "_loss"),
-    *("_layers", "_metrics", "_seed_generators", "_trainable_variables", "_non_trainable_var"),
-    *("_nodes", "_operations", "_build_shapes", "_compiled_"),
-)
 MANUAL_INPUT_SPEC = "_manual_input_spec"
 
 inner_functional, nodes_by_depth = Attribute("_functional"), Attribute("_nodes_by_depth")

@@ -11,20 +11,16 @@ from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
 from slimskip.backends.tensorflow.planning.entry import under_plan
-from slimskip.backends.tensorflow.replay.checks import CannotReplay
-from slimskip.backends.tensorflow.replay.recompute import recompute
+from slimskip.backends.tensorflow.regions.entry import recompute, with_regions
 from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
-from slimskip.backends.tensorflow.skips.ops import run_pass
+from slimskip.backends.tensorflow.skips.ops import LeanOps
 
 
 def _skips(forward: SkipPass, mode: str, layers: Any, inputs: list[Any], dtype: str) -> Any:
-    if mode != "plain":
-        tensors = [keras.ops.convert_to_tensor(x) for x in inputs]
-        try:
-            return run_pass(lambda ops, values: forward(ops, mode, values), layers, tensors, dtype)
-        except CannotReplay as obstacle:
-            obstacle.warn()
-    return None
+    if mode == "plain":
+        return None
+    tensors = [keras.ops.convert_to_tensor(x) for x in inputs]
+    return with_regions(lambda regions: forward(LeanOps(regions, dtype), mode, tensors), layers)
 
 
 def _decoder(step: Any, head: Any, mode: str, length: int | None, training: bool) -> Any:

@@ -8,7 +8,7 @@ import tensorflow as tf
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap
-from slimskip.backends.tensorflow.internals import after, is_recorded
+from slimskip.backends.tensorflow.internals import is_recorded
 
 BACKWARD_OF = "slimskip.gradient."
 
@@ -62,12 +62,6 @@ def _refusing_gradient(results: list[Tensor | None], sources: list[Tensor]) -> l
         return [tf.identity(result) for result in present], gradient
 
     return refill(refuse(*sources))
-
-
-def finished(gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-    """Tie gradients together: a weight's, if left for later, would hold on to its activations."""
-    present, refill = nests.present(gradients)
-    return refill(after(present, present)[0] if len(present) > 1 else present)
 
 
 def densified(gradient: Any) -> Tensor | None:

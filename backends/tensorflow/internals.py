@@ -1,6 +1,6 @@
 """TensorFlow's private names. Most have a fallback that warns; the rest raise `MissingInternal`.
 
-What a fallback loses is the saving, or a check on a user's layer.
+What a fallback loses is the saving, or a check.
 """
 
 import contextlib
@@ -28,14 +28,16 @@ pause_tape = Internal(
 )
 # Whether a tape is watching any of a list of tensors. None if that is unknown.
 is_recorded = _optional(
-    "eager.record:should_record_backprop",
-    "eager inference saves less, and closed-over tensors and second derivatives go unnoticed",
+    "eager.record:should_record_backprop", "less memory is saved, and second derivatives go unnoticed"
 )
 add_callback, remove_callback = (
-    _optional(f"framework.op_callbacks:{verb}_op_callback", "stateful random ops go unnoticed")
+    _optional(f"framework.op_callbacks:{verb}_op_callback", "eager steps save no memory")
     for verb in ("add", "remove")
 )
-context = _optional("eager.context:context", "random ops inside a `tf.function` go unnoticed")
+# 1 if the only tape that watches any of a list of tensors is not persistent.
+gradient_orders = _optional(
+    "ops.gradients_util:PossibleTapeGradientTypes", "eager steps save less memory"
+)
 _UNTYPED = "under XLA a StepBuffer of another dtype than float32 needs a write before its loop"
 create_handle_data = _optional("ops.handle_data_util:create_handle_data", _UNTYPED)
 set_handle_data = _optional("ops.handle_data_util:set_handle_data", _UNTYPED)
@@ -49,19 +51,22 @@ is_taping = Internal(_PYTHON + "eager.record:could_possibly_record")
 record_op = Internal(_PYTHON + "eager.record:record_operation")
 forget_op_of = Internal(_PYTHON + "pywrap_tfe:TFE_Py_TapeSetDeleteTrace")
 pack_tangents = Internal(_PYTHON + "pywrap_tfe:TFE_Py_PackJVPs")
+context = Internal(_PYTHON + "eager.context:context")
 execution = Internal(_PYTHON + "eager.execute")
 run_op = Internal(_PYTHON + "eager.execute:quick_execute")
 uses_onednn = Internal(_PYTHON + "util._pywrap_util_port:IsMklEnabled", lambda: False)
 op_definition = Internal(_PYTHON + "framework.op_def_registry:get")
 look_up_gradient = Internal(_PYTHON + "framework.ops:gradient_registry.lookup")
 own_gradient, tensor_number = Attribute("_gradient_function"), Attribute("_id")
-CUSTOM_GRADIENT = "_gradient_op_type"
+CUSTOM_GRADIENT, COLOCATION = "_gradient_op_type", "_class"
 
 call_module = Internal(_XLA + "call_module")
 any_platform = Internal(_XLA + "call_module_disable_check_platform")
-function_graph = Internal("tensorflow:__internal__.FuncGraph")
 graph_of_definition = Internal(_PYTHON + "framework.function_def_to_graph:function_def_to_graph")
-op_number, get_function = Attribute("_id"), Attribute("_get_function")
+get_function, add_function = Attribute("_get_function"), Attribute("_add_function_recursive")
+handle_data = Internal(_PYTHON + "ops.handle_data_util:get_resource_handle_data")
+copy_handle_data = Internal(_PYTHON + "ops.handle_data_util:copy_handle_data")
+anonymous_name = Internal(_PYTHON + "eager.context:anonymous_name")
 
 profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
 gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
@@ -100,16 +105,6 @@ def exporting() -> bool:
     return False
 
 
-@contextlib.contextmanager
-def watching_ops(callback: Callable[..., None]) -> Iterator[None]:
-    """Call `callback(op_type, inputs, ...)` for each op that this thread runs or traces."""
-    add_callback(callback)
-    try:
-        yield
-    finally:
-        remove_callback(callback)
-
-
 class _LateOps:
     """Replaces the function by which Python puts an op on the tapes, while any thread watches."""
 
@@ -131,40 +126,51 @@ def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
     """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
 
     An op with a list among its arguments takes a slow path, which calls op callbacks too early, and
-    names the op in bytes.
+    names the op in bytes. Only the thread's innermost callback is called.
     """
 
     def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
-        if isinstance(kind, str) and where.get("graph") is None:
+        is_innermost = _late_ops.watchers.get(thread) is callback
+        if is_innermost and isinstance(kind, str) and where.get("graph") is None:
             callback(kind, inputs, attrs, outputs)
 
     module, thread = execution.get(), threading.get_ident()
     with _late_ops.lock:
         if not _late_ops.watchers:
             _late_ops.stock, module.record_gradient = module.record_gradient, _late_ops
-        _late_ops.watchers[thread] = callback
+        outer, _late_ops.watchers[thread] = _late_ops.watchers.get(thread), callback
     try:
-        with watching_ops(on_op):
-            yield
+        add_callback(on_op)
+        yield
     finally:
+        with contextlib.suppress(KeyError):  # if an interrupt came before it was added
+            remove_callback(on_op)
         with _late_ops.lock:
-            del _late_ops.watchers[thread]
+            if outer is None:
+                del _late_ops.watchers[thread]
+            else:
+                _late_ops.watchers[thread] = outer
             if not _late_ops.watchers:
                 module.record_gradient = _late_ops.stock
 
 
-def op_types_in(name: str) -> set[str]:
-    """The ops of a traced function, and of those that it calls. Empty if `name` is no function."""
-    types: set[str] = set()
-    functions, waiting, seen = context(), [name], set()
-    while functions and waiting:
-        if (name := waiting.pop()) in seen or not functions.has_function(name):
-            continue
-        seen.add(name)
-        for node in functions.get_function_def(name).node_def:
+def functions_of(node: Any) -> list[str]:
+    """The names of the functions that a `NodeDef` calls."""
+    named = (each for value in node.attr.values() for each in (value.func, *value.list.func))
+    return [each.name for each in named if each.name]
+
+
+def op_types_in(op: Any) -> set[str]:
+    """The types of the ops that do the work of `op`: its own, or those inside its functions."""
+    types, waiting, seen = set(), [op.node_def], set()
+    while waiting:
+        node = waiting.pop()
+        names = functions_of(node)
+        if not names:
             types.add(node.op)
-            for value in node.attr.values():
-                waiting += [each.name for each in (value.func, *value.list.func) if each.name]
+        for name in set(names) - seen:
+            seen.add(name)
+            waiting += context().get_function_def(name).node_def
     return types
 
 

@@ -1,11 +1,13 @@
 """The decoder's loop as a `tf.while_loop`, so that tracing takes the same time for any length.
 
 The first step runs ahead of the loop as ordinary ops, which settles the types of the carry and the
-outputs. The lean loop keeps the carry at the start of each segment. Its backward is a second loop:
-for each segment it finds the carry of every step again, then recomputes and differentiates one
-step at a time. A small carry is kept at every step, which spares that middle pass.
+outputs. All the others share one trace. The lean loop keeps the carry at the start of each segment.
+Its backward is a second loop: for each segment it finds the carry of every step again, then replays
+and differentiates one step at a time. A small carry is kept at every step, which spares that middle
+pass.
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,10 +15,12 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms import nests
+from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
+from slimskip.backends.tensorflow.decoder.traced_step import Known, TracedStep, given
 from slimskip.backends.tensorflow.gradients import attach
-from slimskip.backends.tensorflow.replay.recompute import Replay
+from slimskip.backends.tensorflow.internals import compiling_with_xla, pause_tape
 from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
 
 # Up to this many times the size of a step's outputs, which are kept anyway, a carry is small.
@@ -70,41 +74,45 @@ def _stopped(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [stopped(x) for x in tensors]
 
 
+def _check_unchanged(what: str, before: Sequence[Any], after: Sequence[Any]) -> None:
+    """Python runs only while the loop is traced, so later steps would not see such a change."""
+
+    def is_same(old: Any, new: Any) -> bool:
+        return old is new or (isinstance(old, int | float | str) and bool(old == new))
+
+    if len(before) != len(after) or not all(map(is_same, before, after)):
+        raise ValueError(
+            "In a graph, only the tensors of the state can change from step to step. Put what "
+            f"changes there, or run eagerly. Received: a `step` that changes {what}"
+        )
+
+
+def _others(nest: Nest) -> list[Any]:
+    return [leaf for leaf in tf.nest.flatten(nest) if not tf.is_tensor(leaf)]
+
+
 class GraphScan:
     """The steps after the first, which has given `carry` and `outputs`."""
 
     def __init__(
         self, advance: Advance, carry: Nest, outputs: Named, context: Nest, columns: Named
     ) -> None:
-        self.advance = advance
-        self.columns = columns
-        # A step gets those that may need a gradient as arguments, after the context.
-        self.frames = {name: x for name, x in columns.items() if differentiable(x)}
+        self.advance, self.context, self.columns = advance, context, columns
         self.static_steps = columns["tokens"].shape[1]
         self.steps = self.static_steps or tf.shape(columns["tokens"])[1]
         self.carry, self.rebuild_carry = flatten(carry)
         self.first, self.rebuild_outputs = flatten(outputs)
-        self.context, self.rebuild_context = flatten(context)
 
-    def step_at(self, at: Tensor, predictions: Tensor | None = None) -> Callable[..., list[Tensor]]:
-        """One step, from the flat carry, context and frames to the flat carry and outputs."""
-
-        def step(*tensors: Tensor) -> list[Tensor]:
-            split, end = len(self.carry), len(self.carry) + len(self.context)
-            column = {
-                name: tf.gather(x, at, axis=1)
-                for name, x in self.columns.items()
-                if name not in self.frames
-            }
-            carry, outputs = self.advance(
-                self.rebuild_carry(tensors[:split]),
-                self.rebuild_context(tensors[split:end]),
-                column | dict(zip(self.frames, tensors[end:], strict=True)),
-                None if predictions is None else tf.gather(predictions, at, axis=1),
-            )
-            return conformed(flatten(carry)[0] + flatten(outputs)[0], self.carry + self.first)
-
-        return step
+    def step(self, *tensors: Tensor) -> list[Tensor]:
+        """From the flat carry and a step of each column to the flat carry and outputs."""
+        split, context = len(self.carry), tf.nest.flatten(self.context)
+        before = self.rebuild_carry(tensors[:split])
+        others, column = _others(before), dict(zip(self.columns, tensors[split:], strict=True))
+        carry, outputs = self.advance(before, self.context, column, None)
+        results = conformed(flatten(carry)[0] + flatten(outputs)[0], self.carry + self.first)
+        _check_unchanged("a Python value in its state", others, _others(carry))
+        _check_unchanged("its context", context, tf.nest.flatten(self.context))
+        return results
 
     def stacked(self, arrays: Sequence[Any]) -> list[Tensor]:
         stacks = [move_first_axis(array.stack(), 1) for array in arrays]
@@ -112,9 +120,9 @@ class GraphScan:
             stack.set_shape([first.shape[0], self.static_steps, *first.shape[1:]])
         return stacks
 
-    def keeping_activations(self) -> tuple[Nest, Named]:
+    def keeping_activations(self, step: Callable[..., list[Tensor]]) -> tuple[Nest, Named]:
         def body(at: Tensor, carry: list[Tensor], arrays: list[Any]) -> tuple[Any, ...]:
-            results = self.step_at(at)(*carry, *self.context, *_at(self.frames.values(), at))
+            results = step(*carry, *_at(self.columns.values(), at))
             return at + 1, results[: len(carry)], _written(arrays, at, results[len(carry) :])
 
         _, carry, arrays = tf.while_loop(
@@ -125,117 +133,108 @@ class GraphScan:
         )
         return self.rebuild_carry(carry), self.rebuild_outputs(self.stacked(arrays))
 
-    def recomputing(self, layers: Sequence[Any], length: int | None) -> tuple[Nest, Named]:
-        """Raises `CannotReplay`, before anything has changed, if the step must not run twice."""
-        return _LeanScan(self, Replay(layers), length).run()
+    def recomputing(self, name: str, length: int | None) -> tuple[Nest, Named]:
+        """`name` is that of the layer that the step calls."""
+        arguments = self.carry + _at(self.columns.values(), 0)
+        step = TracedStep(lambda *tensors: self.step(*tensors), arguments)
+        if obstacle := step.obstacle():
+            warn(f"`{name}` {obstacle}, so activations are kept. Results are unchanged.")
+            return self.keeping_activations(step.call)
+        return _LeanScan(self, step, length).run()
 
 
 class _LeanScan:
-    """A `position` is the carry, followed by the variables that a step assigns to (seeds, moving
-    statistics). Segments count from step 1.
-    """
+    """Segments count from step 1. `recorded` reads, for any step, what a replay cannot make."""
 
-    def __init__(self, scan: GraphScan, replay: Replay, length: int | None) -> None:
-        self.scan, self.replay = scan, replay
-        # A trial, pruned from the graph, finds obstacles and tells which variables are assigned.
-        trial = scan.step_at(tf.constant(0))
-        self.frames = _stopped(list(scan.frames.values()))
-        given = scan.carry + scan.context + _at(self.frames, 0)
-        replay.run(trial, given, replay.weights, replay.state)
-        self.assigned = [
-            at for at, v in enumerate(replay.state_variables) if id(v) in replay.written
-        ]
-        self.context, self.weights = _stopped(scan.context), _stopped(replay.weights)
-        self.start = _stopped(scan.carry + [replay.state[at] for at in self.assigned])
+    def __init__(self, scan: GraphScan, step: TracedStep, length: int | None) -> None:
+        self.scan, self.step = scan, step
+        self.start, self.columns = _stopped(scan.carry), _stopped(list(scan.columns.values()))
         self.every_step = length == 1 or (length is None and _is_small(scan.carry, scan.first))
         self.length: Any = 1 if self.every_step else length or _root(scan.steps)
         self.segments = (scan.steps - 1 + self.length - 1) // self.length
-        self.predictions: Tensor | None = None
+        self.recorded: dict[int, Callable[[Tensor], Tensor]] = {}
         self.connected: set[int] = set()
 
     def run(self) -> tuple[Nest, Named]:
-        scan = self.scan
-        first = _stopped(scan.first)
-
-        def step(at: Tensor, loop: Any) -> Any:
-            position, outputs = self.forward(at, loop[0])
-            return position, _written(loop[1], at, outputs)
-
-        def segment(index: Tensor, loop: Any) -> Any:
-            position, arrays, kept = loop
-            kept = _written(kept, index, position)
-            if self.every_step:
-                return *step(index + 1, (position, arrays)), kept
-            return *_repeat(*self.bounds(index), step, (position, arrays)), kept
-
-        arrays = _written(_arrays(first, scan.steps), 0, first)
-        # One write ahead, so that no array is empty when there is a single step.
-        kept = _written(_arrays(self.start, tf.maximum(self.segments, 1)), 0, self.start)
-        position, arrays, kept = _repeat(0, self.segments, segment, (self.start, arrays, kept))
-        carry, state = self.parted(position)
-        self.replay.commit(state)
-        outputs = scan.stacked(arrays)
-        self.predictions = scan.rebuild_outputs(outputs).get("predictions")
-        starts = [array.stack() for array in kept]
-
-        results = carry + outputs
-        sources = scan.carry + scan.first + scan.context + self.replay.weights
-        sources += scan.frames.values()
+        scan, split = self.scan, len(self.start)
+        with pause_tape():
+            results, starts = self.forward()
         real, refill = nests.split(results, differentiable, list)
         if real:
+            sources = [*scan.carry, *scan.first, *self.step.sources, *scan.columns.values()]
             sources = [x for x in sources if differentiable(x)]
             results = refill(attach(real, sources, lambda _, given: self.backward(starts, given)))
-        split = len(carry)
         return scan.rebuild_carry(results[:split]), scan.rebuild_outputs(results[split:])
+
+    def forward(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The last carry and the outputs, and the carry at each segment's start."""
+        scan, split, unrepeatable = self.scan, len(self.start), self.step.unrepeatable
+
+        def step(at: Tensor, loop: Any) -> Any:
+            results, once = self.step.run(loop[0] + _at(self.columns, at))
+            arrays, records = _written(loop[1], at, results[split:]), _written(loop[2], at, once)
+            return conformed(results[:split], self.start), arrays, records
+
+        def segment(index: Tensor, loops: Any) -> Any:
+            loop, kept = loops
+            kept = _written(kept, index, loop[0])
+            if self.every_step:
+                return step(index + 1, loop), kept
+            return _repeat(*self.bounds(index), step, loop), kept
+
+        arrays = _written(_arrays(scan.first, scan.steps), 0, _stopped(scan.first))
+        loop = self.start, arrays, _arrays(unrepeatable, scan.steps)
+        # One write ahead, so that no array is empty when there is a single step.
+        kept = _written(_arrays(self.start, tf.maximum(self.segments, 1)), 0, self.start)
+        (carry, arrays, records), kept = _repeat(0, self.segments, segment, (loop, kept))
+        outputs = scan.stacked(arrays)
+        self.recorded = {id(x): _reader(x, y) for x, y in zip(unrepeatable, records, strict=True)}
+        # So that no near tie can fall otherwise in a replay.
+        traced = scan.rebuild_outputs(self.step.outputs[split:]).get("predictions")
+        if traced is not None:
+            predictions = scan.rebuild_outputs(outputs)["predictions"]
+            self.recorded[id(traced)] = functools.partial(tf.gather, predictions, axis=1)
+        return carry + outputs, [array.stack() for array in kept]
 
     def bounds(self, index: Tensor) -> tuple[Tensor, Tensor]:
         start = 1 + index * self.length
         return start, tf.minimum(start + self.length, self.scan.steps)
 
-    def parted(self, position: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """The carry, and the values of all state variables."""
-        split = len(self.scan.carry)
-        changed = dict(zip(self.assigned, position[split:], strict=True))
-        return list(position[:split]), [changed.get(*x) for x in enumerate(self.replay.state)]
-
-    def forward(self, at: Tensor, position: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        carry, state = self.parted(position)
-        step = self.scan.step_at(at, self.predictions)
-        given = carry + self.context + _at(self.frames, at)
-        results, state = self.replay.run(step, given, self.weights, state)
-        moved = results[: len(carry)] + [state[index] for index in self.assigned]
-        return conformed(moved, self.start), results[len(carry) :]
-
     def backward(self, starts: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
-        scan = self.scan
-        real_carry = [x for x in self.start[: len(scan.carry)] if differentiable(x)]
+        scan, shared, constants = self.scan, self.step.sources, self.step.for_replays()
+        real_carry = [x for x in self.start if differentiable(x)]
         d_carry, d_outputs = incoming[: len(real_carry)], incoming[len(real_carry) :]
-        shared = [x for x in self.context + self.weights if differentiable(x)]
+
+        def known_at(at: Tensor, carry: list[Tensor]) -> Known:
+            recorded = {key: functools.partial(read, at) for key, read in self.recorded.items()}
+            arguments = given(self.step.inputs, carry + _at(self.columns, at))
+            return {**constants, **recorded, **arguments}
 
         def segment(countdown: Tensor, loop: Any) -> Any:
             index = self.segments - 1 - countdown
-            position = conformed([tf.gather(kept, index) for kept in starts], self.start)
+            carry = conformed([tf.gather(kept, index) for kept in starts], self.start)
             if self.every_step:
-                return self.step_back(index + 1, position, d_outputs, *loop)
+                return self.step_back(index + 1, known_at(index + 1, carry), d_outputs, *loop)
             start, stop = self.bounds(index)
 
             def retrace(at: Tensor, loop: Any) -> Any:
-                position, _ = self.forward(at, loop[0])
-                return position, _written(loop[1], at + 1 - start, position)
+                carry = self.step.replay(self.step.outputs[: len(starts)], known_at(at, loop[0]))
+                return conformed(carry, self.start), _written(loop[1], at + 1 - start, carry)
 
-            history = _written(_arrays(position, self.length), 0, position)
-            _, history = _repeat(start, stop - 1, retrace, (position, history))
+            history = _written(_arrays(carry, self.length), 0, carry)
+            _, history = _repeat(start, stop - 1, retrace, (carry, history))
 
             def back(countdown: Tensor, loop: Any) -> Any:
                 at = stop - 1 - countdown
-                position = [array.read(at - start) for array in history]
-                return self.step_back(at, position, d_outputs, *loop)
+                known = known_at(at, [array.read(at - start) for array in history])
+                return self.step_back(at, known, d_outputs, *loop)
 
             return _repeat(0, stop - start, back, loop)
 
         # Sums over many steps need float32, whatever the step computes in.
         totals = [tf.zeros_like(x, tf.float32 if x.dtype.size < 4 else x.dtype) for x in shared]
-        zeros = [tf.zeros_like(x) for x in _at(self.frames, 0)]  # step 0 is not of this loop
+        # Step 0 is not of this loop.
+        zeros = [tf.zeros_like(x) for x in _at(filter(differentiable, self.columns), 0)]
         loop = (
             conformed(d_carry, real_carry),
             totals,
@@ -252,37 +251,35 @@ class _LeanScan:
     def step_back(
         self,
         at: Tensor,
-        position: list[Tensor],
+        known: Known,
         d_outputs: list[Tensor],
         d_carry: list[Tensor],
         totals: list[Tensor],
         d_frames: list[Any],
     ) -> tuple[list[Tensor], list[Tensor], list[Any]]:
-        frames = _at(self.frames, at)
-        carry, state = self.parted(position)
-        given = iter([*d_carry, *(d if d is None else tf.gather(d, at, axis=1) for d in d_outputs)])
-        incoming = [next(given) if differentiable(x) else None for x in carry + self.scan.first]
-        d_inputs, d_weights = self.replay.gradients(
-            self.scan.step_at(at, self.predictions),
-            carry + self.context + frames,
-            self.weights,
-            state,
-            incoming,
-        )
-        end = len(carry) + len(self.context)
-        d_inputs, d_own = d_inputs[:end], d_inputs[end:]
-        d_own = [tf.zeros_like(x) if d is None else d for d, x in zip(d_own, frames, strict=True)]
-        sources = zip(d_inputs + d_weights, carry + self.context + self.weights, strict=True)
-        found = [d for d, source in sources if differentiable(source)]
-        split = len(d_carry)
-        pairs = zip(found[:split], d_carry, strict=True)
-        earlier = [tf.zeros_like(later) if d is None else d for d, later in pairs]
-        summed = list(totals)
-        for index, d in enumerate(found[split:]):
+        later = iter([*d_carry, *(d if d is None else tf.gather(d, at, axis=1) for d in d_outputs)])
+        incoming = [next(later) if differentiable(x) else None for x in self.step.outputs]
+        d_inputs, d_shared = self.step.gradients(known, incoming)
+        own = [
+            tf.zeros_like(known[id(x)]()) if d is None else d
+            for d, x in zip(d_inputs, self.step.inputs, strict=True)
+            if differentiable(x)
+        ]
+        summed, split = list(totals), len(d_carry)
+        for index, d in enumerate(d_shared):
             if d is not None:
                 self.connected.add(index)
                 summed[index] += tf.cast(d, totals[index].dtype)
-        return conformed(earlier, d_carry), conformed(summed, totals), _written(d_frames, at, d_own)
+        earlier = conformed(own[:split], d_carry)
+        return earlier, conformed(summed, totals), _written(d_frames, at, own[split:])
+
+
+def _reader(like: Tensor, array: Any) -> Callable[[Tensor], Tensor]:
+    """A list cannot leave a function that XLA compiles. Elsewhere its elements may differ in size."""
+    if not compiling_with_xla():
+        return array.read  # type: ignore[no-any-return]
+    stack = array.stack()
+    return lambda at: conformed([tf.gather(stack, at)], [like])[0]
 
 
 def _root(steps: Any) -> Any:

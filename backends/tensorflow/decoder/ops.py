@@ -1,5 +1,6 @@
 """The decoder's primitives in TensorFlow."""
 
+import functools
 import numbers
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +16,7 @@ from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
-from slimskip.backends.tensorflow.replay.checks import CannotReplay
-from slimskip.backends.tensorflow.replay.recompute import recompute
+from slimskip.backends.tensorflow.regions.entry import with_regions
 from slimskip.backends.tensorflow.tensors import flatten, run_time_check, shape_of, widen
 
 _IS_SOFTMAX = {"Softmax": True, "LogSoftmax": False, "BiasAdd": False}
@@ -47,23 +47,12 @@ class TensorFlowDecoderOps:
         self, advance: Advance, carry: Nest, context: Nest, columns: Named, *, calls_head: bool
     ) -> tuple[Nest, Named]:
         layers = [x for x in (self.step, self.head if calls_head else None) if x is not None]
+        recomputes = segments.recomputes(self.mode, self.step)
         if tf.executing_eagerly():
-
-            def replayed(segment: Callable[..., Any], *tensors: Tensor) -> Any:
-                rebuilders = []
-
-                def flat_segment(*tensors: Tensor) -> list[Tensor]:
-                    leaves, rebuild = flatten(segment(*tensors))
-                    rebuilders.append(rebuild)
-                    return leaves
-
-                leaves = recompute(flat_segment, layers, *tensors)
-                return rebuilders[0](leaves)
-
-            how = replayed if segments.recomputes(self.mode, self.step) else None
-            return segments.scan(
-                self, advance, carry, context, columns, how, self.segment_steps, copies_inputs=True
-            )
+            loop = functools.partial(segments.scan, self, advance, carry, context, columns)
+            if not recomputes:
+                return loop()
+            return with_regions(lambda each: loop(each.recompute, self.segment_steps), layers)  # type: ignore[no-any-return]
 
         losses = sum(len(layer.losses) for layer in layers)
         first = {name: values[:, 0] for name, values in columns.items()}
@@ -75,12 +64,9 @@ class TensorFlowDecoderOps:
                 "activity regulariser"
             )
         rest = GraphScan(advance, carry, outputs, context, columns)
-        if segments.recomputes(self.mode, self.step):
-            try:
-                return rest.recomputing(layers, self.segment_steps)
-            except CannotReplay as obstacle:
-                obstacle.warn()
-        return rest.keeping_activations()
+        if recomputes:
+            return rest.recomputing(layers[0].name, self.segment_steps)
+        return rest.keeping_activations(rest.step)
 
     def repeat_while(
         self, condition: Callable[[Nest], Tensor], body: Callable[[Nest], Nest], carry: Nest

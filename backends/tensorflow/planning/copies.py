@@ -18,6 +18,22 @@ def copy_of(op: Any, inputs: list[Tensor]) -> Sequence[Tensor]:
     """`op` once more, in the default graph. No tape sees it."""
     given = op.node_def.attr
     names = [name for name in given if name[0] != "_" or name == internals.CUSTOM_GRADIENT]
+    return _copy(op, inputs, names).outputs  # type: ignore[no-any-return]
+
+
+def whole_copy_of(op: Any, inputs: list[Tensor]) -> Any:
+    """A copy of any op, also of one that calls functions or handles lists and variables."""
+    node, graph = op.node_def, tf.compat.v1.get_default_graph()
+    for name in internals.functions_of(node):
+        internals.add_function(graph)(internals.get_function(op.graph)(name))
+    copy = _copy(op, inputs, [name for name in node.attr if name != internals.COLOCATION])
+    for new, old in zip(copy.outputs, op.outputs, strict=True):
+        internals.copy_handle_data(old, new)
+    return copy
+
+
+def _copy(op: Any, inputs: list[Tensor], names: Sequence[str]) -> Any:
+    given = op.node_def.attr
     with tf.device(op.device) if op.device else contextlib.nullcontext():
         copy = tf.compat.v1.get_default_graph().create_op(
             op.type,
@@ -28,7 +44,7 @@ def copy_of(op: Any, inputs: list[Tensor]) -> Sequence[Tensor]:
         )
     for new, old in zip(copy.outputs, op.outputs, strict=True):
         new.set_shape(old.shape)
-    return copy.outputs  # type: ignore[no-any-return]
+    return copy
 
 
 class LikelyShapes:

@@ -1,6 +1,7 @@
 """Planning in eager mode, where each op is taken over from the tape as soon as it has run."""
 
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,20 +19,21 @@ from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.values import Value
 from slimskip.backends.tensorflow.tensors import differentiable
 
+_state = threading.local()
+
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
     """`frozen` has the ids of variables' handles."""
-    recorder = _Recorder(planning, frozen)
+    recorder = _Planner(planning, frozen)
     try:
-        with internals.watching_taped_ops(recorder.see):
-            result = function()
+        result = recorder.record(function)
         recorder.plan()
     finally:
         recorder.close()
     return result
 
 
-class _Backward(Backward):
+class EagerBackward(Backward):
     """`before` plans, in case backward begins while the forward pass is still being recorded."""
 
     before: Callable[[], None] | None = None
@@ -51,21 +53,42 @@ class _Backward(Backward):
             return super().gradient(step, scope, *given)
 
 
-class _Recorder:
-    def __init__(self, planning: Planning, frozen: set[int]) -> None:
-        self._planning, self._frozen = planning, frozen
-        self._start()
+class Recorder:
+    """Enters each op into an account. `_alive` has the values whose tensors still exist."""
 
-    def _start(self) -> None:
-        self._account, self._backward = Account(self._planning.planner), _Backward()
-        self._backward.before = self.plan
+    def __init__(self, account: Account, frozen: set[int]) -> None:
+        self._account, self._frozen = account, frozen
         self._alive: dict[int, Value] = {}
 
+    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        """`is_taped`: a tape has an entry for it, and no forward-mode derivative follows it."""
+        raise NotImplementedError
+
     def close(self) -> None:
-        self._backward.before = None
         self._alive.clear()
 
-    def see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
+    def record(self, function: Callable[[], Any]) -> Any:
+        """`function()`. To a recorder that is already at work, all of it is one op."""
+        outer, _state.recorder = getattr(_state, "recorder", None), self
+        try:
+            with internals.watching_taped_ops(self._see):
+                result = function()
+        finally:
+            _state.recorder = outer
+        if outer is not None and internals.is_taping():
+            outer._see_as_one([x.original() for x in list(self._alive.values())], result)
+        return result
+
+    def _see_as_one(self, touched: Sequence[Tensor | None], result: Any) -> None:
+        inputs = [x for x in touched if x is not None and self._known(x)]
+        read = list(filter(None, map(self._known, inputs)))
+        wanted = [self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
+        outputs = [x for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor)]
+        made = [self._new(x) for x in outputs if not self._known(x)]
+        self._account.pin(read, traits.RECOMPUTES_ITSELF)
+        self._account.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
+
+    def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():
             return
         heap.make_room(outputs)
@@ -74,10 +97,7 @@ class _Recorder:
         run = run or functools.partial(
             _again, kind, tuple(attrs or ()), len(outputs), outputs[0].device
         )
-        known = (self._alive.get(internals.tensor_number(x)) for x in inputs)
-        read = [
-            v or self._account.add_input(self._new(x)) for v, x in zip(known, inputs, strict=True)
-        ]
+        read = [self._known(x) or self._account.add_input(self._new(x)) for x in inputs]
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
         for value in made:
@@ -86,12 +106,10 @@ class _Recorder:
             wanted = list(map(differentiable, inputs))
         device = devices.short_name(outputs[0].device)
         step = self._account.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
-        if is_taped and callable(run) and step.can_save and not internals.has_tangents(outputs):
-            scope = tf.get_current_name_scope()
-            backward = functools.partial(self._backward.gradient, step, scope)
-            for tensor in outputs:
-                internals.forget_op_of(internals.tensor_number(tensor))
-            internals.record_op(kind, outputs, inputs, backward)
+        self.on_step(step, inputs, outputs, is_taped and not internals.has_tangents(outputs))
+
+    def _known(self, tensor: Tensor) -> Value | None:
+        return self._alive.get(internals.tensor_number(tensor))
 
     def _is_wanted(self, tensor: Tensor, value: Value) -> bool:
         is_inert = value.is_inert or id(tensor) in self._frozen
@@ -102,6 +120,28 @@ class _Recorder:
         value = alive[number] = Value(tensor, tuple(tensor.shape), internals.Ghost(tensor))
         value.original = weakref.ref(tensor, lambda _: alive.pop(number, None))
         return value
+
+
+class _Planner(Recorder):
+    def __init__(self, planning: Planning, frozen: set[int]) -> None:
+        self._planning, self._frozen = planning, frozen
+        self._start()
+
+    def _start(self) -> None:
+        super().__init__(Account(self._planning.planner), self._frozen)
+        self._backward = EagerBackward()
+        self._backward.before = self.plan
+
+    def close(self) -> None:
+        self._backward.before = None
+        super().close()
+
+    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        if is_taped and step.can_save and not traits.why_not_pure(step.kind):
+            scope = tf.get_current_name_scope()
+            backward = functools.partial(self._backward.gradient, step, scope)
+            take_off_tapes(outputs)
+            internals.record_op(step.kind, outputs, inputs, backward)
 
     def plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
@@ -118,6 +158,12 @@ class _Recorder:
             alive.clear()
         backward.begin(known, places, [value for each in account.values if (value := each())])
         self._planning.on_plan(summarise(known.plan, kept), is_new)
+
+
+def take_off_tapes(outputs: Sequence[Tensor]) -> None:
+    """Drop the entry of the op that has just made them, with the tensors that it holds."""
+    for tensor in outputs:
+        internals.forget_op_of(internals.tensor_number(tensor))
 
 
 def _again(

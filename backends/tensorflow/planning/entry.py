@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import tensorflow as tf
@@ -18,22 +18,36 @@ _state = threading.local()
 @tf.autograph.experimental.do_not_convert
 def under_plan(function: Callable[[], Any], planning: Planning, layer: Any) -> Any:
     """`function()`, which is a call of `layer`. An outer plan covers those inside its graph."""
-    place = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-    outer = getattr(_state, "places", ())
-    if place in outer or (place is None and not internals.is_taping()):
+    place = current_graph()
+    if recording_in(place) is not None or (place is None and not internals.is_taping()):
         return function()
-    frozen = _frozen_handles(layer)
-    _state.places = (*outer, place)
+    with recorded_by(planning):
+        return (eager if place is None else traced).run(function, planning, frozen_handles([layer]))
+
+
+def current_graph() -> Any:
+    return None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
+
+
+def recording_in(graph: Any) -> Any:
+    """What records the ops of this graph, or of eager mode for None."""
+    return getattr(_state, "owners", {}).get(graph)
+
+
+@contextlib.contextmanager
+def recorded_by(owner: Any) -> Iterator[None]:
+    outer = getattr(_state, "owners", {})
     try:
-        return (eager if place is None else traced).run(function, planning, frozen)
+        _state.owners = {**outer, current_graph(): owner}
+        yield
     finally:
-        _state.places = outer
+        _state.owners = outer
 
 
-def _frozen_handles(layer: Any) -> set[int]:
+def frozen_handles(layers: Iterable[Any]) -> set[int]:
     """A tape watches frozen weights too, but nobody is expected to ask for their gradients."""
     found = set()
-    for variable in layer.non_trainable_weights:
+    for variable in (each for layer in layers for each in layer.non_trainable_weights):
         with contextlib.suppress(AttributeError, ValueError):  # not made yet, or on no replica
             found.add(id(raw_value(variable).handle))
     return found

@@ -35,11 +35,9 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     first = len(graph.get_operations())
     result = function()
     ops = graph.get_operations()[first:]
-    captures = getattr(graph, "captures", ())
-    inert = {id(inner) for outer, inner in captures if id(outer) in frozen}
     results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
-    backward = _Backward(ops, results, inert, planning)
-    plain = [op for op in ops if _has_stock_gradient(op)]
+    backward = _Backward(ops, results, captured(graph, frozen), planning)
+    plain = [op for op in ops if has_stock_gradient(op)]
     if internals.is_taping():
         backward.plan(taping=True)
         for op in plain:
@@ -51,7 +49,12 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     return result
 
 
-def _has_stock_gradient(op: Any) -> bool:
+def captured(graph: Any, handles: set[int]) -> set[int]:
+    """The ids that these handles have inside `graph`."""
+    return {id(inner) for outer, inner in getattr(graph, "captures", ()) if id(outer) in handles}
+
+
+def has_stock_gradient(op: Any) -> bool:
     if traits.why_not_pure(op.type) or internals.own_gradient(op) or _is_custom(op):
         return False
     return internals.stock_gradient(op) is not None
@@ -67,6 +70,7 @@ class _Backward(Backward):
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
+        self._hidden = {x for x in ops if internals.own_gradient(x) and not x.type.endswith("Call")}
         self.steps: dict[Any, Step] = {}
         self._restart: Callable[[], None] | None = None
         self._graph, self._visited, self._turns = None, set[Any](), turns.Turns()
@@ -76,8 +80,8 @@ class _Backward(Backward):
         shapes = copies.LikelyShapes(ops, planning.batch_size)
         is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
         account = Account(Planner(Goal()) if is_blind else planning.planner)
-        reader = _Reader(account, shapes, results, self._inert, taping)
-        steps = {op: reader.add(op) for op in ops}
+        reader = Reader(account, shapes, results, self._inert, taping)
+        steps = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
         if not (walk := account.walk(ends)):
@@ -132,7 +136,7 @@ class _Backward(Backward):
         return turns.hold_back(replay, incoming)
 
 
-class _Reader:
+class Reader:
     """Enters a graph's ops into an account, and follows where gradients will be wanted."""
 
     def __init__(
@@ -175,6 +179,20 @@ class _Reader:
             return [self.value_of(tensor) for tensor in op.inputs]
         pairs = zip(op.inputs, op.outputs, strict=True)
         return [self.value_of(given) for given, same in pairs if not self._is_used(same)]
+
+    def add_as(self, kind: str, given: Sequence[Tensor], made: Sequence[Tensor], run: Any) -> Step:
+        """An op that the graph does not show as such."""
+        inputs, outputs = list(map(self.value_of, given)), list(map(self._new, made))
+        wanted = [id(tensor) in self._wanted for tensor in given]
+        for tensor in made if any(wanted) else ():
+            self._want(tensor)
+        return self._account.add(kind, (), inputs, outputs, wanted, run, None)
+
+    def hide(self, op: Any) -> Step:
+        """An op that a layer has taken over already."""
+        step = self.add_as(traits.HIDDEN, op.inputs, op.outputs, traits.RECOMPUTES_ITSELF)
+        self._account.pin(step.inputs, traits.RECOMPUTES_ITSELF)
+        return step
 
     def add(self, op: Any) -> Step:
         inputs = [self.value_of(tensor) for tensor in op.inputs]

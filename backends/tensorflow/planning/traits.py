@@ -13,6 +13,9 @@ from slimskip.backends.tensorflow.planning import recurrent
 from slimskip.backends.tensorflow.planning.values import Value
 
 INSIDE = "a loop, a condition or a function keeps its own activations"
+RECOMPUTES_ITSELF = "a skip layer or a decoder keeps it, and recomputes the rest itself"
+# What the ops of such a layer are to a plan round it.
+HIDDEN = "Hidden"
 
 # Without oneDNN, each of a convolution's two gradients unfolds images into a buffer of this size.
 _UNFOLDED_BYTES = 30 << 20
@@ -24,6 +27,7 @@ SUMS = {"Add", "AddV2", "AddN", "BiasAdd"}
 LINEAR = {
     *VIEWS,
     *SUMS,
+    HIDDEN,
     *("Sub", "Neg", "Mean", "Sum", "Cast", "Transpose", "ReverseV2", "Roll", "SelectV2"),
     *("ConcatV2", "Pack", "Unpack", "Split", "SplitV", "Slice", "StridedSlice", "GatherV2"),
     *("Pad", "PadV2", "MirrorPad", "Tile", "BroadcastTo", "ResizeNearestNeighbor"),
@@ -65,11 +69,19 @@ def why_not_pure(kind: str) -> str | None:
     definition = internals.op_definition(kind)
     if definition is None or any("func" in each.type for each in definition.attr):
         return INSIDE
-    calls_out = kind.startswith("Xla") or any(each.name == "token" for each in definition.attr)
     adds_in_any_order = any(word in kind for word in ("Scatter", "Segment", "Bincount"))
-    if definition.is_stateful or calls_out or adds_in_any_order or kind.startswith("Inplace"):
+    if has_effects(kind) or kind.startswith("Xla") or adds_in_any_order:
         return f"`{kind}` may give another result when it runs again"
     return None
+
+
+@functools.cache
+def has_effects(kind: str) -> bool:
+    """Whether the op has state, calls Python or writes in place. True if it is unknown."""
+    definition = internals.op_definition(kind)
+    if definition is None or definition.is_stateful or kind.startswith("Inplace"):
+        return True
+    return any(each.name == "token" for each in definition.attr)
 
 
 def varies_on_gpu(kind: str) -> bool:

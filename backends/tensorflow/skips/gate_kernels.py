@@ -1,8 +1,6 @@
 """A gated sum's arithmetic: by the kernels where they can run, and else by TensorFlow's ops."""
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import tensorflow as tf
 
@@ -10,6 +8,7 @@ from slimskip.backends.kernels.dispatch import gate_trial
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.kernel_runner import Family
+from slimskip.backends.tensorflow.regions.traced import OwnOp
 from slimskip.backends.tensorflow.tensors import shape_of
 
 
@@ -24,14 +23,22 @@ def add_scaled(runner: Runner | None, total: Tensor | None, term: Tensor, gate: 
     return tf.reshape(flat, shape_of(total))
 
 
-def gated(runner: Runner, term: Tensor, gate: Tensor) -> Tensor:
-    """`term`, with the gradients of gate * term. `add_scaled` does the multiplying."""
+def gating(runner: Runner) -> OwnOp:
+    """From (term, gate) to `term`, with the gradients of their product. `addition` multiplies."""
+    return OwnOp(
+        "Mul",
+        lambda term, _: term,
+        lambda inputs, gradient: _gate_gradients(runner, gradient, *inputs),
+    )
 
-    @tf.custom_gradient
-    def owner(term: Tensor, gate: Tensor) -> tuple[Tensor, Callable[..., Any]]:
-        return tf.identity(term), lambda gradient: _gate_gradients(runner, gradient, term, gate)
 
-    return owner(term, gate)
+def addition(runner: Runner) -> OwnOp:
+    """From (term, gate) and perhaps a total to the new total, for a term from `gating`."""
+    return OwnOp(
+        "AddN",
+        lambda term, gate, total=None: add_scaled(runner, total, term, gate),
+        lambda inputs, gradient: [gradient, None, gradient][: len(inputs)],
+    )
 
 
 def _gate_gradients(

@@ -1,218 +1,100 @@
-"""The skip primitives in TensorFlow: a forward pass that records its own backward pass.
+"""The skip primitives in TensorFlow: ordinary ops, in regions that backward makes again."""
 
-A tape would hold every edge's gradient until it can add them all at once, and a graph would start
-every recomputation as early as it can. So the whole layer is one custom gradient. Its steps are
-recorded here and walked in reverse; each waits for the one before, and adds its gradients at once.
-"""
-
-import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.keras.internals import mask_of, set_mask
+from slimskip.backends.keras.skips import PlainOps
 from slimskip.backends.kernels.runtime.launch import Runner
-from slimskip.backends.protocols.skips import Collector, SkipOps
+from slimskip.backends.protocols.skips import Collector
 from slimskip.backends.protocols.types import Shape, Tensor
-from slimskip.backends.tensorflow.gradients import attach
-from slimskip.backends.tensorflow.internals import is_recorded
-from slimskip.backends.tensorflow.replay.recompute import Replay
+from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.backends.tensorflow.regions.marks import Regions
+from slimskip.backends.tensorflow.regions.traced import OwnOp, TracedRegions
 from slimskip.backends.tensorflow.skips import gate_kernels
 from slimskip.backends.tensorflow.skips.fold_ops import FoldArithmetic
-from slimskip.backends.tensorflow.skips.steps import Backward, Origin, Sequencer, Value
 from slimskip.backends.tensorflow.tensors import differentiable
 
 
-@tf.autograph.experimental.do_not_convert
-def run_pass(
-    forward: Callable[[SkipOps, list[Value]], list[Value]],
-    layers: Sequence[Any],
-    inputs: Sequence[Tensor],
-    dtype: str,
-) -> list[Tensor]:
-    """Call `forward(ops, inputs)`, which calls only `layers`. Merged values are cast to `dtype`.
+class LeanOps(FoldArithmetic, PlainOps):
+    """Merged values are cast to `dtype`."""
 
-    Raises:
-        CannotReplay: before any variable has changed.
-    """
-    whole = Replay(layers)
-    sources = [*inputs, *whole.weights]
-    ops = LeanOps(dtype, not tf.executing_eagerly() or is_recorded(sources) is not False)
-    starts = [Origin() for _ in inputs]
-    ends: list[Origin] = []
+    def __init__(self, regions: Regions, dtype: str) -> None:
+        super().__init__(dtype)
+        self.regions = regions
+        self._latest: list[Tensor] = []
 
-    def on_tensors(*tensors: Tensor) -> list[Tensor]:
-        results = forward(ops, [Value(*pair) for pair in zip(tensors, starts, strict=True)])
-        ends.extend(result.origin for result in results)
-        return [result.tensor for result in results]
+    def shape(self, value: Tensor) -> Shape | None:
+        return None if tf.is_tensor(value) and value.shape.rank is None else super().shape(value)
 
-    if not ops.recording:  # nothing will run twice, so there is nothing to check
-        return on_tensors(*inputs)
-    outputs, state = whole.run(on_tensors, inputs, whole.weights, whole.state)
-    whole.commit(state)
-    # The steps refer to `ops`. In a cycle, their tensors would wait for the garbage collector.
-    steps, ops.steps = ops.steps, []
+    def recompute(
+        self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
+    ) -> Any:
+        with self.regions.region():
+            return self.done(function(*map(self._in_turn, inputs)))
 
-    def backward(_: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
-        walk = Backward()
-        walk.add(zip(ends, incoming, strict=True))
-        for step in reversed(steps):
-            step(walk)
-        return [walk.take(key) for key in (*starts, *map(id, whole.weight_variables))]
-
-    return attach(outputs, sources, backward)  # type: ignore[no-any-return]
-
-
-class LeanOps(FoldArithmetic):
-    def __init__(self, dtype: str, recording: bool) -> None:
-        self.dtype = tf.as_dtype(dtype)
-        self.recording = recording
-        self.steps: list[Callable[[Backward], None]] = []
-        self.sequencer = Sequencer()
-        self._region: object | None = None  # the `forget` now running
-
-    def shape(self, value: Value) -> Shape | None:
-        if not isinstance(value, Value) or not tf.is_tensor(value.tensor):
-            received = type(getattr(value, "tensor", value)).__name__
-            raise TypeError(f"A layer must return one tensor. Received: {received}")
-        return None if value.tensor.shape.rank is None else tuple(value.tensor.shape)
-
-    def recompute(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Value) -> Any:
-        replay = Replay(layers) if self.recording else None
-        with replay.snapshot.running() if replay else contextlib.nullcontext():
-            result = function(*self.sequencer.wait([value.tensor for value in inputs]))
-        several = isinstance(result, tuple) and all(map(tf.is_tensor, result))
-        outputs = [self.made(tensor) for tensor in (result if several else [result])]
-        self.sequencer.done(outputs)
-        if replay is not None:
-            self._record(replay, function, [self.needed(value) for value in inputs], outputs)
-        return tuple(outputs) if several else outputs[0]
-
-    # Keeping would take a tape of its own for each step.
+    # Keeping would leave a block's activations to the end of backward, for little gain in time.
     keep = recompute
 
-    def _record(
-        self, replay: Replay, function: Callable[..., Any], read: list[Origin], outputs: list[Value]
-    ) -> None:
-        made = [value.origin for value in outputs]
-
-        def remake(walk: Backward) -> Tensor:
-            given = [walk.fetch(origin) for origin in read]
-            held = walk.sequencer.wait([*given, *replay.weights, *replay.state])
-            split, end = len(given), len(given) + len(replay.weights)
-            return replay.rerun(function, held[:split], held[split:end], held[end:])
-
-        def step(walk: Backward) -> None:
-            walk.release(made)
-            if not walk.reaches(made):
-                return
-            given = [walk.fetch(origin) for origin in read]
-            incoming = walk.take_in_turn(made)
-            found = replay.gradients(function, given, replay.weights, replay.state, incoming)
-            keys = [*read, *map(id, replay.weight_variables)]
-            walk.add(zip(keys, [*found[0], *found[1]], strict=True))
-
-        made[0].remake = remake if len(made) == 1 else None
-        self.steps.append(step)
-
     def forget(
-        self, function: Callable[..., Value], layers: Sequence[Any], *inputs: Value
-    ) -> Value:
-        self._region = object()
-        try:
-            return function(*inputs)
-        finally:
-            self._region = None
+        self, function: Callable[..., Tensor], layers: Sequence[Any], *inputs: Tensor
+    ) -> Tensor:
+        return self.regions.recompute(function, *inputs)
 
-    def made(self, tensor: Tensor) -> Value:
-        return Value(tensor, Origin(self._region))
+    def done(self, result: Any) -> Any:
+        self._latest = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(result))) or self._latest
+        return result
 
-    def needed(self, value: Value) -> Origin:
-        """Backward will read `value`: keep it, unless it was made inside the present `forget`."""
-        origin: Origin = value.origin
-        forgotten = self._region is not None and origin.region is self._region
-        if origin.kept is None and not forgotten and not origin.cheap:
-            origin.kept = value.tensor
-        return origin
+    def _in_turn(self, tensor: Tensor) -> Tensor:
+        """A graph would start every edge of a source at once."""
+        if not self._latest:
+            return tensor
+        with tf.control_dependencies(self._latest):
+            same = tf.identity(tensor)
+        set_mask(same, mask_of(tensor))
+        return same
 
-    def total(self, terms: Iterable[tuple[Value, Value | None]]) -> Value:
-        total = self.made(None)
-        parts: list[tuple[Origin, Any]] = []
-        gates: list[Origin | None] = []
+    def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
+        total = None
         for term, gate in terms:
-            gate = gate if gate is not None and self._runner else None  # or `gated` has applied it
-            parts.append((self.part(term), term.tensor.dtype))
-            gates.append(None if gate is None else self.part(gate))
-            self._add_into(total, term.tensor, gate and gate.tensor)
-            self.sequencer.done([total])
+            if gate is not None and self._runner:  # or else `gated` has applied it
+                given = () if total is None else (total,)
+                total = self._apply(gate_kernels.addition(self._runner), term, gate, *given)
+            else:
+                total = self._cast(term) if total is None else total + self._cast(term)
+            self.done(total)
             del term  # or it would live while the next one is computed
-        origin = total.origin
-
-        def remake(walk: Backward) -> Tensor:
-            again = Value(None, None)
-            for (part, _), gate in zip(parts, gates, strict=True):
-                self._add_into(again, walk.compute(part), gate and walk.compute(gate))
-                walk.sequencer.done([again])
-            return again.tensor
-
-        def step(walk: Backward) -> None:
-            walk.release([origin])
-            if walk.reaches([origin]):
-                gradient = walk.take(origin)
-                walk.add((part, _cast_gradient(gradient, dtype)) for part, dtype in parts)
-
-        origin.remake = remake
-        self.steps.append(step)
         return total
 
-    def _add_into(self, total: Value, term: Tensor, gate: Tensor | None) -> None:
-        term = tf.cast(term, self.dtype)
-        if gate is not None:
-            total.tensor = gate_kernels.add_scaled(self._runner, total.tensor, term, gate)
-        else:
-            total.tensor = term if total.tensor is None else total.tensor + term
+    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
+        if self._runner is None:
+            return self.scaled(term, gate)
+        self.shape(term)
+        return self._apply(gate_kernels.gating(self._runner), self._cast(term), gate)
 
     @functools.cached_property
     def _runner(self) -> Runner | None:
         return gate_kernels.FAMILY.runner(tf.zeros((), self.dtype))
 
-    def part(self, value: Value) -> Origin:
-        """A part of a merge is read in backward only if the merge is forgotten."""
-        return self.needed(value) if self._region and self.recording else value.origin
+    def _apply(self, own: OwnOp, *inputs: Tensor) -> Tensor:
+        assert isinstance(self.regions, TracedRegions)  # kernels run only under XLA
+        return self.regions.apply(own, *inputs)
 
     def collector(
         self, axis: int, widths: list[int | None], reverse: bool, reread: bool
     ) -> Collector:
         return _Collector(self, axis, reverse, reread)
 
-    def scaled(self, term: Tensor, gate: Tensor) -> Tensor:
-        self.shape(Value(term, Origin()))
-        return tf.cast(term, self.dtype) * tf.cast(gate, self.dtype)
+    def can_fold(self, value: Tensor) -> bool:
+        return bool(value.dtype.is_floating)
 
-    def gated(self, term: Tensor, gate: Tensor) -> Tensor:
-        if self._runner is None:
-            return self.scaled(term, gate)
-        self.shape(Value(term, Origin()))
-        return gate_kernels.gated(self._runner, tf.cast(term, self.dtype), gate)
-
-    def private(self, tensor: Tensor) -> Tensor:
-        return tensor
-
-    def concatenate(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
-        return tf.concat([tf.cast(piece, self.dtype) for piece in pieces], axis)
-
-    def can_fold(self, value: Value) -> bool:
-        return bool(value.tensor.dtype.is_floating)
-
-    def derive(self, layer: Any, x: Value) -> Value:
-        result: Value = self.recompute(layer, [layer], x)
-        result.origin.cheap = True
+    def derive(self, layer: Any, x: Tensor) -> Tensor:
+        result = self.recompute(layer, [layer], x)
+        self.regions.never_keep(result)
         return result
-
-
-def _cast_gradient(gradient: Tensor, dtype: Any) -> Tensor | None:
-    return tf.cast(gradient, dtype) if dtype.is_floating or dtype.is_complex else None
 
 
 class _Collector:
@@ -220,54 +102,33 @@ class _Collector:
 
     def __init__(self, ops: LeanOps, axis: int, reverse: bool, reread: bool) -> None:
         self.ops, self.axis, self.reverse, self.reread = ops, axis, reverse, reread
-        self.pieces: list[Value] = []
+        self.pieces: list[Tensor] = []
 
-    def append(self, piece: Value) -> Value:
+    def append(self, piece: Tensor) -> Tensor:
         self.pieces.append(piece)
         return piece
 
-    def finish(self) -> Value:
-        ops, axis = self.ops, self.axis
+    def finish(self) -> Tensor:
         pieces = self.pieces[::-1] if self.reverse else self.pieces
-        result = ops.made(ops.concatenate([piece.tensor for piece in pieces], axis))
-        ops.sequencer.done([result])
-        parts = [(ops.part(piece), piece.tensor.dtype) for piece in pieces]
-        widths = [piece.tensor.shape[axis] or tf.shape(piece.tensor)[axis] for piece in pieces]
-        origin = result.origin
-
-        def remake(walk: Backward) -> Tensor:
-            again = []
-            for part, _ in parts:
-                again.append(Value(walk.compute(part), part))
-                walk.sequencer.done(again[-1:])
-            return ops.concatenate([value.tensor for value in again], axis)
-
-        def step(walk: Backward) -> None:
-            walk.release([origin])
-            if walk.reaches([origin]):
-                gradients = tf.split(walk.take(origin), widths, axis)
-                walk.add(
-                    (part, _cast_gradient(gradient, dtype))
-                    for (part, dtype), gradient in zip(parts, gradients, strict=True)
-                )
-
-        origin.remake = remake
-        ops.steps.append(step)
-        if self.reread and ops.recording:
-            self._keep_result_only(result.tensor, pieces, widths)
+        result = self.ops.done(self.ops.concatenate(pieces, self.axis))
+        if self.reread and differentiable(result):
+            self._keep_result_only(result, pieces)
         return result
 
-    def _keep_result_only(self, result: Tensor, pieces: list[Value], widths: list[Any]) -> None:
+    def _keep_result_only(self, result: Tensor, pieces: list[Tensor]) -> None:
         leading = (slice(None),) * (self.axis % result.shape.rank)
-        start = 0
-        for piece, width in zip(pieces, widths, strict=True):
-            where, shape = (*leading, slice(start, start + width)), piece.tensor.shape
-            start = start + width
+        start, exact, cuts = 0, [], []
+        for piece in pieces:
+            stop = start + (piece.shape[self.axis] or tf.shape(piece)[self.axis])
+            if piece.dtype == result.dtype:
+                exact.append(piece)
+                cuts.append(functools.partial(_cut, (*leading, slice(start, stop)), piece.shape))
+            start = stop
+        self.ops.regions.keep_instead(result, exact, cuts)
 
-            def cut(walk: Backward, where: Any = where, shape: Any = shape) -> Tensor:
-                part = walk.sequencer.wait([result])[0][where]
-                part.set_shape(shape)
-                return part
 
-            if differentiable(result) and piece.tensor.dtype == result.dtype:
-                piece.origin.kept, piece.origin.remake = None, cut
+def _cut(where: tuple[slice, ...], shape: Any, whole: Tensor) -> Tensor:
+    with pause_tape():
+        piece = whole[where]
+    piece.set_shape(shape)
+    return piece

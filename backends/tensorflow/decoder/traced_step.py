@@ -1,0 +1,200 @@
+"""A step that is traced once, and whose ops are then copied into each loop that needs them.
+
+The forward loop gets all of them. A replay gets only those that give the same result again. It
+takes the others' results, such as random numbers, from the forward loop. A variable that the step
+only reads is read once, ahead of the loops.
+
+The gradient is traced in the step's own graph too, where a custom gradient finds the tensors that
+it has closed over.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.gradients import densified
+from slimskip.backends.tensorflow.planning import copies, traits
+from slimskip.backends.tensorflow.tensors import differentiable
+
+# They have state, and change none.
+_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"}
+_HANDLES = (tf.resource, tf.variant)
+
+# By the id of a tensor of the trace: how to get what stands for it in the default graph.
+Known = Mapping[int, Callable[[], Tensor]]
+
+
+class TracedStep:
+    """`function` takes tensors like `arguments`, and returns a list of tensors.
+
+    Attributes:
+        call: runs the step as an ordinary function.
+        unrepeatable: the tensors of the trace that a replay must be given.
+        sources: what the step reads besides its arguments, as far as it can have a gradient.
+    """
+
+    def __init__(self, function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> None:
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
+        self.call = tf.function(function, autograph=False).get_concrete_function(*specs)
+        self._graph = graph = self.call.graph
+        self._ops = graph.get_operations()
+        self.inputs = graph.inputs[: len(specs)]
+        self.outputs = [x.op.inputs[0] for x in graph.outputs]
+        captures = list(zip(graph.inputs[len(specs) :], self.call.captured_inputs, strict=True))
+        self._outside = {id(inner): outer for inner, outer in captures}
+        self._variables = {
+            id(inner): tf.raw_ops.ReadVariableOp(resource=outer, dtype=dtype)
+            for inner, outer in captures
+            if (dtype := _dtype_of_variable(inner)) is not None
+        }
+        self._unchanged = {
+            id(inner): inner
+            for inner, _ in captures
+            if id(inner) in self._variables and all(map(_only_reads, inner.consumers()))
+        }
+        self._run_once = [op for op in self._ops if not self._can_repeat(op)]
+        self.unrepeatable = [x for op in self._run_once for x in op.outputs if x.consumers()]
+        values = [(inner, self._variables.get(id(inner), outer)) for inner, outer in captures]
+        self._sources = [inner for inner, value in values if differentiable(value)]
+        self.sources = [value for _, value in values if differentiable(value)]
+
+    def _can_repeat(self, op: Any) -> bool:
+        kinds = internals.op_types_in(op)
+        if not any(map(traits.has_effects, kinds)):
+            return True
+        handles = [x for x in op.inputs if x.dtype == tf.resource]
+        return _only_reads(op) and all(id(x) in self._unchanged for x in handles)
+
+    def obstacle(self) -> str | None:
+        """Why no replay could give the gradient."""
+        for op in self._run_once:
+            flows = [
+                any(differentiable(x) or x.dtype in _HANDLES for x in tensors)
+                for tensors in (op.inputs, op.outputs)
+            ]
+            if all(flows) and internals.functions_of(op.node_def):
+                return "draws or assigns inside a loop, a condition or a `tf.function` of its own"
+        if opaque := [x for x in self.unrepeatable if x.dtype in _HANDLES]:
+            return f"makes a resource or a list with `{opaque[0].op.type}`"
+        return None
+
+    def run(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        """The outputs, and the values of `unrepeatable`."""
+        known = {**self._constants(), **given(self.inputs, arguments)}
+        found = _copy([*self.outputs, *self.unrepeatable], known, self._ops)
+        return found[: len(self.outputs)], found[len(self.outputs) :]
+
+    def for_replays(self) -> Known:
+        """Call it ahead of backward's loops. A variable may have changed by then.
+
+        An op that needs more than its value, such as an inner loop, gets a copy of the variable.
+        """
+        twins = {
+            key: _variable_like(self._variables[key])
+            for key, handle in self._unchanged.items()
+            if any(map(_needs_variable, handle.consumers()))
+        }
+        return {**self._constants(), **{key: _just(twin) for key, twin in twins.items()}}
+
+    def replay(self, targets: Sequence[Tensor], known: Known) -> list[Tensor]:
+        return _copy(targets, known, ())
+
+    def gradients(
+        self, known: Known, incoming: Sequence[Tensor | None]
+    ) -> tuple[list[Tensor | None], list[Tensor | None]]:
+        """Those of `inputs` and of `sources`, given those of `outputs`. None means no gradient."""
+        pairs = [pair for pair in zip(self.outputs, incoming, strict=True) if pair[1] is not None]
+        graph, wanted = self._graph, [*filter(differentiable, self.inputs), *self._sources]
+        first = len(graph.get_operations())
+        with graph.as_default(), internals.pause_tape():
+            stand_ins = [tf.compat.v1.placeholder(y.dtype, y.shape) for y, _ in pairs]
+            found = tf.gradients([y for y, _ in pairs], wanted, stand_ins) if pairs else []
+            present = {
+                id(x): densified(d) for x, d in zip(wanted, found, strict=False) if d is not None
+            }
+        effects = [op for op in graph.get_operations()[first:] if _has_effects(op)]
+        late = {id(inner): _just(outer) for outer, inner in graph.captures}
+        known = {**late, **known, **given(stand_ins, [d for _, d in pairs])}
+        copied = dict(zip(present, _copy(list(present.values()), known, effects), strict=True))
+        return [copied.get(id(x)) for x in self.inputs], [copied.get(id(x)) for x in self._sources]
+
+    def _constants(self) -> Known:
+        known = {key: _just(outer) for key, outer in self._outside.items()}
+        for key, handle in self._unchanged.items():
+            for op in handle.consumers():
+                if op.type == "ReadVariableOp" and op in self._forward:
+                    known[id(op.outputs[0])] = _just(self._variables[key])
+        return known
+
+    @functools.cached_property
+    def _forward(self) -> set[Any]:
+        return set(self._ops)
+
+
+def given(traced: Iterable[Tensor], tensors: Iterable[Tensor]) -> Known:
+    return {id(old): _just(new) for old, new in zip(traced, tensors, strict=True)}
+
+
+def _just(tensor: Tensor) -> Callable[[], Tensor]:
+    return lambda: tensor
+
+
+def _dtype_of_variable(handle: Tensor) -> Any:
+    """None if it is no variable's handle."""
+    held = internals.handle_data(handle).shape_and_type if handle.dtype == tf.resource else ()
+    return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
+
+
+def _has_effects(op: Any) -> bool:
+    return any(map(traits.has_effects, internals.op_types_in(op)))
+
+
+def _only_reads(op: Any) -> bool:
+    hands_on = any(x.dtype == tf.resource and x.consumers() for x in op.outputs)
+    return not hands_on and not any(map(traits.has_effects, internals.op_types_in(op) - _READS))
+
+
+def _needs_variable(op: Any) -> bool:
+    return op.type != "ReadVariableOp" and _has_effects(op)
+
+
+def _variable_like(value: Tensor) -> Tensor:
+    name = internals.anonymous_name()
+    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
+    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
+        return tf.identity(handle)
+
+
+def _copy(targets: Sequence[Tensor], known: Known, also: Collection[Any]) -> list[Tensor]:
+    """`targets` in the default graph, made by copies of their ops. The ops `also` are copied too."""
+    roots = [op for op in also if not (op.outputs and all(id(x) in known for x in op.outputs))]
+    needed, waiting = set(), [*roots, *(x.op for x in targets if id(x) not in known)]
+    while waiting:
+        if (op := waiting.pop()) not in needed:
+            needed.add(op)
+            waiting += [x.op for x in op.inputs if id(x) not in known]
+
+    made: dict[Any, Any] = {}
+    fetched = functools.cache(lambda key: known[key]())
+
+    def copy_of(x: Tensor) -> Tensor:
+        return fetched(id(x)) if id(x) in known else made[x.op].outputs[x.value_index]
+
+    # The order of tracing is that of the effects, but a gradient may give a loop later inputs.
+    graph = next(iter(needed)).graph if needed else None
+    waiting = [op for op in reversed(graph.get_operations()) if op in needed] if graph else []
+    while waiting:
+        op = waiting[-1]
+        before = [each for each in op.control_inputs if each in needed]
+        makers = [x.op for x in op.inputs if id(x) not in known]
+        if missing := [each for each in (*makers, *before) if each not in made]:
+            waiting += missing
+        elif waiting.pop() not in made:
+            inputs = list(map(copy_of, op.inputs))
+            with tf.control_dependencies([made[each] for each in before]):
+                made[op] = copies.whole_copy_of(op, inputs)
+    return list(map(copy_of, targets))

@@ -1,0 +1,99 @@
+"""Regions in eager mode, where each op is taken over as soon as it has run."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.gradients import backward_of, densified
+from slimskip.backends.tensorflow.planning import traits
+from slimskip.backends.tensorflow.planning.account import Account, Step
+from slimskip.backends.tensorflow.planning.eager import EagerBackward, Recorder, take_off_tapes
+from slimskip.backends.tensorflow.planning.values import Replay, Value
+from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
+from slimskip.backends.tensorflow.regions.marks import Regions
+from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+
+
+class EagerRegions(Recorder, Regions):
+    def __init__(self) -> None:
+        super().__init__(Account(Planner(Goal())), set())
+        self._layout = Layout()
+        self._backward = _Backward(self._layout.cheap)
+        # Sparse gradients would be joined anew at each link.
+        self._order = TapeOrder(lambda _, gradient: densified(gradient), _has_one_tape)
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        try:
+            return self.record(function)
+        finally:
+            self.close()
+
+    def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
+        values = list(map(self._known, tensors))
+        if all(values):
+            change(self._layout, *values)
+
+    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        layout = self._layout
+        is_taken_over = is_taped and has_features(step) and not traits.why_not_pure(step.kind)
+        layout.add(step, is_taken_over)
+        gradient: Callable[..., list[Any]]
+        if is_taken_over:
+            scope = tf.get_current_name_scope()
+            gradient = functools.partial(self._backward.gradient_in, layout.region, step, scope)
+        elif is_taped and step.kind == "ReadVariableOp":  # for the links of a weight
+            gradient = _handed_on
+        else:
+            return
+        take_off_tapes(outputs)
+        self._order.record(layout.borders[-1], step, inputs, outputs, gradient)
+
+
+def _has_one_tape(tensor: Tensor) -> bool:
+    """A second one may be a layer's own, which began after the tensor's first link."""
+    return bool(internals.gradient_orders([tensor]) == 1)
+
+
+def _handed_on(gradient: Any) -> list[Any]:
+    return [gradient]
+
+
+class _Backward(EagerBackward):
+    """A value that was made again goes with the last op that refers to it, or with its region."""
+
+    def __init__(self, cheap: weakref.WeakSet[Value]) -> None:
+        super().__init__()
+        self._cheap = cheap
+        self._made = weakref.WeakKeyDictionary[Value, Tensor]()
+        self._entered: dict[Region, Sequence[weakref.ref[Value]]] = {}
+
+    def held(self, value: Value) -> Tensor | None:
+        tensor = super().held(value)
+        return self._made.get(value) if tensor is None else tensor
+
+    def gradient_in(self, region: Region, step: Step, scope: str, *given: Any) -> Any:
+        path = region.path()
+        for left in [each for each in self._entered if each not in path]:
+            for value in filter(None, (reference() for reference in self._entered.pop(left))):
+                self._made.pop(value, None)
+        for each in path:
+            if each not in self._entered:
+                with backward_of(scope):
+                    self._enter(each)
+        return self.gradient(step, scope, *given)
+
+    def _enter(self, region: Region) -> None:
+        missing = [value for value in region.needs if self.held(value) is None]
+        self._made.update(Replay(missing, self.held).run(self._hold_if_cheap))
+        self._entered[region] = [weakref.ref(x) for x in missing if x not in self._cheap]
+
+    def _hold_if_cheap(self, value: Value, tensor: Tensor) -> None:
+        if value in self._cheap:
+            self._made[value] = tensor

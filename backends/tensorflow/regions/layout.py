@@ -1,0 +1,82 @@
+"""Which values are kept, and which are made again when backward enters a region."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.planning.account import Step
+from slimskip.backends.tensorflow.planning.values import Call, Value, is_numeric
+
+Cutter = Callable[[Tensor], Tensor]
+
+
+@dataclass(eq=False)
+class Region:
+    """`first` is the number of its first op. `needs` has what its backward pass reads."""
+
+    outer: "Region | None"
+    first: int
+    needs: weakref.WeakKeyDictionary[Value, None] = field(default_factory=weakref.WeakKeyDictionary)
+
+    def path(self) -> list["Region"]:
+        """From the outermost region to this one. The whole recording is not among them."""
+        return [] if self.outer is None else [*self.outer.path(), self]
+
+
+class Layout:
+    """Follows a forward pass. `borders` has each op's number at which a region began or ended."""
+
+    def __init__(self) -> None:
+        self.region = Region(None, 0)
+        self.borders = [0]
+        self.cheap = weakref.WeakSet[Value]()
+        self._count = 0
+
+    def enter(self) -> None:
+        self.region = Region(self.region, self._count)
+        self.borders.append(self._count)
+
+    def leave(self) -> None:
+        self.region = self.region.outer or self.region
+        self.borders.append(self._count)
+
+    def add(self, step: Step, is_taken_over: bool) -> None:
+        """Call it while the op's tensors are alive."""
+        self._count = step.number + 1
+        for value in step.inputs:
+            if value.maker < self.region.first:
+                self._keep(value)
+        for value in step.saved if is_taken_over else ():
+            if self.region.outer is None:
+                self._keep(value)
+            elif value.call:
+                self.region.needs[value] = None
+
+    def _keep(self, value: Value) -> None:
+        if value.call is None or value in self.cheap:
+            return
+        owner = self.region
+        while owner.outer is not None and value.maker < owner.first:
+            owner = owner.outer
+        if owner.outer is None:
+            value.tensor = value.original()
+        else:
+            owner.needs[value] = None
+
+    def keep_instead(self, whole: Value, pieces: Sequence[tuple[Value, Cutter]]) -> None:
+        """Keep `whole`, and cut the pieces out of it when they are needed."""
+        if self.region.outer is not None:  # where nothing is kept
+            return
+        whole.tensor, whole.call = whole.original(), None
+        for piece, cut in pieces:
+            if piece.call is not None and piece is not whole:
+                piece.tensor, piece.position = None, 0
+                run = lambda given, cut=cut: [cut(given[0])]  # noqa: E731
+                piece.call = Call(run, [whole], -1, [weakref.ref(piece)])
+
+
+def has_features(step: Step) -> bool:
+    """Whether it is worth taking over. An op on vectors alone holds next to nothing."""
+    values = (*step.inputs, *step.outputs)
+    return any(x.memory >= 0 for x in values) and all(is_numeric(x.dtype) for x in values)

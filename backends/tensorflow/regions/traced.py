@@ -1,0 +1,194 @@
+"""Regions in a graph, with or without XLA. The ops are taken over once they have been traced.
+
+A graph would start every replay as early as it can, and put off the weights' gradients. So each
+region waits for all the gradients of the one before it.
+"""
+
+import bisect
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.planning import copies, pooling, traced, turns
+from slimskip.backends.tensorflow.planning.account import Account, Step
+from slimskip.backends.tensorflow.planning.backward import Backward
+from slimskip.backends.tensorflow.planning.values import Replay, Value
+from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
+from slimskip.backends.tensorflow.regions.marks import Regions
+from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+
+
+class OwnOp(NamedTuple):
+    """An op of ours with one result. `like` is the type of an op whose gradient reads the same."""
+
+    like: str
+    forward: Callable[..., Tensor]
+    gradient: Callable[[Sequence[Tensor], Tensor], list[Tensor | None]]  # (inputs, incoming)
+
+
+class TracedRegions(Regions):
+    """`frozen` has the ids of variables' handles."""
+
+    def __init__(self, frozen: set[int]) -> None:
+        self._graph, self._frozen = tf.compat.v1.get_default_graph(), frozen
+        self._start = self._graph.version
+        self._marks: dict[int, list[Any]] = defaultdict(list)
+        self._own: dict[Any, OwnOp] = {}
+        self._ops: Sequence[Any] = ()
+        self._results: list[Tensor] = []
+        self._taken: set[Any] = set()
+        self._steps: dict[Any, tuple[Region, Step]] | None = None
+        self._layout = Layout()
+        self._backward = _Backward(self._layout)
+
+    def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
+        if all(tf.is_symbolic_tensor(x) and x.graph is self._graph for x in tensors):
+            self._marks[self._graph.version - self._start].append((change, tensors))
+
+    def apply(self, own: OwnOp, *inputs: Tensor) -> Tensor:
+        """Unlike a `tf.custom_gradient`, it holds nothing, and can be replayed."""
+        with internals.pause_tape():
+            result = own.forward(*map(tf.stop_gradient, inputs))
+        op = tf.identity_n([result, *inputs])[0].op
+        self._own[op] = own
+        return op.outputs[0]
+
+    def run(self, function: Callable[[], Any]) -> Any:
+        first = len(self._graph.get_operations())
+        result = function()
+        self._ops = self._graph.get_operations()[first:]
+        self._results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
+        self._taken = set(filter(traced.has_stock_gradient, self._ops))
+        if internals.is_taping():
+            self._read(TapeOrder(self._backward.on_sum, lambda x: internals.is_recorded([x])))
+        for op in self._taken:  # for a function that is differentiated after it is traced
+            internals.own_gradient.set(op, self._gradient_of)
+        return result
+
+    def _read(self, order: TapeOrder | None) -> dict[Any, tuple[Region, Step]]:
+        shapes = copies.LikelyShapes(self._ops, None)
+        inert = traced.captured(self._graph, self._frozen)
+        account, layout = Account(Planner(Goal())), self._layout
+        reader = traced.Reader(account, shapes, self._results, inert, order is not None)
+        self._steps = steps = {}
+        for at, op in enumerate([*self._ops, None]):
+            for change, tensors in self._marks.get(at, ()):
+                change(layout, *map(reader.value_of, tensors))
+            if op is None:
+                break
+            if own := self._own.get(op):
+                run = lambda given, own=own: [own.forward(*given)]  # noqa: E731
+                step = reader.add_as(own.like, op.inputs[1:], op.outputs[:1], run)
+                self._backward.own[step.number] = own
+            else:
+                step = reader.add(op)
+            is_taken_over = op in self._taken and (own is not None or has_features(step))
+            layout.add(step, is_taken_over and any(step.wanted))
+            if is_taken_over:
+                steps[op] = layout.region, step
+            if is_taken_over and order and internals.is_recorded(op.outputs):
+                inputs, outputs = ([x.identity for x in xs] for xs in (step.inputs, step.outputs))
+                gradient = functools.partial(self._gradient_of_step, op)
+                order.record(layout.borders[-1], step, inputs, outputs, gradient)
+        return steps
+
+    def _gradient_of(self, op: Any, *given: Any) -> Any:
+        if op not in (self._read(None) if self._steps is None else self._steps):
+            return internals.stock_gradient(op)(op, *given)
+        if op in self._own:
+            return [None, *self._gradient_of_step(op, given[0])]
+        return self._gradient_of_step(op, *given)
+
+    def _gradient_of_step(self, op: Any, *given: Any) -> list[Any]:
+        assert self._steps is not None
+        return self._backward.gradient_in(*self._steps[op], op.name.rpartition("/")[0], *given)
+
+
+class _Backward(Backward):
+    """`_latest` has the gradients that the next region waits for."""
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__()
+        self._layout = layout
+        self.own: dict[int, OwnOp] = {}
+        self._begin(None)
+
+    def _begin(self, graph: Any) -> None:
+        self._graph, self._visited, self._entered = graph, set[int](), set[Region]()
+        self._made: dict[Value, Tensor] = {}
+        self._latest: list[Tensor] = []
+
+    def held(self, value: Value) -> Tensor | None:
+        return self._made.get(value) if value.tensor is None else value.tensor
+
+    def unsaved(self, step: Step, value: Value) -> Tensor:
+        return value.identity
+
+    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
+        return turns.hold_back(replay, incoming)
+
+    def differentiate(
+        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
+    ) -> Any:
+        if own := self.own.get(step.number):
+            return own.gradient(inputs, incoming[0])
+        if window := pooling.window_of(step):
+            return pooling.gradient(inputs[0], incoming[0], window)
+        return super().differentiate(step, inputs, outputs, incoming, scope)
+
+    def on_sum(self, is_last: bool, gradient: Any) -> Any:
+        if is_last:  # the layers before must not start while this one holds its activations
+            return turns.delayed([gradient], self._latest)[0]
+        self._latest += filter(turns.is_dense, [gradient])
+        return gradient
+
+    def gradient_in(self, region: Region, step: Step, scope: str, *given: Any) -> list[Any]:
+        graph, incoming = tf.compat.v1.get_default_graph(), list(given)
+        if graph is not self._graph or step.number in self._visited:  # another pass
+            self._begin(graph)
+        self._visited.add(step.number)
+        for each in region.path():
+            if each not in self._entered:
+                incoming = self._enter(each, incoming)
+        found: list[Any] = self.gradient(step, scope, *incoming)
+        own = turns.own_gradients(step, incoming, found)
+        self._latest += [found[at] for at in own if _ends_at(step.inputs[at], region)]
+        return found
+
+    def _enter(self, region: Region, incoming: list[Any]) -> list[Any]:
+        """A replay that crosses regions also takes them one at a time."""
+        self._entered.add(region)
+        incoming, self._latest = turns.delayed(incoming, self._latest), []
+        replay = Replay([x for x in region.needs if self.held(x) is None], self.held)
+        calls = sorted(replay.calls, key=operator.attrgetter("order"))
+        borders, done = self._layout.borders, list[Value]()
+        for _, group in itertools.groupby(calls, lambda x: bisect.bisect(borders, x.order)):
+            some = list(group)
+            if done:
+                tied = turns.hold_back(replay, [replay.at_hand[x] for x in done], some)
+                replay.at_hand.update(zip(done, tied, strict=True))
+            else:
+                incoming = turns.hold_back(replay, incoming, some)
+            replay.run_some(some, self._hold_if_cheap)
+            made = (reference() for call in some for reference in call.results)
+            done = [value for value in made if value and value in replay.at_hand]
+        self._made.update(replay.at_hand)
+        return incoming
+
+    def _hold_if_cheap(self, value: Value, tensor: Tensor) -> None:
+        if value in self._layout.cheap:
+            self._made[value] = tensor
+
+
+def _ends_at(value: Value, region: Region) -> bool:
+    """Whether no later gradient of the region's features depends on this value's."""
+    return value.call is None or value.maker < region.first

@@ -1,1 +1,0 @@
-"""Running users' layers a second time for backward, in TensorFlow."""
