@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 
-from slimskip import SlimskipWarning
 from slimskip.backends.algorithms.loss import cross_entropy
 from slimskip.backends.keras.decoder import PlainDecoderOps
 from slimskip.layers.checks import MODES
@@ -261,7 +260,7 @@ class Calls(keras.Layer):
 
 @only_tensorflow
 @pytest.mark.parametrize("engine", ["eager", "graph"])
-def test_a_step_that_reads_an_outside_tensor_warns_and_keeps_its_gradient(engine):
+def test_a_step_that_reads_an_outside_tensor_keeps_its_gradient(engine):
     outside = {}
     case = Case(steps=3, inner=Calls(lambda _, x: x * outside["scale"]))
 
@@ -272,8 +271,7 @@ def test_a_step_that_reads_an_outside_tensor_warns_and_keeps_its_gradient(engine
 
         return run
 
-    with pytest.warns(SlimskipWarning, match="not among its inputs"):
-        found = case.run(with_outside(case.decode), engine)
+    found = case.run(with_outside(case.decode), engine)
     assert_same(found, case.run(with_outside(case.plain_loss), "eager"))
 
 

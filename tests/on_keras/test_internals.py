@@ -37,7 +37,8 @@ def owner_of(module, name):
     if module == "tensorflow":
         graph = importlib.import_module("tensorflow").Graph()
         op = graph.create_op("NoOp", [])
-        return {"get_function": graph, "tensor_number": keras.ops.ones(1)}.get(name, op)
+        owners = {"get_function": graph, "add_function": graph, "tensor_number": keras.ops.ones(1)}
+        return owners.get(name, op)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile()
     if name.startswith("raw_"):

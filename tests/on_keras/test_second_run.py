@@ -148,18 +148,17 @@ def test_backward_sees_the_numbers_that_python_gave_forward(source, kind, runtim
 
 @tensorflow_only
 @pytest.mark.parametrize("runtime", WITHOUT_XLA)
-def test_draws_inside_a_function_that_is_already_traced_are_noticed(runtime):
+def test_draws_inside_a_function_that_is_already_traced_are_kept(runtime):
     noise = tf.function(lambda: tf.random.uniform(())).get_concrete_function()
     layer = SkipSum([Scales(lambda layer, x: 1 + noise())], gate=None)
     layer.build(X.shape)
-    with pytest.warns(SlimskipWarning, match="tf.random"):
-        _, output, gradient, *_ = observe(layer, layer, [X], runtime)
+    _, output, gradient, *_ = observe(layer, layer, [X], runtime)
     np.testing.assert_allclose(X * gradient, output * image(5, 3, seed=7), atol=1e-5)
 
 
 @tensorflow_only
 @pytest.mark.parametrize("runtime", WITHOUT_XLA)
-def test_an_attribute_that_the_very_first_call_makes_is_gone_in_its_second_run(runtime):
+def test_the_very_first_call_may_make_an_attribute(runtime):
     layer = SkipSum([Scales(HOST_FACTORS["new attribute"])], gate=None)
     layer.build(X.shape)
     _, output, gradient, *_ = observe(layer, layer, [X], runtime)
@@ -168,13 +167,12 @@ def test_an_attribute_that_the_very_first_call_makes_is_gone_in_its_second_run(r
 
 @tensorflow_only
 @pytest.mark.parametrize("runtime", WITHOUT_XLA)
-def test_a_generator_draws_once_although_the_first_run_is_given_up(runtime):
+def test_a_generator_draws_once(runtime):
     generator, twin = (tf.random.Generator.from_seed(0, "philox") for _ in range(2))
     scales = Scales(lambda layer, x: tf.cast(generator.skip(1)[0] + generator.skip(2)[0], x.dtype))
     layer = SkipSum([scales], gate=None)
     layer.build(X.shape)
-    with pytest.warns(SlimskipWarning, match="tf.random"):
-        _, output, *_ = observe(layer, layer, [X], runtime)
+    _, output, *_ = observe(layer, layer, [X], runtime)
     np.testing.assert_allclose(output, X * int(twin.skip(1)[0] + twin.skip(2)[0]), rtol=1e-6)
     np.testing.assert_array_equal(generator.state, twin.state)
 
@@ -188,8 +186,7 @@ def test_python_that_a_graph_calls_is_not_run_twice():
 
     layer = SkipSum([Scales(factor)], gate=None)
     layer.build(X.shape)
-    with pytest.warns(SlimskipWarning, match="calls Python"):
-        _, output, gradient, *_ = observe(layer, layer, [X], "graph")
+    _, output, gradient, *_ = observe(layer, layer, [X], "graph")
     np.testing.assert_allclose(X * gradient, output * image(5, 3, seed=7), atol=1e-5)
 
 
@@ -217,8 +214,7 @@ def test_a_layers_own_function_follows_its_weights(decorated):
     for _ in range(2):
         shake(layer)
         layer.mode = "lean"
-        with pytest.warns(SlimskipWarning, match="activations are kept"):
-            found = observe(layer, layer, [X])
+        found = observe(layer, layer, [X])
         layer.mode = "plain"
         assert_same(found, observe(layer, layer, [X]), 1e-5)
 
@@ -237,8 +233,7 @@ def test_the_functions_inside_keras_convolutions_are_replayed(runtime):
 def test_a_raw_variable_gets_its_gradient_from_a_graph_traced_without_a_tape():
     variable, x = tf.Variable(2.0), tf.constant(X)
     layer = SkipSum([layers.Lambda(lambda x: x * variable)], gate=None)
-    with pytest.warns(SlimskipWarning, match="not among its inputs"):
-        traced = tf.function(layer, autograph=False).get_concrete_function(x)
+    traced = tf.function(layer, autograph=False).get_concrete_function(x)
     with tf.GradientTape() as tape:
         y = traced(x)
     np.testing.assert_allclose(tape.gradient(y, variable), X.sum(), rtol=1e-5)

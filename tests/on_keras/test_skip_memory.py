@@ -48,6 +48,6 @@ def test_node_outputs_do_not_wait_for_the_garbage_collector():
     gc.disable()
     try:
         observe(graph, graph, [image()])
-        assert len(made) == 4 and not any(reference() is not None for reference in made)
+        assert len(made) == 2 and not any(reference() is not None for reference in made)
     finally:
         gc.enable()

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from slimskip import SlimskipWarning
 from slimskip.layers.keras.skip_concat import SkipConcat
 from slimskip.layers.keras.skip_graph import Edge, Node, SkipGraph
 from slimskip.layers.keras.skip_sum import SkipSum
@@ -121,10 +120,7 @@ def test_activity_regularisers_keep_their_gradient(runtime):
         (loss,) = layer.losses
         return result + loss
 
-    if ON_TORCH:
-        return assert_like_plain(layer, call, [image()], tolerance=1e-5)
-    with pytest.warns(SlimskipWarning, match="adds a loss"):
-        assert_like_plain(layer, call, [image()], runtime, 1e-5)
+    assert_like_plain(layer, call, [image()], runtime, 1e-5)
 
 
 def test_a_mask_reaches_the_layers():
@@ -150,7 +146,7 @@ class Calls(keras.Layer):
 @tensorflow_only
 @pytest.mark.parametrize("runtime", ["eager", "graph"])
 @pytest.mark.parametrize("trouble", ["reads", "stores", "tf.random"])
-def test_layers_that_cannot_be_replayed_are_kept_with_a_warning(trouble, runtime):
+def test_a_layer_may_read_store_and_draw_tensors_of_its_own_accord(trouble, runtime):
     outside = []
 
     def function(self, x):
@@ -165,24 +161,15 @@ def test_layers_that_cannot_be_replayed_are_kept_with_a_warning(trouble, runtime
         outside.append(x * 2 if trouble == "reads" else 2.0)
         return layer(x) + getattr(layer.parts[0], "seen", 0)
 
-    with pytest.warns(SlimskipWarning, match=trouble):
-        assert_like_plain(layer, call, [image()], runtime, 1e-5)
+    assert_like_plain(layer, call, [image()], runtime, 1e-5)
 
 
 @tensorflow_only
-def test_a_tape_outside_the_function_and_a_second_derivative():
+def test_a_tape_outside_the_function():
     layer, x = SkipSum([layers.Dense(3, activation="tanh")]), tf.constant(image())
     layer.build(x.shape)
     traced = tf.function(lambda x: layer(x), autograph=False)
     assert_same(observe(layer, traced, [image()]), observe(layer, layer, [image()]), 1e-5)
-    with tf.GradientTape() as outer:
-        outer.watch(x)
-        with tf.GradientTape() as inner:
-            inner.watch(x)
-            y = layer(x)
-        slope = inner.gradient(y, x)
-    with pytest.raises(RuntimeError, match='mode="plain"'):
-        outer.gradient(slope, x)
 
 
 @tensorflow_only

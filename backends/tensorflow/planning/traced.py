@@ -26,7 +26,7 @@ from slimskip.backends.tensorflow.tensors import differentiable
 
 _CUSTOM = "a custom gradient holds it"
 _HANDLES = (tf.resource, tf.variant)
-_MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `tf.nn.silu`
+MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `tf.nn.silu`
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
@@ -200,7 +200,7 @@ class Reader:
         flowing, passed_on = inputs, []
         if op.type == "IdentityN" and _is_custom(op):
             flowing = self.held_by(op)
-            if len(inputs) > _MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
+            if len(inputs) > MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
                 run, passed_on, inputs = _CUSTOM, inputs, flowing
         wanted = [value in flowing and id(value.identity) in self._wanted for value in inputs]
         if op.type == "StopGradient":

@@ -86,13 +86,8 @@ class Replay:
 
     def run(self, offer: Callable[[Value, Tensor], None]) -> dict[Value, Tensor]:
         """The targets. `offer` sees every result; the others are freed after their last reader."""
-        self.run_some(self.calls, offer)
-        return self.at_hand
-
-    def run_some(self, calls: Iterable[Call], offer: Callable[[Value, Tensor], None]) -> None:
-        """The earliest of the calls that have yet to run."""
         at_hand, uses = self.at_hand, self._uses
-        for call in sorted(calls, key=operator.attrgetter("order")):
+        for call in sorted(self.calls, key=operator.attrgetter("order")):
             results = call.run([at_hand[value] for value in call.inputs])
             for value in filter(None, (reference() for reference in call.results)):
                 offer(value, results[value.position])
@@ -104,3 +99,4 @@ class Replay:
                 uses[value] -= 1
                 if not uses[value]:
                     del at_hand[value]
+        return at_hand

@@ -31,9 +31,11 @@ class EagerRegions(Recorder, Regions):
 
     def run(self, function: Callable[[], Any]) -> Any:
         try:
-            return self.record(function)
+            result = self.record(function)
         finally:
             self.close()
+        self._layout.warn_if_little_is_saved()
+        return result
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         values = list(map(self._known, tensors))
@@ -43,7 +45,7 @@ class EagerRegions(Recorder, Regions):
     def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
         layout = self._layout
         is_taken_over = is_taped and has_features(step) and not traits.why_not_pure(step.kind)
-        layout.add(step, is_taken_over)
+        layout.add(step, is_taken_over, self._account.obstacles)
         gradient: Callable[..., list[Any]]
         if is_taken_over:
             scope = tf.get_current_name_scope()

@@ -1,14 +1,18 @@
 """Which values are kept, and which are made again when backward enters a region."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.planning.account import Step
 from slimskip.backends.tensorflow.planning.values import Call, Value, is_numeric
 
 Cutter = Callable[[Tensor], Tensor]
+
+_WORTH_A_WARNING = 1 << 20  # bytes
 
 
 @dataclass(eq=False)
@@ -31,7 +35,8 @@ class Layout:
         self.region = Region(None, 0)
         self.borders = [0]
         self.cheap = weakref.WeakSet[Value]()
-        self._count = 0
+        self._count = self._dropped = 0
+        self._kept = Counter[str]()
 
     def enter(self) -> None:
         self.region = Region(self.region, self._count)
@@ -41,8 +46,8 @@ class Layout:
         self.region = self.region.outer or self.region
         self.borders.append(self._count)
 
-    def add(self, step: Step, is_taken_over: bool) -> None:
-        """Call it while the op's tensors are alive."""
+    def add(self, step: Step, is_taken_over: bool, obstacles: Mapping[int, str]) -> None:
+        """Call it while the op's tensors are alive. `obstacles` are those of its `Account`."""
         self._count = step.number + 1
         for value in step.inputs:
             if value.maker < self.region.first:
@@ -51,7 +56,18 @@ class Layout:
             if self.region.outer is None:
                 self._keep(value)
             elif value.call:
+                self._dropped += 0 if value in self.region.needs else value.size
                 self.region.needs[value] = None
+        if self.region.outer is not None and step.kind != "IdentityN":  # which only hands on
+            for value in (x for x in step.outputs if x.index in obstacles):
+                self._kept[obstacles[value.index]] += value.size
+
+    def warn_if_little_is_saved(self) -> None:
+        if self._kept.total() > max(self._dropped, _WORTH_A_WARNING):
+            warn(
+                "Most activations of a layer are kept instead of recomputed. For the largest part, "
+                f"{self._kept.most_common(1)[0][0]}. Results are unchanged."
+            )
 
     def _keep(self, value: Value) -> None:
         if value.call is None or value in self.cheap:
@@ -72,8 +88,12 @@ class Layout:
         for piece, cut in pieces:
             if piece.call is not None and piece is not whole:
                 piece.tensor, piece.position = None, 0
-                run = lambda given, cut=cut: [cut(given[0])]  # noqa: E731
-                piece.call = Call(run, [whole], -1, [weakref.ref(piece)])
+                piece.call = Call(on_lists(cut), [whole], -1, [weakref.ref(piece)])
+
+
+def on_lists(function: Callable[..., Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:
+    """A function with one result, in the form in which a replay calls it."""
+    return lambda inputs: [function(*inputs)]
 
 
 def has_features(step: Step) -> bool:

@@ -18,6 +18,14 @@ class Regions:
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         """Have `change(layout, *values)` called at this point of the recording."""
 
+    def end_turn(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """`results`, for which the next turn will wait. A graph would start all turns at once."""
+        return list(results)
+
+    def in_turn(self, tensor: Tensor) -> Tensor:
+        """`tensor`, once the last turn has ended."""
+        return tensor
+
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
         self.mark(Layout.enter)

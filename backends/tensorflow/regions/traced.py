@@ -16,15 +16,17 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import copies, pooling, traced, turns
 from slimskip.backends.tensorflow.planning.account import Account, Step
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.values import Replay, Value
-from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
+from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features, on_lists
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+from slimskip.backends.tensorflow.tensors import differentiable
 
 
 class OwnOp(NamedTuple):
@@ -33,6 +35,9 @@ class OwnOp(NamedTuple):
     like: str
     forward: Callable[..., Tensor]
     gradient: Callable[[Sequence[Tensor], Tensor], list[Tensor | None]]  # (inputs, incoming)
+
+
+_SAME = OwnOp("Identity", lambda tensor: tensor, lambda _, incoming: [incoming])
 
 
 class TracedRegions(Regions):
@@ -49,6 +54,7 @@ class TracedRegions(Regions):
         self._steps: dict[Any, tuple[Region, Step]] | None = None
         self._layout = Layout()
         self._backward = _Backward(self._layout)
+        self._gate = turns.Gate()
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         if all(tf.is_symbolic_tensor(x) and x.graph is self._graph for x in tensors):
@@ -56,18 +62,40 @@ class TracedRegions(Regions):
 
     def apply(self, own: OwnOp, *inputs: Tensor) -> Tensor:
         """Unlike a `tf.custom_gradient`, it holds nothing, and can be replayed."""
+        return self._apply(own, own.forward, inputs)
+
+    def end_turn(self, results: Sequence[Tensor]) -> list[Tensor]:
+        self._gate = turns.Gate()
+        return [self._through(self._gate.note, tensor) for tensor in results]
+
+    def in_turn(self, tensor: Tensor) -> Tensor:
+        return self._through(lambda x: self._gate.pass_through([x])[0], tensor)
+
+    def _through(self, tie: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """A barrier has no gradient, and a replay must leave it out."""
+        if not (tf.is_symbolic_tensor(tensor) and differentiable(tensor)):
+            return tensor
+        same = self._apply(_SAME, tie, [tensor]) if internals.compiling_with_xla() else tie(tensor)
+        set_mask(same, mask_of(tensor))
+        return same
+
+    def _apply(self, own: OwnOp, first: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
+        """Until the op is taken over, its gradient reads the original inputs."""
         with internals.pause_tape():
-            result = own.forward(*map(tf.stop_gradient, inputs))
-        op = tf.identity_n([result, *inputs])[0].op
-        self._own[op] = own
-        return op.outputs[0]
+            result = tf.identity_n([first(*map(tf.stop_gradient, inputs)), *inputs])[0]
+        self._own[result.op] = own
+        gradient = functools.partial(own.gradient, inputs)
+        internals.record_op(own.like, [result], list(inputs), gradient)
+        internals.own_gradient.set(result.op, lambda _, given, *__: [None, *gradient(given)])
+        return result
 
     def run(self, function: Callable[[], Any]) -> Any:
         first = len(self._graph.get_operations())
         result = function()
         self._ops = self._graph.get_operations()[first:]
         self._results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
-        self._taken = set(filter(traced.has_stock_gradient, self._ops))
+        self._taken = {*self._own, *filter(traced.has_stock_gradient, self._ops)}
+        self._taken.update(filter(_is_custom_activation, self._ops))
         if internals.is_taping():
             self._read(TapeOrder(self._backward.on_sum, lambda x: internals.is_recorded([x])))
         for op in self._taken:  # for a function that is differentiated after it is traced
@@ -86,24 +114,26 @@ class TracedRegions(Regions):
             if op is None:
                 break
             if own := self._own.get(op):
-                run = lambda given, own=own: [own.forward(*given)]  # noqa: E731
-                step = reader.add_as(own.like, op.inputs[1:], op.outputs[:1], run)
+                step = reader.add_as(own.like, op.inputs[1:], op.outputs[:1], on_lists(own.forward))
                 self._backward.own[step.number] = own
             else:
                 step = reader.add(op)
+            if own is None and _is_custom_activation(op):
+                self._backward.custom[step.number] = op
             is_taken_over = op in self._taken and (own is not None or has_features(step))
-            layout.add(step, is_taken_over and any(step.wanted))
+            layout.add(step, is_taken_over and any(step.wanted), account.obstacles)
             if is_taken_over:
                 steps[op] = layout.region, step
             if is_taken_over and order and internals.is_recorded(op.outputs):
                 inputs, outputs = ([x.identity for x in xs] for xs in (step.inputs, step.outputs))
                 gradient = functools.partial(self._gradient_of_step, op)
                 order.record(layout.borders[-1], step, inputs, outputs, gradient)
+        layout.warn_if_little_is_saved()
         return steps
 
     def _gradient_of(self, op: Any, *given: Any) -> Any:
         if op not in (self._read(None) if self._steps is None else self._steps):
-            return internals.stock_gradient(op)(op, *given)
+            return _registered_gradient(op)(op, *given)
         if op in self._own:
             return [None, *self._gradient_of_step(op, given[0])]
         return self._gradient_of_step(op, *given)
@@ -114,18 +144,17 @@ class TracedRegions(Regions):
 
 
 class _Backward(Backward):
-    """`_latest` has the gradients that the next region waits for."""
-
     def __init__(self, layout: Layout) -> None:
         super().__init__()
         self._layout = layout
         self.own: dict[int, OwnOp] = {}
+        self.custom: dict[int, Any] = {}
         self._begin(None)
 
     def _begin(self, graph: Any) -> None:
         self._graph, self._visited, self._entered = graph, set[int](), set[Region]()
         self._made: dict[Value, Tensor] = {}
-        self._latest: list[Tensor] = []
+        self._gate = turns.Gate()
 
     def held(self, value: Value) -> Tensor | None:
         return self._made.get(value) if value.tensor is None else value.tensor
@@ -141,15 +170,16 @@ class _Backward(Backward):
     ) -> Any:
         if own := self.own.get(step.number):
             return own.gradient(inputs, incoming[0])
+        if op := self.custom.get(step.number):
+            return _custom_gradient(op, inputs, incoming)
         if window := pooling.window_of(step):
             return pooling.gradient(inputs[0], incoming[0], window)
         return super().differentiate(step, inputs, outputs, incoming, scope)
 
     def on_sum(self, is_last: bool, gradient: Any) -> Any:
         if is_last:  # the layers before must not start while this one holds its activations
-            return turns.delayed([gradient], self._latest)[0]
-        self._latest += filter(turns.is_dense, [gradient])
-        return gradient
+            return self._gate.pass_through([gradient])[0]
+        return self._gate.note(gradient)
 
     def gradient_in(self, region: Region, step: Step, scope: str, *given: Any) -> list[Any]:
         graph, incoming = tf.compat.v1.get_default_graph(), list(given)
@@ -160,25 +190,23 @@ class _Backward(Backward):
             if each not in self._entered:
                 incoming = self._enter(each, incoming)
         found: list[Any] = self.gradient(step, scope, *incoming)
-        own = turns.own_gradients(step, incoming, found)
-        self._latest += [found[at] for at in own if _ends_at(step.inputs[at], region)]
-        return found
+        return self._gate.note_step(step, incoming, found, functools.partial(_ends_at, region))
 
     def _enter(self, region: Region, incoming: list[Any]) -> list[Any]:
         """A replay that crosses regions also takes them one at a time."""
         self._entered.add(region)
-        incoming, self._latest = turns.delayed(incoming, self._latest), []
+        incoming, self._gate = self._gate.pass_through(incoming), turns.Gate()
         replay = Replay([x for x in region.needs if self.held(x) is None], self.held)
         calls = sorted(replay.calls, key=operator.attrgetter("order"))
         borders, done = self._layout.borders, list[Value]()
         for _, group in itertools.groupby(calls, lambda x: bisect.bisect(borders, x.order)):
-            some = list(group)
+            replay.calls = set(some := list(group))
             if done:
-                tied = turns.hold_back(replay, [replay.at_hand[x] for x in done], some)
+                tied = turns.hold_back(replay, [replay.at_hand[x] for x in done])
                 replay.at_hand.update(zip(done, tied, strict=True))
             else:
-                incoming = turns.hold_back(replay, incoming, some)
-            replay.run_some(some, self._hold_if_cheap)
+                incoming = turns.hold_back(replay, incoming)
+            replay.run(self._hold_if_cheap)
             made = (reference() for call in some for reference in call.results)
             done = [value for value in made if value and value in replay.at_hand]
         self._made.update(replay.at_hand)
@@ -189,6 +217,30 @@ class _Backward(Backward):
             self._made[value] = tensor
 
 
-def _ends_at(value: Value, region: Region) -> bool:
+def _is_custom_activation(op: Any) -> bool:
+    """A `tf.custom_gradient` is an op that hands on its results, and then its arguments."""
+    is_small = op.type == "IdentityN" and len(op.inputs) <= traced.MOST_OF_AN_ACTIVATION
+    return is_small and internals.CUSTOM_GRADIENT in op.node_def.attr
+
+
+def _registered_gradient(op: Any) -> Any:
+    name = op.get_attr(internals.CUSTOM_GRADIENT).decode() if _is_custom_activation(op) else op.type
+    return internals.look_up_gradient(name)
+
+
+def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any]) -> Any:
+    """Its function has closed over the original tensors, so its ops are given `inputs` afterwards."""
+    graph = tf.compat.v1.get_default_graph()
+    again = {id(old): new for old, new in zip(op.inputs, inputs, strict=True)}
+    first = len(graph.get_operations())
+    found = _registered_gradient(op)(op, *incoming)
+    for reader in graph.get_operations()[first:]:
+        for at, tensor in enumerate(reader.inputs):
+            if id(tensor) in again:
+                internals.replace_input(reader)(at, again[id(tensor)])
+    return found
+
+
+def _ends_at(region: Region, value: Value) -> bool:
     """Whether no later gradient of the region's features depends on this value's."""
     return value.call is None or value.maker < region.first

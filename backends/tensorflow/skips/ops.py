@@ -6,7 +6,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.keras.skips import PlainOps
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.protocols.skips import Collector
@@ -25,7 +24,6 @@ class LeanOps(FoldArithmetic, PlainOps):
     def __init__(self, regions: Regions, dtype: str) -> None:
         super().__init__(dtype)
         self.regions = regions
-        self._latest: list[Tensor] = []
 
     def shape(self, value: Tensor) -> Shape | None:
         return None if tf.is_tensor(value) and value.shape.rank is None else super().shape(value)
@@ -34,7 +32,7 @@ class LeanOps(FoldArithmetic, PlainOps):
         self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
     ) -> Any:
         with self.regions.region():
-            return self.done(function(*map(self._in_turn, inputs)))
+            return self.done(function(*map(self.regions.in_turn, inputs)))
 
     # Keeping would leave a block's activations to the end of backward, for little gain in time.
     keep = recompute
@@ -45,17 +43,9 @@ class LeanOps(FoldArithmetic, PlainOps):
         return self.regions.recompute(function, *inputs)
 
     def done(self, result: Any) -> Any:
-        self._latest = list(filter(tf.is_symbolic_tensor, tf.nest.flatten(result))) or self._latest
-        return result
-
-    def _in_turn(self, tensor: Tensor) -> Tensor:
-        """A graph would start every edge of a source at once."""
-        if not self._latest:
-            return tensor
-        with tf.control_dependencies(self._latest):
-            same = tf.identity(tensor)
-        set_mask(same, mask_of(tensor))
-        return same
+        if isinstance(result, tuple):
+            return tuple(self.regions.end_turn(result))
+        return self.regions.end_turn([result])[0]
 
     def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
         total = None
@@ -65,7 +55,7 @@ class LeanOps(FoldArithmetic, PlainOps):
                 total = self._apply(gate_kernels.addition(self._runner), term, gate, *given)
             else:
                 total = self._cast(term) if total is None else total + self._cast(term)
-            self.done(total)
+            total = self.done(total)
             del term  # or it would live while the next one is computed
         return total
 
