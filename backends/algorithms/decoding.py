@@ -67,12 +67,10 @@ def decode(
     like = ops.arange(1, tokens) if are_frames else tokens
     check = projection.softmax_check(ops, scoring.needs_logits(returns, objective))
 
-    def advance(
-        carry: Nest, shared: Nest, column: Named, prediction: Tensor | None
-    ) -> tuple[Nest, Named]:
+    def advance(carry: Nest, shared: Nest, column: Named) -> tuple[Nest, Named]:
         nonlocal classes
         (state, previous), (context, feedback_head) = carry, shared
-        token = column["tokens"]
+        token, prediction = column["tokens"], None
         if feeds_back:
             token = ops.where(scoring.spread(column["forced"], token), token, previous)
         features, state, extras = take_step(
@@ -83,11 +81,11 @@ def decode(
             outputs = projection.outputs(ops, features, check)
             classes, targets = outputs.shape[-1], column.get("targets")
             results |= scoring.score_rows(ops, projection, outputs, targets, returns, objective)
-            if prediction is None and ((feeds_back and not are_frames) or "predictions" in returns):
+            if (feeds_back and not are_frames) or "predictions" in returns:
                 prediction = ops.argmax(outputs, like)
         else:
             results["features"] = features
-            if prediction is None and feeds_back:
+            if feeds_back:
                 prediction = ops.head_predictions(features, feedback_head, like)
         if prediction is not None:
             results["predictions"] = prediction

@@ -72,6 +72,6 @@ class _Segment:
         outputs = []
         for step in range(columns["tokens"].shape[1]):
             column = {name: values[:, step] for name, values in columns.items()}
-            carry, output = self._advance(carry, self.context, column, None)
+            carry, output = self._advance(carry, self.context, column)
             outputs.append(output)
         return carry, outputs

@@ -1,4 +1,4 @@
-"""The skip primitives in ordinary Keras ops: for any backend, symbolic tensors and masks."""
+"""The skip primitives in ordinary Keras ops: for any backend, and for symbolic tensors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -11,16 +11,36 @@ from slimskip.backends.protocols.skips import Collector
 from slimskip.backends.protocols.types import Shape
 
 
-def has_mask(tensors: Iterable[Any]) -> bool:
-    return any(mask_of(tensor) is not None for tensor in tensors)
+class WithMasks:
+    """A backend's primitives, whose copies of a tensor get its Keras mask."""
+
+    def __init__(self, ops: Any) -> None:
+        self._ops = ops
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def private(self, tensor: Any) -> Any:
+        copy = self._ops.private(tensor)
+        set_mask(copy, mask_of(tensor))
+        return copy
+
+    def total(self, terms: Iterable[tuple[Any, Any]]) -> Any:
+        masks = []
+
+        def noted(pair: tuple[Any, Any]) -> tuple[Any, Any]:
+            masks.append(mask_of(pair[0]))
+            return pair
+
+        total = self._ops.total(map(noted, terms))
+        if len(masks) == 1:
+            set_mask(total, masks[0])
+        return total
 
 
 class PlainOps:
-    """`passed_mask` tells whether one of the user's layers has been given a tensor with a mask."""
-
     def __init__(self, dtype: str) -> None:
         self.dtype = dtype
-        self.passed_mask = False
 
     def shape(self, value: Any) -> Shape | None:
         if not isinstance(value, keras.KerasTensor) and not keras.ops.is_tensor(value):
@@ -28,8 +48,6 @@ class PlainOps:
         return tuple(size if isinstance(size, int) else None for size in value.shape)
 
     def keep(self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Any) -> Any:
-        # Further inputs are a gate, or pieces whose concatenation has no mask.
-        self.passed_mask |= bool(layers) and has_mask(inputs[:1])
         return function(*inputs)
 
     recompute = forget = keep
@@ -52,11 +70,7 @@ class PlainOps:
     gated = scaled
 
     def private(self, tensor: Any) -> Any:
-        if framework_of(tensor) != "torch":  # no other can be overwritten
-            return tensor
-        copy = tensor.clone()
-        set_mask(copy, mask_of(tensor))
-        return copy
+        return tensor.clone() if framework_of(tensor) == "torch" else tensor  # no other can change
 
     def concatenate(self, pieces: Sequence[Any], axis: int) -> Any:
         return keras.ops.concatenate([self._cast(piece) for piece in pieces], axis)

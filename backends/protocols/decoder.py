@@ -8,9 +8,8 @@ from slimskip.backends.protocols.types import Nest, Tensor
 
 Named = dict[str, Nest]
 
-# advance(carry, context, column, prediction) -> (carry, outputs). `column` holds one step of each
-# input. A replay passes the `prediction` of the first run, so that no near tie can fall otherwise.
-Advance = Callable[[Nest, Nest, Named, Tensor | None], tuple[Nest, Named]]
+# advance(carry, context, column) -> (carry, outputs). `column` holds one step of each input.
+Advance = Callable[[Nest, Nest, Named], tuple[Nest, Named]]
 
 
 class DecoderOps(Protocol):

@@ -28,7 +28,8 @@ pause_tape = Internal(
 )
 # Whether a tape is watching any of a list of tensors. None if that is unknown.
 is_recorded = _optional(
-    "eager.record:should_record_backprop", "less memory is saved, and second derivatives go unnoticed"
+    "eager.record:should_record_backprop",
+    "less memory is saved, and second derivatives go unnoticed",
 )
 add_callback, remove_callback = (
     _optional(f"framework.op_callbacks:{verb}_op_callback", "eager steps save no memory")
@@ -49,6 +50,7 @@ is_saving = Internal(_PYTHON + "saved_model.save_context:in_save_context", lambd
 # A plan takes over the tape's entries with these. Without one of them it cannot run.
 is_taping = Internal(_PYTHON + "eager.record:could_possibly_record")
 record_op = Internal(_PYTHON + "eager.record:record_operation")
+record_backward_only = Internal(_PYTHON + "eager.record:record_operation_backprop_only")
 forget_op_of = Internal(_PYTHON + "pywrap_tfe:TFE_Py_TapeSetDeleteTrace")
 pack_tangents = Internal(_PYTHON + "pywrap_tfe:TFE_Py_PackJVPs")
 context = Internal(_PYTHON + "eager.context:context")

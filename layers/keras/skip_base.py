@@ -1,13 +1,14 @@
 """What the Keras skip layers share: choosing the primitives, building, and saving their layers."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from slimskip.backends.algorithms.step_checks import as_integer
-from slimskip.backends.frameworks import warn_of_plain_mode
 from slimskip.backends.keras import internals
-from slimskip.backends.keras.skips import PlainOps, has_mask
+from slimskip.backends.keras.skips import PlainOps, WithMasks
 from slimskip.backends.protocols.backend import SkipPass
+from slimskip.backends.protocols.skips import SkipOps
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
@@ -21,32 +22,25 @@ class SkipLayer(keras.layers.Layer):
         super().__init__(**kwargs)
         self.mode = check_mode(mode)
         self.parts = list({id(layer): layer for layer in layers if layer is not None}.values())
-        self._makes_masks = False
         if not self.trainable:
             self.trainable = False  # only the setter reaches the parts
 
     def _run(self, forward: SkipPass, inputs: list[Any]) -> list[Any]:
         mode, outputs = self.mode if runs_lean(self.mode, "skips") else "plain", None
-        # A mask hangs on a tensor object, which a second run would not get back.
-        if self._makes_masks or has_mask(inputs):
-            if mode != "plain":
-                warn_of_plain_mode(f"A Keras mask passes through `{self.name}`")
-        elif backend.skips:
+        forward = partial(_with_masks, forward)
+        if backend.skips:
             outputs = backend.skips(forward, mode, self.parts, inputs, self.compute_dtype)
         return outputs or forward(PlainOps(self.compute_dtype), "plain", inputs)
 
     def _trace(self, forward: SkipPass, inputs: Sequence[Any]) -> list[Any]:
-        """Run on symbolic tensors or on shapes, which builds the parts and finds their masks."""
+        """Run on symbolic tensors or on shapes, which builds the parts."""
         symbolic = [
             keras.KerasTensor(x.shape, x.dtype)
             if isinstance(x, keras.KerasTensor)
             else keras.KerasTensor(tuple(x), self.compute_dtype)
             for x in inputs
         ]
-        ops = PlainOps(self.compute_dtype)
-        outputs = forward(ops, "plain", symbolic)
-        self._makes_masks = ops.passed_mask or has_mask(outputs)
-        return outputs
+        return _with_masks(forward, PlainOps(self.compute_dtype), "plain", symbolic)
 
     def _add_gate_logits(self, count: int) -> Any:
         if not count:
@@ -77,6 +71,10 @@ class SkipLayer(keras.layers.Layer):
     def _restore_parts(config: dict[str, Any]) -> dict[int | None, Any]:
         parts = map(keras.saving.deserialize_keras_object, config.pop("parts"))
         return {None: None, **dict(enumerate(parts))}
+
+
+def _with_masks(forward: SkipPass, ops: Any, mode: str, inputs: list[Any]) -> list[Any]:
+    return forward(cast(SkipOps, WithMasks(ops)), mode, inputs)
 
 
 def channel_axis(axis: int | None) -> int:

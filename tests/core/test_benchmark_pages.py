@@ -62,7 +62,9 @@ def filling(mebibytes):
 def test_each_rival_of_the_whole_process_grows_on_its_own(monkeypatch):
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")
     sizes = {"large": 90, "small": 20}
-    cases = {name: harness.Case(f"{__name__}:filling", {"mebibytes": sizes[name]}) for name in sizes}
+    cases = {
+        name: harness.Case(f"{__name__}:filling", {"mebibytes": sizes[name]}) for name in sizes
+    }
     peaks, samples = harness.process_figures(cases, rounds=2)
     assert peaks == pytest.approx(sizes, abs=5)
     assert [len(each) for each in samples.values()] == [2, 2]

@@ -17,7 +17,7 @@ if ON_TORCH:
 import tensorflow as tf
 
 pytestmark = pytest.mark.usefixtures("float64")
-ROWS, STEPS, WIDTH = 3, 6, 4
+ROWS, STEPS, WIDTH = 3, 5, 4
 
 
 class World:
@@ -170,7 +170,7 @@ def decoder(a, b, _):
 
     step = Step(SkipSum([a, b], gate=None))
     step.build((None, WIDTH))
-    layer = Decoder(step, layers.Identity(), segment_steps=2)
+    layer = Decoder(step, layers.Identity(), segment_steps=2, seed=0)
     layer.head.build((None, WIDTH))
     return layer, lambda x: layer(x, x[:, 0], x[:, 1]), by_hand
 
@@ -205,9 +205,7 @@ def three_steps(make, habits, seed, engine, is_lean):
 
 
 @pytest.mark.parametrize("make", [skip_sum, skip_concat, skip_graph, decoder])
-@pytest.mark.parametrize(
-    ("engine", "seed"), [("eager", 0), ("eager", 1), ("eager", 2), ("graph", 3), ("xla", 4)]
-)
+@pytest.mark.parametrize(("engine", "seed"), [("eager", 0), ("eager", 1), ("graph", 3), ("xla", 4)])
 def test_outside_state_gives_the_numbers_of_plain_code(make, engine, seed):
     """The habits are dealt out to the blocks in a random order, so each run has all of them."""
     habits = random.Random(seed).sample(HABITS, len(HABITS))

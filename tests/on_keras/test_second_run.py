@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from keras import layers, ops
 
-from slimskip import SlimskipWarning
 from slimskip.layers.keras import (
     Decoder,
     DenseBlock,
@@ -88,9 +87,25 @@ def test_a_mask_that_one_layer_makes_reaches_the_next(kind, runtime):
     layer = chain(kind, first, second)
     layer.build(PADDED.shape)
     expected = observe(layer, lambda x: second(first(x), training=True), [PADDED], runtime)
-    with pytest.warns(SlimskipWarning, match="mask"):
-        found = observe(layer, lambda x: layer(x, training=True)[..., -3:], [PADDED], runtime)
+    found = observe(layer, lambda x: layer(x, training=True)[..., -3:], [PADDED], runtime)
     assert_same(found, expected, 1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+@pytest.mark.parametrize("runtime", RUNTIMES)
+@pytest.mark.parametrize("kind", ["SkipConcat", "SkipGraph"])
+def test_a_mask_that_a_layer_sets_by_hand_reaches_the_next(kind, runtime):
+    class SetsMask(Scales):
+        def call(self, x):
+            y = x * 2
+            y._keras_mask = x[..., 0] > 0
+            return y
+
+    first, second = SetsMask(None), MaskedMean()
+    layer = chain(kind, SkipSum([first], gate=None), second)
+    layer.build(X.shape)
+    expected = observe(layer, lambda x: second(first(x)), [X], runtime)
+    assert_same(observe(layer, lambda x: layer(x)[..., -3:], [X], runtime), expected, 1e-5)
 
 
 def test_a_mask_that_no_layer_would_see_costs_nothing():

@@ -129,7 +129,7 @@ def score(
         )
 
     # Quoted, since `torch.compile` cannot evaluate it.
-    def advance(carry: Nest, _: Nest, column: Named, __: Tensor | None) -> "tuple[Nest, Named]":
+    def advance(carry: Nest, _: Nest, column: Named) -> "tuple[Nest, Named]":
         outputs = projection.outputs(ops, column["tokens"], check)
         return carry, on_rows(outputs, column.get("targets"))
 

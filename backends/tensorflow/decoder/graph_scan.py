@@ -108,7 +108,7 @@ class GraphScan:
         split, context = len(self.carry), tf.nest.flatten(self.context)
         before = self.rebuild_carry(tensors[:split])
         others, column = _others(before), dict(zip(self.columns, tensors[split:], strict=True))
-        carry, outputs = self.advance(before, self.context, column, None)
+        carry, outputs = self.advance(before, self.context, column)
         results = conformed(flatten(carry)[0] + flatten(outputs)[0], self.carry + self.first)
         _check_unchanged("a Python value in its state", others, _others(carry))
         _check_unchanged("its context", context, tf.nest.flatten(self.context))
@@ -163,7 +163,11 @@ class _LeanScan:
         if real:
             sources = [*scan.carry, *scan.first, *self.step.sources, *scan.columns.values()]
             sources = [x for x in sources if differentiable(x)]
-            results = refill(attach(real, sources, lambda _, given: self.backward(starts, given)))
+
+            def backward(_: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
+                return self.step.rewound(functools.partial(self.backward, starts, incoming))
+
+            results = refill(attach(real, sources, backward))
         return scan.rebuild_carry(results[:split]), scan.rebuild_outputs(results[split:])
 
     def forward(self) -> tuple[list[Tensor], list[Tensor]]:
@@ -200,8 +204,10 @@ class _LeanScan:
         start = 1 + index * self.length
         return start, tf.minimum(start + self.length, self.scan.steps)
 
-    def backward(self, starts: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
-        scan, shared, constants = self.scan, self.step.sources, self.step.for_replays()
+    def backward(
+        self, starts: list[Tensor], incoming: list[Tensor], constants: Known
+    ) -> list[Tensor | None]:
+        scan, shared = self.scan, self.step.sources
         real_carry = [x for x in self.start if differentiable(x)]
         d_carry, d_outputs = incoming[: len(real_carry)], incoming[len(real_carry) :]
 

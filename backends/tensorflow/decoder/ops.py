@@ -56,7 +56,7 @@ class TensorFlowDecoderOps:
 
         losses = sum(len(layer.losses) for layer in layers)
         first = {name: values[:, 0] for name, values in columns.items()}
-        carry, outputs = advance(carry, context, first, None)
+        carry, outputs = advance(carry, context, first)
         if sum(len(layer.losses) for layer in layers) != losses:
             raise ValueError(
                 "A loss cannot leave a graph loop. Return it among the step's extras and add it "

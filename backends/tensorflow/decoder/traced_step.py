@@ -14,6 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import densified
@@ -41,7 +42,7 @@ class TracedStep:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
         self.call = tf.function(function, autograph=False).get_concrete_function(*specs)
         self._graph = graph = self.call.graph
-        self._ops = graph.get_operations()
+        self._ops, self._is_compiled = graph.get_operations(), internals.compiling_with_xla()
         self.inputs = graph.inputs[: len(specs)]
         self.outputs = [x.op.inputs[0] for x in graph.outputs]
         captures = list(zip(graph.inputs[len(specs) :], self.call.captured_inputs, strict=True))
@@ -56,6 +57,12 @@ class TracedStep:
             for inner, _ in captures
             if id(inner) in self._variables and all(map(_only_reads, inner.consumers()))
         }
+        self._constants = {key: _just(outer) for key, outer in self._outside.items()} | {
+            id(op.outputs[0]): _just(self._variables[key])
+            for key, handle in self._unchanged.items()
+            for op in handle.consumers()
+            if op.type == "ReadVariableOp"
+        }
         self._run_once = [op for op in self._ops if not self._can_repeat(op)]
         self.unrepeatable = [x for op in self._run_once for x in op.outputs if x.consumers()]
         values = [(inner, self._variables.get(id(inner), outer)) for inner, outer in captures]
@@ -63,8 +70,7 @@ class TracedStep:
         self.sources = [value for _, value in values if differentiable(value)]
 
     def _can_repeat(self, op: Any) -> bool:
-        kinds = internals.op_types_in(op)
-        if not any(map(traits.has_effects, kinds)):
+        if not _has_effects(op):
             return True
         handles = [x for x in op.inputs if x.dtype == tf.resource]
         return _only_reads(op) and all(id(x) in self._unchanged for x in handles)
@@ -84,21 +90,31 @@ class TracedStep:
 
     def run(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and the values of `unrepeatable`."""
-        known = {**self._constants(), **given(self.inputs, arguments)}
+        known = {**self._constants, **given(self.inputs, arguments)}
         found = _copy([*self.outputs, *self.unrepeatable], known, self._ops)
         return found[: len(self.outputs)], found[len(self.outputs) :]
 
-    def for_replays(self) -> Known:
-        """Call it ahead of backward's loops. A variable may have changed by then.
+    def rewound(self, backward: Callable[[Known], list[Any]]) -> list[Any]:
+        """`backward(constants)`, in which variables read as they did in the forward pass.
 
-        An op that needs more than its value, such as an inner loop, gets a copy of the variable.
+        An op that needs more than a value, such as an inner loop, gets a copy of the variable. XLA
+        cannot make one. But it shows no write before its end, so there the variable is set back.
         """
-        twins = {
-            key: _variable_like(self._variables[key])
-            for key, handle in self._unchanged.items()
-            if any(map(_needs_variable, handle.consumers()))
-        }
-        return {**self._constants(), **{key: _just(twin) for key, twin in twins.items()}}
+        constants, present = dict(self._constants), []
+        for key, inner in self._unchanged.items():
+            if not any(map(_needs_variable, inner.consumers())):
+                continue
+            handle, value = self._outside[key], self._variables[key]
+            if self._is_compiled:
+                now = tf.raw_ops.ReadVariableOp(resource=handle, dtype=value.dtype)
+                present.append((handle, now))
+            else:
+                like = {"dtype": value.dtype, "shape": value.shape}
+                handle = tf.raw_ops.VarHandleOp(shared_name=internals.anonymous_name(), **like)
+            earlier = _assigned([(handle, value)], [now for _, now in present])
+            constants[key] = _just(_after([handle], earlier)[0])
+        found, refill = nests.present(backward(constants))
+        return refill(_after(found, _assigned(present, found)) if present else found)
 
     def replay(self, targets: Sequence[Tensor], known: Known) -> list[Tensor]:
         return _copy(targets, known, ())
@@ -121,18 +137,6 @@ class TracedStep:
         known = {**late, **known, **given(stand_ins, [d for _, d in pairs])}
         copied = dict(zip(present, _copy(list(present.values()), known, effects), strict=True))
         return [copied.get(id(x)) for x in self.inputs], [copied.get(id(x)) for x in self._sources]
-
-    def _constants(self) -> Known:
-        known = {key: _just(outer) for key, outer in self._outside.items()}
-        for key, handle in self._unchanged.items():
-            for op in handle.consumers():
-                if op.type == "ReadVariableOp" and op in self._forward:
-                    known[id(op.outputs[0])] = _just(self._variables[key])
-        return known
-
-    @functools.cached_property
-    def _forward(self) -> set[Any]:
-        return set(self._ops)
 
 
 def given(traced: Iterable[Tensor], tensors: Iterable[Tensor]) -> Known:
@@ -162,11 +166,14 @@ def _needs_variable(op: Any) -> bool:
     return op.type != "ReadVariableOp" and _has_effects(op)
 
 
-def _variable_like(value: Tensor) -> Tensor:
-    name = internals.anonymous_name()
-    handle = tf.raw_ops.VarHandleOp(dtype=value.dtype, shape=value.shape, shared_name=name)
-    with tf.control_dependencies([tf.raw_ops.AssignVariableOp(resource=handle, value=value)]):
-        return tf.identity(handle)
+def _assigned(pairs: Iterable[tuple[Tensor, Tensor]], done: Sequence[Any]) -> list[Any]:
+    with tf.control_dependencies(done):
+        return [tf.raw_ops.AssignVariableOp(resource=key, value=value) for key, value in pairs]
+
+
+def _after(tensors: Sequence[Tensor], done: Sequence[Any]) -> list[Tensor]:
+    with tf.control_dependencies(done):
+        return list(map(tf.identity, tensors))
 
 
 def _copy(targets: Sequence[Tensor], known: Known, also: Collection[Any]) -> list[Tensor]:

@@ -52,7 +52,7 @@ class TapeOrder:
             self._token = _entry(earlier, functools.partial(_no_gradients, len(earlier)))
         read = [self._as_read(*pair) for pair in zip(step.inputs, inputs, strict=True)]
         backward = functools.partial(_none_for_token, gradient)
-        internals.record_op(step.kind, list(outputs), [*read, self._token], backward)
+        internals.record_backward_only(step.kind, list(outputs), [*read, self._token], backward)
         self._results += [value.identity for value in step.outputs]
 
     def _as_read(self, value: Value, tensor: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ class TapeOrder:
 
 def _entry(inputs: list[Any], gradient: Callable[[Any], list[Any]]) -> Tensor:
     result = tf.constant(0.0)
-    internals.record_op("Identity", [result], inputs, gradient)
+    internals.record_backward_only("Identity", [result], inputs, gradient)
     return result
 
 

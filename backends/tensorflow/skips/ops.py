@@ -1,5 +1,6 @@
 """The skip primitives in TensorFlow: ordinary ops, in regions that backward makes again."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -118,7 +119,9 @@ class _Collector:
 
 
 def _cut(where: tuple[slice, ...], shape: Any, whole: Tensor) -> Tensor:
-    with pause_tape():
+    # A Jacobian traces the backward pass of an eager tape, whose replays stay eager.
+    place = contextlib.nullcontext() if tf.is_symbolic_tensor(whole) else tf.init_scope()
+    with place, pause_tape():
         piece = whole[where]
     piece.set_shape(shape)
     return piece

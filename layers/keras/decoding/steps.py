@@ -13,9 +13,9 @@ _OWN_SPECS = ("compute_output_spec", "compute_output_shape")
 
 
 class Caller:
-    """Calls the step such that a second call with the same arguments does the same.
+    """Calls the step in the same way in every kind of loop.
 
-    Keras hangs masks on tensor objects, which a loop or a replay replaces. So the context's masks
+    Keras hangs masks on tensor objects, which a graph's loop replaces. So the context's masks
     travel beside it as tensors of their own, and the state has none.
     """
 
