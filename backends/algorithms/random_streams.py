@@ -1,8 +1,7 @@
-"""Python's and NumPy's random generators, whose draws a second run has to repeat."""
+"""Python's and NumPy's random generators, so that a trial run can give back its draws."""
 
-import contextlib
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,7 @@ def _same(first: Any, second: Any) -> bool:
 
 
 class Stream:
-    """A source of random numbers, and its state before and after the first run."""
+    """A source of random numbers, and its state before the run."""
 
     def __init__(
         self,
@@ -29,7 +28,7 @@ class Stream:
         same: Callable[[Any, Any], bool] = _same,
     ) -> None:
         self.get, self.put, self._same = get, put, same
-        self.before = self.after = get()
+        self.before = get()
 
     def is_at(self, state: Any) -> bool:
         return self._same(self.get(), state)
@@ -47,24 +46,3 @@ def stream_of(generator: Any) -> Stream:
     if generator is random or isinstance(generator, random.Random):
         return Stream(generator.getstate, generator.setstate)
     return Stream(partial(generator.get_state, legacy=False), generator.set_state)
-
-
-def moved(streams: Sequence[Stream]) -> list[Stream]:
-    """At the end of the first run: the streams that it drew from."""
-    drawn = [stream for stream in streams if not stream.is_at(stream.before)]
-    for stream in drawn:
-        stream.after = stream.get()
-    return drawn
-
-
-@contextlib.contextmanager
-def rewound(streams: Sequence[Stream]) -> Iterator[None]:
-    """Surround a second run. Afterwards the streams go on from where they were."""
-    states = [stream.get() for stream in streams]
-    try:
-        for stream in streams:
-            stream.put(stream.before)
-        yield
-    finally:
-        for stream, state in zip(streams, states, strict=True):
-            stream.put(state)

@@ -38,7 +38,7 @@ def scan(
     recompute: Recompute | None = None,
     length: int | None = None,
 ) -> tuple[Nest, Named]:
-    """What a step puts into the context's lists and dicts stays there for the next, as in any loop."""
+    """What a step puts into the context's lists and dicts stays there for the next."""
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []

@@ -11,6 +11,10 @@ from slimskip.backends.protocols.skips import Collector
 from slimskip.backends.protocols.types import Shape
 
 
+def has_mask(tensors: Iterable[Any]) -> bool:
+    return any(mask_of(tensor) is not None for tensor in tensors)
+
+
 class WithMasks:
     """A backend's primitives, whose copies of a tensor get its Keras mask."""
 

@@ -1,6 +1,6 @@
 """TensorFlow's private names. Most have a fallback that warns; the rest raise `MissingInternal`.
 
-What a fallback loses is the saving, or a check.
+What a fallback loses is the saving, and never a number.
 """
 
 import contextlib
@@ -26,11 +26,8 @@ def _optional(path: str, loss: str) -> Internal:
 pause_tape = Internal(
     _PYTHON + "eager.record:stop_recording", contextlib.nullcontext, "eager steps save no memory"
 )
-# Whether a tape is watching any of a list of tensors. None if that is unknown.
-is_recorded = _optional(
-    "eager.record:should_record_backprop",
-    "less memory is saved, and second derivatives go unnoticed",
-)
+# Whether a tape is watching any of a list of tensors.
+is_recorded = Internal(_PYTHON + "eager.record:should_record_backprop")
 add_callback, remove_callback = (
     _optional(f"framework.op_callbacks:{verb}_op_callback", "eager steps save no memory")
     for verb in ("add", "remove")

@@ -190,22 +190,29 @@ def test_a_step_that_draws_inside_a_condition_is_kept_with_a_warning():
     assert_same(slope * x, y)
 
 
+class TakesAnything(Step):
+    def __call__(self, *given):
+        return self.call(*given)
+
+
+def test_a_step_that_fills_its_context_is_refused():
+    step = TakesAnything(lambda frame, state, context: context.append(frame) or (frame, state))
+    with pytest.raises(ValueError, match="must not add tensors to its context"):
+        Decoder(step, layers.Identity())(uses.X, context=[])
+
+
 @pytest.mark.parametrize("mode", ["lean", "plain"])
 @pytest.mark.parametrize("changed", ["state", "context"])
 def test_python_values_change_from_step_to_step_or_are_refused(changed, mode):
     def step(frame, state, context):
         if changed == "context":
-            context.append(frame)
+            context[0] += 1
         count = state + (changed == "state")
-        return frame * count * len(context), count
-
-    class TakesAnything(Step):
-        def __call__(self, *given):
-            return self.call(*given)
+        return frame * count * context[0], count
 
     decoder = Decoder(TakesAnything(step), layers.Identity(), mode=mode)
     decoder.step.build(None), decoder.head.build(None)
-    layer, x = Calls(lambda x: decoder(x, state=1, context=[x])), tf.constant(uses.X)
+    layer, x = Calls(lambda x: decoder(x, state=1, context=[1])), tf.constant(uses.X)
     factors = np.arange(2.0, 6)[:, None] * np.ones(x.shape)
     assert_same(uses.gradients(layer, x), [x * factors, factors])
     with pytest.raises(ValueError, match=f"changes .*its {changed}"):

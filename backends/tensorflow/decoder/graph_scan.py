@@ -281,7 +281,7 @@ class _LeanScan:
 
 
 def _reader(like: Tensor, array: Any) -> Callable[[Tensor], Tensor]:
-    """A list cannot leave a function that XLA compiles. Elsewhere its elements may differ in size."""
+    """A list cannot leave a function that XLA compiles. Elsewhere its elements may vary."""
     if not compiling_with_xla():
         return array.read  # type: ignore[no-any-return]
     stack = array.stack()

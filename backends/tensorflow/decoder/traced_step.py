@@ -177,7 +177,7 @@ def _after(tensors: Sequence[Tensor], done: Sequence[Any]) -> list[Tensor]:
 
 
 def _copy(targets: Sequence[Tensor], known: Known, also: Collection[Any]) -> list[Tensor]:
-    """`targets` in the default graph, made by copies of their ops. The ops `also` are copied too."""
+    """`targets` in the default graph, made by copies of their ops and of those in `also`."""
     roots = [op for op in also if not (op.outputs and all(id(x) in known for x in op.outputs))]
     needed, waiting = set(), [*roots, *(x.op for x in targets if id(x) not in known)]
     while waiting:

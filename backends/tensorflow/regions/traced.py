@@ -229,7 +229,7 @@ def _registered_gradient(op: Any) -> Any:
 
 
 def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any]) -> Any:
-    """Its function has closed over the original tensors, so its ops are given `inputs` afterwards."""
+    """Its function has closed over the original tensors, so its ops get `inputs` afterwards."""
     graph = tf.compat.v1.get_default_graph()
     again = {id(old): new for old, new in zip(op.inputs, inputs, strict=True)}
     first = len(graph.get_operations())

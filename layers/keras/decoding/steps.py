@@ -38,7 +38,12 @@ class Caller:
         context, masks = masked_context
         for leaf in _tensors(state):
             set_mask(leaf, None)
-        for leaf, mask in zip(_tensors(context), masks, strict=True):
+        if len(leaves := _tensors(context)) != len(masks):
+            raise ValueError(
+                "`step` must not add tensors to its context, or take any out. Keep them in the "
+                f"state. Received: {len(masks)} tensors, then {len(leaves)}"
+            )
+        for leaf, mask in zip(leaves, masks, strict=True):
             set_mask(leaf, mask)
         options = {} if self.training is None else {"training": self.training}
         self._forget_dropout_masks()
