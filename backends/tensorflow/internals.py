@@ -162,7 +162,7 @@ def functions_of(node: Any) -> list[str]:
 
 def op_types_in(op: Any) -> set[str]:
     """The types of the ops that do the work of `op`: its own, or those inside its functions."""
-    types, waiting, seen = set(), [op.node_def], set()
+    types, waiting, seen = set(), [op.node_def], set[str]()
     while waiting:
         node = waiting.pop()
         names = functions_of(node)
@@ -172,6 +172,11 @@ def op_types_in(op: Any) -> set[str]:
             seen.add(name)
             waiting += context().get_function_def(name).node_def
     return types
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """A Jacobian traces the backward pass of an eager tape, whose saved tensors must stay eager."""
+    return contextlib.nullcontext() if tf.executing_eagerly() else tf.init_scope()
 
 
 def declare_elements(tensor_list: Any, dtype: Any) -> None:

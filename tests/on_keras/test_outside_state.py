@@ -1,5 +1,6 @@
 """Seeded random layers with state outside them, for three steps, against loops written by hand."""
 
+import functools
 import random
 
 import keras
@@ -47,7 +48,7 @@ def counts(world, x):
 
 def taps(world, x):
     y = tf.sin(x)
-    if y.graph is world.tensor.graph if tf.is_symbolic_tensor(y) else True:  # not from a loop
+    if tf.executing_eagerly() or y.graph is world.tensor.graph:  # none can leave a graph's loop
         world.taps.append(y)
     return y * x
 
@@ -103,7 +104,7 @@ HABITS = [
 class Block(keras.Layer):
     def __init__(self, world, habits, seed):
         super().__init__()
-        self.habits = lambda x: [x := habit(world, x) for habit in habits][-1]
+        self.habits = lambda x: functools.reduce(lambda x, habit: habit(world, x), habits, x)
         start = keras.initializers.RandomNormal(0, 0.5, seed=seed)
         self.dense = layers.Dense(WIDTH, "tanh", kernel_initializer=start)
         self.dropout, self.norm = layers.Dropout(0.2, seed=seed), layers.BatchNormalization()

@@ -149,7 +149,7 @@ def _just(tensor: Tensor) -> Callable[[], Tensor]:
 
 def _dtype_of_variable(handle: Tensor) -> Any:
     """None if it is no variable's handle."""
-    held = internals.handle_data(handle).shape_and_type if handle.dtype == tf.resource else ()
+    held = internals.handle_data(handle).shape_and_type if handle.dtype == tf.resource else []
     return tf.as_dtype(held[0].dtype) if len(held) == 1 else None
 
 

@@ -43,7 +43,8 @@ class EagerBackward(Backward):
 
     def unsaved(self, step: Step, value: Value) -> Tensor | None:
         if step.kind in traits.LINEAR and value.dtype.is_floating and self.held(value) is None:
-            return tf.zeros(value.shape, value.dtype)
+            with internals.eagerly():
+                return tf.zeros(value.shape, value.dtype)
         return None
 
     def gradient(self, step: Step, scope: str, *given: Any) -> Any:

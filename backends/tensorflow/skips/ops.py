@@ -11,7 +11,7 @@ from slimskip.backends.keras.skips import PlainOps
 from slimskip.backends.kernels.runtime.launch import Runner
 from slimskip.backends.protocols.skips import Collector
 from slimskip.backends.protocols.types import Shape, Tensor
-from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.backends.tensorflow.internals import eagerly, pause_tape
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.traced import OwnOp, TracedRegions
 from slimskip.backends.tensorflow.skips import gate_kernels
@@ -119,8 +119,7 @@ class _Collector:
 
 
 def _cut(where: tuple[slice, ...], shape: Any, whole: Tensor) -> Tensor:
-    # A Jacobian traces the backward pass of an eager tape, whose replays stay eager.
-    place = contextlib.nullcontext() if tf.is_symbolic_tensor(whole) else tf.init_scope()
+    place = contextlib.nullcontext() if tf.is_symbolic_tensor(whole) else eagerly()
     with place, pause_tape():
         piece = whole[where]
     piece.set_shape(shape)
