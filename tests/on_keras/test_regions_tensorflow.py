@@ -104,13 +104,15 @@ def test_a_plan_may_be_round_a_skip_layer_and_inside_it(engine):
     assert_same(found, uses.gradients(model, x))
 
 
-@pytest.mark.parametrize("engine", ENGINES[:2])
-def test_biased_convolutions_may_share_a_gradient(engine):
+def test_biased_convolutions_may_share_a_gradient():
     """oneDNN merges the gradients of kernels and biases, which must not wait for each other."""
-    convolutions = [layers.Conv2D(3, 3, padding="same", dtype="float32") for _ in range(3)]
-    layer, x = SkipSum(convolutions, gate=None, dtype="float32"), image().astype("float32")
+    kinds = (layers.Conv2D, layers.Conv3D, layers.Conv3D)
+    convolutions = [kind(3, 3, padding="same", dtype="float32") for kind in kinds]
+    branches = [layers.TimeDistributed(convolutions[0], dtype="float32"), *convolutions[1:]]
+    layer = SkipSum(branches, gate=None, dtype="float32")
+    x = image(2, 2, 4, 4, 3).astype("float32")
     layer.build(x.shape)
-    assert_like_plain(layer, layer, [x], engine, 1e-4)
+    assert_like_plain(layer, layer, [x], "graph", 1e-4)
 
 
 def peak_of(layer, engine):

@@ -55,7 +55,7 @@ class Gate:
     """Turns for whole regions of ops, in either pass, which leaves the order inside a region free.
 
     XLA drops what goes into a barrier and is not used afterwards. So there a zero goes through a
-    barrier with each gradient, and is added to those that have to wait.
+    barrier with each gradient, and is subtracted from those that have to wait.
     """
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Gate:
         if not internals.compiling_with_xla():
             return _after(gradients, dense, self._awaited)
         zero = tf.add_n(self._awaited)
-        return [x + tf.cast(zero, x.dtype) if _is_dense(x) else x for x in gradients]
+        return [x - tf.cast(zero, x.dtype) if _is_dense(x) else x for x in gradients]
 
 
 def _is_product(step: Step) -> bool:
