@@ -65,6 +65,59 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
     return incoming
 
 
+class Gate:
+    """Turns for whole regions of ops, in either pass, which leaves the order inside a region free.
+
+    XLA drops what goes into a barrier and is not used afterwards. So there a zero goes through a
+    barrier with each gradient, and is subtracted from those that have to wait.
+    """
+
+    def __init__(self) -> None:
+        self._awaited: list[Tensor] = []
+
+    def note_step(
+        self, step: Step, given: Sequence[Any], found: list[Any], ends: Callable[[Value], bool]
+    ) -> list[Any]:
+        """Await the gradients of the inputs at which a region `ends`."""
+        own = _own_gradients(step, given, found)
+        if not any(ends(step.inputs[at]) for at in own):
+            return found
+        # A weight's update would copy it, if the other gradient had yet to read it.
+        return self._note(found, [at for at in own if _is_product(step) or ends(step.inputs[at])])
+
+    def note(self, gradient: Any) -> Any:
+        return self._note([gradient], [0])[0] if _is_dense(gradient) else gradient
+
+    def _note(self, gradients: list[Any], places: Sequence[int]) -> list[Any]:
+        """Returns the gradients to go on with."""
+        if internals.compiling_with_xla():
+            gradients, zero = _tied(gradients, places, [tf.zeros(())])
+            self._awaited += zero
+            return gradients
+        noted = [gradients[at] for at in places]
+        self._awaited += noted
+        return _after(gradients, places, noted) if len(places) > 1 else gradients
+
+    def pass_through(self, gradients: list[Any]) -> list[Any]:
+        """`gradients` again, such that none of their readers starts before the awaited exist."""
+        dense = [at for at, each in enumerate(gradients) if _is_dense(each)]
+        if not (dense and self._awaited):
+            return gradients
+        if not internals.compiling_with_xla():
+            return _after(gradients, dense, self._awaited)
+        zero = tf.add_n(self._awaited)
+        return [x - tf.cast(zero, x.dtype) if _is_dense(x) else x for x in gradients]
+
+
+def _is_product(step: Step) -> bool:
+    return step.kind in traits.CONTRACTIONS
+
+
+def _after(gradients: list[Any], places: Sequence[int], done: Sequence[Tensor]) -> list[Any]:
+    with tf.control_dependencies(done):
+        return [tf.identity(x) if at in places else x for at, x in enumerate(gradients)]
+
+
 def _tied(
     gradients: list[Any], places: Sequence[int], readers: Sequence[Tensor]
 ) -> tuple[list[Any], list[Tensor]]:

@@ -13,9 +13,9 @@ _OWN_SPECS = ("compute_output_spec", "compute_output_shape")
 
 
 class Caller:
-    """Calls the step such that a second call with the same arguments does the same.
+    """Calls the step in the same way in every kind of loop.
 
-    Keras hangs masks on tensor objects, which a loop or a replay replaces. So the context's masks
+    Keras hangs masks on tensor objects, which a graph's loop replaces. So the context's masks
     travel beside it as tensors of their own, and the state has none.
     """
 
@@ -38,7 +38,12 @@ class Caller:
         context, masks = masked_context
         for leaf in _tensors(state):
             set_mask(leaf, None)
-        for leaf, mask in zip(_tensors(context), masks, strict=True):
+        if len(leaves := _tensors(context)) != len(masks):
+            raise ValueError(
+                "`step` must not add tensors to its context, or take any out. Keep them in the "
+                f"state. Received: {len(masks)} tensors, then {len(leaves)}"
+            )
+        for leaf, mask in zip(leaves, masks, strict=True):
             set_mask(leaf, mask)
         options = {} if self.training is None else {"training": self.training}
         self._forget_dropout_masks()
