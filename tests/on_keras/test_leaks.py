@@ -108,7 +108,16 @@ LEAKS = {
 }
 
 
+def mend_the_gradient_of_concat():
+    """Eager TensorFlow loses a tensor of sizes in each one, also in plain code."""
+    from tensorflow.python import pywrap_tfe
+
+    pywrap_tfe.TFE_Py_TensorShapeSlice = lambda tensors, axis: [x.shape[axis] for x in tensors]
+
+
 def steps():
+    if keras.backend.backend() == "tensorflow":
+        mend_the_gradient_of_concat()
     model = every_layer()
     for engine in ENGINES:
         yield engine, training(model, engine)
