@@ -10,28 +10,11 @@ import numpy as np
 GLOBAL_GENERATORS = (random, np.random)
 
 
-def _same(first: Any, second: Any) -> bool:
-    if isinstance(first, dict):
-        return all(_same(value, second[key]) for key, value in first.items())
-    if isinstance(first, np.ndarray):
-        return bool(first.tobytes() == second.tobytes())
-    return bool(first == second)
-
-
 class Stream:
     """A source of random numbers, and its state before the run."""
 
-    def __init__(
-        self,
-        get: Callable[[], Any],
-        put: Callable[[Any], object],
-        same: Callable[[Any, Any], bool] = _same,
-    ) -> None:
-        self.get, self.put, self._same = get, put, same
-        self.before = get()
-
-    def is_at(self, state: Any) -> bool:
-        return self._same(self.get(), state)
+    def __init__(self, get: Callable[[], Any], put: Callable[[Any], object]) -> None:
+        self.put, self.before = put, get()
 
 
 def is_generator(value: object) -> bool:

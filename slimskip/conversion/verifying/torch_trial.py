@@ -20,7 +20,7 @@ from slimskip.structures import children_of
 
 
 def stream_of(generator: torch.Generator) -> Stream:
-    return Stream(generator.get_state, generator.set_state, torch.equal)
+    return Stream(generator.get_state, generator.set_state)
 
 
 def stream_of_device(device: torch.device) -> Stream:
@@ -28,7 +28,6 @@ def stream_of_device(device: torch.device) -> Stream:
     return Stream(
         partial(backend.get_rng_state, device),
         lambda state: backend.set_rng_state(state, device),
-        torch.equal,
     )
 
 
