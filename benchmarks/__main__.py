@@ -1,6 +1,6 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-The README's figures take about 20 minutes on two cores, and all tables about 80. The machine
+On two cores, allow half an hour for the README's figures and two hours for all tables. The machine
 must be idle, and run Linux.
 """
 
