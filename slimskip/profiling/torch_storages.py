@@ -61,6 +61,8 @@ class StorageCounter(internals.DispatchMode):
         # `torch.tensor` fills its result out of sight, and then shows it to this op.
         given = () if op is torch.ops.aten.lift_fresh.default else (args, kwargs)
         before = {storage: storage.nbytes() for _, storage in self._storages(given)}
+        # `set_` is given a bare storage.
+        before |= {x: x.nbytes() for x in args if isinstance(x, torch.UntypedStorage)}
         result = op(*args, **(kwargs or {}))
         for tensor, storage in self._storages(result):
             if storage.nbytes() != before.get(storage, 0):  # new, or resized

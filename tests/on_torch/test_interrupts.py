@@ -5,6 +5,7 @@ import gc
 import random
 import signal
 import sys
+import threading
 from inspect import CO_GENERATOR
 from pathlib import Path
 
@@ -125,6 +126,22 @@ def test_a_change_is_undone_wherever_it_is_interrupted():
         with pytest.raises(KeyboardInterrupt):
             interrupted(change, (line, 1))
         assert not state, line
+
+
+def test_threads_that_overlap_leave_no_flag_on():
+    has_begun, may_end, before = threading.Event(), threading.Event(), global_state()
+
+    def record():
+        with slimskip.recompute():
+            has_begun.set()
+            may_end.wait()
+
+    with slimskip.recompute():
+        (thread := threading.Thread(target=record)).start()
+        has_begun.wait()
+    may_end.set()
+    thread.join()
+    assert global_state() == before
 
 
 def test_recompute_works_in_an_exit_stack_and_inside_itself():

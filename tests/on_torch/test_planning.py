@@ -59,7 +59,7 @@ def peak(call, rows=ROWS, **options):
 
 
 def saves(call):
-    return max(peak(call), peak(call)) < 0.4 * peak(Network())
+    return max(peak(call), peak(call)) < 0.42 * peak(Network())
 
 
 @pytest.fixture

@@ -201,7 +201,8 @@ def test_counting_storages_agrees_with_the_allocator(wrap, monkeypatch):
     assert profile(step).peak_bytes is None
     monkeypatch.setattr(torch_storages, "_REPORTING", set())
     counted = profile(step, device="cpu")
-    assert counted.peak_bytes == pytest.approx(reported.peak_bytes, rel=0.001)
+    # No mode sees a plan's checksums, or its copies of small weights.
+    assert counted.peak_bytes == pytest.approx(reported.peak_bytes, abs=2**16)
     assert large(counted) == large(reported)
 
 

@@ -115,7 +115,8 @@ def test_a_wrong_guess_of_the_widths_is_corrected():
 
 
 def test_changing_the_result_in_place_raises_in_backward():
-    result = shaken(SkipConcat(make_layers("ESRGAN", [2, 2], "dense")))(image())
+    large = image(2, 3, 32, 32)  # of a small one, backward would read a copy
+    result = shaken(SkipConcat(make_layers("ESRGAN", [2, 2], "dense")))(large)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.relu_().sum().backward()
 

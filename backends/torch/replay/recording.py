@@ -141,7 +141,7 @@ class Recording:
 
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
-        if entry is not None and entry.value is not None:
+        if entry is not None and entry.value is not None and entry.storage() is not None:
             entry.overwrite(None, self.hooks)
             entry.obstacle = obstacle
             self.note_pin(entry)

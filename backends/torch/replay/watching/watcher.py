@@ -12,6 +12,9 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.traits import AUTOCAST, Traits, traits_of
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
+# torch's flags serve all threads. The last watcher to end puts back those that the first one found.
+_ids_of_all_threads: set[int] = set()
+_flags_before_all: dict[str, bool] = {}
 
 
 class Watcher(Temporary, internals.DispatchMode):
@@ -35,12 +38,18 @@ class Watcher(Temporary, internals.DispatchMode):
         for stale in [each for each in _all_watchers() if not each.is_on]:
             _take_off(stale)
         self._flags_outside, self.is_on = internals.mode_flags(), True
+        if not _ids_of_all_threads:
+            _flags_before_all.update(self._flags_outside)
+        _ids_of_all_threads.add(id(self))
         internals.DispatchMode.__enter__(self)
 
     def end(self, failed: bool) -> None:
         self.is_on = False
         _take_off(self)
         internals.set_mode_flags(self._flags_outside)
+        _ids_of_all_threads.discard(id(self))
+        if self._flags_outside and not _ids_of_all_threads:
+            internals.set_mode_flags(_flags_before_all)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(internals.has_own_ops, types)):
