@@ -176,8 +176,11 @@ def _walk(roots: Sequence[Any], layer_names: Sequence[str]) -> Iterator[tuple[An
         if name.startswith(SCOPE_PREFIX):
             origin = origin._replace(layer=layer_names[int(name.removeprefix(SCOPE_PREFIX))], op="")
         elif name.startswith(_BACKWARD_NODE):
-            layer = forward_layers.get(sequence, origin.layer)
-            origin = _Origin(layer, name.removeprefix(_BACKWARD_NODE), "backward")
+            node = name.removeprefix(_BACKWARD_NODE)
+            # If a hook runs ops first, only the node's own event has the number.
+            own = next((child for child in event.children if child.name == node), event)
+            layer = forward_layers.get(own.extra_fields.sequence_number, origin.layer)
+            origin = _Origin(layer, node, "backward")
         else:
             if name.startswith("aten::") and not origin.op:
                 origin = origin._replace(op=name.removeprefix("aten::"))
