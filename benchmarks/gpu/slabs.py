@@ -54,7 +54,9 @@ def u_net() -> None:
     gradient = model(volume).detach()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         precise = _results(model, volume, gradient)
-    for dtype in (torch.bfloat16, torch.float32):
+    # A CPU without bfloat16 of its own would take many minutes over these convolutions.
+    has_half = not DRY_RUN or torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    for dtype in (torch.bfloat16, torch.float32) if has_half else (torch.float32,):
         with case(f"U-Net, {str(dtype).removeprefix('torch.')}") as label:
             _compare(label, model, volume, gradient.to(dtype), precise)
 
