@@ -8,13 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-from numpy.typing import NDArray
+from slimskip.backends.buffers import Bytes, aligned_bytes
 
-Bytes = NDArray[np.uint8]
 PathLike = str | os.PathLike[str]
-
-ALIGNMENT = 64
 
 
 @contextlib.contextmanager
@@ -90,12 +86,6 @@ def open_regular(path: Path) -> IO[bytes]:
 
 def size_of(file: IO[bytes]) -> int:
     return os.fstat(file.fileno()).st_size
-
-
-def aligned_bytes(size: int) -> Bytes:
-    spare = np.empty(size + ALIGNMENT, np.uint8)
-    start = -spare.ctypes.data % ALIGNMENT
-    return spare[start : start + size]
 
 
 def read_into(file: Any, offset: int, target: Bytes) -> Bytes:

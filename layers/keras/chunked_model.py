@@ -6,7 +6,7 @@ from typing import Any
 from slimskip.backends.algorithms.loss.scoring import spread
 from slimskip.backends.keras import internals
 from slimskip.layers.keras.decoder import Decoder
-from slimskip.layers.keras.decoding import lessons
+from slimskip.layers.keras.decoding import loss_requests
 from slimskip.layers.keras.decoding.heads import ends_in_softmax
 from slimskip.layers.keras.dispatch import keras, supports
 from slimskip.layers.keras.linear_cross_entropy import LinearCrossEntropy
@@ -75,14 +75,14 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
         return loss
 
     def train_step(self, *given: Any) -> Any:
-        with self._teaching(given[-1]):
+        with self._requesting(given[-1]):
             return super().train_step(*given)
 
     def test_step(self, *given: Any) -> Any:
-        with self._teaching(given[-1]):
+        with self._requesting(given[-1]):
             return super().test_step(*given)
 
-    def _teaching(self, data: Any) -> contextlib.AbstractContextManager[None]:
+    def _requesting(self, data: Any) -> contextlib.AbstractContextManager[None]:
         if not supports("decoder"):
             return contextlib.nullcontext()
         _, y, sample_weight = keras.utils.unpack_x_y_sample_weight(data)
@@ -94,7 +94,7 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
             self.loss,
             self._wants_predictions,
         )
-        return lessons.teaching(lessons.Lesson(self.operations[-1], *given))
+        return loss_requests.requesting(loss_requests.LossRequest(self.operations[-1], *given))
 
     def compute_loss(
         self,
@@ -104,15 +104,15 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
         sample_weight: Any = None,
         training: bool = True,
     ) -> Any:
-        lesson = lessons.lesson_for(self.operations[-1])
-        if lesson is None:
+        request = loss_requests.request_for(self.operations[-1])
+        if request is None:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        terms = [(self.loss.reduction, lesson.loss), *(("mean", term) for term in self.losses)]
+        terms = [(self.loss.reduction, request.loss), *(("mean", term) for term in self.losses)]
         values = ((how, keras.ops.reshape(keras.ops.sum(term), [1])) for how, term in terms)
         return sum(_Known("known", how, dtype=self.loss.dtype)(x, x) for how, x in values)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        if supports("decoder") and lessons.lesson_for(self.operations[-1]) is None:
+        if supports("decoder") and loss_requests.request_for(self.operations[-1]) is None:
             y_pred = keras.tree.map_structure(lambda x: keras.ops.argmax(x, -1), y_pred)
         if supports("decoder") and sample_weight is not None:  # one a row, as the loss takes it
             like = _only("y_pred", y_pred)
@@ -136,7 +136,7 @@ def _on_predictions(metric: Any) -> Any:
         return metric
     if type(metric) is keras.metrics.SparseCategoricalAccuracy:
         return keras.metrics.Accuracy(metric.name, metric.dtype)
-    if isinstance(metric, str) and metric in lessons.ACCURACIES:
+    if isinstance(metric, str) and metric in loss_requests.ACCURACIES:
         return keras.metrics.Accuracy(metric)
     raise ValueError(
         'A ChunkedModel makes no logits for its metrics, so it takes only "accuracy". '

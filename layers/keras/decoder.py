@@ -14,7 +14,7 @@ from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_count, mode_property
 from slimskip.layers.keras.decoding import heads, inputs, rows, steps
 from slimskip.layers.keras.decoding.added_loss import add_loss_of
-from slimskip.layers.keras.decoding.lessons import lesson_for
+from slimskip.layers.keras.decoding.loss_requests import request_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 
@@ -105,11 +105,11 @@ class Decoder(keras.Layer):
         checks.check_tokens(tokens)
         leading = tuple(tokens.shape)[:2]
         mask = inputs.joint_mask("`tokens`", leading, mask, mask_of(tokens), mask_of(targets))
-        lesson = lesson_for(self)
-        if lesson and targets is None:
+        request = request_for(self)
+        if request and targets is None:
             options = {"teacher_forcing": teacher_forcing, "label_smoothing": label_smoothing}
             again = partial(self.call, tokens, state, context, training=training, **options)
-            return lesson.take(again, 2, weights, mask, ignore_index)
+            return request.take(again, 2, weights, mask, ignore_index)
         names = checks.check_returns(returns, checks.RESULTS, has_targets=targets is not None)
         inputs.check_add_loss(add_loss, targets, reduction)
         tokens = inputs.tokens_or_frames(tokens, 2)

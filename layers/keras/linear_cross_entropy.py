@@ -11,7 +11,7 @@ from slimskip.layers import decoder_checks as checks
 from slimskip.layers.checks import Mode, check_layer, mode_property
 from slimskip.layers.keras.decoding import heads, inputs, rows
 from slimskip.layers.keras.decoding.added_loss import add_loss_of
-from slimskip.layers.keras.decoding.lessons import lesson_for
+from slimskip.layers.keras.decoding.loss_requests import request_for
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 
 _ROWS = "the rows of `features`"
@@ -80,10 +80,10 @@ class LinearCrossEntropy(keras.Layer):
         checks.check_features(features.shape)
         leading = tuple(features.shape)[:-1]
         mask = inputs.joint_mask(_ROWS, leading, mask, mask_of(features), mask_of(targets))
-        lesson = lesson_for(self)
-        if lesson and targets is None:
+        request = request_for(self)
+        if request and targets is None:
             again = partial(self.call, features, label_smoothing=label_smoothing, training=training)
-            return lesson.take(again, len(leading), weights, mask, ignore_index)
+            return request.take(again, len(leading), weights, mask, ignore_index)
         names = checks.check_returns(returns, checks.SCORES, has_targets=targets is not None)
         inputs.check_add_loss(add_loss, targets, reduction)
         settings = ignore_index, label_smoothing, reduction

@@ -3,9 +3,9 @@
 import functools
 from typing import Any
 
+from slimskip.conversion.goals import check_goal
+from slimskip.conversion.keras.conversion import Conversion
 from slimskip.layers.checks import Mode, check_layer
-from slimskip.layers.goals import check_goal
-from slimskip.layers.keras.converted.conversion import Conversion
 from slimskip.layers.keras.dispatch import keras
 
 
@@ -29,7 +29,7 @@ class Recompute(keras.layers.Layer):
         call = functools.partial(type(self).call, self)
         self.__dict__["call"] = functools.update_wrapper(call, layer.call, ("__doc__",), ())
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
-        self.layer, (self.mode, self.max_bytes) = layer, goal
+        self.layer, self.mode, self.max_bytes = layer, goal.mode, goal.max_bytes
         self.supports_masking = True
         self._slimskip_state = Conversion(goal, is_part=True)
         if not kwargs.get("trainable", True):

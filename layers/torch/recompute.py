@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from slimskip.conversion.goals import check_goal
+from slimskip.conversion.torch import classes
 from slimskip.layers.checks import Mode, check_layer
-from slimskip.layers.goals import check_goal
-from slimskip.layers.torch import converted
 
 
 class Recompute(nn.Module):
@@ -18,10 +18,16 @@ class Recompute(nn.Module):
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
         max_bytes: instead of a mode, the most that the block's forward and backward may take.
+        bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """
 
     def __new__(
-        cls, layer: nn.Module, mode: Mode = "lean", *, max_bytes: int | str | None = None
+        cls,
+        layer: nn.Module,
+        mode: Mode = "lean",
+        *,
+        max_bytes: int | str | None = None,
+        bitwise: bool = False,
     ) -> Any:
         check_layer("`layer`", layer, nn.Module, optional=False)
-        return converted.planned(converted.twin(layer), check_goal(mode, max_bytes), "block")
+        return classes.planned(classes.twin(layer), check_goal(mode, max_bytes, bitwise), "block")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
+from slimskip.backends.libraries import check_model, library_of
+from slimskip.conversion.findings import Finding
+from slimskip.conversion.goals import Scope, check_goal
 from slimskip.layers.checks import Mode
-from slimskip.layers.conversion_findings import Finding
-from slimskip.layers.goals import Scope, check_goal
-from slimskip.libraries import check_model, library_of
 from slimskip.text import table
 
 Model = TypeVar("Model")
@@ -42,7 +42,9 @@ class Report:
         return "\n".join([rows, counts, *([str(self.plan)] if self.plan else [])])
 
 
-def convert(model: Model, mode: Mode = "lean", *, max_bytes: int | str | None = None) -> Model:
+def convert(
+    model: Model, mode: Mode = "lean", *, max_bytes: int | str | None = None, bitwise: bool = False
+) -> Model:
     """A new model with the same results in less memory. It shares `model`'s weights and buffers.
 
     Args:
@@ -52,9 +54,10 @@ def convert(model: Model, mode: Mode = "lean", *, max_bytes: int | str | None = 
         max_bytes: instead of a mode, the most that forward and backward may take,
             as a number or a text such as "6GiB". As little as possible is then recomputed.
             A step that cannot fit raises `BudgetError` at the end of its forward pass.
+        bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """
     converter = _converter(model)
-    lean: Model = converter.convert(model, check_goal(mode, max_bytes))
+    lean: Model = converter.convert(model, check_goal(mode, max_bytes, bitwise))
     list(converter.findings(lean))  # a faulty rule of the user's raises now, not in the first step
     if not converter.is_converted(lean):
         warn(f"Nothing in this {type(lean).__name__} is converted: {report(lean).left[-1].reason}.")
@@ -96,17 +99,17 @@ def register_rule(
             raise TypeError(f"`{name}` must be a function. Received: {name}={function!r}")
     if None not in given.values():
         raise ValueError("Give `dense_layers` or `forward`. Received: both")
-    from slimskip.conversion import torch_models
+    from slimskip.conversion.torch import models as torch_models
 
     torch_models.register(block_type, forward, dense_layers)
 
 
 def _new_slabs() -> Any:
-    return importlib.import_module("slimskip.conversion.slabs.training").Slabs()
+    return importlib.import_module("slimskip.conversion.torch.slabs.training").Slabs()
 
 
 Scope.new_slabs = _new_slabs
 
 
 def _converter(model: object) -> Any:
-    return importlib.import_module(f"slimskip.conversion.{check_model('model', model)}_models")
+    return importlib.import_module(f"slimskip.conversion.{check_model('model', model)}.models")

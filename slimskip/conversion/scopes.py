@@ -8,24 +8,27 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import require
 from slimskip.backends.interrupts import Temporary
+from slimskip.conversion.goals import Scope, check_goal
 from slimskip.layers.checks import Mode
-from slimskip.layers.goals import Scope, check_goal
 
 _SUBJECT = "the code in `recompute()`"
 
 
-def recompute(mode: Mode = "lean", *, max_bytes: int | str | None = None) -> "Recomputation":
+def recompute(
+    mode: Mode = "lean", *, max_bytes: int | str | None = None, bitwise: bool = False
+) -> "Recomputation":
     """Use as `with slimskip.recompute():` round a forward pass in torch, and run backward after it.
 
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
         max_bytes: instead of a mode, the most that forward and backward may take, as a number or a
             text such as "6GiB". As little as possible is then recomputed.
+        bitwise: only recompute, so that no sum is taken in another order than in plain code.
 
     Raises:
         BudgetError: at the end of the block, if no plan fits. It names the least budget that does.
     """
-    goal, torch = check_goal(mode, max_bytes), require("torch")
+    goal, torch = check_goal(mode, max_bytes, bitwise), require("torch")
     caller = None if torch.compiler.is_compiling() else inspect.currentframe().f_back  # type: ignore[union-attr]
     return Recomputation(goal, caller and (caller.f_code.co_filename, caller.f_lineno))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from slimskip.backends.libraries import check_model
 from slimskip.backends.sizes import format_bytes
 from slimskip.conversion.verifying.comparison import (
     Difference as Difference,  # pickles name it here
@@ -15,7 +16,6 @@ from slimskip.conversion.verifying.comparison import (
 from slimskip.conversion.verifying.comparison import compare
 from slimskip.conversion.verifying.trials import Loss, Named, Trial
 from slimskip.layers.checks import check_count, check_flag
-from slimskip.libraries import check_model
 from slimskip.profiling import profile
 from slimskip.text import table
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.sizes import format_bytes
-from slimskip.layers.goals import LEAST_SAVING
+from slimskip.conversion.goals import LEAST_SAVING
 from slimskip.profiling.records import OPTIMIZER, REPLAYED, XLA_OP, Allocation
 from slimskip.profiling.subject import Subject
 

@@ -48,7 +48,7 @@ class Recording:
     events: int = 0
 
 
-class Recorder(Protocol):
+class AllocationRecorder(Protocol):
     """Starts when it is made."""
 
     def scope(self, index: int) -> AbstractContextManager[object]:

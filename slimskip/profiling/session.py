@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from slimskip.backends import allocator
+from slimskip.backends.layer_calls import LayerCall, watch
+from slimskip.backends.libraries import Library, imported_libraries
 from slimskip.backends.sizes import format_bytes
-from slimskip.layer_calls import LayerCall, watch
+from slimskip.conversion.goals import watch_goals
 from slimskip.layers.checks import check_count, check_number
-from slimskip.layers.goals import watch_goals
-from slimskip.libraries import Library, imported_libraries
 from slimskip.profiling.heap import HeapSampler
 from slimskip.profiling.imports import after_importing
-from slimskip.profiling.records import OPTIMIZER, Recorder, Recording
+from slimskip.profiling.records import OPTIMIZER, AllocationRecorder, Recording
 from slimskip.profiling.report import Report
 from slimskip.profiling.run import prepare_advice
 from slimskip.profiling.subject import Subject
@@ -82,7 +82,7 @@ class _Session:
         self._first_call: float | None = None
         self._thread = threading.get_ident()
         self._depth = 0
-        self._recorders: dict[str, Recorder] = {}
+        self._recorders: dict[str, AllocationRecorder] = {}
         self._recording = True
         self._watched: set[Library] = set()
         self._undo, self._while_recording = contextlib.ExitStack(), contextlib.ExitStack()

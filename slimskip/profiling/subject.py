@@ -17,14 +17,14 @@ import numpy as np
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.frameworks import dtype_name, framework_of
-from slimskip.layer_calls import LayerCall
-from slimskip.libraries import is_keras_layer
-from slimskip.structures import flatten, rebuild
+from slimskip.backends.layer_calls import LayerCall
+from slimskip.backends.libraries import is_keras_layer
+from slimskip.backends.structures import flatten, rebuild
 from slimskip.tiling.cover_search import CoverSearch, Inexact
 from slimskip.tiling.runners import choose_runners, default_axes
-from slimskip.tiling.staged.building import Unstageable
-from slimskip.tiling.staged.run import Stages
+from slimskip.tiling.stages import Stages
 
 _TILE_SIZES = (256, 128, 64, 32, 16)
 _WORTHWHILE = 0.7  # of the measured peak

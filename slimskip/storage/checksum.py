@@ -13,7 +13,8 @@ from typing import IO
 
 import numpy as np
 
-from slimskip.files import Bytes, read_into
+from slimskip.backends.buffers import Bytes
+from slimskip.files import read_into
 
 _SCALE = 8  # bytes per unit of exponent: runs long enough for NumPy, a ring small enough to cache
 _RING = 91639 * _SCALE

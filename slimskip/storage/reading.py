@@ -7,7 +7,7 @@ from typing import IO, Any
 import numpy as np
 
 from slimskip import files
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage import trees
 from slimskip.storage.formats import archives, arrays, pt, safetensors
 from slimskip.storage.formats.pickles.reading import Pickle, as_leaf

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage.checks import expect_count, expect_counts, expect_shape
 from slimskip.storage.dtypes import DType
 from slimskip.storage.pages import FileMap, find_file_map

@@ -6,7 +6,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.slabs.schedule import Schedule
+from slimskip.backends.algorithms.tracing.building import Unstageable
+from slimskip.backends.algorithms.tracing.trace import Value
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import (
     CoverSearch,
@@ -14,11 +17,8 @@ from slimskip.tiling.cover_search import (
     OverBudget,
     padding_advice,
 )
-from slimskip.tiling.padding import Padding
 from slimskip.tiling.runners import Runner
-from slimskip.tiling.staged.building import Unstageable
-from slimskip.tiling.staged.run import Stages
-from slimskip.tiling.trace import Value
+from slimskip.tiling.stages import Stages
 
 # Stages take over from exact tiles whose halos add this much, if the job repays one more trace.
 _WASTEFUL = 1.1

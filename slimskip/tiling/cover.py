@@ -11,10 +11,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from slimskip.backends.algorithms.slabs.executor import Index
 from slimskip.backends.algorithms.slabs.geometry import Line, Positions
-from slimskip.tiling.trace import Trace, Value
-
-Index = tuple[slice, ...]
+from slimskip.backends.algorithms.tracing.trace import Trace, Value
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from fractions import Fraction
 from typing import Any
 
 from slimskip.backends.algorithms.slabs.geometry import Line
+from slimskip.backends.algorithms.slabs.padding import Padding
+from slimskip.backends.algorithms.tracing.trace import Trace, Value, find_difference
 from slimskip.backends.frameworks import warn
+from slimskip.backends.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.backends.sizes import format_bytes
-from slimskip.structures import flatten
+from slimskip.backends.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
-from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
-from slimskip.tiling.padding import Padding
 from slimskip.tiling.runners import Runner, can_follow
-from slimskip.tiling.trace import Trace, Value, find_difference
 
 MAX_TILES_PER_AXIS = 1_000_000
 # Room for the trace, the cover and the allocator's rounding.

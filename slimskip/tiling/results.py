@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from slimskip.backends.algorithms.slabs.executor import Index
+from slimskip.backends.algorithms.slabs.spilling import reserve
+from slimskip.backends.algorithms.tracing.trace import Value
 from slimskip.backends.frameworks import dtype_name, framework_of
+from slimskip.backends.structures import match
 from slimskip.files import size_of, temporary_beside
-from slimskip.structures import match
-from slimskip.tiling.cover import Index
 from slimskip.tiling.runners import Runner
-from slimskip.tiling.staged.spilling import reserve
-from slimskip.tiling.trace import Value
 
 _KINDS = ("whole numbers", "fractions", "complex numbers")
 _WHOLE = 0

@@ -12,17 +12,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from slimskip.backends.algorithms.slabs.padding import PAD_MODES, Padding, PadMode
+from slimskip.backends.algorithms.tracing.trace import Value
 from slimskip.backends.sizes import parse_bytes
+from slimskip.backends.structures import flatten, rebuild
 from slimskip.layers.checks import check_choice, check_count, check_flag
-from slimskip.structures import flatten, rebuild
 from slimskip.tiling.choice import Limits, Staged, choose, cover_within, in_stages
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
-from slimskip.tiling.padding import PAD_MODES, Padding, PadMode
 from slimskip.tiling.results import Delivery, Result, check_destination, full_shape, place_dims
 from slimskip.tiling.runners import Runner, call_of, choose_runners, default_axes
 from slimskip.tiling.seams import Seams
-from slimskip.tiling.trace import Value
 
 ran_tiles = threading.Event()  # tells the profiler that a step needs no advice to tile
 

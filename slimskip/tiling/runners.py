@@ -7,16 +7,15 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol
 
-from slimskip.backends.algorithms.slabs.executor import SlabOps
+from slimskip.backends.algorithms.slabs.executor import Index, SlabOps
+from slimskip.backends.algorithms.slabs.padding import Padding
+from slimskip.backends.algorithms.slabs.spilling import Spill
+from slimskip.backends.algorithms.tracing.building import Recorded, Unstageable
+from slimskip.backends.algorithms.tracing.trace import Trace
 from slimskip.backends.frameworks import framework_of
-from slimskip.libraries import is_keras_layer, library_of
-from slimskip.structures import flatten, rebuild
-from slimskip.tiling.cover import Index
-from slimskip.tiling.layers_seen import FailureAfterRefusal, TraceFailure
-from slimskip.tiling.padding import Padding
-from slimskip.tiling.staged.building import Recorded, Unstageable
-from slimskip.tiling.staged.spilling import Spill
-from slimskip.tiling.trace import Trace
+from slimskip.backends.layers_seen import FailureAfterRefusal, TraceFailure
+from slimskip.backends.libraries import is_keras_layer, library_of
+from slimskip.backends.structures import flatten, rebuild
 
 _RUNNERS = {"torch": "TorchRunner", "tensorflow": "TensorFlowRunner"}
 
@@ -126,7 +125,7 @@ def choose_runners(model: Callable[..., Any], x: Any, device: Any) -> list[Runne
 
 
 def _make_runner(framework: str, *given: Any) -> Runner:
-    module = importlib.import_module(f"slimskip.tiling.{framework}.runner")
+    module = importlib.import_module(f"slimskip.backends.{framework}.slabs.runner")
     return getattr(module, _RUNNERS[framework])(*given)  # type: ignore[no-any-return]
 
 

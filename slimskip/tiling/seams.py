@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from slimskip.backends.algorithms.slabs.executor import Index
 from slimskip.backends.frameworks import dtype_name
-from slimskip.tiling.cover import Cover, Index
+from slimskip.tiling.cover import Cover
 
 # Shares of a value's scale. They allow for TF32, and for positions that are computed in float32.
 _TOLERANCES = {"float64": 1e-4, "float32": 1e-2, "float16": 5e-2, "bfloat16": 5e-2}

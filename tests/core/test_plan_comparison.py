@@ -52,6 +52,6 @@ def test_a_library_from_elsewhere_is_refused(tmp_path):
 
 def test_an_exported_library_is_whole_and_comes_before_the_installed_one(tmp_path):
     libraries.export(None, library := tmp_path / "library")
-    script = "import slimskip.layers.goals as module; print(module.__file__)"
+    script = "import slimskip.layers.checks as module; print(module.__file__)"
     found = subprocess.check_output([sys.executable, "-c", script], cwd=library, text=True)
-    assert (library / found.strip()).resolve() == library.resolve() / "layers" / "goals.py"
+    assert (library / found.strip()).resolve() == library.resolve() / "layers" / "checks.py"

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from slimskip.backends.algorithms.planning.graph import Graph, Op
-from slimskip.backends.algorithms.planning.loads import Loads
+from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.search import Goal, make_plan
 from slimskip.backends.sizes import parse_bytes
 
@@ -29,25 +29,25 @@ def random_graph(seed):
 
 def follow(graph, plan):
     """The work repeated and the peak at each op's backward, if only leased values are held."""
-    loads, end = Loads(graph), len(graph.ops)
+    problem, end = Problem(graph), len(graph.ops)
 
     def leased(value, due):
         return any(last < due <= first for first, last in plan.leases.get(value, ()))
 
-    held, cost, peak = {value for value in loads.optional if leased(value, end)}, 0, 0
+    held, cost, peak = {value for value in problem.optional if leased(value, end)}, 0, 0
     for due in reversed(range(end)):
         early = [value for value, stays in plan.leases.items() if due in dict(stays)]
-        made, waiting = set(), [*loads.saves[due], *early]
+        made, waiting = set(), [*problem.saves[due], *early]
         while waiting:
             if (value := waiting.pop()) not in held | made:
                 made.add(value)
                 cost += graph.ops[value - 1].cost
-                waiting += loads.reads[value - 1]
+                waiting += problem.reads[value - 1]
         held = {value for value in held | made if leased(value, due)}
         peak = max(
-            peak, loads.during[due] + sum(graph.sizes[v] for v in {*held, *loads.saves[due]})
+            peak, problem.during[due] + sum(graph.sizes[v] for v in {*held, *problem.saves[due]})
         )
-    return cost / loads.forward_cost, peak
+    return cost / problem.forward_cost, peak
 
 
 @pytest.mark.parametrize("seed", range(30))

@@ -13,13 +13,14 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FRAMEWORKS = {"torch", "tensorflow", "keras", "triton"}
 BASE = ("backends.protocols", "backends.frameworks", "backends.sizes", "backends.allocator")
-SHARED = (*BASE, "backends.interrupts", "backends.algorithms", "backends.kernels")
-BRIDGE = (*SHARED, "backends.private", "backends.keras")
+PLUMBING = ("backends.buffers", "backends.interrupts", "backends.structures", "backends.libraries")
+SHARED = (*BASE, *PLUMBING, "backends.layer_calls", "backends.algorithms", "backends.kernels")
+BRIDGE = (*SHARED, "backends.private", "backends.keras", "backends.layers_seen")
 
 # folder: (the parts of slimskip that it may import, the frameworks that it may import)
 RULES = {
     "backends/protocols": (("backends.protocols",), set()),
-    "backends/algorithms": ((*BASE, "backends.algorithms"), set()),
+    "backends/algorithms": ((*BASE, "backends.structures", "backends.algorithms"), set()),
     "backends/kernels": (SHARED, {"triton"}),
     "backends/keras": (BRIDGE, {"keras"}),
     "backends/torch": ((*BRIDGE, "backends.torch"), {"torch", "keras", "triton"}),
@@ -28,6 +29,8 @@ RULES = {
     # A Keras layer reaches its framework through the `Backend` alone.
     "layers/keras": ((*SHARED, "backends.keras", "layers"), {"keras"}),
 }
+# These are ways into `convert` that users and their stored files know under `layers`.
+FRONT_DOORS = re.compile(r"slimskip\.layers\.\w+\.(recompute|converted)\b")
 PRIVATE_PACKAGE = re.compile(
     r"keras\.src|tensorflow\.(python|compiler|core|tsl)|(torch|keras|tensorflow)[\w.]*\._"
 )
@@ -70,7 +73,8 @@ def test_imports_run_one_way(folder):
     assert found
     for file, name in found:
         top, _, rest = name.partition(".")
-        assert top != "slimskip" or rest.startswith(parts), f"{file} imports {name}"
+        allowed = (*parts, "conversion") if FRONT_DOORS.match(file) else parts
+        assert top != "slimskip" or rest.startswith(allowed), f"{file} imports {name}"
         assert top not in FRAMEWORKS - frameworks, f"{file} imports {name}"
 
 
@@ -141,7 +145,8 @@ def test_internals_import_no_private_package_so_a_rename_cannot_stop_an_import()
 
 
 def test_the_keras_layers_ask_for_the_name_of_the_backend_once():
-    layers = [tree for name, tree in SOURCES.items() if name.startswith("slimskip.layers")]
+    folders = "slimskip.layers", "slimskip.conversion.keras"
+    layers = [tree for name, tree in SOURCES.items() if name.startswith(folders)]
     assert sum(ast.unparse(tree).count("backend.backend()") for tree in layers) == 1
     texts = [node for tree in layers for node in ast.walk(tree) if isinstance(node, ast.Constant)]
     assert not [text for text in texts if text.value in ("torch", "tensorflow")]

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.harness import status_mib
-from slimskip.tiling.staged import spilling
+from slimskip.backends.algorithms.slabs import spilling
 
 
 @given(st.lists(st.integers(1, 6), min_size=1, max_size=5), st.integers(1, 400), st.data())

@@ -358,7 +358,7 @@ CHOICES = {
 @pytest.mark.parametrize("name", CHOICES)
 def test_a_sum_that_a_gpu_rounds_anew_changes_no_choice(name, engine, as_on_gpu, monkeypatch):
     """The sums are all zero or tied, and each replay of them comes out a little lower."""
-    make = values.Call.__init__
+    make = values.RecordedOp.__init__
 
     def unrepeatable(call, run, inputs, *rest):
         def again(tensors):
@@ -372,7 +372,7 @@ def test_a_sum_that_a_gpu_rounds_anew_changes_no_choice(name, engine, as_on_gpu,
         sums = tf.cumsum(x - tf.stop_gradient(x), 1) + (1e-15 if name == "mask" else 0)
         return deep(CHOICES[name](sums, w) + x, w)
 
-    monkeypatch.setattr(values.Call, "__init__", unrepeatable)
+    monkeypatch.setattr(values.RecordedOp, "__init__", unrepeatable)
     monkeypatch.setattr(search, "_leases", lambda schedule: {})  # so backward replays all it can
     assert_like_plain(choosing, gradients, engine, recomputes=False, tolerance=1e-9)
 

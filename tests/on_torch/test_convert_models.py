@@ -15,9 +15,9 @@ from torchvision.models.densenet import _DenseBlock
 
 from slimskip import SlimskipWarning
 from slimskip.conversion import convert, register_rule, report
+from slimskip.conversion.torch.classes import Planned
+from slimskip.conversion.torch.rules.table import RULES
 from slimskip.layers.torch import DenseBlock
-from slimskip.layers.torch.converted import Planned
-from slimskip.layers.torch.converted.table import RULES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from tests.support.on_torch.convert_tools import (
     OwnBlock,

@@ -17,9 +17,9 @@ from torch import nn
 
 import slimskip
 from slimskip.backends.sizes import parse_bytes
+from slimskip.backends.structures import flatten
 from slimskip.layers.torch import LinearCrossEntropy
 from slimskip.profiling import load, profile
-from slimskip.structures import flatten
 
 
 def chain(*extra):

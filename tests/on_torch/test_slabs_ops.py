@@ -9,7 +9,7 @@ from torch import nn
 from transformers import EncodecConfig, EncodecModel
 
 import slimskip
-from slimskip.tiling.staged.building import Unstageable
+from slimskip.backends.algorithms.tracing.building import Unstageable
 from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import Apply
 from tests.support.on_torch.slab_tools import in_slabs

@@ -22,9 +22,9 @@ import slimskip
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.conversion import report
-from slimskip.conversion.slabs import tracing, training
-from slimskip.conversion.slabs.attempt import attempt
-from slimskip.layers.goals import Scope
+from slimskip.conversion.goals import Scope
+from slimskip.conversion.torch.slabs import tracing, training
+from slimskip.conversion.torch.slabs.attempt import attempt
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply

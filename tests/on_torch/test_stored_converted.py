@@ -46,7 +46,7 @@ register_rule(Whole)
 register_rule(Custom, forward=lambda block, mode, x: Block.forward(block, x))
 
 
-@pytest.mark.parametrize("name", ["timm", "monai", "vovnet", "described", "whole", "custom"])
+@pytest.mark.parametrize("name", ["timm", "monai", "vovnet", "described", "whole", "custom", "fx"])
 def test_a_pickled_converted_model_keeps_its_paths_and_its_numbers(name):
     stored = torch.load(FOLDER / f"{name}.pt", weights_only=False)
     model = stored["model"]

@@ -1,6 +1,6 @@
 """Choosing what a training step keeps, and what its backward pass makes again.
 
-`graph` describes a step, `loads` finds the memory that no plan can change, `sweep` makes a
+`graph` describes a step, `problem` finds the memory that no plan can change, `sweep` makes a
 schedule for one budget, `search` picks the budget, and `planner` remembers plans between steps.
 Costs come from shapes, not clocks, so the same step always gets the same plan.
 """

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from slimskip.backends.algorithms.planning.loads import Loads
+from slimskip.backends.algorithms.planning.problem import Problem
 
 
 @dataclass(slots=True, eq=False)
@@ -32,9 +32,9 @@ class Event:
 
 
 class Schedule:
-    def __init__(self, loads: Loads, events: list[Event], lives: dict[int, list[Life]]) -> None:
-        self.loads, self.events, self.lives = loads, events, lives
-        self.sizes, self.ops = loads.graph.sizes, loads.graph.ops
+    def __init__(self, problem: Problem, events: list[Event], lives: dict[int, list[Life]]) -> None:
+        self.problem, self.events, self.lives = problem, events, lives
+        self.sizes, self.ops = problem.graph.sizes, problem.graph.ops
         self.cost = sum(self.ops[e.repeats].cost for e in events if e.repeats is not None)
         change = [0] * (len(events) + 1)
         for value, stays in lives.items():
@@ -50,7 +50,7 @@ class Schedule:
     @property
     def share(self) -> float:
         """The cost of what is recomputed, in forward passes."""
-        return self.cost / self.loads.forward_cost
+        return self.cost / self.problem.forward_cost
 
     def _stop(self, life: Life) -> int:
         """The first event without it. An op that works in place holds one value, not two."""
@@ -73,7 +73,7 @@ class Schedule:
 
     def _try_to_spare(self, at: int, budget: int) -> None:
         wanted = [life for life in self.events[at].makes if life.uses]
-        if any(life.value in self.loads.overwritten for life in wanted):
+        if any(life.value in self.problem.overwritten for life in wanted):
             return
         earlier = [self.lives[x.value][self.lives[x.value].index(x) - 1] for x in wanted]
         gaps = [(self._stop(life), self.sizes[life.value]) for life in earlier]

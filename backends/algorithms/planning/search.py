@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
 from slimskip.backends.algorithms.planning.graph import Graph
-from slimskip.backends.algorithms.planning.loads import Loads
+from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Schedule
 from slimskip.backends.algorithms.planning.sweep import Sweeper
 
@@ -23,8 +23,11 @@ _HALVINGS = 6
 
 
 class Goal(NamedTuple):
+    """What the user asked for. Pickles name this class, so new fields come last, with defaults."""
+
     mode: str = "lean"
     max_bytes: int | None = None
+    bitwise: bool = False
 
 
 class Plan(NamedTuple):
@@ -94,7 +97,7 @@ class _Search:
     """A sweep is greedy, and a nearby budget can give a much better result. So many are tried."""
 
     def __init__(self, graph: Graph) -> None:
-        self.sweeper = Sweeper(Loads(graph))
+        self.sweeper = Sweeper(Problem(graph))
         plain = self.sweeper.sweep(1 << 62, math.inf, 0)
         assert plain is not None
         self.plain = plain
@@ -102,9 +105,9 @@ class _Search:
 
     def least(self, most_share: float, price: float) -> Schedule:
         """Bisect for the least budget that `most_share` can meet, and then try round the best."""
-        loads, best = self.sweeper.loads, self.plain
-        needs = zip(loads.during, loads.saves, strict=True)
-        floor = max(load + sum(loads.graph.sizes[x] for x in saves) for load, saves in needs)
+        problem, best = self.sweeper.problem, self.plain
+        needs = zip(problem.during, problem.saves, strict=True)
+        floor = max(load + sum(problem.graph.sizes[x] for x in saves) for load, saves in needs)
         low, high = max(floor, 1), best.peak
         for index, (part, patience) in enumerate(self._variations()):
             bisects = index < _HALVINGS
@@ -141,13 +144,13 @@ class _Search:
 
 
 def _leases(schedule: Schedule) -> dict[int, list[tuple[int, int]]]:
-    events, loads = schedule.events, schedule.loads
+    events, problem = schedule.events, schedule.problem
     leases = {}
     for value, lives in schedule.lives.items():
         stretches = [(events[life.start].time, events[life.end].time) for life in lives]
         if held := [(first, last) for first, last in stretches if last < first]:
             leases[value] = held
-    for value in loads.maker:
-        if loads.users[value] and loads.graph.dropped[value] is None:  # alive anyway
-            leases[value] = [(len(loads.reads), loads.users[value][0])]
+    for value in problem.maker:
+        if problem.users[value] and problem.graph.dropped[value] is None:  # alive anyway
+            leases[value] = [(len(problem.reads), problem.users[value][0])]
     return leases

@@ -20,6 +20,7 @@ class Summary:
         kept: what could not be recomputed, as (reason, bytes), the largest first.
         assumes: the sizes that were made up, if TensorFlow traced the step without knowing them.
         slabs: the stages that run in slabs, as (the layer that ends one, how many slabs).
+        rows: the wide tensors that never exist whole, as (what makes them, their bytes).
     """
 
     peak_bytes: int
@@ -28,6 +29,7 @@ class Summary:
     kept: tuple[tuple[str, int], ...]
     assumes: str = ""
     slabs: tuple[tuple[str, int], ...] = ()
+    rows: tuple[tuple[str, int], ...] = ()
 
     def __str__(self) -> str:
         lines = [
@@ -40,6 +42,9 @@ class Summary:
         if self.slabs:
             lines += ["These stages run in slabs, so their sums are rounded in another order:"]
             lines += [f"  up to {name}, in {count} slabs" for name, count in self.slabs]
+        if self.rows:
+            lines += ["These are made a few rows at a time, so sums are rounded in another order:"]
+            lines += [f"  {name}, {format_bytes(size)}" for name, size in self.rows]
         return "\n".join(lines)
 
 

@@ -10,7 +10,7 @@ import bisect
 import heapq
 from collections import Counter
 
-from slimskip.backends.algorithms.planning.loads import Loads
+from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Event, Life, Schedule
 
 # Scores mostly rise, so an old one is a lower bound. One that has risen less than this still wins.
@@ -21,39 +21,39 @@ _FARTHEST = 128  # ops; the bound keeps a long sum from costing quadratic time
 class Sweeper:
     """What all walks through one graph have in common."""
 
-    def __init__(self, loads: Loads) -> None:
-        self.loads, graph = loads, loads.graph
+    def __init__(self, problem: Problem) -> None:
+        self.problem, graph = problem, problem.graph
         # A value that no backward reads is only worth holding if something larger is made from it.
-        self.worth_holding = {value for saves in loads.saves for value in saves}
-        for reads, makes in zip(loads.reads, loads.makes, strict=True):
+        self.worth_holding = {value for saves in problem.saves for value in saves}
+        for reads, makes in zip(problem.reads, problem.makes, strict=True):
             largest = max((graph.sizes[made] for made in makes), default=0)
             self.worth_holding.update(read for read in reads if graph.sizes[read] < largest)
-        self.worth_holding -= loads.overwritten
+        self.worth_holding -= problem.overwritten
         self.neighbours: dict[int, list[int]] = {value: [] for value in self.worth_holding}
         self.costs = {value: self._link(value) for value in sorted(self.worth_holding)}
         self.dropped_after: list[list[int]] = [[] for _ in graph.ops]
         self.dead_after: list[list[int]] = [[] for _ in graph.ops]
-        for value in sorted(loads.optional):
+        for value in sorted(problem.optional):
             self.dropped_after[(graph.dropped[value] or 1) - 1].append(value)
-            self.dead_after[loads.users[value][0]].append(value)
+            self.dead_after[problem.users[value][0]].append(value)
         for index, op in enumerate(graph.ops):
-            if op.overwrites in loads.optional:
+            if op.overwrites in problem.optional:
                 self.dropped_after[(graph.dropped[op.overwrites] or 1) - 1].remove(op.overwrites)
                 self.dropped_after[index].append(op.overwrites)
 
     def _link(self, value: int) -> int:
         """Join `value` to the nearest holdable values before it. Returns the cost from there."""
-        loads, seen = self.loads, {self.loads.maker[value]}
+        problem, seen = self.problem, {self.problem.maker[value]}
         waiting = list(seen)
         while waiting and len(seen) < _FARTHEST:
-            for read in loads.reads[waiting.pop()]:
+            for read in problem.reads[waiting.pop()]:
                 if read in self.worth_holding:
                     self.neighbours[read].append(value)
                     self.neighbours[value].append(read)
-                elif loads.maker[read] not in seen:
-                    seen.add(loads.maker[read])
-                    waiting.append(loads.maker[read])
-        return sum(loads.graph.ops[index].cost for index in seen)
+                elif problem.maker[read] not in seen:
+                    seen.add(problem.maker[read])
+                    waiting.append(problem.maker[read])
+        return sum(problem.graph.ops[index].cost for index in seen)
 
     def sweep(self, budget: int, most_share: float, patience: float) -> Schedule | None:
         """None if more than `most_share` would be recomputed. The peak may exceed the budget.
@@ -61,21 +61,26 @@ class Sweeper:
         `patience` is the power to which the time until a value's next use counts.
         """
         walk = _Walk(self, budget, patience)
-        for index in range(len(self.loads.reads)):
+        for index in range(len(self.problem.reads)):
             walk.forward(index)
-        for index in reversed(range(len(self.loads.reads))):
+        for index in reversed(range(len(self.problem.reads))):
             walk.backward(index)
-            if walk.cost > most_share * self.loads.forward_cost:
+            if walk.cost > most_share * self.problem.forward_cost:
                 return None
-        return Schedule(self.loads, walk.events, walk.lives)
+        return Schedule(self.problem, walk.events, walk.lives)
 
 
 class _Walk:
     def __init__(self, shared: Sweeper, budget: int, patience: float) -> None:
-        self.shared, self.loads, self.budget, self.patience = shared, shared.loads, budget, patience
-        self.ops, self.sizes = self.loads.graph.ops, self.loads.graph.sizes
+        self.shared, self.problem, self.budget, self.patience = (
+            shared,
+            shared.problem,
+            budget,
+            patience,
+        )
+        self.ops, self.sizes = self.problem.graph.ops, self.problem.graph.sizes
         self.events: list[Event] = []
-        self.lives: dict[int, list[Life]] = {value: [] for value in self.loads.optional}
+        self.lives: dict[int, list[Life]] = {value: [] for value in self.problem.optional}
         self.present: dict[int, Life] = {}
         self.bytes = self.cost = 0
         self.due = len(self.ops)  # the op whose backward comes next; more than any, in forward
@@ -88,17 +93,17 @@ class _Walk:
 
     def forward(self, index: int) -> None:
         self.due = 2 * len(self.ops) - index
-        event = Event(len(self.ops), self.loads.forward[index])
+        event = Event(len(self.ops), self.problem.forward[index])
         self._run(event, index)
         for value in self.shared.dropped_after[index]:
             self.present[value].uses.append(index)
             self._let_go(value)
 
     def backward(self, index: int) -> None:
-        self.due, loads = index, self.loads
-        if saves := loads.saves[index]:
+        self.due, problem = index, self.problem
+        if saves := problem.saves[index]:
             self._provide(saves)
-        event = Event(index, loads.during[index])
+        event = Event(index, problem.during[index])
         self._use(event, saves)
         self._fit(event.load)
         self.events.append(event)
@@ -114,23 +119,23 @@ class _Walk:
 
     def _provide(self, wanted: list[int]) -> None:
         """Run again, in their first order, the ops that lead from present values to `wanted`."""
-        loads, uses, waiting, repeated = self.loads, Counter[int](), list(wanted), set()
+        problem, uses, waiting, repeated = self.problem, Counter[int](), list(wanted), set()
         while waiting:
             value = waiting.pop()
             uses[value] += 1
             self.scores.pop(value, None)
-            if value not in self.present and (index := loads.maker[value]) not in repeated:
+            if value not in self.present and (index := problem.maker[value]) not in repeated:
                 repeated.add(index)
-                waiting += loads.reads[index]
+                waiting += problem.reads[index]
         for index in sorted(repeated):
             op = self.ops[index]
-            event = Event(self.due, loads.before[self.due] + op.scratch, index)
-            self._use(event, loads.reads[index])
+            event = Event(self.due, problem.before[self.due] + op.scratch, index)
+            self._use(event, problem.reads[index])
             self._run(event, index)
             self.cost += op.cost
-            for value in loads.reads[index]:
+            for value in problem.reads[index]:
                 uses[value] -= 1
-            for value in (*loads.reads[index], *(life.value for life in event.makes)):
+            for value in (*problem.reads[index], *(life.value for life in event.makes)):
                 if not uses[value]:
                     self._let_go(value)
 
@@ -140,7 +145,7 @@ class _Walk:
             event.reads[-1].uses.append(len(self.events))
 
     def _run(self, event: Event, index: int) -> None:
-        for value in self.loads.makes[index]:
+        for value in self.problem.makes[index]:
             if value not in self.present:
                 life = self.present[value] = Life(value, len(self.events), [])
                 self.lives[value].append(life)
@@ -152,7 +157,7 @@ class _Walk:
         self.events.append(event)
 
     def _let_go(self, value: int) -> None:
-        if value not in self.shared.worth_holding or self.loads.users[value][0] > self.due:
+        if value not in self.shared.worth_holding or self.problem.users[value][0] > self.due:
             self._evict(value)
         else:
             score = self.scores[value] = self._score(value)
@@ -172,7 +177,7 @@ class _Walk:
                 self._evict(value)
 
     def _score(self, value: int) -> float:
-        users = self.loads.users[value]
+        users = self.problem.users[value]
         wait = self.due - users[bisect.bisect_right(users, self.due) - 1] + 1
         cost = self.shared.costs[value]
         for group in self._groups_beside(value):
@@ -192,7 +197,7 @@ class _Walk:
     def _evict(self, value: int) -> None:
         del self.present[value]
         self.bytes -= self.sizes[value]
-        if value not in self.shared.worth_holding or self.loads.users[value][0] > self.due:
+        if value not in self.shared.worth_holding or self.problem.users[value][0] > self.due:
             return
         root, cost = len(self.parents), self.shared.costs[value]
         for group in self._groups_beside(value):

@@ -10,8 +10,8 @@ from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Known
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap, internals
-from slimskip.backends.tensorflow.planning.account import Step
 from slimskip.backends.tensorflow.planning.order import Places
+from slimskip.backends.tensorflow.planning.recording import Step
 from slimskip.backends.tensorflow.planning.values import Replay, Value
 
 

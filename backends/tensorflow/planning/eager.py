@@ -14,8 +14,8 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap, internals
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.planning import devices, traits
-from slimskip.backends.tensorflow.planning.account import Account, Step
 from slimskip.backends.tensorflow.planning.backward import Backward
+from slimskip.backends.tensorflow.planning.recording import Recording, Step
 from slimskip.backends.tensorflow.planning.values import Value
 from slimskip.backends.tensorflow.tensors import differentiable
 
@@ -54,11 +54,11 @@ class EagerBackward(Backward):
             return super().gradient(step, scope, *given)
 
 
-class Recorder:
-    """Enters each op into an account. `_alive` has the values whose tensors still exist."""
+class EagerRecorder:
+    """Enters each op into a recording. `_alive` has the values whose tensors still exist."""
 
-    def __init__(self, account: Account, frozen: set[int]) -> None:
-        self._account, self._frozen = account, frozen
+    def __init__(self, recording: Recording, frozen: set[int]) -> None:
+        self._recording, self._frozen = recording, frozen
         self._alive: dict[int, Value] = {}
 
     def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
@@ -86,8 +86,8 @@ class Recorder:
         wanted = [self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         outputs = [x for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor)]
         made = [self._new(x) for x in outputs if not self._known(x)]
-        self._account.pin(read, traits.RECOMPUTES_ITSELF)
-        self._account.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
+        self._recording.pin(read, traits.RECOMPUTES_ITSELF)
+        self._recording.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
 
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():
@@ -98,7 +98,7 @@ class Recorder:
         run = run or functools.partial(
             _again, kind, tuple(attrs or ()), len(outputs), outputs[0].device
         )
-        read = [self._known(x) or self._account.add_input(self._new(x)) for x in inputs]
+        read = [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
         for value in made:
@@ -106,7 +106,7 @@ class Recorder:
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
             wanted = list(map(differentiable, inputs))
         device = devices.short_name(outputs[0].device)
-        step = self._account.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
+        step = self._recording.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
         self.on_step(step, inputs, outputs, is_taped and not internals.has_tangents(outputs))
 
     def _known(self, tensor: Tensor) -> Value | None:
@@ -123,13 +123,13 @@ class Recorder:
         return value
 
 
-class _Planner(Recorder):
+class _Planner(EagerRecorder):
     def __init__(self, planning: Planning, frozen: set[int]) -> None:
         self._planning, self._frozen = planning, frozen
         self._start()
 
     def _start(self) -> None:
-        super().__init__(Account(self._planning.planner), self._frozen)
+        super().__init__(Recording(self._planning.planner), self._frozen)
         self._backward = EagerBackward()
         self._backward.before = self.plan
 
@@ -146,18 +146,18 @@ class _Planner(Recorder):
 
     def plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
-        account, backward, alive = self._account, self._backward, self._alive
+        recording, backward, alive = self._recording, self._backward, self._alive
         backward.before = None
         self._start()
         try:
-            if not (walk := account.walk(x for x in alive.values() if x.call)):
+            if not (walk := recording.walk(x for x in alive.values() if x.call)):
                 return
-            known, is_new, places, kept = account.plan(
+            known, is_new, places, kept = recording.plan(
                 walk, lambda: [value for value in alive.values() if value.call]
             )
         finally:
             alive.clear()
-        backward.begin(known, places, [value for each in account.values if (value := each())])
+        backward.begin(known, places, [value for each in recording.values if (value := each())])
         self._planning.on_plan(summarise(known.plan, kept), is_new)
 
 

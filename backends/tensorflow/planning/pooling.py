@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning.account import Step
+from slimskip.backends.tensorflow.planning.recording import Step
 
 
 def window_of(step: Step) -> tuple[int, int] | None:

@@ -18,9 +18,16 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import copies, devices, pooling, recurrent, traits, turns
-from slimskip.backends.tensorflow.planning.account import Account, Step
+from slimskip.backends.tensorflow.planning import (
+    copies,
+    devices,
+    pooling,
+    recurrent,
+    sequencing,
+    traits,
+)
 from slimskip.backends.tensorflow.planning.backward import Backward
+from slimskip.backends.tensorflow.planning.recording import Recording, Step
 from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.tensors import differentiable
 
@@ -70,31 +77,33 @@ class _Backward(Backward):
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
-        self._hidden = {x for x in ops if internals.own_gradient(x) and not x.type.endswith("Call")}
+        self._hidden = {
+            x for x in ops if internals.own_gradient(x) and not x.type.endswith("RecordedOp")
+        }
         self.steps: dict[Any, Step] = {}
         self._restart: Callable[[], None] | None = None
-        self._graph, self._visited, self._turns = None, set[Any](), turns.Turns()
+        self._graph, self._visited, self._turns = None, set[Any](), sequencing.BackwardSequence()
 
     def plan(self, *, taping: bool) -> None:
         ops, results, planning = self._traced
         shapes = copies.LikelyShapes(ops, planning.batch_size)
         is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
-        account = Account(Planner(Goal()) if is_blind else planning.planner)
-        reader = Reader(account, shapes, results, self._inert, taping)
+        recording = Recording(Planner(Goal()) if is_blind else planning.planner)
+        reader = Reader(recording, shapes, results, self._inert, taping)
         steps = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
-        if not (walk := account.walk(ends)):
+        if not (walk := recording.walk(ends)):
             return
         reached = set(walk)
         steps = {op: step for op, step in steps.items() if step.number in reached}
         for op in steps:
             if obstacle := _CUSTOM if _is_custom(op) else traits.why_not_pure(op.type):
-                account.pin(reader.held_by(op), obstacle)
-        known, is_new, places, kept = account.plan(walk, lambda: ends)
+                recording.pin(reader.held_by(op), obstacle)
+        known, is_new, places, kept = recording.plan(walk, lambda: ends)
         values = [value for value in reader.values.values() if value.call]
         for value in values:
-            if value.memory in account.obstacles:
+            if value.memory in recording.obstacles:
                 value.call, value.tensor = None, value.identity
         self.steps = {op: step for op, step in steps.items() if step.can_save}
         self._restart = functools.partial(self.begin, known, places, [x for x in values if x.call])
@@ -116,7 +125,7 @@ class _Backward(Backward):
             return internals.stock_gradient(op)(op, *given)
         graph = tf.compat.v1.get_default_graph()
         if self._restart and (graph is not self._graph or op in self._visited):  # another pass
-            self._graph, self._visited, self._turns = graph, set(), turns.Turns()
+            self._graph, self._visited, self._turns = graph, set(), sequencing.BackwardSequence()
             self._restart()
         self._visited.add(op)
         step, scope = self.steps[op], op.name.rpartition("/")[0]
@@ -133,21 +142,21 @@ class _Backward(Backward):
         return value.identity
 
     def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
-        return turns.hold_back(replay, incoming)
+        return sequencing.hold_back(replay, incoming)
 
 
 class Reader:
-    """Enters a graph's ops into an account, and follows where gradients will be wanted."""
+    """Enters a graph's ops into a recording, and follows where gradients will be wanted."""
 
     def __init__(
         self,
-        account: Account,
+        recording: Recording,
         shapes: copies.LikelyShapes,
         results: Sequence[Tensor],
         inert: set[int],
         taping: bool,
     ) -> None:
-        self._account, self._shapes, self._inert, self._taping = account, shapes, inert, taping
+        self._recording, self._shapes, self._inert, self._taping = recording, shapes, inert, taping
         self._results = set(map(id, results))
         self.values: dict[int, Value] = {}
         self._wanted: set[int] = set()
@@ -155,7 +164,7 @@ class Reader:
 
     def value_of(self, tensor: Tensor) -> Value:
         if id(tensor) not in self.values:
-            self._account.add_input(self._new(tensor))
+            self._recording.add_input(self._new(tensor))
             self._want(tensor)
         return self.values[id(tensor)]
 
@@ -186,12 +195,12 @@ class Reader:
         wanted = [id(tensor) in self._wanted for tensor in given]
         for tensor in made if any(wanted) else ():
             self._want(tensor)
-        return self._account.add(kind, (), inputs, outputs, wanted, run, None)
+        return self._recording.add(kind, (), inputs, outputs, wanted, run, None)
 
     def hide(self, op: Any) -> Step:
         """An op that a layer has taken over already."""
         step = self.add_as(traits.HIDDEN, op.inputs, op.outputs, traits.RECOMPUTES_ITSELF)
-        self._account.pin(step.inputs, traits.RECOMPUTES_ITSELF)
+        self._recording.pin(step.inputs, traits.RECOMPUTES_ITSELF)
         return step
 
     def add(self, op: Any) -> Step:
@@ -218,4 +227,4 @@ class Reader:
         device = (
             None if op.type in traits.VIEWS and not op.device else self._placement.of(op.device)
         )
-        return self._account.add(op.type, attrs, inputs, outputs, wanted, run, device, passed_on)
+        return self._recording.add(op.type, attrs, inputs, outputs, wanted, run, device, passed_on)

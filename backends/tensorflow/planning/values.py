@@ -40,7 +40,7 @@ class Value:
         self.original, self.identity = weakref.ref(tensor), identity
         self.shape, self.dtype = shape, tensor.dtype
         self.size: int = math.prod(shape) * self.dtype.size if is_numeric(self.dtype) else 0
-        self.call: Call | None = None
+        self.call: RecordedOp | None = None
         self.position, self.is_inert = 0, False
         self.index = self.memory = self.maker = -1
         self.device: str | None = None
@@ -58,7 +58,7 @@ def is_numeric(dtype: Any) -> bool:
 
 
 @dataclass(eq=False, slots=True)
-class Call:
+class RecordedOp:
     run: Callable[[list[Tensor]], Sequence[Tensor]]
     inputs: Sequence[Value]
     order: int
@@ -70,7 +70,7 @@ class Replay:
 
     def __init__(self, targets: Iterable[Value], held: Callable[[Value], Tensor | None]) -> None:
         self.at_hand: dict[Value, Tensor] = {}
-        self.calls: set[Call] = set()
+        self.calls: set[RecordedOp] = set()
         self._uses: dict[Value, int] = {}
         waiting = list(targets)
         while waiting:

@@ -13,17 +13,17 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import backward_of, densified
 from slimskip.backends.tensorflow.planning import traits
-from slimskip.backends.tensorflow.planning.account import Account, Step
-from slimskip.backends.tensorflow.planning.eager import EagerBackward, Recorder, take_off_tapes
+from slimskip.backends.tensorflow.planning.eager import EagerBackward, EagerRecorder, take_off_tapes
+from slimskip.backends.tensorflow.planning.recording import Recording, Step
 from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
 
 
-class EagerRegions(Recorder, Regions):
+class EagerRegions(EagerRecorder, Regions):
     def __init__(self) -> None:
-        super().__init__(Account(Planner(Goal())), set())
+        super().__init__(Recording(Planner(Goal())), set())
         self._layout = Layout()
         self._backward = _Backward(self._layout.cheap)
         # Sparse gradients would be joined anew at each link.
@@ -45,7 +45,7 @@ class EagerRegions(Recorder, Regions):
     def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
         layout = self._layout
         is_taken_over = is_taped and has_features(step) and not traits.why_not_pure(step.kind)
-        layout.add(step, is_taken_over, self._account.obstacles)
+        layout.add(step, is_taken_over, self._recording.obstacles)
         gradient: Callable[..., list[Any]]
         if is_taken_over:
             scope = tf.get_current_name_scope()

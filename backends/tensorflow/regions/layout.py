@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.planning.account import Step
-from slimskip.backends.tensorflow.planning.values import Call, Value, is_numeric
+from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.values import RecordedOp, Value, is_numeric
 
 Cutter = Callable[[Tensor], Tensor]
 
@@ -47,7 +47,7 @@ class Layout:
         self.borders.append(self._count)
 
     def add(self, step: Step, is_taken_over: bool, obstacles: Mapping[int, str]) -> None:
-        """Call it while the op's tensors are alive. `obstacles` are those of its `Account`."""
+        """Call it while the op's tensors are alive. `obstacles` are those of its `Recording`."""
         self._count = step.number + 1
         for value in step.inputs:
             if value.maker < self.region.first:
@@ -88,7 +88,7 @@ class Layout:
         for piece, cut in pieces:
             if piece.call is not None and piece is not whole:
                 piece.tensor, piece.position = None, 0
-                piece.call = Call(on_lists(cut), [whole], -1, [weakref.ref(piece)])
+                piece.call = RecordedOp(on_lists(cut), [whole], -1, [weakref.ref(piece)])
 
 
 def on_lists(function: Callable[..., Tensor]) -> Callable[[list[Tensor]], list[Tensor]]:

@@ -19,9 +19,9 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import copies, pooling, traced, turns
-from slimskip.backends.tensorflow.planning.account import Account, Step
+from slimskip.backends.tensorflow.planning import copies, pooling, sequencing, traced
 from slimskip.backends.tensorflow.planning.backward import Backward
+from slimskip.backends.tensorflow.planning.recording import Recording, Step
 from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features, on_lists
 from slimskip.backends.tensorflow.regions.marks import Regions
@@ -54,7 +54,7 @@ class TracedRegions(Regions):
         self._steps: dict[Any, tuple[Region, Step]] | None = None
         self._layout = Layout()
         self._backward = _Backward(self._layout)
-        self._gate = turns.Gate()
+        self._gate = sequencing.Gate()
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         if all(tf.is_symbolic_tensor(x) and x.graph is self._graph for x in tensors):
@@ -65,7 +65,7 @@ class TracedRegions(Regions):
         return self._apply(own, own.forward, inputs)
 
     def end_turn(self, results: Sequence[Tensor]) -> list[Tensor]:
-        self._gate = turns.Gate()
+        self._gate = sequencing.Gate()
         return [self._through(self._gate.note, tensor) for tensor in results]
 
     def in_turn(self, tensor: Tensor) -> Tensor:
@@ -105,8 +105,8 @@ class TracedRegions(Regions):
     def _read(self, order: TapeOrder | None) -> dict[Any, tuple[Region, Step]]:
         shapes = copies.LikelyShapes(self._ops, None)
         inert = traced.captured(self._graph, self._frozen)
-        account, layout = Account(Planner(Goal())), self._layout
-        reader = traced.Reader(account, shapes, self._results, inert, order is not None)
+        recording, layout = Recording(Planner(Goal())), self._layout
+        reader = traced.Reader(recording, shapes, self._results, inert, order is not None)
         self._steps = steps = {}
         for at, op in enumerate([*self._ops, None]):
             for change, tensors in self._marks.get(at, ()):
@@ -121,7 +121,7 @@ class TracedRegions(Regions):
             if own is None and _is_custom_activation(op):
                 self._backward.custom[step.number] = op
             is_taken_over = op in self._taken and (own is not None or has_features(step))
-            layout.add(step, is_taken_over and any(step.wanted), account.obstacles)
+            layout.add(step, is_taken_over and any(step.wanted), recording.obstacles)
             if is_taken_over:
                 steps[op] = layout.region, step
             if is_taken_over and order and internals.is_recorded(op.outputs):
@@ -154,7 +154,7 @@ class _Backward(Backward):
     def _begin(self, graph: Any) -> None:
         self._graph, self._visited, self._entered = graph, set[int](), set[Region]()
         self._made: dict[Value, Tensor] = {}
-        self._gate = turns.Gate()
+        self._gate = sequencing.Gate()
 
     def held(self, value: Value) -> Tensor | None:
         return self._made.get(value) if value.tensor is None else value.tensor
@@ -163,7 +163,7 @@ class _Backward(Backward):
         return value.identity
 
     def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
-        return turns.hold_back(replay, incoming)
+        return sequencing.hold_back(replay, incoming)
 
     def differentiate(
         self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
@@ -195,17 +195,17 @@ class _Backward(Backward):
     def _enter(self, region: Region, incoming: list[Any]) -> list[Any]:
         """A replay that crosses regions also takes them one at a time."""
         self._entered.add(region)
-        incoming, self._gate = self._gate.pass_through(incoming), turns.Gate()
+        incoming, self._gate = self._gate.pass_through(incoming), sequencing.Gate()
         replay = Replay([x for x in region.needs if self.held(x) is None], self.held)
         calls = sorted(replay.calls, key=operator.attrgetter("order"))
         borders, done = self._layout.borders, list[Value]()
         for _, group in itertools.groupby(calls, lambda x: bisect.bisect(borders, x.order)):
             replay.calls = set(some := list(group))
             if done:
-                tied = turns.hold_back(replay, [replay.at_hand[x] for x in done])
+                tied = sequencing.hold_back(replay, [replay.at_hand[x] for x in done])
                 replay.at_hand.update(zip(done, tied, strict=True))
             else:
-                incoming = turns.hold_back(replay, incoming)
+                incoming = sequencing.hold_back(replay, incoming)
             replay.run(self._hold_if_cheap)
             made = (reference() for call in some for reference in call.results)
             done = [value for value in made if value and value in replay.at_hand]

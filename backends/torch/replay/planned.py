@@ -15,11 +15,11 @@ from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.account import Account
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.holding.streams import Streams
+from slimskip.backends.torch.replay.planned_recording import PlannedRecording
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.values import Replay, Value
 from slimskip.backends.torch.replay.watching.tape import Tape
@@ -58,12 +58,12 @@ class _Node(Group):
 class PlannedTape(Tape):
     """When the forward pass ends, `on_plan` gets the plan's summary, and whether it is new."""
 
-    recording: Account
+    recording: PlannedRecording
 
     def __init__(
         self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
     ) -> None:
-        super().__init__(Account(planner, internals.saved_tensor_hooks(False)))
+        super().__init__(PlannedRecording(planner, internals.saved_tensor_hooks(False)))
         self._probation = self.recording.probation = probation_of(planner)
         if not planner.known:
             allocator.forget_peak()
@@ -107,20 +107,24 @@ class PlannedTape(Tape):
 
     def _plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
-        account, leases, nodes = self.recording, self._leases, self._nodes
-        planner = account.forecast.planner
-        self.recording, self._leases, self._nodes = Account(planner, account.hooks), Leases(), {}
+        recording, leases, nodes = self.recording, self._leases, self._nodes
+        planner = recording.forecast.planner
+        self.recording, self._leases, self._nodes = (
+            PlannedRecording(planner, recording.hooks),
+            Leases(),
+            {},
+        )
         self.recording.probation = self._probation
         try:
-            if not account.ops or not any(slot() for _, slot in account.slots):
+            if not recording.ops or not any(slot() for _, slot in recording.slots):
                 return
-            known, is_new = account.plan()
+            known, is_new = recording.plan()
         finally:
-            account.close()
-        leases.follow(known.plan, filter(None, (reference() for reference in account.values)))
+            recording.close()
+        leases.follow(known.plan, filter(None, (reference() for reference in recording.values)))
         for tick, node in nodes.items():
-            node.due = account.op_at(tick)
-        for value in account.forecast.kept():
+            node.due = recording.op_at(tick)
+        for value in recording.forecast.kept():
             if value.tensor is not None:
-                leases.grant(value, len(account.ops))
-        self._on_plan(summarise(known.plan, account.unreplayable_bytes()), is_new)
+                leases.grant(value, len(recording.ops))
+        self._on_plan(summarise(known.plan, recording.unreplayable_bytes()), is_new)

@@ -26,7 +26,7 @@ from slimskip.backends.torch.replay.traits import (
     Traits,
     argument,
 )
-from slimskip.backends.torch.replay.values import Call, Value, results_of
+from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
@@ -268,7 +268,7 @@ class Recording:
 
     def call_of(
         self, run: Any, args: list[Any], kwargs: dict[str, Any], given: Sequence[Given]
-    ) -> Call:
+    ) -> RecordedOp:
         holes, reads = [], []
         kwargs = kwargs.copy() if kwargs else _NO_OPTIONS
         for place, inner, tensor, entry in given:
@@ -284,7 +284,7 @@ class Recording:
                 into[place] = None
             else:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
-        call = Call(
+        call = RecordedOp(
             run, tuple(args), kwargs, shared(*holes), reads, not given or given[0][2].is_cpu
         )
         call.may_vary = self._may_vary and any(map(_may_vary, reads))
@@ -303,14 +303,14 @@ class Recording:
         storages.copy_for_readers(tensor.untyped_storage())
         shape, strides, _, dtype = layout = layout_of(tensor)
         options = {"dtype": dtype, "device": tensor.device}
-        call = Call(torch.empty_strided, (shape, strides), options)
+        call = RecordedOp(torch.empty_strided, (shape, strides), options)
         entry.value, entry.writes = Value(call, 0, layout), version_of(tensor)
         self.note_fresh(entry)
 
     def take_results(
         self,
         result: Any,
-        call: Call | None,
+        call: RecordedOp | None,
         obstacle: str | None,
         target: Entry | None,
         given: Sequence[Given],
@@ -383,7 +383,7 @@ class Recording:
         given: Sequence[Given],
         made: Sequence[Entry],
         result: Any,
-        call: Call | None,
+        call: RecordedOp | None,
     ) -> None: ...
 
     def note_input(self, entry: Entry) -> None: ...

@@ -42,7 +42,7 @@ class Value:
     )
     version: int
 
-    def __init__(self, call: "Call | None", position: int, layout: Layout) -> None:
+    def __init__(self, call: "RecordedOp | None", position: int, layout: Layout) -> None:
         self.call, self.position, self.layout = call, position, layout
         self.tensor: Tensor | PackedStorage | None = None
         self.seal: Seal | None = None
@@ -126,7 +126,7 @@ class Fixed(Value):
         return tensor
 
 
-class Call:
+class RecordedOp:
     """An op, with `holes` where its arguments were tensors. `reads` has the value of each.
 
     `may_vary`: it, or a call that leads to it, may round in another way when it runs again.
@@ -193,7 +193,7 @@ class Replay:
     ) -> None:
         self.at_hand: dict[Value, Tensor] = {}
         self.uses: dict[Value, int] = {}
-        self.wanted: dict[Call, list[Value]] = {}
+        self.wanted: dict[RecordedOp, list[Value]] = {}
         uses, wanted, waiting = self.uses, self.wanted, [*targets, *early]
         while waiting:
             value = waiting.pop()

@@ -8,11 +8,11 @@ from typing import Any, cast
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras import internals
+from slimskip.conversion.goals import check_goal
+from slimskip.conversion.keras.conversion import Conversion
+from slimskip.conversion.keras.graph import functional_of
+from slimskip.conversion.keras.lean_graph import Functional
 from slimskip.layers.checks import Mode
-from slimskip.layers.goals import check_goal
-from slimskip.layers.keras.converted.conversion import Conversion
-from slimskip.layers.keras.converted.graph import functional_of
-from slimskip.layers.keras.converted.lean_graph import Functional
 from slimskip.layers.keras.dispatch import keras
 
 
@@ -25,7 +25,8 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
         self, *args: Any, mode: Mode = "lean", max_bytes: int | str | None = None, **kwargs: Any
     ) -> None:
         super().__init__(*args, **kwargs)
-        self.mode, self.max_bytes = goal = check_goal(mode, max_bytes)
+        goal = check_goal(mode, max_bytes)
+        self.mode, self.max_bytes = goal.mode, goal.max_bytes
         self._slimskip_state = Conversion(goal)
 
     @classmethod

@@ -6,7 +6,7 @@ from typing import Any
 
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.keras.internals import compile_config
-from slimskip.layers.keras.decoding.lessons import ACCURACIES
+from slimskip.layers.keras.decoding.loss_requests import ACCURACIES
 from slimskip.layers.keras.dispatch import backend, keras
 
 _ADVICE = "End a `ChunkedModel` in its logits"

@@ -69,7 +69,7 @@ def _tensors(nest: Any) -> list[Any]:
 
 def call_symbolically(step: Any, token: Any, state: Any, context: Any) -> Any:
     """Keras refuses a symbolic call whose result holds None, as a state and extras may."""
-    call = _Call(step)
+    call = _SymbolicStep(step)
     try:
         tensors = call.compute_output_spec(token, state, context)
     except Exception:
@@ -94,7 +94,7 @@ class _StandIn(keras.KerasTensor):
     pass
 
 
-class _Call(keras.Operation):
+class _SymbolicStep(keras.Operation):
     def __init__(self, step: Any) -> None:
         super().__init__(name="step")
         self.step = step

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.random_streams import Stream
+from slimskip.backends.structures import children_of
 from slimskip.backends.torch.internals import buffers, parameters, tree_leaves, tree_map_only
 from slimskip.conversion.verifying import trials
 from slimskip.conversion.verifying.torch_precision import TorchPrecision
 from slimskip.conversion.verifying.trials import Array, Loss, Named, Trial, projection
-from slimskip.structures import children_of
 
 
 def stream_of(generator: torch.Generator) -> Stream:

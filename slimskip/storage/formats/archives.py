@@ -5,6 +5,7 @@ import zipfile
 from typing import IO
 
 from slimskip import files
+from slimskip.backends import buffers
 from slimskip.storage.checksum import crc32_of_file
 
 MAGIC = b"PK\x03\x04"
@@ -41,6 +42,6 @@ def open_aligned(archive: zipfile.ZipFile, position: int, name: str, size: int) 
     info = zipfile.ZipInfo(name)
     large = size >= 1 << 30
     header_end = position + _LOCAL_HEADER.size + len(name.encode()) + 4 + large * _ZIP64_EXTRA_BYTES
-    padding = -header_end % files.ALIGNMENT
+    padding = -header_end % buffers.ALIGNMENT
     info.extra = struct.pack("<2sH", b"FB", padding) + bytes(padding)
     return archive.open(info, "w", force_zip64=large)

@@ -13,13 +13,13 @@ from dataclasses import replace
 from typing import IO
 
 from slimskip import files
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage import checks
 from slimskip.storage.dtypes import BYTE
 from slimskip.storage.formats import archives
 from slimskip.storage.formats.layout import Block, Layout, lay_out
 from slimskip.storage.formats.pickles import writing
-from slimskip.storage.formats.pickles.nodes import Call, Name, StorageId
+from slimskip.storage.formats.pickles.nodes import FunctionCall, Name, StorageId
 from slimskip.storage.formats.pickles.reading import Pickle
 from slimskip.storage.formats.safetensors import write_block
 from slimskip.storage.trees import TorchValue
@@ -34,7 +34,7 @@ Arrangement = tuple[int, tuple[int, ...], tuple[int, ...]]  # offset, shape and 
 
 
 def write(file: IO[bytes], tree: object, layout: Layout) -> None:
-    records, calls = _records(layout), dict[View, Call]()
+    records, calls = _records(layout), dict[View, FunctionCall]()
     for key, blocks in records.items():
         dtype, size, location = blocks[0].dtype, _size(blocks), blocks[0].source.location
         if dtype and dtype.torch_storage:
@@ -102,20 +102,20 @@ def _arrangements(blocks: list[Block]) -> Iterator[tuple[View, Arrangement]]:
         start += block.nbytes
 
 
-def _rebuilding(view: View, storage: StorageId, arrangement: Arrangement) -> Call:
+def _rebuilding(view: View, storage: StorageId, arrangement: Arrangement) -> FunctionCall:
     learns = view.requires_grad and not view.parameter
     arguments: tuple[object, ...] = (storage, *arrangement, learns, OrderedDict())
-    call = Call("torch._utils._rebuild_tensor_v2", arguments)
+    call = FunctionCall("torch._utils._rebuild_tensor_v2", arguments)
     if storage.kind.endswith("UntypedStorage"):
         dtype = TorchValue("dtype", view.dtype.name)
-        call = Call("torch._utils._rebuild_tensor_v3", (*arguments, dtype))
+        call = FunctionCall("torch._utils._rebuild_tensor_v3", (*arguments, dtype))
     state = (view.attributes,) if view.attributes else ()
     if view.parameter:
         function = "torch._utils._rebuild_parameter" + "_with_state" * len(state)
-        return Call(function, (call, view.requires_grad, OrderedDict(), *state))
+        return FunctionCall(function, (call, view.requires_grad, OrderedDict(), *state))
     if state:
         inner = (Name(call.function), Name(view.subclass or "torch.Tensor"), call.arguments)
-        return Call("torch._tensor._rebuild_from_type_v2", (*inner, *state))
+        return FunctionCall("torch._tensor._rebuild_from_type_v2", (*inner, *state))
     return call
 
 

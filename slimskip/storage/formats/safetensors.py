@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import IO, Any
 
 from slimskip import files
+from slimskip.backends import buffers
+from slimskip.backends.buffers import Bytes
 from slimskip.backends.frameworks import warn
-from slimskip.files import Bytes
 from slimskip.storage import checks, trees
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES, DType, dtype_named
@@ -62,7 +63,7 @@ def encode_header(entries: Mapping[str, Entry], metadata: Mapping[str, str]) -> 
         }
         start += entry.nbytes
     text = _compact_json(described).encode()
-    text += b" " * (-(len(text) + 8) % files.ALIGNMENT)
+    text += b" " * (-(len(text) + 8) % buffers.ALIGNMENT)
     checks.check_header_size(len(text))
     return len(text).to_bytes(8, "little") + text
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from slimskip.files import Bytes, aligned_bytes
+from slimskip.backends.buffers import Bytes, aligned_bytes
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimskip import files
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage.checksum import Crc32, crc32_of_file
 from slimskip.storage.formats.safetensors import Header, read_header
 from slimskip.storage.shards.index import Index, Shard

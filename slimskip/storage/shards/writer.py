@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from slimskip import files
-from slimskip.files import Bytes, PathLike
+from slimskip.backends.buffers import Bytes
+from slimskip.files import PathLike
 from slimskip.layers.checks import check_count, check_flag
 from slimskip.storage.checksum import Crc32
 from slimskip.storage.formats.safetensors import encode_header, widest_first

@@ -1,7 +1,7 @@
 """Running a model in slabs that is too small for a budget to cut."""
 
 from slimskip.backends.algorithms.slabs.schedule import Request, Scheduler
-from slimskip.conversion.slabs import tracing, training
+from slimskip.conversion.torch.slabs import tracing, training
 
 
 def in_slabs(model, x, shares=None, most_cost=3.0):

@@ -13,7 +13,7 @@ from slimskip.backends.kernels.runtime.sizes import fixed, larger, reaches
 from slimskip.backends.protocols.dense import GradientStore, Stage, StageWeights, Store
 from slimskip.backends.torch.dense import masks
 from slimskip.backends.torch.dense.convolutions.spatial import whole_backward, whole_convolution
-from slimskip.backends.torch.dense.kernels.recording import Recorder, StandIn
+from slimskip.backends.torch.dense.kernels.recording import LaunchRecorder, StandIn
 
 # cuDNN needs its input in memory. Without a bottleneck that is as wide as the store, so beyond
 # this many elements it is made for a few samples at a time.
@@ -22,7 +22,7 @@ WORKSPACE_ELEMENTS = 1 << 25
 
 class TorchKernelDenseOps(KernelDenseOps):
     outputs_first = True
-    runner: Recorder
+    runner: LaunchRecorder
 
     def wrap(self, features: Any, *, measure: bool) -> Store:
         store = super().wrap(features, measure=measure)

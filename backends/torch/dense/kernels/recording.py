@@ -75,7 +75,7 @@ def sizes_of(features: Sequence[Tensor]) -> list[int]:
     return [size for each in features for size in (*each.shape[:-1], *each.stride())]
 
 
-class Recorder:
+class LaunchRecorder:
     """A `Runner` for stand-ins.
 
     A recording's inputs are `features` of any size, then `fixed` tensors, and then `opaque` ones,

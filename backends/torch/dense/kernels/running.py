@@ -13,7 +13,7 @@ from slimskip.backends.kernels.runtime.launch import VECTOR_BYTES
 from slimskip.backends.kernels.runtime.selection import Obstacle
 from slimskip.backends.torch.dense.kernels import trial as dense_kernel_trial
 from slimskip.backends.torch.dense.kernels.ops import TorchKernelDenseOps
-from slimskip.backends.torch.dense.kernels.recording import Recorder, Recording, sizes_of
+from slimskip.backends.torch.dense.kernels.recording import LaunchRecorder, Recording, sizes_of
 from slimskip.backends.torch.dense.operands import Operands, Pass, PassConfig
 from slimskip.backends.torch.kernel_runner import TorchRunner, capturing
 
@@ -78,7 +78,7 @@ def _record(
     runner: TorchRunner, function: Pass, config: PassConfig, operands: Operands, tf32: bool
 ) -> Recording:
     features, moments, weights, masks = operands
-    recorder = Recorder(runner, features, [*moments, *weights], masks)
+    recorder = LaunchRecorder(runner, features, [*moments, *weights], masks)
     inputs = iter(recorder.inputs)
     stand_ins = Operands(*(list(itertools.islice(inputs, len(each))) for each in operands))
     return recorder.finish(function(TorchKernelDenseOps(recorder, tf32=tf32), config, stand_ins))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from slimskip import files
+from slimskip.backends import buffers
 from slimskip.storage import objects, trees
 from slimskip.storage.checks import expect_counts, expect_shape
 from slimskip.storage.dtypes import BYTE, DTYPES, NUMPY_CODE
@@ -186,7 +186,7 @@ def _array(shape: object, dtype: object, is_fortran: bool, data: object) -> obje
         return text.T if is_reversed and text is not None else text
     if not isinstance(data, bytes | bytearray) or len(data) != math.prod(sizes) * dtype.itemsize:
         raise ValueError("The pickle inside is damaged (an array lacks its data).")
-    buffer = files.aligned_bytes(len(data))
+    buffer = buffers.aligned_bytes(len(data))
     buffer.view(dtype.name)[:] = np.frombuffer(data, dtype)
     order = slice(None, None, -1 if is_fortran else 1)
     strides = contiguous_strides(sizes[order], 1)[order]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage.dtypes import DType
 from slimskip.storage.views import View
 
@@ -13,7 +13,7 @@ class Name:
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     function: str
     arguments: tuple[object, ...]
 

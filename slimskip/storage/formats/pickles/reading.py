@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.files import Bytes
+from slimskip.backends.buffers import Bytes
 from slimskip.storage.checks import expect
 from slimskip.storage.dtypes import BYTE, DTYPES
 from slimskip.storage.formats.pickles import meanings

@@ -14,13 +14,13 @@ from typing import Any
 import numpy as np
 
 from slimskip.storage.checks import check_header_size
-from slimskip.storage.formats.pickles.nodes import Call, Name, StorageId
+from slimskip.storage.formats.pickles.nodes import FunctionCall, Name, StorageId
 from slimskip.storage.formats.pickles.reading import GETS, PUTS, Pickle
 from slimskip.storage.trees import TorchValue
 from slimskip.storage.views import View
 
 
-def dumps(tree: object, tensors: Mapping[View, Call]) -> bytes:
+def dumps(tree: object, tensors: Mapping[View, FunctionCall]) -> bytes:
     writer = _Writer(tensors, first_number=0)
     writer.put(tree)
     return pickle.PROTO + b"\x02" + writer.out + pickle.STOP
@@ -56,7 +56,7 @@ def spliced(old: Pickle, changes: Mapping[tuple[int, int], Iterable[object]]) ->
 
 
 class _Writer:
-    def __init__(self, tensors: Mapping[View, Call], first_number: int) -> None:
+    def __init__(self, tensors: Mapping[View, FunctionCall], first_number: int) -> None:
         self.out = bytearray()
         self._tensors, self._first_number = tensors, first_number
         self._memo: dict[object, int] = {}
@@ -95,7 +95,7 @@ class _Writer:
             case Name(dotted):
                 module, _, name = dotted.rpartition(".")
                 self.out += pickle.GLOBAL + f"{module}\n{name}\n".encode()
-            case Call(function, arguments):
+            case FunctionCall(function, arguments):
                 self.put(Name(function))
                 self._put_marked(arguments, pickle.TUPLE + pickle.REDUCE)
             case StorageId(kind, key, location, count):
@@ -104,21 +104,23 @@ class _Writer:
             case TorchValue("dtype", name):
                 self.put(Name(f"torch.{name}"))
             case TorchValue("Generator", (device, state)):
-                self.put(Call("torch._C.Generator", (TorchValue("device", device),)))
-                self.put((0, None, Call("torch.ByteTensor", (list(state),))))  # it holds the seed
+                self.put(FunctionCall("torch._C.Generator", (TorchValue("device", device),)))
+                self.put(
+                    (0, None, FunctionCall("torch.ByteTensor", (list(state),)))
+                )  # it holds the seed
                 self.out += pickle.BUILD
             case TorchValue(kind, value):
-                self.put(Call(f"torch.{kind}", (value,)))
+                self.put(FunctionCall(f"torch.{kind}", (value,)))
             case PurePath():
-                self.put(Call(f"pathlib.{type(node).__name__}", (str(node),)))
+                self.put(FunctionCall(f"pathlib.{type(node).__name__}", (str(node),)))
             case Namespace():
-                self.put(Call("argparse.Namespace", ()))
+                self.put(FunctionCall("argparse.Namespace", ()))
                 self._put_state(node)
             case Counter():
-                self.put(Call("collections.Counter", (dict(node),)))
+                self.put(FunctionCall("collections.Counter", (dict(node),)))
             case dict():
                 if isinstance(node, OrderedDict):
-                    self.put(Call("collections.OrderedDict", ()))
+                    self.put(FunctionCall("collections.OrderedDict", ()))
                 else:
                     self.out += pickle.EMPTY_DICT
                 if node:
@@ -130,11 +132,11 @@ class _Writer:
             case tuple():
                 self._put_marked(node, pickle.TUPLE)
             case set():
-                self.put(Call("builtins.set", (sorted(node, key=repr),)))
+                self.put(FunctionCall("builtins.set", (sorted(node, key=repr),)))
             case bytes():
-                self.put(Call("_codecs.encode", (node.decode("latin1"), "latin1")))
+                self.put(FunctionCall("_codecs.encode", (node.decode("latin1"), "latin1")))
             case complex():
-                self.put(Call("builtins.complex", (node.real, node.imag)))
+                self.put(FunctionCall("builtins.complex", (node.real, node.imag)))
             case str():
                 text = node.encode(errors="surrogatepass")
                 self.out += pickle.BINUNICODE + struct.pack("<I", len(text)) + text

@@ -1,0 +1,132 @@
+"""What a plan is free to choose in a graph, and the memory that is taken whatever it chooses."""
+
+import itertools
+from dataclasses import dataclass
+
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+
+
+class Problem:
+    """A value is optional if backward may need it and can make it again.
+
+    `reads`, `makes` and `saves` list each op's optional values. `users` lists, for each value, the
+    ops that save it or may read it again. `forward`, `before` and `during` are the bytes of all
+    else: while an op runs, before its backward, and during its backward.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, ops = graph, graph.ops
+        self.maker = {value: index for index, op in enumerate(ops) for value in op.makes}
+        self.users = self._find_users()
+        self.overwritten = {op.overwrites for op in ops if op.overwrites is not None}
+        self.optional = {
+            value
+            for value, index in self.maker.items()
+            if self.users[value] and ops[index].replayable and graph.dropped[value] is not None
+        }
+        self.reads = [self._optional(op.reads) for op in ops]
+        self.makes = [self._optional(op.makes) for op in ops]
+        self.saves = [self._optional(op.saves) for op in ops]
+        self.forward_cost = max(1, sum(op.cost for op in ops))
+
+        forward, backward = self._other_values()
+        before, during = _gradient_bytes(graph, self.maker)
+        self.before = [a + b for a, b in zip(backward, before, strict=True)]
+        self.during = [a + b for a, b in zip(backward, during, strict=True)]
+        # A step without a plan repeats its forward while the results and their gradients are alive.
+        results = sum(graph.sizes[value] for value in self.maker if graph.dropped[value] is None)
+        results += before[-1] if ops else 0
+        self.forward = [a + results + op.scratch for a, op in zip(forward, ops, strict=True)]
+
+    def _optional(self, values: tuple[int, ...]) -> list[int]:
+        return [value for value in dict.fromkeys(values) if value in self.optional]
+
+    def _find_users(self) -> list[list[int]]:
+        ops = self.graph.ops
+        users: list[set[int]] = [set() for _ in self.graph.sizes]
+        for index, op in enumerate(ops):
+            for value in op.saves:
+                users[value].add(index)
+        for index, op in reversed(list(enumerate(ops))):
+            if op.replayable and any(users[value] for value in op.makes):
+                for value in op.reads:
+                    users[value].add(index)
+        return [sorted(each) for each in users]
+
+    def _other_values(self) -> tuple[list[int], list[int]]:
+        """The bytes of the values that are not optional, at each op and at its backward."""
+        graph, count = self.graph, len(self.graph.ops)
+        forward, backward = ([graph.extra] + [0] * count for _ in range(2))
+        for value, made in self.maker.items():
+            size, dropped, users = graph.sizes[value], graph.dropped[value], self.users[value]
+            if dropped is None:
+                backward[0] += size
+            elif value not in self.optional:
+                forward[made] += size
+                if users:
+                    backward[users[0]] += size
+                else:
+                    forward[dropped] -= size
+        return list(itertools.accumulate(forward[:-1])), list(itertools.accumulate(backward[:-1]))
+
+
+@dataclass
+class _Buffer:
+    size: int
+    holders: int = 1
+
+
+class _Gradients:
+    """The gradients that are alive as backward goes, and the most bytes that they took lately."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.sizes = graph.sizes
+        self.of: dict[int, _Buffer] = {}
+        self.alive = self.most = 0
+
+    def new(self, value: int) -> _Buffer:
+        self.alive += self.sizes[value]
+        self.most = max(self.most, self.alive)
+        return _Buffer(self.sizes[value])
+
+    def release(self, buffer: _Buffer) -> None:
+        buffer.holders -= 1
+        self.alive -= 0 if buffer.holders else buffer.size
+
+    def run_backward(self, op: Op) -> None:
+        incoming = [self.of.pop(value) for value in op.makes if value in self.of]
+        outgoing = []
+        for value in op.gradients:
+            shared = incoming and value in op.shares
+            outgoing.append(incoming[0] if shared else self.new(value))
+            outgoing[-1].holders += bool(shared)
+        self.most = self.alive + (op.backward_scratch if op.gradients else 0)
+        for buffer in incoming:
+            self.release(buffer)
+        for value, buffer in zip(op.gradients, outgoing, strict=True):
+            self._add(value, buffer)
+
+    def _add(self, value: int, buffer: _Buffer) -> None:
+        """A sum is taken in place, unless its first term is shared or is part of a larger one."""
+        earlier = self.of.get(value)
+        if earlier is None:
+            self.of[value] = buffer
+            return
+        if earlier.holders > 1 or earlier.size != self.sizes[value]:
+            self.of[value] = self.new(value)
+            self.release(earlier)
+        self.release(buffer)
+
+
+def _gradient_bytes(graph: Graph, maker: dict[int, int]) -> tuple[list[int], list[int]]:
+    """Before and during each op's backward. Any result may get a gradient; a weight's stays."""
+    gradients = _Gradients(graph)
+    for value, index in maker.items():
+        if graph.dropped[value] is None and graph.ops[index].gradients:
+            gradients.of[value] = gradients.new(value)
+    before, during = [], []
+    for op in reversed(graph.ops):
+        before.append(gradients.alive)
+        gradients.run_backward(op)
+        during.append(gradients.most)
+    return before[::-1], during[::-1]

@@ -1,0 +1,222 @@
+"""The ops of one forward pass, as values and calls for backward and as a graph for the planner."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from slimskip.backends.algorithms.planning.forecast import Forecast
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
+from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.planning import devices, order, recurrent, traits
+from slimskip.backends.tensorflow.planning.values import RecordedOp, Value, is_numeric
+
+_VECTOR_BYTES = 1 << 16
+# Measured on a U-Net, a repeated forward pass adds 0.38 of a step here, and 0.25 on torch.
+_SLOWDOWN = 1.5
+
+_COPIED = "it is copied between two devices"
+_VARIES = "a GPU may round what it comes from in another way, which could change an index or a mask"
+
+
+class Step(NamedTuple):
+    """One op, with all that its gradient needs. `attrs` alternates names and values."""
+
+    number: int
+    kind: str
+    attrs: tuple[Any, ...]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    saved: Sequence[Value]
+    wanted: Sequence[bool]
+
+    @property
+    def named_attrs(self) -> dict[str, Any]:
+        return _named(self.attrs)
+
+    @property
+    def can_save(self) -> bool:
+        values = (*self.inputs, *self.outputs)
+        return any(x.call for x in values) and all(is_numeric(x.dtype) for x in values)
+
+
+class Recording:
+    def __init__(self, planner: Planner) -> None:
+        self.forecast = Forecast[Value](planner)
+        self.values: list[weakref.ref[Value]] = []
+        self.obstacles: dict[int, str] = {}
+        self.edges: list[order.Edges] = []
+        # Views, and ops on vectors alone, cost no memory.
+        self._ops: dict[int, tuple[Op, traits.Cost]] = {}
+        self._bytes_on: Counter[str | None] = Counter()
+        self._read: set[int] = set()
+        self._fixed_scratch = 0
+
+    def add_input(self, value: Value) -> Value:
+        if not _is_vector(value):
+            value.memory = self.forecast.number(None, value.size)
+        return value
+
+    def add(
+        self,
+        kind: str,
+        attrs: tuple[Any, ...],
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        wanted: Sequence[bool],
+        run: Callable[[list[Tensor]], Sequence[Tensor]] | str,
+        device: str | None,
+        passed_on: Iterable[Value] = (),
+    ) -> Step:
+        """`wanted` says which inputs get a gradient. `run` runs the op again, or says why not.
+
+        `passed_on` are inputs that the op only hands on, and that no replay will read.
+        """
+        number = len(self.edges)
+        self._read.update(value.maker for value in (*inputs, *passed_on))
+        flows = [x.maker for x, each in zip(inputs, wanted, strict=True) if each and x.maker >= 0]
+        self.edges.append(
+            order.Edges([x.maker for x in inputs if x.maker >= 0], flows, any(wanted))
+        )
+        for position, value in enumerate(outputs):
+            value.maker, value.position = number, position
+        if kind == "ReadVariableOp" or not inputs:
+            outputs = [self.add_input(value) for value in outputs]
+            return Step(number, kind, attrs, inputs, outputs, (), wanted)
+        if kind in recurrent.KINDS:
+            recurrent.size_reserve(_named(attrs), inputs, outputs)
+        device = _home_of(inputs, outputs, device)
+        is_view = kind in traits.VIEWS
+        if is_view and _crosses(inputs[0], device):
+            is_view, run = False, _COPIED
+        else:
+            inputs = [self._as_read(value, kind, device) for value in inputs]
+        may_vary = any(x.may_vary for x in inputs)
+        if callable(run) and may_vary and traits.is_choice(kind, outputs):
+            run = _VARIES
+        may_vary = may_vary or (devices.is_gpu(device) and traits.varies_on_gpu(kind))
+        made = [value for value in outputs if not is_view and not _is_vector(value)]
+        for value in made:
+            value.index = value.memory = self.forecast.number(kind, value.size)
+            value.device = device
+            self._bytes_on[device] += value.size
+            if isinstance(run, str):
+                self.obstacles[value.index] = run
+        if is_view:
+            outputs[0].memory, outputs[0].device = inputs[0].memory, inputs[0].device
+        remade = outputs if is_view and inputs[0].call else made
+        if callable(run):
+            call = RecordedOp(run, inputs, number, [weakref.ref(value) for value in remade])
+            for value in remade:
+                value.call, value.may_vary = call, may_vary and traits.is_continuous(value)
+                self.values.append(weakref.ref(value))
+                if not self.forecast.keeps(value):
+                    value.tensor = None
+        if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
+            self._fixed_scratch = max(self._fixed_scratch, traits.fixed_scratch(kind))
+        saved = traits.saved_by(kind, inputs, outputs, wanted)
+        step = Step(number, kind, attrs, inputs, outputs, saved, wanted)
+        if not is_view and (made or _memories(inputs)):
+            self._ops[number] = _describe(step, _memories(made), callable(run), device)
+        return step
+
+    def _as_read(self, value: Value, kind: str, device: str | None) -> Value:
+        """An op holds on to an input that it should not get from a replay."""
+        needs_bits = value.may_vary and kind in traits.SELECTIONS
+        if not value.call or not (needs_bits or _crosses(value, device)):
+            return value
+        self.pin([value], _VARIES if needs_bits else _COPIED)
+        return value.held()
+
+    def pin(self, values: Iterable[Value], obstacle: str) -> None:
+        """Something that we have not taken over holds these, so making them again would not pay."""
+        self.obstacles = (
+            dict.fromkeys(_memories(x for x in values if x.call), obstacle) | self.obstacles
+        )
+
+    def walk(self, results: Iterable[Value]) -> list[int]:
+        return order.walk_of_tape(self.edges, {value.maker for value in results}, self._read)
+
+    def plan(
+        self, walk: Sequence[int], outliving: Callable[[], Iterable[Value]]
+    ) -> tuple[Known, bool, order.Places, Counter[str]]:
+        """The plan, whether it is new, each op's place in it, and what must be kept and why."""
+        reached, forecast = set(walk), self.forecast
+        numbers = [at for at in order.forward_order(self.edges, walk) if at in self._ops]
+        main = max(filter(None, self._bytes_on), key=self._bytes_on.__getitem__, default=None)
+        ops = [self._as_planned(*self._ops[at], main, at in reached) for at in numbers]
+
+        def describe() -> Graph:
+            forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
+            graph = _graph(ops, forecast.sizes, set(_memories(outliving())))
+            return graph._replace(extra=self._fixed_scratch)
+
+        known, is_new = forecast.plan_for(ops, describe)
+        places = order.places_in_turn(numbers, walk)
+        return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
+
+    def _as_planned(self, op: Op, cost: traits.Cost, main: str | None, is_reached: bool) -> Op:
+        device = str(op.device) if op.device else main
+        op = op._replace(cost=cost.time(devices.is_gpu(device)), device=device)
+        if not self.obstacles.keys().isdisjoint(op.makes):
+            op = op._replace(replayable=False)
+        return op if is_reached else op._replace(saves=(), gradients=(), shares=())
+
+
+def _named(attrs: tuple[Any, ...]) -> dict[str, Any]:
+    return dict(zip(attrs[::2], attrs[1::2], strict=True))
+
+
+def _home_of(inputs: Sequence[Value], outputs: Sequence[Value], device: str | None) -> str | None:
+    """Only large floats tell devices apart. Shapes and indices often live on the host.
+
+    An op that makes none counts with its inputs, or else with most of the step.
+    """
+    if device and any(traits.is_continuous(x) and not _is_vector(x) for x in outputs):
+        return device
+    return next((value.device for value in inputs if value.device), None)
+
+
+def _crosses(value: Value, device: str | None) -> bool:
+    return bool(device and value.device and value.device != device)
+
+
+def _is_vector(value: Value) -> bool:
+    """Shapes, seeds and statistics are kept. Making them again would cost a pass over a tensor."""
+    if len(value.shape) < 2 or not is_numeric(value.dtype):
+        return True
+    return value.size <= _VECTOR_BYTES and sum(size > 1 for size in value.shape) < 2
+
+
+def _memories(values: Iterable[Value]) -> tuple[int, ...]:
+    return tuple(value.memory for value in values if value.memory >= 0)
+
+
+def _describe(
+    step: Step, makes: tuple[int, ...], replayable: bool, device: str | None
+) -> tuple[Op, traits.Cost]:
+    """The op gets its price once its device is settled."""
+    cost = traits.cost_of(step.kind, step.named_attrs, step.inputs, step.outputs)
+    flowing = [value for value, each in zip(step.inputs, step.wanted, strict=True) if each]
+    shared = (x for x in flowing if step.kind in traits.SUMS and x.shape == step.outputs[0].shape)
+    op = Op(
+        _memories(step.inputs),
+        makes,
+        0,
+        replayable,
+        _memories(step.saved),
+        _memories(flowing),
+        _memories(shared),
+        scratch=cost.scratch,
+        backward_scratch=cost.backward_scratch,
+        device=device,
+    )
+    return op, cost
+
+
+def _graph(ops: Sequence[Op], sizes: Sequence[int], outliving: Collection[int]) -> Graph:
+    last = {value: at + 1 for at, op in enumerate(ops) for value in (*op.makes, *op.reads)}
+    dropped = [None if at in outliving else last.get(at) for at in range(len(sizes))]
+    return Graph(ops, sizes, dropped, slowdown=_SLOWDOWN)

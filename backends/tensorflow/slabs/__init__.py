@@ -1,0 +1,1 @@
+"""Running a traced TensorFlow model on tiles or on slabs."""

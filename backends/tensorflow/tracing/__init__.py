@@ -1,0 +1,1 @@
+"""Following TensorFlow's ops on tensors without data, and the reach of each."""

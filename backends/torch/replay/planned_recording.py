@@ -1,0 +1,165 @@
+"""A recording that also describes its step to the planner, and keeps what a known plan keeps."""
+
+import bisect
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from slimskip.backends.algorithms.planning.forecast import Forecast
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay import costs
+from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op
+from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
+from slimskip.backends.torch.replay.slots import Slot
+from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.replay.traits import Traits
+from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
+
+
+class PlannedRecording(Recording):
+    """Autograd numbers its nodes, and runs them from the last to the first. `ticks` has that number
+    for each op, which ties a saved tensor to the op whose backward will read it.
+    """
+
+    def __init__(self, planner: Planner, hooks: Hooks | None) -> None:
+        super().__init__(hooks)
+        self.forecast = Forecast[Value](planner)
+        self.ops: list[Op] = []
+        self.ticks: list[int] = []
+        self.dropped: dict[int, int] = {}
+        self.obstacles: dict[int, str] = {}
+        self.slots: list[tuple[int, weakref.ref[Slot]]] = []
+        self.values: list[weakref.ref[Value]] = []
+        self._outside: set[int] = set()
+        self._kept_draws = 0  # bytes
+        self._needs_workspaces = planner.goal.max_bytes is not None
+
+    def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
+        entry.index = index = self.forecast.number(kind, size)
+        if entry.value is not None:
+            entry.value.index = index
+            self.values.append(weakref.ref(entry.value))
+        elif entry.obstacle:
+            self.obstacles[index] = entry.obstacle
+        return index
+
+    def _add(self, op: Op) -> None:
+        self.forget_dead()
+        self.ops.append(op)
+        self.ticks.append(internals.next_node_number())
+
+    def forget(self, entry: Entry) -> None:
+        super().forget(entry)
+        self.dropped.setdefault(entry.index, len(self.ops))
+
+    def note_input(self, entry: Entry) -> None:
+        self._outside.add(self._number(entry, None, entry.size))
+
+    def note_pin(self, entry: Entry) -> None:
+        old = entry.index
+        new, passed = self._number(entry, "pin", entry.size), (old,)
+        self._add(Op(passed, (new,), 0, False, (), passed, passed, old, device=entry.device))
+        self.ticks[-1] = self.ticks[-2]  # it saves nothing itself
+        self.dropped[old] = len(self.ops)
+
+    def note_fresh(self, entry: Entry) -> None:
+        self.dropped[entry.index] = len(self.ops)
+        self._add(Op((), (self._number(entry, "blank", entry.size),), 0, device=entry.device))
+
+    def note_emptied(self, entry: Entry) -> None:
+        self._outside.add(entry.index)
+
+    def note_copy(self, size: int) -> None:
+        if size:
+            self.forecast.add_extra(size)
+
+    def note_op(
+        self,
+        traits: Traits,
+        args: Sequence[Any],
+        given: Sequence[Given],
+        made: Sequence[Entry],
+        result: Any,
+        call: RecordedOp | None,
+    ) -> None:
+        results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
+        reads = tuple(entry.index for *_, entry in given)
+        if call is not None and isinstance(call.run, Draw | KeptDraw):
+            self.forecast.add_extra(call.run.held_bytes)
+            self._kept_draws += call.run.held_bytes * isinstance(call.run, KeptDraw)
+        device = made[0].device if made else given[0][3].device if given else None
+        if self._needs_workspaces and device is not None and device.type == "cuda":
+            self._needs_workspaces = False
+            self.forecast.add_extra(costs.CUBLAS_WORKSPACES)
+        overwrites = next((entry.index for entry in made if entry.index >= 0), None)
+        seen = given if torch.is_grad_enabled() or in_custom_function() else ()
+        tracked = [(x, entry.index) for *_, x, entry in seen if x.requires_grad and entry.usual]
+        shares = tuple(
+            index
+            for tensor, index in tracked
+            if results and index not in self._outside
+            if costs.shares_gradient(traits, tensor, results[0])
+        )
+        cost = costs.cost_of(traits, args, [each[2] for each in given if each[3].usual], results)
+        makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
+        gradients = tuple(index for _, index in tracked)
+        flow = (), gradients, shares, overwrites
+        self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device))
+        if overwrites is not None:
+            self.dropped[overwrites] = len(self.ops)
+        for entry in made:
+            if (value := entry.value) and self.forecast.keeps(value):
+                tensor, hooks = results_of(result)[value.position], self.hooks
+                value.tensor = PackedStorage(tensor, hooks) if hooks else alias_in_op(tensor)
+                value.version = entry.writes
+
+    def op_at(self, tick: int) -> int:
+        return min(bisect.bisect_left(self.ticks, tick), len(self.ops) - 1)
+
+    def plan(self) -> tuple[Known, bool]:
+        """The plan for what has been recorded, and whether it is new."""
+        for entry in list(self.entries.values()) if self.hooks is None else ():
+            self.note_copy(entry.copy_if_returned())
+        for tick, reference in self.slots if self.ops else ():
+            if slot := reference():
+                at = self.op_at(tick)
+                op = self.ops[at]
+                self.ops[at] = op._replace(saves=(*op.saves, slot.entry.index))
+        return self.forecast.plan_for(self.ops, self._graph)
+
+    def _graph(self) -> Graph:
+        """Whatever the recording held itself is taken to have been dropped after its last read."""
+        held = {each.index for each in self.forecast.kept()}
+        self.forget_dead()
+        known = dict(self.dropped)
+        self.forecast.follow(None)
+        self.forget_dead()
+        freed = self.dropped.keys() - known.keys()
+        last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
+        read = {value for op in self.ops for value in (*op.reads, *op.saves)}
+        dropped = [known.get(value) for value in range(len(self.forecast.sizes))]
+        for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
+            dropped[value] = last[value] + 1
+        ops = [
+            op._replace(makes=tuple(each for each in op.makes if each not in self._outside))
+            for op in self.ops
+        ]
+        return Graph(ops, self.forecast.sizes, dropped, self.forecast.extra)
+
+    def unreplayable_bytes(self) -> Counter[str]:
+        own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
+        kept = unreplayable_bytes(self.ops, self.forecast.sizes, own)
+        return kept + Counter({UNREADABLE: self._kept_draws})
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return storage_of(tensor) is not None and not tensor.is_nested

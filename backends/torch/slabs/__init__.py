@@ -1,0 +1,1 @@
+"""Running a traced torch model on tiles or on slabs."""

@@ -1,0 +1,1 @@
+"""Following torch's ops on tensors without data, and the reach of each."""

@@ -1,0 +1,116 @@
+"""A copy of a model whose own class matters, as an instance of a subclass with the same name.
+
+It shares the original's layers and variables, and its files are those of the original class.
+"""
+
+import copy
+import functools
+import inspect
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.keras import internals
+from slimskip.conversion.keras.conversion import Conversion
+from slimskip.layers.checks import Mode
+from slimskip.layers.keras.dispatch import keras
+
+_STATE = "_slimskip_state"
+_TRACES = ("train_function", "test_function", "predict_function")
+
+
+def converted_copy(model: Any, goal: Goal) -> Any:
+    original = vars(type(model)).get("_slimskip_original", type(model))
+    lean = keras.Layer.__new__(_converted_class(original, goal))
+    # Keras does this in `__setattr__`, which a class may bypass, as KerasHub's do on torch.
+    internals.start_tracking(lean)
+    # Keras has just made a tracker with its lists, and wrappers that are bound to the new object.
+    stores = [store for _, store in internals.tracker(lean).config.values()]
+    own = {
+        name: value
+        for name, value in vars(lean).items()
+        if inspect.isfunction(value) or any(value is x for x in (internals.tracker(lean), *stores))
+    }
+    for name, value in vars(model).items():
+        if name not in (*own, _STATE):
+            is_plain_container = type(value) in (list, dict, set, OrderedDict)
+            vars(lean)[name] = copy.copy(value) if is_plain_container else value
+    vars(lean).update(dict.fromkeys(_TRACES))
+    internals.track_the_same(lean, model)
+    return lean
+
+
+def unpickle(
+    load: Callable[..., Any], given: Any, mode: Mode, max_bytes: int | None, bitwise: bool = False
+) -> Any:
+    """Pickles name this function, so it must take what it took."""
+    return converted_copy(load(*given), Goal(mode, max_bytes, bitwise))
+
+
+unpickle.__module__ = "slimskip.layers.keras.converted.subclassed"  # as in pickles
+
+
+@functools.cache
+def _converted_class(original: Any, goal: Goal) -> type:
+    def conversion(self: Any) -> Conversion:
+        return vars(self).setdefault(_STATE, Conversion(goal))  # type: ignore[no-any-return]
+
+    @functools.wraps(original.call, ("__doc__",), ())
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return conversion(self).call(self, _bound(original, "call"), *args, **kwargs)
+
+    @functools.wraps(original.fit, ("__doc__",), ())
+    def fit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return conversion(self).fit(self, original.fit, *args, **kwargs)
+
+    def with_lean_parts(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(original, name), ("__doc__",), ())
+        def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            with conversion(self).inside(self):
+                result = _bound(original, name)(self, *args, **kwargs)
+            if name == "train_step":
+                conversion(self).check_step(self)
+            return result
+
+        return method
+
+    def reduce(self: Any) -> tuple[Any, ...]:
+        load, given = original.__reduce__(self)
+        if getattr(load, "__self__", None) is converted:  # pickle cannot find that class by name
+            load = getattr(original, load.__name__)
+        return unpickle, (load, given, *goal)
+
+    members = {
+        **{name: with_lean_parts(name) for name in _methods_that_may_train(original)},
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        "__reduce__": reduce,
+        "_slimskip_original": original,
+        "_slimskip_conversion": conversion,
+        "call": call,
+        "fit": fit,
+    }
+    converted: type = type(original)(original.__name__, (original,), members)
+    package, _, name = (registered := keras.saving.get_registered_name(original)).rpartition(">")
+    if package:  # files get the original's registered name, which goes on meaning the original
+        meant = keras.saving.get_custom_objects().get(registered, original)
+        keras.saving.register_keras_serializable(package, name)(converted)
+        keras.saving.get_custom_objects()[registered] = meant
+    return converted
+
+
+def _bound(original: Any, name: str) -> Callable[..., Any]:
+    """A `tf.function` has traces for each instance, but only if it is reached through one."""
+    method = inspect.getattr_static(original, name)
+    if inspect.isfunction(method):
+        return method
+    return lambda self, *args, **kwargs: method.__get__(self, original)(*args, **kwargs)
+
+
+def _methods_that_may_train(original: Any) -> list[str]:
+    """`train_step`, and what the class adds, such as `encode`, for a loop of the user's own."""
+    added = [name for name in dir(original) if name[0] != "_" and not hasattr(keras.Model, name)]
+    methods = [x for x in added if inspect.isfunction(inspect.getattr_static(original, x))]
+    return ["train_step", *methods]

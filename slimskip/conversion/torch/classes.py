@@ -1,0 +1,171 @@
+"""A user's own torch module with another `forward`.
+
+The module keeps its children, its attributes and so its state dict. Only its class changes, to a
+subclass of the same name. Its `forward` follows a rule, or runs under a plan, or both.
+"""
+
+import copy
+import functools
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch.replay.admission import can_plan
+from slimskip.backends.torch.replay.planned import PlannedTape
+from slimskip.backends.torch.replay.watching.writes import watching_writes
+from slimskip.conversion.goals import Scope
+from slimskip.conversion.torch.rules.rule import Converted, Rule
+from slimskip.conversion.torch.rules.table import RULES
+from slimskip.conversion.torch.stand_ins import standing_in
+from slimskip.layers.checks import Mode
+
+Key = type | str | None
+# The outermost call opens the plan, and may be a part's: models have more methods than `forward`.
+# A "model" warns when its plan saves little or cannot run. A "part" does not.
+# A "block" warns too, and is planned as one of many.
+Role = Literal["model", "block", "part"] | None
+
+_scopes: "weakref.WeakKeyDictionary[object, Scope]" = weakref.WeakKeyDictionary()
+
+
+class Planned:
+    """Marks a module that runs under a plan."""
+
+    _slimskip_goal: Goal
+
+
+def rebuild(
+    original: type[nn.Module],
+    key: Key,
+    mode: Mode,
+    max_bytes: int | None = None,
+    role: Role = None,
+    patched: bool = False,
+    bitwise: bool = False,
+) -> Any:
+    """An empty converted module. Pickles name this function, so it must take what it took."""
+    if key is not None and key not in RULES:
+        raise RuntimeError(
+            "This model was converted by a rule of its author's. Call "
+            "`slimskip.conversion.register_rule` before loading it. "
+            f"Received: a {original.__name__}"
+        )
+    return object.__new__(
+        converted_class(original, key, Goal(mode, max_bytes, bitwise), role, patched)
+    )
+
+
+def original_class(module: nn.Module) -> type[nn.Module]:
+    return vars(type(module)).get("_slimskip_original", type(module))  # type: ignore[no-any-return]
+
+
+def set_class(module: nn.Module, cls: type) -> None:
+    object.__setattr__(module, "__class__", cls)  # a scripted module's own method refuses
+
+
+def twin(module: nn.Module) -> Any:
+    """A second handle on the same attributes."""
+    other = object.__new__(type(module))
+    object.__setattr__(other, "__dict__", vars(module))
+    return other
+
+
+def planned(module: Any, goal: Goal, role: Role) -> Any:
+    """Put `module` itself under a plan. It keeps the rule that it has. Pickles name this too."""
+    key = vars(type(module)).get("_slimskip_key")
+    patched = "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule)
+    set_class(module, converted_class(original_class(module), key, goal, role, patched))
+    return module
+
+
+rebuild.__module__ = planned.__module__ = "slimskip.layers.torch.converted"  # as in pickles
+
+
+def scope_of(module: Any) -> Scope | None:
+    return _scopes.get(module)
+
+
+def converted_class(
+    original: Any, key: Key, goal: Goal, role: Role = None, patched: bool = False
+) -> type:
+    return _converted_class(original, key, None if key is None else RULES[key], goal, role, patched)
+
+
+@functools.cache
+def _converted_class(
+    original: Any, key: Key, rule: Rule | None, goal: Goal, role: Role, patched: bool
+) -> type:
+    def by_rule(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if rule is None or goal.mode == "plain" or guards.exporting():
+            return original.forward(self, *args, **kwargs)
+        guards.refuse_transforms(f"A converted {rule.kind}")
+        return rule.run(self, goal.mode, *args, **kwargs)  # type: ignore[arg-type]
+
+    def plain_twin(self: Any) -> Any:
+        set_class(other := twin(self), original)
+        return other
+
+    def reduce(self: Any, protocol: Any) -> tuple[Any, ...]:
+        if original.__reduce__ is not object.__reduce__:
+            return planned, (plain_twin(self), goal, role)
+        # The class is made on demand, so pickle cannot find it by its name.
+        arguments = original, key, goal.mode, goal.max_bytes, role, patched, goal.bitwise
+        return rebuild, arguments, self.__getstate__()
+
+    members: dict[str, Any] = {
+        "__module__": original.__module__,
+        "__qualname__": original.__qualname__,
+        "__doc__": original.__doc__,
+        "__reduce_ex__": reduce,
+        "_slimskip_original": original,
+        "_slimskip_key": key,
+        "_slimskip_goal": goal,
+    }
+    if hasattr(original, "__deepcopy__") and rule is None:
+        members["__deepcopy__"] = lambda self, memo: planned(
+            copy.deepcopy(plain_twin(self), memo), goal, role
+        )
+    subject = f"`{original.__name__}`"
+    if patched:  # a `forward` on the instance hides any on the class
+        members["__call__"] = _under_plan(original.__call__, goal, role, subject)
+    else:
+        forward = _under_plan(by_rule, goal, role, subject) if role else by_rule
+        # Export, and libraries that pick a batch's columns, read the signature.
+        members["forward"] = functools.wraps(original.forward, ("__doc__",), ())(forward)
+    bases: tuple[type, ...] = (original,)
+    if role and not issubclass(original, Planned):
+        bases = (Planned, *bases)
+    if rule is not None:
+        members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
+        bases = (Converted, *bases)
+    return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
+
+
+def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -> Any:
+    warns = role != "part"
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with standing_in(self):
+            return planned_run(self, args, kwargs)
+
+    def planned_run(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not can_plan(goal.mode, subject, warns):
+            with watching_writes():
+                return run(self, *args, **kwargs)
+        # `DataParallel` makes new replicas for every step.
+        owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
+        if owner not in _scopes:
+            _scopes[owner] = Scope(goal, subject, warns=warns, is_part=role == "block")
+        scope = _scopes[owner]
+        if role == "model" and (found := scope.in_slabs(self, partial(run, self), args, kwargs)):
+            return found[0]
+        with PlannedTape(scope.planner, self, scope.on_plan):
+            return run(self, *args, **kwargs)
+
+    return forward

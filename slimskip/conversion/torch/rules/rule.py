@@ -1,0 +1,72 @@
+"""What a conversion rule is, and the mark of a module that follows one."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import Tensor
+
+from slimskip.conversion.findings import Path
+from slimskip.layers.checks import Mode
+from slimskip.layers.dense_options import LayerModules
+
+
+class Rule(ABC):
+    """How one kind of module runs lean. It looks at the module afresh on every call."""
+
+    kind: str
+    runs_all_children = True  # lean, so that a report need not look inside
+    ends_stem = False  # the convolutions before it are worth recomputing
+    saves_output = False  # for backward, so it returns a copy unless its reader is harmless
+
+    @abstractmethod
+    def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
+        """What the module's own `forward` would return."""
+
+    def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
+        """The path that `run` would take now, and why it takes no better one."""
+        return "replay", ""
+
+    def leaves_input_alone(self, module: Any) -> bool:
+        return False
+
+    def fused_layers(self, module: Any) -> list[LayerModules]:
+        """Its dense layers, if the fused passes compute them all."""
+        return []
+
+    def shrinkage(self, module: Any) -> int:
+        """How many times fewer positions its output has than its input, if that is known."""
+        return 1
+
+
+class OneTensorRule(Rule):
+    """For a module that takes one batch. Other calls go to the module's own `forward`."""
+
+    def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
+        given = [*args, *kwargs.values()]
+        if len(given) != 1 or not isinstance(given[0], Tensor) or given[0].ndim < 2:
+            return run_original(module, *args, **kwargs)
+        if given[0].is_meta or given[0].numel() == 0 or self.must_stay_plain(module):
+            return run_original(module, *args, **kwargs)
+        return self.run_lean(module, mode, given[0])
+
+    def must_stay_plain(self, module: Any) -> bool:
+        return False
+
+    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Any:
+        raise NotImplementedError
+
+
+class Converted:
+    """Marks a converted module. Each subclass has one original class, rule and mode."""
+
+    _slimskip_original: Any
+    _slimskip_rule: Rule
+    _slimskip_mode: Mode
+
+
+def rule_of(module: Any) -> Rule | None:
+    return module._slimskip_rule if isinstance(module, Converted) else None
+
+
+def run_original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return module._slimskip_original.forward(module, *args, **kwargs)

@@ -1,1 +1,0 @@
-"""A torch model as a program of slabs: recording it, and the ops that run it."""
