@@ -5,7 +5,6 @@ import math
 import numbers
 import re
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
@@ -60,30 +59,27 @@ def watch_goals(note: Callable[[Goal], None]) -> Iterator[None]:
 
 
 class Scope:
-    """The plans of one model or one piece of code. `plan` describes the latest step's."""
+    """The plans of one model or one piece of code. `plan` describes the latest step's.
 
-    # Makes what runs a step in slabs. It needs a tracer, and so is set by `slimskip.conversion`.
-    new_slabs: ClassVar[Callable[[], Callable[..., list[Any]]] | None] = None
+    Args:
+        is_part: other parts run between its forward and its backward.
+        is_model: it is the whole of a converted model's call, and so may run in slabs.
+    """
 
     def __init__(
-        self, goal: Goal, subject: str, *, warns: bool = True, is_part: bool = False
+        self,
+        goal: Goal,
+        subject: str,
+        *,
+        warns: bool = True,
+        is_part: bool = False,
+        is_model: bool = False,
     ) -> None:
-        self.planner, self.subject, self.warns = Planner(goal, is_part=is_part), subject, warns
+        self.planner, self.subject = Planner(goal, is_part=is_part), subject
+        self.warns, self.is_model = warns, is_model
         self.plan: Summary | None = None
         self.batch_size: int | None = None
         self.why_no_slabs = ""
-        self._slabs: Callable[..., list[Any]] | None = None
-
-    def in_slabs(self, model: Any, run: Callable[..., Any], args: Any, kwargs: Any) -> list[Any]:
-        """For torch: `run`'s result in a list, or nothing if it is left to the usual plan."""
-        if (
-            self.planner.goal.max_bytes is None
-            or self.planner.goal.bitwise
-            or Scope.new_slabs is None
-        ):
-            return []
-        self._slabs = self._slabs or Scope.new_slabs()
-        return self._slabs(self, model, run, (args, kwargs))
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
         self.plan, goal = plan, self.planner.goal

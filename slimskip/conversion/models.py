@@ -10,7 +10,7 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.libraries import check_model, library_of
 from slimskip.conversion.findings import Finding
-from slimskip.conversion.goals import Scope, check_goal
+from slimskip.conversion.goals import check_goal
 from slimskip.layers.checks import Mode
 from slimskip.text import table
 
@@ -102,13 +102,6 @@ def register_rule(
     from slimskip.conversion.torch import models as torch_models
 
     torch_models.register(block_type, forward, dense_layers)
-
-
-def _new_slabs() -> Any:
-    return importlib.import_module("slimskip.conversion.torch.slabs.training").Slabs()
-
-
-Scope.new_slabs = _new_slabs
 
 
 def _converter(model: object) -> Any:

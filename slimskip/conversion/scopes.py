@@ -8,6 +8,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import require
 from slimskip.backends.interrupts import Temporary
+from slimskip.conversion import policy
 from slimskip.conversion.goals import Scope, check_goal
 from slimskip.layers.checks import Mode
 
@@ -48,12 +49,11 @@ class Recomputation(Temporary):
 
     def begin(self) -> None:
         from slimskip.backends.torch.replay.admission import can_plan
-        from slimskip.backends.torch.replay.planned import PlannedTape
         from slimskip.backends.torch.replay.watching.writes import watching_writes
 
         if can_plan(self._goal.mode, _SUBJECT, True):
             self._scope = _scope_at(self._place, self._goal)
-            step: object = PlannedTape(self._scope.planner, None, self._scope.on_plan)
+            step: object = policy.block_of_code(self._scope)
         else:
             step = watching_writes()
         if isinstance(step, Temporary):

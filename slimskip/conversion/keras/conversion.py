@@ -18,6 +18,7 @@ from slimskip.conversion.goals import Scope
 from slimskip.conversion.keras.graph import functional_of
 from slimskip.conversion.keras.lean_graph import Functional, LeanGraph
 from slimskip.conversion.keras.stand_ins import StandIns, own_call
+from slimskip.conversion.policy import run_step
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean, shortfall
 
@@ -117,18 +118,13 @@ class Conversion:
     ) -> Any:
         scope = self._scopes.get(layer)
         if scope is None or scope.planner.goal != self.goal:
-            warns, is_part = (
-                is_whole and not self._saves_anyway(layer),
-                self._is_part or not is_whole,
+            warns = is_whole and not self._saves_anyway(layer)
+            is_model = is_whole and not self._is_part
+            scope = self._scopes[layer] = Scope(
+                self.goal, f"`{layer.name}`", warns=warns, is_part=not is_model, is_model=is_model
             )
-            scope = Scope(self.goal, f"`{layer.name}`", warns=warns, is_part=is_part)
-            self._scopes[layer] = scope
         scope.batch_size = self._batch_size if is_whole else None
-        if is_whole and not self._is_part:
-            scope.why_no_slabs = f"on {backend.name} slabs are for inference only"
-            if backend.trains_in_slabs and (found := scope.in_slabs(layer, call, args, kwargs)):
-                return found[0]
-        return backend.plan(partial(call, *args, **kwargs), scope, layer)
+        return run_step(scope, backend, layer, call, args, kwargs)
 
     def _saves_anyway(self, model: Any) -> bool:
         is_fused = any(finding.path == "fused" for finding in self.findings(model))

@@ -16,10 +16,11 @@ from torch import nn
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.replay.admission import can_plan
-from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.conversion.goals import Scope
+from slimskip.conversion.policy import run_step
 from slimskip.conversion.torch.rules.rule import Converted, Rule
 from slimskip.conversion.torch.rules.table import RULES
 from slimskip.conversion.torch.stand_ins import standing_in
@@ -161,11 +162,9 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
         # `DataParallel` makes new replicas for every step.
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
-            _scopes[owner] = Scope(goal, subject, warns=warns, is_part=role == "block")
-        scope = _scopes[owner]
-        if role == "model" and (found := scope.in_slabs(self, partial(run, self), args, kwargs)):
-            return found[0]
-        with PlannedTape(scope.planner, self, scope.on_plan):
-            return run(self, *args, **kwargs)
+            _scopes[owner] = Scope(
+                goal, subject, warns=warns, is_part=role == "block", is_model=role == "model"
+            )
+        return run_step(_scopes[owner], BACKEND, self, partial(run, self), args, kwargs)
 
     return forward

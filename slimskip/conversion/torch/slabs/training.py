@@ -2,6 +2,7 @@
 
 import collections
 import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -138,6 +139,15 @@ class Slabs:
         )
         scope.on_plan(summary, False)
         return schedule
+
+
+_of_scope = weakref.WeakKeyDictionary[Scope, Slabs]()
+
+
+def step_in_slabs(
+    scope: Scope, model: nn.Module, run: Callable[..., Any], arguments: Any
+) -> list[Any]:
+    return _of_scope.setdefault(scope, Slabs())(scope, model, run, arguments)
 
 
 def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:

@@ -1,0 +1,42 @@
+"""How a step meets its goal. Each strategy is taken only if those before it fall short.
+
+1. Keep everything, if that fits the budget.
+2. Recompute. The planner chooses between these two, and the numbers are plain code's bit for bit.
+3. Cut the largest tensors up, and run the model in slabs. That changes how sums round, so it is
+   only for a budget that recomputing cannot meet, and never for a goal that is `bitwise`.
+
+If none fits, `Scope.on_plan` raises `BudgetError`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from slimskip.backends.interrupts import Temporary
+from slimskip.backends.protocols.backend import Backend
+from slimskip.conversion.goals import Scope
+
+
+def run_step(
+    scope: Scope, backend: Backend, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    """`call(*args, **kwargs)`, which is the forward pass of `layer`, within the scope's goal."""
+    goal = scope.planner.goal
+    if scope.is_model and goal.max_bytes is not None:
+        if goal.bitwise:
+            scope.why_no_slabs = "`bitwise=True` allows only recomputing"
+        elif not backend.trains_in_slabs:
+            scope.why_no_slabs = f"on {backend.name} slabs are for inference only"
+        else:
+            from slimskip.conversion.torch.slabs.training import step_in_slabs
+
+            if found := step_in_slabs(scope, layer, call, (args, kwargs)):
+                return found[0]
+    return backend.plan(partial(call, *args, **kwargs), scope, layer)
+
+
+def block_of_code(scope: Scope) -> Temporary:
+    """For torch code in a `with` statement. It returns no result that slabs could stand in for."""
+    from slimskip.backends.torch.replay.planned import PlannedTape
+
+    return PlannedTape(scope.planner, None, scope.on_plan)
