@@ -13,9 +13,10 @@ import slimskip
 from slimskip import BudgetError, convert
 from slimskip.backends.algorithms.planning import planner
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay import conditions, costs, recording
+from slimskip.backends.torch.ops import costs
+from slimskip.backends.torch.ops.traits import traits_of
+from slimskip.backends.torch.replay import conditions, recording
 from slimskip.backends.torch.replay.holding import streams
-from slimskip.backends.torch.replay.traits import traits_of
 from slimskip.conversion import report
 from tests.support.comparing import assert_same
 

@@ -10,8 +10,8 @@ import torch
 
 from slimskip.backends.interrupts import Undoing
 from slimskip.backends.torch.internals import Setting, precisions, switches
+from slimskip.backends.torch.ops.traits import Traits, argument
 from slimskip.backends.torch.replay.draws import Draw, KeptDraw
-from slimskip.backends.torch.replay.traits import Traits, argument
 
 _SMALLEST = sys.float_info.min
 _ANYWHERE = [

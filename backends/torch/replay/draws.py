@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.interrupts import Undoing
-from slimskip.backends.torch.replay.traits import Traits
+from slimskip.backends.torch.ops.traits import Traits
 
 UNREADABLE = "its random generator cannot be read, as in the capture of a CUDA graph"
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import results_of
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused

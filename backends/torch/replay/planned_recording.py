@@ -14,14 +14,14 @@ from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay import costs
+from slimskip.backends.torch.ops import costs
+from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, storage_of
-from slimskip.backends.torch.replay.traits import Traits
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 

@@ -10,14 +10,7 @@ from torch import Tensor
 from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
-from slimskip.backends.torch.replay import conditions, storages
-from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
-from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
-from slimskip.backends.torch.replay.holding.packing import Hooks
-from slimskip.backends.torch.replay.holding.probation import Probation
-from slimskip.backends.torch.replay.holding.streams import Streams, card_of
-from slimskip.backends.torch.replay.storages import Entry, storage_of
-from slimskip.backends.torch.replay.traits import (
+from slimskip.backends.torch.ops.traits import (
     BLANK,
     CUSTOM,
     UNTRACKED,
@@ -26,6 +19,13 @@ from slimskip.backends.torch.replay.traits import (
     Traits,
     argument,
 )
+from slimskip.backends.torch.replay import conditions, storages
+from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
+from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
+from slimskip.backends.torch.replay.holding.packing import Hooks
+from slimskip.backends.torch.replay.holding.probation import Probation
+from slimskip.backends.torch.replay.holding.streams import Streams, card_of
+from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"

@@ -10,7 +10,7 @@ from torch import Tensor
 from slimskip.backends.algorithms.slabs.program import Node, Part, Scratch
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.tracing import rules
+from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.tracing.following import Call
 from slimskip.backends.torch.tracing.layouts import restorer
 
@@ -39,7 +39,7 @@ def takes_any_layout(call: Call) -> bool:
     Only the ops that have a rule are known to allow that. Another may be a kernel that reads
     memory as its caller has arranged it, like oneDNN's LSTM.
     """
-    has_rule = call.rule not in (None, rules.refuse) and call.func.namespace == "aten"
+    has_rule = call.rule not in (None, reach.refuse) and call.func.namespace == "aten"
     return has_rule and not (call.op == "view" and "dtype" in call.arguments)
 
 
@@ -107,7 +107,7 @@ def run_of(call: Call, number: int) -> Run:
 
 def _twin_of(call: Call) -> Any:
     """The same op out of place, which spares a copy. None unless its gradient is the same too."""
-    if call.rule is rules.elementwise and call.op != "copy_":  # `copy` has no gradient
+    if call.rule is reach.elementwise and call.op != "copy_":  # `copy` has no gradient
         with contextlib.suppress(AttributeError, RuntimeError):
             overloads = getattr(torch.ops.aten, call.op.removesuffix("_"))
             twin = getattr(overloads, internals.schema(call.func).overload_name or "default")
@@ -134,7 +134,7 @@ def estimate(node: Node, call: Call, inputs: Sequence[Node]) -> None:
     if "attention" in call.op and call.args[0].ndim != 4:  # no fused kernel takes it
         query, key = inputs[:2]
         node.scratch = Scratch(1, fixed=3 * query.nbytes // query.shape[-1] * key.shape[-2])
-    elif call.rule is not rules.elementwise or any(x.dtype != node.dtype for x in inputs):
+    elif call.rule is not reach.elementwise or any(x.dtype != node.dtype for x in inputs):
         is_free = call.func.is_view or call.op == "cat"
         node.scratch = Scratch(not is_free, _INDEX_BYTES * call.op.startswith("max_pool"))
     operands = filter(torch.is_tensor, flatten(call.arguments))

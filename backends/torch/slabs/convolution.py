@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from slimskip.backends.algorithms.slabs.program import Node, Part, Scratch
-from slimskip.backends.torch.tracing.rules import per_axis
+from slimskip.backends.torch.ops.reach import per_axis
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Below this, in the first four dimensions of a batch of one, torch unfolds the image instead.

@@ -14,8 +14,8 @@ from slimskip.backends.algorithms.tracing.trace import RANDOM, Lines, Trace, Val
 from slimskip.backends.layers_seen import LayersSeen, NotBuilt
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch.internals import is_fake
+from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.slabs import calls, convolution, expansions
-from slimskip.backends.torch.tracing import rules
 from slimskip.backends.torch.tracing.following import Call, Follower, without_data
 from slimskip.backends.torch.tracing.layouts import order_of
 
@@ -214,7 +214,7 @@ class Recorder(Follower):
         if node.refusal and (found := expansions.reduction(self, call, number)):
             return found
         calls.estimate(node, call, inputs)
-        if rules.is_convolution(call.op):
+        if reach.is_convolution(call.op):
             convolution.describe(node, call.op, call.arguments)
         elif call.op == "expand" and not inputs[0].lines:
             self.builder.spread(node)
@@ -232,7 +232,7 @@ def _rule_of(call: Call, number: int) -> Rule:
         values = iter(operands)
         named = rebuild(given, (next(values) if torch.is_tensor(x) else x for x in flatten(given)))
         arguments = call.arguments | {name: x for name, x in named.items() if x is not None}
-        return (call.rule or rules.refuse)(
+        return (call.rule or reach.refuse)(
             trace, call.op, arguments | {"output_number": number}, output
         )
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import is_fake
-from slimskip.backends.torch.tracing import rules
+from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.tracing.known import Constants
 
 
@@ -22,7 +22,7 @@ class Call(NamedTuple):
 
     func: Any
     op: str
-    rule: rules.Rule | None
+    rule: reach.Rule | None
     args: Sequence[Any]
     kwargs: dict[str, Any]
     arguments: dict[str, Any]
@@ -93,9 +93,9 @@ class Follower(internals.dispatch_mode.get()):  # type: ignore[misc]
             with self:
                 return torch.repeat_interleave(args[0], repeats, *args[2:], **kwargs)
         op = func.overloadpacket.__name__ if func.namespace == "aten" else str(func.overloadpacket)
-        rule = rules.find_rule(op)
+        rule = reach.find_rule(op)
         if rule is None and torch.Tag.pointwise in func.tags:
-            rule = rules.elementwise
+            rule = reach.elementwise
         if rule is None and internals.can_decompose(func)():
             with self:
                 return func.decompose(*args, **kwargs)

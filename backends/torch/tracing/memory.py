@@ -10,7 +10,7 @@ import torch
 
 from slimskip.backends.structures import flatten
 from slimskip.backends.torch.internals import is_fake
-from slimskip.backends.torch.tracing.rules import CONVOLUTIONS
+from slimskip.backends.torch.ops.reach import CONVOLUTIONS
 
 _CONVOLUTION = re.compile(CONVOLUTIONS)
 # Ops that may copy their input and their output to another layout or precision.

@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.tracing.trace import (
 from slimskip.backends.layers_seen import FailureAfterRefusal, LayersSeen, NotBuilt, TraceFailure
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.tracing import rules
+from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.tracing.following import Call, Follower, without_data
 from slimskip.backends.torch.tracing.known import SMALL_CONSTANT, Makers, Values, blank
 from slimskip.backends.torch.tracing.memory import MemoryCount
@@ -85,7 +85,7 @@ class _Tracer(Follower):
         if fills:
             read.pop("self", None)  # it gives only its dtype
         named = rebuild(read, (self._wrap(leaf) for leaf in flatten(read)))
-        inputs = rules.values_in(named)
+        inputs = reach.values_in(named)
         outputs = [blank(tensor) for tensor in tensors]
         derived = any(value.derived for value in inputs)
 
@@ -95,10 +95,10 @@ class _Tracer(Follower):
             if not derived:
                 return {}
             numbered = named | {"output_number": outputs.index(output)}
-            return (rule or rules.refuse)(trace, op, numbered, output)
+            return (rule or reach.refuse)(trace, op, numbered, output)
 
         trace.follow(where, inputs, outputs, place)
-        broadcasts = fills or rule is rules.elementwise
+        broadcasts = fills or rule is reach.elementwise
         for tensor, output in zip(tensors, outputs, strict=True):
             if broadcasts and not derived:
                 output.level_dims = level_dims(inputs, len(output.shape))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.ops.traits import CUSTOM, Traits
 from slimskip.backends.torch.replay import slots
 from slimskip.backends.torch.replay.holding.aliases import alias_of, emptied
 from slimskip.backends.torch.replay.holding.layouts import layout_of
@@ -15,7 +16,6 @@ from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
 from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.traits import CUSTOM, Traits
 from slimskip.backends.torch.replay.watching.watcher import Paused, Watcher, watchers
 
 

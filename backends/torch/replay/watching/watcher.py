@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slimskip.backends.interrupts import Temporary
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.traits import AUTOCAST, Traits, traits_of
+from slimskip.backends.torch.ops.traits import AUTOCAST, Traits, traits_of
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
 # torch's flags serve all threads. The last watcher to end puts back those that the first one found.

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch import guards
+from slimskip.backends.torch.ops.traits import Traits, argument
 from slimskip.backends.torch.replay import storages
-from slimskip.backends.torch.replay.traits import Traits, argument
 from slimskip.backends.torch.replay.values import results_of
 from slimskip.backends.torch.replay.watching.watcher import Watcher, watchers
 

@@ -15,9 +15,9 @@ from slimskip.backends.algorithms import random_streams
 from slimskip.backends.algorithms.contents import Contents, within
 from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay import costs
+from slimskip.backends.torch.ops import costs
+from slimskip.backends.torch.ops.traits import Traits, argument, traits_of
 from slimskip.backends.torch.replay.planned import PlannedTape
-from slimskip.backends.torch.replay.traits import Traits, argument, traits_of
 from slimskip.conversion.goals import BudgetError, Scope
 from slimskip.conversion.torch.slabs.variables import variables_of
 

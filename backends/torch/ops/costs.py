@@ -9,7 +9,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.traits import Traits
+from slimskip.backends.torch.ops.traits import Traits
 
 # cuBLAS and cuBLASLt take up to 33 MiB from torch's allocator at a thread's first product, and
 # backward has a thread of its own.
