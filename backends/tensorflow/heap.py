@@ -11,7 +11,7 @@ from slimskip.backends.tensorflow import internals
 
 
 def make_room(latest: Iterable[Tensor | None]) -> None:
-    """RecordedOp between ops that save memory, with what the last of them made."""
+    """Call between ops that save memory, with what the last of them made."""
     if tf.executing_eagerly():
         allocator.make_room(sum(map(_cpu_bytes, latest)))
     # XLA runs a whole step in one block of its own.

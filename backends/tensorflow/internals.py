@@ -123,7 +123,7 @@ _late_ops = _LateOps()
 
 @contextlib.contextmanager
 def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
-    """RecordedOp `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
+    """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
 
     An op with a list among its arguments takes a slow path, which calls op callbacks too early, and
     names the op in bytes. Only the thread's innermost callback is called.

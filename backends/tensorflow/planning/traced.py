@@ -77,9 +77,7 @@ class _Backward(Backward):
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
-        self._hidden = {
-            x for x in ops if internals.own_gradient(x) and not x.type.endswith("RecordedOp")
-        }
+        self._hidden = {x for x in ops if internals.own_gradient(x) and not x.type.endswith("Call")}
         self.steps: dict[Any, Step] = {}
         self._restart: Callable[[], None] | None = None
         self._graph, self._visited, self._turns = None, set[Any](), sequencing.BackwardSequence()
