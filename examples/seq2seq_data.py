@@ -1,7 +1,6 @@
 """Pairs of sequences for the seq2seq examples: reading, batching and scoring them."""
 
 import argparse
-import codecs
 import io
 import random
 import re
@@ -98,17 +97,16 @@ def _text_of(path: Path) -> str:
         raise BadPairs(f"{path} cannot be read: {error.strerror}") from error
     if len(data) > MOST_BYTES:
         raise BadPairs(f"{path}: expected at most {MOST_BYTES >> 20} MiB. Received: a larger file")
-    # A spreadsheet's "Unicode text" is UTF-16.
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
-        text = data.decode(encoding)
+        text = data.decode("utf-8-sig")
         if "\0" in text:
-            raise UnicodeDecodeError(encoding, data, data.index(b"\0"), len(data), "a zero byte")
+            raise UnicodeDecodeError("utf-8", data, data.index(b"\0"), len(data), "a zero byte")
     except UnicodeDecodeError as error:
-        number = len((data[: error.start] + b".").splitlines())
+        number = len((error.object[: error.start] + b".").splitlines())
+        found = "UTF-16, it seems" if b"\0" in data else f"the byte {error.object[error.start]:#x}"
         raise BadPairs(
             f"{path}, line {number}: expected text in UTF-8; save the file in that encoding. "
-            f"Received: the byte 0x{data[error.start]:02x}"
+            f"Received: {found}"
         ) from error
     return unicodedata.normalize("NFC", text.removesuffix("\x1a"))
 
@@ -259,7 +257,7 @@ def _count(text: str) -> int:
 
 def task_from(description: str, arguments: Sequence[str] | None) -> tuple[Task, argparse.Namespace]:
     about_files = (
-        "A pairs file is in UTF-8, or in UTF-16 with a byte order mark. Blank lines are skipped, "
+        "A pairs file is in UTF-8, with or without a byte order mark. Blank lines are skipped, "
         "and a cell wholly in spreadsheet quotes is unquoted. It may have up to "
         f"{MOST_BYTES >> 20} MiB, and {MOST_SYMBOLS:,} symbols a side."
     )

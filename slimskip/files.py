@@ -4,11 +4,14 @@ import contextlib
 import os
 import secrets
 import stat
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from slimskip.backends.buffers import Bytes, aligned_bytes
+
+_PIECE = 1 << 20  # bytes that are read at once for a checksum
 
 PathLike = str | os.PathLike[str]
 
@@ -97,6 +100,13 @@ def read_into(file: Any, offset: int, target: Bytes) -> Bytes:
             raise ValueError(f"The file is truncated: it ends at byte {offset + done:,}.")
         done += count
     return target
+
+
+def crc32(file: IO[bytes], offset: int, size: int) -> int:
+    scratch, value = aligned_bytes(min(size, _PIECE)), 0
+    for done in range(0, size, _PIECE):
+        value = zlib.crc32(read_into(file, offset + done, scratch[: size - done]).data, value)
+    return value
 
 
 def read_bytes(file: IO[bytes], offset: int, size: int) -> Bytes:

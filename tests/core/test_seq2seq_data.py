@@ -24,7 +24,6 @@ def read(tmp_path):
         TEXT.rstrip(),
         "\ufeff" + TEXT.replace("\n", "\r\n"),
         TEXT.replace("\n", "\r"),
-        TEXT.encode("utf-16"),
         "\n \n" + TEXT.replace("\n", "\n\t\n\n"),
         "\ufeffWord\tPronunciation\r\n" + TEXT,
         '"source_text"\t"Target"\n' + TEXT,
@@ -71,8 +70,10 @@ def test_a_malformed_line_is_named_by_its_number(read, line):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (TEXT.encode("cp1252"), "line 2: expected text in UTF-8"),
-        (TEXT.encode("utf-16-le"), "expected text in UTF-8"),
+        (TEXT.encode("cp1252"), "line 2: expected text in UTF-8.*the byte 0xef"),
+        (b"\xef\xbb\xbfa\tb\n\xe9\tc", "line 2: expected text in UTF-8.*the byte 0xe9"),
+        (TEXT.encode("utf-16"), "expected text in UTF-8.*Received: UTF-16"),
+        (TEXT.encode("utf-16-le"), "expected text in UTF-8.*Received: UTF-16"),
         ("", "at least two different sources"),
         ("a\tb\na\tc\n", "at least two different sources"),
     ],

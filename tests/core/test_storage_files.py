@@ -13,7 +13,6 @@ import sys
 import tracemalloc
 import warnings
 import zipfile
-import zlib
 from pathlib import Path, PureWindowsPath
 
 import ml_dtypes
@@ -24,7 +23,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from slimskip import SlimskipWarning
-from slimskip.storage import checksum, load, save, views
+from slimskip.storage import load, save, views
 from slimskip.storage.dtypes import DTYPES
 from slimskip.storage.formats import layout, neighbours
 from slimskip.storage.tensors import view_of
@@ -484,13 +483,3 @@ def test_a_kill_or_a_full_disk_leaves_the_old_file_or_the_new(tmp_path):
     for suffix in SUFFIXES:
         assert set(outcomes[f"kill {suffix}"]) == {"old", "new"}
         assert set(outcomes[f"full {suffix}"]) == {"old"}
-
-
-@given(st.sampled_from([0, 3, 1000, 3_000_001, 4_400_000]), st.lists(st.floats(0, 1), max_size=4))
-@settings(max_examples=20)
-def test_the_checksum_is_zlibs(size, cuts):
-    data = np.frombuffer(np.random.default_rng(size).bytes(size), np.uint8)
-    crc = checksum.Crc32(size)
-    for piece in np.split(data, sorted(int(cut * size) for cut in cuts)):
-        crc.update(piece)
-    assert crc.finish() == zlib.crc32(data)

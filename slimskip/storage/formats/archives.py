@@ -6,7 +6,6 @@ from typing import IO
 
 from slimskip import files
 from slimskip.backends import buffers
-from slimskip.storage.checksum import crc32_of_file
 
 MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # magic, ..., lengths of the name and of the extra field
@@ -32,7 +31,7 @@ def locate(file: IO[bytes], info: zipfile.ZipInfo, *, verify: bool) -> tuple[int
     if magic != MAGIC or start + info.file_size > size:
         raise ValueError(f"The file is damaged at the record {name}.")
     # torch.save can be told to skip checksums, and then writes zero.
-    if verify and info.CRC and crc32_of_file(file, start, info.file_size) != info.CRC:
+    if verify and info.CRC and files.crc32(file, start, info.file_size) != info.CRC:
         raise ValueError(f"The file was altered: the record {name} fails its checksum.")
     return start, info.file_size
 

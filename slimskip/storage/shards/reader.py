@@ -1,6 +1,7 @@
 """Reading chosen samples of a shard straight into their rows of a batch."""
 
 import os
+import zlib
 from collections.abc import Mapping
 from typing import IO
 
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 
 from slimskip import files
 from slimskip.backends.buffers import Bytes
-from slimskip.storage.checksum import Crc32, crc32_of_file
 from slimskip.storage.formats.safetensors import Header, read_header
 from slimskip.storage.shards.index import Index, Shard
 
@@ -24,7 +24,7 @@ def check_shard(index: Index, shard: Shard) -> None:
     path = index.folder / shard.file
     with files.naming(path), files.open_regular(path) as file:
         _checked_header(file, index, shard)
-        _check_crc32(shard, crc32_of_file(file, 0, shard.nbytes))
+        _check_crc32(shard, files.crc32(file, 0, shard.nbytes))
 
 
 def read_samples(
@@ -49,34 +49,33 @@ def read_samples(
         checksum = None
         if verified not in (None, stamp):
             if len(samples) == shard.samples and len(batch) == len(index.fields):
-                checksum = Crc32(shard.nbytes)  # all of it passes by anyway
-                checksum.update(header.raw)
+                checksum = zlib.crc32(header.raw.data)  # all of the file is read anyway
             else:
-                _check_crc32(shard, crc32_of_file(file, 0, shard.nbytes))
+                _check_crc32(shard, files.crc32(file, 0, shard.nbytes))
         for name, offset in header.offsets.items():
             if name in batch and batch[name].size:
-                _read_field(file, offset, samples, batch[name], rows, checksum)
-        if checksum:
-            _check_crc32(shard, checksum.finish())
+                checksum = _read_field(file, offset, samples, batch[name], rows, checksum)
+        if checksum is not None:
+            _check_crc32(shard, checksum)
     return stamp
 
 
 def _read_field(
-    file: IO[bytes], offset: int, samples: Rows, target: Bytes, rows: Rows, checksum: Crc32 | None
-) -> None:
+    file: IO[bytes], offset: int, samples: Rows, target: Bytes, rows: Rows, checksum: int | None
+) -> int | None:
+    """Returns `checksum`, continued over the bytes that were read."""
     width = target.shape[1]
     first, covered = int(samples[0]), int(samples[-1] - samples[0]) + 1
     if covered * width <= len(samples) * _BYTES_PER_CALL:
         scratch = files.read_bytes(file, offset + first * width, covered * width)
         found = scratch.reshape(covered, width)
         target[rows] = found if covered == len(samples) else found[samples - first]
-        if checksum:
-            checksum.update(scratch)
-        return
+        return None if checksum is None else zlib.crc32(scratch.data, checksum)
     for sample, row in zip(samples.tolist(), rows.tolist(), strict=True):
         files.read_into(file, offset + sample * width, target[row])
-        if checksum:
-            checksum.update(target[row])
+        if checksum is not None:
+            checksum = zlib.crc32(target[row].data, checksum)
+    return checksum
 
 
 def _checked_header(file: IO[bytes], index: Index, shard: Shard) -> Header:

@@ -4,6 +4,7 @@ Shards are written first and the index last, in one step, so a set with an index
 """
 
 import itertools
+import zlib
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,6 @@ from slimskip import files
 from slimskip.backends.buffers import Bytes
 from slimskip.files import PathLike
 from slimskip.layers.checks import check_count, check_flag
-from slimskip.storage.checksum import Crc32
 from slimskip.storage.formats.safetensors import encode_header, widest_first
 from slimskip.storage.shards import index as indexes
 from slimskip.storage.shards.chunks import INFERRED, Chunk, Chunks, common_length, listed, widened
@@ -197,15 +197,15 @@ def _check_shard_count(count: int) -> None:
 def _write_shard(path: Path, earlier: Sequence[Path], parts: list[Bytes], samples: int) -> Shard:
     """`earlier` are the files of this shard's number that an interrupted run has left."""
     size = sum(map(len, parts))
-    checksum = Crc32(size)
+    checksum = 0
     for part in parts:
-        checksum.update(part)
+        checksum = zlib.crc32(part.data, checksum)
     if (kept := next((x for x in earlier if _already_holds(x, parts, size)), None)) is None:
         with path.open("xb") as file:
             for part in parts:
                 file.write(part.data)
             files.sync(file)
-    return Shard((kept or path).name, samples, size, checksum.finish())
+    return Shard((kept or path).name, samples, size, checksum)
 
 
 def _already_holds(path: Path, parts: list[Bytes], size: int) -> bool:
