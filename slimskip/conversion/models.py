@@ -80,7 +80,7 @@ def register_rule(
     dense_layers: Callable[[Any], Any] | None = None,
     forward: Callable[..., Any] | None = None,
 ) -> None:
-    """Teach `convert` a torch module class. With neither option, the block is replayed whole.
+    """Teach `convert` a torch module class. With neither option, the block gets a plan.
 
     Args:
         dense_layers: for a block whose layers each read the concatenation of all features before

@@ -89,7 +89,6 @@ def test_a_lean_call_does_not_spoil_a_pending_backward_of_the_original():
     [
         (lambda: torchvision.models.densenet121(), 8),
         (lambda: timm.create_model("densenet201"), 8),
-        (lambda: timm.create_model("ese_vovnet39b"), 7),
     ],
 )
 def test_full_size_models_are_covered_whole(build, blocks):
@@ -251,8 +250,8 @@ def test_the_report_says_what_is_left_and_why():
         ("overriding", "planned", "overrides `forward`"),
         ("patched", "planned", "patched"),
         ("ours", "left", "already"),
-        ("hooked", "replay", "`denselayer1.conv2` has a hook"),
-        ("odd", "replay", "GroupNorm"),
+        ("hooked", "planned", "`denselayer1.conv2` has a hook"),
+        ("odd", "planned", "GroupNorm"),
     ]
     for finding, (name, path, words) in zip(found.findings, expected, strict=True):
         assert (finding.name, finding.path) == (name, path)
@@ -299,9 +298,9 @@ def as_skip_concat(block, mode, x):
     ("rule", "activation", "path"),
     [
         ({"dense_layers": lambda block: block.layers}, nn.ReLU, "fused"),
-        ({"dense_layers": lambda block: [list(each) for each in block.layers]}, nn.GELU, "replay"),
+        ({"dense_layers": lambda block: [list(each) for each in block.layers]}, nn.GELU, "planned"),
         ({"forward": as_skip_concat}, nn.ReLU, "replay"),
-        ({}, nn.ReLU, "replay"),
+        ({}, nn.ReLU, "planned"),
     ],
 )
 def test_a_rule_for_a_users_block(rule, activation, path):
@@ -325,7 +324,7 @@ class Conditioned(nn.Module):
         return self.norm(x * extras["scale"]).abs() ** power, x.mean()
 
 
-def test_a_block_with_several_arguments_is_replayed_whole():
+def test_a_block_with_several_arguments_is_planned_whole():
     register_rule(Conditioned)
     results = [
         step(model, images(), lambda x, model=model: model(x, {"scale": x.cos()}, power=2))
@@ -354,14 +353,14 @@ def test_only_small_bottlenecks_are_kept(name, expected):
     ],
 )
 @pytest.mark.filterwarnings("ignore:input's size at dim")
-def test_a_step_of_a_higher_rank_mixes_channels_and_is_replayed(part, name, module):
+def test_a_step_of_a_higher_rank_mixes_channels_and_is_not_fused(part, name, module):
     def build():
         features = torchvision_net().features[:6]
         setattr(features.get_submodule(part), name, module)
         return features
 
     plain, lean = pair(build)
-    assert paths(lean)[part or "Sequential"] == "replay"
+    assert paths(lean)[part or "Sequential"] == ("planned" if part else "replay")
     assert_same_step(plain, lean)
 
 

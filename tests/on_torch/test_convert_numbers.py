@@ -8,7 +8,8 @@ from torchvision.models.densenet import _DenseBlock
 
 from slimskip.backends.torch import chunks
 from slimskip.backends.torch.dense import stem
-from slimskip.conversion import convert
+from slimskip.conversion import convert, report
+from slimskip.conversion.torch.rules.rule import rule_of
 from slimskip.profiling import profile
 from tests.support.on_torch.convert_tools import (
     FAMILIES,
@@ -18,9 +19,12 @@ from tests.support.on_torch.convert_tools import (
     monai_net,
     pair,
     paths,
+    small_vovnets,
     timm_net,
     torchvision_net,
 )
+
+pytestmark = small_vovnets
 
 
 def train(model, shape, steps):
@@ -102,6 +106,23 @@ def test_a_stem_in_groups_of_channels(dims, width, bias, norm, slope, pool):
             assert_same_step(plain, lean, images((2, 3, 15, 10)[: dims + 2]))
 
 
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: DenseNet(8, (4, 4), 16, drop_rate=0.2, num_classes=3),
+        lambda: MonaiDenseNet(2, 3, 2, 16, 8, (4, 4)),
+    ],
+)
+def test_bitwise_applies_no_rule_and_gives_plain_codes_bits(build):
+    plain, original = pair(build, "plain", torch.float32)
+    lean = convert(original, bitwise=True)
+    assert not any(map(rule_of, lean.modules()))
+    assert all(x.path == "planned" and "bitwise=True" in x.reason for x in report(lean).findings)
+    for _ in range(3):
+        assert_same_step(plain, lean, images((4, 3, 64, 64), torch.float32), tolerance=0)
+    assert report(lean).plan.recomputed
+
+
 def test_frozen_weights_and_norms():
     plain, lean = pair()
     for model in (plain, lean):
@@ -148,7 +169,7 @@ def test_an_activation_that_changes_the_shared_features_is_left_alone():
         return model
 
     plain, lean = pair(build)
-    assert paths(lean)["features.denseblock1"] == "left"
+    assert paths(lean)["features.denseblock1"] == "planned"
     assert_same_step(plain, lean)
 
 
@@ -183,3 +204,14 @@ def test_the_peak_falls_with_the_stem_included(build, shape, factor, monkeypatch
     plain, lean = pair(build, dtype=torch.float32)
     x = images(shape, torch.float32)
     assert peak(plain, x) > factor * peak(lean, x)
+
+
+def test_blocks_that_are_hooked_after_the_conversion_get_plans_of_their_own():
+    plain, lean = pair(lambda: DenseNet(8, (6, 6), 32, num_classes=3), dtype=torch.float32)
+    for module in lean.modules():
+        if isinstance(module, nn.Conv2d):
+            module.register_forward_hook(lambda *_: None)
+    x = images((8, 3, 96, 96), torch.float32)
+    lean(x).sum().backward()
+    assert set(paths(lean).values()) == {"replay", "planned"}
+    assert peak(plain, x) > 2.2 * peak(lean, x)

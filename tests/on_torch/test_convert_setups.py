@@ -19,11 +19,13 @@ from tests.support.on_torch.convert_tools import (
     monai_net,
     pair,
     paths,
+    small_vovnets,
     step,
     timm_net,
     torchvision_net,
 )
 
+pytestmark = small_vovnets
 SOME = ["torchvision", "timm", "monai instance", "vovnet"]
 
 
@@ -120,7 +122,7 @@ def test_fully_shard(process_group):
 
 def test_synchronised_batch_norm_is_really_called():
     lean = nn.SyncBatchNorm.convert_sync_batchnorm(pair()[1])
-    assert set(paths(lean).values()) == {"replay"}
+    assert set(paths(lean).values()) == {"replay", "planned"}
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,7 @@ def test_pruned_and_parametrised_weights(before):
     plain, _ = pair()
     original = copy.deepcopy(plain)
     lean = convert(alter(original)) if before else alter(convert(original))
-    assert list(paths(lean).values()) == ["replay", "replay", "replay", "fused"]
+    assert list(paths(lean).values()) == ["replay", "planned", "planned", "fused"]
     assert_same_step(alter(plain), lean)
     assert original(images()).shape == (3, 3)
 
@@ -186,12 +188,13 @@ def test_compile_makes_one_graph(family):
     assert_same_step(plain, lean, call=torch.compile(lean, fullgraph=True, backend="aot_eager"))
 
 
-def test_compile_steps_round_the_replay_path():
+def test_compile_steps_round_a_planned_block():
     torch.compiler.reset()
     plain, lean = pair(FAMILIES["monai instance"][0])
     assert_same_step(plain, lean, call=torch.compile(lean, backend="eager"))
 
 
+@pytest.mark.filterwarnings("ignore:Under `torch.fx`, `VovNet`")
 @pytest.mark.parametrize("family", ["torchvision", "vovnet"])
 def test_export_and_tracing_get_plain_ops(family):
     build, shape, _ = FAMILIES[family]

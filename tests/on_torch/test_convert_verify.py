@@ -17,7 +17,14 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from slimskip.conversion import convert, verify
 from slimskip.conversion.verifying import torch_precision
-from tests.support.on_torch.convert_tools import FAMILIES, images, pair, randomised, torchvision_net
+from tests.support.on_torch.convert_tools import (
+    FAMILIES,
+    images,
+    pair,
+    randomised,
+    small_vovnets,
+    torchvision_net,
+)
 
 
 def check(plain, lean, batch=None, **options):
@@ -25,6 +32,7 @@ def check(plain, lean, batch=None, **options):
     return verify(plain, lean, batch, rounds=1, **options)
 
 
+@small_vovnets
 @pytest.mark.parametrize("family", ["torchvision", "monai instance", "vovnet depthwise, eSE"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_converted_model_passes(family, dtype, capsys):

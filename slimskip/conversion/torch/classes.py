@@ -21,7 +21,7 @@ from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.conversion.goals import Scope
 from slimskip.conversion.policy import run_step
-from slimskip.conversion.torch.rules.rule import Converted, Rule
+from slimskip.conversion.torch.rules.rule import Converted, Rule, run_original
 from slimskip.conversion.torch.rules.table import RULES
 from slimskip.conversion.torch.stand_ins import standing_in
 from slimskip.layers.checks import Mode
@@ -144,6 +144,7 @@ def _converted_class(
         bases = (Planned, *bases)
     if rule is not None:
         members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
+        members["_slimskip_planned_forward"] = _under_plan(run_original, goal, "block", subject)
         bases = (Converted, *bases)
     return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
 

@@ -15,7 +15,7 @@ from slimskip.conversion.torch import classes
 from slimskip.conversion.torch.copying import copy_modules
 from slimskip.conversion.torch.rules import blocks, dense, stem
 from slimskip.conversion.torch.rules.bottlenecks import keep_cheap_bottlenecks
-from slimskip.conversion.torch.rules.replaying import only_reads
+from slimskip.conversion.torch.rules.obstacles import only_reads
 from slimskip.conversion.torch.rules.rule import Converted, rule_of
 from slimskip.conversion.torch.rules.table import RULES, STEM, overrides_forward, rule_key
 from slimskip.layers.torch.stock import NORMS, children_of, class_name
@@ -61,7 +61,7 @@ def register(
         RULES[block_type] = dense.DescribedBlock(dense_layers)
     else:
         RULES[block_type] = (
-            blocks.WholeBlock() if forward is None else blocks.CustomForward(forward)
+            blocks.PlannedBlock() if forward is None else blocks.CustomForward(forward)
         )
 
 
@@ -87,9 +87,6 @@ def convert(model: nn.Module, goal: Goal) -> nn.Module:
     for module in modules:
         if _holds_stem(module):
             module.__class__ = classes.converted_class(type(module), STEM, goal)
-        first = getattr(module, "stem", None) if _is_vovnet(module) else None
-        if isinstance(first, nn.Module) and _is_sequential(first):
-            first.__class__ = classes.converted_class(type(first), STEM, goal)
     _share_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
@@ -175,6 +172,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
     """How the parts that have a rule would run now, and which parts miss their rule and why."""
     goals = [each._slimskip_goal for each in model.modules() if isinstance(each, classes.Planned)]
     rest: Path = "left" if not goals else "plain" if goals[0].mode == "plain" else "planned"
+    bitwise = any(goal.bitwise for goal in goals)
     covered: set[int] = set()
     found = []
     for name, module in model.named_modules():
@@ -189,7 +187,7 @@ def findings(model: nn.Module) -> Iterator[Finding]:
         elif id(module) not in covered and _is_ours(module):
             found.append(Finding(name, type(module).__name__, "left", _OURS))
             covered.update(inside)
-        elif id(module) not in covered and (missed := _why_no_rule(module)):
+        elif id(module) not in covered and (missed := _why_no_rule(module, bitwise)):
             found.append(Finding(name, missed[0], rest, missed[1]))
             if missed[0] != "stem":
                 covered.update(inside)
@@ -231,13 +229,14 @@ def _stop_checkpointing(modules: list[nn.Module]) -> None:
             setattr(module, flag, False)
 
 
-def _why_no_rule(module: nn.Module) -> tuple[str, str] | None:
+def _why_no_rule(module: nn.Module, bitwise: bool) -> tuple[str, str] | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "module", "it is TorchScript"
     plain = classes.twin(module)
     classes.set_class(plain, cls := classes.original_class(module))
     if (key := rule_key(cls)) is not None:
-        return RULES[key].kind, _obstacle(plain, key) or "it was added after the conversion"
+        reason = "`bitwise=True` allows only recomputing" if bitwise else _obstacle(plain, key)
+        return RULES[key].kind, reason or "it was added after the conversion"
     if not _is_sequential(plain) and _stem_of(plain):
         return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
     if _is_sequential(plain) and len(_stem_of(plain)) > LONGEST_STEM:
@@ -254,10 +253,6 @@ def _calls_in_order(module: nn.Module) -> bool:
     cls = classes.original_class(module)
     in_order = cls.forward is nn.Sequential.forward or class_name(cls) in _CALL_IN_ORDER
     return in_order and "forward" not in vars(module)
-
-
-def _is_vovnet(module: Any) -> bool:
-    return _nearest_base(module, ["timm.models.vovnet.VovNet"]) is not None
 
 
 def _stem_of(parent: nn.Module) -> list[list[Any]]:

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import timm
 import torch
 from monai.networks.nets import DenseNet as MonaiDenseNet
@@ -31,6 +32,9 @@ def vovnet(name, **options):
     return timm.create_model(name, num_classes=3, **sizes, **options)
 
 
+# These VoVNets are so narrow that a convolution's scratch sets their peak.
+small_vovnets = pytest.mark.filterwarnings("ignore:Recomputing saves less.*`VovNet`")
+
 IMAGES = (3, 3, 18, 21)
 # Each has a builder, an input shape, and the paths of its stem, blocks and transitions.
 FAMILIES = {
@@ -39,23 +43,27 @@ FAMILIES = {
     "timm deep stem, blur": (
         lambda: timm_net(stem_type="deep", aa_layer=BlurPool2d, aa_stem_only=False),
         IMAGES,
-        {"replay", "fused"},
+        {"replay", "planned", "fused"},
     ),
-    "timm silu": (lambda: timm_net(act_layer="silu", proj_drop_rate=0.2), IMAGES, {"replay"}),
+    "timm silu": (
+        lambda: timm_net(act_layer="silu", proj_drop_rate=0.2),
+        IMAGES,
+        {"replay", "planned"},
+    ),
     "monai 1-D": (lambda: monai_net(1, dropout_prob=0.2), (3, 3, 37), {"grouped", "fused"}),
     "monai 2-D": (lambda: monai_net(2, dropout_prob=0.2), IMAGES, {"grouped", "fused"}),
     "monai 3-D": (lambda: monai_net(3, dropout_prob=0.2), (2, 3, 9, 8, 13), {"grouped", "fused"}),
-    "monai instance": (lambda: monai_net(norm="instance"), IMAGES, {"grouped", "replay"}),
+    "monai instance": (lambda: monai_net(norm="instance"), IMAGES, {"grouped", "planned"}),
     "monai group, prelu": (
         lambda: monai_net(norm=("group", {"num_groups": 2}), act="prelu", dropout_prob=0.2),
         IMAGES,
-        {"replay"},
+        {"replay", "planned"},
     ),
-    "vovnet": (lambda: vovnet("vovnet39a"), (3, 3, 64, 64), {"grouped", "replay"}),
+    "vovnet": (lambda: vovnet("vovnet39a"), (3, 3, 64, 64), {"planned"}),
     "vovnet depthwise, eSE": (
         lambda: vovnet("ese_vovnet19b_dw", drop_path_rate=0.3),
         (3, 3, 64, 64),
-        {"replay"},
+        {"planned"},
     ),
 }
 

@@ -1,101 +1,54 @@
-"""The rules for transitions, VoVNet's blocks and whole modules."""
+"""The rules for transitions, and for blocks that need no knowledge of their layers."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
-from slimskip.backends.protocols.skips import SkipOps
-from slimskip.backends.torch.decoder.ops import flatten
 from slimskip.backends.torch.internals import has_global_hooks
-from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.conversion.findings import Path
-from slimskip.conversion.torch.rules import replaying
-from slimskip.conversion.torch.rules.rule import OneTensorRule, Rule, run_original
+from slimskip.conversion.torch.rules import obstacles
+from slimskip.conversion.torch.rules.rule import OneTensorRule, Rule, run_planned
 from slimskip.layers.checks import Mode
-from slimskip.layers.dense_options import LayerModules
+from slimskip.layers.dense_options import LayerModules, StageModules
 from slimskip.layers.torch import fused, stages, stock
-from slimskip.layers.torch.user_layers import guess_width
 
 
 class TransitionRule(OneTensorRule):
     kind = "transition"
 
-    def must_stay_plain(self, module: Any) -> bool:
-        return not len(module) or replaying.writes_input(list(module))
-
     def leaves_input_alone(self, module: Any) -> bool:
-        return not replaying.writes_input(list(module))
+        return len(module) > 0 and obstacles.only_reads(module[0])
 
     def shrinkage(self, module: Any) -> int:
-        stage = stages.as_transition(list(module))
+        stage = self._stage(module)
         return 1 << len(stage.convolution.kernel_size) if stage else 1
 
-    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
-        steps = stock.children_of(module)
-        stage = stages.as_transition(steps)
+    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Any:
+        stage = self._stage(module)
         fits = stage and stages.suits(stage.convolution, x) and min(x.shape[2:]) >= 2
         if stage and fits and stages.can_fuse([LayerModules((stage,))], x):
             return fused.fused_transition(x, stage)
-        return replaying.replay_steps(steps, x)
+        return run_planned(module, x)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
-        if self.must_stay_plain(module):
-            return "left", replaying.IN_PLACE
-        if stages.as_transition(list(module)) and not has_global_hooks():
+        if self._stage(module) and not has_global_hooks():
             return "fused", ""
-        return "replay", replaying.why_not_fused(module, list(module))
+        return "planned", obstacles.why_not_fused(module, list(module))
+
+    def _stage(self, module: Any) -> StageModules | None:
+        steps = stock.children_of(module)
+        return None if obstacles.writes_input(steps) else stages.as_transition(steps)
 
 
-class OsaRule(OneTensorRule):
-    """timm's VoVNet block: a chain of convolutions, one concatenation, and a projection."""
+class PlannedBlock(Rule):
+    """Any module. It follows a plan even if it is called on its own."""
 
-    kind = "chain block"
-
-    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
-        chain = "timm.models.vovnet.SequentialAppendList"
-        if not stock.is_named(module.conv_mid, chain) or has_global_hooks():
-            return WholeBlock().run(module, mode, x)  # type: ignore[no-any-return]
-        return run_pass(functools.partial(self._run, module, x), mode)
-
-    def _run(self, block: Any, x: Tensor, ops: SkipOps, mode: str) -> Tensor:
-        links = [[link] for link in block.conv_mid]
-        if block.conv_reduction is not None:
-            links[0].insert(0, block.conv_reduction)
-        collector = ops.collector(
-            1, [None, *(guess_width(link[-1]) for link in links)], False, True
-        )
-        collector.append(x)
-        features = x
-        for link in links:
-            features = ops.recompute(
-                functools.partial(replaying.run_on_own_input, link), link, features
-            )
-            collector.append(features)
-        tail = [
-            step for step in (block.conv_concat, block.attn, block.drop_path) if step is not None
-        ]
-        run = ops.keep if mode == "fast" else ops.recompute
-        output: Tensor = run(
-            functools.partial(replaying.run_on_own_input, tail), tail, collector.finish()
-        )
-        return output + x if block.residual else output
-
-
-class WholeBlock(Rule):
-    """Any module: keep its inputs, and run it again in backward."""
-
-    kind = "block"
+    def __init__(self, kind: str = "block") -> None:
+        self.kind = kind
 
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
-        tensors, rebuild = flatten((args, kwargs))
-
-        def function(*inputs: Tensor) -> Any:
-            positional, named = rebuild(inputs)
-            return run_original(module, *positional, **named)
-
-        return replaying.replay(function, [module], *tensors)
+        return run_planned(module, *args, **kwargs)
 
 
 class CustomForward(Rule):

@@ -1,22 +1,18 @@
 """The rules for dense blocks: those of torchvision, timm and MONAI, and those of users."""
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
-from slimskip.backends.protocols.skips import SkipOps
 from slimskip.backends.torch.internals import children, forward_hooks, has_global_hooks
-from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.conversion.findings import Path
-from slimskip.conversion.torch.rules import replaying
-from slimskip.conversion.torch.rules.rule import OneTensorRule
+from slimskip.conversion.torch.rules import obstacles
+from slimskip.conversion.torch.rules.rule import OneTensorRule, run_planned
 from slimskip.layers.checks import Mode
 from slimskip.layers.dense_options import LayerModules, shares_a_norm
 from slimskip.layers.torch import fused, stages, stock
 from slimskip.layers.torch.stock import Steps
-from slimskip.layers.torch.user_layers import guess_width
 
 # Set on a block whose reader is known to leave its output alone. Any other block returns a copy.
 SHARES_OUTPUT = "_slimskip_lends_output"  # pickles hold this name
@@ -46,42 +42,30 @@ class DenseRule(OneTensorRule):
         """What each layer does to the concatenation; None if the layer itself has to be called."""
         raise NotImplementedError
 
-    def replay(self, block: Any, x: Tensor) -> Tensor:
-        layers = [steps for steps in self.steps(block) if steps is not None]
-        return _replay_dense(
-            [(functools.partial(stock.run_on_concatenation, s), s) for s in layers], x
-        )
-
-    def must_stay_plain(self, module: Any) -> bool:
-        return any(steps and replaying.writes_input(steps) for steps in self.steps(module))
-
-    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
+    def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Any:
         layers = self.fused_layers(module)
-        if (
-            layers
-            and stages.suits(layers[0].stages[0].convolution, x)
-            and stages.can_fuse(layers, x)
-        ):
-            fast = mode == "fast" or getattr(module, KEEPS_BOTTLENECKS, False)
-            output = fused.fused_block(x, layers, fast=fast)
-        else:
-            output = self.replay(module, x)
+        fits = layers and stages.suits(layers[0].stages[0].convolution, x)
+        if not (fits and stages.can_fuse(layers, x)):
+            return run_planned(module, x)
+        fast = mode == "fast" or getattr(module, KEEPS_BOTTLENECKS, False)
+        output = fused.fused_block(x, layers, fast=fast)
         # Backward reads the output, so a reader that may work in place gets its own.
         shared = getattr(module, SHARES_OUTPUT, False) and not forward_hooks(module)
         return output if shared or not output.requires_grad else output.clone()
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
-        if self.must_stay_plain(module):
-            return "left", replaying.IN_PLACE
         if layers := self.fused_layers(module):
-            return ("replay", "a norm is shared") if shares_a_norm(layers) else ("fused", "")
-        odd = [steps for steps in self.steps(module) if steps and not stages.as_layer(steps)]
-        return "replay", replaying.why_not_fused(module, odd[0] if odd else ())
+            return ("planned", "a norm is shared") if shares_a_norm(layers) else ("fused", "")
+        odd = [steps for steps in self.steps(module) if steps and not self._as_layer(steps)]
+        return "planned", obstacles.why_not_fused(module, odd[0] if odd else ())
 
     def fused_layers(self, module: Any) -> list[LayerModules]:
-        layers = [None if steps is None else stages.as_layer(steps) for steps in self.steps(module)]
+        layers = [self._as_layer(steps) for steps in self.steps(module)]
         known = [layer for layer in layers if layer is not None]
         return known if len(known) == len(layers) and not has_global_hooks() else []
+
+    def _as_layer(self, steps: Steps | None) -> LayerModules | None:
+        return None if steps is None or obstacles.writes_input(steps) else stages.as_layer(steps)
 
 
 class ListBlock(DenseRule):
@@ -97,13 +81,6 @@ class ListBlock(DenseRule):
         dropout = stages.FunctionalDropout(layer.drop_rate, layer.training)
         return [*stock.children_of(layer), *([dropout] if layer.drop_rate > 0 else [])]
 
-    def must_stay_plain(self, module: Any) -> bool:
-        return False
-
-    def replay(self, block: Any, x: Tensor) -> Tensor:
-        layers = stock.children_of(block)
-        return _replay_dense([(functools.partial(_on_list, each), [each]) for each in layers], x)
-
 
 class MonaiBlock(DenseRule):
     """Each layer gets the concatenation, and returns it with its own features appended."""
@@ -114,14 +91,6 @@ class MonaiBlock(DenseRule):
             stock.steps_of(layer.layers) if stock.is_named(layer, known) else None
             for layer in stock.children_of(block)
         ]
-
-    def replay(self, block: Any, x: Tensor) -> Tensor:
-        if all(self.steps(block)) and not has_global_hooks():
-            return super().replay(block, x)
-        # Someone wants to see a layer's whole result, so each concatenation has to exist.
-        for layer in stock.children_of(block):
-            x = replaying.replay_steps([layer], x)
-        return x
 
 
 class DescribedBlock(DenseRule):
@@ -142,19 +111,3 @@ class DescribedBlock(DenseRule):
                 )
             found.append([step for part in parts for step in stock.steps_of(part)])
         return found
-
-
-def _on_list(layer: nn.Module, *features: Tensor) -> Any:
-    return layer(list(features))
-
-
-def _replay_dense(layers: Sequence[tuple[Callable[..., Tensor], Steps]], x: Tensor) -> Tensor:
-    def forward(ops: SkipOps, mode: str) -> Tensor:
-        widths = [guess_width(nn.ModuleList(modules)) for _, modules in layers]
-        collector = ops.collector(1, [None, *widths], False, True)
-        pieces = [collector.append(x)]
-        for function, modules in layers:
-            pieces.append(collector.append(ops.recompute(function, modules, *pieces)))
-        return collector.finish()  # type: ignore[no-any-return]
-
-    return run_pass(forward, "lean")

@@ -1,10 +1,12 @@
 """What a conversion rule is, and the mark of a module that follows one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from slimskip.backends.torch.guards import uncompiled
 from slimskip.conversion.findings import Path
 from slimskip.layers.checks import Mode
 from slimskip.layers.dense_options import LayerModules
@@ -14,9 +16,9 @@ class Rule(ABC):
     """How one kind of module runs lean. It looks at the module afresh on every call."""
 
     kind: str
-    runs_all_children = True  # lean, so that a report need not look inside
-    ends_stem = False  # the convolutions before it are worth recomputing
-    saves_output = False  # for backward, so it returns a copy unless its reader is harmless
+    runs_all_children = True  # so a report need not look inside
+    ends_stem = False  # the convolutions before it form a stem, which is worth recomputing
+    saves_output = False  # backward reads it, so a module that might change it gets a copy
 
     @abstractmethod
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
@@ -24,7 +26,7 @@ class Rule(ABC):
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         """The path that `run` would take now, and why it takes no better one."""
-        return "replay", ""
+        return "planned", ""
 
     def leaves_input_alone(self, module: Any) -> bool:
         return False
@@ -45,12 +47,9 @@ class OneTensorRule(Rule):
         given = [*args, *kwargs.values()]
         if len(given) != 1 or not isinstance(given[0], Tensor) or given[0].ndim < 2:
             return run_original(module, *args, **kwargs)
-        if given[0].is_meta or given[0].numel() == 0 or self.must_stay_plain(module):
+        if given[0].is_meta or given[0].numel() == 0:
             return run_original(module, *args, **kwargs)
         return self.run_lean(module, mode, given[0])
-
-    def must_stay_plain(self, module: Any) -> bool:
-        return False
 
     def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Any:
         raise NotImplementedError
@@ -62,6 +61,7 @@ class Converted:
     _slimskip_original: Any
     _slimskip_rule: Rule
     _slimskip_mode: Mode
+    _slimskip_planned_forward: Callable[..., Any]
 
 
 def rule_of(module: Any) -> Rule | None:
@@ -70,3 +70,8 @@ def rule_of(module: Any) -> Rule | None:
 
 def run_original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     return module._slimskip_original.forward(module, *args, **kwargs)
+
+
+def run_planned(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The module's own `forward` under a plan, for when nothing better applies."""
+    return uncompiled(module._slimskip_planned_forward)(*args, **kwargs)

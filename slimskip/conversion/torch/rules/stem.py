@@ -8,9 +8,11 @@ from torch import Tensor, nn
 
 from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.torch.dense.stem import StemSpec, grouped_stem
+from slimskip.backends.torch.guards import uncompiled
 from slimskip.backends.torch.internals import has_global_hooks
+from slimskip.backends.torch.replay.regions import recompute
 from slimskip.conversion.findings import Path
-from slimskip.conversion.torch.rules import replaying
+from slimskip.conversion.torch.rules import obstacles
 from slimskip.conversion.torch.rules.rule import Converted, OneTensorRule
 from slimskip.layers.checks import Mode
 from slimskip.layers.torch import stages, stock
@@ -44,7 +46,7 @@ class StemRule(OneTensorRule):
     def run_lean(self, module: Any, mode: Mode, x: Tensor) -> Tensor:
         found, rest = self.split(module)
         for segment in found:
-            x = run_segment(segment, mode, x)
+            x = _run_segment(segment, mode, x)
         return stock.run_steps(rest, x)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
@@ -53,7 +55,7 @@ class StemRule(OneTensorRule):
         for segment in filter(holds_activations, self.split(module)[0]):
             if recognise(segment) is None:
                 owner = nn.ModuleDict({n: m for n, m in module.named_children() if m in segment})
-                return "replay", replaying.why_not_fused(owner, segment)
+                return "replay", obstacles.why_not_fused(owner, segment)
         return "grouped", ""
 
 
@@ -108,17 +110,21 @@ def recognise(segment: Steps) -> StemModules | None:
     return StemModules(convolution, norm, slope, pools[0] if pools else None)
 
 
-def run_segment(segment: Steps, mode: Mode, x: Any) -> Any:
+def _run_segment(segment: Steps, mode: Mode, x: Any) -> Any:
     usable = isinstance(x, Tensor) and not x.is_meta and x.numel() > 0
     if not usable or not torch.is_grad_enabled() or not holds_activations(segment):
         return stock.run_steps(segment, x)
     if mode == "fast":  # the convolution's result is kept
-        x = segment[0](x)
-        return replaying.replay_steps(segment[1:], x) if len(segment) > 1 else x
+        return _recomputed(segment[1:], segment[0](x))
     stem = recognise(segment)
     if stem is None or not stages.suits(stem.convolution, x):
-        return replaying.replay_steps(segment, x)
+        return _recomputed(segment, x)
     return _run_grouped(stem, x)
+
+
+def _recomputed(steps: Steps, x: Tensor) -> Tensor:
+    """As one region, which keeps only `x`. A plan for so few ops would find no lower peak."""
+    return uncompiled(recompute)(functools.partial(stock.run_steps, steps), steps, x)
 
 
 def _run_grouped(stem: StemModules, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from slimskip.conversion.torch.rules.blocks import OsaRule, TransitionRule
+from slimskip.conversion.torch.rules.blocks import PlannedBlock, TransitionRule
 from slimskip.conversion.torch.rules.dense import ListBlock, MonaiBlock
 from slimskip.conversion.torch.rules.rule import Rule
 from slimskip.conversion.torch.rules.stem import StemRule
@@ -17,7 +17,7 @@ RULES: dict[type | str, Rule] = {
     "torchvision.models.densenet._Transition": TransitionRule(),
     "timm.models.densenet.DenseBlock": ListBlock(),
     "timm.models.densenet.DenseTransition": TransitionRule(),
-    "timm.models.vovnet.OsaBlock": OsaRule(),
+    "timm.models.vovnet.OsaBlock": PlannedBlock("chain block"),
     "monai.networks.nets.densenet._DenseBlock": MonaiBlock(),
     "monai.networks.nets.densenet._Transition": TransitionRule(),
     STEM: StemRule(),

@@ -1,20 +1,14 @@
-"""Replaying a run of somebody else's modules, and saying why it is not fused."""
+"""What keeps a run of modules off the fused path, or from sharing its input."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils import parametrize
 
 from slimskip.backends.torch.internals import has_global_hooks
-from slimskip.backends.torch.skips.ops import run_pass
 from slimskip.layers.torch import stock
-from slimskip.layers.torch.stock import Steps, class_name, is_named, is_stock, run_steps
+from slimskip.layers.torch.stock import Steps, class_name, is_named, is_stock
 from slimskip.layers.torch.user_layers import describe
-
-IN_PLACE = "its first step works in place, and later steps see the changed input"
 
 
 def writes_input(steps: Steps) -> bool:
@@ -25,21 +19,6 @@ def writes_input(steps: Steps) -> bool:
         if not isinstance(step, (nn.Identity, *stock.DROPOUTS)):
             return False
     return False
-
-
-def replay(function: Callable[..., Any], modules: Steps, *inputs: Tensor) -> Any:
-    """`function(*inputs)`, keeping only `inputs` for backward."""
-    return run_pass(lambda ops, _: ops.recompute(function, modules, *inputs), "lean")
-
-
-def replay_steps(steps: Steps, x: Tensor) -> Tensor:
-    result: Tensor = replay(partial(run_on_own_input, steps), steps, x)
-    return result
-
-
-def run_on_own_input(steps: Steps, x: Tensor) -> Tensor:
-    """`run_steps`, on a copy of `x` unless the first step is known to leave it alone."""
-    return run_steps(steps, x if only_reads(steps[0]) or not torch.is_grad_enabled() else x.clone())
 
 
 def only_reads(module: Any) -> bool:
@@ -58,6 +37,8 @@ def why_not_fused(owner: nn.Module, steps: Steps) -> str:
     """The first thing in `owner` that keeps `steps` off a hand-written pass."""
     if has_global_hooks():
         return "hooks are registered for all modules"
+    if writes_input(steps):
+        return "its first step works in place, and later steps see the changed input"
     for name, module in owner.named_modules():
         if parametrize.is_parametrized(module):
             return f"`{name}` is parametrised"
