@@ -8,7 +8,7 @@ import tensorflow as tf
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap
-from slimskip.backends.tensorflow.internals import is_recorded
+from slimskip.backends.tensorflow.internals import is_recorded, own_gradient, pause_tape, record_op
 
 BACKWARD_OF = "slimskip.gradient."
 
@@ -47,21 +47,22 @@ def attach(
 
 
 def _refusing_gradient(results: list[Tensor | None], sources: list[Tensor]) -> list[Tensor | None]:
-    """If a tape is watching the backward pass, make it fail rather than find a partial answer."""
-    if not is_recorded(sources):
+    """Make whatever differentiates the backward pass fail, rather than find a partial answer."""
+    is_watched = is_recorded(sources)
+    if tf.executing_eagerly() and not is_watched:
         return results
     present, refill = nests.present(results)
+    with pause_tape():
+        present = list(map(tf.identity, present))
+    if is_watched:
+        record_op("Identity", present, sources, _refuse)
+    for result in filter(tf.is_symbolic_tensor, present):  # a graph needs no tape for it
+        own_gradient.set(result.op, _refuse)
+    return refill(present)
 
-    @tf.custom_gradient
-    def refuse(*_: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
-        def gradient(*_: Tensor) -> None:
-            raise RuntimeError(
-                'Second derivatives need mode="plain". Received: a lean or fast layer'
-            )
 
-        return [tf.identity(result) for result in present], gradient
-
-    return refill(refuse(*sources))
+def _refuse(*_: Any) -> None:
+    raise RuntimeError('Second derivatives need mode="plain". Received: a lean or fast layer')
 
 
 def densified(gradient: Any) -> Tensor | None:

@@ -1,12 +1,15 @@
 """What a tape may be asked, and what a layer may do, in the regions of skips and decoders."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
 from keras import layers
 
 import slimskip
-from slimskip.layers.keras import Decoder, Recompute, SkipConcat, SkipSum
+from slimskip.backends.buffers import aligned_bytes
+from slimskip.layers.keras import Decoder, LinearCrossEntropy, Recompute, SkipConcat, SkipSum
 from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import ENGINES, compiled
 from tests.support.on_keras.skip_tools import (
@@ -104,6 +107,19 @@ def test_a_plan_may_be_round_a_skip_layer_and_inside_it(engine):
     assert_same(found, uses.gradients(model, x))
 
 
+@pytest.mark.parametrize("kind", ["loss", "decoder"])
+def test_a_graph_refuses_a_second_derivative_that_no_tape_announces(kind):
+    x, loss = tf.constant(uses.X), LinearCrossEntropy(layers.Dense(7))
+    decoder = decoder_of(lambda frame, state, _: (tf.sin(frame * state),) * 2)
+
+    def curvature(x):
+        y = loss(x, tf.ones((3, 4), "int32")) if kind == "loss" else decoder(x, x[:, 0])
+        return tf.gradients(tf.gradients(y, x)[0] ** 2, x)
+
+    with pytest.raises(RuntimeError, match='Second derivatives need mode="plain"'):
+        tf.function(curvature, autograph=False)(x)
+
+
 def test_biased_convolutions_may_share_a_gradient():
     """oneDNN merges the gradients of kernels and biases, which must not wait for each other."""
     kinds = (layers.Conv2D, layers.Conv3D, layers.Conv3D)
@@ -190,6 +206,78 @@ def test_a_step_that_draws_inside_a_condition_is_kept_with_a_warning():
     with pytest.warns(slimskip.SlimskipWarning, match="inside a loop, a condition"):
         y, slope = tf.function(lambda: uses.gradients(Calls(lambda x: decoder(x, x)), x))()
     assert_same(slope * x, y)
+
+
+def test_a_step_that_reads_a_list_from_outside_is_kept_with_a_warning():
+    def call(x):
+        lists.append(tf.TensorArray(x.dtype, len(uses.X), clear_after_read=False).unstack(x))
+        return decoder(x, x[:, 0])
+
+    lists, layer, x = [], Calls(call), tf.constant(uses.X)
+    decoder = decoder_of(lambda x, state, _: (tf.sin(x * state * lists[-1].read(1)[0]),) * 2)
+    with pytest.warns(slimskip.SlimskipWarning, match="TensorArray"):
+        found = tf.function(lambda: uses.gradients(layer, x))()
+    decoder.mode = "plain"
+    assert_same(found, uses.gradients(layer, x))
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"), [("skips", "eager"), ("skips", "graph"), ("decoder", "eager")]
+)
+def test_a_fractional_pool_draws_its_windows_once(kind, engine):
+    def pooled(x):
+        return tf.nn.fractional_max_pool(2 * x, [1, 1.4, 1.4, 1])[0] * 3
+
+    def step(frame, state, _):
+        return tf.reshape(pooled(tf.reshape(frame, (2, 20, 20, 1))), (2, 196)), state
+
+    skips, decoder = SkipSum([layers.Lambda(pooled)], gate=None), decoder_of(step)
+    layer = Calls(skips if kind == "skips" else lambda x: decoder(x, x[:, 0]))
+    x = tf.constant(image(2, 20, 20, 2) if kind == "skips" else image(2, 4, 400))
+    y, slope = compiled(lambda: uses.gradients(layer, x), engine)()
+    assert_same(np.sum(slope * x), np.sum(y))
+
+
+def test_branches_may_differentiate_an_input_that_the_outer_tape_does_not_watch():
+    def force(dense, x):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            energy = tf.sin(dense(x))
+        return tape.gradient(energy, x, unconnected_gradients="zero")
+
+    x, parts = tf.constant(uses.X), [layers.Dense(4) for _ in range(4)]
+    layer = SkipSum([Calls(functools.partial(force, each), each) for each in parts], gate=None)
+    for each in parts:
+        each.build(x.shape)
+    results = []
+    for call in (layer, lambda x: sum(force(each, x) for each in parts)):
+        with tf.GradientTape() as tape:
+            y = call(x)
+        results.append([y, tape.gradient(y, [each.kernel for each in parts])])
+    assert_same(*results)
+
+
+@pytest.mark.parametrize("wrap", [Recompute, lambda layer: SkipSum([layer], gate=None)])
+@pytest.mark.parametrize("view", [lambda array: array, lambda array: tf.expand_dims(array, 0)])
+def test_an_array_that_an_op_has_read_may_be_refilled(wrap, view):
+    """TensorFlow shares the memory of an aligned array."""
+
+    def waves(x):
+        x = tf.subtract(x, view(array))
+        for _ in range(8):
+            x = tf.sin(x)
+        return x
+
+    array, x = aligned_bytes(8 * 16).view("float64").reshape(4, 4), tf.constant(uses.X)
+    results = []
+    for layer in (wrap(Calls(waves)), waves):
+        array.fill(1)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        array.fill(2)
+        results.append(tape.gradient(y, x))
+    assert_same(*results)
 
 
 class TakesAnything(Step):

@@ -84,6 +84,10 @@ class TracedStep:
             ]
             if all(flows) and internals.functions_of(op.node_def):
                 return "draws or assigns inside a loop, a condition or a `tf.function` of its own"
+            if all(flows) and traits.is_random(op.type) and len(op.outputs) > 1:
+                return f"calls `{op.type}`, which keeps its draws for its gradient"
+        if any(x.dtype == tf.variant for x in self._outside.values()):
+            return "reads a `TensorArray` or another list from outside"
         if opaque := [x for x in self.unrepeatable if x.dtype in _HANDLES]:
             return f"makes a resource or a list with `{opaque[0].op.type}`"
         return None

@@ -16,7 +16,7 @@ from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.planning import devices, traits
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.planning.values import Value
+from slimskip.backends.tensorflow.planning.values import Value, is_numeric
 from slimskip.backends.tensorflow.tensors import differentiable
 
 _state = threading.local()
@@ -60,6 +60,7 @@ class EagerRecorder:
     def __init__(self, recording: Recording, frozen: set[int]) -> None:
         self._recording, self._frozen = recording, frozen
         self._alive: dict[int, Value] = {}
+        self._latest = internals.tensor_number(tf.constant(0))  # tensors are numbered in order
 
     def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
         """`is_taped`: a tape has an entry for it, and no forward-mode derivative follows it."""
@@ -98,9 +99,12 @@ class EagerRecorder:
         run = run or functools.partial(
             _again, kind, tuple(attrs or ()), len(outputs), outputs[0].device
         )
-        read = [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
+        read = [self._known(x) or self._new_input(x) for x in inputs]
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
+        self._latest = internals.tensor_number(outputs[-1])
+        if kind in traits.VIEWS and read[0].call is None and read[0].tensor is not inputs[0]:
+            made[0].tensor = _private_copy(outputs[0])
         for value in made:
             value.is_inert = is_taped and not any(wanted)
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
@@ -115,6 +119,14 @@ class EagerRecorder:
     def _is_wanted(self, tensor: Tensor, value: Value) -> bool:
         is_inert = value.is_inert or id(tensor) in self._frozen
         return not is_inert and bool(internals.is_recorded([tensor]))
+
+    def _new_input(self, tensor: Tensor) -> Value:
+        """An op converts a NumPy array without a copy if it can, and the array may change later."""
+        value = self._new(tensor)
+        may_be_array = internals.tensor_number(tensor) > self._latest and is_numeric(tensor.dtype)
+        if may_be_array and "CPU" in tensor.device and not internals.is_recorded([tensor]):
+            value.tensor = _private_copy(tensor)
+        return self._recording.add_input(value)
 
     def _new(self, tensor: Tensor) -> Value:
         alive, number = self._alive, internals.tensor_number(tensor)
@@ -165,6 +177,11 @@ def take_off_tapes(outputs: Sequence[Tensor]) -> None:
     """Drop the entry of the op that has just made them, with the tensors that it holds."""
     for tensor in outputs:
         internals.forget_op_of(internals.tensor_number(tensor))
+
+
+def _private_copy(tensor: Tensor) -> Tensor:
+    with internals.pause_tape():
+        return tf.raw_ops.DeepCopy(x=tensor)
 
 
 def _again(

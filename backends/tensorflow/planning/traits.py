@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -79,9 +80,15 @@ def why_not_pure(kind: str) -> str | None:
 def has_effects(kind: str) -> bool:
     """Whether the op has state, calls Python or writes in place. True if it is unknown."""
     definition = internals.op_definition(kind)
-    if definition is None or definition.is_stateful or kind.startswith("Inplace"):
+    # A fractional pool draws its windows, although TensorFlow does not call it stateful.
+    if definition is None or definition.is_stateful or kind.startswith(("Inplace", "Fractional")):
         return True
     return any(each.name == "token" for each in definition.attr)
+
+
+def is_random(kind: str) -> bool:
+    """Whether it draws random numbers, be it from a seed that it is given."""
+    return bool(re.search("Random|Rng|TruncatedNormal|Multinomial|Fractional", kind))
 
 
 def varies_on_gpu(kind: str) -> bool:

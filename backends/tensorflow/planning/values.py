@@ -64,6 +64,11 @@ class RecordedOp:
     order: int
     results: Sequence[weakref.ref[Value]] = ()
 
+    def made(self) -> list[Value]:
+        """The results that still exist, and that no other op has been chosen to make."""
+        found = filter(None, (reference() for reference in self.results))
+        return [value for value in found if value.call in (self, None)]
+
 
 class Replay:
     """The calls that lead from held values to `targets`. Making it takes hold of those values."""
@@ -89,7 +94,7 @@ class Replay:
         at_hand, uses = self.at_hand, self._uses
         for call in sorted(self.calls, key=operator.attrgetter("order")):
             results = call.run([at_hand[value] for value in call.inputs])
-            for value in filter(None, (reference() for reference in call.results)):
+            for value in call.made():
                 offer(value, results[value.position])
                 if value in uses:
                     at_hand.setdefault(value, results[value.position])

@@ -27,7 +27,7 @@ class EagerRegions(EagerRecorder, Regions):
         self._layout = Layout()
         self._backward = _Backward(self._layout.cheap)
         # Sparse gradients would be joined anew at each link.
-        self._order = TapeOrder(lambda _, gradient: densified(gradient), _has_one_tape)
+        self._order = TapeOrder(lambda _, gradient: densified(gradient), _have_one_tape)
 
     def run(self, function: Callable[[], Any]) -> Any:
         try:
@@ -58,9 +58,9 @@ class EagerRegions(EagerRecorder, Regions):
         self._order.record(layout.borders[-1], step, inputs, outputs, gradient)
 
 
-def _has_one_tape(tensor: Tensor) -> bool:
-    """A second one may be a layer's own, which began after the tensor's first link."""
-    return bool(internals.gradient_orders([tensor]) == 1)
+def _have_one_tape(tensors: list[Tensor]) -> bool:
+    """A second one may be a layer's own, which began after a tensor's first link."""
+    return bool(internals.gradient_orders(tensors) == 1)
 
 
 def _handed_on(gradient: Any) -> list[Any]:

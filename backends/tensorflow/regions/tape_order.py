@@ -25,13 +25,13 @@ from slimskip.backends.tensorflow.planning.values import Value
 class TapeOrder:
     """`on_sum(is_last, gradient)` sees each partial sum, and returns the one to go on with.
 
-    `can_link(tensor)` says whether every tape that watches the tensor has seen its earlier links.
+    `share_tapes(tensors)` says whether a tape that watches one of them surely watches them all.
     """
 
     def __init__(
-        self, on_sum: Callable[[bool, Any], Any], can_link: Callable[[Tensor], bool]
+        self, on_sum: Callable[[bool, Any], Any], share_tapes: Callable[[list[Tensor]], bool]
     ) -> None:
-        self._on_sum, self._can_link = on_sum, can_link
+        self._on_sum, self._share_tapes = on_sum, share_tapes
         self._border = 0
         self._token = tf.constant(0.0)
         self._results: list[Any] = []
@@ -57,10 +57,11 @@ class TapeOrder:
 
     def _as_read(self, value: Value, tensor: Tensor) -> Tensor:
         is_large = value.memory >= 0 or value.dtype == tf.resource
-        if value.maker >= self._border or not is_large or not self._can_link(tensor):
+        if value.maker >= self._border or not is_large or not self._share_tapes([tensor]):
             return tensor
         border, link = self._links.get(value, (None, tensor))
-        if not internals.is_recorded([link]):  # its tape has ended
+        # The tape that the link was made for may have ended, and another may watch the tensor.
+        if not (internals.is_recorded([link]) and self._share_tapes([tensor, link])):
             border, link = None, tensor
         if border != self._border:
             on_sum = functools.partial(self._on_sum, link is tensor and value.maker < 0)

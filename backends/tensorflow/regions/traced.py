@@ -97,7 +97,7 @@ class TracedRegions(Regions):
         self._taken = {*self._own, *filter(traced.has_stock_gradient, self._ops)}
         self._taken.update(filter(_is_custom_activation, self._ops))
         if internals.is_taping():
-            self._read(TapeOrder(self._backward.on_sum, lambda x: internals.is_recorded([x])))
+            self._read(TapeOrder(self._backward.on_sum, internals.is_recorded))
         for op in self._taken:  # for a function that is differentiated after it is traced
             internals.own_gradient.set(op, self._gradient_of)
         return result
@@ -207,8 +207,7 @@ class _Backward(Backward):
             else:
                 incoming = sequencing.hold_back(replay, incoming)
             replay.run(self._hold_if_cheap)
-            made = (reference() for call in some for reference in call.results)
-            done = [value for value in made if value and value in replay.at_hand]
+            done = [value for call in some for value in call.made() if value in replay.at_hand]
         self._made.update(replay.at_hand)
         return incoming
 
