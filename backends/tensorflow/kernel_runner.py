@@ -19,6 +19,7 @@ from slimskip.backends.kernels.runtime import selection
 from slimskip.backends.kernels.runtime.launch import InPlace, Launcher, Runner
 from slimskip.backends.kernels.runtime.selection import Obstacle, Results, Trial
 from slimskip.backends.protocols.types import Tensor
+from slimskip.backends.tensorflow.devices import default_device, short_name
 from slimskip.backends.tensorflow.internals import after, compiling_with_xla, is_saving
 from slimskip.backends.tensorflow.tensors import shape_of
 
@@ -102,21 +103,12 @@ class Family(NamedTuple):
 
 
 def devices() -> list[str]:
-    return [_short(device.name) for device in tf.config.list_logical_devices()]
+    return list(filter(None, (short_name(each.name) for each in tf.config.list_logical_devices())))
 
 
 def device_for(tensor: Tensor) -> str:
     """Such as "GPU:0": where the trace is pinned, or else where an eager op would run now."""
-    pinned = tf.identity(tensor).device
-    if tf.DeviceSpec.from_string(pinned).device_type:
-        return _short(pinned)
-    with tf.init_scope():
-        return _short(tf.identity(0.0).device or "/device:CPU:0")
-
-
-def _short(name: str) -> str:
-    spec = tf.DeviceSpec.from_string(name)
-    return f"{spec.device_type}:{spec.device_index or 0}"
+    return short_name(tf.identity(tensor).device) or default_device()
 
 
 @functools.cache

@@ -78,11 +78,11 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(engine):
 def test_a_budget_follows_the_batch_size_of_fit_or_says_that_it_cannot():
     import tensorflow as tf
 
-    from slimskip.backends.tensorflow.planning import traits
+    from slimskip.backends.tensorflow.ops import costs
 
     model = u_net()
     x, y = batch_for(model, 70)
-    lean = convert(model, max_bytes=2**21 + int(1.03 * traits.fixed_scratch("Conv2D")))
+    lean = convert(model, max_bytes=2**21 + int(1.03 * costs.fixed_scratch("Conv2D")))
     lean.compile("sgd", "mse", jit_compile=False)
     lean.fit(x, y, batch_size=4, verbose=0)
     assert not report(lean).plan.assumes

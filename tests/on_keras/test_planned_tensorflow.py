@@ -17,7 +17,7 @@ if not ON_TENSORFLOW:
 
 import tensorflow as tf
 
-from slimskip.backends.tensorflow.planning import devices, values
+from slimskip.backends.tensorflow import devices, values
 from slimskip.backends.tensorflow.tensors import LIKELY_BATCH
 
 X = np.random.default_rng(0).standard_normal((3, 4, 4))

@@ -16,11 +16,11 @@ from slimskip.backends.tensorflow.decoder.graph_scan import GraphScan, conformed
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.internals import pause_tape
 from slimskip.backends.tensorflow.loss import head_ops
+from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.regions.entry import with_regions
 from slimskip.backends.tensorflow.tensors import flatten, run_time_check, shape_of, widen
 
 _IS_SOFTMAX = {"Softmax": True, "LogSoftmax": False, "BiasAdd": False}
-_KEEP_VALUES = {"Identity", "Reshape", "Squeeze", "Cast", "EnsureShape"}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class TensorFlowDecoderOps:
     def made_by_softmax(self, outputs: Tensor) -> bool | None:
         if not tf.is_symbolic_tensor(outputs):
             return None
-        while outputs.op.type in _KEEP_VALUES:
+        while outputs.op.type in (*traits.VIEWS, "Cast"):
             outputs = outputs.op.inputs[0]
         return _IS_SOFTMAX.get(outputs.op.type)
 

@@ -18,12 +18,9 @@ from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import densified
-from slimskip.backends.tensorflow.planning import copies, traits
+from slimskip.backends.tensorflow.ops import traits
+from slimskip.backends.tensorflow.planning import copies
 from slimskip.backends.tensorflow.tensors import differentiable
-
-# They have state, and change none.
-_READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"}
-_HANDLES = (tf.resource, tf.variant)
 
 # By the id of a tensor of the trace: how to get what stands for it in the default graph.
 Known = Mapping[int, Callable[[], Tensor]]
@@ -79,7 +76,7 @@ class TracedStep:
         """Why no replay could give the gradient."""
         for op in self._run_once:
             flows = [
-                any(differentiable(x) or x.dtype in _HANDLES for x in tensors)
+                any(differentiable(x) or x.dtype in traits.HANDLES for x in tensors)
                 for tensors in (op.inputs, op.outputs)
             ]
             if all(flows) and internals.functions_of(op.node_def):
@@ -88,7 +85,7 @@ class TracedStep:
                 return f"calls `{op.type}`, which keeps its draws for its gradient"
         if any(x.dtype == tf.variant for x in self._outside.values()):
             return "reads a `TensorArray` or another list from outside"
-        if opaque := [x for x in self.unrepeatable if x.dtype in _HANDLES]:
+        if opaque := [x for x in self.unrepeatable if x.dtype in traits.HANDLES]:
             return f"makes a resource or a list with `{opaque[0].op.type}`"
         return None
 
@@ -163,7 +160,9 @@ def _has_effects(op: Any) -> bool:
 
 def _only_reads(op: Any) -> bool:
     hands_on = any(x.dtype == tf.resource and x.consumers() for x in op.outputs)
-    return not hands_on and not any(map(traits.has_effects, internals.op_types_in(op) - _READS))
+    return not hands_on and not any(
+        map(traits.has_effects, internals.op_types_in(op) - traits.READS)
+    )
 
 
 def _needs_variable(op: Any) -> bool:

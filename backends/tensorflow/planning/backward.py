@@ -12,7 +12,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap, internals
 from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.recording import Step
-from slimskip.backends.tensorflow.planning.values import Replay, Value
+from slimskip.backends.tensorflow.values import Replay, Value
 
 
 class Backward:

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import recurrent, traits
+from slimskip.backends.tensorflow.ops import recurrent, traits
 from slimskip.backends.tensorflow.tensors import LIKELY_BATCH
 
 _LIKELY_SIDE = 256

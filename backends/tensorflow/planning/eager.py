@@ -11,13 +11,13 @@ import tensorflow as tf
 from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import heap, internals
+from slimskip.backends.tensorflow import devices, heap, internals
 from slimskip.backends.tensorflow.gradients import backward_of
-from slimskip.backends.tensorflow.planning import devices, traits
+from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.planning.values import Value, is_numeric
 from slimskip.backends.tensorflow.tensors import differentiable
+from slimskip.backends.tensorflow.values import Value, is_numeric
 
 _state = threading.local()
 

@@ -10,8 +10,11 @@ from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.planning import devices, order, recurrent, traits
-from slimskip.backends.tensorflow.planning.values import RecordedOp, Value, is_numeric
+from slimskip.backends.tensorflow import devices
+from slimskip.backends.tensorflow.ops import costs, recurrent, traits
+from slimskip.backends.tensorflow.planning import order
+from slimskip.backends.tensorflow.tensors import differentiable
+from slimskip.backends.tensorflow.values import RecordedOp, Value, is_numeric
 
 _VECTOR_BYTES = 1 << 16
 # Measured on a U-Net, a repeated forward pass adds 0.38 of a step here, and 0.25 on torch.
@@ -49,7 +52,7 @@ class Recording:
         self.obstacles: dict[int, str] = {}
         self.edges: list[order.Edges] = []
         # Views, and ops on vectors alone, cost no memory.
-        self._ops: dict[int, tuple[Op, traits.Cost]] = {}
+        self._ops: dict[int, tuple[Op, costs.Cost]] = {}
         self._bytes_on: Counter[str | None] = Counter()
         self._read: set[int] = set()
         self._fixed_scratch = 0
@@ -110,12 +113,12 @@ class Recording:
         if callable(run):
             call = RecordedOp(run, inputs, number, [weakref.ref(value) for value in remade])
             for value in remade:
-                value.call, value.may_vary = call, may_vary and traits.is_continuous(value)
+                value.call, value.may_vary = call, may_vary and differentiable(value)
                 self.values.append(weakref.ref(value))
                 if not self.forecast.keeps(value):
                     value.tensor = None
         if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
-            self._fixed_scratch = max(self._fixed_scratch, traits.fixed_scratch(kind))
+            self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
         saved = traits.saved_by(kind, inputs, outputs, wanted)
         step = Step(number, kind, attrs, inputs, outputs, saved, wanted)
         if not is_view and (made or _memories(inputs)):
@@ -157,7 +160,7 @@ class Recording:
         places = order.places_in_turn(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
 
-    def _as_planned(self, op: Op, cost: traits.Cost, main: str | None, is_reached: bool) -> Op:
+    def _as_planned(self, op: Op, cost: costs.Cost, main: str | None, is_reached: bool) -> Op:
         device = str(op.device) if op.device else main
         op = op._replace(cost=cost.time(devices.is_gpu(device)), device=device)
         if not self.obstacles.keys().isdisjoint(op.makes):
@@ -174,7 +177,7 @@ def _home_of(inputs: Sequence[Value], outputs: Sequence[Value], device: str | No
 
     An op that makes none counts with its inputs, or else with most of the step.
     """
-    if device and any(traits.is_continuous(x) and not _is_vector(x) for x in outputs):
+    if device and any(differentiable(x) and not _is_vector(x) for x in outputs):
         return device
     return next((value.device for value in inputs if value.device), None)
 
@@ -196,9 +199,9 @@ def _memories(values: Iterable[Value]) -> tuple[int, ...]:
 
 def _describe(
     step: Step, makes: tuple[int, ...], replayable: bool, device: str | None
-) -> tuple[Op, traits.Cost]:
+) -> tuple[Op, costs.Cost]:
     """The op gets its price once its device is settled."""
-    cost = traits.cost_of(step.kind, step.named_attrs, step.inputs, step.outputs)
+    cost = costs.cost_of(step.kind, step.named_attrs, step.inputs, step.outputs)
     flowing = [value for value, each in zip(step.inputs, step.wanted, strict=True) if each]
     shared = (x for x in flowing if step.kind in traits.SUMS and x.shape == step.outputs[0].shape)
     op = Op(

@@ -11,9 +11,9 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import traits
+from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.recording import Step
-from slimskip.backends.tensorflow.planning.values import Replay, Value, is_numeric
+from slimskip.backends.tensorflow.values import Replay, Value, is_numeric
 
 
 class BackwardSequence:

@@ -17,22 +17,16 @@ from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import (
-    copies,
-    devices,
-    pooling,
-    recurrent,
-    sequencing,
-    traits,
-)
+from slimskip.backends.tensorflow import devices, internals
+from slimskip.backends.tensorflow.ops import recurrent, traits
+from slimskip.backends.tensorflow.planning import copies, pooling, sequencing
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.tensors import differentiable
+from slimskip.backends.tensorflow.tracing.graph import GraphReader
+from slimskip.backends.tensorflow.values import Replay, Value
 
 _CUSTOM = "a custom gradient holds it"
-_HANDLES = (tf.resource, tf.variant)
 MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `tf.nn.silu`
 
 
@@ -77,7 +71,7 @@ class _Backward(Backward):
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
-        self._hidden = {x for x in ops if internals.own_gradient(x) and not x.type.endswith("Call")}
+        self._hidden = {x for x in ops if internals.own_gradient(x) and x.type not in traits.CALLS}
         self.steps: dict[Any, Step] = {}
         self._restart: Callable[[], None] | None = None
         self._graph, self._visited, self._turns = None, set[Any](), sequencing.BackwardSequence()
@@ -87,7 +81,7 @@ class _Backward(Backward):
         shapes = copies.LikelyShapes(ops, planning.batch_size)
         is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
         recording = Recording(Planner(Goal()) if is_blind else planning.planner)
-        reader = Reader(recording, shapes, results, self._inert, taping)
+        reader = GraphRecorder(recording, shapes, results, self._inert, taping)
         steps = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
@@ -143,7 +137,7 @@ class _Backward(Backward):
         return sequencing.hold_back(replay, incoming)
 
 
-class Reader:
+class GraphRecorder(GraphReader):
     """Enters a graph's ops into a recording, and follows where gradients will be wanted."""
 
     def __init__(
@@ -154,75 +148,63 @@ class Reader:
         inert: set[int],
         taping: bool,
     ) -> None:
+        super().__init__(self._shape, lambda value: self._want(recording.add_input(value)))
         self._recording, self._shapes, self._inert, self._taping = recording, shapes, inert, taping
         self._results = set(map(id, results))
-        self.values: dict[int, Value] = {}
-        self._wanted: set[int] = set()
+        self._wanted: set[Value] = set()
         self._placement = devices.Placement()
 
-    def value_of(self, tensor: Tensor) -> Value:
-        if id(tensor) not in self.values:
-            self._recording.add_input(self._new(tensor))
-            self._want(tensor)
-        return self.values[id(tensor)]
+    def _shape(self, tensor: Tensor) -> Sequence[int]:
+        return () if self._is_handed_on_unused(tensor) else self._shapes.of(tensor)
 
-    def _new(self, tensor: Tensor, is_used: bool = True) -> Value:
-        value = Value(tensor, self._shapes.of(tensor) if is_used else (), tensor)
-        self.values[id(tensor)] = value
-        return value
+    def _is_handed_on_unused(self, tensor: Tensor) -> bool:
+        is_used = id(tensor) in self._results or tensor.op.type != "IdentityN" or tensor.consumers()
+        return not is_used
 
-    def _want(self, tensor: Tensor) -> None:
-        if id(tensor) in self._inert or not (differentiable(tensor) or tensor.dtype in _HANDLES):
+    def _want(self, value: Value) -> None:
+        has_gradient = differentiable(value) or value.dtype in traits.HANDLES
+        if id(value.identity) in self._inert or not has_gradient:
             return
-        if not self._taping or internals.is_recorded([tensor]):
-            self._wanted.add(id(tensor))
-
-    def _is_used(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._results or bool(tensor.consumers())
+        if not self._taping or internals.is_recorded([value.identity]):
+            self._wanted.add(value)
 
     def held_by(self, op: Any) -> list[Value]:
         """A custom gradient is an op that hands on its results, and then its arguments, unused."""
         if op.type != "IdentityN":
             return [self.value_of(tensor) for tensor in op.inputs]
         pairs = zip(op.inputs, op.outputs, strict=True)
-        return [self.value_of(given) for given, same in pairs if not self._is_used(same)]
+        return [self.value_of(given) for given, same in pairs if self._is_handed_on_unused(same)]
 
-    def add_as(self, kind: str, given: Sequence[Tensor], made: Sequence[Tensor], run: Any) -> Step:
+    def add_as(self, kind: str, inputs: list[Value], outputs: list[Value], run: Any) -> Step:
         """An op that the graph does not show as such."""
-        inputs, outputs = list(map(self.value_of, given)), list(map(self._new, made))
-        wanted = [id(tensor) in self._wanted for tensor in given]
-        for tensor in made if any(wanted) else ():
-            self._want(tensor)
+        wanted = [value in self._wanted for value in inputs]
+        for value in outputs if any(wanted) else ():
+            self._want(value)
         return self._recording.add(kind, (), inputs, outputs, wanted, run, None)
 
-    def hide(self, op: Any) -> Step:
+    def hide(self, source: Any) -> Step:
         """An op that a layer has taken over already."""
+        op = self.read(source)
         step = self.add_as(traits.HIDDEN, op.inputs, op.outputs, traits.RECOMPUTES_ITSELF)
         self._recording.pin(step.inputs, traits.RECOMPUTES_ITSELF)
         return step
 
-    def add(self, op: Any) -> Step:
-        inputs = [self.value_of(tensor) for tensor in op.inputs]
-        run: Any = traits.why_not_pure(op.type) or functools.partial(copies.copy_of, op)
+    def add(self, source: Any) -> Step:
+        op = self.read(source)
+        kind, inputs, outputs = op.kind, op.inputs, op.outputs
+        run: Any = traits.why_not_pure(kind) or functools.partial(copies.copy_of, source)
         flowing, passed_on = inputs, []
-        if op.type == "IdentityN" and _is_custom(op):
-            flowing = self.held_by(op)
+        if kind == "IdentityN" and _is_custom(source):
+            flowing = self.held_by(source)
             if len(inputs) > MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
                 run, passed_on, inputs = _CUSTOM, inputs, flowing
-        wanted = [value in flowing and id(value.identity) in self._wanted for value in inputs]
-        if op.type == "StopGradient":
-            wanted = [False]
-        outputs = [self._new(x, op.type != "IdentityN" or self._is_used(x)) for x in op.outputs]
-        if any(wanted) or op.type == "Placeholder":
-            for tensor in op.outputs:
-                self._want(tensor)
-        if not any(id(tensor) in self._wanted for tensor in op.outputs):
+        wanted = [kind != "StopGradient" and x in flowing and x in self._wanted for x in inputs]
+        for value in outputs if any(wanted) or kind == "Placeholder" else ():
+            self._want(value)
+        if self._wanted.isdisjoint(outputs):
             wanted = [False] * len(inputs)
-        has_attrs = (callable(run) and inputs) or op.type in recurrent.KINDS
-        names = [each.name for each in op.op_def.attr] if has_attrs else []
-        attrs = tuple(each for name in names for each in (name, op.get_attr(name)))
+        attrs = op.flat_attrs if (callable(run) and inputs) or kind in recurrent.KINDS else ()
         # An unplaced view is made where its tensor is.
-        device = (
-            None if op.type in traits.VIEWS and not op.device else self._placement.of(op.device)
-        )
-        return self._recording.add(op.type, attrs, inputs, outputs, wanted, run, device, passed_on)
+        is_unplaced = kind in traits.VIEWS and not source.device
+        device = None if is_unplaced else self._placement.of(source.device)
+        return self._recording.add(kind, attrs, inputs, outputs, wanted, run, device, passed_on)

@@ -12,13 +12,13 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import backward_of, densified
-from slimskip.backends.tensorflow.planning import traits
+from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.eager import EagerBackward, EagerRecorder, take_off_tapes
 from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+from slimskip.backends.tensorflow.values import Replay, Value
 
 
 class EagerRegions(EagerRecorder, Regions):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.planning.recording import Step
-from slimskip.backends.tensorflow.planning.values import RecordedOp, Value, is_numeric
+from slimskip.backends.tensorflow.values import RecordedOp, Value, is_numeric
 
 Cutter = Callable[[Tensor], Tensor]
 

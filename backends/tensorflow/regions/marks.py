@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.planning.values import Value
 from slimskip.backends.tensorflow.regions.layout import Cutter, Layout
+from slimskip.backends.tensorflow.values import Value
 
 
 class Regions:

@@ -19,7 +19,7 @@ import tensorflow as tf
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning.recording import Step
-from slimskip.backends.tensorflow.planning.values import Value
+from slimskip.backends.tensorflow.values import Value
 
 
 class TapeOrder:

@@ -22,11 +22,11 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import copies, pooling, sequencing, traced
 from slimskip.backends.tensorflow.planning.backward import Backward
 from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.planning.values import Replay, Value
 from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features, on_lists
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
 from slimskip.backends.tensorflow.tensors import differentiable
+from slimskip.backends.tensorflow.values import Replay, Value
 
 
 class OwnOp(NamedTuple):
@@ -106,7 +106,7 @@ class TracedRegions(Regions):
         shapes = copies.LikelyShapes(self._ops, None)
         inert = traced.captured(self._graph, self._frozen)
         recording, layout = Recording(Planner(Goal())), self._layout
-        reader = traced.Reader(recording, shapes, self._results, inert, order is not None)
+        reader = traced.GraphRecorder(recording, shapes, self._results, inert, order is not None)
         self._steps = steps = {}
         for at, op in enumerate([*self._ops, None]):
             for change, tensors in self._marks.get(at, ()):
@@ -114,7 +114,8 @@ class TracedRegions(Regions):
             if op is None:
                 break
             if own := self._own.get(op):
-                step = reader.add_as(own.like, op.inputs[1:], op.outputs[:1], on_lists(own.forward))
+                read, run = reader.read(op), on_lists(own.forward)
+                step = reader.add_as(own.like, read.inputs[1:], read.outputs[:1], run)
                 self._backward.own[step.number] = own
             else:
                 step = reader.add(op)

@@ -18,9 +18,10 @@ from slimskip.backends.buffers import aligned_bytes
 from slimskip.backends.layers_seen import TraceFailure, any_input_size
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.tensorflow.internals import pause_tape
+from slimskip.backends.tensorflow.slabs.nodes import NodeMaker
 from slimskip.backends.tensorflow.slabs.ops import TensorFlowSlabOps
-from slimskip.backends.tensorflow.slabs.recorder import Recorder
-from slimskip.backends.tensorflow.tracing.tracer import as_graph, trace_graph, trace_tensorflow
+from slimskip.backends.tensorflow.tracing.graph import GraphReader, as_graph, trace_graph
+from slimskip.backends.tensorflow.tracing.proof import trace_tensorflow
 
 
 class TensorFlowRunner:
@@ -65,21 +66,21 @@ class TensorFlowRunner:
         except TraceFailure as failure:
             raise Unstageable(str(failure)) from failure
         builder, rank = Builder(), len(self.padding.shape)
-        recorder, inputs = Recorder(builder), []
-        for tensor in function.inputs[: len(specs)]:
-            own = axes if tensor.shape.rank == rank else ()
-            inputs.append(builder.given(tensor.shape, tensor.dtype.size, tensor.dtype, own))
-            recorder.nodes[tensor.ref()] = inputs[-1]
-        for value, tensor in zip(
-            function.captured_inputs, function.inputs[len(specs) :], strict=True
-        ):
-            recorder.give(tensor, value)
-        recorder.walk(function.graph, owners)
-        results = [recorder.nodes[leaf.ref()] for leaf in flatten(result)]
+        reader, maker, inputs = GraphReader(), NodeMaker(builder), []
+        arguments = list(map(reader.value_of, function.inputs))
+        for value in arguments[: len(specs)]:
+            own = axes if len(value.shape) == rank else ()
+            inputs.append(builder.given(value.shape, value.dtype.size, value.dtype, own))
+            maker.nodes[value] = inputs[-1]
+        for value, tensor in zip(arguments[len(specs) :], function.captured_inputs, strict=True):
+            maker.give(value, tensor)
+        for op in reader.computations(function.graph, owners):
+            maker.add(op)
+        results = [maker.nodes[reader.value_of(leaf)] for leaf in flatten(result)]
         outputs = [builder.output(node, lambda given, _: given[0]) for node in results]
         self._output_dtypes = [node.dtype for node in outputs]
         structure = rebuild(result, itertools.count())
-        return Recorded(builder.finish(outputs), inputs, recorder.given, structure)
+        return Recorded(builder.finish(outputs), inputs, maker.given, structure)
 
     def slab_ops(self, spill: Spill) -> contextlib.AbstractContextManager[SlabOps]:
         return contextlib.nullcontext(TensorFlowSlabOps(spill))

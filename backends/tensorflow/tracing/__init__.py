@@ -1,1 +1,1 @@
-"""Following TensorFlow's ops on tensors without data, and the reach of each."""
+"""Reading a traced graph, for a plan, for a proof of tiles or for a program of slabs."""

@@ -13,12 +13,24 @@ from slimskip.backends.algorithms.tracing.trace import MOVES, Lines, Refusal, Tr
 
 Rule = Callable[[Trace, Any, Sequence[Value], Value], Lines]
 
-RULES: dict[str, Rule] = {}
+# Inputs that state the result's size, and so differ between a tile and the image.
+SIZE_INPUTS = {
+    **dict.fromkeys(("Reshape", "BroadcastTo", "Tile"), 1),
+    **dict.fromkeys(("ResizeNearestNeighbor", "ResizeBilinear", "ResizeBicubic"), 1),
+    **dict.fromkeys(("Conv2DBackpropInput", "Conv3DBackpropInputV2", "Fill"), 0),
+    **dict.fromkeys(("Slice", "StridedSlice"), 2),
+}
+
+_RULES: dict[str, Rule] = {}
+
+
+def rule_of(kind: str) -> Rule:
+    return _RULES.get(kind, refuse)
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
+        _RULES.update(dict.fromkeys(names.split(), rule))
         return rule
 
     return register

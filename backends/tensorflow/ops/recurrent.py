@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from slimskip.backends.tensorflow.planning.values import Value
+from slimskip.backends.tensorflow.values import Value
 
 KINDS = {"CudnnRNN", "CudnnRNNV2", "CudnnRNNV3"}
 

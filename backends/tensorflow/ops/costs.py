@@ -1,0 +1,94 @@
+"""The time that an op takes, and the memory that it needs while it runs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
+from slimskip.backends.algorithms.slabs.program import Scratch
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.ops import recurrent, traits
+from slimskip.backends.tensorflow.values import Value
+
+# Without oneDNN, each of a convolution's two gradients unfolds images into a buffer of this size.
+_UNFOLDED_BYTES = 30 << 20
+# Eigen packs both sides of a product into panels that fit the caches.
+_PANEL_BYTES = 2 << 20
+# Like the pools, they may transpose or widen it.
+_COPY_THEIR_INPUT = {"Mean", "Sum", "Softmax", "LogSoftmax"}
+# Temporaries of the gradient, in tensors of the op's largest size. The tape adds up a tensor's
+# gradients only once it has them all, and a norm's reductions are the last to add to theirs.
+_TEMPORARIES = {
+    **dict.fromkeys((*traits.LINEAR, *traits.READ_RESULTS, "MaxPool"), 0),
+    **{"Mean": 2, "Sum": 1, "Mul": 1, "SquaredDifference": 3},
+}
+
+
+class Cost(NamedTuple):
+    """`work` counts the floating-point operations of products, and the rest are bytes."""
+
+    work: int
+    moved: int
+    scratch: int
+    backward_scratch: int
+
+    def time(self, on_gpu: bool) -> int:
+        per_op, per_byte = (GPU_PER_OP, GPU_PER_BYTE) if on_gpu else (PER_OP, PER_BYTE)
+        return per_op + per_byte * self.moved + self.work
+
+
+def cost_of(
+    kind: str, attrs: dict[str, Any], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> Cost:
+    sizes = [value.size for value in (*inputs, *outputs)]
+    moved, largest = sum(sizes), max(sizes, default=0)
+    if kind in recurrent.KINDS:
+        work, workspace = recurrent.work_and_workspace(attrs, inputs)
+        return Cost(work, moved, workspace, workspace)
+    if kind in traits.CONVOLUTIONS or kind in traits.TRANSPOSED:
+        kernel, positions = (
+            inputs[1].shape,
+            (inputs[2] if kind in traits.TRANSPOSED else outputs[0]),
+        )
+        per_result = math.prod(kernel[: -2 if kind.startswith("Depthwise") else -1])
+        return Cost(2 * math.prod(positions.shape) * per_result, moved, moved, moved)
+    if kind in traits.MATRIX_PRODUCTS and len(inputs) == 2:
+        work = 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
+        return Cost(work, moved, moved * (kind == "Einsum"), moved * (kind == "Einsum"))
+    return Cost(0, moved, 0, largest * _TEMPORARIES.get(kind, 2))
+
+
+def most_scratch(
+    kind: str, attrs: dict[str, Any], inputs: Sequence[Value], weights: int
+) -> Scratch:
+    """An upper bound, for a budget of inference. `weights` are the bytes that do not get cut up."""
+    if kind not in traits.CONTRACTIONS:
+        return Scratch("Pool" in kind or kind in _COPY_THEIR_INPUT)
+    patches = 0.0
+    if kind in traits.TRANSPOSED:  # it first expands each position to a whole patch of the result
+        kernel = inputs[1]
+        overlap = math.prod(kernel.shape[:-2]) / math.prod(attrs["strides"])
+        patches = (1 + overlap) * kernel.dtype.size
+    return Scratch(1, patches, _PANEL_BYTES + weights)
+
+
+def fixed_scratch(kind: str) -> int:
+    """What an op's gradient takes whatever its sizes. Only a budget has to allow for it."""
+    if kind not in traits.CONVOLUTIONS | traits.TRANSPOSED or internals.compiling_with_xla():
+        return 0
+    has_better = internals.uses_onednn() or tf.config.get_visible_devices("GPU")
+    return 0 if has_better else 2 * _UNFOLDED_BYTES
+
+
+def _summed_over(kind: str, attrs: dict[str, Any], left: Sequence[int]) -> int:
+    if kind != "Einsum":
+        transposed = attrs.get("transpose_a") or attrs.get("adj_x")
+        return math.prod(left[-2:-1] if transposed else left[-1:])
+    equation = attrs["equation"]
+    terms, _, result = (equation.decode() if type(equation) is bytes else equation).partition("->")
+    letters = terms.partition(",")[0]
+    letters = letters.replace("...", "." * (len(left) - len(letters) + 3))
+    pairs = zip(letters, left, strict=False)
+    return math.prod(size for letter, size in pairs if letter not in f".{result}")

@@ -1,0 +1,103 @@
+"""Following an image through a traced graph, to prove which halo makes tiles exact."""
+
+import hashlib
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from slimskip.backends.algorithms.tracing.trace import (
+    RANDOM,
+    Lines,
+    Refusal,
+    Step,
+    Trace,
+    Value,
+    level_dims,
+)
+from slimskip.backends.structures import flatten
+from slimskip.backends.tensorflow import values
+from slimskip.backends.tensorflow.ops import reach, traits
+from slimskip.backends.tensorflow.tracing.graph import GraphOp, GraphReader, is_sized, trace_graph
+from slimskip.backends.tensorflow.tracing.peak import peak_bytes
+
+
+def trace_tensorflow(
+    model: Callable[[Any], Any], shape: Sequence[int], dtype: Any, axes: Collection[int]
+) -> tuple[Trace, Any]:
+    """The trace, and its function if that runs the model as it is."""
+    function, owners, result, switched_modes = trace_graph(model, [tf.TensorSpec(shape, dtype)])
+    trace, reader = Trace(shape, dtype.size, axes), GraphReader()
+    image = reader.value_of(function.inputs[0])
+    ops = [op for op in reader.computations(function.graph, owners) if op.outputs]
+    results = list(map(reader.value_of, flatten(result)))
+    proof = _TileProof(trace, image)
+    for op in ops:
+        proof.follow(op)
+    trace.outputs = list(map(proof.placed, results))
+    trace.output_dtypes = [value.dtype for value in results]
+    trace.peak_bytes = peak_bytes(ops, image, results)
+    return trace, None if switched_modes else function
+
+
+class _TileProof:
+    def __init__(self, trace: Trace, image: values.Value) -> None:
+        self._trace, self._placed = trace, {image: trace.image}
+        # For each tensor that is not derived from the image, a digest of how it is computed.
+        self._digests: dict[Value, bytes] = {}
+
+    def placed(self, value: values.Value) -> Value:
+        """The tensor as the trace sees it, with the axes of the image."""
+        if value not in self._placed:
+            self._placed[value] = Value(tuple(size or 1 for size in value.shape), value.size)
+        return self._placed[value]
+
+    def follow(self, op: GraphOp) -> None:
+        inputs, outputs = list(map(self.placed, op.inputs)), list(map(self.placed, op.outputs))
+        derived = any(value.derived for value in inputs)
+        rule = reach.rule_of(op.kind)
+        sized = all(is_sized(x) for x in (*op.inputs, *op.outputs))
+
+        def place(output: Value) -> Lines:
+            if traits.is_random(op.kind):
+                raise Refusal(RANDOM.partition(";")[0] + ", as in training")
+            if derived and not sized and rule is not reach.refuse:
+                raise Refusal("has a size that is not known until it runs")
+            return rule(self._trace, op.source, inputs, output) if derived else {}
+
+        self._trace.follow(op.where, inputs, outputs, place)
+        settings = [
+            (name, value.SerializeToString(deterministic=True))
+            for name, value in sorted(op.source.node_def.attr.items())
+            if not name.startswith("_") and name != "shape"
+        ]
+        broadcasts = rule in (reach.elementwise, reach.broadcast)
+        any_shape = broadcasts or op.kind in ("Fill", "ConcatV2", "Pack")
+        size_input = reach.SIZE_INPUTS.get(op.kind) if derived or any_shape else None
+        operands = [value for index, value in enumerate(inputs) if index != size_input]
+        sources = [
+            None if value.derived else (self._digests.get(value), any_shape or value.shape)
+            for value in operands
+        ]
+        signature: object = (op.kind, settings, sources)
+        if derived:
+            self._trace.steps.append(Step(op.where, signature, outputs))
+            return
+        # TensorFlow writes a small `zeros` as a constant, and a large one as a `Fill`.
+        filler = _filler(op.source)
+        signature = signature if filler is None else filler
+        digest = hashlib.sha256(repr(signature).encode()).digest()
+        for number, output in enumerate(outputs):
+            self._digests[output] = digest + str(number).encode()
+            if broadcasts or filler is not None:
+                output.level_dims = level_dims(operands if broadcasts else [], len(output.shape))
+
+
+def _filler(op: Any) -> str | None:
+    """If `op` spreads one number over a shape, that number."""
+    if op.type not in ("Const", "Fill"):
+        return None
+    array = tf.get_static_value(op.inputs[1] if op.type == "Fill" else op.outputs[0])
+    flat = np.ravel(array)
+    return repr(flat[0]) if array is not None and flat.size and (flat == flat[0]).all() else None
