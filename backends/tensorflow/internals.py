@@ -32,7 +32,7 @@ add_callback, remove_callback = (
     _optional(f"framework.op_callbacks:{verb}_op_callback", "eager steps save no memory")
     for verb in ("add", "remove")
 )
-# 1 if the only tape that watches any of a list of tensors is not persistent.
+# 1 if exactly one tape watches any of a list of tensors, and that tape is not persistent.
 gradient_orders = _optional(
     "ops.gradients_util:PossibleTapeGradientTypes", "eager steps save less memory"
 )
@@ -73,7 +73,7 @@ gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
 register_gradients = Internal(_PYTHON + "pywrap_tfe:TFE_Py_RegisterGradientFunction")
 
 
-class Ghost:
+class TapeIdentity:
     """Stands for an eager tensor on a tape, which knows it only by its number and dtype."""
 
     __slots__ = ("_id", "dtype")
@@ -105,7 +105,7 @@ def exporting() -> bool:
     return False
 
 
-class _LateOps:
+class _RecordGradientHook:
     """Replaces the function by which Python puts an op on the tapes, while any thread watches."""
 
     def __init__(self) -> None:
@@ -118,7 +118,7 @@ class _LateOps:
             watcher(kind, inputs, attrs, outputs)
 
 
-_late_ops = _LateOps()
+_hook = _RecordGradientHook()
 
 
 @contextlib.contextmanager
@@ -130,28 +130,28 @@ def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
     """
 
     def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
-        is_innermost = _late_ops.watchers.get(thread) is callback
+        is_innermost = _hook.watchers.get(thread) is callback
         if is_innermost and isinstance(kind, str) and where.get("graph") is None:
             callback(kind, inputs, attrs, outputs)
 
     module, thread = execution.get(), threading.get_ident()
-    with _late_ops.lock:
-        if not _late_ops.watchers:
-            _late_ops.stock, module.record_gradient = module.record_gradient, _late_ops
-        outer, _late_ops.watchers[thread] = _late_ops.watchers.get(thread), callback
+    with _hook.lock:
+        if not _hook.watchers:
+            _hook.stock, module.record_gradient = module.record_gradient, _hook
+        outer, _hook.watchers[thread] = _hook.watchers.get(thread), callback
     try:
         add_callback(on_op)
         yield
     finally:
         with contextlib.suppress(KeyError):  # if an interrupt came before it was added
             remove_callback(on_op)
-        with _late_ops.lock:
+        with _hook.lock:
             if outer is None:
-                del _late_ops.watchers[thread]
+                del _hook.watchers[thread]
             else:
-                _late_ops.watchers[thread] = outer
-            if not _late_ops.watchers:
-                module.record_gradient = _late_ops.stock
+                _hook.watchers[thread] = outer
+            if not _hook.watchers:
+                module.record_gradient = _hook.stock
 
 
 def functions_of(node: Any) -> list[str]:

@@ -1,6 +1,6 @@
 """What a recording is made of, and how its tensors are made again.
 
-A value refers to the call that made it, and a call to the values that it read. Nothing refers
+A value refers to the op that made it, and an op to the values that it read. Nothing refers
 forwards, so in eager mode a recording is freed piece by piece as the tape drops its entries.
 """
 
@@ -20,8 +20,9 @@ class Value:
     """One tensor of the forward pass. Without a `call` it cannot be made again, and is held.
 
     Attributes:
+        call: the op that makes it again, of whose results it is the one at `position`.
         original: gives the tensor itself, as long as something else keeps it alive.
-        identity: stands for that tensor on a tape, also after its death.
+        identity: stands for that tensor on a tape, also after its death. In a graph it is itself.
         index: its number in the plan. A view and a vector have none.
         memory: the `index` of the value whose memory it takes.
         is_inert: whether a tape watches it only because of frozen weights.

@@ -18,7 +18,7 @@ from slimskip.backends.algorithms import nests
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
-from slimskip.backends.tensorflow.decoder.traced_step import Known, TracedStep, given
+from slimskip.backends.tensorflow.decoder.traced_step import Substitutes, TracedStep, given
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import compiling_with_xla, pause_tape
 from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
@@ -205,13 +205,13 @@ class _LeanScan:
         return start, tf.minimum(start + self.length, self.scan.steps)
 
     def backward(
-        self, starts: list[Tensor], incoming: list[Tensor], constants: Known
+        self, starts: list[Tensor], incoming: list[Tensor], constants: Substitutes
     ) -> list[Tensor | None]:
         scan, shared = self.scan, self.step.sources
         real_carry = [x for x in self.start if differentiable(x)]
         d_carry, d_outputs = incoming[: len(real_carry)], incoming[len(real_carry) :]
 
-        def known_at(at: Tensor, carry: list[Tensor]) -> Known:
+        def known_at(at: Tensor, carry: list[Tensor]) -> Substitutes:
             recorded = {key: functools.partial(read, at) for key, read in self.recorded.items()}
             arguments = given(self.step.inputs, carry + _at(self.columns, at))
             return {**constants, **recorded, **arguments}
@@ -257,7 +257,7 @@ class _LeanScan:
     def step_back(
         self,
         at: Tensor,
-        known: Known,
+        known: Substitutes,
         d_outputs: list[Tensor],
         d_carry: list[Tensor],
         totals: list[Tensor],

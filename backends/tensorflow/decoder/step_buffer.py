@@ -23,7 +23,7 @@ from slimskip.backends.tensorflow.tensors import move_first_axis, run_time_check
 
 
 @dataclass(eq=False)
-class _Layout:
+class _BufferSpec:
     """Shared by all versions of a buffer, so that what a loop's body learns outlives the body."""
 
     steps: Any
@@ -36,7 +36,7 @@ class _Layout:
 
 class StepBufferBase:
     def __init__(self, steps: Any, axis: int, mode: str) -> None:
-        self._layout = _Layout(steps, axis, mode)
+        self._spec = _BufferSpec(steps, axis, mode)
         # Written steps: a set while they are known, and then a count for each, with one more count
         # for writes out of range.
         self._written: Any = set() if isinstance(steps, int) else tf.zeros([steps + 1], tf.int32)
@@ -51,11 +51,11 @@ class StepBufferBase:
 
     @property
     def _mode(self) -> str:
-        return self._layout.mode
+        return self._spec.mode
 
     @_mode.setter
     def _mode(self, mode: str) -> None:
-        self._layout.mode = mode
+        self._spec.mode = mode
 
     @tf.autograph.experimental.do_not_convert
     def write(self, step: Any, value: Any) -> Self:
@@ -80,42 +80,42 @@ class StepBufferBase:
     @tf.autograph.experimental.do_not_convert
     def stack(self) -> Tensor:
         """The steps written so far, along `axis`."""
-        layout = self._layout
-        if layout.dtype is None or self._data is self._blank:
+        spec = self._spec
+        if spec.dtype is None or self._data is self._blank:
             raise ValueError(step_checks.EMPTY)
-        axis = step_checks.stacked_axis(layout.axis, layout.shape)
+        axis = step_checks.stacked_axis(spec.axis, spec.shape)
         checks: list[Any]
         if isinstance(self._written, set):
             length, sound, checks = step_checks.gapless_length(self._written), None, []
         else:
             length, sound, checks = step_ops.length_of(self._written)
         with tf.control_dependencies(checks):
-            if layout.listed:
+            if spec.listed:
                 stacked = tf.raw_ops.TensorListStack(
-                    input_handle=self._data, element_shape=-1, element_dtype=layout.dtype
+                    input_handle=self._data, element_shape=-1, element_dtype=spec.dtype
                 )
-                stacked.set_shape([None, *layout.shape])
+                stacked.set_shape([None, *spec.shape])
                 stacked = move_first_axis(stacked, axis)
             else:
                 stacked = tf.identity(self._unwrapped(self._data))
         if sound is not None and compiling_with_xla():
             stacked = step_ops.spoiled_unless(sound, stacked)
-        if not (isinstance(length, int) and length == layout.steps):
+        if not (isinstance(length, int) and length == spec.steps):
             stacked = step_ops.prefix_of(stacked, axis, length)
         known = length if isinstance(length, int) else None
-        stacked.set_shape([*layout.shape[:axis], known, *layout.shape[axis:]])
+        stacked.set_shape([*spec.shape[:axis], known, *spec.shape[axis:]])
         return stacked
 
-    def __tf_flatten__(self) -> tuple[_Layout, tuple[Tensor, Tensor]]:
+    def __tf_flatten__(self) -> tuple[_BufferSpec, tuple[Tensor, Tensor]]:
         data = self._data
         if data is None and isinstance(self._written, set):
             data = tf.raw_ops.OptionalNone() if tf.executing_eagerly() else self._fresh()._data
-        return self._layout, (data, self._counts())
+        return self._spec, (data, self._counts())
 
     @classmethod
-    def __tf_unflatten__(cls, layout: _Layout, components: Sequence[Any]) -> Self:
+    def __tf_unflatten__(cls, spec: _BufferSpec, components: Sequence[Any]) -> Self:
         buffer = cls.__new__(cls)
-        buffer._layout, buffer._superseded_in, buffer._blank = layout, None, None
+        buffer._spec, buffer._superseded_in, buffer._blank = spec, None, None
         buffer._data, buffer._written = components
         if hasattr(buffer._written, "numpy") and not tf.is_symbolic_tensor(buffer._written):
             buffer._written = set(buffer._written.numpy().nonzero()[0].tolist())
@@ -123,20 +123,20 @@ class StepBufferBase:
         return buffer
 
     def _fresh(self) -> "StepBufferBase":
-        return StepBufferBase(self._layout.steps, self._layout.axis, self._layout.mode)
+        return StepBufferBase(self._spec.steps, self._spec.axis, self._spec.mode)
 
     def _checked(self, value: Tensor) -> Tensor:
-        layout = self._layout
+        spec = self._spec
         if value.shape.rank is None:
             raise ValueError("A StepBuffer needs values of known rank. Received: an unknown shape")
-        step_checks.stacked_axis(layout.axis, value.shape)
-        if layout.dtype is None:
-            layout.dtype, layout.shape = value.dtype, value.shape
+        step_checks.stacked_axis(spec.axis, value.shape)
+        if spec.dtype is None:
+            spec.dtype, spec.shape = value.dtype, value.shape
             deferred_in_xla = compiling_with_xla() and not self._starts_here()
-            layout.listed = layout.mode == "plain" or deferred_in_xla
-        step_checks.check_like_first("dtype", layout.dtype.name, value.dtype.name)
-        if not layout.shape.is_compatible_with(value.shape):
-            step_checks.check_like_first("shape", tuple(layout.shape), tuple(value.shape))
+            spec.listed = spec.mode == "plain" or deferred_in_xla
+        step_checks.check_like_first("dtype", spec.dtype.name, value.dtype.name)
+        if not spec.shape.is_compatible_with(value.shape):
+            step_checks.check_like_first("shape", tuple(spec.shape), tuple(value.shape))
         return value
 
     def _starts_here(self) -> bool:
@@ -146,11 +146,11 @@ class StepBufferBase:
     def _counts(self) -> Tensor:
         if not isinstance(self._written, set):
             return self._written
-        return tf.constant([int(step in self._written) for step in range(self._layout.steps + 1)])
+        return tf.constant([int(step in self._written) for step in range(self._spec.steps + 1)])
 
     def _record(self, step: Any) -> tuple[Any, Any, list[Any]]:
         """The step to write at, the new record of written steps, and the checks to run first."""
-        steps = self._layout.steps
+        steps = self._spec.steps
         if not tf.is_symbolic_tensor(step) and not isinstance(step, tf.Variable):
             step = step_checks.as_integer("step", step)
             if isinstance(self._written, set):
@@ -175,27 +175,27 @@ class StepBufferBase:
         return step, tf.tensor_scatter_nd_add(counts, [[cell]], [1]), checks
 
     def _stored(self, step: Any, value: Tensor) -> Tensor:
-        layout = self._layout
-        axis = step_checks.stacked_axis(layout.axis, value.shape)
+        spec = self._spec
+        axis = step_checks.stacked_axis(spec.axis, value.shape)
 
         def allocate() -> Tensor:
-            if layout.listed:
-                return _new_list(layout.steps, value.dtype)
+            if spec.listed:
+                return _new_list(spec.steps, value.dtype)
             sizes = tf.unstack(tf.shape(value))
-            shape = tf.stack([*sizes[:axis], layout.steps, *sizes[axis:]])
+            shape = tf.stack([*sizes[:axis], spec.steps, *sizes[axis:]])
             if compiling_with_xla():
                 return tf.zeros(shape, value.dtype)
             # Unlike `tf.zeros`, this is never folded into a constant that calls would share.
             return tf.raw_ops.Empty(shape=shape, dtype=value.dtype, init=True)
 
         data = allocate() if self._starts_here() else self._data
-        wrapped = data.dtype == tf.variant and not layout.listed
+        wrapped = data.dtype == tf.variant and not spec.listed
         maybe_blank = data is self._blank or not isinstance(self._written, set)
         if maybe_blank and data is self._data and data.dtype == tf.variant and _in_plain_graph():
             first = tf.reduce_sum(self._counts()) == 0
             make = (lambda: _wrap(allocate())) if wrapped else allocate
             data = tf.cond(first, make, lambda: self._data)
-        if layout.listed:
+        if spec.listed:
             data = tf.raw_ops.TensorListSetItem(input_handle=data, index=step, item=value)
             if compiling_with_xla() and value.dtype != tf.float32:
                 declare_elements(data, value.dtype)
@@ -206,11 +206,11 @@ class StepBufferBase:
     def _unwrapped(self, data: Tensor) -> Tensor:
         if data.dtype != tf.variant:
             return data
-        layout = self._layout
-        axis = step_checks.stacked_axis(layout.axis, layout.shape)
-        shape = tf.TensorShape([*layout.shape[:axis], None, *layout.shape[axis:]])
+        spec = self._spec
+        axis = step_checks.stacked_axis(spec.axis, spec.shape)
+        shape = tf.TensorShape([*spec.shape[:axis], None, *spec.shape[axis:]])
         return tf.raw_ops.OptionalGetValue(
-            optional=data, output_types=[layout.dtype], output_shapes=[shape]
+            optional=data, output_types=[spec.dtype], output_shapes=[shape]
         )[0]
 
 

@@ -23,7 +23,7 @@ from slimskip.backends.tensorflow.planning import copies
 from slimskip.backends.tensorflow.tensors import differentiable
 
 # By the id of a tensor of the trace: how to get what stands for it in the default graph.
-Known = Mapping[int, Callable[[], Tensor]]
+Substitutes = Mapping[int, Callable[[], Tensor]]
 
 
 class TracedStep:
@@ -95,11 +95,12 @@ class TracedStep:
         found = _copy([*self.outputs, *self.unrepeatable], known, self._ops)
         return found[: len(self.outputs)], found[len(self.outputs) :]
 
-    def rewound(self, backward: Callable[[Known], list[Any]]) -> list[Any]:
+    def rewound(self, backward: Callable[[Substitutes], list[Any]]) -> list[Any]:
         """`backward(constants)`, in which variables read as they did in the forward pass.
 
         An op that needs more than a value, such as an inner loop, gets a copy of the variable. XLA
-        cannot make one. But it shows no write before its end, so there the variable is set back.
+        cannot make one, so there the variable itself is set back for the while. Nothing else can
+        see that, because a compiled function writes its variables only when it ends.
         """
         constants, present = dict(self._constants), []
         for key, inner in self._unchanged.items():
@@ -117,11 +118,11 @@ class TracedStep:
         found, refill = nests.present(backward(constants))
         return refill(_after(found, _assigned(present, found)) if present else found)
 
-    def replay(self, targets: Sequence[Tensor], known: Known) -> list[Tensor]:
+    def replay(self, targets: Sequence[Tensor], known: Substitutes) -> list[Tensor]:
         return _copy(targets, known, ())
 
     def gradients(
-        self, known: Known, incoming: Sequence[Tensor | None]
+        self, known: Substitutes, incoming: Sequence[Tensor | None]
     ) -> tuple[list[Tensor | None], list[Tensor | None]]:
         """Those of `inputs` and of `sources`, given those of `outputs`. None means no gradient."""
         pairs = [pair for pair in zip(self.outputs, incoming, strict=True) if pair[1] is not None]
@@ -140,7 +141,7 @@ class TracedStep:
         return [copied.get(id(x)) for x in self.inputs], [copied.get(id(x)) for x in self._sources]
 
 
-def given(traced: Iterable[Tensor], tensors: Iterable[Tensor]) -> Known:
+def given(traced: Iterable[Tensor], tensors: Iterable[Tensor]) -> Substitutes:
     return {id(old): _just(new) for old, new in zip(traced, tensors, strict=True)}
 
 
@@ -179,7 +180,7 @@ def _after(tensors: Sequence[Tensor], done: Sequence[Any]) -> list[Tensor]:
         return list(map(tf.identity, tensors))
 
 
-def _copy(targets: Sequence[Tensor], known: Known, also: Collection[Any]) -> list[Tensor]:
+def _copy(targets: Sequence[Tensor], known: Substitutes, also: Collection[Any]) -> list[Tensor]:
     """`targets` in the default graph, made by copies of their ops and of those in `also`."""
     roots = [op for op in also if not (op.outputs and all(id(x) in known for x in op.outputs))]
     needed, waiting = set(), [*roots, *(x.op for x in targets if id(x) not in known)]

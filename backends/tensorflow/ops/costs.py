@@ -16,7 +16,7 @@ from slimskip.backends.tensorflow.values import Value
 _UNFOLDED_BYTES = 30 << 20
 # Eigen packs both sides of a product into panels that fit the caches.
 _PANEL_BYTES = 2 << 20
-# Like the pools, they may transpose or widen it.
+# These may transpose or widen a copy of their input, and so may the pools.
 _COPY_THEIR_INPUT = {"Mean", "Sum", "Softmax", "LogSoftmax"}
 # Temporaries of the gradient, in tensors of the op's largest size. The tape adds up a tensor's
 # gradients only once it has them all, and a norm's reductions are the last to add to theirs.
@@ -63,9 +63,9 @@ def cost_of(
 def most_scratch(
     kind: str, attrs: dict[str, Any], inputs: Sequence[Value], weights: int
 ) -> Scratch:
-    """An upper bound, for a budget of inference. `weights` are the bytes that do not get cut up."""
+    """An upper bound, for a budget of inference. `weights` is the bytes of its uncut inputs."""
     if kind not in traits.CONTRACTIONS:
-        return Scratch("Pool" in kind or kind in _COPY_THEIR_INPUT)
+        return Scratch(1 if "Pool" in kind or kind in _COPY_THEIR_INPUT else 0)
     patches = 0.0
     if kind in traits.TRANSPOSED:  # it first expands each position to a whole patch of the result
         kernel = inputs[1]

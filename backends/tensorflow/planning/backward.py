@@ -11,11 +11,11 @@ from slimskip.backends.algorithms.planning.planner import Known
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import heap, internals
 from slimskip.backends.tensorflow.planning.order import Places
-from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import Replay, Value
 
 
-class Backward:
+class ReplayingBackward:
     """Follows a plan. It makes whatever it finds missing, so no plan can change a number."""
 
     def __init__(self) -> None:
@@ -37,30 +37,30 @@ class Backward:
         """Keep `replay` from starting before `incoming` exist. Returns those to go on with."""
         return incoming
 
-    def unsaved(self, step: Step, value: Value) -> Tensor | None:
+    def unsaved(self, taped: TapedOp, value: Value) -> Tensor | None:
         """What a gradient gets for a value that it was not expected to read, or None to make it."""
         raise NotImplementedError
 
     def differentiate(
-        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
+        self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str
     ) -> Any:
         return internals.gradient_function(
-            step.kind, step.attrs, len(inputs), inputs, outputs, incoming, None, scope
+            taped.kind, taped.attrs, len(inputs), inputs, outputs, incoming, None, scope
         )
 
-    def gradient(self, step: Step, scope: str, *given: Any) -> Any:
-        due, incoming = self._places.get(step.number), list(given)
+    def gradient(self, taped: TapedOp, scope: str, *given: Any) -> Any:
+        due, incoming = self._places.get(taped.number), list(given)
         starting = [] if due is None else self._leases.starting(due)
-        replay = Replay([*step.saved, *starting], self.held)
+        replay = Replay([*taped.saved, *starting], self.held)
         if due is not None:
             self._leases.end(due)
         if replay.calls:
             incoming = self.wait(replay, incoming)
         made = replay.run(functools.partial(self._offer, due))
-        made = {value: _tied_to_original(value, made[value]) for value in step.saved}
+        made = {value: _tied_to_original(value, made[value]) for value in taped.saved}
 
         def fetch(value: Value) -> Tensor:
-            if value not in made and (stand_in := self.unsaved(step, value)) is not None:
+            if value not in made and (stand_in := self.unsaved(taped, value)) is not None:
                 return stand_in
             if value not in made:
                 again = Replay([value], self.held).run(lambda *_: None)
@@ -69,8 +69,8 @@ class Backward:
 
         if tf.executing_eagerly():
             heap.make_room(incoming)
-        inputs, outputs = _OnDemand(step.inputs, fetch), _OnDemand(step.outputs, fetch)
-        found = self.differentiate(step, inputs, outputs, incoming, scope)
+        inputs, outputs = _OnDemand(taped.inputs, fetch), _OnDemand(taped.outputs, fetch)
+        found = self.differentiate(taped, inputs, outputs, incoming, scope)
         return list(found) if isinstance(found, list | tuple) else [found]
 
     def _offer(self, due: int | None, value: Value, tensor: Tensor) -> None:

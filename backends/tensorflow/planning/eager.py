@@ -14,8 +14,8 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, heap, internals
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.ops import traits
-from slimskip.backends.tensorflow.planning.backward import Backward
-from slimskip.backends.tensorflow.planning.recording import Recording, Step
+from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
+from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Value, is_numeric
 
@@ -23,8 +23,8 @@ _state = threading.local()
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
-    """`frozen` has the ids of variables' handles."""
-    recorder = _Planner(planning, frozen)
+    """`frozen` has the ids of the handles of frozen variables."""
+    recorder = _PlanningRecorder(planning, frozen)
     try:
         result = recorder.record(function)
         recorder.plan()
@@ -33,25 +33,25 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     return result
 
 
-class EagerBackward(Backward):
-    """`before` plans, in case backward begins while the forward pass is still being recorded."""
+class EagerBackward(ReplayingBackward):
+    """`before` makes the plan, in case backward begins while forward is still being recorded."""
 
     before: Callable[[], None] | None = None
 
     def held(self, value: Value) -> Tensor | None:
         return value.original() if value.tensor is None else value.tensor
 
-    def unsaved(self, step: Step, value: Value) -> Tensor | None:
-        if step.kind in traits.LINEAR and value.dtype.is_floating and self.held(value) is None:
+    def unsaved(self, taped: TapedOp, value: Value) -> Tensor | None:
+        if taped.kind in traits.LINEAR and value.dtype.is_floating and self.held(value) is None:
             with internals.eagerly():
                 return tf.zeros(value.shape, value.dtype)
         return None
 
-    def gradient(self, step: Step, scope: str, *given: Any) -> Any:
+    def gradient(self, taped: TapedOp, scope: str, *given: Any) -> Any:
         if self.before:
             self.before()
         with backward_of(scope):
-            return super().gradient(step, scope, *given)
+            return super().gradient(taped, scope, *given)
 
 
 class EagerRecorder:
@@ -62,7 +62,7 @@ class EagerRecorder:
         self._alive: dict[int, Value] = {}
         self._latest = internals.tensor_number(tf.constant(0))  # tensors are numbered in order
 
-    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
+    def on_op(self, taped: TapedOp, inputs: Any, outputs: Any, is_taped: bool) -> None:
         """`is_taped`: a tape has an entry for it, and no forward-mode derivative follows it."""
         raise NotImplementedError
 
@@ -70,7 +70,7 @@ class EagerRecorder:
         self._alive.clear()
 
     def record(self, function: Callable[[], Any]) -> Any:
-        """`function()`. To a recorder that is already at work, all of it is one op."""
+        """`function()`. A recorder that is already at work sees all of it as one op."""
         outer, _state.recorder = getattr(_state, "recorder", None), self
         try:
             with internals.watching_taped_ops(self._see):
@@ -110,8 +110,8 @@ class EagerRecorder:
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
             wanted = list(map(differentiable, inputs))
         device = devices.short_name(outputs[0].device)
-        step = self._recording.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
-        self.on_step(step, inputs, outputs, is_taped and not internals.has_tangents(outputs))
+        taped = self._recording.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
+        self.on_op(taped, inputs, outputs, is_taped and not internals.has_tangents(outputs))
 
     def _known(self, tensor: Tensor) -> Value | None:
         return self._alive.get(internals.tensor_number(tensor))
@@ -130,12 +130,12 @@ class EagerRecorder:
 
     def _new(self, tensor: Tensor) -> Value:
         alive, number = self._alive, internals.tensor_number(tensor)
-        value = alive[number] = Value(tensor, tuple(tensor.shape), internals.Ghost(tensor))
+        value = alive[number] = Value(tensor, tuple(tensor.shape), internals.TapeIdentity(tensor))
         value.original = weakref.ref(tensor, lambda _: alive.pop(number, None))
         return value
 
 
-class _Planner(EagerRecorder):
+class _PlanningRecorder(EagerRecorder):
     def __init__(self, planning: Planning, frozen: set[int]) -> None:
         self._planning, self._frozen = planning, frozen
         self._start()
@@ -149,12 +149,12 @@ class _Planner(EagerRecorder):
         self._backward.before = None
         super().close()
 
-    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
-        if is_taped and step.can_save and not traits.why_not_pure(step.kind):
+    def on_op(self, taped: TapedOp, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        if is_taped and taped.can_save and not traits.why_not_pure(taped.kind):
             scope = tf.get_current_name_scope()
-            backward = functools.partial(self._backward.gradient, step, scope)
+            backward = functools.partial(self._backward.gradient, taped, scope)
             take_off_tapes(outputs)
-            internals.record_op(step.kind, outputs, inputs, backward)
+            internals.record_op(taped.kind, outputs, inputs, backward)
 
     def plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""

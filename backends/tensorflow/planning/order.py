@@ -47,16 +47,17 @@ def forward_order(ops: Sequence[Edges], walk: Sequence[int]) -> list[int]:
 
 
 class Places(NamedTuple):
-    """How many ops a plan has, and the place of each that backward reaches in its turn."""
+    """How many ops a plan has, and the place of each that backward reaches in that order."""
 
     length: int
     of_op: dict[int, int]
 
 
-def places_in_turn(order: Sequence[int], walk: Sequence[int]) -> Places:
-    """An op whose result is read through a stopped gradient, as a norm's mean is, comes too early.
+def places_in_order(order: Sequence[int], walk: Sequence[int]) -> Places:
+    """Leaves out the ops that backward reaches earlier than `order` says.
 
-    If backward took that for progress, it would drop what it still needs.
+    That happens to an op whose result is read through a stopped gradient, as a norm's mean is. If
+    backward took it for progress, it would drop what it still needs.
     """
     places, found, highest = {op: place for place, op in enumerate(order)}, {}, -1
     for op in reversed(walk):

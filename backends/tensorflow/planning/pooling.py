@@ -10,14 +10,14 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.recording import TapedOp
 
 
-def window_of(step: Step) -> tuple[int, int] | None:
+def window_of(taped: TapedOp) -> tuple[int, int] | None:
     """Its height and width, if this is a pool whose windows tile the image, under XLA on a CPU."""
-    if step.kind != "MaxPool" or not internals.compiling_with_xla():
+    if taped.kind != "MaxPool" or not internals.compiling_with_xla():
         return None
-    attrs, shape = step.named_attrs, step.inputs[0].identity.shape
+    attrs, shape = taped.named_attrs, taped.inputs[0].identity.shape
     if tf.config.get_visible_devices("GPU") or not shape[1:].is_fully_defined():
         return None
     batch, height, width, channels = attrs["ksize"]

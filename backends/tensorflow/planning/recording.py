@@ -24,7 +24,7 @@ _COPIED = "it is copied between two devices"
 _VARIES = "a GPU may round what it comes from in another way, which could change an index or a mask"
 
 
-class Step(NamedTuple):
+class TapedOp(NamedTuple):
     """One op, with all that its gradient needs. `attrs` alternates names and values."""
 
     number: int
@@ -72,7 +72,7 @@ class Recording:
         run: Callable[[list[Tensor]], Sequence[Tensor]] | str,
         device: str | None,
         passed_on: Iterable[Value] = (),
-    ) -> Step:
+    ) -> TapedOp:
         """`wanted` says which inputs get a gradient. `run` runs the op again, or says why not.
 
         `passed_on` are inputs that the op only hands on, and that no replay will read.
@@ -87,7 +87,7 @@ class Recording:
             value.maker, value.position = number, position
         if kind == "ReadVariableOp" or not inputs:
             outputs = [self.add_input(value) for value in outputs]
-            return Step(number, kind, attrs, inputs, outputs, (), wanted)
+            return TapedOp(number, kind, attrs, inputs, outputs, (), wanted)
         if kind in recurrent.KINDS:
             recurrent.size_reserve(_named(attrs), inputs, outputs)
         device = _home_of(inputs, outputs, device)
@@ -120,10 +120,10 @@ class Recording:
         if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
             self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
         saved = traits.saved_by(kind, inputs, outputs, wanted)
-        step = Step(number, kind, attrs, inputs, outputs, saved, wanted)
+        taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted)
         if not is_view and (made or _memories(inputs)):
-            self._ops[number] = _describe(step, _memories(made), callable(run), device)
-        return step
+            self._ops[number] = _describe(taped, _memories(made), callable(run), device)
+        return taped
 
     def _as_read(self, value: Value, kind: str, device: str | None) -> Value:
         """An op holds on to an input that it should not get from a replay."""
@@ -157,7 +157,7 @@ class Recording:
             return graph._replace(extra=self._fixed_scratch)
 
         known, is_new = forecast.plan_for(ops, describe)
-        places = order.places_in_turn(numbers, walk)
+        places = order.places_in_order(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
 
     def _as_planned(self, op: Op, cost: costs.Cost, main: str | None, is_reached: bool) -> Op:
@@ -198,18 +198,18 @@ def _memories(values: Iterable[Value]) -> tuple[int, ...]:
 
 
 def _describe(
-    step: Step, makes: tuple[int, ...], replayable: bool, device: str | None
+    taped: TapedOp, makes: tuple[int, ...], replayable: bool, device: str | None
 ) -> tuple[Op, costs.Cost]:
     """The op gets its price once its device is settled."""
-    cost = costs.cost_of(step.kind, step.named_attrs, step.inputs, step.outputs)
-    flowing = [value for value, each in zip(step.inputs, step.wanted, strict=True) if each]
-    shared = (x for x in flowing if step.kind in traits.SUMS and x.shape == step.outputs[0].shape)
+    cost = costs.cost_of(taped.kind, taped.named_attrs, taped.inputs, taped.outputs)
+    flowing = [value for value, each in zip(taped.inputs, taped.wanted, strict=True) if each]
+    shared = (x for x in flowing if taped.kind in traits.SUMS and x.shape == taped.outputs[0].shape)
     op = Op(
-        _memories(step.inputs),
+        _memories(taped.inputs),
         makes,
         0,
         replayable,
-        _memories(step.saved),
+        _memories(taped.saved),
         _memories(flowing),
         _memories(shared),
         scratch=cost.scratch,

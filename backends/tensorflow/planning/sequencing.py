@@ -12,29 +12,29 @@ import tensorflow as tf
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
-from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import Replay, Value, is_numeric
 
 
 class BackwardSequence:
-    """One backward pass."""
+    """Runs the gradients of one backward pass one after another."""
 
     def __init__(self) -> None:
         self._latest: list[Tensor] = []
 
     def take(
-        self, step: Step, given: Sequence[Any], gradient: Callable[[], list[Any]]
+        self, taped: TapedOp, given: Sequence[Any], gradient: Callable[[], list[Any]]
     ) -> list[Any]:
-        """`gradient()`, which starts once the step before it has ended."""
-        if internals.compiling_with_xla():  # it fuses the other ops, which a barrier would prevent
+        """`gradient()`, which starts once the one before it has ended."""
+        if internals.compiling_with_xla():  # only products get barriers, which stop fusion
             found = gradient()
-            own = _own_gradients(step, given, found) if step.kind in traits.CONTRACTIONS else []
+            own = _own_gradients(taped, given, found) if taped.kind in traits.CONTRACTIONS else []
             return _tied(found, own, [])[0] if len(own) > 1 else found
         with tf.control_dependencies(self._latest):
             found = gradient()
-            if step.kind == "BiasAdd" and internals.uses_onednn():
+            if taped.kind == "BiasAdd" and internals.uses_onednn():
                 found[1] = _unmergeable(found[1].op)
-        self._latest = [found[at] for at in _own_gradients(step, given, found)] or self._latest
+        self._latest = [found[at] for at in _own_gradients(taped, given, found)] or self._latest
         return found
 
 
@@ -65,8 +65,10 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
     return incoming
 
 
-class Gate:
-    """Turns for whole regions of ops, in either pass, which leaves the order inside a region free.
+class SequencePoint:
+    """Makes one region of ops wait for the tensors noted in another, in forward or in backward.
+
+    The order inside a region stays free.
 
     XLA drops what goes into a barrier and is not used afterwards. So there a zero goes through a
     barrier with each gradient, and is subtracted from those that have to wait.
@@ -75,15 +77,17 @@ class Gate:
     def __init__(self) -> None:
         self._awaited: list[Tensor] = []
 
-    def note_step(
-        self, step: Step, given: Sequence[Any], found: list[Any], ends: Callable[[Value], bool]
+    def note_gradients(
+        self, taped: TapedOp, given: Sequence[Any], found: list[Any], ends: Callable[[Value], bool]
     ) -> list[Any]:
         """Await the gradients of the inputs at which a region `ends`."""
-        own = _own_gradients(step, given, found)
-        if not any(ends(step.inputs[at]) for at in own):
+        own = _own_gradients(taped, given, found)
+        if not any(ends(taped.inputs[at]) for at in own):
             return found
-        # A weight's update would copy it, if the other gradient had yet to read it.
-        return self._note(found, [at for at in own if _is_product(step) or ends(step.inputs[at])])
+        # Await both gradients of a product. Otherwise the optimiser could reach a weight that the
+        # other gradient has yet to read, and would have to copy it.
+        is_product = taped.kind in traits.CONTRACTIONS
+        return self._note(found, [at for at in own if is_product or ends(taped.inputs[at])])
 
     def note(self, gradient: Any) -> Any:
         return self._note([gradient], [0])[0] if _is_dense(gradient) else gradient
@@ -109,10 +113,6 @@ class Gate:
         return [x - tf.cast(zero, x.dtype) if _is_dense(x) else x for x in gradients]
 
 
-def _is_product(step: Step) -> bool:
-    return step.kind in traits.CONTRACTIONS
-
-
 def _after(gradients: list[Any], places: Sequence[int], done: Sequence[Tensor]) -> list[Any]:
     with tf.control_dependencies(done):
         return [tf.identity(x) if at in places else x for at, x in enumerate(gradients)]
@@ -132,9 +132,9 @@ def _tied(
     return result, waited
 
 
-def _own_gradients(step: Step, given: Sequence[Any], found: Sequence[Any]) -> list[int]:
+def _own_gradients(taped: TapedOp, given: Sequence[Any], found: Sequence[Any]) -> list[int]:
     """The places of those that will be used, and that were not just handed on."""
-    pairs = enumerate(zip(found, step.wanted, strict=False))
+    pairs = enumerate(zip(found, taped.wanted, strict=False))
     dense = [at for at, (gradient, wanted) in pairs if wanted and _is_dense(gradient)]
     return [at for at in dense if all(found[at] is not each for each in given)]
 

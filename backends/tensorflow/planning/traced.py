@@ -20,8 +20,8 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
 from slimskip.backends.tensorflow.planning import copies, pooling, sequencing
-from slimskip.backends.tensorflow.planning.backward import Backward
-from slimskip.backends.tensorflow.planning.recording import Recording, Step
+from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
+from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.tracing.graph import GraphReader
 from slimskip.backends.tensorflow.values import Replay, Value
@@ -31,18 +31,18 @@ MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `t
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
-    """`frozen` has the ids of variables' handles."""
+    """`frozen` has the ids of the handles of frozen variables."""
     graph = tf.compat.v1.get_default_graph()
     first = len(graph.get_operations())
     result = function()
     ops = graph.get_operations()[first:]
     results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
-    backward = _Backward(ops, results, captured(graph, frozen), planning)
+    backward = _PlannedBackward(ops, results, captured(graph, frozen), planning)
     plain = [op for op in ops if has_stock_gradient(op)]
     if internals.is_taping():
         backward.plan(taping=True)
         for op in plain:
-            if op in backward.steps and internals.is_recorded(op.outputs):
+            if op in backward.taped_ops and internals.is_recorded(op.outputs):
                 gradient = functools.partial(backward.gradient_of, op)
                 internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
     for op in plain:  # for a function that is differentiated from outside, after it is traced
@@ -65,16 +65,45 @@ def _is_custom(op: Any) -> bool:
     return internals.CUSTOM_GRADIENT in op.node_def.attr if op.inputs else False
 
 
-class _Backward(Backward):
+class GraphBackward(ReplayingBackward):
+    """Backward may be traced more than once, as under a persistent tape or for a Jacobian."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._graph, self._visited = None, set[int]()
+
+    def starts_another_pass(self, taped: TapedOp) -> bool:
+        graph = tf.compat.v1.get_default_graph()
+        is_another = graph is not self._graph or taped.number in self._visited
+        if is_another:
+            self._graph, self._visited = graph, set()
+        self._visited.add(taped.number)
+        return is_another
+
+    def differentiate(
+        self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str
+    ) -> Any:
+        if window := pooling.window_of(taped):
+            return pooling.gradient(inputs[0], incoming[0], window)
+        return super().differentiate(taped, inputs, outputs, incoming, scope)
+
+    def unsaved(self, taped: TapedOp, value: Value) -> Tensor:
+        return value.identity
+
+    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
+        return sequencing.hold_back(replay, incoming)
+
+
+class _PlannedBackward(GraphBackward):
     def __init__(
         self, ops: Sequence[Any], results: Sequence[Tensor], inert: set[int], planning: Planning
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
         self._hidden = {x for x in ops if internals.own_gradient(x) and x.type not in traits.CALLS}
-        self.steps: dict[Any, Step] = {}
+        self.taped_ops: dict[Any, TapedOp] = {}
         self._restart: Callable[[], None] | None = None
-        self._graph, self._visited, self._turns = None, set[Any](), sequencing.BackwardSequence()
+        self._sequence = sequencing.BackwardSequence()
 
     def plan(self, *, taping: bool) -> None:
         ops, results, planning = self._traced
@@ -82,14 +111,14 @@ class _Backward(Backward):
         is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
         recording = Recording(Planner(Goal()) if is_blind else planning.planner)
         reader = GraphRecorder(recording, shapes, results, self._inert, taping)
-        steps = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
+        taped_ops = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
         if not (walk := recording.walk(ends)):
             return
         reached = set(walk)
-        steps = {op: step for op, step in steps.items() if step.number in reached}
-        for op in steps:
+        taped_ops = {op: taped for op, taped in taped_ops.items() if taped.number in reached}
+        for op in taped_ops:
             if obstacle := _CUSTOM if _is_custom(op) else traits.why_not_pure(op.type):
                 recording.pin(reader.held_by(op), obstacle)
         known, is_new, places, kept = recording.plan(walk, lambda: ends)
@@ -97,7 +126,7 @@ class _Backward(Backward):
         for value in values:
             if value.memory in recording.obstacles:
                 value.call, value.tensor = None, value.identity
-        self.steps = {op: step for op, step in steps.items() if step.can_save}
+        self.taped_ops = {op: taped for op, taped in taped_ops.items() if taped.can_save}
         self._restart = functools.partial(self.begin, known, places, [x for x in values if x.call])
         summary = dataclasses.replace(summarise(known.plan, kept), assumes=shapes.guess)
         if not is_blind:
@@ -113,28 +142,13 @@ class _Backward(Backward):
     def gradient_of(self, op: Any, *given: Any) -> Any:
         if self._restart is None:
             self.plan(taping=False)
-        if op not in self.steps:
+        if op not in self.taped_ops:
             return internals.stock_gradient(op)(op, *given)
-        graph = tf.compat.v1.get_default_graph()
-        if self._restart and (graph is not self._graph or op in self._visited):  # another pass
-            self._graph, self._visited, self._turns = graph, set(), sequencing.BackwardSequence()
+        taped, scope = self.taped_ops[op], op.name.rpartition("/")[0]
+        if self._restart and self.starts_another_pass(taped):
+            self._sequence = sequencing.BackwardSequence()
             self._restart()
-        self._visited.add(op)
-        step, scope = self.steps[op], op.name.rpartition("/")[0]
-        return self._turns.take(step, given, lambda: self.gradient(step, scope, *given))
-
-    def differentiate(
-        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
-    ) -> Any:
-        if window := pooling.window_of(step):
-            return pooling.gradient(inputs[0], incoming[0], window)
-        return super().differentiate(step, inputs, outputs, incoming, scope)
-
-    def unsaved(self, step: Step, value: Value) -> Tensor:
-        return value.identity
-
-    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
-        return sequencing.hold_back(replay, incoming)
+        return self._sequence.take(taped, given, lambda: self.gradient(taped, scope, *given))
 
 
 class GraphRecorder(GraphReader):
@@ -175,21 +189,21 @@ class GraphRecorder(GraphReader):
         pairs = zip(op.inputs, op.outputs, strict=True)
         return [self.value_of(given) for given, same in pairs if self._is_handed_on_unused(same)]
 
-    def add_as(self, kind: str, inputs: list[Value], outputs: list[Value], run: Any) -> Step:
+    def add_as(self, kind: str, inputs: list[Value], outputs: list[Value], run: Any) -> TapedOp:
         """An op that the graph does not show as such."""
         wanted = [value in self._wanted for value in inputs]
         for value in outputs if any(wanted) else ():
             self._want(value)
         return self._recording.add(kind, (), inputs, outputs, wanted, run, None)
 
-    def hide(self, source: Any) -> Step:
+    def hide(self, source: Any) -> TapedOp:
         """An op that a layer has taken over already."""
         op = self.read(source)
-        step = self.add_as(traits.HIDDEN, op.inputs, op.outputs, traits.RECOMPUTES_ITSELF)
-        self._recording.pin(step.inputs, traits.RECOMPUTES_ITSELF)
-        return step
+        taped = self.add_as(traits.HIDDEN, op.inputs, op.outputs, traits.RECOMPUTES_ITSELF)
+        self._recording.pin(taped.inputs, traits.RECOMPUTES_ITSELF)
+        return taped
 
-    def add(self, source: Any) -> Step:
+    def add(self, source: Any) -> TapedOp:
         op = self.read(source)
         kind, inputs, outputs = op.kind, op.inputs, op.outputs
         run: Any = traits.why_not_pure(kind) or functools.partial(copies.copy_of, source)

@@ -14,19 +14,19 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.gradients import backward_of, densified
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.eager import EagerBackward, EagerRecorder, take_off_tapes
-from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features
+from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+from slimskip.backends.tensorflow.regions.tree import Region, RegionTree, has_features
 from slimskip.backends.tensorflow.values import Replay, Value
 
 
 class EagerRegions(EagerRecorder, Regions):
     def __init__(self) -> None:
         super().__init__(Recording(Planner(Goal())), set())
-        self._layout = Layout()
-        self._backward = _Backward(self._layout.cheap)
-        # Sparse gradients would be joined anew at each link.
+        self._tree = RegionTree()
+        self._backward = _EagerRegionBackward(self._tree.cheap)
+        # A sum of sparse gradients would be concatenated anew at each link.
         self._order = TapeOrder(lambda _, gradient: densified(gradient), _have_one_tape)
 
     def run(self, function: Callable[[], Any]) -> Any:
@@ -34,28 +34,30 @@ class EagerRegions(EagerRecorder, Regions):
             result = self.record(function)
         finally:
             self.close()
-        self._layout.warn_if_little_is_saved()
+        self._tree.warn_if_little_is_saved()
         return result
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         values = list(map(self._known, tensors))
         if all(values):
-            change(self._layout, *values)
+            change(self._tree, *values)
 
-    def on_step(self, step: Step, inputs: Any, outputs: Any, is_taped: bool) -> None:
-        layout = self._layout
-        is_taken_over = is_taped and has_features(step) and not traits.why_not_pure(step.kind)
-        layout.add(step, is_taken_over, self._recording.obstacles)
+    def on_op(self, taped: TapedOp, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        tree = self._tree
+        is_taken_over = is_taped and has_features(taped) and not traits.why_not_pure(taped.kind)
+        tree.add(taped, is_taken_over, self._recording.obstacles)
         gradient: Callable[..., list[Any]]
         if is_taken_over:
             scope = tf.get_current_name_scope()
-            gradient = functools.partial(self._backward.gradient_in, layout.region, step, scope)
-        elif is_taped and step.kind == "ReadVariableOp":  # for the links of a weight
+            gradient = functools.partial(self._backward.gradient_in, tree.region, taped, scope)
+        elif (
+            is_taped and taped.kind == "ReadVariableOp"
+        ):  # so that a weight's gradients are summed early
             gradient = _handed_on
         else:
             return
         take_off_tapes(outputs)
-        self._order.record(layout.borders[-1], step, inputs, outputs, gradient)
+        self._order.record(tree.borders[-1], taped, inputs, outputs, gradient)
 
 
 def _have_one_tape(tensors: list[Tensor]) -> bool:
@@ -67,7 +69,7 @@ def _handed_on(gradient: Any) -> list[Any]:
     return [gradient]
 
 
-class _Backward(EagerBackward):
+class _EagerRegionBackward(EagerBackward):
     """A value that was made again goes with the last op that refers to it, or with its region."""
 
     def __init__(self, cheap: weakref.WeakSet[Value]) -> None:
@@ -80,7 +82,7 @@ class _Backward(EagerBackward):
         tensor = super().held(value)
         return self._made.get(value) if tensor is None else tensor
 
-    def gradient_in(self, region: Region, step: Step, scope: str, *given: Any) -> Any:
+    def gradient_in(self, region: Region, taped: TapedOp, scope: str, *given: Any) -> Any:
         path = region.path()
         for left in [each for each in self._entered if each not in path]:
             for value in filter(None, (reference() for reference in self._entered.pop(left))):
@@ -89,7 +91,7 @@ class _Backward(EagerBackward):
             if each not in self._entered:
                 with backward_of(scope):
                     self._enter(each)
-        return self.gradient(step, scope, *given)
+        return self.gradient(taped, scope, *given)
 
     def _enter(self, region: Region) -> None:
         missing = [value for value in region.needs if self.held(value) is None]

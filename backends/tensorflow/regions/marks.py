@@ -5,34 +5,34 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.regions.layout import Cutter, Layout
+from slimskip.backends.tensorflow.regions.tree import Cutter, RegionTree
 from slimskip.backends.tensorflow.values import Value
 
 
 class Regions:
-    """As it stands, this class serves a pass that nothing will differentiate."""
+    """This base class records nothing. It serves a pass that nothing will differentiate."""
 
     def run(self, function: Callable[[], Any]) -> Any:
         return function()
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
-        """Have `change(layout, *values)` called at this point of the recording."""
+        """Have `change(tree, *values)` called at this point of the recording."""
 
-    def end_turn(self, results: Sequence[Tensor]) -> list[Tensor]:
-        """`results`, for which the next turn will wait. A graph would start all turns at once."""
+    def signal_done(self, results: Sequence[Tensor]) -> list[Tensor]:
+        """`results`, for which later work can wait. A graph would start all branches at once."""
         return list(results)
 
-    def in_turn(self, tensor: Tensor) -> Tensor:
-        """`tensor`, once the last turn has ended."""
+    def wait_for_done(self, tensor: Tensor) -> Tensor:
+        """`tensor`, once the results of the latest `signal_done` exist."""
         return tensor
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
-        self.mark(Layout.enter)
+        self.mark(RegionTree.enter)
         try:
             yield
         finally:
-            self.mark(Layout.leave)
+            self.mark(RegionTree.leave)
 
     def recompute(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
         with self.region():
@@ -40,10 +40,10 @@ class Regions:
 
     def never_keep(self, tensor: Tensor) -> None:
         """Backward makes it again once, for all the regions that read it."""
-        self.mark(lambda layout, value: layout.cheap.add(value), tensor)
+        self.mark(lambda tree, value: tree.cheap.add(value), tensor)
 
     def keep_instead(self, whole: Tensor, pieces: Sequence[Tensor], cuts: Sequence[Cutter]) -> None:
-        def change(layout: Layout, kept: Value, *values: Value) -> None:
-            layout.keep_instead(kept, list(zip(values, cuts, strict=True)))
+        def change(tree: RegionTree, kept: Value, *values: Value) -> None:
+            tree.keep_instead(kept, list(zip(values, cuts, strict=True)))
 
         self.mark(change, whole, *pieces)

@@ -18,7 +18,7 @@ import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import Value
 
 
@@ -40,7 +40,7 @@ class TapeOrder:
     def record(
         self,
         border: int,
-        step: Step,
+        taped: TapedOp,
         inputs: Sequence[Tensor],
         outputs: Sequence[Tensor],
         gradient: Callable[..., list[Any]],
@@ -50,10 +50,10 @@ class TapeOrder:
             self._border = border
             earlier, self._results = [self._token, *self._results], []
             self._token = _entry(earlier, functools.partial(_no_gradients, len(earlier)))
-        read = [self._as_read(*pair) for pair in zip(step.inputs, inputs, strict=True)]
+        read = [self._as_read(*pair) for pair in zip(taped.inputs, inputs, strict=True)]
         backward = functools.partial(_none_for_token, gradient)
-        internals.record_backward_only(step.kind, list(outputs), [*read, self._token], backward)
-        self._results += [value.identity for value in step.outputs]
+        internals.record_backward_only(taped.kind, list(outputs), [*read, self._token], backward)
+        self._results += [value.identity for value in taped.outputs]
 
     def _as_read(self, value: Value, tensor: Tensor) -> Tensor:
         is_large = value.memory >= 0 or value.dtype == tf.resource

@@ -19,12 +19,11 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import copies, pooling, sequencing, traced
-from slimskip.backends.tensorflow.planning.backward import Backward
-from slimskip.backends.tensorflow.planning.recording import Recording, Step
-from slimskip.backends.tensorflow.regions.layout import Layout, Region, has_features, on_lists
+from slimskip.backends.tensorflow.planning import copies, sequencing, traced
+from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
+from slimskip.backends.tensorflow.regions.tree import Region, RegionTree, has_features, on_lists
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Replay, Value
 
@@ -41,7 +40,7 @@ _SAME = OwnOp("Identity", lambda tensor: tensor, lambda _, incoming: [incoming])
 
 
 class TracedRegions(Regions):
-    """`frozen` has the ids of variables' handles."""
+    """`frozen` has the ids of the handles of frozen variables."""
 
     def __init__(self, frozen: set[int]) -> None:
         self._graph, self._frozen = tf.compat.v1.get_default_graph(), frozen
@@ -51,10 +50,10 @@ class TracedRegions(Regions):
         self._ops: Sequence[Any] = ()
         self._results: list[Tensor] = []
         self._taken: set[Any] = set()
-        self._steps: dict[Any, tuple[Region, Step]] | None = None
-        self._layout = Layout()
-        self._backward = _Backward(self._layout)
-        self._gate = sequencing.Gate()
+        self._taped_ops: dict[Any, tuple[Region, TapedOp]] | None = None
+        self._tree = RegionTree()
+        self._backward = _GraphRegionBackward(self._tree)
+        self._point = sequencing.SequencePoint()
 
     def mark(self, change: Callable[..., None], *tensors: Tensor) -> None:
         if all(tf.is_symbolic_tensor(x) and x.graph is self._graph for x in tensors):
@@ -64,15 +63,15 @@ class TracedRegions(Regions):
         """Unlike a `tf.custom_gradient`, it holds nothing, and can be replayed."""
         return self._apply(own, own.forward, inputs)
 
-    def end_turn(self, results: Sequence[Tensor]) -> list[Tensor]:
-        self._gate = sequencing.Gate()
-        return [self._through(self._gate.note, tensor) for tensor in results]
+    def signal_done(self, results: Sequence[Tensor]) -> list[Tensor]:
+        self._point = sequencing.SequencePoint()
+        return [self._through(self._point.note, tensor) for tensor in results]
 
-    def in_turn(self, tensor: Tensor) -> Tensor:
-        return self._through(lambda x: self._gate.pass_through([x])[0], tensor)
+    def wait_for_done(self, tensor: Tensor) -> Tensor:
+        return self._through(lambda x: self._point.pass_through([x])[0], tensor)
 
     def _through(self, tie: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-        """A barrier has no gradient, and a replay must leave it out."""
+        """`tie(tensor)`. Under XLA that is a barrier, which has no gradient and no replay."""
         if not (tf.is_symbolic_tensor(tensor) and differentiable(tensor)):
             return tensor
         same = self._apply(_SAME, tie, [tensor]) if internals.compiling_with_xla() else tie(tensor)
@@ -80,7 +79,10 @@ class TracedRegions(Regions):
         return same
 
     def _apply(self, own: OwnOp, first: Callable[..., Tensor], inputs: Sequence[Tensor]) -> Tensor:
-        """Until the op is taken over, its gradient reads the original inputs."""
+        """The graph shows it as an `IdentityN` of its result and inputs, like a custom gradient.
+
+        Until that op is taken over, its gradient reads the original inputs.
+        """
         with internals.pause_tape():
             result = tf.identity_n([first(*map(tf.stop_gradient, inputs)), *inputs])[0]
         self._own[result.op] = own
@@ -102,104 +104,97 @@ class TracedRegions(Regions):
             internals.own_gradient.set(op, self._gradient_of)
         return result
 
-    def _read(self, order: TapeOrder | None) -> dict[Any, tuple[Region, Step]]:
+    def _read(self, order: TapeOrder | None) -> dict[Any, tuple[Region, TapedOp]]:
         shapes = copies.LikelyShapes(self._ops, None)
         inert = traced.captured(self._graph, self._frozen)
-        recording, layout = Recording(Planner(Goal())), self._layout
+        recording, tree = Recording(Planner(Goal())), self._tree
         reader = traced.GraphRecorder(recording, shapes, self._results, inert, order is not None)
-        self._steps = steps = {}
+        self._taped_ops = taped_ops = {}
         for at, op in enumerate([*self._ops, None]):
             for change, tensors in self._marks.get(at, ()):
-                change(layout, *map(reader.value_of, tensors))
+                change(tree, *map(reader.value_of, tensors))
             if op is None:
                 break
             if own := self._own.get(op):
                 read, run = reader.read(op), on_lists(own.forward)
-                step = reader.add_as(own.like, read.inputs[1:], read.outputs[:1], run)
-                self._backward.own[step.number] = own
+                taped = reader.add_as(own.like, read.inputs[1:], read.outputs[:1], run)
+                self._backward.own[taped.number] = own
             else:
-                step = reader.add(op)
+                taped = reader.add(op)
             if own is None and _is_custom_activation(op):
-                self._backward.custom[step.number] = op
-            is_taken_over = op in self._taken and (own is not None or has_features(step))
-            layout.add(step, is_taken_over and any(step.wanted), recording.obstacles)
+                self._backward.custom[taped.number] = op
+            is_taken_over = op in self._taken and (own is not None or has_features(taped))
+            tree.add(taped, is_taken_over and any(taped.wanted), recording.obstacles)
             if is_taken_over:
-                steps[op] = layout.region, step
+                taped_ops[op] = tree.region, taped
             if is_taken_over and order and internals.is_recorded(op.outputs):
-                inputs, outputs = ([x.identity for x in xs] for xs in (step.inputs, step.outputs))
-                gradient = functools.partial(self._gradient_of_step, op)
-                order.record(layout.borders[-1], step, inputs, outputs, gradient)
-        layout.warn_if_little_is_saved()
-        return steps
+                inputs, outputs = ([x.identity for x in xs] for xs in (taped.inputs, taped.outputs))
+                gradient = functools.partial(self._replayed_gradient, op)
+                order.record(tree.borders[-1], taped, inputs, outputs, gradient)
+        tree.warn_if_little_is_saved()
+        return taped_ops
 
     def _gradient_of(self, op: Any, *given: Any) -> Any:
-        if op not in (self._read(None) if self._steps is None else self._steps):
+        if op not in (self._read(None) if self._taped_ops is None else self._taped_ops):
             return _registered_gradient(op)(op, *given)
         if op in self._own:
-            return [None, *self._gradient_of_step(op, given[0])]
-        return self._gradient_of_step(op, *given)
+            return [None, *self._replayed_gradient(op, given[0])]
+        return self._replayed_gradient(op, *given)
 
-    def _gradient_of_step(self, op: Any, *given: Any) -> list[Any]:
-        assert self._steps is not None
-        return self._backward.gradient_in(*self._steps[op], op.name.rpartition("/")[0], *given)
+    def _replayed_gradient(self, op: Any, *given: Any) -> list[Any]:
+        assert self._taped_ops is not None
+        return self._backward.gradient_in(*self._taped_ops[op], op.name.rpartition("/")[0], *given)
 
 
-class _Backward(Backward):
-    def __init__(self, layout: Layout) -> None:
+class _GraphRegionBackward(traced.GraphBackward):
+    def __init__(self, tree: RegionTree) -> None:
         super().__init__()
-        self._layout = layout
+        self._tree = tree
         self.own: dict[int, OwnOp] = {}
         self.custom: dict[int, Any] = {}
-        self._begin(None)
+        self._forget()
 
-    def _begin(self, graph: Any) -> None:
-        self._graph, self._visited, self._entered = graph, set[int](), set[Region]()
+    def _forget(self) -> None:
+        self._entered: set[Region] = set()
         self._made: dict[Value, Tensor] = {}
-        self._gate = sequencing.Gate()
+        self._point = sequencing.SequencePoint()
 
     def held(self, value: Value) -> Tensor | None:
         return self._made.get(value) if value.tensor is None else value.tensor
 
-    def unsaved(self, step: Step, value: Value) -> Tensor:
-        return value.identity
-
-    def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
-        return sequencing.hold_back(replay, incoming)
-
     def differentiate(
-        self, step: Step, inputs: Any, outputs: Any, incoming: Any, scope: str
+        self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str
     ) -> Any:
-        if own := self.own.get(step.number):
+        if own := self.own.get(taped.number):
             return own.gradient(inputs, incoming[0])
-        if op := self.custom.get(step.number):
+        if op := self.custom.get(taped.number):
             return _custom_gradient(op, inputs, incoming)
-        if window := pooling.window_of(step):
-            return pooling.gradient(inputs[0], incoming[0], window)
-        return super().differentiate(step, inputs, outputs, incoming, scope)
+        return super().differentiate(taped, inputs, outputs, incoming, scope)
 
     def on_sum(self, is_last: bool, gradient: Any) -> Any:
         if is_last:  # the layers before must not start while this one holds its activations
-            return self._gate.pass_through([gradient])[0]
-        return self._gate.note(gradient)
+            return self._point.pass_through([gradient])[0]
+        return self._point.note(gradient)
 
-    def gradient_in(self, region: Region, step: Step, scope: str, *given: Any) -> list[Any]:
-        graph, incoming = tf.compat.v1.get_default_graph(), list(given)
-        if graph is not self._graph or step.number in self._visited:  # another pass
-            self._begin(graph)
-        self._visited.add(step.number)
+    def gradient_in(self, region: Region, taped: TapedOp, scope: str, *given: Any) -> list[Any]:
+        incoming = list(given)
+        if self.starts_another_pass(taped):
+            self._forget()
         for each in region.path():
             if each not in self._entered:
                 incoming = self._enter(each, incoming)
-        found: list[Any] = self.gradient(step, scope, *incoming)
-        return self._gate.note_step(step, incoming, found, functools.partial(_ends_at, region))
+        found: list[Any] = self.gradient(taped, scope, *incoming)
+        return self._point.note_gradients(
+            taped, incoming, found, functools.partial(_ends_at, region)
+        )
 
     def _enter(self, region: Region, incoming: list[Any]) -> list[Any]:
-        """A replay that crosses regions also takes them one at a time."""
+        """Make what the region needs. Ops of several regions run one region after another."""
         self._entered.add(region)
-        incoming, self._gate = self._gate.pass_through(incoming), sequencing.Gate()
+        incoming, self._point = self._point.pass_through(incoming), sequencing.SequencePoint()
         replay = Replay([x for x in region.needs if self.held(x) is None], self.held)
         calls = sorted(replay.calls, key=operator.attrgetter("order"))
-        borders, done = self._layout.borders, list[Value]()
+        borders, done = self._tree.borders, list[Value]()
         for _, group in itertools.groupby(calls, lambda x: bisect.bisect(borders, x.order)):
             replay.calls = set(some := list(group))
             if done:
@@ -213,7 +208,7 @@ class _Backward(Backward):
         return incoming
 
     def _hold_if_cheap(self, value: Value, tensor: Tensor) -> None:
-        if value in self._layout.cheap:
+        if value in self._tree.cheap:
             self._made[value] = tensor
 
 
@@ -229,7 +224,7 @@ def _registered_gradient(op: Any) -> Any:
 
 
 def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any]) -> Any:
-    """Its function has closed over the original tensors, so its ops get `inputs` afterwards."""
+    """Its function has closed over the original tensors, so we point its ops at `inputs`."""
     graph = tf.compat.v1.get_default_graph()
     again = {id(old): new for old, new in zip(op.inputs, inputs, strict=True)}
     first = len(graph.get_operations())

@@ -33,7 +33,7 @@ class LeanOps(FoldArithmetic, PlainOps):
         self, function: Callable[..., Any], layers: Sequence[Any], *inputs: Tensor
     ) -> Any:
         with self.regions.region():
-            return self.done(function(*map(self.regions.in_turn, inputs)))
+            return self.done(function(*map(self.regions.wait_for_done, inputs)))
 
     # Keeping would leave a block's activations to the end of backward, for little gain in time.
     keep = recompute
@@ -45,13 +45,13 @@ class LeanOps(FoldArithmetic, PlainOps):
 
     def done(self, result: Any) -> Any:
         if isinstance(result, tuple):
-            return tuple(self.regions.end_turn(result))
-        return self.regions.end_turn([result])[0]
+            return tuple(self.regions.signal_done(result))
+        return self.regions.signal_done([result])[0]
 
     def total(self, terms: Iterable[tuple[Tensor, Tensor | None]]) -> Tensor:
         total = None
         for term, gate in terms:
-            if gate is not None and self._runner:  # or else `gated` has applied it
+            if gate is not None and self._runner:  # without kernels, `gated` has applied the gate
                 given = () if total is None else (total,)
                 total = self._apply(gate_kernels.addition(self._runner), term, gate, *given)
             else:

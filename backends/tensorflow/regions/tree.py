@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.planning.recording import Step
+from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import RecordedOp, Value, is_numeric
 
 Cutter = Callable[[Tensor], Tensor]
@@ -28,8 +28,13 @@ class Region:
         return [] if self.outer is None else [*self.outer.path(), self]
 
 
-class Layout:
-    """Follows a forward pass. `borders` has each op's number at which a region began or ended."""
+class RegionTree:
+    """The regions of a forward pass, as it runs. `region` is the innermost open one.
+
+    Attributes:
+        borders: the number of each op at which a region began or ended.
+        cheap: values that are never kept. Backward makes each again once, for all its readers.
+    """
 
     def __init__(self) -> None:
         self.region = Region(None, 0)
@@ -46,20 +51,20 @@ class Layout:
         self.region = self.region.outer or self.region
         self.borders.append(self._count)
 
-    def add(self, step: Step, is_taken_over: bool, obstacles: Mapping[int, str]) -> None:
+    def add(self, taped: TapedOp, is_taken_over: bool, obstacles: Mapping[int, str]) -> None:
         """Call it while the op's tensors are alive. `obstacles` are those of its `Recording`."""
-        self._count = step.number + 1
-        for value in step.inputs:
+        self._count = taped.number + 1
+        for value in taped.inputs:
             if value.maker < self.region.first:
                 self._keep(value)
-        for value in step.saved if is_taken_over else ():
+        for value in taped.saved if is_taken_over else ():
             if self.region.outer is None:
                 self._keep(value)
             elif value.call:
                 self._dropped += 0 if value in self.region.needs else value.size
                 self.region.needs[value] = None
-        if self.region.outer is not None and step.kind != "IdentityN":  # which only hands on
-            for value in (x for x in step.outputs if x.index in obstacles):
+        if self.region.outer is not None and taped.kind != "IdentityN":  # it only hands tensors on
+            for value in (x for x in taped.outputs if x.index in obstacles):
                 self._kept[obstacles[value.index]] += value.size
 
     def warn_if_little_is_saved(self) -> None:
@@ -82,7 +87,7 @@ class Layout:
 
     def keep_instead(self, whole: Value, pieces: Sequence[tuple[Value, Cutter]]) -> None:
         """Keep `whole`, and cut the pieces out of it when they are needed."""
-        if self.region.outer is not None:  # where nothing is kept
+        if self.region.outer is not None:  # the outer region makes the pieces again anyway
             return
         whole.tensor, whole.call = whole.original(), None
         for piece, cut in pieces:
@@ -96,7 +101,7 @@ def on_lists(function: Callable[..., Tensor]) -> Callable[[list[Tensor]], list[T
     return lambda inputs: [function(*inputs)]
 
 
-def has_features(step: Step) -> bool:
+def has_features(taped: TapedOp) -> bool:
     """Whether it is worth taking over. An op on vectors alone holds next to nothing."""
-    values = (*step.inputs, *step.outputs)
+    values = (*taped.inputs, *taped.outputs)
     return any(x.memory >= 0 for x in values) and all(is_numeric(x.dtype) for x in values)
