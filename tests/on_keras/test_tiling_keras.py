@@ -345,6 +345,20 @@ def test_a_function_of_any_size_that_is_called_twice():
     np.testing.assert_allclose(tiled(model, x, tile_size=8), model(x), atol=1e-12)
 
 
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="needs TensorFlow")
+@pytest.mark.parametrize("culprit", ["Where", "TruncatedNormal"])
+def test_a_count_of_pixels_and_a_draw_for_each_channel_are_refused(culprit):
+    import tensorflow as tf
+
+    def model(x):
+        if culprit == "Where":
+            return x / tf.cast(tf.shape(tf.where(x > 0))[0], x.dtype)
+        return x * tf.random.truncated_normal([CHANNELS], dtype=x.dtype)
+
+    with pytest.raises(ValueError, match=f"`{culprit}`"):
+        tiled(model, tf.constant(image(1, 21, 22, CHANNELS)), tile_size=8)
+
+
 def own_layers():
     def conv(size=3):
         return layers.Conv2D(CHANNELS, size, padding="same")

@@ -78,6 +78,7 @@ class EagerRecorder:
         finally:
             _state.recorder = outer
         if outer is not None and internals.is_taping():
+            outer._latest = self._latest
             outer._see_as_one([x.original() for x in list(self._alive.values())], result)
         return result
 
@@ -91,7 +92,10 @@ class EagerRecorder:
         self._recording.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
 
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
-        if not outputs or not internals.is_taping():
+        if not outputs:
+            return
+        before, self._latest = self._latest, internals.tensor_number(outputs[-1])
+        if not internals.is_taping():
             return
         heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))
@@ -99,12 +103,12 @@ class EagerRecorder:
         run = run or functools.partial(
             _again, kind, tuple(attrs or ()), len(outputs), outputs[0].device
         )
-        read = [self._known(x) or self._new_input(x) for x in inputs]
+        read = [self._known(x) or self._new_input(x, before) for x in inputs]
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
-        self._latest = internals.tensor_number(outputs[-1])
         if kind in traits.VIEWS and read[0].call is None and read[0].tensor is not inputs[0]:
-            made[0].tensor = _private_copy(outputs[0])
+            with internals.pause_tape():  # a view of our copy of an array
+                made[0].tensor = tf.reshape(read[0].tensor, made[0].shape)
         for value in made:
             value.is_inert = is_taped and not any(wanted)
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
@@ -120,12 +124,17 @@ class EagerRecorder:
         is_inert = value.is_inert or id(tensor) in self._frozen
         return not is_inert and bool(internals.is_recorded([tensor]))
 
-    def _new_input(self, tensor: Tensor) -> Value:
-        """An op converts a NumPy array without a copy if it can, and the array may change later."""
+    def _new_input(self, tensor: Tensor, before: int) -> Value:
+        """`before` is the number of the previous op's last result.
+
+        A later tensor may be a NumPy array that the op has converted without a copy. The array
+        may be refilled before a replay reads it, so we keep a copy.
+        """
         value = self._new(tensor)
-        may_be_array = internals.tensor_number(tensor) > self._latest and is_numeric(tensor.dtype)
+        may_be_array = internals.tensor_number(tensor) > before and is_numeric(tensor.dtype)
         if may_be_array and "CPU" in tensor.device and not internals.is_recorded([tensor]):
-            value.tensor = _private_copy(tensor)
+            with internals.pause_tape():
+                value.tensor = tf.raw_ops.DeepCopy(x=tensor)
         return self._recording.add_input(value)
 
     def _new(self, tensor: Tensor) -> Value:
@@ -177,11 +186,6 @@ def take_off_tapes(outputs: Sequence[Tensor]) -> None:
     """Drop the entry of the op that has just made them, with the tensors that it holds."""
     for tensor in outputs:
         internals.forget_op_of(internals.tensor_number(tensor))
-
-
-def _private_copy(tensor: Tensor) -> Tensor:
-    with internals.pause_tape():
-        return tf.raw_ops.DeepCopy(x=tensor)
 
 
 def _again(

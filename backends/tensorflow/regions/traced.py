@@ -184,9 +184,8 @@ class _GraphRegionBackward(traced.GraphBackward):
             if each not in self._entered:
                 incoming = self._enter(each, incoming)
         found: list[Any] = self.gradient(taped, scope, *incoming)
-        return self._point.note_gradients(
-            taped, incoming, found, functools.partial(_ends_at, region)
-        )
+        ends = functools.partial(_ends_at, region)
+        return self._point.note_gradients(taped, incoming, found, ends)
 
     def _enter(self, region: Region, incoming: list[Any]) -> list[Any]:
         """Make what the region needs. Ops of several regions run one region after another."""
