@@ -1,7 +1,7 @@
-"""Run each suite in its own process: `python -m tests.run [suite ...] [-- pytest flags]`.
+"""Run each suite in its own process: `python -m tests.run [quick] [suite ...] [-- flags]`.
 
 Keras fixes its backend, and Triton its interpreter, when first imported, so no one process can
-run them all.
+run them all. `quick` runs a sample of each file. The flags go to pytest.
 """
 
 import os
@@ -36,10 +36,21 @@ SUITES = {
     "core": ("core", {}),
     "gpu": ("gpu", {}),
 }
+# How many tests of each file the quick tier runs. It leaves out the other suites.
+QUICK = {
+    "keras-tensorflow": 2,
+    "torch": 5,
+    "keras-torch": 2,
+    "kernels-tensorflow": 1,
+    "kernels-compiled": 1,
+    "kernels": 2,
+    "core": 10,
+}
 
 
-def run_suite(name, flags):
+def run_suite(name, flags, is_quick):
     folder, variables, *selection = SUITES[name]
+    selection += [f"--sample={QUICK.get(name, 1)}"] if is_quick else []
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
@@ -67,7 +78,7 @@ def run_suite(name, flags):
     failed = int(totals.get("failures", 0)) + int(totals.get("errors", 0))
     # Status 5 means that nothing ran: fine after a filter, or if whole files skipped themselves.
     crashed = done.returncode != 0 and not (done.returncode == 5 and (flags or skipped))
-    return Counter(passed=tests - skipped - failed, failed=max(failed, crashed), skipped=skipped)
+    return Counter(passed=tests - skipped - failed, failed=max(failed, int(crashed)), skipped=skipped)
 
 
 def default_suites():
@@ -79,11 +90,13 @@ def default_suites():
 
 def main(arguments):
     split = arguments.index("--") if "--" in arguments else len(arguments)
-    names, flags = arguments[:split] or default_suites(), arguments[split + 1 :]
+    names, flags = arguments[:split], arguments[split + 1 :]
+    is_quick = "quick" in names
+    names = [name for name in names if name != "quick"] or (QUICK if is_quick else default_suites())
     if unknown := set(names) - set(SUITES):
         sys.exit(f"Unknown suite {', '.join(sorted(unknown))}. Choose from: {', '.join(SUITES)}")
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as pool:
-        total = sum(pool.map(lambda name: run_suite(name, flags), names), Counter())
+        total = sum(pool.map(lambda name: run_suite(name, flags, is_quick), names), Counter())
     print(f"{total['passed']} passed, {total['failed']} failed, {total['skipped']} skipped")
     return int(total["failed"] > 0)
 

@@ -133,11 +133,13 @@ def growths():
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.slow
 def test_200_steps_leave_nothing_behind(engine, growths):
     assert growths[engine].is_steady
 
 
 @pytest.mark.parametrize("name", [*LEAKS, pytest.param("retracing", marks=tensorflow_only)])
+@pytest.mark.slow
 def test_the_least_leak_would_show(name, growths):
     assert not growths[name].is_steady
 

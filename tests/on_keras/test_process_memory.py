@@ -34,6 +34,7 @@ step = lambda: gradients(x)
 
 @needs_glibc
 @pytest.mark.parametrize("engine", ["(lambda function: function)", "tf.function"])
+@pytest.mark.slow
 def test_the_process_stays_near_the_budget(engine):
     """With oneDNN, TensorFlow pools its memory itself."""
     assert growth(STEP.format(engine=engine), TF_ENABLE_ONEDNN_OPTS="0") <= 145 * 2**20

@@ -8,3 +8,11 @@ def every_path(request):
     """Each set of the dense layers' primitives that needs no kernels."""
     with PATHS[request.param]():
         yield
+
+
+@pytest.fixture
+def name(request):
+    """Of a model in `every_layer`. After a colon comes the path that its dense layers take."""
+    name, _, path = request.param.partition(":")
+    with PATHS[path or "small"]():
+        yield name

@@ -9,6 +9,7 @@ from huggingface_hub import hf_hub_download
 SCRIPT = Path(__file__).parents[2] / "examples" / "finetune_budget.py"
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_is_tuned_under_its_budget():
     try:
         hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
@@ -23,6 +24,7 @@ def test_a_pretrained_resnet_is_tuned_under_its_budget():
     assert "held-out accuracy" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_language_model_is_tuned_with_plain_codes_gradients():
     try:
         hf_hub_download("distilbert/distilgpt2", "model.safetensors")

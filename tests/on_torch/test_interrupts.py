@@ -76,7 +76,7 @@ def build(name):
     return InABlock().double() if name == "recompute" else every_layer.build(name)
 
 
-@pytest.mark.parametrize("name", [*every_layer.MODELS, "recompute"])
+@pytest.mark.parametrize("name", [*every_layer.NAMES, "recompute"], indirect=True)
 def test_an_interrupt_at_seeded_lines(name):
     assert_survives_interrupts(build(name), every_layer.features(), points=30)
 

@@ -87,11 +87,13 @@ def growths():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_200_steps_leave_nothing_behind(name, growths):
     assert growths[name].is_steady
 
 
 @pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.slow
 def test_the_least_leak_would_show(name, growths):
     assert not growths[name].is_steady
 

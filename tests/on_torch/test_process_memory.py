@@ -42,6 +42,7 @@ except slimskip.BudgetError:
 
 @needs_glibc
 @pytest.mark.parametrize("model", [LAYERS, VOLUME], ids=["recomputing", "slabs"])
+@pytest.mark.slow
 def test_a_budget_of_80_mib_grows_the_process_by_at_most_100(model):
     assert 40 * MIB < growth(STEP.format(model=model, budget=80)) <= 100 * MIB
 

@@ -15,9 +15,9 @@ import slimskip
 from slimskip.layers.torch import DenseBlock, Transition
 from tests.support.comparing import assert_same
 from tests.support.on_torch.dense_tools import in_mode, randomise, relative_error, step
-from tests.support.on_torch.every_layer import MODELS, build, features, inner_layer
+from tests.support.on_torch.every_layer import NAMES, build, features, inner_layer
 
-every_layer = pytest.mark.parametrize("name", MODELS)
+every_layer = pytest.mark.parametrize("name", NAMES, indirect=True)
 # test_planning.py checks that these are given.
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Recomputing saves less", "ignore:Under `(checkpoint|torch.compile)`.*follows no plan"

@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.comparing import assert_same
+from tests.support.on_torch.dense_tools import as_if_large
 from tests.support.on_torch.every_layer import MODELS, build, features, inner_layer
 
 
@@ -41,6 +42,7 @@ def train(model, rank):
     return [getattr(each, "full_tensor", each.clone)() for each in model.state_dict().values()]
 
 
+@as_if_large()
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     timeout = datetime.timedelta(minutes=10)
@@ -62,6 +64,7 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(2)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_same_weights_and_buffers_as_plain_mode(ranks, name, wrapper):

@@ -101,6 +101,11 @@ MODELS = BUILDERS | {
         mode,
     ),
 }
+# These inputs are so small that dense layers would take only the path for small ones.
+NAMES = [
+    *MODELS,
+    *(f"{x}:{path}" for x in ("DenseBlock", "Transition") for path in ("chunked", "whole")),
+]
 
 
 def build(name, mode="lean", dropout=0.25, dtype=torch.float64):
