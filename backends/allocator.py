@@ -1,8 +1,9 @@
 """Making a process on a CPU as small as its tensors, with glibc's allocator as it ships.
 
-glibc keeps freed blocks of up to 32 MiB for later use. But a tensor must be aligned, so it needs a
-hole a little larger than itself, and the crumbs that aligning leaves keep holes from merging. So
-code that frees and allocates a lot, as recomputing does, grows the process by hole after hole.
+glibc keeps freed blocks of up to 32 MiB in its heap for later use; here they are called holes. A
+tensor must be aligned, so it needs a hole a little larger than itself. Aligning also leaves tiny
+leftover blocks, called crumbs, which keep neighbouring holes from merging. So code that frees and
+allocates a lot, as recomputing does, finds no hole that fits, and the process keeps growing.
 
 Nothing here touches an allocator that the user has tuned or replaced.
 """
@@ -18,7 +19,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 _MIB = 1 << 20
-_CHECK_EVERY = 2 * _MIB  # of tensors
+_CHECK_EVERY = 2 * _MIB  # bytes of new tensors between two looks at the process's size
 _ALLOWANCE = 8 * _MIB  # by which holes may raise the process's peak
 _WORTH_MERGING = _MIB // 4  # for a smaller tensor, page faults cost less than merging does
 _CRUMB_SIZES = range(24, 120, 16)
@@ -59,7 +60,10 @@ def _stock_glibc() -> ctypes.CDLL | None:
 
 
 def _threshold_adapts(glibc: ctypes.CDLL) -> bool:
-    """Any limit that is set, by a variable or by `mallopt`, stops that. None can be read back."""
+    """Whether glibc still adjusts its own mmap threshold, which shows that nobody has tuned it.
+
+    Setting any limit, by a variable or by `mallopt`, ends that. The limits cannot be read back.
+    """
     over, under = _USUAL_THRESHOLD + _MIB, _USUAL_THRESHOLD - _MIB
     _maps(glibc, under)  # freeing a mapped block raises the threshold to its size
     return _maps(glibc, over) and not _maps(glibc, under)
@@ -72,7 +76,7 @@ def _maps(glibc: ctypes.CDLL, size: int) -> bool:
         glibc.mallinfo2.restype = HeapInfo
         holes = glibc.mallinfo2().fordblks // size
     blocks = list(filter(None, map(glibc.malloc, [size] * (holes + 1))))  # they stay untouched
-    # A block in the heap can also use 8 bytes of the next one's header.
+    # A mapped block's usable size is a multiple of 16. One in the heap has 8 bytes more.
     is_mapped = any(glibc.malloc_usable_size(block) % 16 == 0 for block in blocks)
     for block in blocks:
         glibc.free(block)
@@ -117,7 +121,10 @@ class _Trimmer:
 
 
 def _merge_crumbs(glibc: ctypes.CDLL) -> None:
-    """A crumb in the thread's cache counts as in use. This swaps them for the heap's lowest."""
+    """Refill the thread's cache with the crumbs of the lowest addresses.
+
+    A cached crumb counts as in use, so it keeps the holes on either side of it apart.
+    """
     for size in _CRUMB_SIZES:
         for address in sorted(filter(None, map(glibc.malloc, [size] * _CRUMBS))):
             glibc.free(address)
@@ -137,13 +144,13 @@ class _Mapper:
         self._threshold = _USUAL_THRESHOLD
 
     def map_large_blocks(self) -> None:
-        """For the rest of the process, since nothing tells when a traced graph runs."""
+        """This lasts until the process ends, since we are not told when a traced graph runs."""
         self._threshold = 4 * _MIB
         self._map_from(self._threshold)
 
     @contextlib.contextmanager
     def returning_memory(self) -> Iterator[None]:
-        """For a while, and for smaller blocks too."""
+        """Inside it, every block of 64 KiB or more is mapped on its own."""
         self._map_from(1 << 16)
         try:
             yield
@@ -153,7 +160,7 @@ class _Mapper:
     def _map_from(self, size: int) -> None:
         if (glibc := _stock_glibc()) is not None:
             glibc.mallopt(_MMAP_THRESHOLD, size)
-            # Any setting stops glibc from raising this one by itself.
+            # Once a limit is set, glibc no longer raises the trim threshold, so we do.
             glibc.mallopt(_TRIM_THRESHOLD, 2 * _USUAL_THRESHOLD)
 
 

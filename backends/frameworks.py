@@ -29,7 +29,7 @@ def require(module: str, extra: str | None = None) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         missing = (error.name or module).partition(".")[0]
-        # Keras fails on its backend, and then it is the backend's extra that is wanted.
+        # If Keras fails because its backend is missing, the user needs that backend's extra.
         if missing in ("torch", "tensorflow") or extra is None:
             extra = missing if missing in ("torch", "tensorflow") else module.partition(".")[0]
         advice = ""

@@ -43,7 +43,8 @@ class Temporary:
     def leave(self, watch: list[object], kind: object = None, *_: Any) -> None:
         self.end(kind is not None)
         self.depth -= 1
-        watch.clear()  # so no callback runs, which would swallow an interrupt
+        # Drop the weak reference, since an interrupt inside its callback would be swallowed.
+        watch.clear()
 
     def abandon(self, watch: list[object], depth: int, _: object) -> None:
         watch.clear()
@@ -68,7 +69,7 @@ class InterruptDeferred(Temporary):
     """
 
     def __init__(self) -> None:
-        is_main = threading.current_thread() is threading.main_thread()  # no other gets signals
+        is_main = threading.current_thread() is threading.main_thread()  # only it gets signals
         self._handler = signal.getsignal(signal.SIGINT) if is_main else None
         self._is_pending = False
 

@@ -57,5 +57,6 @@ class Attribute:
             raise MissingInternal(f"{type(owner).__name__}.{self.name}") from None
 
     def set(self, owner: Any, value: Any) -> None:
-        self(owner)  # under another name, the write would do nothing
+        # Raise if the attribute has been renamed, since setting it would then have no effect.
+        self(owner)
         setattr(owner, self.name, value)

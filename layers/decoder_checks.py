@@ -144,7 +144,7 @@ def check_objective(
 
 
 def _can_hold(tensor: Any, value: int) -> bool:
-    """If not, a comparison would wrap `value` round, and match another."""
+    """Whether its dtype can hold `value`. If not, a comparison would wrap `value` round."""
     kind, is_integer, bits = dtype_name(tensor).partition("int")
     if not is_integer:
         return False

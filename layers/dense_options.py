@@ -23,7 +23,7 @@ class LayerModules(NamedTuple):
 
 
 def shares_a_norm(layers: Sequence[LayerModules]) -> bool:
-    """The fused passes would update such a norm's statistics wrongly."""
+    """Whether one norm serves two stages. The fused passes would update its statistics wrongly."""
     norms = [stage.norm for layer in layers for stage in layer.stages if stage.norm is not None]
     return len(set(norms)) < len(norms)
 

@@ -1,4 +1,4 @@
-"""Skip connections and decoder loops with the same numbers in a fraction of the memory.
+"""Training with plain code's numbers in a fraction of the memory, for torch and Keras.
 
 The layers are in `slimskip.layers.torch` and `slimskip.layers.keras`. Importing this package
 loads no framework.

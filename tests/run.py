@@ -78,7 +78,9 @@ def run_suite(name, flags, is_quick):
     failed = int(totals.get("failures", 0)) + int(totals.get("errors", 0))
     # Status 5 means that nothing ran: fine after a filter, or if whole files skipped themselves.
     crashed = done.returncode != 0 and not (done.returncode == 5 and (flags or skipped))
-    return Counter(passed=tests - skipped - failed, failed=max(failed, int(crashed)), skipped=skipped)
+    return Counter(
+        passed=tests - skipped - failed, failed=max(failed, int(crashed)), skipped=skipped
+    )
 
 
 def default_suites():

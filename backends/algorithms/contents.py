@@ -18,7 +18,7 @@ def within(values: Iterable[Any], *, through_objects: bool = False) -> list[Any]
     """`values`, and what they hold. `through_objects` also takes the attributes of any object."""
     found: dict[int, Any] = {}
     for _ in range(_DEEPEST):
-        # A proxy whose object has died raises at any question.
+        # Weak proxies are skipped, since a dead one raises on any access.
         new = (x for x in values if id(x) not in found and type(x) not in weakref.ProxyTypes)
         found |= (level := {id(each): each for each in new})
         values = (each for value in level.values() for each in _parts(value, through_objects))

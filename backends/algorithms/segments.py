@@ -16,7 +16,7 @@ Recompute = Callable[..., Any]
 
 
 def recomputes(mode: str, step: object) -> bool:
-    """Without a step only a head is scanned, and keeping its results would save nothing."""
+    """Whether the loop is recomputed. One over a head's chunks always is, unless it is plain."""
     return mode == "lean" or (mode == "fast" and step is None)
 
 
@@ -38,7 +38,7 @@ def scan(
     recompute: Recompute | None = None,
     length: int | None = None,
 ) -> tuple[Nest, Named]:
-    """What a step puts into the context's lists and dicts stays there for the next."""
+    """Call `advance` on each column. What a step adds to the context reaches the next step."""
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []
@@ -61,7 +61,7 @@ def scan(
 
 
 class _Segment:
-    """Some steps. They leave their `context` behind."""
+    """A run of consecutive steps. Afterwards `context` holds the context as they left it."""
 
     def __init__(self, advance: Advance, rebuild: Callable[[Sequence[Tensor]], Nest]) -> None:
         self.context: Nest = None

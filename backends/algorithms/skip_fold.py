@@ -18,8 +18,8 @@ from slimskip.backends.protocols.types import Shape, Tensor
 
 # Σ takes in_channels² products a pixel, and the convolution in_channels * out_channels.
 _WIDEST_BOTTLENECK = 8
-# The slow float64 products, for each output channel and pixel, that take about as long as the
-# general path's passes over memory, going by a T4's specification.
+# On a card with slow float64, so many products for each output channel and pixel take as long as
+# the unfolded adapter does. The figure follows from a T4's specification.
 _SLOW_PRODUCTS = 32
 # P100, V100, A100 and B200. Major version 9 is H100, and AMD's Instinct cards under ROCm.
 _FAST_FLOAT64 = {(6, 0), (7, 0), (8, 0), (10, 0)}
@@ -38,7 +38,7 @@ def pays_off(fold: Fold) -> bool:
 
 
 def suits(fold: Fold, shape: Shape | None) -> bool:
-    """Other shapes go to the adapter itself, which knows how to handle or refuse them."""
+    """Whether the fold takes this shape. If not, the adapter is called, and may raise itself."""
     return (
         shape is not None
         and len(shape) == fold.rank

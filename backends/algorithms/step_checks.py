@@ -1,4 +1,4 @@
-"""Which steps of a buffer are written, and the words in which misuse is refused."""
+"""Tracking which steps of a buffer are written, and the errors for its misuse."""
 
 import operator
 from collections.abc import Collection, Sequence
@@ -60,7 +60,7 @@ def gapless_length(written: Collection[int]) -> int:
 
 
 class StepList:
-    """The record of a buffer whose steps are known to Python."""
+    """Tracks the written steps of a buffer whose indices are Python integers."""
 
     def __init__(self, steps: int, axis: int, mode: str) -> None:
         self._steps, self._axis, self._mode = steps, axis, mode

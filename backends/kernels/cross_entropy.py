@@ -47,7 +47,7 @@ def _softmax_loss(  # type: ignore[no-untyped-def]
     target = tl.load(targets + row * target_stride)
     lanes = tl.arange(0, BLOCK)
 
-    # The least float32 and not −inf, which would give NaN in a block of banned tokens.
+    # The maximum starts at the least float32. With −inf, a block of −inf logits would give NaN.
     top = tl.full((), -3.4028234e38, tl.float32)
     total = tl.zeros((), tl.float32)
     picked = tl.zeros((BLOCK,), tl.float32)
@@ -60,7 +60,8 @@ def _softmax_loss(  # type: ignore[no-untyped-def]
         higher = tl.maximum(top, tl.max(values, 0))
         total = total * tl.exp(top - higher) + tl.sum(tl.exp(values - higher), 0)
         top = higher
-        # Taken from the block: a load of its own could come after another warp's store below.
+        # The target's logit is picked from the loaded block. Loading it again could race with
+        # another warp, which overwrites the logits below.
         picked += tl.where(columns == target, values, 0.0)
         if SMOOTHED:
             spread += tl.where(inside, values, 0.0)

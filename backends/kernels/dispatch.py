@@ -49,7 +49,7 @@ def gate_trial(
     runner: Runner | None,
     sample: Sample,
 ) -> list[Tensor]:
-    """Both variants: an odd length, and an aligned one. Each spans many blocks."""
+    """Runs both compiled variants, on an odd length and on an aligned one of many blocks."""
     results: list[Tensor] = []
     for count in (600 * trial_rows() + 37, 600 * trial_rows()):
         total, term, gate = sample((count,)), sample((count,)), sample((1,), "float32")[0]

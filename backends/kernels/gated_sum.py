@@ -69,7 +69,7 @@ def _count(*arrays: Any) -> int:
 
 
 def _hinted(count: int) -> Multiple:
-    """Two variants only, so that one trial covers them."""
+    """Alignment hints that give only two compiled variants, so that one trial covers both."""
     return Multiple(count, 1 if count % 8 else 8)
 
 

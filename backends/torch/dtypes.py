@@ -1,4 +1,4 @@
-"""Which dtype sums and products are taken in, and getting there."""
+"""The dtypes in which sums and products are taken, and casts to them."""
 
 from contextlib import AbstractContextManager, nullcontext
 

@@ -26,7 +26,7 @@ from slimskip.backends.torch.guards import is_ordinary
 
 
 class TorchRunner:
-    """Runs one launcher at a time. The dense passes have too many, and record theirs."""
+    """Runs one launcher at a time. A dense pass has so many that it uses a recording instead."""
 
     def __init__(self, device: torch.device) -> None:
         from slimskip.backends.kernels.runtime import execution  # loads Triton

@@ -105,6 +105,6 @@ def tokens_or_frames(name: str, given: Tensor, token_axes: int) -> Tensor:
 
 
 def integers(name: str, given: Tensor) -> Tensor:
-    """Wide enough for any class, length or padding."""
+    """`given` as int32 or int64, so that any class, length or padding fits."""
     checks.check_integers(name, given)
     return given if given.dtype == torch.int32 else given.long()

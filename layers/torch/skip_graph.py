@@ -110,7 +110,7 @@ class SkipGraph(nn.Module):
         wiring, edge_gates = self._wiring, self.gates()
         if is_placeholder(inputs):
             inputs = tuple(inputs[at] for at in range(len(wiring.plan.inputs)))
-            forget(gates)  # fx would put it before the inputs
+            forget(gates)  # or fx would list `gates` before the inputs
             gates = None
         check_tensors("SkipGraph", inputs)
         wiring.check_input_count(len(inputs))

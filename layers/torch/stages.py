@@ -103,7 +103,7 @@ def slope_of(activation: Any) -> float | None:
 
 
 def has_stock_ops(tensor: Tensor) -> bool:
-    """A compiler's stand-ins are of subclasses too, and pass."""
+    """Whether it is no quantised or sharded subclass. A compiler's fake tensors count as stock."""
     return torch.compiler.is_compiling() or is_ordinary(tensor)
 
 

@@ -22,7 +22,7 @@ DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d)
 
 
 def is_stock(module: Any, *types: type) -> bool:
-    """Subclasses do not count, since parametrisation makes one."""
+    """Whether it has exactly one of `types`, and no hook. A parametrisation makes a subclass."""
     return type(module) in types and not is_intercepted(module)
 
 
@@ -36,7 +36,10 @@ def is_named(module: Any, *names: str) -> bool:
 
 
 def rank_of(module: Any) -> int | None:
-    """The 2 of `MaxPool2d`. One of a higher rank takes a batch for a sample, and mixes channels."""
+    """The number of spatial axes in its class's name, such as 2 for `MaxPool2d`.
+
+    A module of too high a rank takes the batch for one sample, and so mixes channels.
+    """
     return {"1d": 1, "2d": 2, "3d": 3}.get(type(module).__name__[-2:])
 
 
@@ -51,7 +54,7 @@ def tensor_of(module: Any, name: str) -> Any:
 
 
 def children_of(module: Any) -> list[Any]:
-    """With repeats, which `children()` leaves out."""
+    """Its children in order, with the repeats that `children()` leaves out."""
     return [child for child in internals.children(module).values() if child is not None]
 
 

@@ -96,7 +96,8 @@ class _Session:
         ran_tiles.clear()
         with self._undo:
             self._undo.callback(lambda: self._stop(result))
-            # Or a recorder's small notes settle in the holes of freed tensors, and spoil each one.
+            # Otherwise a recorder's small allocations settle in the holes that freed tensors leave,
+            # and no tensor fits there again.
             self._while_recording.enter_context(allocator.returning_memory())
             self._attach()
             self._undo.enter_context(

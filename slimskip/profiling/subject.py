@@ -27,12 +27,12 @@ from slimskip.tiling.runners import choose_runners, default_axes
 from slimskip.tiling.stages import Stages
 
 _TILE_SIZES = (256, 128, 64, 32, 16)
-_WORTHWHILE = 0.7  # of the measured peak
+_WORTHWHILE = 0.7  # advice must bring the peak below this share of the measured one
 
 
 @dataclass(frozen=True)
 class _Blank:
-    """What is left of a tensor."""
+    """A tensor's description, without its data."""
 
     shape: tuple[int, ...]
     dtype: Any

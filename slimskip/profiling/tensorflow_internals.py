@@ -106,7 +106,11 @@ def _checked(address: int, kind: bytes) -> int:
 
 
 def _is(address: int, kind: bytes) -> bool:
-    """An object starts with its virtual table, before which lies its type, which has a name."""
+    """Whether the C++ object at `address` is of this class.
+
+    An object starts with a pointer to its virtual table. The word before that table points to the
+    type's information, which holds its name.
+    """
     try:
         name = _read(_word(_word(_word(address) - _WORD) + _WORD), 64)
     except OSError:

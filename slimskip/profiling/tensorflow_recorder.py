@@ -26,7 +26,7 @@ from slimskip.profiling.records import (
 
 _FLAG = "TF_CPU_ALLOCATOR_USE_BFC"
 _FLAG_POOL, _ONEDNN_POOL = "bfc_cpu_allocator_for_gpu", "mklcpu"
-_TAKES_OPTIONS = version_of(tf) > (2, 20)  # that one logs a warning for each, and ignores it
+_TAKES_OPTIONS = version_of(tf) > (2, 20)  # 2.20 ignores options, and warns of each
 _WHOLE_STEP = "slimskip.step"
 _XLA_EVENT = re.compile("(Executable|ThunkExecutor)::Execute")
 _PROGRAM = re.compile(r"(__inference_|__forward_|cluster_|(Stateful)?PartitionedCall).*")
@@ -122,7 +122,7 @@ class TensorFlowRecorder:
                     blocks.append(block)
                 elif (index := alive.pop((device, stats["addr"]), None)) is not None:
                     blocks[index] = replace(blocks[index], end=time)
-        # The flag counts by its effect, since it may have been set too late.
+        # The flag may have been set too late, so look for the pool that it would have made.
         if not self._switched_on and _FLAG_POOL not in allocators:
             recording.devices.pop("cpu", None)  # oneDNN's large tensors alone would read too low
             recording.blind_spots.append(

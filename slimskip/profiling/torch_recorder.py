@@ -126,7 +126,10 @@ class TorchRecorder:
 def _counted(
     changes: Sequence[Storage], marks: Mapping[int, tuple[float, _Origin]]
 ) -> dict[str, list[Allocation]]:
-    """By device. A thread that the profiler does not see leaves no mark, but keeps its turn."""
+    """The storages' allocations, by device.
+
+    A change on a thread that the profiler does not see has no time, and is placed after the last.
+    """
     found: dict[Storage, Allocation] = {}
     time = 0.0
     for number, storage in enumerate(changes):
@@ -186,7 +189,8 @@ def _walk(roots: Sequence[Any], layer_names: Sequence[str]) -> Iterator[tuple[An
                 origin = origin._replace(op=name.removeprefix("aten::"))
             elif name.startswith("Optimizer."):
                 origin = origin._replace(layer=OPTIMIZER)
-            # Ops that make no node show the next number too, so the last to show it is its owner.
+            # Ops that make no autograd node carry the next node's number too. The last op with a
+            # number is the one that made the node.
             if sequence >= 0 and (origin.phase == "forward" or sequence not in forward_layers):
                 forward_layers[sequence] = origin.layer
         yield event, origin

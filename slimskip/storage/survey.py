@@ -45,7 +45,7 @@ def _where(view: View) -> object:
 
 
 def _named_views(tree: object) -> Iterator[tuple[str, View]]:
-    """A whole pickled model may be of any depth, and may hold itself."""
+    """The tree's views by name. It does not recurse, as a pickled model may be deep or cyclic."""
     waiting: list[tuple[str, Any]] = [("", tree)]
     seen = set()
     while waiting:

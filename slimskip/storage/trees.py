@@ -21,7 +21,8 @@ from slimskip.storage.dtypes import NUMPY_CODE, dtype_named
 from slimskip.storage.views import View
 
 MAX_DEPTH = 64
-_LEAF_DEPTH = 5  # in JSON a key or a leaf has levels of its own, and a generator has the most
+# The most levels of JSON that one key or leaf takes. A generator needs all of them.
+_LEAF_DEPTH = 5
 MAX_VALUES = 2_000_000
 MAX_INTEGER_BITS = 2039  # the most that torch.load(weights_only=True) reads
 
@@ -202,7 +203,7 @@ def map_with_attributes(tree: object, change: Callable[[Any, Trail], object]) ->
         return found
 
     mapped = map_leaves(tree, visit)
-    for view, trail in waiting:  # it grows on the way
+    for view, trail in waiting:  # `visit` appends to this list meanwhile
         view.attributes.update(map_leaves(view.attributes, visit, trail))
     return mapped
 

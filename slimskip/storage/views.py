@@ -39,7 +39,8 @@ class View:
     location: str = "cpu"  # where a .pt file tells torch.load to put it
     attributes: dict[str, Any] = field(default_factory=dict)  # a tree, which may hold views
     subclass: str | None = None  # of torch's Tensor, by its dotted name
-    is_array: bool = False  # NumPy's in a file of torch's, and so under any `framework`
+    # A NumPy array inside a .pt file. It is loaded as one under any `framework`.
+    is_array: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -89,5 +89,6 @@ def _choose(ops: DecoderOps, logits: Tensor, sampling: Sampling | None, like: Te
         logits = ops.where(logits < least, -math.inf, logits)
     # Shifted first, or a low temperature would overflow.
     drawn = sampling.draw((logits - ops.top_k(logits, 1)[0]) / sampling.temperature)
-    # From NaN, TensorFlow draws one past the last class. With a real one, the score is NaN.
+    # For NaN logits, TensorFlow draws an index past the last class. Class 0 takes its place, and
+    # the row's score is NaN.
     return ops.where(drawn < logits.shape[-1], drawn, 0)

@@ -38,7 +38,8 @@ def search(
     def advance(carry: Named) -> Named:
         outputs, state, extras, fault = loop.step(carry)
         log_probs = ops.log_softmax(loop.network.head.logits(ops, outputs))
-        if fault is not None:  # at first all of a row's beams are the same, so only one may go on
+        # This is the first step. All beams of a row are equal then, so only one may go on.
+        if fault is not None:
             carry["scores"] = ops.where(rows % width == 0, fault, -math.inf)
         parents, token, scores = _best_continuations(ops, beams, carry, log_probs, origins)
         was_running = ops.take(carry["running"], parents)
@@ -74,7 +75,7 @@ def _best_continuations(
     if beams.length_penalty:
         lengths = ops.cast(loop["lengths"], totals) + ops.cast(running, totals)
         ranks = totals / (lengths**beams.length_penalty)[:, None]
-    # NaN comes first, so that it is seen. Left alone, it would fall anywhere.
+    # NaN is ranked highest, so that it reaches the result. `top_k` might put it anywhere.
     ranks = ops.where(ranks < math.inf, ranks, math.inf)
     _, picks = ops.top_k(ops.reshape(ranks, [-1, beams.width * classes]), beams.width)
     picks = ops.cast(ops.reshape(picks, [-1]), origins)
@@ -85,7 +86,7 @@ def _best_continuations(
 def _paths(
     ops: DecoderOps, pointers: Tensor, rows: Tensor, steps: Tensor, lengths: Tensor, most: int
 ) -> Tensor:
-    """Where each beam's forebear stood after each step, up to the longest of `lengths`."""
+    """For each final beam, the row of its ancestor after each step, up to the longest length."""
 
     def back(loop: Named) -> Named:
         at, rows = loop["at"] - 1, loop["rows"]

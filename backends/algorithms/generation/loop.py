@@ -67,7 +67,7 @@ class Loop:
     def following(
         self, carry: Named, token: Tensor, running: Tensor, beside: Sequence[Tensor]
     ) -> Named:
-        """The carry's "at", "token", "running" and "buffers", with `beside` after the tokens."""
+        """Write this step's `token` and the tensors `beside` it, and return the carry's changes."""
         ops, written = self.ops, token
         if self.end is not None:
             pad = self.end if self.pad is None else self.pad

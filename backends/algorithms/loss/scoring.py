@@ -81,7 +81,7 @@ class Objective:
         """With a harmless value wherever a target is left out."""
         targets, harmless = self.targets, 0 if self.function else -1
         if self.function and 0 not in tuple(targets.shape):
-            # A loss may divide by its target, so only a real one is safe.
+            # The user's loss may divide by its target, so padding gets a copy of a real one.
             flags, places = ops.reshape(self.counted, [1, -1]), ops.arange(1, targets)
             flat = ops.reshape(targets, [-1, *ops.shape(targets)[len(self.counted.shape) :]])
             first = ops.take(flat, ops.argmax(ops.cast(flags, places), places))
@@ -131,7 +131,7 @@ def score(
             {"predictions": ops.argmax(outputs, like)} if "predictions" in returns else {}
         )
 
-    # Quoted, since `torch.compile` cannot evaluate it.
+    # The annotation is quoted, since `torch.compile` cannot evaluate it.
     def advance(carry: Nest, _: Nest, column: Named) -> "tuple[Nest, Named]":
         outputs = projection.outputs(ops, column["tokens"], check)
         return carry, on_rows(outputs, column.get("targets"))
@@ -211,7 +211,8 @@ def finish(
         results |= _head_results(ops, projection, known, head, like, returns)
     if objective and "loss" in returns:
         results["loss"] = _loss(ops, projection, known, head, objective)
-    # An engine that works in place has raised by now, and is spared a copy of the largest result.
+    # Eager code has raised already if there is a fault. Adding it to the log-probabilities would
+    # only copy the largest result.
     for name in ("loss",) if ops.scans_in_place else ("loss", "log_probs"):
         if fault is not None and name in returns:
             results[name] = results[name] + ops.cast(fault, results[name])

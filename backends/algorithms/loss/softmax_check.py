@@ -33,14 +33,15 @@ class SoftmaxCheck:
         if self._has_looked:
             return
         self._has_looked = True
-        if outputs.shape[-1] == 1:  # any number of softmaxes give the same
+        if outputs.shape[-1] == 1:  # with one class, a second softmax changes nothing
             return
         is_softmax = self._ops.made_by_softmax(outputs)
         if is_softmax:
             raise ValueError(f"{_MESSAGE} 1")
         if is_softmax is None:
             with self._ops.without_gradients():
-                self._seen = features, self._sample(outputs) + 0  # no view of all the rows
+                # Adding 0 makes a copy, since a view would keep all the outputs alive.
+                self._seen = features, self._sample(outputs) + 0
 
     def fault(self) -> Tensor | None:
         """A scalar to add to the results, as from `require_all`. Call it outside any loop."""
@@ -53,7 +54,8 @@ class SoftmaxCheck:
             suspect = _add_up(ops, filled, _LOOSE) & ops.any(rows > 0)
             if ops.loops_on_values:
                 guilty = self._probed(features, rows, suspect)
-                if features.shape[-1] == rows.shape[-1]:  # the head may only pass them on
+                # The head may be an identity, and the softmax may lie before it.
+                if features.shape[-1] == rows.shape[-1]:
                     guilty = guilty | (suspect & _beyond_chance(ops, self._sample(features)))
             else:
                 guilty = _beyond_chance(ops, rows)
@@ -87,20 +89,26 @@ class SoftmaxCheck:
 
 
 def _add_up(ops: DecoderOps, rows: Tensor, tolerance: float) -> Tensor:
-    """False with NaN. A graph's optimiser would turn `~(a < b)` into `a >= b`, and lose that."""
+    """Whether every row adds up to 1. It is false for NaN.
+
+    A mean is used since a graph's optimiser would turn `~(a < b)` into `a >= b`, which NaN fails.
+    """
     distances = _distance(ops, rows)
     return ops.mean(ops.cast(distances < tolerance, distances)) > 1 - 0.5 / _SAMPLED_ROWS
 
 
 def _distance(ops: DecoderOps, rows: Tensor) -> Tensor:
-    """For each row: 0 if its values add up to 1 and none is negative."""
+    """How far each row is from probabilities, which add up to 1 and are not negative."""
     rows = ops.widen(rows)
     total, size = (ops.mean(x) * rows.shape[-1] for x in (rows, abs(rows)))
     return abs(total - 1) + size - total
 
 
 def _beyond_chance(ops: DecoderOps, rows: Tensor) -> Tensor:
-    """Whether the values alone suffice. Zeros and a one do not: a scripted step may give those."""
+    """Whether the rows are probabilities, in more values than chance could explain.
+
+    One-hot rows do not count, since a step may give those as its logits.
+    """
     tolerance, needed = (_LOOSE, 8) if "16" in dtype_name(rows) else (_TIGHT, 3)
     rows = ops.widen(rows)
     differs = ops.mean(abs(rows[1:] - rows[:-1])) > 2 * tolerance

@@ -38,7 +38,10 @@ from slimskip.backends.kernels.runtime.launch import Array, Launch, blocks, laun
 
 
 class Owed(NamedTuple):
-    """The terms that run through the batch statistics: (offset + (x − mean)·tilt) / rows."""
+    """The correction that batch statistics subtract from a gradient.
+
+    It is (offset + (x − mean)·tilt) / rows, for each channel.
+    """
 
     offset: Any
     tilt: Any

@@ -25,7 +25,8 @@ from slimskip.backends.kernels.runtime.sizes import larger
 
 # Elements in a panel of the kernels that multiply no matrices: 16 for each thread of four warps.
 PANEL_ELEMENTS = 2048
-# Programs of such a kernel when it reduces. No card is asked, so every card sums in one order.
+# How many programs such a kernel uses when it reduces. The number is fixed, so that every card adds
+# up in the same order.
 REDUCING_PROGRAMS = 1024
 
 
@@ -180,7 +181,7 @@ def fold(norm, channels, count, AXIS: tl.constexpr = 0):
 
 @triton.jit
 def normalise(values, mean, scale, beta):
-    # Fused by hand, so that every kernel rounds alike and backward sees the forward's signs.
+    # An explicit fma rounds alike in every kernel, so backward finds the signs that forward did.
     return tl.fma(values - mean, scale, beta)
 
 

@@ -35,7 +35,7 @@ class _Behind(NamedTuple):
 
 
 class KernelDenseOps(ABC):
-    """`DenseOps`, given a framework's convolution and a few small things."""
+    """`DenseOps` through the kernels. A subclass supplies its framework's convolution."""
 
     # Kernels are [out, in, *size] if so, and [*size, in, out] if not.
     outputs_first: bool
@@ -111,7 +111,7 @@ class KernelDenseOps(ABC):
     def convolve_backward(
         self, store: Store, gradient: GradientStore | None, stage: Stage, upstream: Tensor
     ) -> tuple[GradientStore, StageWeights]:
-        """A gradient store that starts here, from None, is good for `settle` only."""
+        """If `gradient` is None, the store that comes back may only be given to `settle`."""
         store = store._replace(data=self.addressable(store.data))
         _, offset, tilt = gradient or GradientStore(None)
         if gradient is not None and self.is_fused(stage):

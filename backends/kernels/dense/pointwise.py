@@ -49,7 +49,7 @@ from slimskip.backends.kernels.runtime.sizes import reaches
 # Backward holds all outputs of a row at once.
 MOST_OUTPUTS = 128
 FEWEST_FORWARD_ROWS = 64
-# Tall panels halve the reads of the kernel, but only from this many rows do they fill a large card.
+# Tall panels halve the reads of the weights, but need this many rows to keep a large card busy.
 _TALL_PANELS_FROM = 256 * 128
 # Backward's programs: a large card holds this many at once. Each leaves a panel of partial sums.
 _BACKWARD_PROGRAMS = 256
@@ -74,7 +74,7 @@ def _entries(matrix, inputs, outputs):
 
 @triton.jit
 def _factor(values, matrix, PRECISION: tl.constexpr):
-    """`values` as the tensor cores should see them. Given float32, those would truncate."""
+    """`values` in the product's precision. TF32 is rounded here, as tensor cores would truncate."""
     values = values.to(matrix.pointer.dtype.element_ty)
     if PRECISION == "tf32" and values.dtype == tl.float32:
         bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
@@ -161,7 +161,8 @@ def pointwise_backward(
             plain += tl.sum(behind, 1)
             weighted += tl.sum(behind * (values - mean), 1)
         if kernel_partials is not None:
-            # A row past the end is the norm of 0, which could overflow float16.
+            # Rows past the end are zeroed. They were loaded as 0, whose norm could overflow
+            # float16.
             activated = tl.where(real, gate(normalised, normalised, SLOPE), 0.0)
             activated = _factor(activated, matrix, PRECISION)
             kernel_share = tl.dot(activated, ahead, kernel_share, input_precision=PRECISION)

@@ -40,7 +40,10 @@ _compiling = threading.Lock()
 
 
 class Variant(NamedTuple):
-    """All that a compiled kernel depends on. A path is an argument's place, tuples included."""
+    """All that a compiled kernel depends on.
+
+    `constants` and `factors` name each argument by its indices in the nested arguments.
+    """
 
     kernel: Any
     types: tuple[Any, ...]
@@ -144,7 +147,7 @@ def _compiled(variant: Variant, device: int) -> Any:
 
 @functools.cache
 def _choose_driver() -> None:
-    """Triton's own search for a driver imports torch wherever that is installed."""
+    """Without torch, set Triton's driver directly. Its own search would import torch."""
     if "torch" not in sys.modules:
         from triton.backends.nvidia.driver import CudaDriver
 

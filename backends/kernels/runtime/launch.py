@@ -47,7 +47,7 @@ class Array:
         return DTYPES[self.dtype][1]
 
     def unhinted(self) -> "Array":
-        """For an array whose alignment varies: a hint would add variants for next to no gain."""
+        """This array without its known alignment, where that varies and would only add variants."""
         return replace(self, alignment=self.itemsize)
 
     def narrow(self, axis: int, start: int, stop: int) -> "Array":

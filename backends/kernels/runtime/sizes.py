@@ -46,7 +46,7 @@ class Trace:
         return holds
 
     def prefer(self, condition: str, holds: bool) -> bool:
-        """As `assume`, for a choice that would still be right for a smaller input."""
+        """As `assume`, for a condition that only affects speed. A small trial skips it."""
         self._lines[f"if choices and {'not ' * holds}({condition}): return None"] = None
         return holds
 
@@ -132,7 +132,7 @@ def reaches(size: Any, threshold: int) -> bool:
 
 
 def fixed(size: Any, *, choice: bool = False) -> int:
-    """The size as an int. With `choice`, that value would be right for a smaller input too."""
+    """The size as an int, which becomes a condition. With `choice`, it only affects speed."""
     if type(size) is Size:
         (size.trace.prefer if choice else size.trace.assume)(f"{size} == {size.value}", True)
     return int(present(size))

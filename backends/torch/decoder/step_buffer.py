@@ -66,5 +66,5 @@ class StepBufferBase(step_checks.StepList):
         return stacked
 
     def __getstate__(self) -> dict[str, Any]:
-        # Pickling parts the slots from the store, so a copy goes on as a plain list.
+        # A pickle would not keep the slots inside the store's memory, so a copy works as a list.
         return self.__dict__ | {"_store": None, "_all_stored": not self._slots}

@@ -74,7 +74,7 @@ class _Dense(torch.autograd.Function):
     def forward(
         ctx: Any, config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> Any:
-        """Fills `saved`. As results, its hundred small tensors would each cost autograd time."""
+        """Fills `saved` for backward. As outputs, so many tensors would slow autograd down."""
         # The passes write only to buffers of their own, and tracking costs as much as a small op.
         with without_autocast(x), untracked_views():
             result, *saved[:] = passes.forward(config, x, tensors)

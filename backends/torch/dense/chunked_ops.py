@@ -21,7 +21,7 @@ aten = torch.ops.aten
 
 
 class TorchDenseOps(StageMaths):
-    """Lives for one pass."""
+    """The primitives, a chunk at a time. Each pass makes an instance of its own."""
 
     def __init__(self) -> None:
         self._workspace = Workspace()

@@ -31,7 +31,8 @@ def run_compiled(config: PassConfig, x: Tensor, tensors: Tensors) -> list[Tensor
 def _encode(config: PassConfig, tensors: Tensors) -> list[float]:
     """An operator takes no objects, so the config travels as numbers."""
     dimensions = len(config.layers[0][0].kernel_size)
-    adjacent = 1 if config.adjacent else 0  # may be symbolic, and only a branch settles it
+    # The flag may be symbolic, and a branch makes the compiler fix its value.
+    adjacent = 1 if config.adjacent else 0
     numbers: list[float] = [config.channel_axis, adjacent, config.keep_bottlenecks]
     numbers += [dimensions, len(config.layers)]
     for specs in config.layers:
@@ -117,7 +118,10 @@ def _forward_shapes(x: Tensor, present: list[Tensor], numbers: list[float]) -> l
 def _backward(
     upstream: Tensor, data: Tensor, saved: list[Tensor], present: list[Tensor], numbers: list[float]
 ) -> tuple[Tensor, Tensor]:
-    """The input's gradient, and the weights' end to end: a writing operator can return no list."""
+    """The input's gradient, and those of the weights joined into one tensor.
+
+    An operator that writes to an argument cannot return a list.
+    """
     config, tensors = _decode(numbers, present)
     with without_autocast(data):
         found: list[Any] = passes.backward(config, data, saved, tensors, upstream)

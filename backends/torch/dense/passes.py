@@ -110,7 +110,7 @@ def result_is_adjacent(x: Tensor, channel_axis: int) -> bool:
 
 
 def to_caller(config: PassConfig, features: Tensor) -> Tensor:
-    # Detached, it is no view: autograd allows writing to it, and no base tensor shares its memory.
+    # Detached so that autograd does not take it for a view, and allows writing to it.
     return features.movedim(-1, config.channel_axis).detach()
 
 

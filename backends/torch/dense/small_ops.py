@@ -91,5 +91,5 @@ class SmallDenseOps(WholeDenseOps):
 
 
 def _goes_by_taps(spec: StageSpec) -> bool:
-    """Dilation would multiply the padded positions, each of which costs a full product."""
+    """Whether to use `convolve_by_taps`. Dilation adds padding, which costs it a full product."""
     return not spec.pointwise and narrows(spec) and max(spec.dilation) == 1

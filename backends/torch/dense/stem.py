@@ -44,7 +44,8 @@ def grouped_stem(x: Tensor, spec: StemSpec, weights: dict[str, Tensor]) -> list[
     function = functools.partial(_run_group, spec, tuple(weights))
     width = _group_width(x, spec, weights["kernel"].shape[0])
     groups = list(zip(*(tensor.split(width) for tensor in weights.values()), strict=True))
-    if torch.compiler.is_compiling():  # a group is a pure function, so this is right too
+    # A group is a pure function, so torch's checkpoint gives the same numbers.
+    if torch.compiler.is_compiling():
         return _joined([checkpoint(function, x, *group, use_reentrant=False) for group in groups])
     with contextlib.closing(Recomputer()) as recomputer:
         return _joined([recomputer(function, [], x, *group) for group in groups])

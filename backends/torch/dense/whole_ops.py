@@ -36,7 +36,7 @@ from slimskip.backends.torch.dtypes import statistics_dtype
 # A stage reads this many elements at once, or half of its store if that is more. Its backward needs
 # three times as many.
 WORKSPACE_ELEMENTS = 1 << 25
-CHANNEL_MULTIPLE = 8  # tensor cores want it
+CHANNEL_MULTIPLE = 8  # of a group's width, as tensor cores need
 
 Statistics = tuple[Tensor | None, ...]
 
@@ -51,7 +51,7 @@ class Activation(NamedTuple):
 
 
 class WholeDenseOps(TorchDenseOps):
-    """Lives for one pass."""
+    """The primitives on whole tensors. Each pass makes an instance of its own."""
 
     # Backward recomputes a bottleneck shortly before it needs that stage's activation itself.
     _latest: Activation | None = None
@@ -67,7 +67,7 @@ class WholeDenseOps(TorchDenseOps):
         )
 
     def measure(self, features: Tensor) -> Moments:
-        """Only room for them. A stage's norm measures its input anyway, and leaves them there."""
+        """Zeros for the moments. A stage's norm measures its input anyway, and fills them in."""
         self._measuring, dtype = True, statistics_dtype(features.dtype)
         return Moments(*(features.new_zeros(features.shape[-1], dtype=dtype) for _ in range(2)))
 

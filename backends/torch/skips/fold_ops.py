@@ -76,7 +76,7 @@ class Moments(torch.autograd.Function):
         ctx.layout = axis, _channels_are_inner(x, axis)
         planes = _planes(x, *ctx.layout)
         groups, channels, pixels = planes.shape
-        # One pass, about a rough mean: close enough that removing the rest cancels nothing.
+        # Sums are taken about an approximate mean, so that correcting it later loses no digits.
         rough = planes.mean((0, 2)).double()
         rest = rough.new_zeros(channels)
         products = rough.new_zeros(channels, channels)
@@ -155,7 +155,7 @@ class Projection(torch.autograd.Function):
         ctx.save_for_backward(x, centre, matrix, scale)
         planes = _centred(_planes(x, axis, inner), centre, dtype)
         mixed = _mix(cast(matrix * scale.unsqueeze(1), dtype), planes, cast(offset, dtype), inner)
-        # Detached, it is no view, and a block may write into it.
+        # Detached so that autograd does not take it for a view, which no block could write into.
         return _unplanes(mixed, x.shape, axis, inner).detach()
 
     @staticmethod

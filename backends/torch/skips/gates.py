@@ -27,7 +27,7 @@ def accumulate(total: Tensor | None, term: Tensor, gate: Tensor | None) -> Tenso
 
 
 def _beside(gate: Tensor, term: Tensor) -> Tensor:
-    """A gate on the host is filled in on the term's device. A copy would wait for that device."""
+    """The gate on the term's device. It is made by a fill, since a copy would wait for a GPU."""
     if term.is_cpu or not gate.is_cpu or type(gate) is not Tensor or gate.is_complex():
         return gate
     dtype = statistics_dtype(term.dtype.to_real())

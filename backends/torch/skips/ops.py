@@ -156,7 +156,10 @@ class LeanOps(PlainOps):
         return result
 
     def _seal(self, result: Tensor, source: Tensor, *weights: Tensor) -> None:
-        """A source's first reader is the last in backward, so one seal does for all of them."""
+        """Have backward check that `source` and `weights` have not changed since now.
+
+        Each source is checked once, by its first reader, whose backward runs last.
+        """
         is_new = id(source) not in self._sealed or self._sealed[id(source)]() is not source
         if result.requires_grad:
             self._sealed[id(source)] = weakref.ref(source)

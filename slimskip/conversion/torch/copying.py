@@ -54,7 +54,8 @@ def _attributes(module: nn.Module, copies: dict[int, Any], helpers: list[object]
     for name, value in vars(module).items():
         redirected = _redirect(value, copies, helpers, _DEEPEST)
         attributes[name] = copy.copy(redirected) if name in _TABLES else redirected
-    # `.to()` moves a parameter in place but replaces a buffer. One table keeps both models on it.
+    # `.to()` moves a parameter in place, but replaces a buffer. So both models share one table of
+    # buffers, and both get the new one.
     if buffers(module):
         attributes[buffers.name] = buffers(module)
     attributes.pop(compiled_call.name, None)  # it would call the original

@@ -44,7 +44,7 @@ _WHY_WHOLE = {
     "plain": PLAIN_MODE[1],
     "left": "it has no `forward` to plan, or changes its own class",
 }
-# So many layers with weights may stand outside the rules' blocks, and still be a mere head.
+# Up to this many layers with weights outside the rules' blocks count as just a head.
 _HEAD_LAYERS = 3
 # The stock checkpointing, which updates batch-norm statistics twice.
 _CHECKPOINT_FLAGS = {
@@ -95,8 +95,8 @@ def convert(model: nn.Module, goal: Goal) -> nn.Module:
 
 
 def _put_under_plans(model: nn.Module, goal: Goal) -> None:
-    """The model, and each module in it that a method other than `forward` might call first."""
-    # Fused paths and skip layers read their parts by exact type.
+    """Give a plan to the model, and to each module that another of its methods might call."""
+    # Fused paths and skip layers know their parts by exact type, so those keep their class.
     taken = {
         id(part)
         for module in model.modules()
@@ -147,7 +147,7 @@ def _is_callable(module: nn.Module) -> bool:
 
 
 def _keeps_its_class(module: nn.Module) -> bool:
-    """A lazy module, and one with a parametrisation, change their own class."""
+    """Whether it can be given a subclass. Lazy and parametrised modules change their own class."""
     lazy = getattr(module, "cls_to_become", None)
     return not (lazy or parametrize.is_parametrized(module) or isinstance(module, classes.Planned))
 
@@ -162,7 +162,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def plan_of(model: nn.Module) -> Summary | None:
-    """That of the latest step. If only parts of the model were called, that of the largest."""
+    """The latest step's plan. If only parts of the model were called, that of the largest."""
     scopes = map(classes.scope_of, model.modules())
     plans = [scope.plan for scope in scopes if scope and scope.plan]
     return max(plans, key=lambda plan: plan.plain_peak_bytes, default=None)
@@ -221,7 +221,7 @@ def _obstacle(module: nn.Module, key: type | str) -> str | None:
 
 
 def _stop_checkpointing(modules: list[nn.Module]) -> None:
-    """Only in or round a converted block. Where none takes its place, it still saves memory."""
+    """Turn off stock checkpointing in and round converted blocks. Elsewhere it still helps."""
     inside = {id(part) for block in modules if rule_of(block) for part in block.modules()}
     for module in modules:
         flag = _CHECKPOINT_FLAGS.get(class_name(classes.original_class(module)))

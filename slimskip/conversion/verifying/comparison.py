@@ -21,15 +21,17 @@ from slimskip.conversion.verifying import gaps
 from slimskip.conversion.verifying.gaps import MEAN, Expected, root_mean_square
 from slimskip.conversion.verifying.trials import Array, Named, Trial
 
-_GROUPS = ("outputs", "gradients", "statistics", "changes")  # the last are a step's to its weights
+# "changes" are those that a step makes to its own weights.
+_GROUPS = ("outputs", "gradients", "statistics", "changes")
 _NUDGES = 2
 _NUDGE_SPACINGS = 8  # in float32 and float64; half precision is nudged by one
-# Gaps, as shares of their tensor: one that calls for a second look, and one that cannot pass alone.
+# Gaps, relative to a tensor's size. A visible one calls for a run in a higher precision. A large
+# one is inconclusive unless that run explains it.
 _VISIBLE, _LARGE = 1e-3, 0.2
 _FEW_ELEMENTS = 16  # the size of a smaller tensor changes by chance
 _SAME_SIZE = 1.5
 _OTHER_ORDER = 16  # a sum in another order may round this much worse, which no nudge shows
-# What is left in the finer dtype, at most, of a tensor that was nothing but rounding.
+# A tensor that shrinks to this share in the finer dtype was nothing but rounding error.
 _VANISHES = {"float64": 0.01, "float32": 0.05}
 
 _NO_GRADIENT, _UNCHANGED = np.zeros(()), np.zeros(())
@@ -77,7 +79,7 @@ class _Pair:
             return float(np.max(np.where(self.gap == 0, 0, self.gap / self.allowed)))
 
     def judge_first_step(self, value: Array) -> None:
-        """It is as good as the later steps if it agrees with them, or else with plain code."""
+        """Count the first step's gap too: from plain code or the later step, the smaller."""
         gaps = [self.expected.gap([(each, value)]) for each in (self.expected.value, self.actual)]
         gap = np.minimum(*gaps)
         if not np.all(gap <= self.gap):
@@ -134,7 +136,7 @@ def _step(trial: Trial, nudge: int = 0, size: float = 0, dtype: str | None = Non
 
 
 def _change(old: Array, new: Array) -> Array:
-    """Some steps clip or normalise their weights. Beside the weight itself, that may be tiny."""
+    """What a step did to a weight. Compared as part of the weight, a small change would be lost."""
     if old.shape != new.shape:
         return new
     return _UNCHANGED if np.array_equal(old, new, equal_nan=True) else new - old
@@ -205,7 +207,7 @@ def _check_results(plain: Results, lean: Results, needs_gradients: bool) -> None
 
 
 def _mark_noise(pairs: list[_Pair], share: float) -> None:
-    """Those that are tiny beside the others, and that a nudge changes through and through."""
+    """Mark tensors of pure rounding error: tiny beside the rest, and upset by any nudge."""
     sizes = [root_mean_square(pair.expected.value) for pair in pairs]
     for pair, size in zip(pairs, sizes, strict=True):
         is_tiny = size <= share * max(sizes)
@@ -229,7 +231,7 @@ def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> 
 
 
 def _settle(pair: _Pair, plain: Array, lean: Array, dtype: str, tolerance: float) -> None:
-    """In float32 the second look has noise of its own, and cannot fail a tensor."""
+    """Judge a pair by its values in the finer `dtype`. Only float64 is exact enough to fail it."""
     coarse = pair.expected
     fine = Expected(coarse.name, plain, near=coarse.local)
     sizes = [root_mean_square(x) for x in (plain, lean)]

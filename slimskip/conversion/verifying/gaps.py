@@ -18,9 +18,12 @@ WORST, MEAN = 0, 1  # the two parts of a gap: its largest element, and its root 
 HALF_PRECISION = 2.0**-11
 
 _USUAL = 0.9  # the quantile of the magnitudes that counts as a tensor's usual size
-_ODDS = 64  # against any neighbourhood of a tensor being smaller by chance than it is taken to be
+# A neighbourhood's size is overestimated so far that, by odds of this to 1, none of a tensor's is
+# underestimated by chance.
+_ODDS = 64
 _NOISE_MULTIPLE = 4
-# A long sum that no weight enters, such as a last bias's gradient, rounds but feels no nudge.
+# The least allowance, in units in the last place. A long sum that depends on no weight, such as a
+# last bias's gradient, rounds although a nudge shows no noise in it.
 FLOOR_SPACINGS = 1024
 _HALF_FLOOR_SPACINGS = 4  # half precision sums in float32
 
@@ -45,7 +48,7 @@ class Expected:
         sizes = _finite(np.abs(value))
         shifts = [distances(value, other) for other in nudged if other.shape == value.shape]
         shift = _finite(np.max([np.zeros(value.shape), *shifts], axis=0))
-        moves = (sizes > 0) & (shift > 0)  # a mask does not
+        moves = (sizes > 0) & (shift > 0)  # constants, such as a mask, are left out
         magnitudes = sizes[moves if moves.any() else sizes > 0]
         self._usual = float(np.quantile(magnitudes, _USUAL)) if magnitudes.size else 1.0
         self.size = self.size_of(value)
@@ -69,7 +72,10 @@ class Expected:
         return root_mean_square(self._scaled(_finite(x), self._usual))
 
     def gap(self, runs: Sequence[tuple[Array, Array]]) -> Array:
-        """Of the two models' values in each run. A fault shows in every run; a flip does not."""
+        """The gap between the two models' values, which `runs` has for each nudge.
+
+        Only what shows in every run counts. A fault does, and a ReLU that rounding flips does not.
+        """
         if not {x.shape for run in runs for x in run} <= {self.value.shape, ()}:
             return np.full(2, np.inf)
         apart = [distances(*run) for run in runs]
@@ -83,7 +89,11 @@ def _finite(x: Array) -> Array:
 
 
 def _local_sizes(sizes: Array, moves: NDArray[np.bool_]) -> Array:
-    """For each element, the least size that it, its row, its column or its channel vouches for."""
+    """For each element, the size that its difference is measured against.
+
+    Its neighbourhoods are the element itself, and its slice along each axis. Each gives an upper
+    estimate, and the least of those is taken.
+    """
     local = np.full(sizes.shape, np.inf)
     if not sizes.any():
         return local
@@ -91,8 +101,9 @@ def _local_sizes(sizes: Array, moves: NDArray[np.bool_]) -> Array:
     for others in {(), *(tuple(axis for axis in axes if axis != kept) for kept in axes)}:
         count = moves.sum(others, keepdims=True)
         mean = np.sum(sizes * moves, others, keepdims=True) / np.maximum(count, 1)
-        # The more there are, the smaller one may be by chance. That is far rarer for three
-        # numbers at once: a value and its two shifts.
+        # Among many neighbourhoods, one may be small by chance, so the estimate grows with their
+        # number. A size that moves rests on three numbers, a value and its two shifts, so a cube
+        # root is enough for it.
         odds = _ODDS * count.size
         found = np.where(count, mean * np.cbrt(odds), sizes.max(others, keepdims=True) * odds)
         known = found[found > 0]

@@ -207,7 +207,8 @@ def _numpy(variable: Any) -> Any:
 
 
 def _assign(variable: Any, value: Any) -> None:
-    if backend.mutable_tensors:  # unseen by a graph that awaits its backward
+    # Write through `.data`, so that a graph that awaits its backward sees no write.
+    if backend.mutable_tensors:
         variable.value.data.copy_(keras.ops.convert_to_tensor(value, variable.dtype))
     else:
         variable.assign(value)

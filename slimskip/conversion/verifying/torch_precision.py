@@ -83,7 +83,7 @@ class TorchPrecision:
 
 
 def _cpu_cuts_short(op: Callable[[Tensor, Tensor], Tensor]) -> bool:
-    """Few CPUs have the instructions, and the others ignore the flag."""
+    """Whether this CPU really multiplies in lower precision. Most ignore the flag."""
     own = torch.Generator().manual_seed(0)
     x = torch.randn(2, 32, 32, 32, generator=own, dtype=torch.float32, device="cpu")
     with torch.autocast("cpu", enabled=False):

@@ -86,7 +86,8 @@ class ModelTrial(Trial):
         for tensor, data, value in self._values:
             if tensor.shape != data.shape:  # an observer resizes its buffers on its first call
                 tensor.data = data
-            tensor.data.copy_(value)  # unseen by a graph that awaits its backward
+            # Through `.data`, so that a graph that awaits its backward sees no write.
+            tensor.data.copy_(value)
         for weight, gradient in self._gradients:
             weight.grad = gradient
         for module, training in self._modes:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from slimskip.storage.views import View
 
 _MOST_MODULI = 6
-# Pairs for each view, first on the best circle and then on all. A few views may have any number.
+# The most candidate pairs for each view: on the circle with the fewest, and after all circles have
+# filtered them. `_FREE_PAIRS` more are allowed in any case.
 _MOST_SIEVED, _MOST_LEFT, _FREE_PAIRS = 256, 16, 20_000
 
 Numbers = NDArray[np.int64]

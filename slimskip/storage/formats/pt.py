@@ -26,7 +26,8 @@ from slimskip.storage.trees import TorchValue
 from slimskip.storage.views import View, stored_view
 
 _NEWEST_ARCHIVE_VERSION = 10
-# A record costs about 200 bytes, so many small parts of one storage go on sharing one.
+# A zip record costs about 200 bytes. So if a storage splits into many small blocks, they share one
+# record.
 _SMALL_BLOCK, _MANY_BLOCKS = 1024, 32
 
 Records = Mapping[str, list[Block]]

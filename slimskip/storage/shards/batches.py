@@ -14,7 +14,7 @@ Result = TypeVar("Result")
 
 
 class BufferPool:
-    """Reuse matters: faulting in fresh pages takes longer than filling them from the page cache."""
+    """Buffers for batches. Faulting in new pages takes longer than filling them from the cache."""
 
     def __init__(self, nbytes: int, spares: int) -> None:
         self._nbytes, self._spares = nbytes, spares

@@ -62,7 +62,8 @@ class EpochOrder:
         if not self.schedule.shuffle:
             return order
         # A short shard goes last, or every batch after it would straddle one more file. But if the
-        # stream's end is dropped, full shards follow it, or its samples would always be the ones.
+        # end of the epoch is dropped, full shards go there. Otherwise the short shard's samples
+        # would be dropped in every epoch.
         is_full = counts[order] == counts.max()
         full, short = order[is_full], order[~is_full]
         cut = max(0, len(full) - -(-self.schedule.dropped // int(counts.max())))

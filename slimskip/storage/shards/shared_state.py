@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 MAX_WORKERS = 256
-_ANCHOR = 3  # a count of passes, and the epoch and batch at which the next one starts
+# The memory starts with an anchor of three numbers: a count of passes, and the epoch and the batch
+# at which the pass after those starts.
+_ANCHOR = 3
 
 
 class SharedState:
@@ -41,7 +43,7 @@ class SharedState:
 
     def _start_after(self, passes: int) -> tuple[int, int]:
         anchor, epoch, batch = np.asarray(self._memory)[:_ANCHOR].tolist()
-        # A worker that is behind the anchor is beginning a pass that was already given up.
+        # A worker with fewer passes than the anchor is starting a pass that was abandoned.
         return (epoch + passes - anchor, 0) if passes > anchor else (epoch, batch)
 
     @property

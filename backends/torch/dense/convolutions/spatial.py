@@ -65,7 +65,7 @@ class Spatial(Convolution):
         return self._from_torch(result)
 
     def _own(self, result: Tensor, like: Tensor, margin: int) -> Tensor:
-        """A chunk's own outputs within `_padded_alike`'s, less halo and skipped rows."""
+        """The part of `result` that belongs to this chunk, without halo and skipped rows."""
         first = margin + self.skips[0]
         others = (slice(skip, None) for skip in self.skips[1:])
         return result[(slice(None), slice(first, first + like.shape[1]), *others)]
@@ -81,7 +81,7 @@ class Spatial(Convolution):
 
 
 def whole_convolution(spec: StageSpec) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
-    """`Spatial.whole` from an input, a kernel and a bias, with what can be settled in advance."""
+    """`Spatial.whole` as a function of an input, a kernel and a bias, prepared for `spec`."""
     skips, _, geometry = geometry_of(spec)
     if any(skips) or len(skips) == 1:
         return lambda x, kernel, bias: Spatial(Stage(spec, StageWeights(kernel, bias))).whole(x)
@@ -95,7 +95,7 @@ def whole_convolution(spec: StageSpec) -> Callable[[Tensor, Tensor, Tensor | Non
 
 
 def whole_backward(spec: StageSpec, frozen: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
-    """Likewise, the gradients of the input and the kernel, from those two and the upstream one."""
+    """The backward of `whole_convolution`, from the input, the kernel and the upstream gradient."""
     skips, _, geometry = geometry_of(spec)
     settings = (None, *geometry, [True, not frozen, False])
 
@@ -121,7 +121,8 @@ def whole_backward(spec: StageSpec, frozen: bool) -> Callable[..., tuple[Tensor,
 def geometry_of(spec: StageSpec) -> tuple[list[int], list[int], tuple[Any, ...]]:
     """Outputs to skip and padding for each axis, and the last arguments of `torch.convolution`."""
     reaches = [(n - 1) * gap for n, gap in zip(spec.kernel_size, spec.dilation, strict=True)]
-    # An even kernel wants one more after than before. Pad both alike, and skip one output.
+    # A kernel of even size needs one more padded position after than before. So both sides get the
+    # larger padding, and the first output is skipped.
     skips, padding = [reach % 2 for reach in reaches], [(reach + 1) // 2 for reach in reaches]
     # torch's 1-D convolution would copy a channels-last input, so make it 2-D.
     sides, gaps = (

@@ -66,7 +66,8 @@ class StandIn:
 class _Line(NamedTuple):
     source: str
     used: Sequence[StandIn]
-    # "allocate" and "address" are left out for a buffer in the workspace, which a "call" rules out.
+    # A buffer that lies in the workspace needs no "allocate" or "address" line. One that a
+    # framework's "call" uses cannot lie there.
     kind: Literal["allocate", "address", "launch", "call"] = "call"
 
 
@@ -184,7 +185,8 @@ class LaunchRecorder:
         ]
         parameters = "tensors, sizes, launches, stream, watch"
         function = define("run", parameters, start + body[::-1], self._names)
-        variants = [execution.variant_of(each) for each in self._launches]  # which adds conditions
+        # Finding the variants adds conditions on the sizes, so it must precede `evaluator`.
+        variants = [execution.variant_of(each) for each in self._launches]
         parts = (function, self._launches, variants, self._launchers, self._trace.evaluator())
         return Recording(self._runner, *parts)
 

@@ -46,7 +46,7 @@ def run(
 
 @functools.lru_cache(_MOST_KINDS)
 def recordings_of(kind: Hashable) -> list[tuple[Recording, Obstacle | None]]:
-    """One for each class of sizes, with what its check found. They hold no tensor."""
+    """The recordings for each class of sizes, with their checks' results. They hold no tensor."""
     return []
 
 
@@ -60,7 +60,7 @@ def _find(
 
 
 def _kind(operands: Operands) -> tuple[Any, ...]:
-    """All that a recording takes for granted about its tensors. Every pass waits for this."""
+    """What a recording assumes of its tensors. It runs before every pass, so it must be quick."""
     features, moments, weights, masks = operands
     fixed = [*moments, *(each for each in weights if each is not None)]
     return (

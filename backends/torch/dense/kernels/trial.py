@@ -97,7 +97,7 @@ def _positions(real: Sequence[int], keep_batch: bool, pools: bool) -> list[int]:
 
 
 def _empty_twin(real: Tensor, store: Tensor, positions: Sequence[int]) -> Tensor:
-    """Features that are smaller than the store are its pooled gradient."""
+    """A tensor laid out as `real`, with these `positions`, or half of them after a pool."""
     pooled = real.shape[:-1] != store.shape[:-1]
     shape = [positions[0], *(size // 2 if pooled else size for size in positions[1:])]
     shape.append(real.shape[-1])

@@ -16,7 +16,7 @@ _SLACK = 1.5
 
 
 class _Sizes(NamedTuple):
-    """In channels of the first block's resolution."""
+    """A block's features, counted in channels at the first block's resolution."""
 
     block: Any
     store: float

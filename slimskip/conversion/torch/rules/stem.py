@@ -77,7 +77,7 @@ def segments(steps: Steps) -> list[list[Any]]:
 
 
 def holds_activations(segment: Steps) -> bool:
-    """A convolution on its own keeps only its input anyway."""
+    """Whether recomputing would save anything. A convolution alone keeps only its input anyway."""
     return starts_segment(segment[0]) and (len(segment) > 1 or bool(stock.children_of(segment[0])))
 
 

@@ -34,7 +34,7 @@ def of_name(dotted: str) -> Name | TorchValue:
 
 
 def of_key(key: object) -> object:
-    """Hashing a deeply nested tuple would crash the interpreter."""
+    """A dict's key as a plain value, or else `Foreign`. Hashing a very deep tuple would crash."""
     try:
         return trees.plain_key(key)
     except ValueError:

@@ -43,7 +43,8 @@ def spliced(old: Pickle, changes: Mapping[tuple[int, int], Iterable[object]]) ->
             if position < end:
                 lost.add(number)
             else:
-                writer.remember(number)  # by its number, since those before it may be gone
+                # The memo's number is written out, since earlier entries may have been cut.
+                writer.remember(number)
         elif position < end or opcode.name == "FRAME":
             continue
         elif opcode.name in GETS and number in lost:
@@ -145,6 +146,7 @@ class _Writer:
                 self.out += pickle.dumps(node, protocol=2)[2:-1]
             case _:  # a NumPy dtype, a generator or an array of text
                 pickler = pickle.Pickler(file := io.BytesIO(), protocol=2)
-                pickler.fast = True  # it then numbers no values, which would clash with ours
+                # Without a memo, it writes no memo numbers that could clash with ours.
+                pickler.fast = True
                 pickler.dump(np.asarray(node) if isinstance(node, np.memmap) else node)
                 self.out += file.getbuffer()[2:-1]
