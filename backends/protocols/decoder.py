@@ -111,3 +111,13 @@ class DecoderOps(Protocol):
 
     def widen(self, values: Tensor) -> Tensor:
         """In float32 at least."""
+
+
+class DecoderOpsMaker(Protocol):
+    def __call__(
+        self, step: Any, head: Any, mode: str, length: int | None, training: bool
+    ) -> tuple[DecoderOps, bool]:
+        """The ops, and whether the head's weights may be read in place of a call of it.
+
+        `step` is None for a loss alone, and `length` is that of a segment.
+        """

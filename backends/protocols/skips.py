@@ -139,3 +139,14 @@ class FoldOps(SkipOps, Protocol):
         centre: Tensor = None,
     ) -> Tensor:
         """scale * matrix · (x − centre) + offset along the channels, in the adapter's precision."""
+
+
+# (ops, mode, inputs) -> outputs
+SkipPass = Callable[[SkipOps, str, list[Value]], list[Value]]
+
+
+class SkipRunner(Protocol):
+    def __call__(
+        self, forward: SkipPass, mode: str, layers: Sequence[Any], inputs: list[Value], dtype: str
+    ) -> list[Value] | None:
+        """Run `forward`, which calls `layers`, on the backend's ops. None leaves it to Keras's."""

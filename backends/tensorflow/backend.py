@@ -5,7 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from slimskip.backends.protocols.backend import Backend, SkipPass
+from slimskip.backends.interface import Backend
+from slimskip.backends.protocols.skips import SkipPass
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimskip.backends.protocols.backend import Backend, Planning, SkipPass
+from slimskip.backends.interface import Backend, Planning
+from slimskip.backends.protocols.skips import SkipPass
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase

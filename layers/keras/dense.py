@@ -22,8 +22,8 @@ def _can_fuse(owner: Any) -> bool:
 
 
 def _run(lean: bool, call: Any, layers: Sequence[Any], *inputs: Tensor) -> Tensor:
-    replays = lean and supports("recompute")
-    return backend.recompute(call, layers, *inputs) if replays else call(*inputs)
+    recompute = backend.recompute if lean and supports("recompute") else None
+    return recompute(call, layers, *inputs) if recompute else call(*inputs)
 
 
 def _call_on_concatenation(layer: Any, axis: int, training: bool, *features: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import importlib.util
 from typing import Any
 
 from slimskip.backends.frameworks import require, warn
-from slimskip.backends.protocols.backend import Backend, Feature
+from slimskip.backends.interface import Backend, Feature
 from slimskip.layers.checks import check_mode
 
 keras: Any = require("keras", extra="keras")

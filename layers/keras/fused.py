@@ -47,6 +47,7 @@ def _run(
     x: Tensor, layers: Sequence[Layer], stages: Sequence[StageModules], **options: bool
 ) -> Tensor:
     axis = channel_axis(stages[0].convolution)
+    assert backend.dense is not None
     output, moments = backend.dense.run_dense(x, layers, channel_axis=axis, **options)
     for stage, measured in zip(stages, moments, strict=True):
         if measured is not None:
@@ -98,4 +99,5 @@ def _draw_mask(x: Tensor, layer: LayerModules, training: bool) -> tuple[Tensor, 
     shape[axis] = convolution.filters
     dropped = dropout(keras.ops.ones(shape, x.dtype), training=True)
     scale = 1 / (1 - dropout.rate) if dropout.rate < 1 else 0.0
+    assert backend.dense is not None
     return backend.dense.keep_mask(dropped, axis), scale

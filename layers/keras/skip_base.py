@@ -7,8 +7,7 @@ from typing import Any, cast
 from slimskip.backends.algorithms.step_checks import as_integer
 from slimskip.backends.keras import internals
 from slimskip.backends.keras.skips import PlainOps, WithMasks
-from slimskip.backends.protocols.backend import SkipPass
-from slimskip.backends.protocols.skips import SkipOps
+from slimskip.backends.protocols.skips import SkipOps, SkipPass
 from slimskip.layers.checks import Mode, check_mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 

@@ -12,8 +12,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from slimskip.backends.interface import Backend
 from slimskip.backends.interrupts import Temporary
-from slimskip.backends.protocols.backend import Backend
 from slimskip.conversion.goals import Scope
 
 
@@ -32,6 +32,7 @@ def run_step(
 
             if found := step_in_slabs(scope, layer, call, (args, kwargs)):
                 return found[0]
+    assert backend.plan is not None
     return backend.plan(partial(call, *args, **kwargs), scope, layer)
 
 

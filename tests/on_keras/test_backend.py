@@ -6,7 +6,7 @@ import keras
 import pytest
 
 import slimskip
-from slimskip.backends.protocols.backend import Backend, Feature
+from slimskip.backends.interface import Backend, Feature
 from slimskip.layers.keras import DenseBlock, Edge, Node, SkipGraph, dispatch, fused
 from slimskip.layers.keras.decoding.heads import linear_weights
 from tests.support.comparing import assert_same

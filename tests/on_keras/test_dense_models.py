@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from slimskip import SlimskipWarning
-from slimskip.backends.protocols.backend import Backend
+from slimskip.backends.interface import Backend
 from slimskip.layers.keras import DenseBlock, Transition, dispatch
 from tests.support.on_keras import dense_tools as tools
 from tests.support.on_keras.dense_tools import ENGINES, assert_all_close, tensorflow_only, to_numpy

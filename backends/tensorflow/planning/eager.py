@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms.planning.summary import summarise
-from slimskip.backends.protocols.backend import Planning
+from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, heap, internals
 from slimskip.backends.tensorflow.gradients import backward_of

@@ -7,8 +7,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.interface import Planning
 from slimskip.backends.keras.internals import raw_value
-from slimskip.backends.protocols.backend import Planning
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import eager, traced
 

@@ -15,7 +15,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.frameworks import warn
-from slimskip.backends.protocols.backend import Planning
+from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import recurrent, traits

@@ -6,6 +6,7 @@ from slimskip.backends.algorithms.loss.cross_entropy import Head
 from slimskip.backends.algorithms.loss.scoring import Projection
 from slimskip.backends.keras import scope
 from slimskip.backends.keras.decoder import PlainDecoderOps
+from slimskip.backends.protocols.decoder import DecoderOps
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean
 from slimskip.layers.keras.stock import alteration
@@ -38,7 +39,8 @@ def engine(layer: Any, step: Any, mode: str, length: int | None, training: bool 
     # While Keras only traces shapes, weights that have just been made have no values yet.
     tracing = any(scope.stored_value(variable) is None for variable in layer.variables)
     mode = mode if runs_lean(mode, "decoder") and not tracing else "plain"
-    head, ops, can_read = layer.head, PlainDecoderOps(), False
+    head, can_read = layer.head, False
+    ops: DecoderOps | PlainDecoderOps = PlainDecoderOps()
     if backend.decoder is not None:
         ops, can_read = backend.decoder(step, head, mode, length, bool(training))
 
