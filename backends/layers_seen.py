@@ -27,12 +27,12 @@ class FailureAfterRefusal(TraceFailure):
 class LayersSeen:
     """While `watching`, this library's layers run in plain mode, whose ops can be followed.
 
-    `inside` is a torch module whose call has begun already. Layers are then named from it, and
-    what they change in themselves is left for the caller to find.
+    `inside` is a torch module whose real call has begun. Layers are then named from it, and are
+    left as they are.
     """
 
     def __init__(self, inside: Any = None) -> None:
-        self._restores = inside is None
+        self._adapts = inside is None
         self._names = {} if inside is None else {id(x): name for name, x in inside.named_modules()}
         self.switched_modes = False
         self._calls: list[LayerCall] = []
@@ -43,12 +43,12 @@ class LayersSeen:
     def current(self) -> str:
         return _describe(self._calls[-1] if self._calls else None)
 
-    def failure(self, error: Exception) -> TraceFailure:
+    def failure(self, error: Exception, layer: str = "") -> TraceFailure:
         # Keras wraps a message in a preamble, terminal codes and a list of arguments.
         text = re.sub(r"\x1b\[\d+m|Exception encountered when calling \S+", "", str(error))
         detail = " ".join(text.partition("Arguments received by")[0].split())[:300]
         return TraceFailure(
-            f"{_describe(self._failed)} cannot be followed without data "
+            f"{layer or _describe(self._failed)} cannot be followed without data "
             f"({type(error).__name__}: {detail})"
         )
 
@@ -57,7 +57,8 @@ class LayersSeen:
         with self._undo:
             for library in imported_libraries():
                 self._undo.enter_context(watch(library, self._around))
-            self._undo.enter_context(any_input_size())
+            if self._adapts:
+                self._undo.enter_context(any_input_size())
             yield
 
     def entered(self, call: LayerCall) -> None:
@@ -69,21 +70,20 @@ class LayersSeen:
     @contextlib.contextmanager
     def _around(self, call: LayerCall) -> Iterator[None]:
         layer = call.layer
-        keras = is_keras_layer(layer)
-        call = call if keras else replace(call, name=self._names.get(id(layer), call.name))
-        if not layer.built if keras else getattr(layer, "has_uninitialized_params", bool)():
+        if not is_keras_layer(layer):
+            call = replace(call, name=self._names.get(id(layer), call.name))
+        if self._adapts and not is_built(layer):
             raise NotBuilt(
                 "`tiled` needs a model whose weights exist. Call it once on a small crop first. "
                 f"Received: {_describe(call)}, which is not built"
             )
-        if self._restores and not keras:  # it may cache tensors, and those of a trace hold no data
+        if self._adapts and not is_keras_layer(layer):  # it may cache tensors that hold no data
             self._undo.callback(Contents([vars(layer), *within(vars(layer).values())]).restore)
-        ours = any(kind.__module__.startswith("slimskip.") for kind in type(layer).__mro__)
-        mode = getattr(layer, "mode", None) if ours else None
+        mode = layer.mode if self._adapts and is_lean_layer(layer) else None
         self.entered(call)
         self._calls.append(call)
         try:
-            if mode in ("lean", "fast"):
+            if mode:
                 self.switched_modes = True
                 layer.mode = "plain"
             yield
@@ -92,10 +92,21 @@ class LayersSeen:
             self._failed = self._failed or call
             raise
         finally:
-            if mode in ("lean", "fast"):
+            if mode:
                 layer.mode = mode
             self.left()
             self._calls.pop()
+
+
+def is_built(layer: Any) -> bool:
+    if is_keras_layer(layer):
+        return bool(layer.built)
+    return not getattr(layer, "has_uninitialized_params", bool)()
+
+
+def is_lean_layer(layer: Any) -> bool:
+    is_ours = any(kind.__module__.startswith("slimskip.") for kind in type(layer).__mro__)
+    return is_ours and getattr(layer, "mode", None) in ("lean", "fast")
 
 
 @contextlib.contextmanager

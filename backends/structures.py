@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 
@@ -38,6 +38,10 @@ def rebuild(structure: Any, leaves: Iterator[Any]) -> Any:
         else:
             object.__setattr__(result, key, item)  # it may be frozen
     return result
+
+
+def map_leaves(function: Callable[[Any], Any], structure: Any) -> Any:
+    return rebuild(structure, map(function, flatten(structure)))
 
 
 def match(structure: Any, other: Any) -> list[Any]:

@@ -7,12 +7,13 @@ device, by two ops, and are about as many as the square root of its size.
 
 import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.layouts import order_of
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _ROW_STEPS_TRIED = 64
@@ -32,9 +33,8 @@ def checksum(tensor: Tensor) -> Tensor:
 
 def _words_of(tensor: Tensor) -> Tensor:
     if not tensor.is_contiguous():
-        axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         once = tuple(slice(None if step else 1) for step in tensor.stride())  # if it is expanded
-        tensor = tensor[once].permute(axes).contiguous()
+        tensor = tensor[once].permute(order_of(tensor.stride())).contiguous()
     flat = tensor.as_strided((tensor.numel(),), (1,))
     # The address is left out, so that the table is the same wherever the storage is allocated.
     width = math.gcd(8, flat.nbytes, flat.storage_offset() * flat.itemsize)
@@ -66,15 +66,3 @@ def differing(expected: Sequence[Tensor], found: Sequence[Tensor]) -> list[int]:
             if not torch.equal(*(torch.cat([x[at] for at in places]) for x in (expected, found))):
                 changed += [at for at in places if not torch.equal(expected[at], found[at])]
         return sorted(changed)
-
-
-class Checksums:
-    """Of some tensors as they are now. It holds their memory, even if they are given another."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self._tensors = [tensor.detach() for tensor in tensors]
-        self._expected = list(map(checksum, self._tensors))
-
-    def changed(self) -> list[int]:
-        """The positions of the tensors whose bytes are no longer the same."""
-        return differing(self._expected, list(map(checksum, self._tensors)))

@@ -73,6 +73,10 @@ def is_intercepted(module: nn.Module) -> bool:
     return internals.has_hooks(module) or "forward" in module.__dict__
 
 
+def is_compiled(module: nn.Module) -> bool:
+    return bool(internals.compiled_call(module)) or type(module).__name__ == "OptimizedModule"
+
+
 def is_ordinary(tensor: Tensor) -> bool:
     """Quantised, sharded and fake tensors are of subclasses, which define their own ops."""
     return type(tensor) in (nn.Parameter, Tensor)

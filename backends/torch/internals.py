@@ -29,6 +29,7 @@ is_lazy_zero = Internal("torch:_C.TensorBase._is_zerotensor")  # it has a storag
 storage_use_count = Internal("torch:_C._storage_Use_Count")
 saved_tensor_hooks = Internal("torch:_C._autograd._top_saved_tensors_default_hooks")
 untracked_views = Internal("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)
+below_autograd = Internal("torch:_C._AutoDispatchBelowADInplaceOrView")
 foreach_add_, foreach_lerp_ = Internal("torch:_foreach_add_"), Internal("torch:_foreach_lerp_")
 flatten_together = Internal("torch:_C._nn.flatten_dense_tensors")
 foreach_mul = Internal("torch:_foreach_mul")

@@ -21,9 +21,9 @@ from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.frameworks import dtype_name, framework_of
 from slimskip.backends.layer_calls import LayerCall
 from slimskip.backends.libraries import is_keras_layer
+from slimskip.backends.runners import choose_runners, default_axes
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.tiling.cover_search import CoverSearch, Inexact
-from slimskip.tiling.runners import choose_runners, default_axes
 from slimskip.tiling.stages import Stages
 
 _TILE_SIZES = (256, 128, 64, 32, 16)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.slabs.schedule import Schedule
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.algorithms.tracing.trace import Value
+from slimskip.backends.runners import Runner, must_be_called
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import (
     CoverSearch,
@@ -17,7 +17,6 @@ from slimskip.tiling.cover_search import (
     OverBudget,
     padding_advice,
 )
-from slimskip.tiling.runners import Runner
 from slimskip.tiling.stages import Stages
 
 # Stages take over from exact tiles whose halos add this much, if the job repays one more trace.
@@ -54,7 +53,7 @@ def choose(model: Any, runner: Runner, axes: Sequence[int], limits: Limits) -> C
     waste = len(cover) * math.prod(cover.tile_shape) / math.prod(cover.shape)
     is_large = search.whole.peak_bytes > _WORTHWHILE_BYTES
     is_cut = len(cover) > 1 or limits.max_bytes is not None
-    if is_large and (waste > _WASTEFUL or not is_cut) and not _must_be_called(model):
+    if is_large and (waste > _WASTEFUL or not is_cut) and not must_be_called(model):
         with contextlib.suppress(Unstageable):
             stages, room = Stages(model, [runner], axes), search.tile_bytes(cover)
             if limits.max_bytes is not None:
@@ -109,18 +108,3 @@ def _advise_padding(
         return False
 
     return padding_advice(shape, axes, takes, failure)
-
-
-def _must_be_called(model: Any) -> bool:
-    """Stages run a trace, which a hook, a compiler or a function's own state would not see."""
-    if not (torch := sys.modules.get("torch")) or not isinstance(model, torch.nn.Module):
-        return not hasattr(model, "weights")
-    from slimskip.backends.torch import internals
-
-    def is_compiled(module: Any) -> bool:
-        return bool(internals.compiled_call(module)) or type(module).__name__ == "OptimizedModule"
-
-    parts = list(model.modules())
-    return internals.has_global_hooks() or any(
-        internals.has_hooks(x) or is_compiled(x) for x in parts
-    )

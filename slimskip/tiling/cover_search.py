@@ -11,10 +11,10 @@ from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.tracing.trace import Trace, Value, find_difference
 from slimskip.backends.frameworks import warn
 from slimskip.backends.layers_seen import FailureAfterRefusal, TraceFailure
+from slimskip.backends.runners import Runner, can_follow
 from slimskip.backends.sizes import format_bytes
 from slimskip.backends.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
-from slimskip.tiling.runners import Runner, can_follow
 
 MAX_TILES_PER_AXIS = 1_000_000
 # Room for the trace, the cover and the allocator's rounding.

@@ -12,9 +12,9 @@ from slimskip.backends.algorithms.slabs.executor import Index
 from slimskip.backends.algorithms.slabs.spilling import reserve
 from slimskip.backends.algorithms.tracing.trace import Value
 from slimskip.backends.frameworks import dtype_name, framework_of
+from slimskip.backends.runners import Runner
 from slimskip.backends.structures import match
 from slimskip.files import size_of, temporary_beside
-from slimskip.tiling.runners import Runner
 
 _KINDS = ("whole numbers", "fractions", "complex numbers")
 _WHOLE = 0

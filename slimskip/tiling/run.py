@@ -14,6 +14,7 @@ from typing import Any
 
 from slimskip.backends.algorithms.slabs.padding import PAD_MODES, Padding, PadMode
 from slimskip.backends.algorithms.tracing.trace import Value
+from slimskip.backends.runners import Runner, call_of, choose_runners, default_axes
 from slimskip.backends.sizes import parse_bytes
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.layers.checks import check_choice, check_count, check_flag
@@ -21,7 +22,6 @@ from slimskip.tiling.choice import Limits, Staged, choose, cover_within, in_stag
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
 from slimskip.tiling.results import Delivery, Result, check_destination, full_shape, place_dims
-from slimskip.tiling.runners import Runner, call_of, choose_runners, default_axes
 from slimskip.tiling.seams import Seams
 
 ran_tiles = threading.Event()  # tells the profiler that a step needs no advice to tile

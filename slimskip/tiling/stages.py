@@ -12,10 +12,10 @@ from slimskip.backends.algorithms.slabs.spilling import ArrayInFile
 from slimskip.backends.algorithms.tracing.building import refusals
 from slimskip.backends.algorithms.tracing.trace import Value
 from slimskip.backends.frameworks import warn
+from slimskip.backends.runners import Runner
 from slimskip.backends.structures import rebuild
 from slimskip.tiling.cover_search import is_worth_a_warning
 from slimskip.tiling.results import Delivery
-from slimskip.tiling.runners import Runner
 
 # How much slower giving up cuts may make a run: to save memory, and to keep off the disk.
 _FOR_MEMORY, _FOR_NO_FILES = 1.25, 1.5

@@ -9,7 +9,6 @@ from torch import nn
 from transformers import EncodecConfig, EncodecModel
 
 import slimskip
-from slimskip.backends.algorithms.tracing.building import Unstageable
 from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import Apply
 from tests.support.on_torch.slab_tools import in_slabs
@@ -64,6 +63,9 @@ OPS = {
     "ldexp_": lambda: Apply(lambda x: x.clone().ldexp_(torch.full((1,), 2))),
     "a comparison in place": lambda: Apply(lambda x: x + x.clone().logical_not_()),
     "an op that passes no gradient on": lambda: Apply(lambda x: x + x.sin().norm(0, 1, True)),
+    "a kernel that is chosen for its gradient": lambda: Apply(
+        lambda x: x * F.embedding_bag(torch.tensor([[0, 1]]), x[0, 0, :2])
+    ),
     "group norm without positions": lambda: Gate(nn.GroupNorm(2, 4, affine=False)),
 }
 
@@ -89,12 +91,6 @@ def test_in_slabs(name):
         for y in (in_slabs(model, x), model(x))
     )
     assert_same(found, expected, TOLERANCE)
-
-
-def test_an_op_that_a_trace_gives_no_gradient_is_refused():
-    bags = Apply(lambda x: x * F.embedding_bag(torch.tensor([[0, 1]]), x[0, 0, :2]))
-    with pytest.raises(Unstageable, match=r"embedding_bag.*has no gradient"):
-        in_slabs(nn.Sequential(nn.Conv2d(1, 4, 3), bags), torch.randn(1, 1, 20, 20))
 
 
 def test_an_empty_result():

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import copy
+import io
 import itertools
 import re
 import subprocess
@@ -17,18 +18,21 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from monai.networks import nets
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import slimskip
+from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.conversion import report
 from slimskip.conversion.goals import Scope
-from slimskip.conversion.torch.slabs import tracing, training
-from slimskip.conversion.torch.slabs.attempt import attempt
+from slimskip.conversion.torch.slabs.deferral import Deferral
+from slimskip.conversion.torch.slabs.training import schedule_for
+from slimskip.layers.torch import Transition
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply
-from tests.support.on_torch.slab_tools import in_slabs
+from tests.support.on_torch.slab_tools import deferred, in_slabs
 
 
 def step(model, x, call=None):
@@ -135,11 +139,11 @@ WIDENINGS = {
 @pytest.mark.parametrize("name", WIDENINGS)
 def test_the_first_try_stops_before_any_op_that_would_break_the_budget(name):
     x = torch.randn(1, 8, 192, 192)
-    scope = Scope(Goal(max_bytes=int(2.5 * x.nbytes)), "the model")
+    planner = Planner(Goal(max_bytes=int(2.5 * x.nbytes)))
     model, found = nn.Sequential(nn.Tanh(), Apply(WIDENINGS[name])), []
 
     def first_try():
-        found.extend(attempt(scope, model, model, ((x.requires_grad_(),), {}), x.device))
+        found.extend(Deferral(planner, model, ((x.requires_grad_(),), {})).run(model))
 
     assert x.nbytes <= slimskip.profile(first_try).peak_bytes < 1.1 * x.nbytes
     assert not found
@@ -152,8 +156,8 @@ def test_foreseeing_an_op_neither_draws_nor_writes():
         return (x * 2).add_(noise).mul_(torch.randperm(4)[x[0, 0].argsort()]).tanh()
 
     model, x = Apply(noisy), torch.randn(2, 3, 4)
-    scope = Scope(Goal(max_bytes=2**20), "the model")
-    found = step(model, x, lambda x: attempt(scope, model, model, ((x,), {}), x.device)[0])
+    planner = Planner(Goal(max_bytes=2**20))
+    found = step(model, x, lambda x: Deferral(planner, model, ((x,), {})).run(model)[0])
     assert_same(found, step(model, x), None)
 
 
@@ -161,10 +165,8 @@ def test_off_the_cpu_slabs_are_priced_as_launches_and_meet_the_same_budget():
     plans = {}
     for device in ("cpu", "meta"):
         model, x = u_net().to(device), IMAGES.to(device)
-        recorded = tracing.record(model, model.forward, ((x,), {}), range(2, 4))
-        plans[device] = training.Slabs()._schedule(
-            Scope(Goal(max_bytes=16 * 2**20), "the model"), recorded, Summary(0, 0, 0, ())
-        )
+        scope = Scope(Goal(max_bytes=16 * 2**20), "the model")
+        plans[device] = schedule_for(scope, deferred(model, x)[1], Summary(0, 0, 0, ()))
     assert max(plan.peak for plan in plans.values()) <= 16 * 2**20
     assert plans["meta"].cost > 1.5 * plans["cpu"].cost
 
@@ -253,14 +255,6 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
-class Counting(nn.Module):
-    calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x
-
-
 def hooked():
     layer = nn.Identity()
     layer.register_full_backward_hook(lambda *_: None)
@@ -270,7 +264,9 @@ def hooked():
 KEPT = []
 OBSTACLES = {
     "hook": (hooked, "`1` has a hook"),
-    "state": (Counting, r"keeps state in `1\.calls`"),
+    "seed": (lambda: Apply(lambda x: (torch.manual_seed(5), x)[1]), "seeds a generator"),
+    "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "point"),
+    "lean layer": (lambda: Transition(2, 2), "`1` has a lean backward pass"),
     "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
     "function": (lambda: Apply(Reversed.apply), "custom autograd function"),
     "tensor hook": (lambda: Apply(lambda x: (x.register_hook(abs), x)[1]), "register_hook"),
@@ -289,7 +285,7 @@ def test_what_a_trace_would_lose_keeps_to_recomputing_and_is_named(name, budget)
     lean, x = slimskip.convert(copy.deepcopy(model), max_bytes="1GiB"), x[..., :32, :32]
     KEPT.clear()
     assert_same(step(lean, x), step(model, x), None)
-    assert getattr(lean[1], "calls", 1) == 1 and len(KEPT) == 2 * (name == "log")
+    assert len(KEPT) == 2 * (name == "log")
 
 
 class Stateful(nn.Module):
@@ -304,6 +300,8 @@ class Stateful(nn.Module):
         self.register_buffer("count", torch.ones(1))
         self.schedule, self.array = SimpleNamespace(power=1), np.ones(1)
         self.nested, self.queue = {"powers": [1, 2, 3]}, collections.deque([1, 2, 3])
+        self.counter, self.log = itertools.count(1), io.StringIO()
+        self.generator = torch.Generator().manual_seed(2)
         self.double()
 
     def forward(self, given):
@@ -332,6 +330,22 @@ def renorming(m, x):
     return x
 
 
+def refilling(m, x):
+    power = torch.tensor(m.array)
+    m.array += 1
+    return x.abs() ** power
+
+
+def sharing_an_array(m, x):
+    y = x.abs() ** torch.from_numpy(m.array)
+    m.array += 1
+    return y
+
+
+def drawing(m, x):
+    return x + torch.randn(x.shape, generator=m.generator) * torch.rand(1)
+
+
 SQUARE = IMAGES[:1, :, :128, :128].double()
 CHANGES = {
     "item": lambda m, x: x ** int(m.count.add_(1)),
@@ -339,11 +353,18 @@ CHANGES = {
     "cumulative average": lambda m, x: m.norm(x),
     "assignment": assigning,
     "object": scheduling,
+    "nested": lambda m, x: x ** m.nested["powers"].pop(),
+    "deque": lambda m, x: x ** m.queue.pop(),
+    "array": lambda m, x: x ** np.add(m.array, 1, out=m.array)[0],
+    "iterator": lambda m, x: x ** next(m.counter),
+    "a library's object": lambda m, x: x ** len(m.log.getvalue() + "." * m.log.write(".")),
+    "the device's generator and a private one": drawing,
 }
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_state_moves_once_a_step_and_is_read_as_it_then_is(name):
+    """It moves in the first step's real part, which is taken back."""
     model, twin = Stateful(CHANGES[name]), Stateful(CHANGES[name])
     lean = slimskip.convert(twin, max_bytes="12MiB")
     for _ in range(2):
@@ -387,36 +408,73 @@ def test_state_outside_the_model_moves_once_a_step():
     assert report(lean).plan.slabs
 
 
-def test_an_iterator_is_named_and_moves_once():
-    powers = itertools.count(1)
-    lean = slimskip.convert(Stateful(lambda m, x: x ** next(powers)), max_bytes="12MiB")
-    with pytest.raises(slimskip.BudgetError, match="because it uses the iterator `powers`"):
+def test_python_runs_once_if_only_the_backward_pass_would_not_fit():
+    def build():
+        return Stateful(lambda m, x: m.norm(x) ** next(m.counter))
+
+    with pytest.raises(slimskip.BudgetError, match="bitwise") as refusal:
+        slimskip.convert(build().float(), max_bytes=1, bitwise=True)(SQUARE.float())
+    model, x = build().float(), SQUARE.float()
+    lean = slimskip.convert(build().float(), max_bytes=int(0.85 * refusal.value.least_bytes))
+    assert_same(step(lean, x)[::2], step(model, x)[::2], 1e-4)
+    assert report(lean).plan.slabs and next(lean.counter) == 2
+
+
+LATE_OBSTACLES = {
+    "branch": lambda m, x: x if x.sum() > 0 else -x,
+    "function": lambda m, x: Reversed.apply(x),
+    "cache": lambda m, x: vars(m).setdefault("cache", torch.ones(1).double() * 2) * x,
+}
+
+
+@pytest.mark.parametrize("name", LATE_OBSTACLES)
+def test_a_step_that_meets_an_obstacle_on_fake_tensors_names_the_least_budget(name):
+    def build():
+        return nn.Sequential(Stateful(CHANGES["cumulative average"]), Stateful(late))
+
+    def late(m, x):
+        return LATE_OBSTACLES[name](m, x * next(m.counter))
+
+    errors, model = [], build()
+    for each, bitwise in ((model, False), (build(), True)):
+        lean = slimskip.convert(each, max_bytes="12MiB", bitwise=bitwise)
+        with pytest.raises(slimskip.BudgetError) as error:
+            lean(SQUARE)
+        errors.append(error.value.least_bytes)
+        assert next(lean[1].counter) == 2 and lean[0].norm.num_batches_tracked == 1
+        assert type(vars(lean[1]).get("cache", SQUARE)) is torch.Tensor
+    assert errors[0] == errors[1]
+
+
+def test_a_later_step_that_slabs_cannot_run_raises_and_runs_its_python_once():
+    lean = slimskip.convert(
+        Stateful(lambda m, x: x if next(m.counter) == 1 or x.sum() > 0 else -x), max_bytes="12MiB"
+    )
+    lean(SQUARE)
+    with pytest.raises(slimskip.BudgetError, match="without data"):
         lean(SQUARE)
-    assert next(powers) == 2
+    assert next(lean.counter) == 3
 
 
 LOST_CHANGES = {
-    "nested": (lambda m, x: x[0] ** m.nested["powers"].pop(), "keeps state in `nested`"),
-    "deque": (lambda m, x: x[0] ** m.queue.pop(), "keeps state in `queue`"),
-    "array": (lambda m, x: x[0] ** np.add(m.array, 1, out=m.array)[0], "keeps state in `array`"),
-    "argument": (lambda m, x: x.pop(), "changes a list"),
-    "view": (lambda m, x: through_a_view(m, x[0]), "changed through another one"),
-    "from the image": (lambda m, x: x[0] * float(m.count.add_(x[0].mean())), "has changed"),
-    "weight": (lambda m, x: renorming(m, x[0]), "writes into an input, a weight"),
+    "copied array": (refilling, "changes an array"),
+    "shared array": (sharing_an_array, "changes an array"),
+    "view": (through_a_view, "changed through another one"),
+    "from the image": (lambda m, x: x * float(m.count.add_(x.mean())), "has changed"),
+    "weight": (renorming, "writes into an input, a weight"),
 }
 
 
 @pytest.mark.parametrize("name", LOST_CHANGES)
 def test_a_change_that_slabs_would_miss_is_refused_and_made_only_once(name):
     prepare, reason = LOST_CHANGES[name]
-    model, twin, given = Stateful(prepare), Stateful(prepare), ([SQUARE] * 3, [SQUARE] * 3)
+    model, twin = Stateful(prepare), Stateful(prepare)
     lean = slimskip.convert(twin, max_bytes="12MiB")
     with pytest.raises(slimskip.BudgetError, match=f"cannot run in slabs, because.*{reason}"):
-        lean(given[0])
-    model(given[1])
+        lean(SQUARE)
+    model(SQUARE)
     assert_same(lean.state_dict(), model.state_dict(), None)
-    found, expected = ((x.nested, x.queue, x.array) for x in (lean, model))
-    assert found == expected and len(given[0]) == len(given[1])
+    assert lean.array == model.array
 
 
 @pytest.mark.skipif(sys.platform != "linux" or torch.cuda.is_available(), reason="caps the heap")

@@ -421,7 +421,11 @@ def test_a_checksum_shows_each_bit_a_swap_and_a_change_of_sign(dtype, view, rng)
     torch.manual_seed(rng.randrange(2**32))
     x = view((99 * torch.rand(rng.randint(2, 40), rng.randint(2, 40)) + 1).to(dtype))
     one, other = (tuple(map(rng.randrange, x.shape)) for _ in range(2))
-    sums, original = checksums.Checksums([x.clone(), x]), x.clone()
+    original = x.clone()
+    expected = [checksums.checksum(each) for each in (original, x)]
+
+    def changed():
+        return checksums.differing(expected, [checksums.checksum(each) for each in (original, x)])
 
     def flip():
         x[one].unsqueeze(0).view(torch.uint8)[rng.randrange(x.itemsize)] ^= 1 << rng.randrange(8)
@@ -432,6 +436,6 @@ def test_a_checksum_shows_each_bit_a_swap_and_a_change_of_sign(dtype, view, rng)
     rows = x if x.stride(0) else x[0]
     for change in (flip, swap, rows.neg_):
         change()
-        assert sums.changed() == ([] if change is swap and torch.equal(x, original) else [1])
+        assert changed() == ([] if change is swap and torch.equal(x, original) else [1])
         rows.copy_(original if x.stride(0) else original[0])
-        assert sums.changed() == []
+        assert changed() == []

@@ -16,7 +16,7 @@ from slimskip.backends.torch.ops.traits import Traits
 CUBLAS_WORKSPACES = 2 * 33 * 2**20
 
 _FEW_CHANNELS = 4
-_BLOCK = 16  # channels, in the layouts of oneDNN
+BLOCK = 16  # channels, in the layouts of oneDNN
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
 
 # Where the left factor stands.
@@ -123,11 +123,11 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
     per_channel = math.prod(kernel.shape[1:])
     positions = x if transposed else y
     time += 2 * positions.numel() * per_channel * _per_flop(x, is_convolution=True)
-    wide_x, wide_y = (each.nbytes // each.shape[1] * _blocks(each.shape[1]) for each in (x, y))
+    wide_x, wide_y = (each.nbytes // each.shape[1] * in_blocks(each.shape[1]) for each in (x, y))
     if internals.convolution_backend(*args[:9]).name.startswith("Slow"):  # it unfolds the image
         forward = backward = positions.nbytes // positions.shape[1] * per_channel * groups
     elif x.shape[1] < _FEW_CHANNELS:
-        forward = backward = (wide_x if y.shape[1] < _BLOCK else x.nbytes) + 2 * wide_y
+        forward = backward = (wide_x if y.shape[1] < BLOCK else x.nbytes) + 2 * wide_y
     elif y.stride(1) == 1:
         # Where layouts are mixed, the gradient may arrive in the other one too.
         forward = x.nbytes * (x.stride(1) != 1)
@@ -141,13 +141,13 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
         kernels *= 2 * torch.get_num_threads()
     if x.is_cpu and groups > 1 and kernel.shape[-1] > 3 and y.stride(1) == 1:
         # Each group is filled up to whole blocks.
-        pairs = groups * _blocks(kernel.shape[0] // groups) * _blocks(kernel.shape[1])
+        pairs = groups * in_blocks(kernel.shape[0] // groups) * in_blocks(kernel.shape[1])
         kernels += pairs * math.prod(kernel.shape[2:]) * kernel.itemsize
     return Cost(time, kernel.nbytes + forward, kernels + backward)
 
 
-def _blocks(channels: int) -> int:
-    return -(-channels // _BLOCK) * _BLOCK
+def in_blocks(channels: int) -> int:
+    return -(-channels // BLOCK) * BLOCK
 
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:

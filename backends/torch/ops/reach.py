@@ -4,10 +4,13 @@ A rule gets the trace, the op's name, its arguments by name (with a `Value` for 
 one of its outputs.
 """
 
+import functools
 import re
 import string
 from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
 
 from slimskip.backends.algorithms.slabs import geometry
 from slimskip.backends.algorithms.tracing.trace import (
@@ -24,17 +27,28 @@ from slimskip.backends.structures import flatten
 Arguments = dict[str, Any]
 Rule = Callable[[Trace, str, Arguments, Value], Lines]
 
-CONVOLUTIONS = r"conv(_transpose)?[123]d|_?convolution"
+_CONVOLUTIONS = r"conv(_transpose)?[123]d|_?convolution"
 
 _RULES: list[tuple[re.Pattern[str], Rule]] = []
 
 
-def find_rule(op: str) -> Rule | None:
-    return next((rule for pattern, rule in _RULES if pattern.fullmatch(op)), None)
+@functools.cache
+def name_of(op: Any) -> str:
+    return str(op.overloadpacket.__name__ if op.namespace == "aten" else op.overloadpacket)
+
+
+@functools.cache
+def rule_of(op: Any) -> Rule | None:
+    listed = (rule for pattern, rule in _RULES if pattern.fullmatch(name_of(op)))
+    return next(listed, elementwise if torch.Tag.pointwise in op.tags else None)
 
 
 def is_convolution(op: str) -> bool:
-    return bool(re.fullmatch(CONVOLUTIONS, op))
+    return bool(re.fullmatch(_CONVOLUTIONS, op))
+
+
+def is_transposed(op: str, a: Arguments) -> bool:
+    return "transpose" in op or bool(a.get("transposed"))
 
 
 def _rule(pattern: str) -> Callable[[Rule], Rule]:
@@ -83,7 +97,7 @@ def _dropout(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     return dict(values_in(a)[0].lines)
 
 
-@_rule(CONVOLUTIONS)
+@_rule(_CONVOLUTIONS)
 def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     x, sizes = a["input"], a["weight"].shape[2:]
     trace.check_weights(*values_in(a)[1:])
@@ -95,7 +109,7 @@ def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
         paddings = [reach // 2 if a["padding"] == "same" else 0 for reach in reaches]
     else:
         paddings = per_axis(a["padding"], count)
-    kind = geometry.transposed if "transpose" in op or a.get("transposed") else geometry.window
+    kind = geometry.transposed if is_transposed(op, a) else geometry.window
     reads = dict(zip(dims, map(kind, sizes, strides, dilations, paddings), strict=True))
     return trace.slide(x, out, reads, mixes=[dims[0] - 1])
 

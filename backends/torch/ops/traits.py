@@ -85,12 +85,12 @@ def traits_of(op: Any) -> Traits:
     space, _, name = schema.name.partition("::")
     places = {each.name: (at, each.name) for at, each in enumerate(schema.arguments)}
     writes = tuple(places[a.name] for a in schema.arguments if a.alias_info and a.is_write)
-    run = internals.bare_op(op)
+    run, draws = internals.bare_op(op), torch.Tag.nondeterministic_seeded in op.tags
     if space != "aten":
         why = f"`{schema.name}` is not known to be pure"
         foreign, writes_all = space != "prim", space in _COLLECTIVES
         own = Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)
-        return own._replace(called_as=op.name() if foreign else None)
+        return own._replace(draws=draws, called_as=op.name() if foreign else None)
     statistics = tuple(places[each] for each in ("running_mean", "running_var") if each in places)
     statistics = () if "backward" in name or "no_training" in name else statistics
     obstacle = None
@@ -101,7 +101,6 @@ def traits_of(op: Any) -> Traits:
     elif writes and (writes != ((0, "self"),) or name.startswith(("_foreach", "_fused", "_amp"))):
         obstacle = WRITTEN
     reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
-    draws = torch.Tag.nondeterministic_seeded in op.tags
     copies = name in ("_to_copy", "copy_")
     return Traits(
         name,

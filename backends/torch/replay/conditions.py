@@ -108,10 +108,15 @@ def _generator_of(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     """The generator that a random op will draw from, if its state can be read now."""
     tensors = (each.device for each in args if isinstance(each, torch.Tensor))
     device = torch.device(kwargs.get("device") or next(tensors, "cpu"))
+    if (default := default_generator(device)) is None and device.type == "cuda":
+        return None
+    return (traits.generator and argument(traits.generator, args, kwargs)) or default
+
+
+def default_generator(device: torch.device) -> Any:
+    """None if its state cannot be read now."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         return None
-    if given := traits.generator and argument(traits.generator, args, kwargs):
-        return given
     if device.type == "cuda":
         torch.cuda.init()
         index = torch.cuda.current_device() if device.index is None else device.index

@@ -61,11 +61,16 @@ class PlannedTape(Tape):
     recording: PlannedRecording
 
     def __init__(
-        self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
+        self,
+        planner: Planner,
+        owner: object,
+        on_plan: Callable[[Summary, bool], None],
+        *,
+        is_new_work: bool = True,
     ) -> None:
         super().__init__(PlannedRecording(planner, internals.saved_tensor_hooks(False)))
         self._probation = self.recording.probation = probation_of(planner)
-        if not planner.known:
+        if is_new_work and not planner.known:
             allocator.forget_peak()
         self.owners = [] if owner is None else [weakref.ref(owner)]
         self._on_plan = on_plan

@@ -34,10 +34,16 @@ def seal_for_backward(
     for each in filter(is_ordinary, activations):
         storage, role = weakref.ref(each.untyped_storage()), "output" if each is result else "input"
         readers.append((f"the {role}", partial(_if_alive, storage, layout_of(each))))
+    verify_before_backward(result, ((f"{role} of {layer}", read) for role, read in readers))
+
+
+def verify_before_backward(result: Tensor, readers: Iterable[tuple[str, Reader]]) -> None:
+    """Each reader comes with what an error calls its tensor. It gives None to waive the check."""
+    assert result.grad_fn is not None
     sealed = []
-    for role, read in readers:
-        if (tensor := read()) is not None:
-            sealed.append((Seal(tensor, f"{role} of {layer}"), read))
+    for subject, read in readers:
+        if (tensor := read()) is not None and can_seal(tensor):
+            sealed.append((Seal(tensor, subject), read))
     result.grad_fn.register_prehook(partial(_verify, sealed))
 
 

@@ -1,117 +1,88 @@
-"""Turning an op that was seen on fake tensors into a function that runs it on a slab."""
+"""Turning a recorded op into a function that runs it on a slab."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.slabs.program import Node, Part, Scratch
-from slimskip.backends.structures import flatten, rebuild
+from slimskip.backends.algorithms.slabs.program import Part
+from slimskip.backends.structures import flatten, map_leaves, rebuild
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.layouts import dense_in, order_in
 from slimskip.backends.torch.ops import reach
-from slimskip.backends.torch.tracing.following import Call
-from slimskip.backends.torch.tracing.layouts import restorer
+from slimskip.backends.torch.ops.operation import Operation, Traced
 
 Run = Callable[[list[Tensor], Part], Tensor]
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
-_PRODUCTS = ("linear", "matmul", "einsum")
-_INDEX_BYTES = 8
 
 
-def is_random(call: Call) -> bool:
-    a = call.arguments
-    draws = a.get("train", a.get("training", True)) and a.get("p", a.get("dropout_p", 1))
-    is_seeded = torch.Tag.nondeterministic_seeded in call.func.tags or "dropout" in call.op
-    return is_seeded and (bool(draws) or "dropout" not in call.op + "".join(a))
+def blank_like(tensor: Traced, dtype: torch.dtype | None = None) -> Tensor:
+    """An empty tensor with the same order in memory, which decides who gets which draw."""
+    return torch.empty_like(tensor.on_meta(), dtype=dtype, device=tensor.device)
 
 
-def reads_only_layout(call: Call) -> bool:
-    """Whether `self` gives no more than a shape, a dtype and a device."""
-    return call.op.startswith("new_") or (call.op.endswith("_like") and call.rule is None)
-
-
-def takes_any_layout(call: Call) -> bool:
-    """Stages skip `contiguous()`, and hold tensors in whichever layout is the fastest.
-
-    Only the ops that have a rule are known to allow that. Another may be a kernel that reads
-    memory as its caller has arranged it, like oneDNN's LSTM.
-    """
-    has_rule = call.rule not in (None, reach.refuse) and call.func.namespace == "aten"
-    return has_rule and not (call.op == "view" and "dtype" in call.arguments)
-
-
-def given_arguments(call: Call) -> dict[str, Any]:
-    names = (argument.name for argument in internals.schema(call.func).arguments)
-    return dict(zip(names, call.args, strict=False)) | call.kwargs
-
-
-def blank_like(tensor: Tensor) -> Callable[..., Tensor]:
-    """Makes empty tensors in the same order in memory, which decides who gets which draw."""
-    shape, strides, own, device = tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device
-
-    def make(dtype: torch.dtype = own) -> Tensor:
-        pattern = torch.empty_strided(shape, strides, device="meta")
-        return torch.empty_like(pattern, dtype=dtype, device=device)
-
-    return make
-
-
-def run_of(call: Call, number: int) -> Run:
+def run_of(op: Operation, number: int) -> Run:
     """For result `number`. It takes the op's tensors in order, and changes none of them."""
-    func, op, given = call.func, call.op, given_arguments(call)
-    if op in _RESHAPES and "dtype" not in given:
+    func, name, given, first = op.func, op.name, dict(op.given), op.first
+    if name in _RESHAPES and "dtype" not in given:
         return lambda inputs, part: inputs[0].reshape(part.shape)
-    if op == "expand":
+    if name == "expand":
         return lambda inputs, part: inputs[0].expand(part.shape)
-    if op in ("clone", "alias", "lift_fresh"):
+    if name in ("clone", "alias", "lift_fresh"):
         return lambda inputs, _: inputs[0]
-    if op == "slice":
-        return _slice(call.arguments)
-    first, dtype = next(iter(given), ""), call.tensors[number].dtype
-    is_blank, copies = reads_only_layout(call), bool(call.written)
-    blank = blank_like(given[first]) if torch.is_tensor(given.get(first)) else None
+    if name == "slice":
+        return _slice(op.arguments)
+    key, dtype, is_blank = next(iter(given), ""), op.results[number].dtype, op.reads_only_layout
+    twin = _twin_of(op) if op.written else None
+    copies = (op.written and not twin) or (op.is_random and isinstance(first, Traced))
     if is_blank:
-        is_small, device = op.startswith("new_"), (model := given.pop(first)).device
-        kind = model.dtype
-        blank = (lambda: torch.empty(0, dtype=kind, device=device)) if is_small else blank
-    if copies and (twin := _twin_of(call)) is not None:
-        func, copies = twin, False
-    copies |= is_random(call) and blank is not None and not is_blank
-    leaves = flatten(given)
-    holes = [at for at, leaf in enumerate(leaves) if torch.is_tensor(leaf)]
-    restorers = {} if takes_any_layout(call) else {at: restorer(leaves[at]) for at in holes}
-    template = rebuild(given, iter(range(len(leaves))))
-    constants = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
-    resizes = op.lstrip("_").startswith("upsample") and given.get("output_size") is not None
+        del given[key]
+    leaves, keeps_layouts = flatten(given), not op.takes_any_layout
+    holes = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Traced)]
+    resizes = name.lstrip("_").startswith("upsample") and given.get("output_size") is not None
 
     def run(inputs: list[Tensor], part: Part) -> Tensor:
-        filled = constants.copy()
+        filled = leaves.copy()
         for at, tensor in zip(holes, inputs, strict=True):
-            filled[at] = restorers[at](tensor) if restorers else tensor
-        named = rebuild(template, iter(filled))
-        if blank is not None and (is_blank or copies):
-            is_all = is_blank or named[first].shape == call_shape
-            room = blank() if is_all else torch.empty_like(named[first])
-            named[first] = room if is_blank else room.copy_(named[first])
+            filled[at] = _laid_out_as(leaves[at], tensor) if keeps_layouts else tensor
+        named = rebuild(given, iter(filled))
+        if name.startswith("new_"):
+            named[key] = torch.empty(0, dtype=first.dtype, device=first.device)
+        elif is_blank:
+            named[key] = blank_like(first)
+        elif copies:
+            is_all = named[key].shape == first.shape
+            room = blank_like(first) if is_all else torch.empty_like(named[key])
+            named[key] = room.copy_(named[key])
         if resizes:
             named["output_size"] = part.shape[2:]
-        result = func(**named)
+        result = (twin or func)(**named)
         return (result if type(result) is Tensor else flatten(result)[number]).to(dtype)
 
-    call_shape = tuple(call.args[0].shape) if copies else None
     return run
 
 
-def _twin_of(call: Call) -> Any:
+def _laid_out_as(traced: Traced, tensor: Tensor) -> Tensor:
+    """For a tensor or a slab of it. A pending conjugation is applied too."""
+    if traced.is_contiguous:
+        tensor = tensor.contiguous()
+    elif traced.strides and tensor.stride() != traced.strides:
+        unexpanded = tuple(slice(None if stride else 1) for stride in traced.strides)
+        tensor = dense_in(order_in(traced), tensor[unexpanded]).expand(tensor.shape)
+    return tensor.resolve_conj().resolve_neg()
+
+
+def _twin_of(op: Operation) -> Any:
     """The same op out of place, which spares a copy. None unless its gradient is the same too."""
-    if call.rule is reach.elementwise and call.op != "copy_":  # `copy` has no gradient
+    if op.rule is reach.elementwise and op.name != "copy_":  # `copy` has no gradient
         with contextlib.suppress(AttributeError, RuntimeError):
-            overloads = getattr(torch.ops.aten, call.op.removesuffix("_"))
-            twin = getattr(overloads, internals.schema(call.func).overload_name or "default")
-            if twin(**given_arguments(call)).dtype != torch.bool:
+            overloads = getattr(torch.ops.aten, op.name.removesuffix("_"))
+            twin = getattr(overloads, internals.schema(op.func).overload_name or "default")
+            blanks = map_leaves(lambda x: x.on_meta() if isinstance(x, Traced) else x, op.given)
+            if twin(**blanks).dtype != torch.bool:
                 return twin
     return None
 
@@ -126,18 +97,3 @@ def _slice(arguments: dict[str, Any]) -> Run:
         return inputs[0][(slice(None),) * dim + (slice(start, stop, step),)]
 
     return run
-
-
-def estimate(node: Node, call: Call, inputs: Sequence[Node]) -> None:
-    if call.op in _PRODUCTS:
-        node.work = 2 * inputs[0].shape[-1]
-    if "attention" in call.op and call.args[0].ndim != 4:  # no fused kernel takes it
-        query, key = inputs[:2]
-        node.scratch = Scratch(1, fixed=3 * query.nbytes // query.shape[-1] * key.shape[-2])
-    elif call.rule is not reach.elementwise or any(x.dtype != node.dtype for x in inputs):
-        is_free = call.func.is_view or call.op == "cat"
-        node.scratch = Scratch(not is_free, _INDEX_BYTES * call.op.startswith("max_pool"))
-    operands = filter(torch.is_tensor, flatten(call.arguments))
-    if not takes_any_layout(call) and not all(map(Tensor.is_contiguous, operands)):
-        # The op may copy what was first copied into that layout.
-        node.scratch = node.scratch._replace(copies=node.scratch.copies + 1)

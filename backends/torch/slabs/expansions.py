@@ -9,8 +9,8 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.slabs.program import Node, Reduction, Scratch
 from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.ops.operation import Operation, Traced
 from slimskip.backends.torch.slabs.calls import blank_like
-from slimskip.backends.torch.tracing.following import Call
 
 Kind = Literal["sum", "max", "min", "moments"]
 
@@ -24,8 +24,10 @@ _KINDS: dict[str, Kind] = {
 _DRAW_BYTES = 4  # a CPU draws integers first
 
 
-class Recording(Protocol):
-    def node_of(self, tensor: Tensor) -> Node: ...
+class Target(Protocol):
+    """The program that is being written."""
+
+    def node_of(self, tensor: Traced) -> Node: ...
 
     def emit(
         self,
@@ -36,19 +38,20 @@ class Recording(Protocol):
         *,
         is_local: bool = False,
         reduction: Reduction | None = None,
+        tracks: bool = True,
     ) -> Node: ...
 
-    def write(self, tensor: Tensor, node: Node) -> None: ...
+    def write(self, tensor: Traced, node: Node) -> None: ...
 
 
-def needs_statistics(call: Call) -> bool:
+def needs_statistics(call: Operation) -> bool:
     a = call.arguments
-    if call.op == "group_norm" and a["input"].ndim == 2:  # it has no positions to reduce
+    if call.name == "group_norm" and a["input"].ndim == 2:  # it has no positions to reduce
         return False
-    return call.op in _NORMS and bool(a.get("training", a.get("use_input_stats", True)))
+    return call.name in _NORMS and bool(a.get("training", a.get("use_input_stats", True)))
 
 
-def _reduce(recording: Recording, x: Node, kind: Kind, dims: list[int]) -> Node:
+def _reduce(target: Target, x: Node, kind: Kind, dims: list[int]) -> Node:
     dtype = statistics_dtype(x.dtype) if kind in ("sum", "moments") else x.dtype
 
     def of_slab(slab: Tensor) -> Tensor:
@@ -60,17 +63,17 @@ def _reduce(recording: Recording, x: Node, kind: Kind, dims: list[int]) -> Node:
         return torch.stack([mean, (slab - mean).square_().mean(dims, keepdim=True)])
 
     shape = [2] * (kind == "moments") + [1 if d in dims else n for d, n in enumerate(x.shape)]
-    node = recording.emit(of_slab, [x], shape, dtype, reduction=Reduction(kind, tuple(dims)))
+    node = target.emit(of_slab, [x], shape, dtype, reduction=Reduction(kind, tuple(dims)))
     copies = 1 + (dtype != x.dtype)  # a CPU casts the slab before it subtracts
     node.scratch = Scratch(copies * dtype.itemsize / x.itemsize)
     return node
 
 
-def norm(recording: Recording, call: Call) -> Node:
+def norm(target: Target, call: Operation) -> Node:
     """The moments, then a scale and a shift for each channel, then one pass over the image."""
-    a, x = call.arguments, recording.node_of(call.arguments["input"])
-    dims = [0] * (call.op == "batch_norm") + list(range(2, len(x.shape)))
-    moments = _reduce(recording, x, "moments", dims)
+    a, x = call.arguments, target.node_of(call.arguments["input"])
+    dims = [0] * (call.name == "batch_norm") + list(range(2, len(x.shape)))
+    moments = _reduce(target, x, "moments", dims)
     groups, eps = a.get("num_groups"), a["eps"]
     names = [name for name in ("weight", "bias") if a[name] is not None]
 
@@ -85,45 +88,45 @@ def norm(recording: Recording, call: Call) -> Node:
         scale = (variance + eps).rsqrt() * own.get("weight", 1)
         return torch.stack([scale, own.get("bias", 0) - mean * scale])
 
-    inputs = [moments, *(recording.node_of(a[name]) for name in names)]
-    affine = recording.emit(scale_and_shift, inputs, moments.shape, moments.dtype)
+    inputs = [moments, *(target.node_of(a[name]) for name in names)]
+    affine = target.emit(scale_and_shift, inputs, moments.shape, moments.dtype)
     if a.get("running_mean") is not None:
         count = math.prod(x.shape[dim] for dim in dims)
         for row, name in enumerate(("running_mean", "running_var")):
             factor = count / max(count - 1, 1) if row else 1
-            _move_average(recording, a[name], moments, row, factor, a["momentum"])
-    dtype = call.tensors[0].dtype
+            _move_average(target, a[name], moments, row, factor, a["momentum"])
+    dtype = call.results[0].dtype
 
     def normalise(slab: Tensor, both: Tensor) -> Tensor:
         scale, shift = both
         return torch.addcmul(shift, slab, scale).to(dtype)
 
-    result = recording.emit(normalise, [x, affine], x.shape, dtype, is_local=True)
+    result = target.emit(normalise, [x, affine], x.shape, dtype, is_local=True)
     result.scratch = Scratch(2 * (dtype != moments.dtype))
     return result
 
 
 def _move_average(
-    recording: Recording, average: Tensor, moments: Node, row: int, factor: float, momentum: float
+    target: Target, average: Traced, moments: Node, row: int, factor: float, momentum: float
 ) -> None:
     def moved(old: Tensor, both: Tensor) -> Tensor:
         new = both[row].mean(0).flatten() * factor
         return torch.lerp(old.to(new.dtype), new, momentum).to(old.dtype)
 
-    with torch.no_grad():
-        inputs = [recording.node_of(average), moments]
-        recording.write(average, recording.emit(moved, inputs, average.shape, average.dtype))
+    inputs = [target.node_of(average), moments]
+    node = target.emit(moved, inputs, average.shape, average.dtype, tracks=False)
+    target.write(average, node)
 
 
-def reduction(recording: Recording, call: Call, number: int) -> Node | None:
+def reduction(target: Target, call: Operation, number: int) -> Node | None:
     """None if result `number` of the op is no reduction that can be merged from slabs."""
-    a, like = call.arguments, call.tensors[number]
-    op = call.op[:-2] if call.op.startswith("adaptive") else call.op
-    if (kind := _KINDS.get(op)) is None or not (x := recording.node_of(a["self"])).shape:
+    a, like = call.arguments, call.results[number]
+    op = call.name[:-2] if call.name.startswith("adaptive") else call.name
+    if (kind := _KINDS.get(op)) is None or not (x := target.node_of(a["self"])).shape:
         return None
     dims = a.get("dim") or range(len(x.shape))
-    if op != call.op:
-        dims = range(-int(call.op[-2]), 0)
+    if op != call.name:
+        dims = range(-int(call.name[-2]), 0)
         if number or any(like.shape[dim] > 1 for dim in dims):
             return None
     if not x.dtype.is_floating_point or (kind in ("max", "min") and x.needs_gradient):
@@ -143,36 +146,36 @@ def reduction(recording: Recording, call: Call, number: int) -> Node | None:
 
     if dtype.itemsize > statistics_dtype(x.dtype).itemsize:
         return None
-    return recording.emit(finish, [_reduce(recording, x, kind, dims)], shape, dtype)
+    return target.emit(finish, [_reduce(target, x, kind, dims)], shape, dtype)
 
 
-def dropout(recording: Recording, call: Call) -> Node | None:
+def dropout(target: Target, call: Operation) -> Node | None:
     """The mask is drawn whole, just as the op would draw it, and is kept at a byte a value."""
-    func, tensor, chance = call.func, call.args[0], call.arguments["p"]
-    x, blank, device = recording.node_of(tensor), blank_like(tensor), tensor.device
-    if call.op.removesuffix("_") == "feature_dropout":
+    func, tensor, chance = call.func, call.first, call.arguments["p"]
+    x, device = target.node_of(tensor), tensor.device
+    if call.name.removesuffix("_") == "feature_dropout":
         shape = (*x.shape[:2], *[1] * (len(x.shape) - 2))
 
         def draw_channels() -> Any:
             return func(torch.ones(shape, dtype=x.dtype, device=device), chance, True)
 
-        noise = recording.emit(draw_channels, [], shape, x.dtype)
+        noise = target.emit(draw_channels, [], shape, x.dtype)
         noise.has_effect = True
-        return recording.emit(torch.mul, [x, noise], x.shape, x.dtype, is_local=True)
-    if call.op.removesuffix("_") != "dropout" or chance == 1:
+        return target.emit(torch.mul, [x, noise], x.shape, x.dtype, is_local=True)
+    if call.name.removesuffix("_") != "dropout" or chance == 1:
         return None
 
     def draw() -> Any:
         if device.type == "cpu":
-            return blank(torch.bool).bernoulli_(1 - chance)
-        return func(blank().fill_(1), chance, True) != 0
+            return blank_like(tensor, torch.bool).bernoulli_(1 - chance)
+        return func(blank_like(tensor).fill_(1), chance, True) != 0
 
     def drop(slab: Tensor, mask: Tensor) -> Tensor:
         return slab * mask.to(slab.dtype).div_(1 - chance)
 
-    mask = recording.emit(draw, [], x.shape, torch.bool)
+    mask = target.emit(draw, [], x.shape, torch.bool)
     mask.has_effect, mask.lines = True, x.lines
     mask.scratch = Scratch(per_result=_DRAW_BYTES if device.type == "cpu" else 3 * x.itemsize)
-    result = recording.emit(drop, [x, mask], x.shape, x.dtype, is_local=True)
+    result = target.emit(drop, [x, mask], x.shape, x.dtype, is_local=True)
     result.scratch = Scratch(0.5)
     return result

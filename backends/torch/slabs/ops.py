@@ -11,7 +11,7 @@ from slimskip.backends import allocator
 from slimskip.backends.algorithms.slabs.executor import Index, Store
 from slimskip.backends.algorithms.slabs.program import Node
 from slimskip.backends.algorithms.slabs.spilling import Spill
-from slimskip.backends.torch.tracing.layouts import inverse, order_of
+from slimskip.backends.torch.layouts import inverse, order_of
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
 

@@ -14,14 +14,21 @@ from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.algorithms.tracing.building import Recorded, Unstageable
 from slimskip.backends.algorithms.tracing.trace import Trace, find_difference
 from slimskip.backends.interrupts import InterruptDeferred
-from slimskip.backends.layers_seen import TraceFailure, any_input_size
+from slimskip.backends.layers_seen import (
+    FailureAfterRefusal,
+    LayersSeen,
+    NotBuilt,
+    TraceFailure,
+    any_input_size,
+)
 from slimskip.backends.libraries import is_keras_layer
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.layouts import dense_in, order_in
 from slimskip.backends.torch.slabs.ops import TorchSlabOps
-from slimskip.backends.torch.slabs.recorder import Recorder
-from slimskip.backends.torch.tracing.layouts import dense_in, order_in
-from slimskip.backends.torch.tracing.tracer import trace_torch
+from slimskip.backends.torch.slabs.translation import Translation
+from slimskip.backends.torch.tracing.proof import trace_of
+from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
 
 _CHANNELS_LAST = [0, 2, 3, 1]
 
@@ -57,8 +64,12 @@ class TorchRunner:
 
     def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
         def trace_in(order: Sequence[int]) -> Trace:
-            with InterruptDeferred():
-                return trace_torch(self._model, shape, self.dtype, self._device, order, axes)
+            run, result = self._trace_run(self._model, [self._blank(shape, order)])
+            trace = trace_of(run, axes)
+            if isinstance(result, TraceFailure):
+                failure = trace.first_refusal and FailureAfterRefusal(trace.first_refusal)
+                raise failure or result from result.__cause__
+            return trace
 
         try:
             trace = trace_in(self._order)
@@ -77,22 +88,41 @@ class TorchRunner:
     def record(
         self, call: Callable[..., Any], runners: Sequence[Any], axes: Collection[int]
     ) -> Recorded:
-        recorder, rank = Recorder(), len(self.padding.shape)
-        with InterruptDeferred(), recorder.recording():
-            fakes = [each.blank_input() for each in runners]
-            inputs = [recorder.add_input(x, axes if x.ndim == rank else ()) for x in fakes]
-            with recorder.following():
-                result = call(*fakes)
-        for leaf in flatten(result):
-            if not isinstance(leaf, torch.Tensor):
-                raise Unstageable(f"the model returns a {type(leaf).__name__} that is no tensor")
-        program = recorder.finish(flatten(result))
-        self._output_dtypes = [node.dtype for node in program.outputs]
-        return Recorded(program, inputs, recorder.stores(), rebuild(result, itertools.count()))
+        run, result = self._trace_run(call, [each.whole_input() for each in runners])
+        if isinstance(result, TraceFailure):
+            raise Unstageable(str(result)) from result.__cause__
+        translation = Translation(run, axes, len(self.padding.shape))
+        self._output_dtypes = [each.dtype for each in run.results]
+        return Recorded(translation.program, translation.inputs, translation.stores(), result)
 
-    def blank_input(self) -> torch.Tensor:
-        shape = tuple(self.padding.shape)
-        return torch.empty_permuted(shape, self._own_order, dtype=self.dtype, device=self._device)
+    def _trace_run(
+        self, call: Callable[..., Any], blanks: Sequence[torch.Tensor]
+    ) -> tuple[TracedRun, Any]:
+        """The ops that ran, and either the result with numbers in it or a `TraceFailure`."""
+        layers = LayersSeen()
+        with InterruptDeferred(), layers.watching(), without_data(), torch.no_grad():
+            recorder = OpRecorder(lambda: layers.current)
+            fakes = [recorder.new_input(each, self._device) for each in blanks]
+            try:
+                with recorder.recording():
+                    result = call(*fakes)
+            except NotBuilt:
+                raise
+            except Exception as error:
+                (failure := layers.failure(error)).__cause__ = error
+                return recorder.finish([]), failure
+            for leaf in flatten(result):
+                if not isinstance(leaf, torch.Tensor):
+                    why = f"the model returns a {type(leaf).__name__} that is no tensor"
+                    return recorder.finish([]), TraceFailure(why)
+            return recorder.finish(flatten(result)), rebuild(result, itertools.count())
+
+    def _blank(self, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+        return torch.empty_permuted(tuple(shape), tuple(order), dtype=self.dtype, device="meta")
+
+    def whole_input(self) -> torch.Tensor:
+        """Its layout, without data."""
+        return self._blank(self.padding.shape, self._own_order)
 
     @contextlib.contextmanager
     def slab_ops(self, spill: Spill) -> Iterator[SlabOps]:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.layouts import order_of
+
 Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset, dtype
 
 # Equal tuples share one object, since the garbage collector's work grows with a tape's objects.
@@ -37,7 +39,7 @@ def covers_storage(tensor: Tensor) -> bool:
         return False
     if tensor.is_contiguous():
         return True
-    return tensor.permute(sorted(range(tensor.ndim), key=tensor.stride)[::-1]).is_contiguous()
+    return tensor.permute(order_of(tensor.stride())).is_contiguous()
 
 
 def span_of(layout: Layout) -> int:

@@ -36,6 +36,10 @@ class Probation:
         _has_written[self._subject] = True
         return True
 
+    @property
+    def has_found_write(self) -> bool:
+        return _has_written.get(self._subject, False)
+
     def finish(self) -> None:
         _has_written.setdefault(self._subject, False)
 

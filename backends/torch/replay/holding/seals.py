@@ -105,11 +105,11 @@ def described(shape: Sequence[int], dtype: torch.dtype) -> str:
 
 
 def modified(storage: torch.UntypedStorage | None, subject: str, owners: Owners) -> RuntimeError:
-    names = (f"`{name}`" for name, x in _tensors_of(owners) if x.untyped_storage() is storage)
+    names = (f"`{name}`" for name, x in tensors_of(owners) if x.untyped_storage() is storage)
     return RuntimeError(_MODIFIED + next(names, subject))
 
 
-def _tensors_of(owners: Owners) -> Iterable[tuple[str, Tensor]]:
+def tensors_of(owners: Owners) -> Iterable[tuple[str, Tensor]]:
     for owner in (each for reference in owners if isinstance(each := reference(), nn.Module)):
         for path, module in owner.named_modules(prefix=type(owner).__name__):
             own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]

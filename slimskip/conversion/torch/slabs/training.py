@@ -1,153 +1,156 @@
-"""Deciding for each kind of step whether it runs in slabs, and running it as one autograd node."""
+"""Deciding for each kind of step whether it runs in slabs."""
 
 import collections
 import math
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parameter import is_lazy
 
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.algorithms.slabs.executor import Execution
-from slimskip.backends.algorithms.slabs.program import Node, Program
+from slimskip.backends.algorithms.slabs.program import Program
 from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Scheduler
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.interrupts import InterruptDeferred
-from slimskip.backends.structures import flatten, rebuild
-from slimskip.backends.torch import internals
-from slimskip.backends.torch.guards import refuse_second_derivative
+from slimskip.backends.layers_seen import is_lean_layer
+from slimskip.backends.structures import flatten
+from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.replay.admission import can_plan
-from slimskip.backends.torch.slabs.ops import TorchSlabOps
-from slimskip.conversion.goals import LEAST_SAVING, Scope
-from slimskip.conversion.torch.slabs.attempt import attempt, undoing
-from slimskip.conversion.torch.slabs.guard import Guard
-from slimskip.conversion.torch.slabs.tracing import Step, is_image, obstacle_in, record
-from slimskip.conversion.torch.slabs.variables import variables_of
-from slimskip.tiling.runners import default_axes
+from slimskip.backends.torch.tracing.rehearsal import plan_of
+from slimskip.conversion.goals import LEAST_SAVING, BudgetError, Scope
+from slimskip.conversion.torch.rules.rule import rule_of
+from slimskip.conversion.torch.slabs.deferral import Deferral
+from slimskip.conversion.torch.slabs.execution import SlabStep, is_image
 
 _MOST_COST = 3.0  # forward passes
-_NO_HELP = "they would save little more"
+
+Kind = tuple[Hashable, tuple[int, ...]]  # all but the inputs' sizes, and those
 
 
-class _Verdict(NamedTuple):
-    """For one kind of step. Without a `plan`, it keeps to recomputing because of `obstacle`."""
-
-    plan: Summary | None
-    obstacle: str = ""
-
-
-class Slabs:
-    """Belongs to one converted model with a budget."""
+class _Known:
+    """Of one model. `plans` has what recomputing would need, or None where that fitted."""
 
     def __init__(self) -> None:
-        self._verdicts: dict[tuple[Hashable, tuple[int, ...]], _Verdict] = {}
-        self._schedules: dict[Hashable, Schedule] = {}
+        self.plans: dict[Kind, Summary | None] = {}
+        self.schedules: dict[Hashable, Schedule] = {}
 
-    def __call__(
-        self, scope: Scope, model: nn.Module, run: Callable[..., Any], arguments: Any
-    ) -> list[Any]:
-        """The step's result in a list, or nothing if it is left to recomputing."""
-        goal, images = scope.planner.goal, list(filter(is_image, flatten(arguments)))
-        if not can_plan(goal.mode, scope.subject, False):
-            return []
-        scope.why_no_slabs = ""
-        if not images or not any(is_lazy(x) or x.ndim > 2 for x in model.parameters()):
-            return []
-        if obstacle := obstacle_in(model, arguments):
-            scope.why_no_slabs = obstacle
-            return []
-        key, device = _kind_of(model, arguments), images[0].device
-        verdict = self._verdicts.get(key) or self._of_a_larger_step(*key)
-        if verdict is None and (names := [x.name for x in variables_of(model) if x.is_iterator]):
-            verdict = _Verdict(None, f"it uses the iterator `{names[0]}`, which cannot be put back")
-            _remember(self._verdicts, key, verdict)
-        if verdict is None:
-            with InterruptDeferred():
-                done = attempt(scope, model, run, arguments, device)
-            if done:
-                _remember(self._verdicts, key, _Verdict(None))
-                return done
-        if verdict is None or verdict.plan is not None:
-            # The trace is undone, unless it becomes the step.
-            with InterruptDeferred(), undoing(model, arguments, device) as undo:
-                try:
-                    step = record(model, run, arguments, default_axes(False, model, images[0].ndim))
-                    verdict = verdict or self._judge(scope, step)
-                except Unstageable as error:
-                    verdict = _Verdict(None, str(error))
-                _remember(self._verdicts, key, verdict)
-                if verdict.plan is not None:
-                    schedule = self._schedule(scope, step, verdict.plan)
-                    undo.pop_all()
-            if verdict.plan is not None:
-                results = [run_in_slabs(step, schedule)]
-                with InterruptDeferred():  # Python runs when the trace's fake tensors die
-                    del step
-                return results
-        scope.why_no_slabs = verdict.obstacle
-        return []
-
-    def _of_a_larger_step(self, kind: Hashable, sizes: tuple[int, ...]) -> _Verdict | None:
-        """If recomputing fitted that, it fits this one."""
-        for (other, larger), verdict in self._verdicts.items():
-            fitted = other == kind and verdict == _Verdict(None)
-            if fitted and all(map(int.__le__, sizes, larger)):
-                return verdict
-        return None
-
-    def _judge(self, scope: Scope, step: Step) -> _Verdict:
-        goal = scope.planner.goal
-        assert goal.max_bytes is not None
-        try:
-            plan = step.script.plan(goal)
-        except RuntimeError as error:
-            raise Unstageable(f"it cannot be planned without data ({error})") from error
-        if plan is None or plan.peak_bytes <= goal.max_bytes:
-            return _Verdict(None)
-        scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
-        request = Request(goal.max_bytes, _MOST_COST, True)
-        # Slabs round differently, which is not worth it for the last few per cent.
-        worthwhile = min(goal.max_bytes, int((1 - LEAST_SAVING) * plan.peak_bytes))
-        if scheduler.schedule(request._replace(max_bytes=worthwhile)).peak > worthwhile:
-            least = scheduler.least_bytes(request._replace(max_bytes=worthwhile))
-            if least > (1 - LEAST_SAVING) * plan.peak_bytes:
-                return _Verdict(None, _NO_HELP)
-        return _Verdict(plan)
-
-    def _schedule(self, scope: Scope, step: Step, plan: Summary) -> Schedule:
-        """Raises `BudgetError` if even slabs do not fit."""
-        max_bytes, program = scope.planner.goal.max_bytes or 0, step.program
-        key = program.signature(), step.on_cpu
-        if (schedule := self._schedules.get(key)) is None:
-            scheduler = Scheduler(program, on_cpu=step.on_cpu)
-            request = Request(max_bytes, _MOST_COST, True)
-            schedule = scheduler.schedule(request)
-            if schedule.peak > max_bytes:
-                schedule = scheduler.schedule(
-                    request._replace(max_bytes=(least := scheduler.least_bytes(request)))
-                )
-                schedule = schedule if schedule.peak <= max_bytes else schedule._replace(peak=least)
-            _remember(self._schedules, key, schedule)
-        scope.why_no_slabs = ""
-        repeated = max(0.0, 3 * schedule.cost - 3)
-        summary = Summary(
-            schedule.peak, plan.plain_peak_bytes, repeated, (), slabs=_in_slabs(program, schedule)
-        )
-        scope.on_plan(summary, False)
-        return schedule
+    def recomputing_fits(self, kind: Kind) -> bool:
+        """If it fitted a step, it fits any smaller one."""
+        fitted = (sizes for (rest, sizes), x in self.plans.items() if rest == kind[0] and not x)
+        return any(all(map(int.__le__, kind[1], larger)) for larger in fitted)
 
 
-_of_scope = weakref.WeakKeyDictionary[Scope, Slabs]()
+_known = weakref.WeakKeyDictionary[Scope, _Known]()
 
 
 def step_in_slabs(
-    scope: Scope, model: nn.Module, run: Callable[..., Any], arguments: Any
+    scope: Scope, model: nn.Module, call: Callable[..., Any], arguments: Any
 ) -> list[Any]:
-    return _of_scope.setdefault(scope, Slabs())(scope, model, run, arguments)
+    """The step's result in a list, or nothing if it is known to keep to recomputing."""
+    if not can_plan(scope.planner.goal.mode, scope.subject, False):
+        return []
+    has_kernels = any(is_lazy(x) or x.ndim > 2 for x in model.parameters())
+    is_of_images = has_kernels and any(map(is_image, flatten(arguments)))
+    scope.why_no_slabs = _obstacle_in(model, arguments) if is_of_images else ""
+    if scope.why_no_slabs or not is_of_images:
+        return []
+    known, kind = _known.setdefault(scope, _Known()), _kind_of(model, arguments)
+    if not known.plans.get(kind) and known.recomputing_fits(kind):
+        return []
+    with InterruptDeferred():  # Python runs when fake tensors die, and would swallow a Ctrl-C
+        deferral = Deferral(scope.planner, model, arguments, at_once=kind in known.plans)
+        if done := deferral.run(call):
+            _report_recomputing(scope, deferral, kind)
+            return done
+        try:
+            step = SlabStep(model, deferral.recorded(), deferral.inputs)
+            plan = known.plans.get(kind) or _plan_that_slabs_beat(scope, deferral, step)
+        except Unstageable as error:
+            scope.why_no_slabs, result = str(error), deferral.for_real()
+            _report_recomputing(scope, deferral, kind)
+            return [result]
+        _remember(known.plans, kind, plan)
+        schedule = schedule_for(scope, step, plan)
+    return [deferral.result_with(iter(step.run(schedule)))]
+
+
+def _obstacle_in(model: nn.Module, arguments: Any) -> str:
+    """Why it cannot run in slabs, as far as that shows before it runs."""
+    if internals.has_global_hooks():
+        return "hooks are registered for all modules, and would be skipped"
+    for name, module in model.named_modules():
+        if module is not model and internals.has_hooks(module):
+            return f"`{name}` has a hook, which would be skipped"
+        if isinstance(module, torch.jit.ScriptModule) or guards.is_compiled(module):
+            return "it has a scripted or compiled part"
+        if rule_of(module) or is_lean_layer(module):
+            return f"`{name or type(model).__name__}` has a lean backward pass of its own"
+    tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
+    if any(map(is_lazy, tensors)):
+        return "its weights do not exist yet. Call it once on a small input"
+    if any(internals.has_own_ops(type(x)) or x.layout != torch.strided for x in tensors):
+        return "it has sparse, sharded or quantised tensors"
+    return ""
+
+
+def _report_recomputing(scope: Scope, deferral: Deferral, kind: Kind) -> None:
+    """Raises `BudgetError` if the plan does not fit, or if the pass has no result to give."""
+    tape, plans = deferral.tape, _known[scope].plans
+    scope.why_no_slabs = scope.why_no_slabs or tape.obstacle
+    plans.pop(kind, None)
+    for plan, is_new in tape.plans:
+        scope.on_plan(plan, is_new)
+    _remember(plans, kind, None)
+    if deferral.has_deferred and tape.obstacle:
+        raise BudgetError(
+            f"This step of {scope.subject} began in slabs, but {tape.obstacle}. Recomputing now "
+            f"fits, so call it again. Received: max_bytes={scope.planner.goal.max_bytes}"
+        )
+
+
+def _plan_that_slabs_beat(scope: Scope, deferral: Deferral, step: SlabStep) -> Summary:
+    """Raises `Unstageable` if the step had better keep to recomputing."""
+    goal, plans = scope.planner.goal, deferral.tape.plans
+    assert goal.max_bytes is not None
+    try:
+        plan = plans[0][0] if plans else plan_of(deferral.recorded(), deferral.inputs, goal)
+    except RuntimeError as error:
+        raise Unstageable(f"it cannot be planned without data ({error})") from error
+    if plan is None or plan.peak_bytes <= goal.max_bytes:
+        raise Unstageable("")
+    # Slabs round differently, which is not worth it for the last few per cent.
+    worthwhile = int((1 - LEAST_SAVING) * plan.peak_bytes)
+    scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
+    request = Request(min(goal.max_bytes, worthwhile), _MOST_COST, True)
+    is_short = scheduler.schedule(request).peak > request.max_bytes
+    if is_short and scheduler.least_bytes(request) > worthwhile:
+        raise Unstageable("they would save little more")
+    return plan
+
+
+def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> Schedule:
+    """Raises `BudgetError` if even slabs do not fit. `plan` is that of recomputing."""
+    max_bytes, program = scope.planner.goal.max_bytes or 0, step.program
+    schedules, key = (
+        _known.setdefault(scope, _Known()).schedules,
+        (program.signature(), step.on_cpu),
+    )
+    if (schedule := schedules.get(key)) is None:
+        scheduler = Scheduler(program, on_cpu=step.on_cpu)
+        request = Request(max_bytes, _MOST_COST, True)
+        schedule = scheduler.schedule(request)
+        if schedule.peak > max_bytes:
+            least = scheduler.least_bytes(request)
+            schedule = scheduler.schedule(request._replace(max_bytes=least))
+            schedule = schedule if schedule.peak <= max_bytes else schedule._replace(peak=least)
+        _remember(schedules, key, schedule)
+    repeated, slabs = max(0.0, 3 * schedule.cost - 3), _in_slabs(program, schedule)
+    scope.on_plan(Summary(schedule.peak, plan.plain_peak_bytes, repeated, (), slabs=slabs), False)
+    return schedule
 
 
 def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
@@ -156,8 +159,8 @@ def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
         del known[next(iter(known))]
 
 
-def _kind_of(model: nn.Module, arguments: Any) -> tuple[Hashable, tuple[int, ...]]:
-    """All that is likely to change a step's memory: the sizes, and the rest."""
+def _kind_of(model: nn.Module, arguments: Any) -> Kind:
+    """All that is likely to change a step's memory."""
     leaves = flatten(arguments)
     tensors = [leaf for leaf in leaves if torch.is_tensor(leaf)]
     kind = (
@@ -176,45 +179,3 @@ def _in_slabs(program: Program, schedule: Schedule) -> tuple[tuple[str, int], ..
         name = program.nodes[at].where.partition(": `")[0]
         found[name] = max(found[name], *map(math.prod, counts))
     return tuple((name, count) for name, count in found.items() if count > 1)
-
-
-class _InSlabs(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, step: Step, schedule: Schedule, nodes: Sequence[Node], *given: Tensor
-    ) -> tuple[Tensor, ...]:
-        program = step.program
-        stores = {node: tensor.detach() for node, tensor in zip(nodes, given, strict=True)}
-        ctx.execution, ctx.nodes = Execution(program, schedule, stores), nodes
-        with internals.without_autocast():  # its casts are in the program
-            ctx.execution.forward(TorchSlabOps())
-        ctx.outputs = program.outputs
-        results = [ctx.execution.stores.pop(node) for node in program.outputs]
-        pairs = zip(program.outputs, results, strict=True)
-        ctx.mark_non_differentiable(*(x for node, x in pairs if not node.needs_gradient))
-        ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*given)
-        ctx.guard = Guard(step, results)
-        return tuple(results)
-
-    @staticmethod
-    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("A model that runs in slabs")
-        if ctx.guard is not None:
-            ctx.guard.check()
-        _ = ctx.saved_tensors  # raises in a second backward
-        gradients = {
-            node: each for node, each in zip(ctx.outputs, upstream, strict=True) if each is not None
-        }
-        keeps = internals.keeps_graph()
-        with internals.without_autocast():
-            found = ctx.execution.backward(TorchSlabOps(), gradients, keeps=keeps)
-        if not keeps:
-            ctx.execution = ctx.guard = None
-        return None, None, None, *(found.get(node) for node in ctx.nodes)
-
-
-def run_in_slabs(step: Step, schedule: Schedule) -> Any:
-    given = {node: tensor for node, tensor in step.given.items() if node in step.program.position}
-    results = iter(_InSlabs.apply(step, schedule, list(given), *given.values()))
-    return rebuild(step.structure, (next(results) if x is None else x for x in step.leaves))

@@ -1,4 +1,4 @@
-"""What a run needs from a framework, and how the framework is chosen."""
+"""What `tiled` needs from a framework, and how the framework is chosen."""
 
 import contextlib
 import importlib
@@ -149,3 +149,14 @@ def default_axes(channels_last: bool, model: Any, rank: int) -> range:
     else:
         last = channels_last
     return range(1, rank - 1) if last else range(2, rank)
+
+
+def must_be_called(model: Any) -> bool:
+    """Stages run a trace, which a hook, a compiler or a function's own state would not see."""
+    if not (torch := sys.modules.get("torch")) or not isinstance(model, torch.nn.Module):
+        return not is_keras_layer(model)
+    from slimskip.backends.torch import guards, internals
+
+    return internals.has_global_hooks() or any(
+        internals.has_hooks(x) or guards.is_compiled(x) for x in model.modules()
+    )

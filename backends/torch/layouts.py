@@ -1,6 +1,6 @@
 """The order of a tensor's dimensions in memory, and giving it to another tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -27,18 +27,3 @@ def inverse(order: Sequence[int]) -> list[int]:
 def dense_in(order: Sequence[int], tensor: Tensor) -> Tensor:
     """It copies only if it must."""
     return tensor.permute(tuple(order)).contiguous().permute(inverse(order))
-
-
-def restorer(traced: Tensor) -> Callable[[Tensor], Tensor]:
-    """Lays a tensor, or a slab of it, out as `traced` is, and applies a pending conjugation."""
-    is_contiguous, strides, order = traced.is_contiguous(), traced.stride(), order_in(traced)
-    unexpanded = tuple(slice(None if stride else 1) for stride in strides)
-
-    def restore(tensor: Tensor) -> Tensor:
-        if is_contiguous:
-            tensor = tensor.contiguous()
-        elif tensor.stride() != strides:
-            tensor = dense_in(order, tensor[unexpanded]).expand(tensor.shape)
-        return tensor.resolve_conj().resolve_neg()
-
-    return restore

@@ -1,0 +1,265 @@
+"""Running a model's Python once, whether its step turns out to recompute or to run in slabs.
+
+The step starts on real tensors under a plan, and a script of its calls is kept. If it would break
+the budget, its ops are taken back. The script is then performed on fake tensors for the recorder,
+and the model carries on with those. If it then does what a recording would lose, the script is
+performed on real tensors again, so that the `BudgetError` can name the least budget.
+"""
+
+import contextlib
+import gc
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from slimskip.backends.algorithms.contents import Contents, within
+from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.tracing.building import Unstageable
+from slimskip.backends.layer_calls import LayerCall
+from slimskip.backends.layers_seen import LayersSeen, is_built
+from slimskip.backends.libraries import is_keras_layer
+from slimskip.backends.structures import flatten, map_leaves, rebuild
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import is_fake
+from slimskip.backends.torch.replay.conditions import default_generator
+from slimskip.backends.torch.replay.planned import PlannedTape
+from slimskip.backends.torch.replay.watching.tape import active_tape
+from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
+from slimskip.conversion.torch.slabs.script import Script
+from slimskip.conversion.torch.slabs.trial import OutOfRoom, TrialTape
+
+# A fake tensor answers these as a real one would.
+_OF_THE_LAYOUT = {
+    *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
+    *(
+        Tensor.size,
+        Tensor.dim,
+        Tensor.numel,
+        Tensor.is_floating_point,
+        torch.ops.prim.device.default,
+    ),
+}
+_OF_THE_GRAPH = (Tensor.grad_fn, Tensor.is_leaf)
+# These change autograd's graph, or give other code a tensor's memory.
+_BEYOND_A_SCRIPT = {
+    *("register_hook", "retain_grad", "requires_grad_", "backward", "grad", "__set__"),
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"),
+}
+
+
+class _Layers(LayersSeen):
+    def __init__(self, model: nn.Module, tape: TrialTape) -> None:
+        super().__init__(model)
+        self._tape = tape
+
+    def entered(self, call: LayerCall) -> None:
+        if not is_built(call.layer):
+            self._tape.refuse("its weights do not exist yet. Call it once on a small input")
+
+
+class Deferral(TorchFunctionMode):
+    """One forward pass. With `at_once` it starts on fake tensors.
+
+    Attributes:
+        inputs: the tensors among the arguments.
+        has_deferred: whether the model was given fake tensors, or would have been at its end.
+    """
+
+    def __init__(
+        self, planner: Planner, model: nn.Module, arguments: Any, at_once: bool = False
+    ) -> None:
+        super().__init__()
+        self._planner, self._model, self._arguments = planner, model, arguments
+        self.inputs = list({id(x): x for x in flatten(arguments) if torch.is_tensor(x)}.values())
+        device = max(self.inputs, key=Tensor.dim).device
+        self._generators = list(filter(None, map(default_generator, {device, torch.device("cpu")})))
+        self.tape, self._script = TrialTape(planner, model, not at_once), Script(device)
+        self._at_once, self.has_deferred = at_once, False
+        self._recorder: OpRecorder | None = None  # while the model's tensors are fake
+        self._while_fake, self._layers = contextlib.ExitStack(), _Layers(model, self.tape)
+        self._node_number = internals.next_node_number()
+        self._run: TracedRun | None = None
+
+    def run(self, call: Callable[..., Any]) -> list[Any]:
+        """The result in a list if the pass is over. Otherwise ask for `recorded` or `for_real`."""
+        (args, kwargs), tape = self._arguments, self.tape
+        own = [vars(each) for each in self._model.modules()]
+        attributes = Contents([*own, *within(x for each in own for x in each.values())])
+        with self._while_fake, self._ending(attributes):
+            with tape, self._layers.watching():
+                self._hooks = internals.saved_tensor_hooks(False)
+                if self._at_once:
+                    self._defer()
+                with self:
+                    result = call(*args, **kwargs)
+                self._check_since_last_call()
+                tape.is_in_a_call = True
+                tape.after_last_call()
+                self._catch_up_if_refused()
+            fits = all(x.peak_bytes <= (self._planner.goal.max_bytes or 0) for x, _ in tape.plans)
+            if not self.has_deferred and (fits or tape.obstacle):
+                return [result]
+            self._note_result(result)
+            del result
+        if self._script.held_by_model():
+            gc.collect()
+        if self._script.held_by_model():
+            tape.refuse("it keeps a tensor that is not part of its result")
+            _drop_fakes(self._script, attributes)
+        return []
+
+    def recorded(self) -> TracedRun:
+        if self.tape.obstacle or self._run is None:
+            raise Unstageable(self.tape.obstacle)
+        return self._run
+
+    def result_with(self, tensors: Iterator[Tensor]) -> Any:
+        """The model's result, with these in place of the recording's."""
+        return rebuild(self._structure, (next(tensors) if x is None else x for x in self._others))
+
+    def for_real(self) -> Any:
+        """Recompute after all, and find the plan. With an obstacle, the result is of no use."""
+        if not self.tape.is_idle:
+            return None
+        (plans := self.tape.plans).clear()
+        with PlannedTape(self._planner, self._model, lambda *plan: plans.append(plan)):
+            results, _ = self._script.perform(wanted=self._outliving)
+        return self.result_with(iter(results))
+
+    @contextlib.contextmanager
+    def _ending(self, attributes: Contents) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            if _drop_fakes(self._script, attributes):
+                error.add_note("To meet `max_bytes`, the model was given tensors without data.")
+            raise
+        finally:
+            self._script.end()
+
+    def _note_result(self, result: Any) -> None:
+        self._script.end()
+        leaves = flatten(result)
+        tensors = list(filter(torch.is_tensor, leaves))
+        self._structure = rebuild(result, itertools.count())
+        self._outliving = self._script.named((tensors, self._script.held_by_model()))
+        self._others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        if is_keras_layer(self._model):
+            from slimskip.backends.keras.internals import mask_of
+
+            if any(mask_of(each) is not None for each in tensors):
+                self.tape.refuse("its result has a mask")
+        if not self.has_deferred and not self.tape.obstacle:
+            self._defer()
+        if self._recorder is not None and not self.tape.obstacle:
+            self._run = self._recorder.finish(list(map(self._script.stand_in, tensors)))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or (self.tape.obstacle and not self.has_deferred):
+            return func(*args, **kwargs)
+        if not all(issubclass(kind, Tensor) for kind in types):
+            return NotImplemented  # such as a Keras variable, which calls again with its tensor
+        if func in _OF_THE_LAYOUT and args:
+            return func(self._script.stand_in(args[0]), *args[1:], **kwargs)
+        given = [*self._generators, *flatten((args, kwargs))]
+        self._check_since_last_call()
+        self._check_call(func, args)
+        self.tape.is_in_a_call = True
+        self.tape.before_call(given)
+        try:
+            return self._call(func, args, kwargs)
+        finally:
+            self.tape.after_call(given)
+            self.tape.is_in_a_call, self._node_number = False, internals.next_node_number()
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tape, script = self.tape, self._script
+        if not tape.obstacle and not self.has_deferred:
+            with contextlib.suppress(OutOfRoom):
+                script.layer = self._layers.current
+                return script.add(func, args, kwargs)
+            tape.after_call([*self._generators, *flatten((args, kwargs))])
+            self._defer()
+        if not tape.obstacle:
+            with self._recording():
+                script.layer = self._layers.current
+                return script.add(func, args, kwargs)
+        self._catch_up_if_refused()
+        if self.has_deferred:
+            args, kwargs = map_leaves(self._with_data, (args, kwargs))
+        return script.call(func, args, kwargs)
+
+    def _defer(self) -> None:
+        self.tape.take_back()
+        self.has_deferred = self.tape.is_idle = True
+        self._while_fake.enter_context(without_data())
+        script = self._script
+        self._recorder = recorder = OpRecorder(lambda: script.layer)
+        fakes = [(each, recorder.new_input(each, each.device)) for each in self.inputs]
+        with self._recording():
+            script.perform(fakes)
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        """A failure inside it becomes the obstacle."""
+        assert self._recorder is not None
+        try:
+            with internals.without_dispatch_modes(), self._recorder.recording():
+                yield
+        except Exception as error:
+            self.tape.refuse(str(self._layers.failure(error, self._script.layer)))
+
+    def _catch_up_if_refused(self) -> None:
+        if self.tape.obstacle and self.tape.is_idle:
+            self._recorder, self.tape.is_idle = None, False
+            self._while_fake.close()
+            self.tape.take_back()
+            with torch.autograd.graph.saved_tensors_hooks(*self._hooks):
+                self._script.perform()
+            self.tape.stand_in = self._script.stand_in
+            # A custom function that is given a fake tensor does not keep its stand-in's graph.
+            held = self._script.held_by_model()
+            self._graphs = [self._script.stand_in(each).grad_fn for each in held]
+
+    def _with_data(self, leaf: Any) -> Any:
+        """No script has what compiled code made of fake tensors. Only the plan matters by now."""
+        if not is_fake(self._script.stand_in(leaf)):
+            return leaf
+        like = {"dtype": leaf.dtype, "device": leaf.device, "requires_grad": leaf.requires_grad}
+        return torch.zeros(leaf.shape, **like).clone()
+
+    def _check_since_last_call(self) -> None:
+        if internals.next_node_number() != self._node_number or active_tape() is not self.tape:
+            self.tape.refuse(
+                "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
+            )
+
+    def _check_call(self, func: Any, args: Any) -> None:
+        name, attribute = getattr(func, "__name__", ""), getattr(func, "__self__", None)
+        if attribute is Tensor.data and name == "__set__":
+            if not self.has_deferred:
+                self.tape.note_assignment(args[0])
+        elif name in _BEYOND_A_SCRIPT:
+            called = f"sets `{attribute.__name__}`" if name == "__set__" else f"calls `{name}`"
+            self.tape.refuse(f"{self._layers.current} {called}")
+        elif any(attribute is each for each in _OF_THE_GRAPH) and _is_tracked_activation(args[0]):
+            self.tape.refuse(f"{self._layers.current} looks at autograd's graph")
+
+
+internals.hide_from_compiler(Deferral.__torch_function__)
+
+
+def _is_tracked_activation(tensor: Tensor) -> bool:
+    return tensor.requires_grad and not isinstance(tensor, nn.Parameter)
+
+
+def _drop_fakes(script: Script, attributes: Contents) -> bool:
+    """The step has failed, and must leave no tensor without data on the model."""
+    if has_fakes := any(map(is_fake, script.held_by_model())):
+        attributes.restore()
+    return has_fakes
