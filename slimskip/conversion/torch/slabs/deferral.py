@@ -30,7 +30,7 @@ from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
 from slimskip.conversion.torch.slabs.script import Script
-from slimskip.conversion.torch.slabs.trial import OutOfRoom, TrialTape
+from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
 
 # A fake tensor answers these as a real one would.
 _OF_THE_LAYOUT = {
@@ -132,6 +132,7 @@ class Deferral(TorchFunctionMode):
 
     @contextlib.contextmanager
     def _ending(self, attributes: Contents) -> Iterator[None]:
+        outside, self.tape.with_data = self.tape.with_data, self._with_data
         try:
             yield
         except BaseException as error:
@@ -139,6 +140,7 @@ class Deferral(TorchFunctionMode):
                 error.add_note("To meet `max_bytes`, the model was given tensors without data.")
             raise
         finally:
+            self.tape.with_data = outside  # or the two would keep each other alive
             self._script.end()
 
     def _note_result(self, result: Any) -> None:
@@ -190,8 +192,7 @@ class Deferral(TorchFunctionMode):
                 script.layer = self._layers.current
                 return script.add(func, args, kwargs)
         self._catch_up_if_refused()
-        if self.has_deferred:
-            args, kwargs = map_leaves(self._with_data, (args, kwargs))
+        args, kwargs = map_leaves(self._unless_lost, (args, kwargs))
         return script.call(func, args, kwargs)
 
     def _defer(self) -> None:
@@ -221,12 +222,18 @@ class Deferral(TorchFunctionMode):
             self.tape.take_back()
             with torch.autograd.graph.saved_tensors_hooks(*self._hooks):
                 self._script.perform()
-            self.tape.stand_in = self._script.stand_in
             # A custom function that is given a fake tensor does not keep its stand-in's graph.
             held = self._script.held_by_model()
             self._graphs = [self._script.stand_in(each).grad_fn for each in held]
 
-    def _with_data(self, leaf: Any) -> Any:
+    def _with_data(self, tensor: Tensor) -> Any:
+        self.tape.is_in_a_call = True
+        with internals.without_functions():
+            self._catch_up_if_refused()
+        self.tape.is_in_a_call = False
+        return self._script.stand_in(tensor)
+
+    def _unless_lost(self, leaf: Any) -> Any:
         """No script has what compiled code made of fake tensors. Only the plan matters by now."""
         if not is_fake(self._script.stand_in(leaf)):
             return leaf
@@ -235,9 +242,7 @@ class Deferral(TorchFunctionMode):
 
     def _check_since_last_call(self) -> None:
         if internals.next_node_number() != self._node_number or active_tape() is not self.tape:
-            self.tape.refuse(
-                "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
-            )
+            self.tape.refuse(OWN_BACKWARD)
 
     def _check_call(self, func: Any, args: Any) -> None:
         name, attribute = getattr(func, "__name__", ""), getattr(func, "__self__", None)

@@ -19,6 +19,7 @@ from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry
 
+OWN_BACKWARD = "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
 _META = torch.device("meta")
 
 
@@ -33,6 +34,7 @@ class TrialTape(PlannedTape):
         plans: what `on_plan` would have been given.
         is_in_a_call: whether one of torch's functions is running, so that a script has its ops.
         is_idle: whether the step has left it, for fake tensors.
+        with_data: gives the real tensor for one that a custom function saves.
     """
 
     def __init__(self, planner: Planner, model: nn.Module, is_new_work: bool) -> None:
@@ -40,7 +42,7 @@ class TrialTape(PlannedTape):
         super().__init__(planner, model, lambda *plan: plans.append(plan), is_new_work=is_new_work)
         self.recording.forecast.follow(None)  # what an old plan keeps may not fit beside the rest
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
-        self.stand_in: Callable[[Tensor], Tensor] = lambda tensor: tensor
+        self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._max_bytes, self._undo = planner.goal.max_bytes or 0, contextlib.ExitStack()
         self._states: dict[int, tuple[Any, object]] = {}  # as of the latest call that read each
 
@@ -58,8 +60,12 @@ class TrialTape(PlannedTape):
         self.after_call(self._watched())
 
     def pack(self, tensor: Tensor) -> Slot:
-        """A custom function may save a fake tensor that it was given before the step came back."""
-        return super().pack(self.stand_in(tensor))
+        if self.is_in_a_call:
+            return super().pack(tensor)
+        self.refuse(OWN_BACKWARD)
+        tensor = self.with_data(tensor)
+        with internals.without_functions():
+            return super().pack(tensor)
 
     def end(self, failed: bool) -> None:
         super().end(failed or self.is_idle)
