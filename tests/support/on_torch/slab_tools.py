@@ -17,4 +17,4 @@ def in_slabs(model, x, shares=None, most_cost=3.0):
     deferral, step = deferred(model, x)
     shares = shares or dict.fromkeys(range(2, x.ndim), 0.4)
     schedule = Scheduler(step.program).schedule(Request(0, most_cost, trains=True, shares=shares))
-    return deferral.result_with(iter(step.run(schedule)))
+    return deferral.outline.filled(step.run(schedule))

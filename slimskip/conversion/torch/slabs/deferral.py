@@ -9,8 +9,8 @@ performed on real tensors again, so that the `BudgetError` can name the least bu
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,26 +22,21 @@ from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.layer_calls import LayerCall
 from slimskip.backends.layers_seen import LayersSeen, is_built
 from slimskip.backends.libraries import is_keras_layer
-from slimskip.backends.structures import flatten, map_leaves, rebuild
-from slimskip.backends.torch import internals
+from slimskip.backends.structures import flatten, rebuild
+from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.internals import is_fake
 from slimskip.backends.torch.replay.conditions import default_generator
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
-from slimskip.conversion.torch.slabs.script import Script
+from slimskip.conversion.torch.slabs.script import Script, substituted
 from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
 
 # A fake tensor answers these as a real one would.
 _OF_THE_LAYOUT = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
-    *(
-        Tensor.size,
-        Tensor.dim,
-        Tensor.numel,
-        Tensor.is_floating_point,
-        torch.ops.prim.device.default,
-    ),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
+    torch.ops.prim.device.default,
 }
 _OF_THE_GRAPH = (Tensor.grad_fn, Tensor.is_leaf)
 # These change autograd's graph, or give other code a tensor's memory.
@@ -49,6 +44,17 @@ _BEYOND_A_SCRIPT = {
     *("register_hook", "retain_grad", "requires_grad_", "backward", "grad", "__set__"),
     *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "apply_"),
 }
+
+
+class Outline(NamedTuple):
+    """A model's result without its tensors, for which `leaves` has None."""
+
+    structure: Any
+    leaves: Sequence[Any]
+
+    def filled(self, tensors: Sequence[Tensor]) -> Any:
+        waiting = iter(tensors)
+        return rebuild(self.structure, (next(waiting) if x is None else x for x in self.leaves))
 
 
 class _Layers(LayersSeen):
@@ -67,6 +73,7 @@ class Deferral(TorchFunctionMode):
     Attributes:
         inputs: the tensors among the arguments.
         has_deferred: whether the model was given fake tensors, or would have been at its end.
+        outline: of the result, if `run` did not give that.
     """
 
     def __init__(
@@ -117,10 +124,6 @@ class Deferral(TorchFunctionMode):
             raise Unstageable(self.tape.obstacle)
         return self._run
 
-    def result_with(self, tensors: Iterator[Tensor]) -> Any:
-        """The model's result, with these in place of the recording's."""
-        return rebuild(self._structure, (next(tensors) if x is None else x for x in self._others))
-
     def for_real(self) -> Any:
         """Recompute after all, and find the plan. With an obstacle, the result is of no use."""
         if not self.tape.is_idle:
@@ -128,7 +131,7 @@ class Deferral(TorchFunctionMode):
         (plans := self.tape.plans).clear()
         with PlannedTape(self._planner, self._model, lambda *plan: plans.append(plan)):
             results, _ = self._script.perform(wanted=self._outliving)
-        return self.result_with(iter(results))
+        return self.outline.filled(results)
 
     @contextlib.contextmanager
     def _ending(self, attributes: Contents) -> Iterator[None]:
@@ -147,9 +150,9 @@ class Deferral(TorchFunctionMode):
         self._script.end()
         leaves = flatten(result)
         tensors = list(filter(torch.is_tensor, leaves))
-        self._structure = rebuild(result, itertools.count())
         self._outliving = self._script.named((tensors, self._script.held_by_model()))
-        self._others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        others = [None if torch.is_tensor(leaf) else leaf for leaf in leaves]
+        self.outline = Outline(rebuild(result, itertools.count()), others)
         if is_keras_layer(self._model):
             from slimskip.backends.keras.internals import mask_of
 
@@ -192,7 +195,7 @@ class Deferral(TorchFunctionMode):
                 script.layer = self._layers.current
                 return script.add(func, args, kwargs)
         self._catch_up_if_refused()
-        args, kwargs = map_leaves(self._unless_lost, (args, kwargs))
+        args, kwargs = substituted(self._unless_lost, (args, kwargs))
         return script.call(func, args, kwargs)
 
     def _defer(self) -> None:
@@ -246,7 +249,9 @@ class Deferral(TorchFunctionMode):
 
     def _check_call(self, func: Any, args: Any) -> None:
         name, attribute = getattr(func, "__name__", ""), getattr(func, "__self__", None)
-        if attribute is Tensor.data and name == "__set__":
+        if guards.transformed():
+            self.tape.refuse(f"{self._layers.current} uses `torch.func`")
+        elif attribute is Tensor.data and name == "__set__":
             if not self.has_deferred:
                 self.tape.note_assignment(args[0])
         elif name in _BEYOND_A_SCRIPT:

@@ -53,7 +53,7 @@ class Script:
         if not self._stand_ins:
             return func(*args, **kwargs)
         known = {id(self.stand_in(x)): x for x in flatten((args, kwargs)) if torch.is_tensor(x)}
-        args, kwargs = map_leaves(self.stand_in, (args, kwargs))
+        args, kwargs = substituted(self.stand_in, (args, kwargs))
         result = func(*args, **kwargs)
         is_known = any(id(leaf) in known for leaf in flatten(result))
         return map_leaves(lambda x: known.get(id(x), x), result) if is_known else result
@@ -79,7 +79,7 @@ class Script:
             watch.detach()
 
     def named(self, nest: Any) -> Any:
-        return map_leaves(lambda x: self._names.get(x, x) if torch.is_tensor(x) else x, nest)
+        return substituted(lambda x: self._names.get(x, x) if torch.is_tensor(x) else x, nest)
 
     def perform(self, inputs: Iterable[tuple[Tensor, Tensor]] = (), wanted: Any = None) -> Any:
         """Make all calls again, with stand-ins for `inputs`. It fills the names in `wanted`."""
@@ -94,9 +94,9 @@ class Script:
             if isinstance(event, _Name):
                 held.pop(event, None)
             else:
-                held.update(self._again(event, *map_leaves(fill, event.arguments)))
+                held.update(self._again(event, *substituted(fill, event.arguments)))
         self._stand_ins.update([(tensor, held[name]) for tensor, name in self._names.items()])
-        return map_leaves(fill, wanted)
+        return substituted(fill, wanted)
 
     def _again(self, call: _Call, args: Any, kwargs: dict[str, Any]) -> dict[_Name, Tensor]:
         self.layer = call.layer
@@ -109,3 +109,12 @@ class Script:
 
     def _autocast(self) -> dict[str, tuple[torch.dtype, bool]]:
         return {x: (torch.get_autocast_dtype(x), torch.is_autocast_enabled(x)) for x in self._kinds}
+
+
+def substituted(function: Callable[[Any], Any], nest: Any) -> Any:
+    """As `map_leaves`, into plain containers. Those of a model's own may refuse to be rebuilt."""
+    if isinstance(nest, dict):
+        return {key: substituted(function, value) for key, value in nest.items()}
+    if isinstance(nest, list | tuple):
+        return (list if isinstance(nest, list) else tuple)(substituted(function, x) for x in nest)
+    return function(nest)

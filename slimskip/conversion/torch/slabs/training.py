@@ -74,8 +74,9 @@ def step_in_slabs(
             _report_recomputing(scope, deferral, kind)
             return [result]
         _remember(known.plans, kind, plan)
-        schedule = schedule_for(scope, step, plan)
-    return [deferral.result_with(iter(step.run(schedule)))]
+        schedule, outline = schedule_for(scope, step, plan), deferral.outline
+        del deferral
+    return [outline.filled(step.run(schedule))]
 
 
 def _obstacle_in(model: nn.Module, arguments: Any) -> str:
@@ -87,8 +88,10 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
             return f"`{name}` has a hook, which would be skipped"
         if isinstance(module, torch.jit.ScriptModule) or guards.is_compiled(module):
             return "it has a scripted or compiled part"
-        if rule_of(module) or is_lean_layer(module):
-            return f"`{name or type(model).__name__}` has a lean backward pass of its own"
+        if rule_of(module):
+            return f"`{name or type(model).__name__}` is a fused block"
+        if is_lean_layer(module) and not hasattr(module, "_slimskip_conversion"):
+            return f'`{name}` has a lean backward pass. Give that layer mode="plain"'
     tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
     if any(map(is_lazy, tensors)):
         return "its weights do not exist yet. Call it once on a small input"

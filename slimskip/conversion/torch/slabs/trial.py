@@ -17,14 +17,14 @@ from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import Traits, argument
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry
+from slimskip.backends.torch.replay.storages import Entry, storage_of
 
 OWN_BACKWARD = "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
 _META = torch.device("meta")
 
 
-class OutOfRoom(Exception):
-    """The next op would break the budget."""
+class OutOfRoom(BaseException):
+    """The next op would break the budget. No `except Exception` on the way may catch this."""
 
 
 class TrialTape(PlannedTape):
@@ -155,7 +155,8 @@ def _is_generator(leaf: Any) -> bool:
 def _changes_without_ops(leaf: Any) -> bool:
     """A storage that NumPy shares cannot be resized."""
     if torch.is_tensor(leaf):
-        return any(not each.untyped_storage().resizable() for each in _dense(leaf))
+        with internals.without_functions():
+            return any(not each.untyped_storage().resizable() for each in _dense(leaf))
     return isinstance(leaf, np.ndarray) or _is_generator(leaf)
 
 
@@ -203,8 +204,11 @@ def _is_same(own: torch.device, wanted: torch.device) -> bool:
 
 
 def _dense(nest: Any) -> list[Tensor]:
-    real = (x for x in flatten(nest) if torch.is_tensor(x) and not internals.is_fake(x))
-    return [x for x in real if x.layout == torch.strided and not x.is_nested]
+    """The real tensors that a storage and a layout describe."""
+    plain = (x for x in flatten(nest) if torch.is_tensor(x) and not internals.has_own_ops(type(x)))
+    with internals.without_functions():
+        real = (x for x in plain if not internals.is_fake(x) and not x.is_nested)
+        return [x for x in real if storage_of(x) is not None]
 
 
 def _put_back(tensor: Tensor, old: Tensor) -> None:
