@@ -266,7 +266,7 @@ OBSTACLES = {
     "hook": (hooked, "`1` has a hook"),
     "seed": (lambda: Apply(lambda x: (torch.manual_seed(5), x)[1]), "seeds a generator"),
     "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "point"),
-    "lean layer": (lambda: Transition(2, 2), "`1` has a lean backward pass"),
+    "lean layer": (lambda: Transition(2, 2), "`1` has a lean backward"),
     "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
     "function": (lambda: Apply(Reversed.apply), "custom autograd function"),
     "tensor hook": (lambda: Apply(lambda x: (x.register_hook(abs), x)[1]), "register_hook"),

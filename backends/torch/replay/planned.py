@@ -59,18 +59,14 @@ class PlannedTape(Tape):
     """When the forward pass ends, `on_plan` gets the plan's summary, and whether it is new."""
 
     recording: PlannedRecording
+    is_new_work = True  # unless the step has run before, although not under a plan
 
     def __init__(
-        self,
-        planner: Planner,
-        owner: object,
-        on_plan: Callable[[Summary, bool], None],
-        *,
-        is_new_work: bool = True,
+        self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
     ) -> None:
         super().__init__(PlannedRecording(planner, internals.saved_tensor_hooks(False)))
         self._probation = self.recording.probation = probation_of(planner)
-        if is_new_work and not planner.known:
+        if self.is_new_work and not planner.known:
             allocator.forget_peak()
         self.owners = [] if owner is None else [weakref.ref(owner)]
         self._on_plan = on_plan

@@ -39,7 +39,8 @@ class TrialTape(PlannedTape):
 
     def __init__(self, planner: Planner, model: nn.Module, is_new_work: bool) -> None:
         self.plans = plans = list[tuple[Summary, bool]]()
-        super().__init__(planner, model, lambda *plan: plans.append(plan), is_new_work=is_new_work)
+        self.is_new_work = is_new_work
+        super().__init__(planner, model, lambda *plan: plans.append(plan))
         self.recording.forecast.follow(None)  # what an old plan keeps may not fit beside the rest
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
