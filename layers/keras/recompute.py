@@ -18,25 +18,33 @@ class Recompute(keras.layers.Layer):
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
         max_bytes: instead of a mode, the most that the layer's forward and backward may take.
+        bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """
 
     def __init__(
-        self, layer: Any, mode: Mode = "lean", *, max_bytes: int | str | None = None, **kwargs: Any
+        self,
+        layer: Any,
+        mode: Mode = "lean",
+        *,
+        max_bytes: int | str | None = None,
+        bitwise: bool = False,
+        **kwargs: Any,
     ) -> None:
         check_layer("`layer`", layer, keras.Layer, optional=False)
-        goal = check_goal(mode, max_bytes)
+        goal = check_goal(mode, max_bytes, bitwise)
         # Keras reads the signature of `call`, to learn which masks and flags to pass.
         call = functools.partial(type(self).call, self)
         self.__dict__["call"] = functools.update_wrapper(call, layer.call, ("__doc__",), ())
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
-        self.layer, self.mode, self.max_bytes = layer, goal.mode, goal.max_bytes
+        self.layer = layer
+        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.max_bytes, goal.bitwise
         self.supports_masking = True
         self._slimskip_state = Conversion(goal, is_part=True)
         if not kwargs.get("trainable", True):
             self.trainable = False  # only the setter reaches the layer
 
     def _slimskip_conversion(self) -> Conversion:
-        self._slimskip_state.goal = check_goal(self.mode, self.max_bytes)
+        self._slimskip_state.goal = check_goal(self.mode, self.max_bytes, self.bitwise)
         return self._slimskip_state
 
     def build(self, *shapes: Any, **named: Any) -> None:
@@ -61,6 +69,7 @@ class Recompute(keras.layers.Layer):
 
     def get_config(self) -> dict[str, Any]:
         own = {"mode": self.mode, "max_bytes": self.max_bytes}
+        own |= {"bitwise": True} if self.bitwise else {}
         layer = keras.saving.serialize_keras_object(self.layer)
         return {**super().get_config(), "layer": layer, **own}
 

@@ -1,7 +1,7 @@
 """A Functional model that runs its own graph lean.
 
 The graph and the layers are the original's, untouched. So the weights' order, their files and the
-config are the original's too. The stored format adds only this class's name, `mode` and any budget.
+config are the original's too. The stored format adds only this class's name and the options.
 """
 
 from typing import Any, cast
@@ -18,15 +18,20 @@ from slimskip.layers.keras.dispatch import keras
 
 @keras.saving.register_keras_serializable(package="slimskip")
 class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
-    """What `slimskip.convert` makes of a graph. `mode` and `max_bytes` are read on every call."""
+    """What `slimskip.convert` makes of a graph. Its options are read on every call."""
 
     # With no other signature does every version of Keras save and load a subclass as a graph.
     def __init__(
-        self, *args: Any, mode: Mode = "lean", max_bytes: int | str | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        mode: Mode = "lean",
+        max_bytes: int | str | None = None,
+        bitwise: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
-        goal = check_goal(mode, max_bytes)
-        self.mode, self.max_bytes = goal.mode, goal.max_bytes
+        goal = check_goal(mode, max_bytes, bitwise)
+        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.max_bytes, goal.bitwise
         self._slimskip_state = Conversion(goal)
 
     @classmethod
@@ -39,6 +44,7 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
             model.name,
             mode=cast(Mode, goal.mode),
             max_bytes=goal.max_bytes,
+            bitwise=goal.bitwise,
         )
         # The setters would reach into the layers, which are the original's too.
         internals.own_trainable.set(lean, model.trainable)
@@ -46,7 +52,7 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
         return lean
 
     def _slimskip_conversion(self) -> Conversion:
-        self._slimskip_state.goal = check_goal(self.mode, self.max_bytes)
+        self._slimskip_state.goal = check_goal(self.mode, self.max_bytes, self.bitwise)
         return self._slimskip_state
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
@@ -57,7 +63,8 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
 
     def get_config(self) -> dict[str, Any]:
         budget = {} if self.max_bytes is None else {"max_bytes": self.max_bytes}
-        return {**super().get_config(), "mode": self.mode, **budget}
+        bitwise = {"bitwise": True} if self.bitwise else {}
+        return {**super().get_config(), "mode": self.mode, **budget, **bitwise}
 
 
 # An `.h5` file names its outermost model by the bare name of its class.

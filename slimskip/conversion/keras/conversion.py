@@ -13,7 +13,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.keras import internals
-from slimskip.conversion.findings import PLAIN_MODE, Finding
+from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding
 from slimskip.conversion.goals import Scope
 from slimskip.conversion.keras.graph import functional_of
 from slimskip.conversion.keras.lean_graph import Functional, LeanGraph
@@ -81,7 +81,7 @@ class Conversion:
             if (graph := functional_of(layer)) is not None
             for part, reason in self._graph_of(graph).parts()
         ]
-        for name, kind, reason in found or [(model.name, "model", "")]:
+        for name, kind, reason in found or [(model.name, "model", BITWISE * self.goal.bitwise)]:
             if is_plain:
                 yield Finding(name, kind, *PLAIN_MODE)
             elif lack:
@@ -109,9 +109,10 @@ class Conversion:
         return self._graph_of(model).call(model, cast(Mode, self.goal.mode), *args, **kwargs)
 
     def _graph_of(self, model: Any) -> LeanGraph:
-        if model not in self._graphs:
-            self._graphs[model] = LeanGraph(model)
-        return self._graphs[model]
+        graph = self._graphs.get(model)
+        if graph is None or graph.bitwise != self.goal.bitwise:
+            graph = self._graphs[model] = LeanGraph(model, bitwise=self.goal.bitwise)
+        return graph
 
     def _planned(
         self, layer: Any, is_whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any

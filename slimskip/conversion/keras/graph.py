@@ -18,6 +18,7 @@ Values = dict[int, Any]
 
 
 def overrides(training: bool | None) -> bool:
+    """Whether a model's `training` replaces that of every call in it, as before Keras 3.16."""
     return internals.MODEL_OVERRIDES and training is not None
 
 
@@ -31,9 +32,9 @@ class LayerNode:
         self.outputs: list[Symbol] = list(node.outputs)
         self.keywords: dict[str, Any] = dict(node.arguments.kwargs)
         self._arguments = node.arguments
-        # An explicit `training=` also holds for every later call, so the order of calls matters.
-        # These record the value that reaches this call, for graphs that have such an argument.
-        self.steered = False
+        # A call with an explicit `training=` pins that value for every later call too. `pinned`
+        # holds the value that reaches this call, and is empty if it gets the model's.
+        self.graph_has_pins = False
         self.pinned: tuple[bool | None, ...] = ()
 
     @property
@@ -60,7 +61,7 @@ class LayerNode:
 
     def run(self, values: Values, caller: Any, training: bool | None) -> None:
         """Add the call's results to `values`. `caller` is the layer that is now running."""
-        if self.steered or overrides(training):
+        if self.graph_has_pins or overrides(training):
             set_training(caller, self.training(training))
         args, kwargs = self._arguments.fill_in(values)
         if overrides(training) and "training" in kwargs:
@@ -127,6 +128,7 @@ class Graph:
         return None
 
     def _follow_training(self) -> tuple[bool | None, ...]:
+        """Tell each call which explicit `training=` reaches it, and return the last of them."""
         pin: tuple[bool | None, ...] = ()
         for call in self.calls:
             if isinstance(call.keywords.get("training", ...), bool | None):
@@ -135,14 +137,14 @@ class Graph:
             if (inner := functional_of(call.operation)) is not None:
                 pin = Graph(inner).last_pin or pin
         if internals.MODEL_OVERRIDES:
-            # A pin counts only where the model's own is None. False then changes nothing, and True
-            # sends the model to plain mode.
+            # Here a pin counts only if the model gets `training=None`. False then changes nothing,
+            # so only a True is reported, and `LeanGraph` leaves such a call to Keras.
             trains = (True,) in (pin, *(call.pinned for call in self.calls))
             for call in self.calls:
                 call.pinned = ()
             return (True,) * trains
         for call in self.calls:
-            call.steered = bool(pin)
+            call.graph_has_pins = bool(pin)
         return pin
 
 
@@ -180,4 +182,5 @@ def set_training(caller: Any, training: bool | None) -> None:
 
 
 def last_uses(steps: Sequence[Any], kept: Iterable[Symbol]) -> list[list[int]]:
+    """For each step, the ids of the symbols that are not needed after it."""
     return liveness.dying([map(id, (*s.outputs, *s.inputs)) for s in steps], map(id, kept))

@@ -11,10 +11,11 @@ from slimskip.backends.algorithms import liveness
 from slimskip.backends.frameworks import warn
 from slimskip.backends.keras import internals
 from slimskip.backends.keras.skips import has_mask
+from slimskip.conversion.findings import BITWISE
 from slimskip.conversion.keras import graph as graphs
+from slimskip.conversion.keras.fusing.parts import Part
+from slimskip.conversion.keras.fusing.search import Search
 from slimskip.conversion.keras.graph import Graph, LayerNode, Values
-from slimskip.conversion.keras.parts import Part
-from slimskip.conversion.keras.search import Search
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import keras, shortfall, supports
 
@@ -25,21 +26,24 @@ _REORDERS = "it shares a layer with another part, and their order would change"
 class LeanGraph:
     """The order in which a graph's fused parts and its remaining calls run."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, bitwise: bool) -> None:
         self._graph = graph = Graph(model)
-        self._reasons = {part: part.why_not_fused() for part in Search(graph).parts}
+        self.bitwise = bitwise
+        self._reasons = {
+            part: BITWISE if bitwise else part.why_not_fused() for part in Search(graph).parts
+        }
         while True:
             parts = [part for part, reason in self._reasons.items() if reason is None]
             self._steps = _schedule(graph, parts)
             if not (disturbed := _reordered(self._steps)):
                 break
             dropped = [part for part in parts if not disturbed.isdisjoint(part.calls)]
-            # If there are none, the shared layer waits for a tap of one of the parts.
+            # If no part calls that layer, it was put off to wait for some part's tap.
             self._reasons |= dict.fromkeys(dropped or parts, _REORDERS)
         self._dying = graphs.last_uses(self._steps, graph.outputs)
 
     def parts(self) -> Iterator[tuple[Part, str | None]]:
-        """Each, with the reason why a call would not fuse it now."""
+        """Each part, with the reason why a call would not fuse it now."""
         for part in sorted(self._reasons, key=lambda part: part.position):
             yield part, self._reasons[part] or part.why_not_fused() or shortfall("dense")
 
@@ -88,7 +92,7 @@ def _run_part(part: Part, model: Any, mode: Mode, training: bool | None, values:
     # Keras finds shapes by calling a model on torch's meta device.
     is_real = x is not None and not getattr(x, "is_meta", False) and 0 not in x.shape
     if is_real and not has_mask([x]) and supports("dense"):
-        is_given = part.calls[0].steered or graphs.overrides(training)
+        is_given = part.calls[0].graph_has_pins or graphs.overrides(training)
         if results := part.compute(mode, training if is_given else graphs.get_training(model), x):
             values.update(zip(map(id, part.outputs), results, strict=True))
             return
@@ -99,7 +103,7 @@ def _run_part(part: Part, model: Any, mode: Mode, training: bool | None, values:
 
 
 def _schedule(graph: Graph, parts: Sequence[Part]) -> list[Any]:
-    """Keep the graph's order, but that readers of a part's taps wait for the whole part."""
+    """The graph's own order, except that what reads a part's taps waits for the whole part."""
     claimed = {call for part in parts for call in part.calls}
     steps: list[Any] = [*parts, *(call for call in graph.calls if call not in claimed)]
     steps.sort(key=lambda step: step.position)

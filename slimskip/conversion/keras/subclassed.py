@@ -44,11 +44,11 @@ def converted_copy(model: Any, goal: Goal) -> Any:
 def unpickle(
     load: Callable[..., Any], given: Any, mode: Mode, max_bytes: int | None, bitwise: bool = False
 ) -> Any:
-    """Pickles name this function, so it must take what it took."""
+    """Stored pickles call this function, so a new argument needs a default."""
     return converted_copy(load(*given), Goal(mode, max_bytes, bitwise))
 
 
-unpickle.__module__ = "slimskip.layers.keras.converted.subclassed"  # as in pickles
+unpickle.__module__ = "slimskip.layers.keras.converted.subclassed"  # where pickles look for it
 
 
 @functools.cache
@@ -79,7 +79,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
         load, given = original.__reduce__(self)
         if getattr(load, "__self__", None) is converted:  # pickle cannot find that class by name
             load = getattr(original, load.__name__)
-        return unpickle, (load, given, *goal)
+        return unpickle, (load, given, goal.mode, goal.max_bytes, *[True] * goal.bitwise)
 
     members = {
         **{name: with_lean_parts(name) for name in _methods_that_may_train(original)},

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from slimskip.backends.keras.scope import without_autocast
-from slimskip.conversion.keras import stages
+from slimskip.conversion.keras.fusing import stages
 from slimskip.conversion.keras.graph import Graph, LayerNode, Region, Symbol, last_uses
 from slimskip.layers.checks import Mode
 from slimskip.layers.dense_options import StageModules
@@ -28,7 +28,7 @@ class Part(ABC):
     ) -> None:
         self.sequence, self.source, self.outputs = sequence, source, list(outputs)
         self.calls = sorted(sequence, key=lambda call: call.position)
-        # In plain ops, a concatenation may also read the pieces of the source.
+        # If the calls run unfused, a concatenation may also read the pieces of the source.
         made = {id(symbol) for call in sequence for symbol in call.outputs}
         self.inputs = [s for call in sequence for s in call.inputs if id(s) not in made]
         self.dying = last_uses(self.calls, [*self.inputs, *outputs])
@@ -43,7 +43,7 @@ class Part(ABC):
     def why_not_fused(self) -> str | None: ...
 
     def fuse(self, function: Any, x: Any, stage: StageModules, training: bool | None) -> Any:
-        """LayerNode one of the fused passes as the layer of `stage` would be called."""
+        """Run a fused pass with the dtype and the `training` that its layers would get."""
         # The model's own policy would round the weights of layers that have a wider one.
         with without_autocast():
             x = keras.ops.cast(x, stage.convolution.compute_dtype)
@@ -63,7 +63,7 @@ class Block(Part):
         calls = [*(call for region in regions for call in region.calls), *merges]
         pieces = [source, *(region.result for region in regions)]
         ends = list(itertools.accumulate(piece.shape[axis] for piece in pieces))
-        # Whatever else is tapped from outside is a slice of the result.
+        # A tap is an inner tensor that is also read outside. Each is a slice of the result.
         spans = list(zip(pieces[1:], ends, ends[1:], strict=False))
         spans += [
             (merge.outputs[0], 0, end) for merge, end in zip(merges[:-1], ends[1:], strict=False)
@@ -72,7 +72,7 @@ class Block(Part):
         taps = [span for span in spans if graph.escapes(span[0], inside)]
         self._slices = [slice(start, stop) for _, start, stop in taps]
         super().__init__(calls, source, [self.result, *(tap[0] for tap in taps)])
-        # Gradients take other routes through the fused pass. Only their sums are the same.
+        # The fused pass gives the weights their usual gradients, but not these tensors.
         rerouted = self.outputs[1:]
         if any(symbol is not source for symbol in self.inputs):
             rerouted = [*rerouted, *self.inputs]

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from slimskip.backends.keras.skips import has_mask
-from slimskip.conversion.keras import stages
+from slimskip.conversion.keras.fusing import stages
+from slimskip.conversion.keras.fusing.parts import Block, Part, Transition
 from slimskip.conversion.keras.graph import Graph, LayerNode, Region, Symbol
-from slimskip.conversion.keras.parts import Block, Part, Transition
 from slimskip.layers.keras.dispatch import keras
 
 _LONGEST_RUN = 32  # calls, in a transition
@@ -97,7 +97,7 @@ class Search:
         for links in sorted(blocks, key=len, reverse=True):
             regions, axis = [link.region for link in links], links[0].axis
             if len(links) == 1 and stages.as_layers(regions, axis) is None:
-                continue  # a lone link is as often the bottom of a U-Net
+                continue  # one concatenation alone may well be a U-Net's skip
             block = Block(self.graph, regions, [link.concatenation for link in links], axis)
             start = self.graph.position(block.source)
             is_closed = all(self.graph.position(symbol) <= start for symbol in block.inputs)

@@ -61,7 +61,7 @@ def why_not_fused(regions: Sequence[Region], axis: int) -> str:
 
 
 def joins_one_tensor(call: LayerNode) -> bool:
-    """The result may then be that very tensor."""
+    """Whether it adds or concatenates one tensor alone, and so may return that very tensor."""
     return _joins(call) and len(call.inputs) == 1
 
 

@@ -1,0 +1,1 @@
+"""Finding the dense blocks and transitions of a Keras graph, for the fused passes."""
