@@ -9,6 +9,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.decoder import DecoderOpsMaker
 from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.protocols.loss import CompiledHeads
 from slimskip.backends.protocols.skips import Float64, SkipRunner
 from slimskip.backends.protocols.types import Tensor
 
@@ -62,6 +63,7 @@ class Backend:
     # (head, features) -> a context in which a call leaves no trace but in Keras's own state. It
     # gives a function that says whether the head has changed any other.
     rehearsal: Any = None
+    compiled_heads: CompiledHeads | None = None  # not needed if the plan itself cuts up logits
 
     index_dtype: str = "int32"  # of the `arange` of `decoder`
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place

@@ -35,6 +35,8 @@ MANUAL_INPUT_SPEC = "_manual_input_spec"
 
 inner_functional, nodes_by_depth = Attribute("_functional"), Attribute("_nodes_by_depth")
 standardise_inputs, compile_config = Attribute("_standardize_inputs"), Attribute("_compile_config")
+compiled_loss, compiled_metrics = Attribute("_compile_loss"), Attribute("_compile_metrics")
+flat_losses, metric_function = Attribute("_flat_losses"), Attribute("_fn")
 unpack_singleton = Internal(_FUNCTIONAL + "unpack_singleton")
 # Before Keras 3.16, a model's own `training`, unless None, replaces that of every call in it.
 MODEL_OVERRIDES = Internal(_FUNCTIONAL + "operation_fn").found is not None

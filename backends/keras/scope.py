@@ -27,11 +27,20 @@ def stored_value(variable: Any) -> Any:
     return internals.raw_value(variable) if value is None else value
 
 
+def current_autocast() -> Any:
+    return internals.get_state("autocast_scope")
+
+
 @contextlib.contextmanager
-def without_autocast() -> Iterator[None]:
-    before = internals.get_state("autocast_scope")
+def autocast_as(scope: Any) -> Iterator[None]:
+    """`scope` is an earlier `current_autocast()`."""
+    before = current_autocast()
     try:
-        internals.set_state("autocast_scope", None)
+        internals.set_state("autocast_scope", scope)
         yield
     finally:
         internals.set_state("autocast_scope", before)
+
+
+def without_autocast() -> contextlib.AbstractContextManager[None]:
+    return autocast_as(None)

@@ -45,3 +45,11 @@ class ChunkOps(Protocol):
 
     def row_total(self, rows: Tensor) -> Tensor:
         """The sum over axis 0, in float32 at least."""
+
+
+class CompiledHeads(Protocol):
+    """What `convert` needs to chunk a head within Keras's own step."""
+
+    def chunk_rows(self, classes: int, width: int, is_fast: bool) -> int: ...
+
+    def gradient_at(self, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor: ...

@@ -11,6 +11,7 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
+from slimskip.backends.tensorflow.loss import head_ops
 from slimskip.backends.tensorflow.loss.rehearsal import escapes_keras, rehearsal
 from slimskip.backends.tensorflow.planning.entry import under_plan
 from slimskip.backends.tensorflow.regions.entry import recompute, with_regions
@@ -38,6 +39,7 @@ BACKEND = Backend(
     decoder=_decoder,
     step_buffer=StepBufferBase,
     rehearsal=rehearsal,
+    compiled_heads=head_ops,
     escapes_keras=escapes_keras,
     exporting=internals.exporting,
     is_traced=lambda value: tf.is_tensor(value) and not tf.executing_eagerly(),

@@ -7,16 +7,10 @@ from slimskip.backends.algorithms.loss.scoring import spread
 from slimskip.backends.keras import internals
 from slimskip.layers.keras.decoder import Decoder
 from slimskip.layers.keras.decoding import loss_requests
+from slimskip.layers.keras.decoding.compiled import ACCURACIES, KnownLoss
 from slimskip.layers.keras.decoding.heads import ends_in_softmax
 from slimskip.layers.keras.dispatch import keras, supports
 from slimskip.layers.keras.linear_cross_entropy import LinearCrossEntropy
-
-
-class _Known(keras.losses.Loss):
-    """Passes a value through Keras's reduction, which scales it for a distribution strategy."""
-
-    def call(self, y_true: Any, y_pred: Any) -> Any:
-        return y_pred
 
 
 @keras.saving.register_keras_serializable(package="slimskip")
@@ -109,7 +103,7 @@ class ChunkedModel(internals.functional_class()):  # type: ignore[misc]
             return super().compute_loss(x, y, y_pred, sample_weight, training)
         terms = [(self.loss.reduction, request.loss), *(("mean", term) for term in self.losses)]
         values = ((how, keras.ops.reshape(keras.ops.sum(term), [1])) for how, term in terms)
-        return sum(_Known("known", how, dtype=self.loss.dtype)(x, x) for how, x in values)
+        return sum(KnownLoss("known", how, dtype=self.loss.dtype)(x, x) for how, x in values)
 
     def compute_metrics(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         if supports("decoder") and loss_requests.request_for(self.operations[-1]) is None:
@@ -136,7 +130,7 @@ def _on_predictions(metric: Any) -> Any:
         return metric
     if type(metric) is keras.metrics.SparseCategoricalAccuracy:
         return keras.metrics.Accuracy(metric.name, metric.dtype)
-    if isinstance(metric, str) and metric in loss_requests.ACCURACIES:
+    if isinstance(metric, str) and metric in ACCURACIES:
         return keras.metrics.Accuracy(metric)
     raise ValueError(
         'A ChunkedModel makes no logits for its metrics, so it takes only "accuracy". '

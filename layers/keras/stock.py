@@ -20,7 +20,11 @@ def alteration(layer: Any, *, reads_lora: bool = False) -> str | None:
     settings = vars(layer)
     if settings.get("lora_enabled") and not reads_lora:
         return "has LoRA weights"
-    if not layer.autocast or getattr(internals.remat_mode(layer), "mode", None):
+    # An embedding never autocasts, which matters only in mixed precision.
+    is_unmixed = (
+        isinstance(layer, _layers.Embedding) and layer.compute_dtype == layer.variable_dtype
+    )
+    if not (layer.autocast or is_unmixed) or getattr(internals.remat_mode(layer), "mode", None):
         return "has `autocast=False` or rematerialisation"
     if layer.activity_regularizer is not None:
         return "has an activity regulariser"

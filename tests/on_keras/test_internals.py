@@ -40,7 +40,11 @@ def owner_of(module, name):
         owners = {"get_function": graph, "add_function": graph, "tensor_number": keras.ops.ones(1)}
         return owners.get(name, op)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
-    model.compile()
+    model.compile(loss="mse")
+    if name == "flat_losses":
+        return internals.compiled_loss(model)
+    if name == "metric_function":
+        return keras.metrics.Accuracy()
     if name.startswith("raw_"):
         return model.weights[0]
     graph = keras.Model(model.inputs, model.outputs)

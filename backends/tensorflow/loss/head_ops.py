@@ -1,6 +1,6 @@
 """The chunked head in TensorFlow: its primitives, and its bridges into autodiff."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,21 @@ from slimskip.backends.algorithms.loss.cross_entropy import Head, Wanted
 from slimskip.backends.protocols.loss import ChunkBody
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow.gradients import attach
+from slimskip.backends.tensorflow.internals import is_recorded
 from slimskip.backends.tensorflow.loss import softmax
 from slimskip.backends.tensorflow.tensors import shape_of, widen
+
+
+def chunk_rows(classes: int, width: int, is_fast: bool) -> int:
+    on_cpu = not tf.config.list_logical_devices("GPU")
+    return cross_entropy.chunk_rows(classes, width, is_fast, on_cpu=on_cpu)
+
+
+def gradient_at(function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor:
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(point)
+        value = function(point)
+    return tape.gradient(value, point)
 
 
 @dataclass(frozen=True)
@@ -22,9 +35,8 @@ class TensorFlowChunkOps:
     def fold_chunks(
         self, body: ChunkBody, arrays: Sequence[Tensor], totals: Sequence[Tensor], head: Head
     ) -> tuple[list[Tensor], list[Tensor]]:
-        on_cpu = not tf.config.list_logical_devices("GPU")
         classes, width = head.weight.shape
-        most = cross_entropy.chunk_rows(classes, width, self.is_fast, on_cpu=on_cpu)
+        most = chunk_rows(classes, width, self.is_fast)
         count = tf.shape(arrays[0])[0]
         chunks = tf.maximum((count + most - 1) // most, 1)
         rows = (count + chunks - 1) // chunks
@@ -91,6 +103,15 @@ def _unwatched(features: Tensor, head: Head) -> tuple[Tensor, Head]:
     return _rows(tf.stop_gradient(features), head), _in_dtype_of(features, stopped)
 
 
+def _takes_gradient(part: Tensor | None) -> bool:
+    """False only where none can ever flow. A graph may yet be differentiated from outside."""
+    if part is None:
+        return False
+    return (
+        part.op.type != "StopGradient" if tf.is_symbolic_tensor(part) else bool(is_recorded([part]))
+    )
+
+
 def _unflattened(rows: Tensor, features: Tensor) -> Tensor:
     """One result for each row of `features`, in its leading shape."""
     return tf.reshape(rows, [*shape_of(features)[:-1], *shape_of(rows)[1:]])
@@ -127,8 +148,8 @@ def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
     def best(chunks: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [tf.cast(tf.argmax(_OPS.linear(chunks[0], *cast), 1), like.dtype)], []
 
-    if features.shape.rank == 2:  # one step is no more than a chunk
-        return best([rows], [])[0][0]
+    if rows.shape[0] is not None and rows.shape[0] <= chunk_rows(*head.weight.shape, False):
+        return _unflattened(best([rows], [])[0][0], features)
     return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
 
 
@@ -147,13 +168,14 @@ def head_losses(
     rows, cast = _unwatched(features, head)
     ops = TensorFlowChunkOps(is_fast)
     flat_targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
-    sources = [part for part in (features, *head) if part is not None]
+    wanted = Wanted(True, *map(_takes_gradient, head))
+    sources = [part for part, wish in zip((features, *head), wanted, strict=True) if wish]
 
     def differentiate(scales: Tensor) -> tuple[Tensor, cross_entropy.Gradients]:
         flat = tf.reshape(tf.stop_gradient(scales), [-1])
         flat = tf.where(flat_targets < 0, tf.zeros_like(flat), flat)
         return cross_entropy.losses_and_gradients(
-            ops, rows, cast, flat_targets, flat, smoothing, cap, Wanted(bias=head.bias is not None)
+            ops, rows, cast, flat_targets, flat, smoothing, cap, wanted
         )
 
     # In float16 the gradient must wait for the loss scale, without which it would underflow.

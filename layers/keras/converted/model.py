@@ -10,8 +10,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras import internals
 from slimskip.conversion.goals import check_goal
 from slimskip.conversion.keras.conversion import Conversion
-from slimskip.conversion.keras.graph import functional_of
-from slimskip.conversion.keras.lean_graph import Functional
+from slimskip.conversion.keras.graph import Functional, functional_of
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import keras
 
@@ -57,6 +56,16 @@ class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
         return self._slimskip_conversion().call(self, Functional.call, inputs, training, mask)
+
+    def train_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._slimskip_conversion().step(
+            self, "train_step", Functional.train_step, *args, **kwargs
+        )
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self._slimskip_conversion().step(
+            self, "test_step", Functional.test_step, *args, **kwargs
+        )
 
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         return self._slimskip_conversion().fit(self, Functional.fit, *args, **kwargs)

@@ -6,7 +6,7 @@ from typing import Any
 
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.keras.internals import compile_config
-from slimskip.layers.keras.decoding.loss_requests import ACCURACIES
+from slimskip.layers.keras.decoding.compiled import ACCURACIES, for_each_output
 from slimskip.layers.keras.dispatch import backend, keras
 
 _ADVICE = "End a `ChunkedModel` in its logits"
@@ -77,17 +77,7 @@ def _reads_scores(metric: Any) -> bool:
 
 def _pairs(model: Any, metrics: Any, outputs: Any) -> Iterator[tuple[Any, Any]]:
     """Each metric with the output that `compile` gives it."""
-    flat = keras.tree.flatten(outputs)
-    if metrics is None:
-        groups = []
-    elif len(flat) == 1:
-        groups = [(metrics, flat[0])]
-    elif isinstance(metrics, dict):
-        names = getattr(model, "output_names", None) or ()
-        named = outputs if isinstance(outputs, dict) else dict(zip(names, flat, strict=False))
-        groups = [(metrics[name], named[name]) for name in metrics if name in named]
-    else:
-        groups = list(zip(metrics, flat, strict=False))
-    for group, output in groups:
+    groups = for_each_output(model, metrics, outputs)
+    for group, output in zip(groups, keras.tree.flatten(outputs), strict=False):
         if keras.ops.is_tensor(output):
-            yield from ((metric, output) for metric in keras.tree.flatten(group))
+            yield from ((metric, output) for metric in group)

@@ -79,18 +79,24 @@ def linear_weights(head: Any) -> Head | None:
     """The weights of a built head, if using them directly gives its logits."""
     if not head.built or alteration(head):
         return None
+    if type(head) is keras.layers.Dense:
+        is_linear = head.activation in (keras.activations.linear, keras.activations.softmax)
+    else:
+        is_embedding = type(head) is keras.layers.ReversibleEmbedding
+        is_linear = is_embedding and head.logit_soft_cap is None and head.reverse_dtype is None
+    return weights_of(head) if is_linear else None
 
-    def value(variable: Any) -> Any:
+
+def weights_of(head: Any) -> Head:
+    """Those of the product in a `Dense` or a `ReversibleEmbedding`, with any LoRA weights added."""
+
+    def value(weight: Any) -> Any:
         # Not as the outer layer's dtype policy would round it: the head may have another.
-        return None if variable is None else backend.as_tensor(scope.stored_value(variable))
+        is_variable = isinstance(weight, keras.Variable)
+        return backend.as_tensor(scope.stored_value(weight)) if is_variable else weight
 
-    readable = (keras.activations.linear, keras.activations.softmax)
-    if type(head) is keras.layers.Dense and head.activation in readable:
+    if isinstance(head, keras.layers.Dense):
         return Head(keras.ops.transpose(value(head.kernel)), value(head.bias))
-    if type(head) is keras.layers.ReversibleEmbedding:
-        if head.logit_soft_cap is not None or head.reverse_dtype is not None:
-            return None
-        if head.tie_weights:
-            return Head(value(head.embeddings), None)
-        return Head(keras.ops.transpose(value(head.reverse_embeddings)), None)
-    return None
+    if head.tie_weights:
+        return Head(value(head.embeddings), None)
+    return Head(keras.ops.transpose(value(head.reverse_embeddings)), None)

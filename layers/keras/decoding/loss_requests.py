@@ -11,7 +11,6 @@ from slimskip.backends.keras.internals import set_mask
 from slimskip.layers.keras.decoding import inputs
 from slimskip.layers.keras.dispatch import keras
 
-ACCURACIES = ("accuracy", "acc", "sparse_categorical_accuracy")
 _state = threading.local()
 
 

@@ -15,39 +15,59 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.keras import internals
 from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding
 from slimskip.conversion.goals import Scope
-from slimskip.conversion.keras.graph import functional_of
-from slimskip.conversion.keras.lean_graph import Functional, LeanGraph
-from slimskip.conversion.keras.stand_ins import StandIns, own_call
+from slimskip.conversion.keras.graph import Functional, functional_of
+from slimskip.conversion.keras.heads.planner import HeadPlanner
+from slimskip.conversion.keras.heads.sizes import DEFAULT_BATCH
+from slimskip.conversion.keras.heads.step import Step, current_step
+from slimskip.conversion.keras.lean_graph import LeanGraph
+from slimskip.conversion.keras.stand_ins import StandIns, overridden, own_method
 from slimskip.conversion.policy import run_step
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean, shortfall
 
-_DEFAULT_BATCH = 32
-
 
 class Conversion:
-    """The plans and the graphs of one converted model. Neither is saved with it."""
+    """The plans and the graphs of one converted model. Neither is saved with it.
+
+    `call`, `step` and `fit` each replace a method of the model, which they get as `stock`.
+    """
 
     def __init__(self, goal: Goal, *, is_part: bool = False) -> None:
         self.goal, self._is_part = goal, is_part
         self._scopes: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()
         self._graphs: weakref.WeakKeyDictionary[Any, LeanGraph] = weakref.WeakKeyDictionary()
+        self._heads: dict[str, list[Finding]] = {}  # of the latest step of each kind
         self._batch_size: int | None = None
         self._largest_batch = 0
 
     def call(self, model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """`stock(model, ...)`, which is the `call` that `model` had, under a plan."""
+        """The model's forward pass, under a plan."""
         if not self._is_lean():
             return stock(model, *args, **kwargs)
-        run = self._through_graph if stock is Functional.call else stock
+        run = partial(self._through_graph if stock is Functional.call else stock, model)
+        scope = self._scope_of(model, is_outermost=True)
         with StandIns(self._stand_ins(model)):
-            return self._planned(model, True, partial(run, model), *args, **kwargs)
+            if step := current_step(model):
+                return step.forward(scope, run, args, kwargs)
+            return run_step(scope, backend, model, run, args, kwargs)
+
+    def step(
+        self, model: Any, method: str, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`train_step` or `test_step`, which may do without the logits."""
+        if backend.compiled_heads is None or not self._is_lean():
+            return stock(model, *args, **kwargs)
+        step = Step(model, method, args[0] if args else None)
+        with step.running():
+            result = stock(model, *args, **kwargs)
+        self._heads[method] = list(step.findings.values())
+        return result
 
     def inside(self, model: Any) -> StandIns:
         """For a method that calls the model's parts itself. Each call of one gets its own plan."""
         return StandIns(self._stand_ins(model) if self._is_lean() else {})
 
-    def check_step(self, model: Any) -> None:
+    def warn_if_nothing_was_planned(self, model: Any) -> None:
         if not self._scopes and self._is_lean():
             warn(
                 f"The `train_step` of `{model.name}` calls neither the model nor a block of it, so "
@@ -58,8 +78,8 @@ class Conversion:
         """TensorFlow may trace the step for any batch size, and a budget needs the largest."""
         given = dict(zip(("x", "y", "batch_size"), args, strict=False)) | kwargs
         are_arrays = all(hasattr(x, "shape") for x in keras.tree.flatten(given.get("x")))
-        if are_arrays and type(model).train_step is keras.Model.train_step:
-            self._batch_size = size = given.get("batch_size") or _DEFAULT_BATCH
+        if are_arrays and not overridden(model, "train_step"):
+            self._batch_size = size = given.get("batch_size") or DEFAULT_BATCH
             if size > self._largest_batch and self.goal.max_bytes is not None:
                 self._largest_batch, model.train_function = size, None
         try:
@@ -73,7 +93,7 @@ class Conversion:
         return max(plans, key=lambda plan: plan.plain_peak_bytes, default=None)
 
     def findings(self, model: Any) -> Iterator[Finding]:
-        """How the dense blocks would run now, or else how the whole model would."""
+        """How the dense blocks, or else the whole model, would run now, and how the heads ran."""
         lack, is_plain = shortfall("plan"), self.goal.mode == "plain"
         found = [
             (prefix + part.name, part.kind, reason)
@@ -88,21 +108,27 @@ class Conversion:
                 yield Finding(name, kind, "plain", lack)
             else:
                 yield Finding(name, kind, "fused" if reason is None else "planned", reason or "")
+        if not is_plain:
+            yield from self._heads.get("train_step") or self._heads.get("test_step", ())
 
     def _is_lean(self) -> bool:
         return runs_lean(self.goal.mode, "plan")
 
     def _stand_ins(self, model: Any) -> Mapping[Any, Callable[..., Any]]:
-        """An inner plan runs only where no outer one reaches, as in a loop's body."""
+        """A lean `call` for each inner block, whose plan serves where the model's cannot reach.
+
+        That is so in a loop's body, and if the model's own method calls the block.
+        """
         calls = {}
         for _, layer in _blocks_in(model):
             graph = functional_of(layer)
-            if graph is not None and getattr(own_call(graph), "__func__", None) is Functional.call:
+            if (
+                graph is not None
+                and getattr(own_method(graph), "__func__", None) is Functional.call
+            ):
                 calls[graph] = partial(self._through_graph, graph)
             if layer is not model:
-                calls[layer] = partial(
-                    self._planned, layer, False, calls.get(layer, own_call(layer))
-                )
+                calls[layer] = partial(self._planned, layer, calls.get(layer, own_method(layer)))
         return calls
 
     def _through_graph(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -114,26 +140,31 @@ class Conversion:
             graph = self._graphs[model] = LeanGraph(model, bitwise=self.goal.bitwise)
         return graph
 
-    def _planned(
-        self, layer: Any, is_whole: bool, call: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _planned(self, layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        scope = self._scope_of(layer, is_outermost=False)
+        return run_step(scope, backend, layer, call, args, kwargs)
+
+    def _scope_of(self, layer: Any, *, is_outermost: bool) -> Scope:
         scope = self._scopes.get(layer)
         if scope is None or scope.planner.goal != self.goal:
-            warns = is_whole and not self._saves_anyway(layer)
-            is_model = is_whole and not self._is_part
+            warns = is_outermost and not self._saves_anyway(layer)
+            is_model = is_outermost and not self._is_part
             scope = self._scopes[layer] = Scope(
                 self.goal, f"`{layer.name}`", warns=warns, is_part=not is_model, is_model=is_model
             )
-        scope.batch_size = self._batch_size if is_whole else None
-        return run_step(scope, backend, layer, call, args, kwargs)
+            if is_model and backend.compiled_heads is not None:
+                scope.planner = HeadPlanner(self.goal)
+        scope.batch_size = self._batch_size if is_outermost else None
+        return scope
 
     def _saves_anyway(self, model: Any) -> bool:
+        """Whether it saves memory even if its plan does not."""
         is_fused = any(finding.path == "fused" for finding in self.findings(model))
         return is_fused or any(map(_saves_by_itself, internals.flatten_layers(model)))
 
 
 def _saves_by_itself(layer: Any) -> bool:
-    """Our other layers read the layers inside them, and must find those unchanged."""
+    """Whether it is a layer of slimskip's. Those read their inner layers, so get no stand-ins."""
     is_ours = any(cls.__module__.startswith("slimskip.") for cls in type(layer).__mro__)
     return is_ours and not hasattr(layer, "_slimskip_conversion")
 

@@ -15,6 +15,7 @@ from slimskip.layers.keras.stock import is_stock
 
 Symbol = Any  # a KerasTensor. It overloads `==`, so symbols are compared by identity.
 Values = dict[int, Any]
+Functional = internals.functional_class()
 
 
 def overrides(training: bool | None) -> bool:
@@ -30,8 +31,9 @@ class LayerNode:
         self.operation: Any = node.operation
         self.inputs: list[Symbol] = list(node.input_tensors)
         self.outputs: list[Symbol] = list(node.outputs)
+        self.arguments: tuple[Any, ...] = tuple(node.arguments.args)
         self.keywords: dict[str, Any] = dict(node.arguments.kwargs)
-        self._arguments = node.arguments
+        self.filled_in = node.arguments.fill_in  # values -> (args, kwargs)
         # A call with an explicit `training=` pins that value for every later call too. `pinned`
         # holds the value that reaches this call, and is empty if it gets the model's.
         self.graph_has_pins = False
@@ -45,7 +47,7 @@ class LayerNode:
             for name, value in self.keywords.items()
             if name != "training" and not (name == "mask" and value is None)
         }
-        return len(keras.tree.flatten((self._arguments.args, keywords))) == len(self.inputs)
+        return len(keras.tree.flatten((self.arguments, keywords))) == len(self.inputs)
 
     def is_layer(self, *types: type) -> bool:
         """Whether reading the layer's weights in place of this call changes nothing."""
@@ -63,7 +65,7 @@ class LayerNode:
         """Add the call's results to `values`. `caller` is the layer that is now running."""
         if self.graph_has_pins or overrides(training):
             set_training(caller, self.training(training))
-        args, kwargs = self._arguments.fill_in(values)
+        args, kwargs = self.filled_in(values)
         if overrides(training) and "training" in kwargs:
             kwargs = {**kwargs, "training": training}
         results = self.operation(*args, **kwargs)

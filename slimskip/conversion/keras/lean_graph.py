@@ -15,11 +15,11 @@ from slimskip.conversion.findings import BITWISE
 from slimskip.conversion.keras import graph as graphs
 from slimskip.conversion.keras.fusing.parts import Part
 from slimskip.conversion.keras.fusing.search import Search
-from slimskip.conversion.keras.graph import Graph, LayerNode, Values
+from slimskip.conversion.keras.graph import Functional, Graph, LayerNode, Values
+from slimskip.conversion.keras.heads import capture
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import keras, shortfall, supports
 
-Functional = internals.functional_class()
 _REORDERS = "it shares a layer with another part, and their order would change"
 
 
@@ -77,7 +77,8 @@ class LeanGraph:
         values: Values = dict(zip(map(id, graph.inputs), inputs, strict=True))
         for step, dying in zip(self._steps, self._dying, strict=True):
             if isinstance(step, LayerNode):
-                step.run(values, model, training)
+                with capture.around(step):
+                    step.run(values, model, training)
             else:
                 _run_part(step, model, mode, training, values)
             for key in dying:

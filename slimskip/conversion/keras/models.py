@@ -7,8 +7,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.keras import internals
 from slimskip.conversion.findings import Finding
-from slimskip.conversion.keras.graph import functional_of
-from slimskip.conversion.keras.lean_graph import Functional
+from slimskip.conversion.keras.graph import Functional, functional_of
 from slimskip.conversion.keras.subclassed import converted_copy
 from slimskip.layers.keras.converted.model import ConvertedModel
 from slimskip.layers.keras.dispatch import keras

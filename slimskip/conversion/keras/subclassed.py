@@ -64,14 +64,25 @@ def _converted_class(original: Any, goal: Goal) -> type:
     def fit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return conversion(self).fit(self, original.fit, *args, **kwargs)
 
+    @functools.wraps(original.train_step, ("__doc__",), ())
+    def train_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = conversion(self).step(
+            self, "train_step", with_lean_parts("train_step"), *args, **kwargs
+        )
+        conversion(self).warn_if_nothing_was_planned(self)
+        return result
+
+    @functools.wraps(original.test_step, ("__doc__",), ())
+    def test_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return conversion(self).step(
+            self, "test_step", _bound(original, "test_step"), *args, **kwargs
+        )
+
     def with_lean_parts(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(original, name), ("__doc__",), ())
         def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
             with conversion(self).inside(self):
-                result = _bound(original, name)(self, *args, **kwargs)
-            if name == "train_step":
-                conversion(self).check_step(self)
-            return result
+                return _bound(original, name)(self, *args, **kwargs)
 
         return method
 
@@ -82,7 +93,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
         return unpickle, (load, given, goal.mode, goal.max_bytes, *[True] * goal.bitwise)
 
     members = {
-        **{name: with_lean_parts(name) for name in _methods_that_may_train(original)},
+        **{name: with_lean_parts(name) for name in _added_methods(original)},
         "__module__": original.__module__,
         "__qualname__": original.__qualname__,
         "__doc__": original.__doc__,
@@ -91,6 +102,8 @@ def _converted_class(original: Any, goal: Goal) -> type:
         "_slimskip_conversion": conversion,
         "call": call,
         "fit": fit,
+        "train_step": train_step,
+        "test_step": test_step,
     }
     converted: type = type(original)(original.__name__, (original,), members)
     package, _, name = (registered := keras.saving.get_registered_name(original)).rpartition(">")
@@ -109,8 +122,7 @@ def _bound(original: Any, name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: method.__get__(self, original)(*args, **kwargs)
 
 
-def _methods_that_may_train(original: Any) -> list[str]:
-    """`train_step`, and what the class adds, such as `encode`, for a loop of the user's own."""
+def _added_methods(original: Any) -> list[str]:
+    """The class's own public methods, such as `encode`. A user's loop may train with them."""
     added = [name for name in dir(original) if name[0] != "_" and not hasattr(keras.Model, name)]
-    methods = [x for x in added if inspect.isfunction(inspect.getattr_static(original, x))]
-    return ["train_step", *methods]
+    return [name for name in added if inspect.isfunction(inspect.getattr_static(original, name))]
