@@ -53,3 +53,18 @@ class CompiledHeads(Protocol):
     def chunk_rows(self, classes: int, width: int, is_fast: bool) -> int: ...
 
     def gradient_at(self, function: Callable[[Tensor], Tensor], point: Tensor) -> Tensor: ...
+
+    def losses_and_predictions(
+        self,
+        features: Tensor,
+        head: Any,
+        targets: Tensor,
+        scales: Tensor | None,
+        smoothing: float,
+        cap: float | None,
+        *,
+        training: bool,
+        is_fast: bool,
+        predicts: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`DecoderOps.head_losses` and, if it `predicts`, from the same pass the best classes."""

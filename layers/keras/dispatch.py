@@ -28,7 +28,8 @@ def shortfall(feature: Feature) -> str | None:
 
 def supports(feature: Feature) -> bool:
     """For a layer that is about to use it. Warns the first time that the answer is no."""
-    if (reason := shortfall(feature)) and reason not in missed:
+    reason = shortfall(feature)
+    if reason and reason not in missed:
         missed.append(reason)
         warn(f'{reason}, so less memory is saved, or none. With mode="plain" this warning ends.')
     return reason is None

@@ -225,8 +225,8 @@ def test_fit_with_class_weights_validation_and_unknown_batch_sizes(float64, engi
 @pytest.mark.parametrize(
     ("policy", "kind", "engine"),
     [
-        ("mixed_float16", "regularised", "graph"),
-        ("mixed_bfloat16", "masked task", "eager"),
+        ("mixed_float16", "regularised", "eager"),
+        ("mixed_bfloat16", "masked task", "graph"),
         ("mixed_bfloat16", "tied and capped", "xla"),
     ],
 )

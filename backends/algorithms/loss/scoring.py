@@ -72,7 +72,7 @@ class Objective:
     targets: Tensor
     counted: Tensor
     weights: Tensor | None
-    ignore_index: int
+    ignore_index: int | None
     smoothing: float
     reduction: Reduction
     function: Callable[[Tensor, Tensor], Tensor] | None = None
@@ -249,7 +249,7 @@ def _loss(
     ops: DecoderOps, projection: Projection, known: Named, head: Head | int, objective: Objective
 ) -> Tensor:
     classes = head.weight.shape[0] if isinstance(head, Head) else head
-    fault = None if objective.function else _check_targets(ops, objective, classes)
+    fault = None if objective.function else check_targets(ops, objective, classes)
     reduced = objective.reduction != "none"
     if isinstance(head, Head):
         scales = _scales(ops, objective, ops.widen(known["features"][..., 0]))
@@ -265,7 +265,7 @@ def _loss(
     return loss if fault is None else loss + ops.cast(fault, loss)
 
 
-def _check_targets(ops: DecoderOps, objective: Objective, classes: int) -> Tensor:
+def check_targets(ops: DecoderOps, objective: Objective, classes: int) -> Tensor:
     targets = objective.targets
     return ops.require_all(
         ~objective.counted | ((targets >= 0) & (targets < classes)),

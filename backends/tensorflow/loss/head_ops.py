@@ -81,6 +81,15 @@ class TensorFlowChunkOps:
         return tf.reduce_sum(widen(rows), 0)
 
 
+class _PredictingChunkOps(TensorFlowChunkOps):
+    """Gives each row's likeliest class in a second column beside its loss."""
+
+    def softmax_loss(self, logits: Tensor, *others: Any) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        best = tf.argmax(logits, 1)
+        loss, gradient = softmax.softmax_loss(logits, *others)
+        return tf.stack([loss, tf.cast(best, loss.dtype)], 1), gradient
+
+
 _OPS = TensorFlowChunkOps()
 
 
@@ -153,7 +162,11 @@ def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
     return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
 
 
-def head_losses(
+def head_losses(*arguments: Any, **options: Any) -> Tensor:
+    return losses_and_predictions(*arguments, **options, predicts=False)[0]
+
+
+def losses_and_predictions(
     features: Tensor,
     head: Head,
     targets: Tensor,
@@ -163,35 +176,47 @@ def head_losses(
     *,
     training: bool,
     is_fast: bool = False,
-) -> Tensor:
+    predicts: bool,
+) -> tuple[Tensor, Tensor | None]:
     """Only `training` tells whether the gradients are worth finding during the forward pass."""
     rows, cast = _unwatched(features, head)
-    ops = TensorFlowChunkOps(is_fast)
+    plain_ops = TensorFlowChunkOps(is_fast)
+    forward_ops = _PredictingChunkOps(is_fast) if predicts else plain_ops
     flat_targets = tf.reshape(tf.cast(targets, tf.int32), [-1])
     wanted = Wanted(True, *map(_takes_gradient, head))
     sources = [part for part, wish in zip((features, *head), wanted, strict=True) if wish]
 
-    def differentiate(scales: Tensor) -> tuple[Tensor, cross_entropy.Gradients]:
+    def differentiate(
+        ops: TensorFlowChunkOps, scales: Tensor
+    ) -> tuple[Tensor, cross_entropy.Gradients]:
         flat = tf.reshape(tf.stop_gradient(scales), [-1])
         flat = tf.where(flat_targets < 0, tf.zeros_like(flat), flat)
         return cross_entropy.losses_and_gradients(
             ops, rows, cast, flat_targets, flat, smoothing, cap, wanted
         )
 
+    def apart(found: Tensor) -> tuple[Tensor, Tensor | None]:
+        found = _unflattened(found, features)
+        return (found[..., 0], tf.cast(found[..., 1], tf.int32)) if predicts else (found, None)
+
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     if scales is None or not training or features.dtype == tf.float16:
-        losses = cross_entropy.losses(ops, rows, cast, flat_targets, smoothing, cap)
-        (losses,) = attach(
-            [_unflattened(losses, features)],
-            sources,
-            lambda sources, incoming: _shaped_as(differentiate(incoming[0])[1], sources),
+        losses, best = apart(
+            cross_entropy.losses(forward_ops, rows, cast, flat_targets, smoothing, cap)
         )
-        return losses if scales is None else tf.reduce_sum(losses * scales)
+        (losses,) = attach(
+            [losses],
+            sources,
+            lambda sources, incoming: _shaped_as(differentiate(plain_ops, incoming[0])[1], sources),
+        )
+        return (losses if scales is None else tf.reduce_sum(losses * scales)), best
 
-    losses, found = differentiate(scales)
-    ready = _shaped_as([*found, losses], [*sources, scales])
-    return attach(
+    found, gradients = differentiate(forward_ops, scales)
+    losses, best = apart(found)
+    ready = _shaped_as([*gradients, losses], [*sources, scales])
+    (total,) = attach(
         [tf.reduce_sum(ready[-1] * tf.stop_gradient(scales))],
         [*sources, scales],
         lambda _, incoming: [tf.cast(widen(d) * incoming[0], d.dtype) for d in ready],
-    )[0]
+    )
+    return total, best

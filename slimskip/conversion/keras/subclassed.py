@@ -66,9 +66,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
 
     @functools.wraps(original.train_step, ("__doc__",), ())
     def train_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result = conversion(self).step(
-            self, "train_step", with_lean_parts("train_step"), *args, **kwargs
-        )
+        result = conversion(self).step(self, "train_step", stock_train_step, *args, **kwargs)
         conversion(self).warn_if_nothing_was_planned(self)
         return result
 
@@ -85,6 +83,8 @@ def _converted_class(original: Any, goal: Goal) -> type:
                 return _bound(original, name)(self, *args, **kwargs)
 
         return method
+
+    stock_train_step = with_lean_parts("train_step")
 
     def reduce(self: Any) -> tuple[Any, ...]:
         load, given = original.__reduce__(self)

@@ -7,7 +7,7 @@ weigh and reduce the values as they always do.
 - `step` joins the files below for the length of one `train_step` or `test_step`.
 - `compiled` knows which losses and metrics can do without the logits, and reroutes them.
 - `planner` decides whether that is worth it, from the `sizes` of the heads.
-- `logits` computes with the deferred logits.
+- `logits` computes with the deferred logits, and `linear` reads a head for the fused pass.
 - `capture` stops the model's call at its heads.
 - `search` finds the head in the model's graph.
 """

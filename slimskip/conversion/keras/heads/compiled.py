@@ -19,16 +19,12 @@ _ROW_METRICS = (
 )
 
 
-def losses_of(model: Any, outputs: Any, place: int) -> list[Any]:
-    return _given(model, "loss", outputs, place)
-
-
 def why_whole(model: Any, outputs: Any, place: int) -> str | None:
     """Which loss or metric of that output needs all its logits at once."""
-    if not (losses := losses_of(model, outputs, place)):
-        return "it has no compiled loss"
+    if not (losses := _given(model, "loss", outputs, place)):
+        return "that output has no compiled loss"
     for loss in losses:
-        if not is_cross_entropy(loss):
+        if not _is_cross_entropy(loss):
             return f"the loss `{_name(loss)}` needs the whole logits"
     for option in ("metrics", "weighted_metrics"):
         for metric in _given(model, option, outputs, place):
@@ -37,7 +33,7 @@ def why_whole(model: Any, outputs: Any, place: int) -> str | None:
     return None
 
 
-def is_cross_entropy(loss: Any) -> bool:
+def _is_cross_entropy(loss: Any) -> bool:
     """Whether it is Keras's own sparse one, over the last axis."""
     if isinstance(loss, str):
         return loss in (
@@ -75,31 +71,33 @@ def rerouting(model: Any) -> list[StandIns]:
     losses, metrics = internals.compiled_loss(model), internals.compiled_metrics(model)
 
     def call(y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        rerouted = _Rerouted(losses, partial(_loss, metrics is not None))
+        total = type(losses).call(rerouted, y_true, y_pred, sample_weight)
         # Keras updates the metrics after the optimiser's step, when the head has changed.
         if metrics is not None:
             _update_metrics(metrics, True, y_true, y_pred, sample_weight)
-        return type(losses).call(_Rerouted(losses), y_true, y_pred, sample_weight)
+        return total
 
     later = {} if metrics is None else {metrics: partial(_update_metrics, metrics, False)}
     return [StandIns({losses: call}), StandIns(later, "update_state")]
 
 
 class _Rerouted:
-    """The compiled loss as its own `call` sees it, with `_loss` round each loss that it holds."""
+    """The compiled loss as its own `call` sees it, in which each loss runs through `wrapper`."""
 
-    def __init__(self, compiled: Any) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: Any, wrapper: Callable[..., Any]) -> None:
+        self._compiled, self._wrapper = compiled, wrapper
 
     def __getattr__(self, name: str) -> Any:
         if name != internals.flat_losses.name:
             return getattr(self._compiled, name)
         entries = internals.flat_losses(self._compiled)
-        return [entry._replace(loss=partial(_loss, entry.loss)) for entry in entries]
+        return [entry._replace(loss=partial(self._wrapper, entry.loss)) for entry in entries]
 
 
-def _loss(criterion: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
-    if isinstance(y_pred, DeferredLogits) and is_cross_entropy(criterion):
-        return y_pred.loss(criterion, y_true, sample_weight)
+def _loss(predicts: bool, criterion: Any, y_true: Any, y_pred: Any, sample_weight: Any) -> Any:
+    if isinstance(y_pred, DeferredLogits) and _is_cross_entropy(criterion):
+        return y_pred.loss(criterion, y_true, sample_weight, predicts)
     return criterion(y_true, _whole(y_pred), sample_weight)
 
 

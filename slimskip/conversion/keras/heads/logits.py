@@ -1,22 +1,25 @@
-"""An output that is not made: its features, and what a loss or a metric asks of its rows."""
+"""An output that is not made: its features, and what a loss or a metric asks of its rows.
 
-from collections.abc import Callable, Sequence
-from functools import partial
+A linear head and its cross-entropy take the fused pass. In any other case the head's own ops, and
+Keras's own function for the loss or the metric, run on each chunk, and backward runs them again.
+"""
+
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any
 
 from slimskip.backends.algorithms.loss import scoring
-from slimskip.backends.algorithms.loss.cross_entropy import Head as Weights
 from slimskip.backends.algorithms.loss.scoring import Objective, Projection
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.keras.internals import mask_of, set_mask
-from slimskip.backends.keras.scope import stored_value
 from slimskip.conversion.keras.heads.capture import Stopped
+from slimskip.conversion.keras.heads.linear import Linear, as_linear, value_of
 from slimskip.conversion.keras.heads.search import Head, RowOp
-from slimskip.layers.keras.decoding import heads, inputs
+from slimskip.layers.keras.decoding import inputs
 from slimskip.layers.keras.decoding.compiled import KnownLoss
 from slimskip.layers.keras.dispatch import backend, keras
 
-# Of a loss's config. With any other option, the loss's own code runs on each chunk.
+# The keys of a loss's config that the fused pass allows for.
 _KNOWN_OPTIONS = {
     *("name", "dtype", "fn", "reduction", "axis"),
     *("from_logits", "ignore_class", "label_smoothing"),
@@ -31,12 +34,15 @@ class DeferredLogits:
     """
 
     def __init__(self, head: Head, stopped: Stopped, empty: Any, mode: str, training: bool) -> None:
+        assert backend.decoder is not None
         self.head, self._stopped, self._mode, self._training = head, stopped, mode, training
+        self._ops = backend.decoder(None, head.layer, mode, 1, training)[0]
         features = stopped.features
         for op in head.ops:
             features = features[op.operands[0]] if op.kind == "slice" else features
         self.features, self.dtype = features, empty.dtype
         self.shape = features.shape[:-1] + empty.shape[-1:]
+        self._predictions: Any = None
         set_mask(self, mask_of(empty))
 
     def whole(self) -> Any:
@@ -47,8 +53,11 @@ class DeferredLogits:
         set_mask(x, mask_of(self))
         return x
 
-    def loss(self, criterion: Any, y_true: Any, sample_weight: Any) -> Any:
-        """`criterion(y_true, logits, sample_weight)`, for a sparse cross-entropy."""
+    def loss(self, criterion: Any, y_true: Any, sample_weight: Any, predicts: bool) -> Any:
+        """`criterion(y_true, logits, sample_weight)`, for a sparse cross-entropy.
+
+        `predicts`: also note the likeliest classes, if that saves an accuracy a pass of its own.
+        """
         if (labels := self._one_for_each_row(y_true)) is None:
             return criterion(y_true, self.whole(), sample_weight)
         options, targets = criterion.get_config(), inputs.integers(labels)
@@ -62,160 +71,107 @@ class DeferredLogits:
             known = KnownLoss(criterion.name, criterion.reduction, criterion.dtype)
             return known(labels, losses, sample_weight)
 
-        linear, is_softmax = self._as_linear()
-        if linear is None or not self._is_of_logits(criterion, options, is_softmax):
+        if not self._is_fusable(criterion, options):
             return reduce(self._by_rows(partial(_unreduced, criterion), labels))
-        settings = ignored, options.get("label_smoothing", 0.0)
+        smoothing = options.get("label_smoothing", 0.0)
+        objective = Objective(targets, counted, None, ignored, smoothing, "none")
         if criterion.reduction in (None, "none"):
-            objective = Objective(targets, counted, None, *settings, "none")
-            return reduce(self._score(linear, "loss", objective))
+            return reduce(self._fused(objective, None, predicts))
         # Keras's reduction is linear, so its gradient is the factor of each token's loss. Given
         # those in advance, the fused pass makes each chunk of logits only once.
-        zeros = keras.ops.zeros(keras.ops.shape(self.features)[:-1], criterion.dtype)
         assert backend.compiled_heads is not None
+        zeros = keras.ops.zeros(keras.ops.shape(self.features)[:-1], criterion.dtype)
         factors = backend.compiled_heads.gradient_at(reduce, zeros)
-        objective = Objective(targets, counted, factors, *settings, "sum")
-        return keras.ops.cast(self._score(linear, "loss", objective), criterion.dtype)
+        return keras.ops.cast(self._fused(objective, factors, predicts), criterion.dtype)
 
     def metric(self, function: Callable[..., Any], y_true: Any, **options: Any) -> Any:
         """`function(y_true, logits, **options)`, which gives one value for each row."""
         if (labels := self._one_for_each_row(y_true)) is None:
             return function(y_true, self.whole(), **options)
-        linear, _ = self._as_linear()
-        with self._ops().without_gradients():
-            if function is keras.metrics.sparse_categorical_accuracy and linear is not None:
-                pair = labels, self._score(linear, "predictions", None)
-                # Keras compares the classes in the dtype of the logits.
-                hits = keras.ops.equal(*(keras.ops.cast(x, dtype_name(self)) for x in pair))
-                return keras.ops.cast(hits, keras.config.floatx())
+        if function is keras.metrics.sparse_categorical_accuracy and self._predictions is not None:
+            # Keras compares the classes in the dtype of the logits.
+            pair = (keras.ops.cast(x, dtype_name(self)) for x in (labels, self._predictions))
+            return keras.ops.cast(keras.ops.equal(*pair), keras.config.floatx())
+        with self._ops.without_gradients():
             values = self._by_rows(partial(function, **options), labels)
         if (ignored := options.get("ignore_class")) is not None:
             set_mask(values, inputs.integers(labels) != ignored)
         return values
 
+    @cached_property
+    def _linear(self) -> Linear | None:
+        return as_linear(self.head)
+
     def _one_for_each_row(self, y_true: Any) -> Any:
-        """The labels in the rows' shape, or None if Keras is to complain about them."""
-        labels, leading = keras.ops.convert_to_tensor(y_true), self.shape[:-1]
+        """The labels in the rows' shape, or None if they have another, which Keras will refuse."""
+        labels = keras.ops.convert_to_tensor(y_true)
         if len(labels.shape) == len(self.shape) and labels.shape[-1] == 1:
             labels = labels[..., 0]
-        return labels if labels.shape.is_compatible_with(leading) else None
+        return labels if labels.shape.is_compatible_with(self.shape[:-1]) else None
 
-    def _is_of_logits(self, criterion: Any, options: dict[str, Any], is_softmax: bool) -> bool:
-        """Whether Keras would take the cross-entropy of the logits, as the fused pass does.
+    def _is_fusable(self, criterion: Any, options: dict[str, Any]) -> bool:
+        """Whether Keras would take the cross-entropy of a linear head's logits.
 
         It finds the logits behind a softmax only if it gets that very tensor. Otherwise it clips
         the probabilities, which changes the loss of an unlikely class by far more than rounding.
         """
-        if options.keys() - _KNOWN_OPTIONS or criterion.dtype not in ("float32", "float64"):
+        is_usual = options.keys() <= _KNOWN_OPTIONS and criterion.dtype in ("float32", "float64")
+        if not is_usual or self._linear is None:
             return False
-        if not is_softmax:
+        if not self._linear.has_softmax:
             return bool(options.get("from_logits"))
         return (
-            self._kinds()[-1] == "softmax"
+            self._linear.ends_in_softmax
             and dtype_name(self) == criterion.dtype
             and options.get("ignore_class") is None
             and not options.get("label_smoothing")
         )
 
+    def _fused(self, objective: Objective, factors: Any, predicts: bool) -> Any:
+        """Each token's loss or, given their `factors`, the sum."""
+        ops, linear, classes = self._ops, self._linear, self.head.classes
+        assert linear is not None and backend.compiled_heads is not None
+        fault = scoring.check_targets(ops, objective, classes)
+        features = keras.ops.cast(self.features, self._stopped.dtype or dtype_name(self))
+        loss, self._predictions = backend.compiled_heads.losses_and_predictions(
+            features,
+            linear.weights,
+            ops.where(objective.targets < classes, objective.marked_targets(ops), -1),
+            None if factors is None else ops.cast(factors, ops.widen(features[..., 0])),
+            objective.smoothing,
+            linear.cap,
+            training=self._training,
+            is_fast=self._mode == "fast",
+            predicts=predicts,
+        )
+        return loss + ops.cast(fault, loss)
+
     def _by_rows(self, function: Callable[[Any, Any], Any], labels: Any) -> Any:
-        """`function(labels, logits)` on each chunk, which backward runs again."""
+        """`function(labels, logits)`, a chunk at a time."""
 
-        def on_chunk(features: Any, labels: Any) -> Any:
-            return function(labels, self._logits_of(features))
+        def on_chunk(x: Any, labels: Any) -> Any:
+            for op in self.head.ops:
+                # The features are sliced already, but a slice also hides a softmax from Keras.
+                x = x[:] if op.kind == "slice" else self._apply(op, x)
+            return function(labels, x)
 
+        # The head runs inside the objective, so that nothing comes between it and `function`.
         every = keras.ops.ones_like(labels, "bool")
         objective = Objective(labels, every, None, None, 0.0, "none", on_chunk)
-        return self._score(Projection(lambda features: features), "loss", objective)
-
-    def _logits_of(self, x: Any) -> Any:
-        """For some rows of `self.features`."""
-        for op in self.head.ops:
-            # The features are sliced already, but a slice also hides a softmax from Keras.
-            x = x[:] if op.kind == "slice" else self._apply(op, x)
-        return x
-
-    def _score(self, projection: Projection, name: str, objective: Objective | None) -> Any:
-        x = self.features
-        if projection.linear is not None:
-            x = keras.ops.cast(x, self._stopped.dtype or dtype_name(self))
-        found = scoring.score(
-            self._ops(), projection, x, [name], objective, takes_chunks=lambda: True
-        )
-        return found[name]
-
-    def _ops(self) -> Any:
-        assert backend.decoder is not None
-        return backend.decoder(None, self.head.layer, self._mode, 1, self._training)[0]
+        arguments = Projection(lambda features: features), self.features, ["loss"], objective
+        return scoring.score(self._ops, *arguments, takes_chunks=lambda: True)["loss"]
 
     def _apply(self, op: RowOp, x: Any) -> Any:
-        if op.kind == "layer":
-            needs_steps = isinstance(op.operation, keras.layers.TimeDistributed) and x.ndim == 2
-            return (
-                self._stopped.product(x[:, None])[:, 0] if needs_steps else self._stopped.product(x)
-            )
-        # A layer's autocast would round a weight to the dtype of the result.
-        cast = partial(keras.ops.cast, dtype=dtype_name(self))
-        return op.operation(
-            x, *(cast(o) if isinstance(o, keras.Variable) else o for o in op.operands)
-        )
+        if op.kind != "layer":
+            return op.operation(x, *map(self._operand, op.operands))
+        if isinstance(op.operation, keras.layers.TimeDistributed) and len(x.shape) == 2:
+            return self._stopped.product(x[:, None])[:, 0]
+        return self._stopped.product(x)
 
-    def _kinds(self) -> list[str]:
-        return [op.kind for op in _spelled_out(self.head.ops)]
-
-    def _as_linear(self) -> tuple[Projection | None, bool]:
-        """The head as the fused pass takes it, if it can, and whether a softmax follows that."""
-        product, *rest = (
-            op for op in _spelled_out(self.head.ops) if op.kind not in ("cast", "slice")
-        )
-        if product.kind == "matmul":
-            weight, bias = keras.ops.transpose(_value(product.operands[0])), None
-        elif product.operation.quantization_mode:
-            return None, False
-        else:
-            weight, bias = heads.weights_of(product.operation)
-            if not self.head.trains_weights:
-                weight = keras.ops.stop_gradient(weight)
-        while rest and rest[0].kind == "add" and _is_bias(rest[0].operands[0], self.shape[-1]):
-            more = _value(rest.pop(0).operands[0])
-            bias = more if bias is None else keras.ops.add(bias, more)
-        cap = _soft_cap(rest[:3])
-        after = [op.kind for op in (rest if cap is None else rest[3:])]
-        if after not in ([], ["softmax"]):
-            return None, False
-        return Projection(self._logits_of, Weights(weight, bias), cap), bool(after)
-
-
-def _spelled_out(ops: Sequence[RowOp]) -> list[RowOp]:
-    """`ops`, with what a layer does after its product as ops of their own."""
-    first, *rest = ops
-    layer, own = first.operation, []
-    if first.kind != "layer":
-        return list(ops)
-    if isinstance(layer, keras.layers.TimeDistributed):
-        layer, rest = layer.layer, [RowOp("cast", None), *rest]  # it stacks its results anew
-    if (cap := getattr(layer, "logit_soft_cap", None)) is not None:
-        own = [RowOp("divide", None, (cap,)), RowOp("tanh", None), RowOp("multiply", None, (cap,))]
-    if (activation := getattr(layer, "activation", None)) not in (None, keras.activations.linear):
-        own = [RowOp(activation.__name__, None)]
-    return [RowOp("layer", layer), *own, *rest]
-
-
-def _soft_cap(ops: Sequence[RowOp]) -> float | None:
-    """The `cap` of `tanh(x / cap) * cap`."""
-    if [op.kind for op in ops] != ["divide", "tanh", "multiply"]:
-        return None
-    (divisor,), _, (factor,) = (op.operands for op in ops)
-    are_numbers = not any(isinstance(each, keras.Variable) for each in (divisor, factor))
-    return float(divisor) if are_numbers and divisor == factor and divisor > 0 else None
-
-
-def _is_bias(operand: Any, classes: int) -> bool:
-    return isinstance(operand, keras.Variable) and operand.shape[0] == classes
-
-
-def _value(variable: Any) -> Any:
-    value = backend.as_tensor(stored_value(variable))
-    return value if variable.trainable else keras.ops.stop_gradient(value)
+    def _operand(self, given: Any) -> Any:
+        """A weight in the result's dtype, to which its layer's autocast would have rounded it."""
+        is_weight = isinstance(given, keras.Variable)
+        return keras.ops.cast(value_of(given), dtype_name(self)) if is_weight else given
 
 
 def _unreduced(criterion: Any, labels: Any, outputs: Any) -> Any:

@@ -195,6 +195,9 @@ def _inside(call: LayerNode, place: int) -> Head:
     _check_calls_only(layer)
     if reason := _not_found.setdefault(layer, {}).get(place):
         raise NoHead(reason)
+    for each in internals.flatten_layers(layer):
+        if not each.built and type(each).build is not keras.Layer.build:
+            raise NoHead(f"`{each.name}` is not built")  # undoing the call would half build it
     takes_training = "training" in inspect.signature(type(layer).call).parameters
     modes = [{"training": True}, {"training": False}] if takes_training else [{}]
     try:

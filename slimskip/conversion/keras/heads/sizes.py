@@ -13,6 +13,7 @@ DEFAULT_BATCH = 32  # of `fit`
 _LIKELY_LENGTH = 256
 _FEWEST_CLASSES, _FEWEST_CHUNKS = 64, 2
 LOSS_COPIES = 3  # a loss holds logits, their softmax and their gradient at once
+_CHUNK_COPIES = 6  # measured eagerly and in a graph; XLA takes half as many
 _ITEM_BYTES = {"float64": 8, "float32": 4, "float16": 2, "bfloat16": 2}
 
 
@@ -60,7 +61,7 @@ class Sizes:
             # Both ways transpose or cast the weights. Chunks also add up their gradient, and copy
             # the features and their gradient.
             whole += LOSS_COPIES * rows * classes * item + weights
-            chunked += LOSS_COPIES * self._chunk_rows(classes, width) * classes * item + weights
+            chunked += _CHUNK_COPIES * self._chunk_rows(classes, width) * classes * item + weights
             chunked += 2 * gradient + 2 * rows * width * item
             gradients += gradient
             if None in leading[bool(self.batch_size) :]:

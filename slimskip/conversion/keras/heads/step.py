@@ -41,7 +41,7 @@ class Step:
     def __init__(self, model: Any, method: str, data: Any) -> None:
         self.model, self.method = model, method
         labels = data[1] if isinstance(data, tuple | list) and len(data) > 1 else None
-        self.labels = [each for each in keras.tree.flatten(labels) if hasattr(each, "shape")]
+        self.labels = [each for each in keras.tree.flatten(labels) if getattr(each, "shape", None)]
         self.findings: dict[int, Finding] = {}
         self.until_the_end = contextlib.ExitStack()
 
@@ -92,10 +92,10 @@ class _ForwardPass:
     def _why_whole(self, outputs: Any, place: int) -> str | None:
         if self._goal.bitwise:
             return BITWISE
-        if own := overridden(
-            self._model, self._step.method, "compute_loss", "compute_metrics", "call"
-        ):
+        if own := overridden(self._model, self._step.method, "compute_loss", "compute_metrics"):
             return f"the model's own `{own[0]}` may need the whole logits"
+        if overridden(self._model, "call") or functional_of(self._model) is None:
+            return "a head is found only in a Functional or Sequential model"
         return compiled.why_whole(self._model, outputs, place)
 
     def _up_to(self, heads: dict[int, Head], call: Callable[[], Any]) -> Any:
@@ -148,18 +148,18 @@ class _ForwardPass:
 
     def _explain(self, outputs: Any, place: int, logits: Any) -> None:
         reason = self._why_whole(outputs, place) or self._why_no_head.get(place)
-        reason = reason or f"`{self._model.name}` does not run as a graph of layers"
+        reason = reason or "the step did not reach the head through the model's graph"
         names = getattr(self._model, "output_names", None)
         self._step.findings[place] = Finding(
             names[place] if names else self._model.name, "head", "planned", reason
         )
-        # With any other labels, such as one-hot rows or an image, chunks were never an option.
-        has_classes = any(
-            self._sizes.rows(y.shape) == self._sizes.rows(logits.shape[:-1])
-            for y in self._step.labels
+        # Chunks were never an option for an image, or for labels as large as the logits.
+        rows = self._sizes.rows(logits.shape[:-1])
+        are_tokens = len(logits.shape) <= 3 and any(
+            self._sizes.rows(y.shape) == rows for y in self._step.labels
         )
         is_much = matters_to(self._scope.plan, self._sizes.bytes_of(logits))
-        if has_classes and is_much and not self._goal.bitwise:
+        if are_tokens and is_much and not self._goal.bitwise:
             warn(
                 f"`{self._model.name}` makes all its logits at once, because {reason}. So less "
                 "memory is saved. Results are unchanged."
