@@ -89,6 +89,39 @@ def keras_step(method: str, xla: bool) -> Step:
     return lambda: gradients(*given)[0].numpy()
 
 
+def keras_language_model_step(method: str, engine: str) -> Step:
+    """Four blocks of width 128, a tied head of 16,000 classes, and 8x256 tokens."""
+    import keras
+    import numpy as np
+    from keras import layers
+
+    from benchmarks.planning_keras import Rematerialised
+    from slimskip import convert
+    from slimskip.layers.keras import ChunkedModel, LinearCrossEntropy
+
+    def block():
+        start = keras.Input((256, 128))
+        x = layers.LayerNormalization()(start)
+        x = start + layers.MultiHeadAttention(2, 64)(x, x, use_causal_mask=True)
+        wide = layers.Dense(512, "gelu")(layers.LayerNormalization()(x))
+        return keras.Model(start, x + layers.Dense(128)(wide))
+
+    keras.utils.set_random_seed(0)
+    tokens, embedding = keras.Input((256,), dtype="int32"), layers.ReversibleEmbedding(16_000, 128)
+    x = embedding(tokens)
+    for _ in range(4):
+        x = (Rematerialised(block()) if method == "remat" else block())(x)
+    if method == "chunked":
+        model = ChunkedModel(tokens, LinearCrossEntropy(embedding)(x))
+    else:
+        model = keras.Model(tokens, embedding(x, reverse=True))
+    model = convert(model) if method == "lean" else model
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    model.compile("sgd", loss, metrics=["accuracy"], jit_compile=engine == "xla")
+    text = np.random.default_rng(0).integers(16_000, size=(8, 257), dtype="int32")
+    return lambda: model.train_on_batch(text[:, :-1], text[:, 1:])
+
+
 def in_torch(smoothing: float) -> Table:
     methods = {"plain": "plain", "`linear_cross_entropy`": "own", "lean": "lean", "fast": "fast"}
     cases = {
@@ -106,6 +139,20 @@ def in_keras(engine: str) -> Table:
     }
     title = f"Loss smoothed by 0.1, {ENGINES[engine]}"
     return race(title, cases, rounds=3, env=ON_TENSORFLOW)
+
+
+def keras_language_model(engine: str) -> Table:
+    methods = {
+        "plain": "plain",
+        "`keras.remat`": "remat",
+        "`convert`": "lean",
+        "`ChunkedModel`": "chunked",
+    }
+    cases = {
+        name: Case(f"{__name__}:keras_language_model_step", {"method": method, "engine": engine})
+        for name, method in methods.items()
+    }
+    return race(f"Keras language model, {ENGINES[engine]}", cases, rounds=3, env=ON_TENSORFLOW)
 
 
 def language_model() -> Table:
@@ -126,5 +173,7 @@ TABLES = {
     "torch-unsmoothed": partial(in_torch, 0.0),
     "keras-graph": partial(in_keras, "graph"),
     "keras-xla": partial(in_keras, "xla"),
+    "keras-model-graph": partial(keras_language_model, "graph"),
+    "keras-model-xla": partial(keras_language_model, "xla"),
     "distilgpt2": language_model,
 }

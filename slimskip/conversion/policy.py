@@ -14,6 +14,7 @@ from typing import Any
 
 from slimskip.backends.interface import Backend
 from slimskip.backends.interrupts import Temporary
+from slimskip.conversion.findings import BITWISE
 from slimskip.conversion.goals import Scope
 
 
@@ -24,7 +25,7 @@ def run_step(
     goal = scope.planner.goal
     if scope.is_model and goal.max_bytes is not None:
         if goal.bitwise:
-            scope.why_no_slabs = "`bitwise=True` allows only recomputing"
+            scope.why_no_slabs = BITWISE
         elif not backend.trains_in_slabs:
             scope.why_no_slabs = f"on {backend.name} slabs are for inference only"
         else:

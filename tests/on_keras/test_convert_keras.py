@@ -77,6 +77,18 @@ def test_the_other_modes_take_the_same_step(mode):
 
 
 @tensorflow_only
+def test_bitwise_fuses_nothing_and_is_stored_only_if_true(float32, tmp_path):
+    plain, original = (randomised(model_of(applications_style)) for _ in range(2))
+    lean = convert(original, bitwise=True)
+    assert_all_close(step(lean, images()), step(plain, images()), 0)
+    reasons = {(finding.path, finding.reason) for finding in report(lean).findings}
+    assert reasons == {("planned", "`bitwise=True` allows only recomputing")}
+    lean.save(tmp_path / "lean.keras")
+    assert keras.saving.load_model(tmp_path / "lean.keras").bitwise
+    lean.bitwise = False
+    assert "bitwise" not in lean.get_config() and parts(lean) == FAMILIES["applications"][1]
+
+
 def test_under_xla():
     assert_same_step(*pair(applications_style), engine="xla")
 

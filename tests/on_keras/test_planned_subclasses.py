@@ -237,6 +237,17 @@ def test_the_files_of_a_subclass_load_both_ways_and_its_copies_stay_lean(tmp_pat
     assert parts(convert(lean, mode="plain")) == ["model plain"]
 
 
+def test_bitwise_survives_a_pickle_and_a_layers_config():
+    model = Upscaler(depth=1)
+    model(IMAGES)
+    loaded = pickle.loads(pickle.dumps(convert(model, bitwise=True)))
+    assert "bitwise=True" in report(loaded).findings[0].reason
+    block = Recompute(model_of(pairwise), bitwise=True)
+    assert parts(Recompute.from_config(block.get_config())) == ["dense block planned"]
+    block.bitwise = False
+    assert "bitwise" not in block.get_config() and parts(block) == ["dense block fused"]
+
+
 def test_what_could_not_be_shared_is_refused():
     class Late(keras.Model):
         def build(self, shape):

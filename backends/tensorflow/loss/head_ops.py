@@ -116,9 +116,9 @@ def _takes_gradient(part: Tensor | None) -> bool:
     """False only where none can ever flow. A graph may yet be differentiated from outside."""
     if part is None:
         return False
-    return (
-        part.op.type != "StopGradient" if tf.is_symbolic_tensor(part) else bool(is_recorded([part]))
-    )
+    if tf.executing_eagerly():
+        return bool(is_recorded([part]))
+    return not (tf.is_symbolic_tensor(part) and part.op.type == "StopGradient")
 
 
 def _unflattened(rows: Tensor, features: Tensor) -> Tensor:

@@ -64,9 +64,8 @@ class Head(NamedTuple):
     @property
     def trains_weights(self) -> bool:
         product = self.ops[0]
-        if product.kind == "matmul":
-            return bool(product.operands[0].trainable)
-        return bool(self.layer.trainable_weights)
+        weights = product.operands if product.kind == "matmul" else self.layer.weights
+        return any(weight.trainable for weight in weights)
 
     def then(self, *ops: RowOp) -> "Head":
         return self._replace(ops=(*self.ops, *ops))

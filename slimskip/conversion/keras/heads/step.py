@@ -147,17 +147,15 @@ class _ForwardPass:
         return bool(output.shape.rank) and self._sizes.is_large(output.shape[:-1], output.shape[-1])
 
     def _explain(self, outputs: Any, place: int, logits: Any) -> None:
+        """Note why large logits were made whole, and warn if that loses much."""
         reason = self._why_whole(outputs, place) or self._why_no_head.get(place)
         reason = reason or "the step did not reach the head through the model's graph"
         names = getattr(self._model, "output_names", None)
-        self._step.findings[place] = Finding(
-            names[place] if names else self._model.name, "head", "planned", reason
-        )
-        # Chunks were never an option for an image, or for labels as large as the logits.
-        rows = self._sizes.rows(logits.shape[:-1])
-        are_tokens = len(logits.shape) <= 3 and any(
-            self._sizes.rows(y.shape) == rows for y in self._step.labels
-        )
+        name = names[place] if names else self._model.name
+        self._step.findings[place] = Finding(name, "head", "planned", reason)
+        # Chunks are never an option for an image, or for labels as large as the logits.
+        counts = [self._sizes.rows(labels.shape) for labels in self._step.labels]
+        are_tokens = len(logits.shape) <= 3 and self._sizes.rows(logits.shape[:-1]) in counts
         is_much = matters_to(self._scope.plan, self._sizes.bytes_of(logits))
         if are_tokens and is_much and not self._goal.bitwise:
             warn(
