@@ -157,7 +157,8 @@ def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
     def best(chunks: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         return [tf.cast(tf.argmax(_OPS.linear(chunks[0], *cast), 1), like.dtype)], []
 
-    if rows.shape[0] is not None and rows.shape[0] <= chunk_rows(*head.weight.shape, False):
+    count, (classes, width) = rows.shape[0], head.weight.shape
+    if count is not None and count <= chunk_rows(classes, width, False):
         return _unflattened(best([rows], [])[0][0], features)
     return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
 

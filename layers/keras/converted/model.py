@@ -16,7 +16,7 @@ from slimskip.layers.keras.dispatch import keras
 
 
 @keras.saving.register_keras_serializable(package="slimskip")
-class ConvertedModel(Functional):  # type: ignore[valid-type, misc]
+class ConvertedModel(Functional):
     """What `slimskip.convert` makes of a graph. Its options are read on every call."""
 
     # With no other signature does every version of Keras save and load a subclass as a graph.

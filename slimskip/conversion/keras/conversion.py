@@ -109,7 +109,7 @@ class Conversion:
             else:
                 yield Finding(name, kind, "fused" if reason is None else "planned", reason or "")
         if not is_plain:
-            yield from self._heads.get("train_step") or self._heads.get("test_step", ())
+            yield from self._heads.get("train_step") or self._heads.get("test_step", [])
 
     def _is_lean(self) -> bool:
         return runs_lean(self.goal.mode, "plan")

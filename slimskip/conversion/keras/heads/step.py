@@ -126,8 +126,10 @@ class _ForwardPass:
         flat = keras.tree.flatten(outputs)
         for place, logits in deferred.items():
             flat[place] = logits if chunks else logits.whole()
-            verdict = ("chunked", "") if chunks else ("planned", self._planner.why_not())
-            self._step.findings[place] = Finding(logits.head.layer.name, "head", *verdict)
+            name, reason = logits.head.layer.name, "" if chunks else self._planner.why_not()
+            self._step.findings[place] = Finding(
+                name, "head", "chunked" if chunks else "planned", reason
+            )
         for context in compiled.rerouting(self._model) if chunks else ():
             self._step.until_the_end.enter_context(context)
         return keras.tree.pack_sequence_as(outputs, flat)
