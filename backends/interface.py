@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from slimskip.backends.algorithms.dense import Layer
+from slimskip.backends.algorithms.loss.row_check import Followed, Shape
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.decoder import DecoderOpsMaker
@@ -60,9 +61,8 @@ class Backend:
     skips: SkipRunner | None = None
     decoder: DecoderOpsMaker | None = None
     step_buffer: type | None = None  # the base class of `StepBuffer`
-    # (head, features) -> a context in which a call leaves no trace but in Keras's own state. It
-    # gives a function that says whether the head has changed any other.
-    rehearsal: Any = None
+    # (real features, a call of a head, a shape, an axis) -> what a run without data shows
+    follow_head: Callable[[Tensor, Callable[[Tensor], Tensor], Shape, int], Followed] | None = None
     compiled_heads: CompiledHeads | None = None  # not needed if the plan itself cuts up logits
 
     index_dtype: str = "int32"  # of the `arange` of `decoder`
@@ -73,8 +73,7 @@ class Backend:
     is_traced: Callable[[Any], bool] = lambda value: False  # a graph's tensor, of unknown value
     is_hooked: Callable[[Any], bool] = lambda layer: False
     uncompiled: Callable[[Any], Any] = lambda function: function
-    can_rehearse: Callable[[Tensor], bool] = lambda features: True
-    escapes_keras: Callable[[Any], bool] = lambda call: False  # it does what no rehearsal undoes
+    has_values: Callable[[Tensor], bool] = lambda features: True  # and not only a shape
     as_tensor: Callable[[Any], Tensor] = lambda stored_value: stored_value
     own_layout: Callable[[Tensor], Tensor] = lambda keras_kernel: keras_kernel
     float64_of: Callable[[Tensor], Float64] = lambda weight: "missing"

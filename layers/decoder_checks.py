@@ -181,12 +181,21 @@ def takes_chunks(head: str, obstacle: Obstacle | None) -> bool:
 
 
 def check_steps_apart(head: str, obstacle: Obstacle | None, rank: int) -> None:
-    """Such a head would give other results on one step than on all, and either may be meant.
+    """Refuse a head that gives other results on one step than on all, since either may be meant.
 
-    `rank` is that of its input. Above 2 it was made for sequences, where a row's place is its time.
+    `rank` is that of its input. Above 2 it was made for sequences, and needs a proof. At 2 it gets
+    what it would get in a plain loop, so a doubt is only reported.
     """
-    reads_time = obstacle is Obstacle.PLACES and rank > 2
-    if obstacle and (reads_time or obstacle in (Obstacle.MIXES, Obstacle.BATCH_NORM)):
+    in_doubt = obstacle in (Obstacle.UNKNOWN, Obstacle.DISTRIBUTED)
+    if obstacle and in_doubt and rank == 2:
+        warn(
+            f"The head {head} {obstacle.value}. It gets one step at a time, as in a plain loop. To "
+            "say so yourself, call it in the step, and pass an `Identity` as the head."
+        )
+    elif obstacle and (
+        obstacle in (Obstacle.MIXES, Obstacle.BATCH_NORM)
+        or (rank > 2 and (in_doubt or obstacle is Obstacle.COUNTS))
+    ):
         raise ValueError(
             "A head that gets one step at a time must treat each row on its own. If it should see "
             "only that step, call it in the step of a `Decoder` whose head is an `Identity`. If it "

@@ -3,7 +3,7 @@
 import collections
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,24 +14,30 @@ _DEEPEST = 4  # containers inside containers
 _LARGEST_ARRAY = 2**16  # elements
 
 
-def within(values: Iterable[Any], *, through_objects: bool = False) -> list[Any]:
-    """`values`, and what they hold. `through_objects` also takes the attributes of any object."""
+def within(
+    values: Iterable[Any], *, through_objects: bool = False, closed: Collection[str] = ()
+) -> list[Any]:
+    """`values`, and what they hold.
+
+    `through_objects` also takes the attributes of any object, unless its package is `closed`.
+    """
     found: dict[int, Any] = {}
     for _ in range(_DEEPEST):
         # Weak proxies are skipped, since a dead one raises on any access.
         new = (x for x in values if id(x) not in found and type(x) not in weakref.ProxyTypes)
         found |= (level := {id(each): each for each in new})
-        values = (each for value in level.values() for each in _parts(value, through_objects))
+        values = (x for value in level.values() for x in _parts(value, through_objects, closed))
     return list(found.values())
 
 
-def _parts(value: Any, through_objects: bool) -> Iterable[Any]:
+def _parts(value: Any, through_objects: bool, closed: Collection[str]) -> Iterable[Any]:
     if isinstance(value, (*_CONTAINERS, tuple)):
         return value.values() if isinstance(value, dict) else value
     if not through_objects or not isinstance(getattr(value, "__dict__", None), dict):
         return ()
+    package = type(value).__module__.partition(".")[0]
     # A queue or a logger may be in use by another thread.
-    is_stock = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_stock = package in sys.stdlib_module_names or package in closed
     return () if is_stock and not isinstance(value, SimpleNamespace) else [vars(value)]
 
 

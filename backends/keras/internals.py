@@ -32,6 +32,7 @@ own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
 remat_mode = Attribute("_remat_mode")
 tracker, start_tracking = Attribute("_tracker"), Internal("keras:Layer._initialize_tracker")
 MANUAL_INPUT_SPEC = "_manual_input_spec"
+NOTES_OF_A_CALL = ("_called", "_parent_path", "_path")  # attributes that any call of a layer sets
 
 inner_functional, nodes_by_depth = Attribute("_functional"), Attribute("_nodes_by_depth")
 standardise_inputs, compile_config = Attribute("_standardize_inputs"), Attribute("_compile_config")

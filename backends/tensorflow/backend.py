@@ -12,7 +12,7 @@ from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
 from slimskip.backends.tensorflow.loss import head_ops
-from slimskip.backends.tensorflow.loss.rehearsal import escapes_keras, rehearsal
+from slimskip.backends.tensorflow.loss.following import follow_head
 from slimskip.backends.tensorflow.planning.entry import under_plan
 from slimskip.backends.tensorflow.regions.entry import recompute, with_regions
 from slimskip.backends.tensorflow.skips.fold_ops import float64_of_devices
@@ -38,9 +38,8 @@ BACKEND = Backend(
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,
-    rehearsal=rehearsal,
+    follow_head=follow_head,
     compiled_heads=head_ops,
-    escapes_keras=escapes_keras,
     exporting=internals.exporting,
     is_traced=lambda value: tf.is_tensor(value) and not tf.executing_eagerly(),
     as_tensor=tf.convert_to_tensor,

@@ -12,7 +12,7 @@ from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
-from slimskip.backends.torch.loss.rehearsal import can_rehearse, rehearsal
+from slimskip.backends.torch.loss.following import follow_head, has_values
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.regions import recompute
@@ -54,8 +54,8 @@ BACKEND = Backend(
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,
-    rehearsal=rehearsal,
-    can_rehearse=can_rehearse,
+    follow_head=follow_head,
+    has_values=has_values,
     index_dtype="int64",
     mutable_tensors=True,
     keeps_activations=True,

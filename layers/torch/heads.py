@@ -4,21 +4,21 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from slimskip.backends.algorithms.loss import python_state, row_check
 from slimskip.backends.algorithms.loss.cross_entropy import Head
-from slimskip.backends.algorithms.loss.row_check import Obstacle, Rehearsed
+from slimskip.backends.algorithms.loss.python_state import PythonState
+from slimskip.backends.algorithms.loss.row_check import Obstacle, RowCheck
 from slimskip.backends.algorithms.loss.scoring import Objective, Projection
-from slimskip.backends.frameworks import dtype_name
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.decoder.ops import can_read_weights
-from slimskip.backends.torch.loss.rehearsal import can_rehearse, functions_of, rehearsal
+from slimskip.backends.torch.loss.following import follow_head, has_values
 from slimskip.layers import decoder_checks as checks
 from slimskip.layers.torch.skip_sum import check_tensor
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+_DISTRIBUTED = ("torch.distributed.fsdp", "torch.nn.parallel")
 
 
 def projection(head: nn.Module, cap: float | None, mode: str) -> Projection:
@@ -50,32 +50,43 @@ def _call_in_eval_mode(head: nn.Module, features: Tensor) -> Any:
 
 
 def takes_chunks(head: nn.Module, features: Tensor) -> bool:
-    return checks.takes_chunks(f"`{type(head).__name__}`", _obstacle(head, features))
+    return checks.takes_chunks(_name(head), _obstacle(head, features, features.shape))
 
 
 def check_steps_apart(head: nn.Module, features: Tensor) -> None:
-    checks.check_steps_apart(f"`{type(head).__name__}`", _obstacle(head, features), features.ndim)
+    # A batch of one row has no other to mix with, but the steps would be such rows.
+    obstacle = _obstacle(head, features, (max(2, len(features)), features.shape[-1]))
+    if not (obstacle is Obstacle.DISTRIBUTED and _runs_as(head, nn.Linear)):
+        checks.check_steps_apart(_name(head), obstacle, features.ndim)
 
 
-def _obstacle(head: nn.Module, features: Tensor) -> Obstacle | None:
-    # These need no rehearsal, in which a synchronised one would wait for the other processes.
+def _name(head: nn.Module) -> str:
+    return f"`{type(head).__name__}`"
+
+
+def _obstacle(head: nn.Module, features: Tensor, shape: Sequence[int]) -> Obstacle | None:
     norms = (each for each in head.modules() if isinstance(each, _BATCH_NORMS))
     if any(norm.training or norm.running_mean is None for norm in norms):
         return Obstacle.BATCH_NORM
-    if not can_rehearse(features):
+    if not has_values(features) or (type(head) is nn.Linear and can_read_weights(head)):
         return None
+    if any(map(_is_distributed, head.modules())):
+        return Obstacle.DISTRIBUTED
+    state = PythonState(head.modules(), _is_made_by_a_hook)
+    check = RowCheck(head, partial(follow_head, features), state, features.dtype)
+    return check.obstacle(head, _name(head), shape)
 
-    def rehearse(given: Sequence[np.ndarray], as_in_inference: bool) -> Rehearsed:
-        call = partial(_call_in_eval_mode, head) if as_in_inference else head
-        with rehearsal(head, features) as has_changed:
-            samples = []
-            for values in given:
-                outputs = call(torch.from_numpy(values.copy()).to(features))
-                samples.append(row_check.sample(outputs).cpu().double().numpy().copy())
-            return Rehearsed(samples, dtype_name(outputs), has_changed())
 
-    settings = python_state.settings(head.modules(), functions_of(head))
-    return row_check.obstacle_of(head, settings, rehearse, features, features.ndim)
+def _is_distributed(module: nn.Module) -> bool:
+    """Each of its calls talks to the other processes, which may have another number of chunks."""
+    return any(kind.__module__.startswith(_DISTRIBUTED) for kind in type(module).__mro__)
+
+
+def _is_made_by_a_hook(module: nn.Module, name: str) -> bool:
+    """Pruning and the older `weight_norm` compute a module's weight before each call."""
+    hooks = internals.forward_pre_hooks(module).values()
+    is_reweighted = any(type(hook).__module__.startswith("torch.nn.utils.") for hook in hooks)
+    return is_reweighted and isinstance(vars(module).get(name), Tensor)
 
 
 def objective(

@@ -68,6 +68,12 @@ OVER_TIME = {
     "attention": of(lambda head, x: head.inner(x, x), lambda: layers.MultiHeadAttention(1, 2)),
     "convolution": lambda: on_sequences(layers.Conv1D(3, 2, padding="causal", dilation_rate=4)),
     "group norm": lambda: on_sequences(layers.GroupNormalization(2)),
+    "far apart": of(lambda _, x: x + ops.pad(x[:, :-20], [(0, 0), (20, 0), (0, 0)])),
+    "number of steps": of(lambda _, x: x / max(1, x.shape[-2] // 10)),
+    "another branch for many steps": of(lambda _, x: [ops.sin(x), ops.cos(x)][x.shape[-2] > 20]),
+    "other weights for many steps": of(
+        lambda head, x: x * [head.gate, head.total][x.shape[-2] > 20]
+    ),
     "positions at zero": of(lambda head, x: x + head.table[: x.shape[-2]]),
 }
 WHOLE = {
@@ -75,12 +81,19 @@ WHOLE = {
     **OVER_TIME,
     "one mask a sequence": lambda: on_sequences(layers.SpatialDropout1D(0.5, seed=1)),
     "a statistic": of(tracking),
+    "one length only": lambda: keras.Sequential(
+        [keras.Input((STEPS, WIDTH)), layers.Dense(CLASSES)], name="odd"
+    ),
     "an added loss": of(lambda head, x: head.add_loss(ops.mean(x * x)) or x),
 }
 APART = {
     "layer norm": lambda: on_sequences(layers.LayerNormalization()),
     "frozen batch norm": lambda: on_sequences(layers.BatchNormalization(trainable=False)),
     "closed gate": of(lambda head, x: x + head.gate * ops.tanh(x)),
+    "flattened rows": of(
+        lambda head, x: ops.reshape(head.inner(ops.reshape(x, (-1, WIDTH))), ops.shape(x)),
+        lambda: layers.Dense(WIDTH, "gelu"),
+    ),
 }
 
 
@@ -121,6 +134,16 @@ def test_another_head_keeps_its_chunks(kind, engine):
 
 def test_dropout_keeps_its_chunks():
     assert np.isfinite(trained(lambda: on_sequences(layers.Dropout(0.1)), "eager", "chunked")[0][2])
+
+
+def test_a_quantised_head_keeps_its_chunks():
+    head = layers.Dense(CLASSES, dtype="float32")
+    head.build(X.shape)
+    head.quantize("int8")
+    x = X.astype("float32")
+    found = LinearCrossEntropy(head)(x, Y, reduction="none")
+    expected = keras.losses.sparse_categorical_crossentropy(Y, head(x), from_logits=True)
+    assert_all_close([to_numpy(found)], [to_numpy(expected)], 1e-5)
 
 
 @only_tensorflow

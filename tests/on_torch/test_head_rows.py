@@ -2,13 +2,19 @@
 
 import contextlib
 import copy
+import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 from slimskip import SlimskipWarning, recompute
@@ -39,6 +45,34 @@ def tracking(head, x):
 def cooling(head, x):
     head.calls += head.training
     return x / (1 + head.calls)
+
+
+def counting_outside():
+    outside = SimpleNamespace(stats=SimpleNamespace(calls=0))
+
+    def count(head, x):
+        outside.stats.calls += 1
+        return x / outside.stats.calls
+
+    return Head(count)
+
+
+def counting_in_a_closure():
+    calls = 0
+
+    def count(_, __, logits):
+        nonlocal calls
+        calls += 1
+        return logits / calls
+
+    head = nn.Linear(WIDTH, CLASSES)
+    head.register_forward_hook(count)
+    return head
+
+
+def counting_by_an_iterator():
+    numbers = itertools.count(1)
+    return Head(lambda _, x: x / next(numbers))
 
 
 def of(function, inner=lambda: None):
@@ -76,6 +110,33 @@ WHOLE = MIXING | {
     "spectral norm": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(WIDTH, CLASSES)),
     "a statistic": of(tracking),
     "a counter": of(cooling),
+    "a counter behind an object": counting_outside,
+    "a counter in a closure": counting_in_a_closure,
+    "an iterator": counting_by_an_iterator,
+    "a write through a view": of(lambda head, x: x * head.total.view(1).mul_(0.9).clone()),
+    "a tap": of(lambda head, x: setattr(head, "seen", x.detach()) or x),
+    "Python's generator": of(lambda _, x: x * random.random()),
+    "a mask on the weights": of(lambda head, x: x * F.dropout(head.table[0] + 1, 0.5)),
+    "in large batches only": of(lambda _, x: x - x.mean(0) if x[..., 0].numel() > 140 else x),
+    "far apart": of(lambda _, x: x + F.pad(x[:, :-20], (0, 0, 20, 0))),
+    "far apart once flattened": of(
+        lambda _, x: x + F.pad(x.flatten(0, 1)[:-140], (0, 0, 140, 0)).view_as(x)
+    ),
+    "pairs of steps": of(
+        lambda _, x: F.avg_pool1d(x.flatten(0, 1).T, 2).repeat_interleave(2, 1).T.reshape(x.shape)
+    ),
+    "late positions": of(lambda _, x: x * (torch.arange(x.shape[1]) < 20)[:, None]),
+    "other weights for many rows": of(
+        lambda head, x: head.inner[x[..., 0].numel() > 140](x),
+        lambda: nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(2)),
+    ),
+    "many rows": of(lambda _, x: x / (1 + x[..., 0].numel() // 140)),
+    "axes swapped": of(lambda _, x: x.transpose(0, 1).reshape(x.shape)),
+    "rows picked by position": of(
+        lambda _, x: x.index_put(
+            [torch.arange(x[..., 0].numel()).view(x.shape[:-1]) > 140], x.new_zeros(())
+        )
+    ),
 }
 
 
@@ -88,6 +149,7 @@ def batches(dtype=torch.float64):
 def trained(make, loss_of):
     """All that three steps give and leave behind."""
     torch.manual_seed(0)
+    random.seed(0)
     head, found = make().double(), []
     optimiser = torch.optim.SGD(head.parameters(), 0.5)
     for x, y in batches():
@@ -131,6 +193,14 @@ APART = {
     "experts": of(experts, lambda: nn.Linear(WIDTH, WIDTH)),
     "weight norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(WIDTH, CLASSES)),
     "barred classes": barred,
+    "flattened rows": of(
+        lambda head, x: (x.reshape(-1, WIDTH).mm(head.table[:WIDTH] + 1)).view_as(x)
+    ),
+    "unit length": of(lambda _, x: F.normalize(x, dim=-1)),
+    "a product in each row": of(
+        lambda _, x: (x[..., None, :] @ x[..., None].expand(*x.shape, WIDTH))[..., 0, :]
+    ),
+    "pruned": lambda: prune.l1_unstructured(nn.Linear(WIDTH, CLASSES), "weight", 0.5),
 }
 
 
@@ -148,6 +218,36 @@ def test_another_head_keeps_its_chunks_and_its_gradients(kind, around):
     torch.testing.assert_close(found, expected, rtol=1e-11, atol=1e-11)
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_a_scripted_head_keeps_its_chunks():
+    def make():
+        return torch.jit.script(nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, CLASSES)))
+
+    torch.testing.assert_close(trained(make, chunked), trained(make, plain))
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("is_a_unit", [False, True])
+def test_a_head_under_fully_shard(process_group, is_a_unit):
+    torch.manual_seed(0)
+    head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, CLASSES)).double()
+    mesh = init_device_mesh("cpu", (1,))
+    twin, layer = copy.deepcopy(head), LinearCrossEntropy(head)
+    for module in (head, layer) if is_a_unit else (layer,):
+        fully_shard(module, mesh=mesh)
+    with pytest.warns(SlimskipWarning, match="FSDP") if is_a_unit else contextlib.nullcontext():
+        for x, y in batches():
+            layer(x, y).backward()
+            plain(twin, x, y).backward()
+    torch.testing.assert_close(head[1].weight.grad.full_tensor(), twin[1].weight.grad)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_dropout_and_rounding_are_no_obstacles(dtype):
     torch.manual_seed(0)
@@ -158,7 +258,7 @@ def test_dropout_and_rounding_are_no_obstacles(dtype):
     assert all(each.any() for each in torch.autograd.grad(loss, list(head.parameters())))
 
 
-def test_a_head_is_rehearsed_once_and_again_when_it_changes(monkeypatch):
+def test_a_head_is_followed_once_and_again_when_it_changes(monkeypatch):
     head, shapes = Head(lambda head, x: x - x.mean(0) if head.centres else x).double(), []
     monkeypatch.setattr(
         F, "linear", lambda x, *_, stock=F.linear: shapes.append(x.shape) or stock(x, *_)
@@ -167,10 +267,33 @@ def test_a_head_is_rehearsed_once_and_again_when_it_changes(monkeypatch):
     chunked(head, x, y)
     shapes.clear()
     chunked(head, x, y)
-    assert shapes == [(128, WIDTH)] * 2
+    assert shapes == [(128, 1, WIDTH)] * 2
     head.centres = True
     with pytest.warns(SlimskipWarning, match="mixes rows"):
         torch.testing.assert_close(chunked(head, x, y), plain(head, x, y))
+
+
+@pytest.mark.parametrize("switch", ["an outside object", "a buffer"])
+def test_a_head_that_starts_to_mix_later_is_noticed(switch):
+    outside = SimpleNamespace(centres=False)
+    reads = {
+        "an outside object": lambda _: outside.centres,
+        "a buffer": lambda head: head.total > 1,
+    }[switch]
+    head = Head(lambda head, x: x - x.mean(0) if reads(head) else x).double()
+    x, y = next(batches())
+    chunked(head, x, y)
+    outside.centres = switch == "an outside object"
+    head.total += 1
+    with pytest.warns(SlimskipWarning, match="mixes rows"):
+        torch.testing.assert_close(chunked(head, x, y), plain(head, x, y))
+
+
+def test_state_that_cannot_be_put_back_is_an_error():
+    numbers = SimpleNamespace(source=itertools.count(1))
+    head = Head(lambda _, x: x / next(numbers.source)).double()
+    with pytest.raises(ValueError, match=r'mode="plain".*Received: the head `Head`'):
+        chunked(head, *next(batches()))
 
 
 class Passes(nn.Module):
@@ -197,7 +320,14 @@ def test_a_decoder_refuses_a_head_that_mixes_rows_and_its_advice_works(kind):
     torch.testing.assert_close(trained(make, in_the_step), trained(make, step_by_step))
 
 
-def test_a_rehearsal_leaves_no_trace_in_taps_or_generators():
+def test_a_decoder_reports_a_head_that_it_cannot_follow():
+    make = of(lambda _, x: x.gather(-1, x.argsort(-1)))
+    with pytest.warns(SlimskipWarning, match="cannot be shown.*one step at a time"):
+        found = trained(make, lambda head, x, y: Decoder(Passes(), head)(x, targets=y))
+    torch.testing.assert_close(found, trained(make, step_by_step))
+
+
+def test_following_a_head_leaves_no_trace_in_taps_or_generators():
     def run(decode):
         taps, seen, numbers = [], [], np.random.default_rng(0)
         generator = torch.Generator().manual_seed(0)

@@ -1,98 +1,84 @@
-"""What a head's Python can reach, so that a rehearsal leaves no trace in it.
-
-That is its layers' attributes, and what the user's functions among them name from outside.
-"""
+"""What a head's Python can reach: its layers' attributes, and the variables that its code names."""
 
 import contextlib
-import copy
-import inspect
+import functools
+import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import MethodType
 from typing import Any
 
 from slimskip.backends.algorithms import random_streams
+from slimskip.backends.algorithms.contents import Contents, within
+from slimskip.backends.algorithms.loss.variables import variables_of
 
-_PLAIN = (bool, int, float, str)
-_FRAMEWORKS = ("torch", "keras", "tensorflow", "numpy", "slimskip")
-
-
-def settings(layers: Iterable[Any], functions: Iterable[Any]) -> Hashable:
-    """Equal as long as no layer, function or plain value that a call may read is replaced."""
-    layers = list(layers)
-    found = (*layers, *_reachable(layers, functions))
-    return tuple(
-        x if type(x) in _PLAIN else id(getattr(x, "__func__", x))
-        for x in found
-        if type(x) in _PLAIN or (callable(x) and not hasattr(x, "shape"))
-    )
+_PLAIN = (bool, int, float, str, type(None))
+_FRAMEWORKS = ("torch", "keras", "tensorflow")  # their objects keep notes of their own in a trace
 
 
-@contextlib.contextmanager
-def restored(
-    layers: Iterable[Any],
-    functions: Iterable[Any],
-    is_tensor: Callable[[Any], bool],
-    spared: Iterable[Any] = (),
-) -> Iterator[None]:
-    """Put back plain and tensor attributes, generators, and all containers but the `spared`."""
-    layers, left_alone = list(layers), set(map(id, spared))
-    with contextlib.ExitStack() as undo:
-        for layer in layers:
-            undo.callback(_reset, vars(layer), dict(vars(layer)), is_tensor)
-        for value in (*random_streams.GLOBAL_GENERATORS, *_reachable(layers, functions)):
-            if isinstance(value, list | dict | set) and id(value) not in left_alone:
-                undo.callback(_refill, value, _contents(value))
-            elif _is_generator(value):
-                stream = random_streams.stream_of(value)
-                undo.callback(stream.put, stream.before)
-            elif all(hasattr(type(value), name) for name in ("get_state", "set_state")):
-                undo.callback(value.set_state, copy.copy(value.get_state()))
-        yield
+class PythonState:
+    """`is_incidental(layer, name)`: the framework sets that attribute anew in every call."""
+
+    def __init__(
+        self, layers: Iterable[Any], is_incidental: Callable[[Any, str], bool] = lambda *_: False
+    ) -> None:
+        self._layers, self._is_incidental = list(layers), is_incidental
+        own = within(value for layer in self._layers for value in vars(layer).values())
+        self._variables = variables_of(self._layers, filter(callable, own))
+        named = [*own, *(each.value for each in self._variables)]
+        named += [part for each in named for part in _bound_to(each)]
+        self._held = within(
+            [*map(vars, self._layers), *named], through_objects=True, closed=_FRAMEWORKS
+        )
+        self.names_an_iterator = any(each.is_iterator for each in self._variables)
+
+    def settings(self) -> Hashable:
+        """Equal as long as no layer, function or plain value that a call may read is replaced."""
+        values = [each.value for each in self._variables]
+        for each in self._held:
+            if isinstance(each, dict | list | tuple):
+                values += each.values() if isinstance(each, dict) else each
+        return hash(tuple(map(_identity, values)))
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """At its end everything is put back, the random generators of Python and NumPy too."""
+        self._attributes = [dict(vars(layer)) for layer in self._layers]
+        self._contents, streams = Contents(self._held), self._streams()
+        self._draws = pickle.dumps([each.before for each in streams])
+        try:
+            yield
+        finally:
+            self._contents.restore()
+            for variable in self._variables:
+                variable.put_back()
+            for stream in streams:
+                stream.put(stream.before)
+
+    def has_changed(self) -> bool:
+        """Since `restored` began."""
+        for layer, before in zip(self._layers, self._attributes, strict=True):
+            now = vars(layer)
+            now.update({name: x for name, x in before.items() if self._is_incidental(layer, name)})
+        has_drawn = pickle.dumps([each.before for each in self._streams()]) != self._draws
+        is_rebound = any(each.is_rebound for each in self._variables)
+        return has_drawn or is_rebound or bool(self._contents.changed())
+
+    def _streams(self) -> list[random_streams.Stream]:
+        own = filter(random_streams.is_generator, self._held)
+        return list(map(random_streams.stream_of, (*random_streams.GLOBAL_GENERATORS, *own)))
 
 
-def _is_generator(value: Any) -> bool:
-    is_global = any(value is each for each in random_streams.GLOBAL_GENERATORS)
-    return is_global or random_streams.is_generator(value)
+def _bound_to(function: Any) -> list[Any]:
+    if type(function) is functools.partial:
+        return [*function.args, *function.keywords.values(), *_bound_to(function.func)]
+    return [function.__self__] if type(function) is MethodType else []
 
 
-def _reachable(layers: Iterable[Any], functions: Iterable[Any]) -> Iterator[Any]:
-    waiting = [*functions, *(value for layer in layers for value in vars(layer).values())]
-    entered = set()
-    while waiting:
-        yield (value := waiting.pop())
-        function = getattr(value, "__func__", value) if inspect.isroutine(value) else None
-        if not inspect.isfunction(function) or function in entered:
-            continue
-        entered.add(function)
-        if (function.__module__ or "").partition(".")[0] not in _FRAMEWORKS:
-            with contextlib.suppress(ValueError):  # it names a variable that is not yet set
-                named = inspect.getclosurevars(function)
-                waiting += (*named.nonlocals.values(), *named.globals.values())
-            if inspect.ismethod(value):
-                waiting += getattr(value.__self__, "__dict__", {}).values()
-
-
-def _reset(now: dict[str, Any], before: dict[str, Any], is_tensor: Callable[[Any], bool]) -> None:
-    for name, value in list(now.items()):
-        if type(value) in _PLAIN or is_tensor(value):
-            if name in before:
-                now[name] = before[name]
-            else:
-                del now[name]
-
-
-def _contents(container: Any) -> list[Any]:
-    if isinstance(container, dict):
-        return [each for pair in container.items() for each in pair]
-    return list(container)
-
-
-def _refill(container: Any, before: list[Any]) -> None:
-    if list(map(id, _contents(container))) == list(map(id, before)):
-        return
-    container.clear()
-    if isinstance(container, dict):
-        container.update(dict(zip(before[::2], before[1::2], strict=True)))
-    elif isinstance(container, set):
-        container.update(before)
-    else:
-        container.extend(before)
+def _identity(value: Any) -> Hashable:
+    if type(value) in _PLAIN:
+        return repr(value)  # -1 and -2 have one hash
+    function = value.__func__ if type(value) is MethodType else value
+    if not callable(function) or hasattr(type(function), "shape"):
+        return type(value)
+    # A new function may get the address of one that has died.
+    return id(function), getattr(function, "__code__", type(function))

@@ -1,130 +1,174 @@
-"""Finding out whether a head may be called on a few rows at a time.
+"""Proving that a head may be called on a few rows at a time.
 
-The head is rehearsed on made-up features. Each rehearsal starts from the same state and seeds, and
-leaves nothing behind. A head takes chunks if
+The head is followed op by op on tensors without data, as `tiled` follows a network. It takes chunks
+if each row of its result reads that row of the features alone, if it runs the same ops on a chunk
+as on all rows, and if a call changes nothing, since every chunk would make that change again.
 
-- a row's result stays the same when other rows change;
-- a call writes no state and adds no loss, which every chunk would do again;
-- each row gets random numbers of its own;
-- a row's result is the same in another place, and among fewer rows.
-
-A weight that starts at zero would hide a branch until it has been trained, so the rehearsal gives
-it other values.
+Heads often flatten their rows, and a trace can follow only the first axis through that. So each
+axis of the rows has a trace of its own, in which the axes before it have a length of 1.
 """
 
 import enum
+import math
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
+from slimskip.backends.algorithms.loss import scoring
+from slimskip.backends.algorithms.loss.python_state import PythonState
+from slimskip.backends.algorithms.slabs.geometry import Line, repeated, window
+from slimskip.backends.algorithms.tracing.trace import RANDOM, Step, Trace, unknown
 
-from slimskip.backends.frameworks import dtype_name
+Shape = tuple[int, ...]
 
-_ROWS = 32
-_SAMPLED_CLASSES = 256
-_QUIETEST, _LOUD = 0.01, 30.0  # a quiet row shows a weak influence, and the more so of a loud one
-_NEARLY_ZERO = 1e-3
-# What another kernel's rounding may do to a row's values on average, and to a single one.
-_ROUNDING, _ROUNDING_IN_HALF, _ROUNDING_OF_ONE = {"float64": 1e-6, "float32": 1e-3}, 2e-2, 0.2
-_REMEMBERED = 8  # verdicts for one head
+_REMEMBERED = 1024  # verdicts for one head, which may get a new shape with every batch
+# Axes whose length a graph leaves open are followed at a great one, which costs nothing.
+_OPEN_LENGTH, _MOST_ROWS = 10_007, 2**30
+# These refusals leave open whether the op mixes rows.
+_UNDECIDED = (str(unknown("")), RANDOM.partition(";")[0])
 
 
 class Obstacle(enum.Enum):
-    MIXES = "mixes rows"
+    MIXES = "mixes rows or reads their positions"
     BATCH_NORM = "has a batch norm that is training"
-    PLACES = "gives a row another result in another place, or among fewer rows"
+    COUNTS = "depends on the number of rows"
     WRITES = "changes its state or adds a loss in each call"
-    SHARES_DRAWS = "changes from call to call in the same way for several rows"
-    UNREPEATABLE = "does not repeat its results"
-    UNKNOWN = "cannot be tried on other features"
+    SHARES_DRAWS = "draws random numbers that several rows share"
+    DISTRIBUTED = "is wrapped on its own for FSDP or DDP"
+    UNKNOWN = "has code that cannot be shown to treat each row on its own"
 
 
-class Rehearsed(NamedTuple):
-    """`samples` has the `sample` of each call's outputs, and `dtype` is that of the outputs."""
+class Followed(NamedTuple):
+    """`obstacle` is one that the trace does not show.
 
-    samples: list[np.ndarray]
-    dtype: str
-    writes: bool
+    `reads_values`: Python asked for a tensor's value, so the next call may run other ops.
+    """
+
+    trace: Trace
+    obstacle: Obstacle | None = None
+    reads_values: bool = False
 
 
-# (features for one call after another, whether to call as in inference)
-Rehearse = Callable[[Sequence[np.ndarray], bool], Rehearsed]
+# (a call of the head, the shape of its features, the axis to follow)
+Follow = Callable[[Callable[[Any], Any], Shape, int], Followed]
+
+
+class _Unrepeatable(Exception):
+    """Two traces on one shape differ, although all known state was put back between them."""
+
 
 _verdicts: weakref.WeakKeyDictionary[Any, dict[Hashable, Obstacle | None]]
 _verdicts = weakref.WeakKeyDictionary()
 
 
-def obstacle_of(
-    head: Any, settings: Hashable, rehearse: Rehearse, features: Any, rank: int
-) -> Obstacle | None:
-    """For `rank` axes, and the width and dtype of `features`. Kept while `settings` are equal."""
-    width, dtype = features.shape[-1], dtype_name(features)
-    known, key = _verdicts.setdefault(head, {}), (settings, rank, width, dtype)
-    if key in known:
-        return known[key]
-    try:
-        obstacle = _examine(rehearse, rank, width) if "float" in dtype else Obstacle.UNKNOWN
-    except Exception:  # as from a head that keeps to one shape
-        obstacle = Obstacle.UNKNOWN
-    if len(known) >= _REMEMBERED:
-        known.clear()
-    known[key] = obstacle
-    return obstacle
+class RowCheck:
+    """`settings` is all that the result of `call` depends on besides `state`."""
+
+    def __init__(
+        self, call: Callable[[Any], Any], follow: Follow, state: PythonState, settings: Hashable
+    ) -> None:
+        self._call, self._follow, self._state, self._settings = call, follow, state, settings
+        self._reads_values = False
+
+    def obstacle(self, head: Any, name: str, shape: Sequence[int | None]) -> Obstacle | None:
+        """For features of this shape. The verdict is kept until the head or its settings change."""
+        key = self._settings, self._state.settings(), tuple(shape)
+        known = _verdicts.setdefault(head, {})
+        if key in known:
+            return known[key]
+        try:
+            obstacle = self._examine(_definite(shape))
+        except _Unrepeatable:
+            raise ValueError(
+                "A head is tried on tensors without data, and what that changes must be undone. "
+                f'Pass mode="plain". Received: the head {name}, whose ops change from call to '
+                "call, through state that is out of reach"
+            ) from None
+        if len(known) >= _REMEMBERED:
+            known.clear()
+        if not self._reads_values:
+            known[key] = obstacle
+        return obstacle
+
+    def _examine(self, shape: Shape) -> Obstacle | None:
+        if self._state.names_an_iterator:  # no trial could give back what it takes from that
+            return Obstacle.WRITES
+        cases = [((*[1] * axis, *shape[axis:]), axis) for axis in range(len(shape) - 1)]
+        runs = []
+        for case in (*cases, (scoring.chunk_shape(shape), 0)):
+            if (run := self._run(*case)) is None:
+                return Obstacle.COUNTS if runs else Obstacle.UNKNOWN
+            runs.append(run)
+            if obstacle := _mixing(run.trace) or _counting(runs[0].trace, run.trace):
+                return self._if_repeatable(runs[0], obstacle)
+        return next((run.obstacle for run in runs if run.obstacle), None)
+
+    def _if_repeatable(self, first: Followed, obstacle: Obstacle) -> Obstacle:
+        again = self._run(first.trace.image.shape, 0)
+        if again is None or _counting(first.trace, again.trace):
+            raise _Unrepeatable
+        return obstacle
+
+    def _run(self, shape: Shape, axis: int) -> Followed | None:
+        """None if the head does not run without data, or not on this shape."""
+        has_changed = False
+
+        def call(features: Any) -> Any:
+            nonlocal has_changed
+            outputs = self._call(features)
+            has_changed = self._state.has_changed()
+            return outputs
+
+        try:
+            with self._state.restored():
+                run = self._follow(call, shape, axis)
+        except Exception:
+            return None
+        self._reads_values |= run.reads_values
+        return run._replace(obstacle=Obstacle.WRITES) if has_changed else run
 
 
-def sample(outputs: Any) -> Any:
-    return outputs[..., :: -(-outputs.shape[-1] // _SAMPLED_CLASSES)]
+def spans_rows(drawn: Sequence[int], features: Shape) -> bool:
+    """Whether random numbers of the shape `drawn` differ from row to row of the features."""
+    rows = math.prod(features[:-1])
+    return any(math.prod(drawn[:count]) == rows for count in range(1, len(drawn) + 1))
 
 
-def corner(weight: Any) -> Any:
-    """Enough of a weight to tell whether it starts at zero."""
-    return weight[(slice(8),) * len(weight.shape)]
+def _definite(shape: Sequence[int | None]) -> Shape:
+    known = math.prod(filter(None, shape[:-1]))
+    length = min(_OPEN_LENGTH, int((_MOST_ROWS / known) ** (1 / (list(shape).count(None) or 1))))
+    return tuple(length if size is None else size for size in shape)
 
 
-def stand_in(corner: np.ndarray, shape: Sequence[int]) -> np.ndarray | None:
-    """Other values for a weight, if it is nearly zero."""
-    if not corner.size or not np.abs(corner).max() < _NEARLY_ZERO:
-        return None
-    return np.asarray(np.random.default_rng(0).random(tuple(shape), np.float32))
-
-
-def _examine(rehearse: Rehearse, rank: int, width: int) -> Obstacle | None:
-    random, leading = np.random.default_rng(0), (*[2] * (rank - 2), max(2, _ROWS >> rank - 2))
-    scales = _QUIETEST ** random.random((*leading, 1), np.float32)
-    features = random.standard_normal((*leading, width), np.float32) * scales
-    stays = random.random(leading) < 0.5
-    (first, second), dtype, writes = rehearse([features, features], False)
-    if first.shape[:-1] != leading or np.isnan(first).any():
+def _mixing(trace: Trace) -> Obstacle | None:
+    if len(trace.outputs) != 1:
         return Obstacle.UNKNOWN
-
-    def differ(found: np.ndarray, expected: np.ndarray) -> bool:
-        return _differ(found, expected, _ROUNDING.get(dtype, _ROUNDING_IN_HALF))
-
-    louder = np.where(stays[..., None], features, (features[..., ::-1] / scales + 1) * _LOUD)
-    if differ(rehearse([louder], False).samples[0][stays], first[stays]):
-        is_repeated = not differ(rehearse([features], False).samples[0], first)
-        return Obstacle.MIXES if is_repeated else Obstacle.UNREPEATABLE
-    is_random = differ(second, first)
-    whole, again, rows = rehearse([features, features, features[stays][::-1]], is_random).samples
-    if differ(again, whole):
-        return Obstacle.UNREPEATABLE
-    if differ(rows, whole[stays][::-1]):
-        return Obstacle.PLACES
-    if is_random:
-        alike = np.broadcast_to((features / scales)[(0,) * (rank - 1)], features.shape)
-        drawn = np.stack(rehearse([alike, alike], False).samples)
-        if any(not differ(np.roll(drawn, 1, axis), drawn) for axis in range(1, rank)):
-            return Obstacle.SHARES_DRAWS
-    return Obstacle.WRITES if writes else None
+    features, (result,) = trace.image, trace.outputs
+    if result.refusal:
+        is_undecided = any(reason in result.refusal for reason in _UNDECIDED)
+        return Obstacle.UNKNOWN if is_undecided else Obstacle.MIXES
+    if not result.derived or result.shape[:-1] != features.shape[:-1]:
+        return Obstacle.UNKNOWN
+    is_in_place = result.lines.keys() == features.lines.keys() and not trace.uncut
+    is_apart = all(_keeps_rows_apart(line, features.shape[line.axis]) for line in trace.lines)
+    return None if is_in_place and is_apart else Obstacle.MIXES
 
 
-def _differ(found: np.ndarray, expected: np.ndarray, rounding: float) -> bool:
-    if found.shape != expected.shape:
-        return True
-    with np.errstate(all="ignore"):
-        # A class may be barred by an infinite logit, or by a huge one.
-        usual = np.median(np.nan_to_num(np.abs(expected), posinf=0), -1, keepdims=True)
-        gaps = np.abs(found - expected) / (np.abs(found) + np.abs(expected) + usual)
-        gaps = np.where(found == expected, 0, gaps)
-    return not (gaps.mean(-1).max() <= rounding and gaps.max() <= _ROUNDING_OF_ONE)
+def _keeps_rows_apart(line: Line, rows: int) -> bool:
+    """Whether the axis has only absorbed the axes after it, or been split from them again."""
+    is_whole = line.scale.denominator == 1 and line.length == rows * line.scale
+    return is_whole and all(
+        reads in (repeated(reads.divisor), window(reads.step, reads.step))
+        for _, reads in line.sources
+    )
+
+
+def _counting(first: Trace, second: Trace) -> Obstacle | None:
+    """Whether they differ in more than their number of rows."""
+
+    def per_row(step: Step, other: Trace) -> object:
+        sizes = [math.prod(x.shape) for x in step.outputs if x.derived and not x.refusal]
+        return step.signature, [size * math.prod(other.image.shape) for size in sizes]
+
+    is_same = [per_row(x, second) for x in first.steps] == [per_row(x, first) for x in second.steps]
+    return None if is_same else Obstacle.COUNTS

@@ -6,7 +6,7 @@ a few rows at a time, and is recomputed, unless that would change its results.
 """
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -101,6 +101,11 @@ def spread(flags: Tensor, like: Tensor) -> Tensor:
     return flags[(..., *[None] * (len(like.shape) - len(flags.shape)))]
 
 
+def chunk_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """A chunk has as many axes as all the features, so that the head's axes keep their meaning."""
+    return _CHUNK_ROWS, *[1] * (len(shape) - 2), shape[-1]
+
+
 def score(
     ops: DecoderOps,
     projection: Projection,
@@ -126,6 +131,7 @@ def score(
     def on_rows(outputs: Tensor, targets: Tensor | None) -> Named:
         nonlocal classes
         classes = outputs.shape[-1]
+        outputs = ops.reshape(outputs, [-1, classes])
         results = score_rows(ops, projection, outputs, targets, returns, objective)
         return results | (
             {"predictions": ops.argmax(outputs, like)} if "predictions" in returns else {}
@@ -133,8 +139,8 @@ def score(
 
     # The annotation is quoted, since `torch.compile` cannot evaluate it.
     def advance(carry: Nest, _: Nest, column: Named) -> "tuple[Nest, Named]":
-        outputs = projection.outputs(ops, column["tokens"], check)
-        return carry, on_rows(outputs, column.get("targets"))
+        chunk = ops.reshape(column["tokens"], chunk_shape(features.shape))
+        return carry, on_rows(projection.outputs(ops, chunk, check), column.get("targets"))
 
     is_small = isinstance(count, int) and count <= _CHUNK_ROWS
     would_save = not is_small and not {"logits", "log_probs"} & set(returns)
@@ -146,8 +152,7 @@ def score(
         stacked = ops.scan(advance, None, None, columns, calls_head=True)[1]
         found = {name: ops.reshape(x, [-1])[:count] for name, x in stacked.items()}
     else:
-        outputs = projection.outputs(ops, features, check)
-        found = on_rows(ops.reshape(outputs, [-1, outputs.shape[-1]]), targets)
+        found = on_rows(projection.outputs(ops, features, check), targets)
     results = {name: ops.reshape(x, [*leading, *x.shape[1:]]) for name, x in found.items()}
     return finish(ops, projection, results, classes, like, returns, objective, check.fault())
 

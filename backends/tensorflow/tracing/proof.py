@@ -36,6 +36,7 @@ def trace_tensorflow(
     for op in ops:
         proof.follow(op)
     trace.outputs = list(map(proof.placed, results))
+    trace.steps.append(Step("the model's result", list(map(proof.digests.get, trace.outputs)), ()))
     trace.output_dtypes = [value.dtype for value in results]
     trace.peak_bytes = peak_bytes(ops, image, results)
     return trace, None if switched_modes else function
@@ -44,8 +45,8 @@ def trace_tensorflow(
 class _TileProof:
     def __init__(self, trace: Trace, image: values.Value) -> None:
         self._trace, self._placed = trace, {image: trace.image}
-        # For each tensor that is not derived from the image, a digest of how it is computed.
-        self._digests: dict[Value, bytes] = {}
+        # How each tensor is computed: by which step if it comes from the image, or else a digest.
+        self.digests: dict[Value, bytes] = {}
 
     def placed(self, value: values.Value) -> Value:
         """The tensor as the trace sees it, with the axes of the image."""
@@ -77,19 +78,21 @@ class _TileProof:
         size_input = reach.SIZE_INPUTS.get(op.kind) if derived or any_shape else None
         operands = [value for index, value in enumerate(inputs) if index != size_input]
         sources = [
-            None if value.derived else (self._digests.get(value), any_shape or value.shape)
+            (self.digests.get(value), value.derived or any_shape or value.shape)
             for value in operands
         ]
         signature: object = (op.kind, settings, sources)
         if derived:
             self._trace.steps.append(Step(op.where, signature, outputs))
+            for number, output in enumerate(outputs):
+                self.digests[output] = f"{len(self._trace.steps)}:{number}".encode()
             return
         # TensorFlow writes a small `zeros` as a constant, and a large one as a `Fill`.
         filler = _filler(op.source)
         signature = signature if filler is None else filler
         digest = hashlib.sha256(repr(signature).encode()).digest()
         for number, output in enumerate(outputs):
-            self._digests[output] = digest + str(number).encode()
+            self.digests[output] = digest + str(number).encode()
             if broadcasts or filler is not None:
                 output.level_dims = level_dims(operands if broadcasts else [], len(output.shape))
 

@@ -185,12 +185,14 @@ def _layer_norm(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     return trace.along(a["input"], out, _last(out, len(a["normalized_shape"])))
 
 
-@_rule(r"linear|matmul")
+@_rule(r"linear|matmul|b?mm|_int_mm|bitsandbytes\.gemm_4bit")
 def _linear(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     x, *weights = values_in(a)
-    trace.check_weights(*weights)
     if len(weights[0].shape) > 2:
-        raise unknown(op)
+        if len(x.shape) < 2:
+            raise unknown(op)
+        return trace.einsum("...ij,...jk->...ik", [x, weights[0]], out)
+    trace.check_weights(*weights)
     return trace.along(x, out, [-1])
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+import torch
+
 from slimskip.backends.algorithms.tracing.trace import (
     RANDOM,
     Lines,
@@ -132,4 +134,5 @@ class _Proof:
 def _fingerprint(leaf: Any, any_shape: bool) -> str:
     if isinstance(leaf, Value):
         return "tensor" if any_shape or leaf.derived else repr(leaf.shape)
-    return repr(leaf)
+    # A model may make a new generator in each call, and its `repr` holds its address.
+    return "generator" if isinstance(leaf, torch.Generator) else repr(leaf)

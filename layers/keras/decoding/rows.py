@@ -1,22 +1,38 @@
 """Whether the Keras head of a `LinearCrossEntropy` or a `Decoder` treats each row on its own."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
-from slimskip.backends.algorithms.loss import python_state, row_check
-from slimskip.backends.algorithms.loss.row_check import Obstacle, Rehearsed
+from slimskip.backends.algorithms.loss.python_state import PythonState
+from slimskip.backends.algorithms.loss.row_check import (
+    Followed,
+    Obstacle,
+    RowCheck,
+    Shape,
+    spans_rows,
+)
 from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.keras import internals
+from slimskip.backends.layer_calls import LayerCall, watch
 from slimskip.layers import decoder_checks as checks
-from slimskip.layers.keras.decoding.heads import call_head, fixed_rank
+from slimskip.layers.keras.decoding.heads import call_head, fixed_rank, linear_weights
 from slimskip.layers.keras.dispatch import backend, keras
+
+# Without a `noise_shape`, these draw a number of its own for each value.
+_NOISE = (
+    keras.layers.Dropout,
+    keras.layers.AlphaDropout,
+    keras.layers.GaussianDropout,
+    keras.layers.GaussianNoise,
+)
 
 
 def takes_chunks(layer: Any, features: Any, training: bool | None) -> bool:
-    obstacle = _obstacle(layer.head, features, len(features.shape), training)
+    obstacle = _obstacle(layer, features, tuple(features.shape), training)
+    if not obstacle and any(map(_keeps_to_one_length, internals.flatten_layers(layer.head))):
+        obstacle = Obstacle.COUNTS
     return checks.takes_chunks(_name(layer), obstacle)
 
 
@@ -36,7 +52,9 @@ def check_steps_apart(layer: Any, training: bool | None, could_stack: bool, feat
 
 
 def _check(layer: Any, features: Any, rank: int, training: bool | None) -> None:
-    obstacle = backend.uncompiled(_obstacle)(layer.head, features, rank, training)
+    batch = features.shape[0] and max(2, features.shape[0])
+    shape = (batch, *[None] * (rank - 2), features.shape[-1])
+    obstacle = backend.uncompiled(_obstacle)(layer, features, shape, training)
     checks.check_steps_apart(_name(layer), obstacle, rank)
 
 
@@ -44,80 +62,63 @@ def _name(layer: Any) -> str:
     return f"`{layer.head.name}` of `{layer.name}`"
 
 
-def _obstacle(head: Any, features: Any, rank: int, training: bool | None) -> Obstacle | None:
+def _keeps_to_one_length(layer: Any) -> bool:
+    """Such a model would refuse a chunk. A trace lifts that check, for the sake of `tiled`."""
+    inputs = getattr(layer, "inputs", None) if isinstance(layer, keras.Model) else None
+    return any(size not in (None, 1) for each in inputs or () for size in each.shape[1:-1])
+
+
+def _obstacle(
+    layer: Any, features: Any, shape: Sequence[int | None], training: bool | None
+) -> Obstacle | None:
+    head = layer.head
+    if type(head) is keras.layers.TimeDistributed:  # it keeps the steps apart, whatever it wraps
+        head, shape = head.layer, (shape[0] if len(shape) == 3 else None, shape[-1])
     layers = internals.flatten_layers(head)
-    # These need no rehearsal, in which a synchronised one would wait for the other replicas.
     norms = (each for each in layers if isinstance(each, keras.layers.BatchNormalization))
     if training and any(norm.trainable for norm in norms):
         return Obstacle.BATCH_NORM
     # While Keras only traces shapes, weights that have just been made have no values yet.
-    has_values = all(internals.raw_value(weight) is not None for weight in head.weights)
-    if not (has_values and backend.rehearsal and backend.can_rehearse(features)):
+    is_ready = all(internals.raw_value(weight) is not None for weight in head.weights)
+    if not (is_ready and backend.follow_head and backend.has_values(features)):
         return None
-    settings = training, python_state.settings(layers, _calls_of(layers))
-    return row_check.obstacle_of(
-        head, settings, _Rehearsals(head, features, training), features, rank
-    )
+    if not backend.is_hooked(head) and linear_weights(head):
+        return None
+    if not all(each.built for each in layers):
+        with keras.StatelessScope():  # a trace has no data to make weights from
+            call_head(layer.head, features, training)
+    state = PythonState(internals.flatten_layers(head), _is_keras_note)
+    call = functools.partial(call_head, head, training=training)
+    settings = training, dtype_name(features)
+    check = RowCheck(call, functools.partial(_follow, features), state, settings)
+    return check.obstacle(head, _name(layer), shape)
 
 
-def _calls_of(layers: Sequence[Any]) -> list[Any]:
-    return [layer.call for layer in layers]
+# The mark of AutoGraph's `do_not_convert`. It would rewrite this when `generate` is traced.
+vars(_obstacle)["autograph_info__"] = None
 
 
-class _Rehearsals:
-    def __init__(self, head: Any, like: Any, training: bool | None) -> None:
-        self._head, self._like, self._training = head, like, training
-        self._is_prepared = False
-
-    def __call__(self, given: Sequence[np.ndarray], as_in_inference: bool) -> Rehearsed:
-        if not self._is_prepared:
-            self._prepare(given[0])
-        with self._rehearsal() as has_changed:
-            samples = []
-            for values in given:
-                outputs = self._call(values, self._training and not as_in_inference)
-                samples.append(_to_numpy(row_check.sample(outputs)))
-            return Rehearsed(samples, dtype_name(outputs), has_changed())
-
-    def _prepare(self, values: np.ndarray) -> None:
-        if not all(layer.built for layer in internals.flatten_layers(self._head)):
-            with keras.StatelessScope():  # a rehearsal would undo half of what `build` does
-                call_head(self._head, self._like, self._training)
-        with self._rehearsal():
-            if backend.escapes_keras(lambda: self._call(values, self._training)):
-                raise ValueError("A rehearsal would leave traces.")
-        self._is_prepared = True
-
-    def _call(self, values: np.ndarray, training: bool | None) -> Any:
-        features = keras.ops.convert_to_tensor(values.copy())
-        return call_head(self._head, keras.ops.cast(features, dtype_name(self._like)), training)
-
-    @contextlib.contextmanager
-    def _rehearsal(self) -> Iterator[Callable[[], bool]]:
-        head, layers = self._head, internals.flatten_layers(self._head)
-        with (
-            backend.rehearsal(head, self._like) as has_changed_outside_keras,
-            python_state.restored(layers, _calls_of(layers), keras.ops.is_tensor),
-            keras.StatelessScope(list(_stand_ins(head)), collect_losses=True) as scope,
-        ):
-            state = [*head.weights, *(x for metric in head.metrics for x in metric.variables)]
-            before = list(map(scope.get_current_value, state))
-
-            def has_changed() -> bool:
-                pairs = zip(map(scope.get_current_value, state), before, strict=True)
-                is_written = any(now is not then for now, then in pairs)
-                return is_written or bool(scope.losses) or has_changed_outside_keras()
-
-            yield has_changed
+def _is_keras_note(layer: Any, name: str) -> bool:
+    return name in internals.NOTES_OF_A_CALL
 
 
-def _stand_ins(head: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    for weight in head.weights:
-        if "float" in weight.dtype:
-            corner = row_check.corner(backend.as_tensor(internals.raw_value(weight)))
-            if (values := row_check.stand_in(_to_numpy(corner), weight.shape)) is not None:
-                yield weight, values
+def _follow(like: Any, call: Callable[[Any], Any], shape: Shape, axis: int) -> Followed:
+    """Noise with a number for each row is left out, since a trace refuses all random ops."""
+    scopes = []
 
+    def without_noise(each: LayerCall) -> contextlib.AbstractContextManager[None]:
+        args, kwargs = each.arguments
+        is_noise = type(each.layer) in _NOISE and not getattr(each.layer, "noise_shape", None)
+        if is_noise and args and spans_rows(args[0].shape, shape):
+            kwargs["training"] = False
+        return contextlib.nullcontext()
 
-def _to_numpy(tensor: Any) -> np.ndarray:
-    return np.array(keras.ops.convert_to_numpy(tensor), np.float64)
+    def stateless(features: Any) -> Any:
+        with watch("keras", without_noise), keras.StatelessScope(collect_losses=True) as scope:
+            scopes.append(scope)
+            return call(features)
+
+    assert backend.follow_head is not None
+    run = backend.follow_head(like, stateless, shape, axis)
+    writes = any(scope.state_mapping or scope.losses for scope in scopes)
+    return run._replace(obstacle=Obstacle.WRITES) if writes else run

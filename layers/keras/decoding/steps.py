@@ -38,7 +38,8 @@ class Caller:
         context, masks = masked_context
         for leaf in _tensors(state):
             set_mask(leaf, None)
-        if len(leaves := _tensors(context)) != len(masks):
+        leaves = _tensors(context)
+        if len(leaves) != len(masks):
             raise ValueError(
                 "`step` must not add tensors to its context, or take any out. Keep them in the "
                 f"state. Received: {len(masks)} tensors, then {len(leaves)}"

@@ -9,7 +9,7 @@ import inspect
 import weakref
 from typing import Any, NamedTuple
 
-from slimskip.backends.algorithms.loss import python_state
+from slimskip.backends.algorithms.loss.python_state import PythonState
 from slimskip.backends.keras import internals
 from slimskip.conversion.keras import graph as graphs
 from slimskip.conversion.keras.graph import Functional, Graph, LayerNode, Symbol, functional_of
@@ -216,7 +216,7 @@ def _head_of_call(call: LayerNode, place: int, options: dict[str, Any]) -> Head:
     args, kwargs = call.filled_in(inputs)
     training, stored = graphs.get_training(layer), _symbols_in(layers)
     try:
-        with python_state.restored(layers, [function], _is_tensor), keras.StatelessScope():
+        with PythonState(layers).restored(), keras.StatelessScope():
             outputs = keras.tree.flatten(function(layer, *args, **kwargs | options))
             graph = Graph(keras.Function(list(inputs.values()), outputs, name=layer.name))
             stores_more = _symbols_in(layers) != stored

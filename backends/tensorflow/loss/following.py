@@ -1,0 +1,37 @@
+"""Following a head through a graph of its own, outside any that is being traced."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.algorithms.loss.row_check import Followed, Obstacle, Shape
+from slimskip.backends.algorithms.tracing.trace import Step
+from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.tracing.proof import trace_tensorflow
+
+# Stateful ops that change nothing, or that only run a function whose ops are looked at too.
+_HARMLESS = {
+    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"),
+    *("CheckNumerics", "LookupTableFindV2", "If", "Case", "While", "StatefulPartitionedCall"),
+}
+
+
+def follow_head(like: Any, call: Callable[[Any], Any], shape: Shape, axis: int) -> Followed:
+    graphs = []
+
+    def noting_the_graph(features: Any) -> Any:
+        graphs.append(features.graph)
+        return call(features)
+
+    with tf.init_scope():
+        trace, _ = trace_tensorflow(noting_the_graph, shape, like.dtype, [axis])
+    trace.steps.append(Step("the weights", list(map(id, graphs[-1].variables)), ()))
+    return Followed(trace, Obstacle.WRITES if _writes(graphs[-1].as_graph_def()) else None)
+
+
+def _writes(graph: Any) -> bool:
+    """Keras's own scope misses a write to a bare `tf.Variable`."""
+    nodes = (*graph.node, *(node for each in graph.library.function for node in each.node_def))
+    kinds = {node.op for node in nodes} - _HARMLESS
+    return any(getattr(internals.op_definition(kind), "is_stateful", False) for kind in kinds)

@@ -1,0 +1,106 @@
+"""Following a head on fake tensors, unseen by any tape, and with no trace left in a cache."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from slimskip.backends.algorithms.loss.row_check import Followed, Obstacle, Shape, spans_rows
+from slimskip.backends.algorithms.tracing.trace import Step
+from slimskip.backends.interrupts import InterruptDeferred, Undoing
+from slimskip.backends.layers_seen import LayersSeen
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.guards import traced
+from slimskip.backends.torch.ops.operation import Operation, traced_in
+from slimskip.backends.torch.ops.reach import name_of
+from slimskip.backends.torch.tracing.constants import storage_of
+from slimskip.backends.torch.tracing.proof import trace_of
+from slimskip.backends.torch.tracing.recorder import OpRecorder, without_data
+
+
+def has_values(features: Tensor) -> bool:
+    """Without values there is no number to get wrong."""
+    return not (traced() or features.is_meta or internals.is_fake(features))
+
+
+def follow_head(like: Tensor, call: Callable[[Any], Any], shape: Shape, axis: int) -> Followed:
+    # Under `parametrize.cached()` the real call would be given a fake weight.
+    depth, parametrize = internals.parametrize_cache_depth, nn.utils.parametrize
+    layers, stand_ins = LayersSeen(), _StandIns(shape)
+    with (
+        InterruptDeferred(),
+        Undoing(partial(depth.set, parametrize, depth(parametrize))),
+        internals.without_dispatch_modes(),
+        layers.watching(),
+        without_data(),
+        torch.jit.optimized_execution(False),  # or a scripted head's ops differ from call to call
+    ):
+        depth.set(parametrize, 0)
+        recorder = OpRecorder(lambda: layers.current)
+        blank = torch.empty(shape, dtype=like.dtype, device="meta")
+        features = recorder.new_input(blank.requires_grad_(like.requires_grad), like.device)
+        with recorder.recording(), stand_ins:
+            outputs = call(features)
+        run = recorder.finish([outputs])
+    obstacle = Obstacle.WRITES if any(map(_changes_state, run.operations)) else stand_ins.obstacle
+    # A trace knows a weight only by its shape, and the head might choose one by the rows' number.
+    read = traced_in([op.given for op in run.operations if op.name != "lift_fresh"])
+    weights = [id(storage_of(each.real)) for each in read if each.real is not None]
+    (trace := trace_of(run, [axis])).steps.append(Step("the weights", weights, ()))
+    return Followed(trace, obstacle, stand_ins.reads_values)
+
+
+def _changes_state(op: Operation) -> bool:
+    """bitsandbytes assigns a weight its own data in every call, which changes nothing."""
+    is_idle = op.name == "copy_" and len({(x.memory, x.layout) for x in traced_in(op.given)}) == 1
+    return not is_idle and any(each.memory.is_given for each in op.written)
+
+
+class _StandIns(internals.dispatch_mode.get()):  # type: ignore[misc]
+    """Replaces ops that no trace can follow with others that read the same rows.
+
+    Noise becomes a constant, and picking rows by a mask picks them all.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self._shape = shape
+        self.obstacle: Obstacle | None = None
+        self.reads_values = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = name_of(func), kwargs or {}
+        if any(map(internals.has_own_ops, types)):
+            return NotImplemented  # a quantised weight turns it into ops on plain tensors
+        if name in ("dropout", "dropout_") and args[1] and args[2]:
+            return self._drawn(args[0].mul_(args[1]) if name == "dropout_" else args[0] * args[1])
+        if name in ("rand", "randn", "rand_like", "randn_like"):
+            make: Any = torch.zeros_like if name.endswith("like") else torch.zeros
+            return self._drawn(make(args[0], **{x: kwargs.get(x) for x in ("dtype", "device")}))
+        if name in ("index", "index_put_") and self._picks_rows(*args[:2]):
+            return _on_all_rows(args[0], args[1][0], *args[2:3])
+        result = func(*args, **kwargs)
+        self.reads_values |= isinstance(result, bool | int | float)
+        return result
+
+    def _drawn(self, noise: Tensor) -> Tensor:
+        if not spans_rows(noise.shape, self._shape):
+            self.obstacle = Obstacle.SHARES_DRAWS
+        return noise
+
+    def _picks_rows(self, tensor: Tensor, indices: list[Tensor | None]) -> bool:
+        mask = indices[0] if len(indices) == 1 else None
+        is_mask = mask is not None and mask.dtype == torch.bool
+        return is_mask and mask is not None and spans_rows([mask.numel()], self._shape)
+
+
+def _on_all_rows(tensor: Tensor, mask: Tensor, new: Tensor | None = None) -> Tensor:
+    """`tensor[mask]`, or `tensor[mask] = new`. The result still depends on the mask."""
+    row = tensor.shape[mask.ndim :]
+    mask = mask.reshape(*mask.shape, *[1] * len(row))
+    if new is None:
+        return torch.where(mask, tensor, tensor).reshape(-1, *row)
+    new = new.reshape(tensor.shape) if new.numel() == tensor.numel() else new
+    return tensor.copy_(torch.where(mask, new, tensor))
