@@ -40,6 +40,7 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
+@pytest.mark.slow
 def test_installs_and_trains(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for folder in FOLDERS:

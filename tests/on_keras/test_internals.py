@@ -74,6 +74,7 @@ def test_the_fallback_for_masks_agrees_with_keras():
     assert internals.mask_of.fallback(x) is None
 
 
+@pytest.mark.slow
 def test_saved_models_load_after_keras_renames_its_private_package():
     command = [sys.executable, "-c", LOAD_WITHOUT_KERAS_SRC]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

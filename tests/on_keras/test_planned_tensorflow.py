@@ -166,6 +166,7 @@ STEPS = [
 @pytest.mark.parametrize("engine", ENGINES[:2])
 @settings(max_examples=25)
 @given(st.lists(st.tuples(*[st.integers(0, 1000)] * 3), min_size=4, max_size=14))
+@pytest.mark.slow
 def test_random_programs(engine, choices):
     def program(x, w):
         values = [tf.tanh(x @ w)]

@@ -9,6 +9,7 @@ from benchmarks.harness import Case, peak_mib
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+@pytest.mark.slow
 def test_densenet_trains_in_a_tenth_of_the_memory():
     plain, lean, fast = (
         peak_mib(Case("benchmarks.dense_torch:training_step", {"kind": kind, "batch": 16}))

@@ -44,6 +44,7 @@ def peak_of(model, args, kwargs):
         "torch Transformer",
     ],
 )
+@pytest.mark.slow
 def test_the_least_budget_that_an_error_names_holds_in_memory_from_the_first_step(name):
     model, *arguments = build(name)
     with pytest.raises(slimskip.BudgetError, match=r"needs at least max_bytes=\d+") as error:

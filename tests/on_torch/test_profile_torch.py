@@ -58,6 +58,7 @@ def test_backward_is_covered_and_charged_to_its_layer():
     assert "slimskip.convert" in report.advice
 
 
+@pytest.mark.slow
 def test_peak_is_close_to_the_process_s_on_the_densenet_benchmark():
     case = Case("benchmarks.dense_torch:training_step", {"kind": "plain", "batch": 8, "layers": 6})
     report = profile(case.build(), warmup=1)

@@ -188,6 +188,7 @@ def test_compiled_dense_layers_with_other_options_and_sizes(mode, layout):
         assert_same(step(model, x, compiled), step(plain, x))
 
 
+@pytest.mark.slow
 def test_inductor_keeps_the_numbers_and_the_saving():
     torch.compiler.reset()
     torch.manual_seed(0)
