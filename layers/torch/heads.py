@@ -73,7 +73,8 @@ def _obstacle(head: nn.Module, features: Tensor, shape: Sequence[int]) -> Obstac
     if any(map(_is_distributed, head.modules())):
         return Obstacle.DISTRIBUTED
     state = PythonState(head.modules(), _is_made_by_a_hook)
-    check = RowCheck(head, partial(follow_head, features), state, features.dtype)
+    settings = features.dtype, torch.is_grad_enabled()
+    check = RowCheck(head, partial(follow_head, features), state, settings)
     return check.obstacle(head, _name(head), shape)
 
 
