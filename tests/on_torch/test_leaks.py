@@ -35,7 +35,7 @@ class Cropping(nn.Module):
 
 def converted(mode, hooked=False):
     model = DenseNet(2, (1, 1), 4, bn_size=1, drop_rate=0.2, num_classes=2)
-    if hooked:  # so its parts are replayed, not fused
+    if hooked:  # so its parts are planned, not fused
         for norm in (each for each in model.modules() if isinstance(each, nn.BatchNorm2d)):
             norm.register_forward_hook(lambda *_: None)
     enlarge = nn.ConvTranspose2d(4, 3, 2, stride=2)

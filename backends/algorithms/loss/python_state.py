@@ -74,7 +74,7 @@ def _bound_to(function: Any) -> list[Any]:
     return [function.__self__] if type(function) is MethodType else []
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> object:
     if type(value) in _PLAIN:
         return repr(value)  # -1 and -2 have one hash
     function = value.__func__ if type(value) is MethodType else value

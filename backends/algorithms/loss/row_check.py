@@ -94,7 +94,7 @@ class RowCheck:
         if self._state.names_an_iterator:  # no trial could give back what it takes from that
             return Obstacle.WRITES
         cases = [((*[1] * axis, *shape[axis:]), axis) for axis in range(len(shape) - 1)]
-        runs = []
+        runs: list[Followed] = []
         for case in (*cases, (scoring.chunk_shape(shape), 0)):
             if (run := self._run(*case)) is None:
                 return Obstacle.COUNTS if runs else Obstacle.UNKNOWN

@@ -35,7 +35,8 @@ def follow_head(like: Tensor, call: Callable[[Any], Any], shape: Shape, axis: in
         internals.without_dispatch_modes(),
         layers.watching(),
         without_data(),
-        torch.jit.optimized_execution(False),  # or a scripted head's ops differ from call to call
+        # Otherwise a scripted head's ops differ from call to call.
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
     ):
         depth.set(parametrize, 0)
         recorder = OpRecorder(lambda: layers.current)

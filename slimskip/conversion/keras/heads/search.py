@@ -253,10 +253,6 @@ def _symbols_in(layers: list[Any]) -> set[int]:
     return {id(value) for value in values if isinstance(value, keras.KerasTensor)}
 
 
-def _is_tensor(value: Any) -> bool:
-    return isinstance(value, keras.KerasTensor) or bool(keras.ops.is_tensor(value))
-
-
 def _outline(head: Head) -> list[Any]:
     """Equal for heads that compute the same. A variable's `==` would compare its values."""
     operands = (x for op in head.ops for x in op.operands)
