@@ -32,7 +32,7 @@ add_callback, remove_callback = (
     _optional(f"framework.op_callbacks:{verb}_op_callback", "eager steps save no memory")
     for verb in ("add", "remove")
 )
-# 1 if exactly one tape watches any of a list of tensors, and that tape is not persistent.
+# How a list of tensors is watched: 0 by no tape, 1 by one that is not persistent, and else 2.
 gradient_orders = _optional(
     "ops.gradients_util:PossibleTapeGradientTypes", "eager steps save less memory"
 )

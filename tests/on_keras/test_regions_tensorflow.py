@@ -107,6 +107,17 @@ def test_a_plan_may_be_round_a_skip_layer_and_inside_it(engine):
     assert_same(found, uses.gradients(model, x))
 
 
+def test_a_compiled_gradient_may_be_differentiated_from_outside():
+    def waves(x):
+        return tf.sin(tf.cos(x) * x)
+
+    def curvature(layer):
+        slope = tf.function(lambda x: uses.gradients(layer, x)[1], jit_compile=True)
+        return uses.gradients(Calls(slope), tf.constant(uses.X))
+
+    assert_same(curvature(SkipSum([Calls(waves)], gate=None)), curvature(Calls(waves)))
+
+
 @pytest.mark.parametrize("kind", ["loss", "decoder"])
 def test_a_graph_refuses_a_second_derivative_that_no_tape_announces(kind):
     x, loss = tf.constant(uses.X), LinearCrossEntropy(layers.Dense(7))
@@ -236,6 +247,26 @@ def test_a_fractional_pool_draws_its_windows_once(kind, engine):
     x = tf.constant(image(2, 20, 20, 2) if kind == "skips" else image(2, 4, 400))
     y, slope = compiled(lambda: uses.gradients(layer, x), engine)()
     assert_same(np.sum(slope * x), np.sum(y))
+
+
+@pytest.mark.parametrize("wrap", [Recompute, lambda layer: SkipSum([layer], gate=None)])
+def test_a_traced_layer_may_pause_one_of_two_tapes(wrap):
+    def waves(x):
+        with tapes[-1].stop_recording():
+            y = tf.cos(tf.cos(x))
+        for _ in range(8):
+            y = tf.sin(x * y)
+        return y
+
+    def slopes(layer, x):
+        with tf.GradientTape() as outer, tf.GradientTape() as inner:
+            tapes.append(inner)
+            outer.watch(x), inner.watch(x)
+            y = layer(x)
+        return [outer.gradient(y, x), inner.gradient(y, x)]
+
+    tapes, layer, x = [], wrap(Calls(waves)), tf.constant(uses.X)
+    assert_same(tf.function(lambda x: slopes(layer, x), autograph=False)(x), slopes(waves, x))
 
 
 def test_branches_may_differentiate_an_input_that_the_outer_tape_does_not_watch():

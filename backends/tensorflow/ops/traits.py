@@ -20,6 +20,7 @@ IDENTITIES = {"Identity", "StopGradient", "EnsureShape"}
 RESHAPES = {"Reshape", "Squeeze", "ExpandDims"}
 VIEWS = IDENTITIES | RESHAPES
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
+BARRIER = "XlaOptimizationBarrier"
 # They have state, and change none.
 READS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"}
 HANDLES = (tf.resource, tf.variant)  # the dtypes that stand for a variable, a table or a list

@@ -124,6 +124,9 @@ def _tied(
     """Both again, such that no reader of either starts before the gradients at `places` exist."""
     with internals.pause_tape():
         waited, tied = internals.after(readers, [gradients[at] for at in places])
+    for op in {x.op for x in (*waited, *tied) if tf.is_symbolic_tensor(x)}:
+        if op.type == traits.BARRIER:  # which has no gradient, and a second derivative needs one
+            internals.own_gradient.set(op, lambda _, *given: list(given))
     result = list(gradients)
     for at, tensor in zip(places, tied, strict=True):
         if tensor is not result[at]:

@@ -42,7 +42,7 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     if internals.is_taping():
         backward.plan(taping=True)
         for op in plain:
-            if op in backward.taped_ops and internals.is_recorded(op.outputs):
+            if op in backward.taped_ops and is_on_tapes(op):
                 gradient = functools.partial(backward.gradient_of, op)
                 internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
     for op in plain:  # for a function that is differentiated from outside, after it is traced
@@ -53,6 +53,12 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
 def captured(graph: Any, handles: set[int]) -> set[int]:
     """The ids that these handles have inside `graph`."""
     return {id(inner) for outer, inner in getattr(graph, "captures", ()) if id(outer) in handles}
+
+
+def is_on_tapes(op: Any) -> bool:
+    """Whether a new entry can replace the op's. It must not reach a tape that was paused for it."""
+    tapes = [internals.gradient_orders(list(tensors)) for tensors in (op.inputs, op.outputs)]
+    return bool(internals.is_recorded(op.outputs)) and tapes[0] == tapes[1]
 
 
 def has_stock_gradient(op: Any) -> bool:
@@ -100,7 +106,11 @@ class _PlannedBackward(GraphBackward):
     ) -> None:
         super().__init__()
         self._traced, self._inert = (ops, results, planning), inert
-        self._hidden = {x for x in ops if internals.own_gradient(x) and x.type not in traits.CALLS}
+        self._hidden = {
+            x
+            for x in ops
+            if internals.own_gradient(x) and x.type not in (*traits.CALLS, traits.BARRIER)
+        }
         self.taped_ops: dict[Any, TapedOp] = {}
         self._restart: Callable[[], None] | None = None
         self._sequence = sequencing.BackwardSequence()

@@ -127,7 +127,7 @@ class TracedRegions(Regions):
             tree.add(taped, is_taken_over and any(taped.wanted), recording.obstacles)
             if is_taken_over:
                 taped_ops[op] = tree.region, taped
-            if is_taken_over and order and internals.is_recorded(op.outputs):
+            if is_taken_over and order and traced.is_on_tapes(op):
                 inputs, outputs = ([x.identity for x in xs] for xs in (taped.inputs, taped.outputs))
                 gradient = functools.partial(self._replayed_gradient, op)
                 order.record(tree.borders[-1], taped, inputs, outputs, gradient)
