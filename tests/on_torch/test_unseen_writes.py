@@ -1,7 +1,10 @@
 """A write between forward and backward gives plain code's gradient, or an error with a name."""
 
 import contextlib
+import ctypes
 import pickle
+import sys
+import types
 from unittest import mock
 
 import pytest
@@ -13,7 +16,7 @@ from torch import nn
 import slimskip
 from slimskip.backends.torch import checksums, internals
 from slimskip.backends.torch.replay import recording, values
-from slimskip.backends.torch.replay.holding import seals
+from slimskip.backends.torch.replay.holding import probation, seals
 from slimskip.conversion import report
 from slimskip.layers.torch import (
     DenseBlock,
@@ -80,6 +83,33 @@ def as_on_an_accelerator():
         mock.patch.object(values, "can_compare_at_once", lambda _: False),
     ):
         yield
+
+
+# C++
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("by_marks", [False, True])
+def test_an_extension_that_starts_to_edit_in_a_later_step(wrapper, by_marks, monkeypatch):
+    def run(model, x):
+        hidden = model.project(x) + 1
+        model.steps += 1
+        if model.steps > 1:
+            ctypes.c_double.from_address(internals.address_of(hidden)).value = 9.0
+        return model.head(hidden.sin())
+
+    extension = types.ModuleType("extension")
+    extension.__file__ = torch._C.__file__  # it is linked as one is
+    monkeypatch.setitem(sys.modules, "extension", extension)
+    monkeypatch.setattr(probation, "takes_marks", lambda _: by_marks)
+    probation._is_extension_among.cache_clear()
+    assert_as_plain(lambda: Model(run, steps=torch.tensor(0)), WRAPPERS[wrapper], one_pass)
+    probation._is_extension_among.cache_clear()
+
+
+def test_the_usual_libraries_are_not_taken_for_extensions():
+    pytest.importorskip("torchvision")
+    assert not probation.is_extension_loaded()
 
 
 # Results

@@ -144,6 +144,8 @@ class Recording:
         if entry is not None and entry.value is not None and entry.storage() is not None:
             entry.overwrite(None, self.hooks)
             entry.obstacle = obstacle
+            if self.probation:
+                self.probation.forget(entry.key)
             self.note_pin(entry)
 
     def expose(self, tensor: Tensor, is_for_numpy: bool) -> None:
@@ -200,6 +202,8 @@ class Recording:
             return
         if traits.is_odd_view or in_custom_function():
             self.pin(entry, UNUSUAL if traits.is_odd_view else CUSTOM)
+        if traits.name == "record_stream" and self.probation and self.probation.is_marked(entry.key):
+            self.pin(entry, EXPOSED)  # CUDA's allocator would not know the memory for its own
         entry.usual &= not traits.is_odd_view
         entry.writes += bool(traits.writes)  # a change of shape counts as a version
 
@@ -344,7 +348,9 @@ class Recording:
                 made.append(known)
         if self.probation:
             for value in filter(None, (entry.value for entry in made)):
-                self.probation.seal(results[value.position])
+                self.probation.watch(results[value.position])
+            for *_, tensor, _ in given:
+                self.probation.mark_again(tensor)
         if call is not None and len(made) > 1:
             call.siblings = [weakref.ref(entry.value) for entry in made if entry.value]
         return made
@@ -368,6 +374,8 @@ class Recording:
             entry.views = entry.copies = None
             storages.note_survivor(entry)
             entry.hand_over(self.hooks)
+            if self.probation:
+                self.probation.forget(entry.key)
         self.probation = None
         self._deaths.clear()
         self._dead.clear()
