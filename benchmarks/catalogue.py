@@ -14,6 +14,7 @@ TOPICS = (
     "dense",
     "planning",
     "skips",
+    "rows",
     "loss",
     "decoder",
     "readiness",

@@ -1,6 +1,7 @@
 """The primitives that the chunked loss needs from a framework."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from slimskip.backends.protocols.types import Tensor
@@ -68,3 +69,28 @@ class CompiledHeads(Protocol):
         predicts: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """`DecoderOps.head_losses` and, if it `predicts`, from the same pass the best classes."""
+
+
+class RowOps(ChunkOps, Protocol):
+    """What a chain of any row-wise ops needs besides. The framework differentiates each chunk."""
+
+    def tracking(self) -> AbstractContextManager[object]: ...
+
+    def tracked(self, tensor: Tensor) -> Tensor: ...
+
+    def untracked(self, tensor: Tensor, copy: bool) -> Tensor: ...
+
+    def gradients(
+        self, result: Tensor, upstream: Tensor, leaves: Sequence[Tensor]
+    ) -> Sequence[Tensor | None]: ...
+
+    def product(
+        self, total: Tensor | None, is_read: bool, rows: Tensor, weight: Tensor, bias: Tensor = None
+    ) -> Tensor:
+        """rows · weight + bias, whose backward adds the weight's gradient to `total`.
+
+        Unless it `is_read`, the result need have only the right shape.
+        """
+
+    def put_rows(self, whole: Tensor | None, count: int, part: slice, chunk: Tensor) -> Tensor:
+        """`whole` with `chunk` in it. The first call makes it, with `count` rows."""

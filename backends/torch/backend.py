@@ -14,9 +14,9 @@ from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
 from slimskip.backends.torch.loss.following import follow_head, has_values
 from slimskip.backends.torch.replay.admission import can_plan
-from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.regions import recompute
 from slimskip.backends.torch.replay.watching.writes import watching_writes
+from slimskip.backends.torch.rows.tape import tape_for
 from slimskip.backends.torch.skips.fold_ops import float64_of
 from slimskip.backends.torch.skips.ops import run_pass
 
@@ -32,7 +32,7 @@ def _plan(function: Callable[[], Any], planning: Planning, layer: Any) -> Any:
     if not can_plan(planning.planner.goal.mode, planning.subject, True):
         with watching_writes():
             return function()
-    with PlannedTape(planning.planner, layer, planning.on_plan):
+    with tape_for(planning.planner, layer, planning.on_plan):
         return function()
 
 

@@ -72,6 +72,10 @@ push_hooks = Internal("torch:_C._autograd._push_saved_tensors_default_hooks")
 pop_hooks = Internal("torch:_C._autograd._pop_saved_tensors_default_hooks")
 without_dispatch = Internal("torch:_C._DisableTorchDispatch")
 without_functions = Internal("torch:_C.DisableTorchFunction")
+without_subclass_functions = Internal("torch:_C.DisableTorchFunctionSubclass")
+below_autograd = Internal("torch:_C._AutoDispatchBelowAutograd")
+wrapper_subclass = Internal("torch:Tensor._make_wrapper_subclass")
+refuse_address = Internal("torch:_C._set_throw_on_mutable_data_ptr")
 without_autocast = Internal("torch:_C._DisableAutocast")
 excluding = Internal("torch:_C._SetExcludeDispatchKeyGuard")
 set_excluded = Internal("torch:_C._dispatch_tls_set_dispatch_key_excluded")
@@ -238,6 +242,11 @@ def autocast_keys_inside(op_name: str) -> list[Any]:
     with _dispatch_state.get()():
         keys = [key for key in _AUTOCAST if not _is_excluded(key)]
     return [key for key in keys if not _has_kernel(op_name, key)]
+
+
+def outside_inference_mode() -> contextlib.AbstractContextManager[object]:
+    is_inside = torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if is_inside else contextlib.nullcontext()
 
 
 def compiles_higher_order_op() -> bool:

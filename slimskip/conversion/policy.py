@@ -39,6 +39,6 @@ def run_step(
 
 def block_of_code(scope: Scope) -> Temporary:
     """For torch code in a `with` statement. It returns no result that slabs could stand in for."""
-    from slimskip.backends.torch.replay.planned import PlannedTape
+    from slimskip.backends.torch.rows.tape import tape_for
 
-    return PlannedTape(scope.planner, None, scope.on_plan)
+    return tape_for(scope.planner, None, scope.on_plan)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.ops.costs import Cost
 from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.values import results_of
@@ -32,8 +33,8 @@ class _Context:
 class Again:
     """Runs a function's `forward` again, for its results and then the tensors that it saves."""
 
-    def __init__(self, function: Any, args: Sequence[Any]) -> None:
-        self.function = function
+    def __init__(self, function: Any, args: Sequence[Any], cost: Cost | None) -> None:
+        self.function, self.cost = function, cost
         self.needs_input_grad = [isinstance(x, Tensor) and x.requires_grad for x in args]
 
     def __call__(self, *args: Any) -> list[Any]:
@@ -44,19 +45,32 @@ class Again:
             return [*results_of(self.function.forward(context, *args)), *context.saved]
 
 
-def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
+def apply(
+    function: Any,
+    *args: Any,
+    in_place: bool = False,
+    edges: Sequence[Tensor] = (),
+    cost: Cost | None = None,
+    obstacle: str | None = None,
+) -> Any:
     """`function.apply(*args)`, for a function that is pure, or that writes only its first argument.
 
     The function may have a method `work(*args)` that counts its multiplications and additions.
+
+    Args:
+        edges: last arguments that it does not read, and only may send gradients to.
+        cost: if the function knows better than its tensors show.
+        obstacle: why it is not to be replayed.
     """
     tape = active_tape()
     if tape is None or not torch.is_grad_enabled():
-        return function.apply(*args)
+        return function.apply(*args, *edges)
     with Paused(tape) as pause:
         if not pause.is_alone:
-            return function.apply(*args)
-        recording, again = tape.recording, Again(function, args)
-        given, obstacle = recording.look_at(args, {})
+            return function.apply(*args, *edges)
+        recording, again = tape.recording, Again(function, args, cost)
+        given, unusual = recording.look_at(args, {})
+        obstacle = obstacle or unusual
         traits, target = Traits(function.__name__, again, writes=((0, ""),) * in_place), None
         if in_place:
             target, obstacle = recording.find_target(traits, args, {}, given, obstacle)
@@ -65,7 +79,7 @@ def apply(function: Any, *args: Any, in_place: bool = False) -> Any:
         deferred: list[tuple[Slot, Tensor]] = []
         tape.deferred = deferred
         try:
-            result = function.apply(*args)
+            result = function.apply(*args, *edges)
         finally:
             tape.deferred = None
         results = [*results_of(result), *(tensor for _, tensor in deferred)]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.algorithms.planning.leases import Leases
-from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
@@ -106,8 +106,15 @@ class PlannedTape(Tape):
         finally:
             self.recording.close()
 
+    def before_plan(self) -> None:
+        """For a subclass, which may have more to tell the recording."""
+
+    def summary_of(self, recording: PlannedRecording, known: Known) -> Summary:
+        return summarise(known.plan, recording.unreplayable_bytes())
+
     def _plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
+        self.before_plan()
         recording, leases, nodes = self.recording, self._leases, self._nodes
         planner = recording.forecast.planner
         self.recording, self._leases, self._nodes = (
@@ -128,4 +135,4 @@ class PlannedTape(Tape):
         for value in recording.forecast.kept():
             if value.tensor is not None:
                 leases.grant(value, len(recording.ops))
-        self._on_plan(summarise(known.plan, recording.unreplayable_bytes()), is_new)
+        self._on_plan(self.summary_of(recording, known), is_new)

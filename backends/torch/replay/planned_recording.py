@@ -39,6 +39,7 @@ class PlannedRecording(Recording):
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.values: list[weakref.ref[Value]] = []
+        self.graph: Graph | None = None  # once it has been given a new plan
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
         self._needs_workspaces = planner.goal.max_bytes is not None
@@ -109,7 +110,8 @@ class PlannedRecording(Recording):
             if results and index not in self._outside
             if costs.shares_gradient(traits, tensor, results[0])
         )
-        cost = costs.cost_of(traits, args, [each[2] for each in given if each[3].usual], results)
+        read = [each[2] for each in given if each[3].usual]
+        cost = getattr(traits.run, "cost", None) or costs.cost_of(traits, args, read, results)
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
         flow = (), gradients, shares, overwrites
@@ -129,12 +131,27 @@ class PlannedRecording(Recording):
         """The plan for what has been recorded, and whether it is new."""
         for entry in list(self.entries.values()) if self.hooks is None else ():
             self.note_copy(entry.copy_if_returned())
-        for tick, reference in self.slots if self.ops else ():
+        self.ops = self._with_saves()
+        return self.forecast.plan_for(self.ops, self._graph)
+
+    def _with_saves(self) -> list[Op]:
+        ops = self.ops.copy()
+        for tick, reference in self.slots if ops else ():
             if slot := reference():
                 at = self.op_at(tick)
-                op = self.ops[at]
-                self.ops[at] = op._replace(saves=(*op.saves, slot.entry.index))
-        return self.forecast.plan_for(self.ops, self._graph)
+                ops[at] = ops[at]._replace(saves=(*ops[at].saves, slot.entry.index))
+        return ops
+
+    def sketch(self) -> Graph:
+        """The step so far, as if it dropped all that it holds and ended here."""
+        ops, sizes = [*self._with_saves(), Op((), (), 0)], self.forecast.sizes.copy()
+        dropped = [self.dropped.get(value, len(ops)) for value in range(len(sizes))]
+        return Graph(self._own(ops), sizes, dropped, self.forecast.extra)
+
+    def _own(self, ops: Sequence[Op]) -> list[Op]:
+        return [
+            op._replace(makes=tuple(x for x in op.makes if x not in self._outside)) for op in ops
+        ]
 
     def _graph(self) -> Graph:
         """Whatever the recording held itself is taken to have been dropped after its last read."""
@@ -149,11 +166,8 @@ class PlannedRecording(Recording):
         dropped = [known.get(value) for value in range(len(self.forecast.sizes))]
         for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1
-        ops = [
-            op._replace(makes=tuple(each for each in op.makes if each not in self._outside))
-            for op in self.ops
-        ]
-        return Graph(ops, self.forecast.sizes, dropped, self.forecast.extra)
+        self.graph = Graph(self._own(self.ops), self.forecast.sizes, dropped, self.forecast.extra)
+        return self.graph
 
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}

@@ -202,7 +202,11 @@ class Recording:
             return
         if traits.is_odd_view or in_custom_function():
             self.pin(entry, UNUSUAL if traits.is_odd_view else CUSTOM)
-        if traits.name == "record_stream" and self.probation and self.probation.is_marked(entry.key):
+        if (
+            traits.name == "record_stream"
+            and self.probation
+            and self.probation.is_marked(entry.key)
+        ):
             self.pin(entry, EXPOSED)  # CUDA's allocator would not know the memory for its own
         entry.usual &= not traits.is_odd_view
         entry.writes += bool(traits.writes)  # a change of shape counts as a version

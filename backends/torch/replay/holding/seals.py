@@ -105,8 +105,12 @@ def described(shape: Sequence[int], dtype: torch.dtype) -> str:
 
 
 def modified(storage: torch.UntypedStorage | None, subject: str, owners: Owners) -> RuntimeError:
+    return RuntimeError(_MODIFIED + (name_of(storage, owners) or subject))
+
+
+def name_of(storage: torch.UntypedStorage | None, owners: Owners) -> str | None:
     names = (f"`{name}`" for name, x in tensors_of(owners) if x.untyped_storage() is storage)
-    return RuntimeError(_MODIFIED + next(names, subject))
+    return next(names, None)
 
 
 def tensors_of(owners: Owners) -> Iterable[tuple[str, Tensor]]:

@@ -33,6 +33,9 @@ class Watcher(Temporary, internals.DispatchMode):
     def note_access(self, tensor: Tensor, is_for_numpy: bool) -> None:
         """Other code is about to get the address of this tensor's memory."""
 
+    def note_handover(self, types: Any) -> None:
+        """One of these subclasses is about to run an op in its own way."""
+
     def begin(self) -> None:
         _report_accesses()
         for stale in [each for each in _all_watchers() if not each.is_on]:
@@ -53,6 +56,7 @@ class Watcher(Temporary, internals.DispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(map(internals.has_own_ops, types)):
+            self.note_handover(types)
             return NotImplemented  # the subclass turns it into ops on plain tensors
         # torch turns these off inside a mode, but kernels such as `pinv` count on them.
         for key in internals.LAZY_SIGNS:
