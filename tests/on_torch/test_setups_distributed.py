@@ -10,11 +10,14 @@ import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
+import slimskip
 from tests.support.comparing import assert_same
 from tests.support.on_torch.dense_tools import as_if_large
 from tests.support.on_torch.every_layer import MODELS, build, features, inner_layer
+from tests.support.on_torch.rows_tools import LanguageModel, always_cut, tensors_made, tokens
 
 
 def fsdp(model, nested):
@@ -42,6 +45,30 @@ def train(model, rank):
     return [getattr(each, "full_tensor", each.clone)() for each in model.state_dict().values()]
 
 
+def train_language_model(wrapper, is_inside, mode, rank):
+    """Gives the weights, the last logits, and how many tensors were made before those were read."""
+
+    def finish(_, logits):
+        return functional.cross_entropy(logits.flatten(0, 1), tokens(9).flatten()), logits
+
+    torch.manual_seed(0)
+    model = slimskip.convert(LanguageModel(finish if is_inside else None).double(), mode)
+    del model.scale
+    if wrapper == "fsdp2, nested":
+        fully_shard(model.head, mesh=init_device_mesh("cpu", (2,)))
+    model = WRAPPERS[wrapper.removesuffix(", nested")](model)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    with always_cut(), tensors_made() as widths:
+        for step in range(3):
+            optimiser.zero_grad()
+            result = model(tokens(2 * step + rank))
+            loss, logits = result if is_inside else finish(None, result)
+            loss.backward()
+            optimiser.step()
+    weights = [getattr(each, "full_tensor", each.clone)() for each in model.parameters()]
+    return weights, logits.detach(), len(widths)
+
+
 @as_if_large()
 def run_rank(rank, folder):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
@@ -51,6 +78,12 @@ def run_rank(rank, folder):
         (name, wrapper, mode): train(wrap(build(name, mode)), rank)
         for name in MODELS
         for wrapper, wrap in WRAPPERS.items()
+        for mode in ("lean", "plain")
+    }
+    results |= {
+        ("rows", wrapper, is_inside, mode): train_language_model(wrapper, is_inside, mode, rank)
+        for wrapper in WRAPPERS
+        for is_inside in (True, False)
         for mode in ("lean", "plain")
     }
     torch.save(results, folder / f"{rank}.pt")
@@ -71,6 +104,14 @@ def test_same_weights_and_buffers_as_plain_mode(ranks, name, wrapper):
     for results in ranks:
         assert_same(results[name, wrapper, "lean"], results[name, wrapper, "plain"])
     assert_same(ranks[0][name, wrapper, "lean"][0], ranks[1][name, wrapper, "lean"][0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_inside", [True, False])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_logits_are_not_made_on_any_rank(ranks, wrapper, is_inside):
+    for results in ranks:
+        assert_same(*(results["rows", wrapper, is_inside, mode] for mode in ("lean", "plain")))
 
 
 @pytest.mark.parametrize("name", ["DenseBlock", "Transition", "SkipConcat", "SkipSum", "SkipGraph"])

@@ -17,6 +17,7 @@ from slimskip.backends.algorithms.rows.program import Input
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.loss.head_ops import TorchChunkOps
 from slimskip.backends.torch.ops.costs import Cost
+from slimskip.backends.torch.ops.traits import UNTRACKED
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.holding.layouts import Layout, laid_out, layout_of
 from slimskip.backends.torch.replay.watching.tape import innermost_tape
@@ -187,11 +188,13 @@ def _loss_dtype(like: Tensor) -> torch.dtype:
 def rows(job: Pass, result: Deferred, targets: Tensor | None = None) -> Tensor:
     """The numbers of `result`, which `job` makes."""
     owner, axis = result.memory.owner, result.window()[1]
-    with torch.set_grad_enabled(result.requires_grad):
+    obstacle = None if torch.is_grad_enabled() else UNTRACKED
+    with torch.enable_grad():  # or the tape would see the ops of each chunk
         tensors = _inputs(job, result.memory.held) + ([] if targets is None else [targets])
+        tensors = tensors if result.requires_grad else [each.detach() for each in tensors]
         cost = Cost(job.time, job.scratch, job.scratch + _wider_sums(job, tensors))
         made: Tensor = functions.apply(
-            _Rows, job, owner, layout_of(result), axis, *tensors, edges=[result], cost=cost
+            _Rows, job, owner, layout_of(result), axis, *tensors, edges=[result], cost=cost, obstacle=obstacle
         )
     owner.note_cut(job)
     return made

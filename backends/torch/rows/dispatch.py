@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
 import re
+import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -31,6 +34,8 @@ _WATCHERS = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 _QUESTIONS = {"size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "__len__"}
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}
 
+_DDP = "torch.nn.parallel.distributed"
+_NEAR_FRAMES = 4  # up to the one that asked
 _READS_ONLY_A_LAYOUT = re.compile(r"new_(zeros|ones|full|empty)|(zeros|ones|full|empty)_like")
 _traits_of = functools.cache(traits_of)
 
@@ -53,6 +58,21 @@ class DeferredTensor(Deferred):
 
 for _entry in (DeferredTensor.__torch_function__, DeferredTensor.__torch_dispatch__):
     internals.hide_from_compiler(_entry)
+
+
+@functools.cache
+def watch_assignments() -> object:
+    """`other.data = deferred` takes its memory, and asks torch only this one question first."""
+    op, library = internals.can_share_data.get(), torch.library.Library("aten", "IMPL")
+
+    def can_share_data(target: Tensor, source: Tensor) -> Any:
+        if isinstance(source, Deferred):
+            source.make(None)
+        with internals.without_dispatch(), internals.without_functions():
+            return op(target, source)
+
+    library.impl(op, can_share_data, "PythonTLSSnapshot")  # the first key that a subclass has
+    return library  # the kernel lasts as long as this does
 
 
 def _on_call(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -102,10 +122,13 @@ def _for_reading(tensor: Deferred) -> Tensor:
 
 
 def _is_a_watch(func: Any, name: str, args: Any) -> bool:
-    """FSDP's hooks only mark the start of backward, and need no gradient."""
+    """FSDP's hooks only mark the start of backward. DistributedDataParallel only asks for a node."""
+    if name == "grad_fn":
+        callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEAR_FRAMES)
+        return all(frame.f_globals.get("__name__") != _DDP for frame, _ in callers)
     if name == "register_hook":
         hook = getattr(args[1], "func", args[1])
-        return not getattr(hook, "__module__", "").startswith("torch.distributed.")
+        return not str(getattr(hook, "__module__", "")).startswith("torch.distributed.")
     return name != "grad" or func is torch.autograd.grad
 
 

@@ -19,7 +19,7 @@ from slimskip.backends.torch.replay.planned_recording import PlannedRecording
 from slimskip.backends.torch.replay.recording import in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.rows import rules
-from slimskip.backends.torch.rows.dispatch import DeferredTensor
+from slimskip.backends.torch.rows.dispatch import DeferredTensor, watch_assignments
 from slimskip.backends.torch.rows.nodes import Memory, thread
 from slimskip.backends.torch.rows.step import RowsOfStep
 from slimskip.backends.torch.rows.tensor import Deferred
@@ -70,6 +70,7 @@ class DeferringTape(PlannedTape):
         site = Site(width, inner, torch.is_grad_enabled())
         if not self._rows.choices.defers(site, rows):
             raise NotRowWise
+        watch_assignments()
         with internals.without_functions():
             call = rules.OpCall(op, args, kwargs, self._rows, DeferredTensor)
             if weight is None:
