@@ -17,7 +17,11 @@ def llama(method: str, classes: int = CLASSES):
     torch.manual_seed(0)
     sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": 4}
     config = LlamaConfig(
-        vocab_size=classes, num_attention_heads=4, tie_word_embeddings=True, use_cache=False, **sizes
+        vocab_size=classes,
+        num_attention_heads=4,
+        tie_word_embeddings=True,
+        use_cache=False,
+        **sizes,
     )
     model = LlamaForCausalLM(config).train()
     if method == "checkpoint":

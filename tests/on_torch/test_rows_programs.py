@@ -159,13 +159,18 @@ IN_CHUNKS = {
     "dropout": lambda m, z: flat_loss(F.dropout(z, 0.3)),
     "blanks": lambda m, z: flat_loss(z) + z.new_ones(2).sum() + torch.ones_like(z[0, 0]).sum(),
     "mlp": lambda m, z: F.linear(F.gelu(z), m.head.weight.T, m.mix.bias),
-    "frozen, with gaps": lambda m, z: F.linear(m.features(Y)[:, 1:], m.head.weight.detach()).amax(-1),
+    "frozen, with gaps": lambda m, z: F.linear(m.features(Y)[:, 1:], m.head.weight.detach()).amax(
+        -1
+    ),
     "einsum": lambda m, z: flat_loss(torch.einsum("btd,vd->btv", m.features(Y), m.embed.weight)),
     "padding only": lambda m, z: flat_loss(z, torch.full_like(Y, -100)),
     "padding over none": lambda m, z: flat_loss(z, torch.full_like(Y, -100), reduction="sum") / 0,
     **{f.__name__: f for f in (distilled, in_place, gated, input_written, offloaded)},
 }
-LOOPS = {"stacked": stacked, "filled": filled, "empty": lambda m, z: filled(m, z, torch.empty),
+LOOPS = {
+    "stacked": stacked,
+    "filled": filled,
+    "empty": lambda m, z: filled(m, z, torch.empty),
     "joined": lambda m, z: flat_loss(torch.cat([z[:, 4:], m.head(m.features(Y))[:, :4]], 1)),
 }
 WHOLE = {
@@ -203,7 +208,9 @@ def assert_as_plain(finish, inside=True, tied=False, exact=False):
     with tensors_made() as widths:
         found = train(finish, slimskip.convert, inside, tied)
     tolerance = 0 if exact else 1e-9
-    expected = train(finish, partial(slimskip.convert, bitwise=True) if exact else lambda x: x, inside, tied)
+    expected = train(
+        finish, partial(slimskip.convert, bitwise=True) if exact else lambda x: x, inside, tied
+    )
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
     return widths
 

@@ -194,7 +194,15 @@ def rows(job: Pass, result: Deferred, targets: Tensor | None = None) -> Tensor:
         tensors = tensors if result.requires_grad else [each.detach() for each in tensors]
         cost = Cost(job.time, job.scratch, job.scratch + _wider_sums(job, tensors))
         made: Tensor = functions.apply(
-            _Rows, job, owner, layout_of(result), axis, *tensors, edges=[result], cost=cost, obstacle=obstacle
+            _Rows,
+            job,
+            owner,
+            layout_of(result),
+            axis,
+            *tensors,
+            edges=[result],
+            cost=cost,
+            obstacle=obstacle,
         )
     owner.note_cut(job)
     return made

@@ -417,8 +417,10 @@ def _move(call: OpCall) -> Deferred:
     width, dim = first.shape[axis], call.named.get("dim", 0)
     if call.name == "stack":
         axis += dim % (first.ndim + 1) <= axis
-    elif (call.name == "index" and (axis < first.ndim - 1 or _indexed_dims(call) > axis)) or (call.name in ("cat", "index_select") and dim % first.ndim == axis) or any(
-        map(is_pending, indices)
+    elif (
+        (call.name == "index" and (axis < first.ndim - 1 or _indexed_dims(call) > axis))
+        or (call.name in ("cat", "index_select") and dim % first.ndim == axis)
+        or any(map(is_pending, indices))
     ):
         raise NotRowWise
     windows = [x.window()[0] for x in moved]  # type: ignore[attr-defined]

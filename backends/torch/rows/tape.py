@@ -28,7 +28,9 @@ from slimskip.backends.torch.rows.tensor import Deferred
 _STARTS = {
     id(internals.bare_op(op)): op
     for name in rules.PRODUCTS | rules.BLANKS
-    for op in [getattr(getattr(torch.ops.aten, name), "memory_format" if name == "empty" else "default")]
+    for op in [
+        getattr(getattr(torch.ops.aten, name), "memory_format" if name == "empty" else "default")
+    ]
 }
 
 
