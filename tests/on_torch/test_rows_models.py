@@ -1,4 +1,4 @@
-"""Other libraries' language models, unchanged and at sizes where the choice is the product's own."""
+"""Other libraries' language models, unchanged and the choice between chunks and whole tensors."""
 
 import copy
 import warnings

@@ -167,7 +167,24 @@ IN_CHUNKS = {
     "padding over none": lambda m, z: flat_loss(z, torch.full_like(Y, -100), reduction="sum") / 0,
     **{f.__name__: f for f in (distilled, in_place, gated, input_written, offloaded)},
 }
+
+
+def left_out(model, z):
+    unused = model.head(model.features(Y) * model.scale)
+    return flat_loss(torch.stack([z, unused])[0])
+
+
+def filled_without_gradients(model, z):
+    probs = torch.zeros(2, BATCH * STEPS, CLASSES, dtype=z.dtype)
+    with torch.no_grad():
+        probs[0] = (z * model.scale).flatten(0, 1)
+    probs[1] = z.flatten(0, 1)
+    return probs[0].logsumexp(-1) * probs[1].amax(-1)
+
+
 LOOPS = {
+    "left out": left_out,
+    "partly without gradients": filled_without_gradients,
     "stacked": stacked,
     "filled": filled,
     "empty": lambda m, z: filled(m, z, torch.empty),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
-from slimskip.backends.algorithms.rows.expression import Site
+from slimskip.backends.algorithms.rows.expression import WIDENING, Site
 
 SAVING = 0.2
 LEAST_BYTES = 4 << 20
@@ -46,7 +46,7 @@ def is_head(inner: int, width: int) -> bool:
 
 def is_candidate(inner: int, width: int, nbytes: int) -> bool:
     """A head counts at any size, since a loop may stack its results."""
-    return width >= 2 * inner and (nbytes >= LEAST_BYTES or is_head(inner, width))
+    return width >= WIDENING * inner and (nbytes >= LEAST_BYTES or is_head(inner, width))
 
 
 class Choices:

@@ -17,6 +17,7 @@ from slimskip.backends.protocols.types import Tensor
 
 Rows = NDArray[np.int64]
 
+WIDENING = 2  # a tensor is wide if it has so many times the features that it was made from
 _MOST_REPEATS = 16  # of each row in a view
 
 next_order = itertools.count().__next__
@@ -37,7 +38,7 @@ class Site(NamedTuple):
     is_tracked: bool
 
 
-class Step(NamedTuple):
+class ChunkOp(NamedTuple):
     """An op on chunks, each of shape [rows, width]. Equal `signature`s mean the same op.
 
     Attributes:
@@ -51,17 +52,17 @@ class Step(NamedTuple):
     keeps_result: bool = True
 
 
-class Window(NamedTuple):
+class RowView(NamedTuple):
     """Some rows of `node`, and `width` of its columns from `start` on."""
 
-    node: "Node"
+    node: "RowNode"
     rows: Rows
     start: int
     width: int
     is_tracked: bool  # whether gradients pass through it
 
 
-class Given(NamedTuple):
+class Existing(NamedTuple):
     """A tensor that exists. With `rows` it is a matrix whose width is `axis`.
 
     Without them every chunk reads all of it, as a tensor of `shape`.
@@ -74,7 +75,7 @@ class Given(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class RowNode:
     """One version of one tensor. Its rows are computed by `step`, or else copied from others.
 
     Attributes:
@@ -89,10 +90,10 @@ class Node:
     width: int
     stride: int
     itemsize: int
-    step: Step | None = None
-    operands: Sequence[Window | Given] = ()
-    copies: Sequence[tuple[Rows, Window]] = ()
-    earlier: "Node | None" = None
+    step: ChunkOp | None = None
+    operands: Sequence[RowView | Existing] = ()
+    copies: Sequence[tuple[Rows, RowView]] = ()
+    earlier: "RowNode | None" = None
     sites: frozenset[Site] = frozenset()
     is_watched: bool = False
     order: int = field(default_factory=next_order)
@@ -103,11 +104,11 @@ class Node:
 
     @property
     def is_narrow(self) -> bool:
-        return 2 * self.width <= max((site.width for site in self.sites), default=0)
+        return self.width < WIDENING * max((site.inner for site in self.sites), default=0)
 
     def window(
         self, shape: Sequence[int], strides: Sequence[int], offset: int, is_tracked: bool = True
-    ) -> tuple[Window, int | None]:
+    ) -> tuple[RowView, int | None]:
         """What a view has of it, and the view's axis of columns if it has more than one column.
 
         The window's `rows` have the view's shape, with a size of one along that axis.
@@ -125,4 +126,4 @@ class Node:
         if (columns != start).any() or start + width > self.width:
             raise NotRowWise
         rows = np.asarray(blocks * self.stride + places % self.stride)
-        return Window(self, rows, start, width, is_tracked), axis
+        return RowView(self, rows, start, width, is_tracked), axis

@@ -9,18 +9,18 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
-from slimskip.backends.algorithms.rows.program import Program
+from slimskip.backends.algorithms.rows.program import RowProgram
 from slimskip.backends.protocols.loss import RowOps
 from slimskip.backends.protocols.types import Tensor
 
 
-class Pass(NamedTuple):
+class RowPass(NamedTuple):
     """With `smoothing`, its results are the cross-entropies of the program's rows.
 
     Its tensors are the program's inputs in order, and then any targets. A negative one is padding.
     """
 
-    program: Program
+    program: RowProgram
     smoothing: float | None = None
 
     @property
@@ -49,7 +49,7 @@ class Pass(NamedTuple):
         return program.count * per_row + program.count // self.rows * len(program.lines) * per_op
 
 
-def forward(ops: RowOps, job: Pass, tensors: Sequence[Tensor]) -> Tensor:
+def forward(ops: RowOps, job: RowPass, tensors: Sequence[Tensor]) -> Tensor:
     """A matrix with the program's rows, or each row's loss."""
     result = None
     for part, inputs in _chunks(job, tensors):
@@ -62,7 +62,7 @@ def forward(ops: RowOps, job: Pass, tensors: Sequence[Tensor]) -> Tensor:
 
 
 def backward(
-    ops: RowOps, job: Pass, tensors: Sequence[Tensor], upstream: Tensor, wanted: Sequence[bool]
+    ops: RowOps, job: RowPass, tensors: Sequence[Tensor], upstream: Tensor, wanted: Sequence[bool]
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """The gradients of the program's inputs, and each row's loss if the pass ends in one."""
     program, losses = job.program, None
@@ -93,7 +93,7 @@ def backward(
     return [found.get(at) for at in program.inputs], losses
 
 
-def _chunks(job: Pass, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, dict[int, Tensor]]]:
+def _chunks(job: RowPass, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, dict[int, Tensor]]]:
     inputs, rows = list(zip(job.program.inputs.items(), tensors, strict=False)), job.rows
     for start in range(0, job.program.count, rows):
         part = slice(start, start + rows)
@@ -101,7 +101,7 @@ def _chunks(job: Pass, tensors: Sequence[Tensor]) -> Iterator[tuple[slice, dict[
 
 
 def _evaluate(
-    ops: RowOps, job: Pass, inputs: dict[int, Tensor], sums: dict[int, Tensor], is_read: bool
+    ops: RowOps, job: RowPass, inputs: dict[int, Tensor], sums: dict[int, Tensor], is_read: bool
 ) -> Tensor:
     """A product adds to its weight's gradient in `sums` itself, so that no second one is made.
 

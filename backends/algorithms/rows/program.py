@@ -11,31 +11,31 @@ import numpy as np
 
 from slimskip.backends.algorithms.loss.cross_entropy import chunk_rows
 from slimskip.backends.algorithms.rows.expression import (
-    Given,
-    Node,
+    ChunkOp,
+    Existing,
     NotRowWise,
+    RowNode,
     Rows,
+    RowView,
     Site,
-    Step,
-    Window,
 )
 
 MOST_STEPS = 64
 _ROWS_FOR_A_LARGE_HEAD = 256  # each chunk reads all of the head, which fewer would not repay
 
 
-class Input(NamedTuple):
+class ProgramInput(NamedTuple):
     """Either one tensor that every chunk reads, or `rows` of the concatenation of `parts`."""
 
-    parts: Sequence[Given]
+    parts: Sequence[Existing]
     rows: Rows | None
     is_tracked: bool
 
 
-class Line(NamedTuple):
+class Instruction(NamedTuple):
     """`reads` are the numbers of earlier lines. An input is a line with no step."""
 
-    step: Step | None
+    step: ChunkOp | None
     reads: tuple[int, ...] = ()
     row_bytes: int = 0
     flops: int = 0  # for each row
@@ -45,17 +45,18 @@ class _Piece(NamedTuple):
     """The result's rows `places` are made from this window."""
 
     places: Rows
-    window: Window
+    window: RowView
 
 
-class Program:
+class RowProgram:
     """Makes `window`, row by row. Making it raises `NotRowWise` if the rows are too unlike."""
 
-    def __init__(self, window: Window, on_cpu: bool) -> None:
+    def __init__(self, window: RowView, on_cpu: bool) -> None:
         self.count, self.on_cpu = window.rows.size, on_cpu
-        self.lines: list[Line] = []
-        self.inputs: dict[int, Input] = {}  # by line
-        self.nodes: set[Node] = set()
+        self.lines: list[Instruction] = []
+        self.inputs: dict[int, ProgramInput] = {}  # by line
+        self.nodes: set[RowNode] = set()
+        self._last: RowView | Existing = window
         self._numbers: dict[Hashable, int] = {}
         self._line_of([_Piece(np.arange(self.count), window._replace(rows=window.rows.ravel()))])
 
@@ -87,7 +88,20 @@ class Program:
             self.lines.pop()
         return is_dropped
 
-    def _add(self, key: Hashable, line: Line) -> int:
+    def unread_sources(self) -> list[Any]:
+        """Those that gradients would reach in plain code, although no row is made from them."""
+        found, seen, waiting = {}, set(), [self._last]
+        while waiting:
+            if isinstance(each := waiting.pop(), Existing):
+                found[each.source.identity] = each.source
+            elif each.is_tracked and (node := each.node) not in seen:
+                seen.add(node)
+                waiting += [*node.operands, *(window for _, window in node.copies)]
+                waiting += [each._replace(node=node.earlier)] if node.earlier else []
+        read = {part.source.identity for each in self.inputs.values() for part in each.parts}
+        return [source for identity, source in found.items() if identity not in read]
+
+    def _add(self, key: Hashable, line: Instruction) -> int:
         if len(self.lines) > MOST_STEPS:
             raise NotRowWise
         self._numbers[key] = len(self.lines)
@@ -105,11 +119,11 @@ class Program:
             assert node.step is not None
             reads = tuple(self._operand(pieces, at) for at in range(len(node.operands)))
             flops = 0 if node.step.run else 2 * node.operands[1].shape[0] * node.width  # type: ignore[union-attr, index]
-            self._add(key, Line(node.step, reads, node.width * node.itemsize, flops))
+            self._add(key, Instruction(node.step, reads, node.width * node.itemsize, flops))
         if width == node.width:
             return self._numbers[key]
-        columns = Step("columns", None, lambda chunk: chunk[:, start : start + width])
-        return self._add(None, Line(columns, (self._numbers[key],)))
+        columns = ChunkOp("columns", None, lambda chunk: chunk[:, start : start + width])
+        return self._add(None, Instruction(columns, (self._numbers[key],)))
 
     def _computed(self, piece: _Piece) -> Iterator[_Piece]:
         """The same rows, traced back through all copies to the nodes that compute them."""
@@ -127,12 +141,12 @@ class Program:
                 if (origin := origins[which[chosen[0]]]) is None:
                     raise NotRowWise
                 start, is_tracked = origin.start + window.start, origin.is_tracked
-                found = Window(
+                found = RowView(
                     origin.node, rows[chosen], start, window.width, is_tracked and window.is_tracked
                 )
                 waiting.append(_Piece(places[chosen], found))
 
-    def _origins(self, node: Node) -> tuple[list[Window | None], Rows, Rows]:
+    def _origins(self, node: RowNode) -> tuple[list[RowView | None], Rows, Rows]:
         """The windows that its rows are copied from, which one each row has, and its row there."""
         versions, first = [], node
         while first.step is None:
@@ -142,7 +156,7 @@ class Program:
             first = first.earlier
         self.nodes.update(versions)
         rows, which = np.arange(node.count), np.zeros(node.count, np.int64)
-        origins = [Window(first, rows, 0, first.width, True) if first.step else None]
+        origins = [RowView(first, rows, 0, first.width, True) if first.step else None]
         for places, window in (copy for each in reversed(versions) for copy in each.copies):
             which[places], rows[places] = len(origins), window.rows
             origins.append(window)
@@ -151,7 +165,7 @@ class Program:
     def _operand(self, pieces: Sequence[_Piece], at: int) -> int:
         operands: list[Any] = [piece.window.node.operands[at] for piece in pieces]
         is_tracked = pieces[0].window.is_tracked
-        if isinstance(operands[0], Window):
+        if isinstance(operands[0], RowView):
             inner = (
                 _Piece(
                     places,
@@ -161,14 +175,14 @@ class Program:
             )
             return self._line_of(list(inner))
         if operands[0].rows is None:
-            found = Input(operands[:1], None, is_tracked)
+            found = ProgramInput(operands[:1], None, is_tracked)
         else:
             rows, first = np.empty(self.count, np.int64), 0
             for (places, own), given in zip(pieces, operands, strict=True):
                 rows[places] = first + given.rows[own.rows]
                 first += int(given.rows.max()) + 1
-            found = Input(operands, rows, is_tracked)
-        self.inputs[number := self._add(None, Line(None))] = found
+            found = ProgramInput(operands, rows, is_tracked)
+        self.inputs[number := self._add(None, Instruction(None))] = found
         return number
 
 
@@ -177,11 +191,11 @@ def chunk_rows_at(site: Site, copies: int, *, on_cpu: bool) -> int:
     return max(rows, min(site.inner // 2, _ROWS_FOR_A_LARGE_HEAD))
 
 
-def _kind_of(window: Window) -> Hashable:
+def _kind_of(window: RowView) -> tuple[object, ...]:
     """Equal for windows that one line can make. What every chunk reads must be the same tensor."""
     node, operands = window.node, []
     for each in node.operands:
-        is_whole = isinstance(each, Given) and each.rows is None
+        is_whole = isinstance(each, Existing) and each.rows is None
         operands.append((each.source.identity, each.shape) if is_whole else type(each))  # type: ignore[union-attr]
     assert node.step is not None
     return node.step.signature, tuple(operands), node.width, window.start, window.is_tracked

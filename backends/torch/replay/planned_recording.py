@@ -111,7 +111,8 @@ class PlannedRecording(Recording):
             if costs.shares_gradient(traits, tensor, results[0])
         )
         read = [each[2] for each in given if each[3].usual]
-        cost = getattr(traits.run, "cost", None) or costs.cost_of(traits, args, read, results)
+        own: costs.Cost | None = getattr(traits.run, "cost", None)
+        cost = own or costs.cost_of(traits, args, read, results)
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
         flow = (), gradients, shares, overwrites

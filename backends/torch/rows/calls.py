@@ -8,18 +8,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from slimskip.backends.algorithms.rows.expression import NotRowWise, next_order
-from slimskip.backends.algorithms.rows.passes import Pass
-from slimskip.backends.algorithms.rows.program import Program
+from slimskip.backends.algorithms.rows.passes import RowPass
+from slimskip.backends.algorithms.rows.program import RowProgram
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.rows import chunked
-from slimskip.backends.torch.rows.rules import CHOICES, is_pending
+from slimskip.backends.torch.rows.rules import CHOICES
+from slimskip.backends.torch.rows.rules.op_call import is_pending
 from slimskip.backends.torch.rows.tensor import Deferred
 
 
 def run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """`func(*args, **kwargs)`, with each new narrow result computed."""
     first = next_order()
-    result = _REWRITES.get(func, _as_it_is)(func, *args, **kwargs)
+    rewrite = _REWRITES.get(func)
+    result = rewrite(func, *args, **kwargs) if rewrite else func(*args, **kwargs)
 
     def settle(tensor: Deferred) -> Tensor:
         node = tensor.memory.node
@@ -33,13 +35,9 @@ def run(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     )
 
 
-def _as_it_is(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return func(*args, **kwargs)
-
-
-def _program_of(tensor: Deferred) -> Program | None:
+def _program_of(tensor: Deferred) -> RowProgram | None:
     try:
-        return Program(tensor.window()[0], tensor.is_cpu)
+        return RowProgram(tensor.window()[0], tensor.is_cpu)
     except NotRowWise:
         return None
 
@@ -48,15 +46,15 @@ def _computed(tensor: Deferred) -> Tensor:
     """A choice such as `argmax` in a loop says nothing of what the loop will do with its rows."""
     step, program = tensor.memory.node.step, _program_of(tensor)
     is_choice = step is not None and step.name in CHOICES
-    if program and tensor.memory.owner.admits(job := Pass(program), is_final=not is_choice):
+    if program and tensor.memory.owner.admits(job := RowPass(program), is_final=not is_choice):
         return chunked.rows(job, tensor)
     tensor.make(step and step.name, alone=is_choice)
     return tensor
 
 
-def _admitted(tensor: Any, smoothing: float | None = None) -> Pass | None:
+def _admitted(tensor: Any, smoothing: float | None = None) -> RowPass | None:
     program = _program_of(tensor) if is_pending(tensor) else None
-    job = program and Pass(program, smoothing)
+    job = program and RowPass(program, smoothing)
     return job if job and tensor.memory.owner.admits(job) else None
 
 
@@ -112,7 +110,7 @@ def _cross_entropy(func: Any, logits: Any, target: Tensor, /, **options: Any) ->
         return losses.view(shape) if reduction == "none" else getattr(losses, reduction)()
 
     counted = target != options["ignore_index"]
-    like = {"dtype": torch.promote_types(losses.dtype, torch.float32), "device": target.device}
+    like: Any = {"dtype": torch.promote_types(losses.dtype, torch.float32), "device": target.device}
     shares = torch.ones(classes, **like) if weight is None else weight.to(**like)
     # A target that is out of range raises here, as it does in plain code.
     shares = shares.gather(0, torch.where(counted, target, 0)) * counted

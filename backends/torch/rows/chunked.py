@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,8 @@ from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.algorithms.rows import passes
-from slimskip.backends.algorithms.rows.passes import Pass
-from slimskip.backends.algorithms.rows.program import Input
+from slimskip.backends.algorithms.rows.passes import RowPass
+from slimskip.backends.algorithms.rows.program import ProgramInput
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.loss.head_ops import TorchChunkOps
 from slimskip.backends.torch.ops.costs import Cost
@@ -21,14 +20,11 @@ from slimskip.backends.torch.ops.traits import UNTRACKED
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.holding.layouts import Layout, laid_out, layout_of
 from slimskip.backends.torch.replay.watching.tape import innermost_tape
-from slimskip.backends.torch.rows.nodes import Owner
+from slimskip.backends.torch.rows.nodes import ChainOwner
 from slimskip.backends.torch.rows.sources import Held, Source
 from slimskip.backends.torch.rows.tensor import Deferred
 
 FOUND_EARLY = "it is a gradient that the loss has found in the forward pass"
-
-# Each early gradient is as large as the head, so a step that has many losses finds only one.
-_early: "weakref.WeakKeyDictionary[Owner, bool]" = weakref.WeakKeyDictionary()
 
 
 class _Product(torch.autograd.Function):
@@ -93,7 +89,7 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _goes_the_plain_way(job: Pass, owner: Owner) -> bool:
+def _goes_the_plain_way(job: RowPass, owner: ChainOwner) -> bool:
     """A second derivative needs plain code's nodes, as does whoever watches their gradients."""
     is_watched = any(node.is_watched for node in job.program.nodes)
     if is_watched or torch.is_grad_enabled():
@@ -102,7 +98,7 @@ def _goes_the_plain_way(job: Pass, owner: Owner) -> bool:
     return is_watched or torch.is_grad_enabled()
 
 
-def _finish_backward(job: Pass, owner: Owner) -> None:
+def _finish_backward(job: RowPass, owner: ChainOwner) -> None:
     for source in {part.source for each in job.program.inputs.values() for part in each.parts}:
         source.verify()
     owner.after_backward()
@@ -113,7 +109,12 @@ class _Rows(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, job: Pass, owner: Owner, layout: Layout, axis: int | None, *tensors: Tensor
+        ctx: Any,
+        job: RowPass,
+        owner: ChainOwner,
+        layout: Layout,
+        axis: int | None,
+        *tensors: Tensor,
     ) -> Tensor:
         tensors = tensors[: len(job.program.inputs) + (job.smoothing is not None)]
         ctx.save_for_backward(*tensors)
@@ -150,14 +151,17 @@ class _TotalLoss(torch.autograd.Function):
     """Σ scale·loss. Forward finds the gradients too, and backward only multiplies them."""
 
     @staticmethod
-    def forward(ctx: Any, job: Pass, owner: Owner, scales: Tensor, *tensors: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, job: RowPass, owner: ChainOwner, scales: Tensor, *tensors: Tensor
+    ) -> Tensor:
         given = [each.detach() for each in tensors[:-1]]
         with internals.without_autocast():
             found, losses = passes.backward(_OPS, job, given, scales, ctx.needs_input_grad[3:])
         ctx.save_for_backward(scales, *found)
         ctx.job, ctx.owner = job, owner
         ctx.set_materialize_grads(False)
-        return (losses * scales).sum()  # type: ignore[no-any-return]
+        assert losses is not None
+        return torch.sum(losses * scales)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -185,7 +189,7 @@ def _loss_dtype(like: Tensor) -> torch.dtype:
     return torch.promote_types(like.dtype, torch.float32)
 
 
-def rows(job: Pass, result: Deferred, targets: Tensor | None = None) -> Tensor:
+def rows(job: RowPass, result: Deferred, targets: Tensor | None = None) -> Tensor:
     """The numbers of `result`, which `job` makes."""
     owner, axis = result.memory.owner, result.window()[1]
     obstacle = None if torch.is_grad_enabled() else UNTRACKED
@@ -205,34 +209,41 @@ def rows(job: Pass, result: Deferred, targets: Tensor | None = None) -> Tensor:
             obstacle=obstacle,
         )
     owner.note_cut(job)
-    return made
+    return _with_zero_gradients(made, job, result)
 
 
-def total_loss(job: Pass, losses: Deferred, targets: Tensor, scales: Tensor) -> Tensor:
+def total_loss(job: RowPass, losses: Deferred, targets: Tensor, scales: Tensor) -> Tensor:
     """Σ scale·loss, in float32 at least. `losses` are those that `job` makes."""
     owner, scales = losses.memory.owner, scales.to(_loss_dtype(losses))
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     is_half = any(node.layout[3] == torch.float16 for node in job.program.nodes)  # type: ignore[attr-defined]
-    if is_half or not losses.requires_grad or owner in _early:
+    if is_half or not losses.requires_grad or not owner.allows_early_gradient():
         return (rows(job, losses, targets) * scales).sum()
-    _early[owner] = True
     tensors = [*_inputs(job, losses.memory.held), targets]
     cost = Cost(3 * job.time, job.scratch, 0)
     total: Tensor = functions.apply(
         _TotalLoss, job, owner, scales, *tensors, edges=[losses], cost=cost, obstacle=FOUND_EARLY
     )
     owner.note_cut(job)
-    return total
+    return _with_zero_gradients(total, job, losses)
 
 
-def _wider_sums(job: Pass, tensors: Sequence[Tensor]) -> int:
+def _with_zero_gradients(made: Tensor, job: RowPass, result: Deferred) -> Tensor:
+    """Rows that were stacked and then left out get zeros in plain code, and not None."""
+    for source in job.program.unread_sources() if made.requires_grad else ():
+        if (tensor := result.memory.held[source].tensor(may_wait=False)).requires_grad:
+            made = made + tensor.unsqueeze(0)[:0].sum().to(made.dtype)
+    return made
+
+
+def _wider_sums(job: RowPass, tensors: Sequence[Tensor]) -> int:
     """Gradients in half precision are first summed in float32."""
     pairs = zip(job.program.inputs.values(), tensors, strict=False)
     summed = (x for given, x in pairs if given.rows is None and x.requires_grad)
     return sum(4 * x.numel() for x in summed if x.itemsize < 4)
 
 
-def _inputs(job: Pass, held: Mapping[Source, Held]) -> list[Tensor]:
+def _inputs(job: RowPass, held: Mapping[Source, Held]) -> list[Tensor]:
     read = functools.cache(lambda source: held[source].tensor(may_wait=innermost_tape() is None))
     with internals.without_autocast():
         return [
@@ -241,7 +252,7 @@ def _inputs(job: Pass, held: Mapping[Source, Held]) -> list[Tensor]:
         ]
 
 
-def _input(wanted: Input, tensors: Sequence[Tensor]) -> Tensor:
+def _input(wanted: ProgramInput, tensors: Sequence[Tensor]) -> Tensor:
     tensors = tensors if wanted.is_tracked else [each.detach() for each in tensors]
     if wanted.rows is None:
         (tensor,), shape = tensors, wanted.parts[0].shape or ()

@@ -22,6 +22,8 @@ from slimskip.backends.torch.replay.recording import in_custom_function
 from slimskip.backends.torch.replay.watching.tape import Tape
 from slimskip.backends.torch.rows import calls, rules
 from slimskip.backends.torch.rows.nodes import thread, thread_state
+from slimskip.backends.torch.rows.rules import moving
+from slimskip.backends.torch.rows.rules.op_call import OpCall, is_pending
 from slimskip.backends.torch.rows.tensor import Deferred
 
 # These read the memory without an op, and get an ordinary tensor.
@@ -34,7 +36,7 @@ _WATCHERS = {"register_hook", "retain_grad", "grad_fn", "grad", "backward"}
 _QUESTIONS = {"size", "dim", "stride", "numel", "is_contiguous", "is_floating_point", "__len__"}
 _VIEWS = {"T", "mT", "H", "mH", "real", "data"}
 
-_DDP = "torch.nn.parallel.distributed"
+_DDP, _DDP_SINK = "torch.nn.parallel.distributed", "_DDPSinkBackward"
 _NEAR_FRAMES = 4  # up to the one that asked
 _READS_ONLY_A_LAYOUT = re.compile(r"new_(zeros|ones|full|empty)|(zeros|ones|full|empty)_like")
 _traits_of = functools.cache(traits_of)
@@ -122,7 +124,7 @@ def _for_reading(tensor: Deferred) -> Tensor:
 
 
 def _is_a_watch(func: Any, name: str, args: Any) -> bool:
-    """FSDP's hooks only mark the start of backward. DistributedDataParallel only asks for a node."""
+    """FSDP's hooks only mark the start of backward, and DDP only asks whether there is a node."""
     if name == "grad_fn":
         callers = itertools.islice(traceback.walk_stack(inspect.currentframe()), _NEAR_FRAMES)
         return all(frame.f_globals.get("__name__") != _DDP for frame, _ in callers)
@@ -137,13 +139,15 @@ def _check_gradient(tensor: Deferred) -> None:
     if not tensor.is_pending or not tensor.requires_grad or not torch.is_grad_enabled():
         return
     node, base = tensor.grad_fn, internals.base(tensor)
-    if node is not None and node.name() == "_DDPSinkBackward":  # it hands gradients on as they are
+    if type(node).__name__ == _DDP_SINK:  # it hands gradients on as they are
         tensor.is_tracked = tensor.memory.node.needs_gradient = True
         return
-    makers = [node, None if base is None else base.grad_fn]
-    is_custom = any(
-        isinstance(x, BackwardCFunction) and x.name() != "_DDPSinkBackward" for x in makers
+    makers = (
+        x
+        for x in (node, base.grad_fn if base is not None else None)
+        if type(x).__name__ != _DDP_SINK
     )
+    is_custom = any(isinstance(each, BackwardCFunction) for each in makers)
     if node is None or is_custom or not (tensor.is_tracked and tensor.memory.node.needs_gradient):
         tensor.memory.node.is_watched = True
 
@@ -162,7 +166,7 @@ def _sparing(pack: Callable[..., Any], unpack: Callable[..., Any]) -> tuple[Any,
     if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
         return pack, unpack
     return (
-        lambda x: x.detach() if rules.is_pending(x) else [pack(x)],
+        lambda x: x.detach() if is_pending(x) else [pack(x)],
         lambda x: x if isinstance(x, Deferred) else unpack(x[0]),
     )
 
@@ -176,8 +180,8 @@ def _on_op(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         is_extending = thread.defers and internals.backward_pass() == -1
         if pending and (is_view or is_extending) and not torch.is_inference_mode_enabled():
             with contextlib.suppress(NotRowWise):
-                call = rules.OpCall(op, args, kwargs, pending[0].memory.owner, DeferredTensor)
-                return rules.view(call) if is_view else rules.extend(call)
+                call = OpCall(op, args, kwargs, pending[0].memory.owner, DeferredTensor)
+                return moving.view(call) if is_view else rules.extend(call)
         if pending and _READS_ONLY_A_LAYOUT.fullmatch(traits.name):
             shape, strides, _, dtype = layout_of(args[0])
             with internals.without_dispatch():

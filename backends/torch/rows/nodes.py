@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from slimskip.backends import allocator
-from slimskip.backends.algorithms.rows.expression import Node, Site
-from slimskip.backends.algorithms.rows.passes import Pass
+from slimskip.backends.algorithms.rows.expression import RowNode, Site
+from slimskip.backends.algorithms.rows.passes import RowPass
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.conditions import Settings
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
@@ -42,20 +42,22 @@ def thread_state(defers: bool, is_busy: bool) -> Iterator[None]:
         thread.defers, thread.is_busy = before
 
 
-class Owner(Protocol):
+class ChainOwner(Protocol):
     """The step in which a chain began. It chooses between chunks and whole tensors."""
 
     def capture(self, tensor: Tensor, data: Tensor) -> Held:
         """`data` is an ordinary tensor with the numbers of `tensor`."""
 
-    def admits(self, job: Pass, is_final: bool = True) -> bool:
+    def admits(self, job: RowPass, is_final: bool = True) -> bool:
         """Whether to run it in chunks. Unless `is_final`, a "no" says nothing of later uses."""
 
-    def note_memory(self, memory: "Memory") -> None: ...
+    def note_memory(self, memory: "DeferredMemory") -> None: ...
 
-    def note_cut(self, job: Pass) -> None: ...
+    def allows_early_gradient(self) -> bool: ...
 
-    def note_whole(self, node: Node, cause: str | None) -> None:
+    def note_cut(self, job: RowPass) -> None: ...
+
+    def note_whole(self, node: RowNode, cause: str | None) -> None:
         """`cause` names the op that needs it, or is None if the user has asked to see it."""
 
     def warn(self, sites: frozenset[Site], nbytes: int, reason: str) -> None:
@@ -64,30 +66,30 @@ class Owner(Protocol):
     def after_backward(self) -> None: ...
 
 
-class View(NamedTuple):
+class DeferredRead(NamedTuple):
     node: "DeferredOp"
     layout: Layout
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class DeferredOp(Node):
+class DeferredOp(RowNode):
     """`call` takes a tensor for each of `reads`, and its result `position` has `layout`.
 
     An op that `overwrites` works in place on its first read, whose memory it takes over.
     """
 
     call: Callable[..., Any]
-    reads: Sequence[View | Source]
+    reads: Sequence[DeferredRead | Source]
     layout: Layout
     settings: Settings
     position: int = 0
     overwrites: bool = False
     needs_gradient: bool = False
     is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
-    memories: list[weakref.ref["Memory"]] = field(default_factory=list)
+    memories: list[weakref.ref["DeferredMemory"]] = field(default_factory=list)
 
 
-class Memory:
+class DeferredMemory:
     """What a deferred tensor shares with its views: the op that would fill it, or its `data`.
 
     What autograd saves has a memory of its own, with nothing `held`. `on_made` tells the tape.
@@ -95,7 +97,7 @@ class Memory:
 
     __slots__ = ("__weakref__", "data", "held", "node", "on_made", "owner")
 
-    def __init__(self, node: DeferredOp, held: dict[Source, Held], owner: Owner) -> None:
+    def __init__(self, node: DeferredOp, held: dict[Source, Held], owner: ChainOwner) -> None:
         self.node, self.held, self.owner = node, held, owner
         self.data: Tensor | None = None
         self.on_made: Callable[[], None] | None = None
@@ -123,12 +125,14 @@ class Memory:
         return self.data
 
 
-def _run(memory: Memory, alone: bool) -> None:
+def _run(memory: DeferredMemory, alone: bool) -> None:
     nodes, held, data = _ancestors(memory.node), dict(memory.held), dict[DeferredOp, Tensor]()
-    uses = Counter(read.node for node in nodes for read in node.reads if isinstance(read, View))
+    uses = Counter(
+        read.node for node in nodes for read in node.reads if isinstance(read, DeferredRead)
+    )
     may_wait = innermost_tape() is None
 
-    def tensor_of(read: View | Source) -> Tensor:
+    def tensor_of(read: DeferredRead | Source) -> Tensor:
         if isinstance(read, Source):
             return held[read].tensor(may_wait) if read in held else read.remake()
         view = alias_in_op(viewed(data[read.node], read.node.layout, read.layout))
@@ -145,7 +149,7 @@ def _run(memory: Memory, alone: bool) -> None:
         if node is memory.node or not alone:
             _fill(node, result)
         for read in node.reads:
-            if isinstance(read, View):
+            if isinstance(read, DeferredRead):
                 uses[read.node] -= 1
                 if not uses[read.node]:
                     del data[read.node]
@@ -166,7 +170,7 @@ def _ancestors(last: DeferredOp) -> list[DeferredOp]:
     found, waiting = {last}, [last]
     while waiting:
         for read in waiting.pop().reads:
-            if isinstance(read, View) and read.node not in found:
+            if isinstance(read, DeferredRead) and read.node not in found:
                 found.add(read.node)
                 waiting.append(read.node)
     return sorted(found, key=lambda node: node.order)

@@ -26,7 +26,7 @@ from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.values import Fixed, Replay, Value
 
 _CLONE = traits_of(torch.ops.aten.clone.default)
-_CAST = traits_of(torch.ops.aten._to_copy.default).run
+_CAST = traits_of(internals.cast_op.get()).run
 _TRANSPOSES = {"TBackward0", "PermuteBackward0", "TransposeBackward0"}
 
 _held_weights: set[weakref.ref["Held"]] = set()
@@ -188,7 +188,7 @@ def _watch_resizing() -> None:
             storages.copy_for_readers(self)
         return resize(self, size)
 
-    torch.UntypedStorage.resize_ = resize_  # type: ignore[method-assign]
+    torch.UntypedStorage.resize_ = resize_  # type: ignore[assignment, method-assign]
 
 
 internals.hide_from_compiler(copy_trained_weights)

@@ -14,18 +14,19 @@ from slimskip.backends.algorithms.planning.search import Plan
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.rows import choice
 from slimskip.backends.algorithms.rows.choice import Chain, Choices
-from slimskip.backends.algorithms.rows.expression import Node, Site
-from slimskip.backends.algorithms.rows.passes import Pass
+from slimskip.backends.algorithms.rows.expression import RowNode, Site
+from slimskip.backends.algorithms.rows.passes import RowPass
 from slimskip.backends.algorithms.rows.program import chunk_rows_at
 from slimskip.backends.frameworks import warn
 from slimskip.backends.sizes import format_bytes
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.replay.holding.seals import Owners, name_of
+from slimskip.backends.torch.replay.holding.seals import name_of
+from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.planned_recording import PlannedRecording
-from slimskip.backends.torch.replay.recording import Recording
+from slimskip.backends.torch.replay.recording import Recording, in_custom_function
 from slimskip.backends.torch.replay.watching.tape import innermost_tape
 from slimskip.backends.torch.rows import sources
-from slimskip.backends.torch.rows.nodes import Memory
+from slimskip.backends.torch.rows.nodes import DeferredMemory
 from slimskip.backends.torch.rows.sources import Held
 
 _WORTH_A_WARNING = 1 << 25  # bytes
@@ -36,19 +37,24 @@ _choices: "weakref.WeakKeyDictionary[Planner, Choices]" = weakref.WeakKeyDiction
 
 
 class RowsOfStep:
-    """`recording` is that of the forward pass, and None once that has ended."""
-
-    def __init__(self, planner: Planner, owners: Owners, recording: PlannedRecording) -> None:
+    def __init__(self, planner: Planner, tape: PlannedTape) -> None:
         self.choices = _choices.setdefault(planner, Choices(planner.goal))
         self.choices.begin_step()
-        self.recording: PlannedRecording | None = recording
-        self._goal, self._owners = planner.goal, owners
+        self._goal, self._owners, self._tape = planner.goal, tape.owners, weakref.ref(tape)
+        self._has_early_gradient = False
         self._copies: sources.Copies = {}
-        self._memories: list[weakref.ref[Memory]] = []
+        self._memories: list[weakref.ref[DeferredMemory]] = []
         self._chains: list[Chain] = []
+        self._planned: list[Chain] = []
         self._returned: list[Chain] = []
         self._spared: set[frozenset[Site]] = set()
         self._made: dict[frozenset[Site], tuple[int, str | None]] = {}
+
+    @property
+    def recording(self) -> PlannedRecording | None:
+        """None once the forward pass has ended."""
+        tape = self._tape()
+        return tape.recording if tape is not None and tape.is_on else None
 
     def name(self, site: Site, weight: Tensor) -> None:
         if site not in self.choices.names:
@@ -58,15 +64,15 @@ class RowsOfStep:
 
     def capture(self, tensor: Tensor, data: Tensor) -> Held:
         tape = innermost_tape()
-        recording = tape.recording if tape else self.recording or Recording(None)
+        recording = self.recording or (tape.recording if tape else Recording(None))
         copies = self._copies if recording is self.recording else {}
         return sources.capture(tensor, data, recording, copies, self._owners)
 
-    def note_memory(self, memory: Memory) -> None:
+    def note_memory(self, memory: DeferredMemory) -> None:
         if self.recording is not None:
             self._memories.append(weakref.ref(memory))
 
-    def admits(self, job: Pass, is_final: bool = True) -> bool:
+    def admits(self, job: RowPass, is_final: bool = True) -> bool:
         sites, chain = job.program.sites, _chain_of(job)
         if self.recording is None or not self.choices.is_open(sites):
             return self.choices.is_open(sites) and chain.wide > chain.scratch / job.copies
@@ -85,11 +91,16 @@ class RowsOfStep:
         models = [x for reference in self._owners if isinstance(x := reference(), nn.Module)]
         return sum(x.nbytes for model in models for x in model.parameters() if x.requires_grad)
 
-    def note_cut(self, job: Pass) -> None:
+    def allows_early_gradient(self) -> bool:
+        """Each is as large as the head, so a step that has many losses gets only one."""
+        is_first, self._has_early_gradient = not self._has_early_gradient, True
+        return is_first
+
+    def note_cut(self, job: RowPass) -> None:
         if self.recording is not None:
             self._chains.append(_chain_of(job)._replace(op=len(self.recording.ops) - 1))
 
-    def note_whole(self, node: Node, cause: str | None) -> None:
+    def note_whole(self, node: RowNode, cause: str | None) -> None:
         sites = node.sites
         if not self.choices.is_open(sites):
             return
@@ -113,21 +124,21 @@ class RowsOfStep:
         if self._goal.max_bytes is None:
             internals.after_backward(sources.copy_trained_weights)
 
-    def before_plan(self) -> None:
+    def before_plan(self, recording: PlannedRecording) -> None:
         """What is still deferred, the caller may finish. Its weights' gradients are the step's."""
-        assert self.recording is not None
         sizes, weights = Counter[frozenset[Site]](), dict[Any, int]()
         alive = (x for reference in self._memories if (x := reference()) and x.data is None)
         ended = {chain.sites for chain in self._chains}
         for memory in (x for x in alive if x.node.sites not in ended):
             sizes[memory.node.sites] += memory.node.nbytes
             weights |= {x.source.identity: x.gradient_bytes for x in memory.held.values()}
-        self.recording.note_copy(sum(weights.values()))
+        recording.note_copy(sum(weights.values()))
         self._returned = [_returned_chain(sites, size) for sites, size in sizes.items()]
+        self._planned, self._chains = self._chains, []
 
     def after_plan(self, summary: Summary, plan: Plan, graph: Graph | None) -> Summary:
         """`graph` is given if the plan is new."""
-        chains, choices = [*self._chains, *self._returned], self.choices
+        chains, choices = [*self._planned, *self._returned], self.choices
         chains = [x for x in chains if any(site.inner for site in x.sites)]
         if graph is not None and chains:
             choices.settle([x for x in chains if choices.is_open(x.sites)], graph, plan)
@@ -138,16 +149,15 @@ class RowsOfStep:
             elif cause and graph is not None:
                 self.warn(sites, nbytes, _NOT_ROW_WISE.format(cause))
         choices.end_step()
-        chains = [x for x in chains if x in self._chains or choices.is_open(x.sites)]
+        chains = [x for x in chains if x in self._planned or choices.is_open(x.sites)]
         sizes = Counter[str]()
         for chain in chains:
             sizes[self._name_of(chain.sites)] = max(sizes[self._name_of(chain.sites)], chain.wide)
-        self._chains, self._returned, self._made = [], [], {}
+        self._made.clear()
         plain = summary.plain_peak_bytes + choice.plain_bytes(chains)
         return replace(summary, plain_peak_bytes=plain, rows=tuple(sizes.most_common()))
 
     def close(self) -> None:
-        self.recording = None
         self._copies.clear()
         self._memories.clear()
 
@@ -155,7 +165,7 @@ class RowsOfStep:
         return self.choices.names.get(max(sites), "a buffer")
 
 
-def _chain_of(job: Pass) -> Chain:
+def _chain_of(job: RowPass) -> Chain:
     program = job.program
     return Chain(program.sites, program.wide_bytes, program.copies, job.scratch)
 
@@ -167,4 +177,5 @@ def _returned_chain(sites: frozenset[Site], nbytes: int) -> Chain:
 
 
 def _is_training(node: Any) -> bool:
-    return bool(node.needs_gradient and torch.is_grad_enabled() and internals.backward_pass() == -1)
+    is_tracked = torch.is_grad_enabled() or in_custom_function()
+    return bool(node.needs_gradient and is_tracked and internals.backward_pass() == -1)

@@ -1,5 +1,6 @@
 """A planned step in which wide tensors are deferred."""
 
+import contextlib
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,9 @@ from slimskip.backends.torch.replay.recording import in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.rows import rules
 from slimskip.backends.torch.rows.dispatch import DeferredTensor, watch_assignments
-from slimskip.backends.torch.rows.nodes import Memory, thread
+from slimskip.backends.torch.rows.nodes import DeferredMemory, thread
+from slimskip.backends.torch.rows.rules import computing, moving
+from slimskip.backends.torch.rows.rules.op_call import OpCall
 from slimskip.backends.torch.rows.step import RowsOfStep
 from slimskip.backends.torch.rows.tensor import Deferred
 
@@ -39,7 +42,7 @@ class DeferringTape(PlannedTape):
         self, planner: Planner, owner: object, on_plan: Callable[[Summary, bool], None]
     ) -> None:
         super().__init__(planner, owner, on_plan)
-        self._rows = RowsOfStep(planner, self.owners, self.recording)
+        self._rows = RowsOfStep(planner, self)
         self._handed_over = -1  # the number of autograd's next node when a subclass last got an op
 
     def note_handover(self, types: Any) -> None:
@@ -48,10 +51,11 @@ class DeferringTape(PlannedTape):
 
     def watch(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if (op := _STARTS.get(id(traits.run))) is not None:
-            try:
+            with contextlib.suppress(NotRowWise):
                 return self._defer(op, traits.name, args, kwargs)
-            except NotRowWise:
-                pass
+        return self.run_op(traits, args, kwargs)
+
+    def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         return super().watch(traits, args, kwargs)
 
     def _defer(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -61,24 +65,23 @@ class DeferringTape(PlannedTape):
             rows, inner, width = (shape[0] * shape[1], 0, shape[2]) if is_buffer else (0, 0, 0)
             is_candidate = width >= choice.LEAST_CLASSES and 4 * rows * width >= choice.LEAST_BYTES
         else:
-            left, weight = rules.factors(name, args)
+            left, weight = computing.factors(name, args)
             inner, width = weight.shape[-2:]
             rows = left.numel() // max(inner, 1)
             is_candidate = choice.is_candidate(inner, width, rows * width * left.itemsize)
             is_candidate = is_candidate and inner > 0 and left.is_floating_point()
         if not is_candidate or not self._may_defer(args):
             raise NotRowWise
-        self._rows.recording = self.recording  # a backward pass in the step starts a new one
         site = Site(width, inner, torch.is_grad_enabled())
         if not self._rows.choices.defers(site, rows):
             raise NotRowWise
         watch_assignments()
         with internals.without_functions():
-            call = rules.OpCall(op, args, kwargs, self._rows, DeferredTensor)
+            call = OpCall(op, args, kwargs, self._rows, DeferredTensor)
             if weight is None:
-                return rules.blank(call, site)
+                return moving.blank(call, site)
             self._rows.name(site, weight)
-            return rules.product(call, site)
+            return computing.product(call, site)
 
     def _may_defer(self, args: Any) -> bool:
         """An inner `checkpoint` must see the same ops when it runs again."""
@@ -101,14 +104,13 @@ class DeferringTape(PlannedTape):
             slot.witness = witness = tensor.detach()
             slot.version, slot.streams = internals.version_of(tensor), self.recording.streams
         assert isinstance(witness, Deferred)
-        witness.memory = Memory(tensor.memory.node, {}, tensor.memory.owner)
+        witness.memory = DeferredMemory(tensor.memory.node, {}, tensor.memory.owner)
         witness.memory.on_made = partial(_place, weakref.ref(self), weakref.ref(slot))
         slot.owners = self.owners
         return slot
 
     def before_plan(self) -> None:
-        self._rows.recording = self.recording
-        self._rows.before_plan()
+        self._rows.before_plan(self.recording)
 
     def summary_of(self, recording: PlannedRecording, known: Known) -> Summary:
         return self._rows.after_plan(

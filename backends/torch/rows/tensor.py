@@ -5,11 +5,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.rows.expression import Window
+from slimskip.backends.algorithms.rows.expression import RowView
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, viewed
-from slimskip.backends.torch.rows.nodes import Memory
+from slimskip.backends.torch.rows.nodes import DeferredMemory
 
 
 class Deferred(Tensor):
@@ -21,10 +21,10 @@ class Deferred(Tensor):
     __slots__ = ("_has_data", "is_tracked", "memory")
     _has_data: bool
     is_tracked: bool
-    memory: Memory
+    memory: DeferredMemory
 
     def __new__(
-        cls, memory: Memory, layout: Layout, device: torch.device, is_tracked: bool
+        cls, memory: DeferredMemory, layout: Layout, device: torch.device, is_tracked: bool
     ) -> Self:
         shape, strides, offset, dtype = layout
         self: Self = internals.wrapper_subclass(
@@ -41,7 +41,7 @@ class Deferred(Tensor):
     def is_pending(self) -> bool:
         return self.memory.data is None
 
-    def window(self) -> tuple[Window, int | None]:
+    def window(self) -> tuple[RowView, int | None]:
         """Its rows, and its axis of columns. Raises `NotRowWise`."""
         shape, strides, offset, _ = layout_of(self)
         return self.memory.node.window(shape, strides, offset, self.is_tracked)

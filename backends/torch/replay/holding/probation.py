@@ -16,6 +16,7 @@ import importlib.machinery
 import os
 import sys
 import weakref
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -106,8 +107,7 @@ def _is_extension_among(module_count: int) -> bool:
 def _unpacks_tensors(path: str) -> bool:
     """Such a module is linked to torch's Python bindings, and so finds their symbols."""
     if not hasattr(os, "RTLD_NOLOAD"):  # as on Windows, where only a library's own are found
-        with open(path, "rb") as file:
-            return b"torch_python" in file.read()
+        return b"torch_python" in Path(path).read_bytes()
     try:
         return hasattr(ctypes.CDLL(path, os.RTLD_NOLOAD), "THPVariableClass")
     except OSError:

@@ -26,8 +26,8 @@ from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.internals import is_fake
 from slimskip.backends.torch.replay.conditions import default_generator
-from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.watching.tape import active_tape
+from slimskip.backends.torch.rows.tape import DeferringTape
 from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
 from slimskip.conversion.torch.slabs.script import Script, substituted
 from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
@@ -129,7 +129,7 @@ class Deferral(TorchFunctionMode):
         if not self.tape.is_idle:
             return None
         (plans := self.tape.plans).clear()
-        with PlannedTape(self._planner, self._model, lambda *plan: plans.append(plan)):
+        with DeferringTape(self._planner, self._model, lambda *plan: plans.append(plan)):
             results, _ = self._script.perform(wanted=self._outliving)
         return self.outline.filled(results)
 

@@ -15,9 +15,9 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.checksums import checksum
 from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import Traits, argument
-from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.rows.tape import DeferringTape
 
 OWN_BACKWARD = "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
 _META = torch.device("meta")
@@ -27,8 +27,8 @@ class OutOfRoom(BaseException):
     """The next op would break the budget. No `except Exception` on the way may catch this."""
 
 
-class TrialTape(PlannedTape):
-    """`obstacle` says why the step cannot run in slabs. From then on it is a plain `PlannedTape`.
+class TrialTape(DeferringTape):
+    """`obstacle` says why the step cannot run in slabs. From then on it is a plain `DeferringTape`.
 
     Attributes:
         plans: what `on_plan` would have been given.
@@ -97,23 +97,23 @@ class TrialTape(PlannedTape):
     def _watched(self) -> list[Any]:
         return [leaf for leaf, _ in self._states.values()]
 
-    def watch(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_in_a_call:
             if traits.name != "lift_fresh":  # of `from_numpy`
                 self.refuse(f"`{traits.name}` runs outside torch's functions, as in compiled code")
             with internals.without_functions():
-                return super().watch(traits, args, kwargs)
+                return super().run_op(traits, args, kwargs)
         given = [] if self.obstacle else _dense((args, kwargs))
         if traits.is_foreign and given:
             self.refuse(f"`{traits.name}` is an op of another library, or a collective")
         if self.obstacle:
-            return super().watch(traits, args, kwargs)
+            return super().run_op(traits, args, kwargs)
         self._prepare_undo(traits, args, kwargs, given)
         if traits.is_view:
-            return super().watch(traits, args, kwargs)
+            return super().run_op(traits, args, kwargs)
         device = torch.device(kwargs.get("device") or _device_of(given))
         self._check_room(device, _foresee(traits, args, kwargs, given))
-        result = super().watch(traits, args, kwargs)
+        result = super().run_op(traits, args, kwargs)
         self._check_room(device, 0)  # some ops cannot be foreseen
         return result
 
