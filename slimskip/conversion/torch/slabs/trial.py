@@ -28,7 +28,7 @@ class OutOfRoom(BaseException):
 
 
 class TrialTape(DeferringTape):
-    """`obstacle` says why the step cannot run in slabs. From then on it is a plain `DeferringTape`.
+    """`obstacle` says why the step cannot run in slabs. From then on it only records.
 
     Attributes:
         plans: what `on_plan` would have been given.
