@@ -374,6 +374,17 @@ def test_a_sequential_model_that_is_built_by_its_first_step(float64):
     assert heads(model) == [("chunked", "")]
 
 
+def test_a_second_call_of_a_head_is_never_taken_for_the_first(float64):
+    class Wasteful(Penalised):
+        def call(self, x):
+            logits = self.dense(x)
+            self.dense(x * 2)
+            return logits
+
+    with pytest.raises(ValueError, match="two calls of `dense"):
+        trained(convert(graph(Wasteful())), Sparse(True))
+
+
 def test_a_label_outside_the_vocabulary_is_refused(float64):
     with pytest.raises(ValueError, match=f"a target of {CLASSES}"):
         trained(convert(dense()), Sparse(True), y=np.full_like(Y, CLASSES))

@@ -76,12 +76,20 @@ class Capture:
                 return call(features, **kwargs)
 
         empty = product(keras.ops.stop_gradient(inputs)[:0])
-        self.stopped[key] = Stopped(inputs, product, dtype_name(empty))
+        self._note(key, Stopped(inputs, product, dtype_name(empty)))
         return empty
 
     def _after(self, key: int, call: Any, *args: Any, **kwargs: Any) -> Any:
         features = call(*args, **kwargs)
-        if not self._is_large(features, self._heads[key]):
+        if not keras.ops.is_tensor(features) or not self._is_large(features, self._heads[key]):
             return features
-        self.stopped[key] = Stopped(features)
+        self._note(key, Stopped(features))
         return keras.ops.stop_gradient(features)[:0]
+
+    def _note(self, key: int, stopped: Stopped) -> None:
+        if key in self.stopped:  # the search cannot see a call whose result is never used
+            raise ValueError(
+                "A chunked head must run once in a step. Remove the call whose result is unused, "
+                f"or pass `bitwise=True`. Received: two calls of `{self._heads[key].layer.name}`"
+            )
+        self.stopped[key] = stopped
