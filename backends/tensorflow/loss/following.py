@@ -8,11 +8,12 @@ import tensorflow as tf
 from slimskip.backends.algorithms.loss.row_check import Followed, Obstacle, Shape
 from slimskip.backends.algorithms.tracing.trace import Step
 from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.tracing.proof import trace_tensorflow
 
 # Stateful ops that change nothing, or that only run a function whose ops are looked at too.
 _HARMLESS = {
-    *("ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "Assert"),
+    *traits.READS,
     *("CheckNumerics", "LookupTableFindV2", "If", "Case", "While", "StatefulPartitionedCall"),
 }
 
