@@ -47,9 +47,6 @@ class Contents:
     def __init__(self, values: Iterable[Any]) -> None:
         self._saved = [(each, _items(each)) for each in values if _can_change(each)]
 
-    def now(self) -> "Contents":
-        return Contents(each for each, _ in self._saved)
-
     def changed(self) -> list[Any]:
         return [each for each, items in self._saved if not _holds(each, items)]
 

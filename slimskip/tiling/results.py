@@ -11,7 +11,8 @@ import numpy as np
 from slimskip.backends.algorithms.slabs.executor import Index
 from slimskip.backends.algorithms.slabs.spilling import reserve
 from slimskip.backends.algorithms.tracing.trace import Value
-from slimskip.backends.frameworks import dtype_name, framework_of
+from slimskip.backends.buffers import extent_of
+from slimskip.backends.frameworks import dtype_name
 from slimskip.backends.runners import Runner
 from slimskip.backends.structures import match
 from slimskip.files import size_of, temporary_beside
@@ -44,22 +45,8 @@ def _overlap(a: Any, b: Any) -> bool:
     files = [getattr(each, "filename", None) for each in (a, b)]
     if a is b or (files[0] and files[1] and Path(files[0]).resolve() == Path(files[1]).resolve()):
         return True
-    first, second = _extent(a), _extent(b)
+    first, second = extent_of(a), extent_of(b)
     return bool(first and second and first[0] < second[1] and second[0] < first[1])
-
-
-def _extent(array: Any) -> tuple[int, int] | None:
-    """The addresses that an array's elements lie between."""
-    if isinstance(array, np.ndarray):
-        start, itemsize, strides = array.ctypes.data, array.itemsize, array.strides
-    elif framework_of(array) == "torch":
-        start, itemsize = array.data_ptr(), array.element_size()
-        strides = tuple(stride * itemsize for stride in array.stride())
-    else:
-        return None
-    reaches = [(size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)]
-    low, high = sum(min(0, each) for each in reaches), sum(max(0, each) for each in reaches)
-    return start + low, start + high + itemsize
 
 
 def _kind(array: Any) -> int:

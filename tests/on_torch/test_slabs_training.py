@@ -255,6 +255,11 @@ class Reversed(torch.autograd.Function):
         return -gradient
 
 
+def forked(x):
+    with torch.random.fork_rng():
+        return x + torch.rand(1)
+
+
 def hooked():
     layer = nn.Identity()
     layer.register_full_backward_hook(lambda *_: None)
@@ -265,6 +270,9 @@ KEPT = []
 OBSTACLES = {
     "hook": (hooked, "`1` has a hook"),
     "seed": (lambda: Apply(lambda x: (torch.manual_seed(5), x)[1]), "seeds a generator"),
+    "fork": (lambda: Apply(forked), "seeds a generator"),
+    "numpy": (lambda: Apply(lambda x: x + x.detach().numpy().sum()), "memory to NumPy"),
+    "vmap": (lambda: Apply(torch.vmap(torch.sin)), "torch.func"),
     "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "point"),
     "lean layer": (lambda: Transition(2, 2), "`1` has a lean backward"),
     "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
@@ -356,6 +364,7 @@ CHANGES = {
     "nested": lambda m, x: x ** m.nested["powers"].pop(),
     "deque": lambda m, x: x ** m.queue.pop(),
     "array": lambda m, x: x ** np.add(m.array, 1, out=m.array)[0],
+    "a tensor in a slice": lambda m, x: x[:, : torch.tensor(1)],
     "iterator": lambda m, x: x ** next(m.counter),
     "a library's object": lambda m, x: x ** len(m.log.getvalue() + "." * m.log.write(".")),
     "the device's generator and a private one": drawing,
@@ -444,6 +453,18 @@ def test_a_step_that_meets_an_obstacle_on_fake_tensors_names_the_least_budget(na
         assert next(lean[1].counter) == 2 and lean[0].norm.num_batches_tracked == 1
         assert type(vars(lean[1]).get("cache", SQUARE)) is torch.Tensor
     assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_the_least_budget_serves_a_model_that_slabs_refuse_and_whose_peak_is_in_forward(layout):
+    def frozen(m, x):
+        with torch.no_grad():
+            x = m.chain(x)
+        return Reversed.apply(x[..., :16, :16].clone())
+
+    model, x = Stateful(frozen).float().to(memory_format=layout), SQUARE.float()
+    lean = slimskip.convert(copy.deepcopy(model), max_bytes=least_budget(model, x))
+    assert torch.equal(lean(x), model(x))
 
 
 def test_a_later_step_that_slabs_cannot_run_raises_and_runs_its_python_once():

@@ -18,7 +18,7 @@ _MOST_SHARE = 4.0  # under a budget
 _PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
 _EFFORT = 14_000  # ops swept in all, unless that would be too few sweeps
 _MOST_TRIES = 48
-_MARGIN = 103  # per cent, for what the estimate does not see
+MARGIN = 103  # per cent, for what the estimate does not see
 _HALVINGS = 6
 
 
@@ -68,10 +68,10 @@ def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))
     else:
-        best = search.within(goal.max_bytes * 100 // _MARGIN)
+        best = search.within(goal.max_bytes * 100 // MARGIN)
     if is_part and graph.ops and goal.max_bytes is None:
         best = _keeping_less(graph, goal.mode, best.peak)
-    peak, plain = (-(-each.peak * _MARGIN // 100) for each in (best, search.plain))
+    peak, plain = (-(-each.peak * MARGIN // 100) for each in (best, search.plain))
     return Plan(_leases(best), peak, plain, best.share)
 
 

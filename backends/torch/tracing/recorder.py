@@ -74,6 +74,7 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
         super().__init__()
         self._layer, self._constants = layer, Constants()
         self._fakes = internals.fake_mode(allow_non_fake_inputs=True)
+        self.draws = 0  # how many random ops it has seen
         self._inputs: list[Traced] = []
         self._operations: list[Operation] = []
         self._traced, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
@@ -153,6 +154,7 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
             sum(_bytes_of(each) for each, memory in self._memories.items() if not memory.is_given),
         )
         self._operations.append(operation)
+        self.draws += operation.is_random
         # Fake tensors have no graph, but code that asks them gets plain code's answer.
         tracks = operation.passes_gradient and any(each.requires_grad for each in operands)
         for tensor in filter(is_fake, tensors) if tracks or traits.name == "detach_" else ():
@@ -164,7 +166,7 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
         is_real, is_dense = not is_fake(tensor), tensor.layout == torch.strided
         memory = self._memories.setdefault(storage_of(tensor), Memory(is_real))
         strides, offset = (tensor.stride(), tensor.storage_offset()) if is_dense else (None, 0)
-        layout = tuple(tensor.shape), strides, offset, tensor.dtype
+        layout = tuple(tensor.shape), strides, int(offset), tensor.dtype
         known: Traced | None = self._traced.get(tensor)
         if known is None or known.memory is not memory or known.layout != layout:
             is_contiguous, real = is_dense and tensor.is_contiguous(), tensor if is_real else None

@@ -1,5 +1,5 @@
 """Training in slabs, for a budget that recomputing cannot meet.
 
 `training` decides for each kind of step. `deferral` runs the model's Python, once, and needs
-`trial` and `script` for that. `execution` runs the program as one node of autograd's graph.
+`trial`, `script` and `sources` for that. `execution` runs the program as one autograd node.
 """

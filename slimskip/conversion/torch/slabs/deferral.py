@@ -25,11 +25,11 @@ from slimskip.backends.libraries import is_keras_layer
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.internals import is_fake
-from slimskip.backends.torch.replay.conditions import default_generator
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.rows.tape import DeferringTape
 from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
 from slimskip.conversion.torch.slabs.script import Script, substituted
+from slimskip.conversion.torch.slabs.sources import Sources
 from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
 
 # A fake tensor answers these as a real one would.
@@ -83,7 +83,7 @@ class Deferral(TorchFunctionMode):
         self._planner, self._model, self._arguments = planner, model, arguments
         self.inputs = list({id(x): x for x in flatten(arguments) if torch.is_tensor(x)}.values())
         device = max(self.inputs, key=Tensor.dim).device
-        self._generators = list(filter(None, map(default_generator, {device, torch.device("cpu")})))
+        self._sources = Sources(device)
         self.tape, self._script = TrialTape(planner, model, not at_once), Script(device)
         self._at_once, self.has_deferred = at_once, False
         self._recorder: OpRecorder | None = None  # while the model's tensors are fake
@@ -105,13 +105,15 @@ class Deferral(TorchFunctionMode):
                     result = call(*args, **kwargs)
                 self._check_since_last_call()
                 tape.is_in_a_call = True
-                tape.after_last_call()
+                tape.refuse(self._sources.find_change())
+                tape.check_unseen_writes()
                 self._catch_up_if_refused()
             fits = all(x.peak_bytes <= (self._planner.goal.max_bytes or 0) for x, _ in tape.plans)
             if not self.has_deferred and (fits or tape.obstacle):
                 return [result]
             self._note_result(result)
             del result
+        self._sources.forget_arrays()
         if self._script.held_by_model():
             gc.collect()
         if self._script.held_by_model():
@@ -144,6 +146,8 @@ class Deferral(TorchFunctionMode):
             raise
         finally:
             self.tape.with_data = outside  # or the two would keep each other alive
+            if self.tape.is_idle:
+                self._sources.put_generators_back()
             self._script.end()
 
     def _note_result(self, result: Any) -> None:
@@ -171,15 +175,15 @@ class Deferral(TorchFunctionMode):
             return NotImplemented  # such as a Keras variable, which calls again with its tensor
         if func in _OF_THE_LAYOUT and args:
             return func(self._script.stand_in(args[0]), *args[1:], **kwargs)
-        given = [*self._generators, *flatten((args, kwargs))]
+        given = flatten((args, kwargs))
         self._check_since_last_call()
         self._check_call(func, args)
         self.tape.is_in_a_call = True
-        self.tape.before_call(given)
+        self.tape.refuse(self._sources.find_change(given))
         try:
             return self._call(func, args, kwargs)
         finally:
-            self.tape.after_call(given)
+            self._sources.note(given)
             self.tape.is_in_a_call, self._node_number = False, internals.next_node_number()
 
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -188,7 +192,7 @@ class Deferral(TorchFunctionMode):
             with contextlib.suppress(OutOfRoom):
                 script.layer = self._layers.current
                 return script.add(func, args, kwargs)
-            tape.after_call([*self._generators, *flatten((args, kwargs))])
+            self._sources.note(flatten((args, kwargs)))  # the call may have drawn
             self._defer()
         if not tape.obstacle:
             with self._recording():
@@ -199,7 +203,7 @@ class Deferral(TorchFunctionMode):
         return script.call(func, args, kwargs)
 
     def _defer(self) -> None:
-        self.tape.take_back()
+        self._take_back()
         self.has_deferred = self.tape.is_idle = True
         self._while_fake.enter_context(without_data())
         script = self._script
@@ -208,26 +212,36 @@ class Deferral(TorchFunctionMode):
         with self._recording():
             script.perform(fakes)
 
+    def _take_back(self) -> None:
+        self.tape.refuse(self._sources.find_change())
+        self.tape.take_back()
+        self._sources.put_generators_back()
+        self._sources.note()
+
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """A failure inside it becomes the obstacle."""
         assert self._recorder is not None
+        draws = self._recorder.draws
         try:
             with internals.without_dispatch_modes(), self._recorder.recording():
                 yield
         except Exception as error:
             self.tape.refuse(str(self._layers.failure(error, self._script.layer)))
+        if self._recorder.draws > draws:
+            self._sources.move_generators()
 
     def _catch_up_if_refused(self) -> None:
         if self.tape.obstacle and self.tape.is_idle:
             self._recorder, self.tape.is_idle = None, False
             self._while_fake.close()
-            self.tape.take_back()
+            self._take_back()
             with torch.autograd.graph.saved_tensors_hooks(*self._hooks):
                 self._script.perform()
             # A custom function that is given a fake tensor does not keep its stand-in's graph.
             held = self._script.held_by_model()
             self._graphs = [self._script.stand_in(each).grad_fn for each in held]
+            self._sources.note()
 
     def _with_data(self, tensor: Tensor) -> Any:
         self.tape.is_in_a_call = True
@@ -248,7 +262,7 @@ class Deferral(TorchFunctionMode):
             self.tape.refuse(OWN_BACKWARD)
 
     def _check_call(self, func: Any, args: Any) -> None:
-        name, attribute = getattr(func, "__name__", ""), getattr(func, "__self__", None)
+        name, attribute = getattr(func, "__name__", ""), getattr(func, "__self__", func)
         if guards.transformed():
             self.tape.refuse(f"{self._layers.current} uses `torch.func`")
         elif attribute is Tensor.data and name == "__set__":

@@ -117,4 +117,6 @@ def substituted(function: Callable[[Any], Any], nest: Any) -> Any:
         return {key: substituted(function, value) for key, value in nest.items()}
     if isinstance(nest, list | tuple):
         return (list if isinstance(nest, list) else tuple)(substituted(function, x) for x in nest)
+    if isinstance(nest, slice):
+        return slice(*substituted(function, (nest.start, nest.stop, nest.step)))
     return function(nest)

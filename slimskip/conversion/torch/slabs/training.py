@@ -110,8 +110,8 @@ def _report_recomputing(scope: Scope, deferral: Deferral, kind: Kind) -> None:
     _remember(plans, kind, None)
     if deferral.has_deferred and tape.obstacle:
         raise BudgetError(
-            f"This step of {scope.subject} began in slabs, but {tape.obstacle}. Recomputing now "
-            f"fits, so call it again. Received: max_bytes={scope.planner.goal.max_bytes}"
+            f"This step of {scope.subject} began in slabs, but {tape.obstacle}. Call it again to "
+            f"recompute instead. Received: max_bytes={scope.planner.goal.max_bytes}"
         )
 
 

@@ -1,26 +1,25 @@
 """A try at recomputing, which stops before it breaks the budget, and can be taken back."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import MARGIN
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.structures import flatten, map_leaves
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.checksums import checksum
 from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import Traits, argument
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.rows.tape import DeferringTape
+from slimskip.backends.torch.tracing.recorder import without_data
 
 OWN_BACKWARD = "it uses a custom autograd function, saved-tensor hooks or `checkpoint`"
-_META = torch.device("meta")
 
 
 class OutOfRoom(BaseException):
@@ -45,20 +44,17 @@ class TrialTape(DeferringTape):
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._max_bytes, self._undo = planner.goal.max_bytes or 0, contextlib.ExitStack()
-        self._states: dict[int, tuple[Any, object]] = {}  # as of the latest call that read each
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
 
     def take_back(self) -> None:
-        """Put back the tensors and the generators that it changed, and forget its ops."""
-        self.before_call(self._watched())
+        """Put back the tensors that it changed, and forget its ops."""
         with internals.without_dispatch_modes():
             self._undo.close()
             self.recording.slots.clear()  # so there is nothing to plan
             self._plan()
         torch.clear_autocast_cache()  # or the weights' casts would not be made again
-        self.after_call(self._watched())
 
     def pack(self, tensor: Tensor) -> Slot:
         if self.is_in_a_call:
@@ -67,6 +63,11 @@ class TrialTape(DeferringTape):
         tensor = self.with_data(tensor)
         with internals.without_functions():
             return super().pack(tensor)
+
+    def note_access(self, tensor: Tensor, is_for_numpy: bool) -> None:
+        if not self.is_in_a_call:
+            self.refuse("it gives a tensor's memory to NumPy or to a kernel")
+        super().note_access(tensor, is_for_numpy)
 
     def end(self, failed: bool) -> None:
         super().end(failed or self.is_idle)
@@ -77,33 +78,13 @@ class TrialTape(DeferringTape):
             with internals.without_dispatch():
                 self._undo.callback(setattr, tensor, "data", tensor.data)
 
-    def before_call(self, given: Iterable[Any]) -> None:
-        """A call that is made later would miss what Python now does to a generator or an array."""
-        for leaf in filter(_changes_without_ops, given):
-            if id(leaf) not in self._states and _is_generator(leaf):
-                self._undo.callback(leaf.set_state, leaf.get_state())
-            elif id(leaf) in self._states and self._states[id(leaf)][1] != _state_of(leaf):
-                change = "seeds a generator" if _is_generator(leaf) else "changes an array"
-                self.refuse(f"it {change} that torch reads in the same step")
-
-    def after_call(self, given: Iterable[Any]) -> None:
-        self._states |= {id(x): (x, _state_of(x)) for x in filter(_changes_without_ops, given)}
-
-    def after_last_call(self) -> None:
-        self.before_call(self._watched())
-        self._states.clear()
-        self._check_unseen_writes()
-
-    def _watched(self) -> list[Any]:
-        return [leaf for leaf, _ in self._states.values()]
-
     def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_in_a_call:
             if traits.name != "lift_fresh":  # of `from_numpy`
                 self.refuse(f"`{traits.name}` runs outside torch's functions, as in compiled code")
             with internals.without_functions():
                 return super().run_op(traits, args, kwargs)
-        given = [] if self.obstacle else _dense((args, kwargs))
+        given = [] if self.obstacle else real_tensors((args, kwargs))
         if traits.is_foreign and given:
             self.refuse(f"`{traits.name}` is an op of another library, or a collective")
         if self.obstacle:
@@ -117,7 +98,7 @@ class TrialTape(DeferringTape):
         self._check_room(device, 0)  # some ops cannot be foreseen
         return result
 
-    def _check_unseen_writes(self) -> None:
+    def check_unseen_writes(self) -> None:
         if self._probation and self._probation.has_found_write:
             self.refuse("it writes into a tensor out of torch's sight")
 
@@ -129,14 +110,15 @@ class TrialTape(DeferringTape):
         """Each device has the whole budget. The planner counts all this too, and more."""
         self.recording.forget_dead()
         made = filter(_is_made, self.recording.entries.values())
-        if sum(x.size for x in made if _is_same(x.device, device)) + needed > self._max_bytes:
-            self._check_unseen_writes()
+        held = self.recording.forecast.extra + sum(x.size for x in made if _is_on(device, x.device))
+        if (held + needed) * MARGIN > 100 * self._max_bytes:
+            self.check_unseen_writes()
             if not self.obstacle:
                 raise OutOfRoom
 
     def _prepare_undo(self, traits: Traits, args: Any, kwargs: Any, given: list[Tensor]) -> None:
         places = (*traits.writes, *traits.statistics)
-        for tensor in _dense([argument(place, args, kwargs) for place in places]):
+        for tensor in real_tensors([argument(place, args, kwargs) for place in places]):
             if self._is_own(tensor):
                 continue
             joins_graph = torch.is_grad_enabled() and any(each.requires_grad for each in given)
@@ -149,25 +131,6 @@ class TrialTape(DeferringTape):
 internals.hide_from_compiler(TrialTape.pack)
 
 
-def _is_generator(leaf: Any) -> bool:
-    return hasattr(leaf, "get_state")
-
-
-def _changes_without_ops(leaf: Any) -> bool:
-    """A storage that NumPy shares cannot be resized."""
-    if torch.is_tensor(leaf):
-        with internals.without_functions():
-            return any(not each.untyped_storage().resizable() for each in _dense(leaf))
-    return isinstance(leaf, np.ndarray) or _is_generator(leaf)
-
-
-def _state_of(leaf: Any) -> object:
-    if isinstance(leaf, np.ndarray):
-        return hash(leaf.tobytes())
-    with internals.without_dispatch():
-        return checksum(leaf if torch.is_tensor(leaf) else leaf.get_state()).tolist()
-
-
 def _is_made(entry: Entry) -> bool:
     return entry.value is not None or entry.obstacle is not None
 
@@ -176,23 +139,22 @@ def _foresee(traits: Traits, args: Any, kwargs: dict[str, Any], given: list[Tens
     """The bytes that an op is about to take, from a run on tensors without data. 0 if unknown."""
     if traits.is_foreign or len(given) != sum(map(torch.is_tensor, flatten((args, kwargs)))):
         return 0  # such an op or tensor may have effects even without data
-    if not given and not kwargs.get("device"):
-        return 0  # nothing would keep it off the default device
 
     def blank(x: Any) -> Any:
-        if isinstance(x, Tensor):
-            return torch.empty_like(x, device=_META)
-        return _META if isinstance(x, torch.device) else x
+        if not isinstance(x, Tensor):
+            return x
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
 
-    try:
-        with internals.without_dispatch_modes():
+    try:  # meta tensors would not do, since a result's layout depends on the device
+        with internals.without_dispatch_modes(), without_data(), internals.fake_mode():
             blanks, options = map_leaves(blank, (args, kwargs))
-            made = _dense(traits.run(*blanks, **options))
-            scratch = costs.cost_of(traits, args, given, made).scratch
+            made = list(filter(torch.is_tensor, flatten(traits.run(*blanks, **options))))
+            old = {x.untyped_storage() for x in flatten((blanks, options)) if torch.is_tensor(x)}
+            new = {x.untyped_storage() for x in made} - old
+            scratch = costs.cost_of(traits, blanks, given, made).scratch
     except Exception:  # it needs data, or else the real op has the better message
         return 0
-    old = {x.untyped_storage() for x in _dense((blanks, options))}
-    return scratch + sum(each.nbytes() for each in {x.untyped_storage() for x in made} - old)
+    return scratch + sum(each.nbytes() for each in new)
 
 
 def _device_of(given: list[Tensor]) -> torch.device:
@@ -200,12 +162,12 @@ def _device_of(given: list[Tensor]) -> torch.device:
     return next((x.device for x in given if not x.is_cpu), torch.device("cpu"))
 
 
-def _is_same(own: torch.device, wanted: torch.device) -> bool:
+def _is_on(wanted: torch.device, own: torch.device) -> bool:
     return own.type == wanted.type and wanted.index in (None, own.index)
 
 
-def _dense(nest: Any) -> list[Tensor]:
-    """The real tensors that a storage and a layout describe."""
+def real_tensors(nest: Any) -> list[Tensor]:
+    """Those with data that a storage and a layout describe."""
     plain = (x for x in flatten(nest) if torch.is_tensor(x) and not internals.has_own_ops(type(x)))
     with internals.without_functions():
         real = (x for x in plain if not internals.is_fake(x) and not x.is_nested)
