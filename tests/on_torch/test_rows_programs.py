@@ -264,6 +264,17 @@ def test_a_target_out_of_range_raises(wrong):
         train(lambda m, z: flat_loss(z, Y.index_fill(1, torch.tensor(2), wrong)), slimskip.convert)
 
 
+def test_a_write_to_a_saved_tensor_that_was_made_late_raises():
+    def finish(model, z):
+        saved = z.sin()
+        made = saved.flip(1)
+        z.mul_(2)
+        return made
+
+    with always_cut(), pytest.raises(RuntimeError, match="modified by an inplace"):
+        train(finish, slimskip.convert)
+
+
 def _scaled_in_place(z, other, model):
     return z.clone().mul_(0.5)
 

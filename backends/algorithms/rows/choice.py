@@ -17,7 +17,7 @@ SAVING = 0.2
 LEAST_BYTES = 4 << 20
 LEAST_CLASSES = 1024
 _HEAD_WIDENING = 8
-_SAFETY = 2  # under a budget, a chain stays whole only if it would fit at so many times its size
+_SAFETY = 1.5  # under a budget, a chain stays whole only if it would fit at so many times its size
 
 
 class Chain(NamedTuple):
@@ -103,7 +103,7 @@ class Choices:
         graph = so_far()
         everything = sum(graph.sizes) + gradient_bytes
         if self._goal.max_bytes is not None:
-            return _SAFETY * (everything + chain.whole) > self._goal.max_bytes
+            return 2 * (everything + chain.whole) > self._goal.max_bytes
         if (1 - SAVING) * chain.whole > everything + chain.scratch:
             return True
         if chain.whole < SAVING * gradient_bytes:
@@ -150,7 +150,7 @@ def _taken(graph: Graph, plan: Plan) -> list[int]:
 def _with_whole(graph: Graph, chains: Sequence[Chain]) -> Graph:
     ops = list(graph.ops)
     for chain in chains:
-        more = _SAFETY * chain.whole
+        more = int(_SAFETY * chain.whole)
         ops[chain.op] = ops[chain.op]._replace(scratch=more, backward_scratch=more)
     return graph._replace(ops=ops)
 

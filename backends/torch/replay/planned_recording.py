@@ -24,6 +24,8 @@ from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
+_LARGE_WEIGHT = 1 << 20  # bytes
+
 
 class PlannedRecording(Recording):
     """Autograd numbers its nodes, and runs them from the last to the first. `ticks` has that number
@@ -125,6 +127,12 @@ class PlannedRecording(Recording):
                 value.tensor = PackedStorage(tensor, hooks) if hooks else alias_in_op(tensor)
                 value.version = entry.writes
 
+    def note_later_use(self, weights: Sequence[Tensor], scratch: int) -> None:
+        """The caller will finish a part of the step, whose backward gives these a gradient."""
+        entries = [entry for each in weights if (entry := self.entry_of(each))]
+        reads, device = tuple(x.index for x in entries), entries[0].device if entries else None
+        self._add(Op(reads, (), 0, False, (), reads, backward_scratch=scratch, device=device))
+
     def op_at(self, tick: int) -> int:
         return min(bisect.bisect_left(self.ticks, tick), len(self.ops) - 1)
 
@@ -167,8 +175,20 @@ class PlannedRecording(Recording):
         dropped = [known.get(value) for value in range(len(self.forecast.sizes))]
         for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1
-        self.graph = Graph(self._own(self.ops), self.forecast.sizes, dropped, self.forecast.extra)
+        self.graph = Graph(
+            self._with_sums(self._own(self.ops)), self.forecast.sizes, dropped, self.forecast.extra
+        )
         return self.graph
+
+    def _with_sums(self, ops: list[Op]) -> list[Op]:
+        """A product's gradient for a tied weight is a view, so autograd adds to it out of place."""
+        later, sizes = set[int](), self.forecast.sizes
+        for at, op in reversed(list(enumerate(ops))):
+            weights = {x for x in op.gradients if x in self._outside and sizes[x] >= _LARGE_WEIGHT}
+            if tied := [sizes[each] for each in weights & later]:
+                ops[at] = op._replace(backward_scratch=max(op.backward_scratch, *tied))
+            later |= weights
+        return ops
 
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}

@@ -146,6 +146,22 @@ def _fits(logits: Tensor, target: Tensor, weight: Tensor | None) -> bool:
     return is_index and target.shape == (len(logits), *logits.shape[2:])
 
 
+def _gather(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One log-probability from each row is a cross-entropy, which has a kernel."""
+    result = func(*args, **kwargs)
+    named = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
+    x, index = named["input"], named["index"]
+    is_one_each = is_pending(result) and result.memory.node.width == 1 and not is_pending(index)
+    program = _program_of(x) if is_one_each and is_pending(x) else None
+    if program is None or not program.drop_last("_log_softmax"):
+        return result
+    if not x.memory.owner.admits(job := RowPass(program, 0.0)):
+        return result
+    # An index that is out of range raises here, as it does in plain code.
+    targets = torch.arange(x.shape[named["dim"]], device=x.device).gather(0, index.flatten())
+    return -chunked.rows(job, -result, targets)
+
+
 def _item(func: Any, x: Any, index: Any, /) -> Any:
     """`log_probs[rows, targets]` is a `gather`."""
     is_index = type(index) is tuple and all(type(each) is Tensor for each in index)
@@ -162,6 +178,7 @@ def _item(func: Any, x: Any, index: Any, /) -> Any:
 _REWRITES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.sum, Tensor.sum, torch.mean, Tensor.mean), _reduction),
     **dict.fromkeys((functional.cross_entropy, functional.nll_loss), _cross_entropy),
+    **dict.fromkeys((torch.gather, Tensor.gather), _gather),
     functional.kl_div: _divergence,
     Tensor.__getitem__: _item,
 }

@@ -71,10 +71,9 @@ class Held:
         self._entry, self._version = entry, internals.version_of(tensor)
 
     @property
-    def gradient_bytes(self) -> int:
-        """Of a weight that is trained."""
+    def is_trained_weight(self) -> bool:
         is_weight = isinstance(self.source.value, Fixed) and self.source.value.is_weight
-        return self._tensor.nbytes * (is_weight and self._tensor.requires_grad)
+        return is_weight and self._tensor.requires_grad
 
     @property
     def storage(self) -> torch.UntypedStorage:
@@ -168,7 +167,7 @@ def _is_cast_of_weight(value: Value) -> bool:
 def copy_trained_weights(*_: object) -> None:
     """Those that a deferred tensor would still read."""
     for held in filter(None, [reference() for reference in _held_weights.copy()]):
-        if held.gradient_bytes:
+        if held.is_trained_weight:
             storages.copy_for_readers(held.storage)
 
 

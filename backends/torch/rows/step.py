@@ -126,14 +126,16 @@ class RowsOfStep:
 
     def before_plan(self, recording: PlannedRecording) -> None:
         """What is still deferred, the caller may finish. Its weights' gradients are the step's."""
-        sizes, weights = Counter[frozenset[Site]](), dict[Any, int]()
+        sizes, weights = Counter[frozenset[Site]](), dict[Any, Tensor]()
         alive = (x for reference in self._memories if (x := reference()) and x.data is None)
         ended = {chain.sites for chain in self._chains}
         for memory in (x for x in alive if x.node.sites not in ended):
             sizes[memory.node.sites] += memory.node.nbytes
-            weights |= {x.source.identity: x.gradient_bytes for x in memory.held.values()}
-        recording.note_copy(sum(weights.values()))
+            trained = (each for each in memory.held.values() if each.is_trained_weight)
+            weights |= {each.source.identity: each.tensor(may_wait=False) for each in trained}
         self._returned = [_returned_chain(sites, size) for sites, size in sizes.items()]
+        if scratch := max((chain.scratch for chain in self._returned), default=0):
+            recording.note_later_use(list(weights.values()), scratch)
         self._planned, self._chains = self._chains, []
 
     def after_plan(self, summary: Summary, plan: Plan, graph: Graph | None) -> Summary:
@@ -173,7 +175,7 @@ def _chain_of(job: RowPass) -> Chain:
 def _returned_chain(sites: frozenset[Site], nbytes: int) -> Chain:
     site = max(sites)
     chunk = chunk_rows_at(site, 1, on_cpu=True) * site.width * 4
-    return Chain(sites, nbytes, _COPIES_FOR_A_LOSS, min(nbytes, chunk) * _COPIES_FOR_A_LOSS)
+    return Chain(sites, nbytes, _COPIES_FOR_A_LOSS, min(nbytes, chunk))
 
 
 def _is_training(node: Any) -> bool:

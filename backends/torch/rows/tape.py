@@ -139,5 +139,6 @@ def _place(tape_reference: weakref.ref[DeferringTape], slot_reference: weakref.r
     if tape is not None and tape.is_on and slot is not None:
         assert isinstance(slot.witness, Deferred)
         version = slot.version
-        tape.place(slot, slot.witness.plain(None))
+        with internals.excluding.get()(internals.VIEW_TRACKING, False):  # to share its counter
+            tape.place(slot, slot.witness.plain(None))
         slot.version = version
