@@ -78,7 +78,8 @@ class Conversion:
         """TensorFlow may trace the step for any batch size, and a budget needs the largest."""
         given = dict(zip(("x", "y", "batch_size"), args, strict=False)) | kwargs
         are_arrays = all(hasattr(x, "shape") for x in keras.tree.flatten(given.get("x")))
-        if are_arrays and not overridden(model, "train_step"):
+        is_usual = stock.__module__.startswith("keras")  # a user's own may batch in any way
+        if are_arrays and is_usual and not overridden(model, "train_step"):
             self._batch_size = size = given.get("batch_size") or DEFAULT_BATCH
             if size > self._largest_batch and self.goal.max_bytes is not None:
                 self._largest_batch, model.train_function = size, None
@@ -122,10 +123,8 @@ class Conversion:
         calls = {}
         for _, layer in _blocks_in(model):
             graph = functional_of(layer)
-            if (
-                graph is not None
-                and getattr(own_method(graph), "__func__", None) is Functional.call
-            ):
+            runs = None if graph is None else getattr(own_method(graph), "__func__", None)
+            if runs is Functional.call:
                 calls[graph] = partial(self._through_graph, graph)
             if layer is not model:
                 calls[layer] = partial(self._planned, layer, calls.get(layer, own_method(layer)))

@@ -50,10 +50,10 @@ def _works_on_rows(metric: Any) -> bool:
     if isinstance(metric, str):
         return metric in (*ACCURACIES, *(each.__name__ for each in _ROW_METRICS))
     if getattr(type(metric), "update_state", None) is keras.metrics.MeanMetricWrapper.update_state:
-        function = own_method(metric, internals.metric_function.name)
+        if own_method(metric, internals.metric_function.name) not in _ROW_METRICS:
+            return False
         options = metric.get_config()
-        is_usual = options.get("axis", -1) == -1 and not options.get("from_sorted_ids")
-        return function in _ROW_METRICS and is_usual
+        return options.get("axis", -1) == -1 and not options.get("from_sorted_ids")
     return any(metric is each for each in _ROW_METRICS)
 
 
