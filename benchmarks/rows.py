@@ -7,6 +7,7 @@ from benchmarks.harness import Case, Step
 from benchmarks.tables import Table, race
 
 CLASSES, WIDTH = 16_000, 128
+PRETRAINED, LONGEST, CAP_MIB = "HuggingFaceTB/SmolLM2-135M-Instruct", 8192, 2048
 RIVALS = {"plain": "plain", "`checkpoint`": "checkpoint", "lean": "lean"}
 
 
@@ -127,6 +128,46 @@ def decoder_step(method: str, classes: int = 8000, batch: int = 32, steps: int =
     return _step(nn.ModuleList(parts), loss)
 
 
+def with_lora(method: str):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(PRETRAINED, dtype=torch.float32)
+    model.config.use_cache = False
+    if method == "checkpoint":
+        model.activation_checkpointing_enable()
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).train()
+    return _converted(model, method)
+
+
+def _longest(method: str) -> tuple[int, float]:
+    """Memory grows in proportion, so two short steps tell where to start trying."""
+    import torch
+
+    from slimskip import profile
+
+    def mebibytes(length: int) -> float:
+        model = with_lora(method)  # anew, since it is a first step that has to fit
+        tokens = torch.randint(model.config.vocab_size, (1, length))
+        step = _step(model, lambda: model(tokens, labels=tokens).loss)
+        return (profile(step).peak_bytes + sum(x.nbytes for x in model.parameters())) / 2**20
+
+    short, longer = mebibytes(256), mebibytes(512)
+    length = min(256 + (CAP_MIB - short) / max(longer - short, 1) * 256, LONGEST) // 64 * 64
+    while (taken := mebibytes(int(length))) > CAP_MIB:
+        length -= max(64, length * (1 - CAP_MIB / taken) // 64 * 64)
+    return int(length), taken
+
+
+def longest_sequences() -> Table:
+    found = {name: _longest(method) for name, method in RIVALS.items()}
+    rows = [[name, f"{length:,}", f"{taken:.0f}"] for name, (length, taken) in found.items()]
+    title = "The longest sequence in 2 GiB, for SmolLM2-135M with LoRA"
+    return Table(title, ["", "Tokens", "MiB, with the weights"], rows)
+
+
 def table(title: str, builder: str, **options) -> Table:
     cases = {
         name: Case(f"{__name__}:{builder}", {"method": method, **options})
@@ -142,4 +183,5 @@ TABLES = {
     "distillation": partial(table, "Distillation", "distillation_step"),
     "mlp": partial(table, "Llama whose MLP counts", "labels_step", classes=256, batch=(16, 512)),
     "decoder": partial(table, "Decoder that stacks a list", "decoder_step"),
+    "longest": longest_sequences,
 }

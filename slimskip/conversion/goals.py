@@ -14,7 +14,7 @@ from slimskip.backends.sizes import format_bytes, parse_bytes
 from slimskip.layers.checks import check_flag, check_mode
 
 LEAST_SAVING = 0.1
-_watchers: list[Callable[[Goal], None]] = []
+_watchers: list[Callable[[Goal, Summary], None]] = []
 
 
 class BudgetError(ValueError):
@@ -49,8 +49,8 @@ def check_goal(mode: object, max_bytes: object, bitwise: bool = False) -> Goal:
 
 
 @contextlib.contextmanager
-def watch_goals(note: Callable[[Goal], None]) -> Iterator[None]:
-    """Call `note` with the goal of each step that is planned meanwhile, on any thread."""
+def watch_goals(note: Callable[[Goal, Summary], None]) -> Iterator[None]:
+    """Call `note` with the goal and the plan of each step meanwhile, on any thread."""
     _watchers.append(note)
     try:
         yield
@@ -84,7 +84,7 @@ class Scope:
     def on_plan(self, plan: Summary, is_new: bool) -> None:
         self.plan, goal = plan, self.planner.goal
         for note in _watchers:
-            note(goal)
+            note(goal, plan)
         if goal.max_bytes is not None:
             _enforce_budget(goal.max_bytes, plan, self.subject, self.why_no_slabs)
         elif is_new and self.warns and not self._saves(plan):

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.rows.choice import LEAST_BYTES
 from slimskip.backends.sizes import format_bytes
 from slimskip.conversion.goals import LEAST_SAVING
 from slimskip.profiling.records import OPTIMIZER, REPLAYED, XLA_OP, Allocation
@@ -16,6 +17,12 @@ _CONCAT = re.compile(r"(cat|concat|concatenate|concatv2)(_\d+)?", re.IGNORECASE)
 _CONVOLUTION = re.compile(r"conv(\dd|olution|_transpose)", re.IGNORECASE)
 _PRODUCT = re.compile(r"linear|matmul|mm$|einsum|biasadd", re.IGNORECASE)
 _SOFTMAX = re.compile(r"softmax|cross_?entropy|logsumexp", re.IGNORECASE)
+# The outermost ops of torch that make logits, or treat each of their rows on its own.
+_ROW_WISE = re.compile(
+    r"_?(linear|matmul|b?mm|addmm|einsum|(log_)?softmax|cross_entropy_loss|nll_loss\w*|kl_div"
+    r"|logsumexp|to(_copy)?|contiguous|clone|reshape|flatten|stack|cat|index|zeros|empty"
+    r"|add|sub|mul|div|neg|exp|log|tanh|pow|square|clamp|clip|where|masked_fill)"
+)
 _SMALLEST_VOCABULARY = 1000
 
 
@@ -25,6 +32,7 @@ class Case:
 
     everything: Sequence[Allocation]
     alive: Sequence[Allocation]
+    framework: str
     kept_graph: bool
     tiled: bool
     subject: Subject
@@ -42,19 +50,53 @@ def advise(case: Case) -> str:
         return (
             "Most of the peak is XLA's arena. Profile with `jit_compile=False` to see its layers."
         )
-    if not case.subject.chunks_loss and (share := case.share(_logits(case))) >= 0.4:
-        return (
-            f"Logits and their softmax hold {share:.0%} of the peak. Wrap the last layer in "
-            "`LinearCrossEntropy(head)`, which finds the loss and the predictions without ever "
-            "holding them whole."
-        )
     is_training = any(block.phase == "backward" for block in case.everything)
+    if not case.subject.chunks_loss and (share := case.share(logits := _logits(case))) >= 0.4:
+        finding = f"Logits and their softmax hold {share:.0%} of the peak."
+        return f"{finding} {_for_logits(case, logits, is_training)}"
     if advice := _for_training(case) if is_training else _for_inference(case):
         return advice
     largest = max(case.alive, key=lambda block: block.nbytes)
     return (
         "No pattern that slimskip removes stands out. Start with the largest block: "
         f"{format_bytes(largest.nbytes)}, {largest.describe()}, in {largest.layer}."
+    )
+
+
+def _for_logits(case: Case, logits: Sequence[Allocation], is_training: bool) -> str:
+    by_hand = (
+        "the last layer in `LinearCrossEntropy(head)`, which finds the loss and the predictions "
+        "without ever holding them whole."
+    )
+    if case.framework != "torch" and is_training and not case.subject.goal:
+        return (
+            "If the model is compiled with the sparse cross-entropy, `slimskip.convert(model)` "
+            f"makes a few of their rows at a time in `fit`. In a loop of your own, wrap {by_hand}"
+        )
+    largest = max(block.nbytes for block in logits)
+    if case.framework != "torch" or not is_training or largest < LEAST_BYTES:
+        return f"Wrap {by_hand}"
+    made = (b.op for b in case.everything if b.phase == "forward" and b.nbytes == largest)
+    if other := next((op for op in made if not _ROW_WISE.fullmatch(op)), None):
+        return (
+            f"They cannot be made a few rows at a time, because `{other}` needs them whole. Apply "
+            "it before the head or after the loss, and use `slimskip.convert(model)`."
+        )
+    if case.subject.goal is None:
+        return f"{_way_to_convert(case)} makes a few of their rows at a time."
+    if case.subject.goal.bitwise:
+        return "Without `bitwise=True` they are made a few rows at a time. Only rounding changes."
+    if case.subject.goal.max_bytes is not None:
+        return "Under a smaller `max_bytes` they are made a few rows at a time."
+    return f"The step needs them whole, or its head is not converted. Wrap {by_hand}"
+
+
+def _way_to_convert(case: Case) -> str:
+    if case.subject.is_one_model:
+        return "`slimskip.convert(model)`"
+    return (
+        "`slimskip.convert(model)` on each model, or in torch `with slimskip.recompute():` round "
+        "the forward pass,"
     )
 
 
@@ -77,10 +119,7 @@ def _for_training(case: Case) -> str | None:
     forward = [b for b in case.alive if b.phase == "forward" and b.layer[:1] != "("]
     if not (finding := _concatenations(case, forward) or _activations(case, forward)):
         return None
-    remedy = "`slimskip.convert(model)`"
-    if not case.subject.is_one_model:
-        remedy += " on each model, or in torch `with slimskip.recompute():` round the forward pass,"
-    advice = f"{finding} {remedy} recomputes them instead of keeping them."
+    advice = f"{finding} {_way_to_convert(case)} recomputes them instead of keeping them."
     if (peaks := case.subject.planned_peaks()) is None:
         return advice
     lean, plain = peaks

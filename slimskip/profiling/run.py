@@ -98,7 +98,9 @@ class Run:
     def advice(self) -> str:
         alive = [block for usage in self.at_peak for block in usage.allocations]
         subject = vars(self).pop(_SUBJECT, Subject())
-        return advise(Case(self.allocations, alive, self.kept_graph, self.tiled, subject))
+        return advise(
+            Case(self.allocations, alive, self.framework, self.kept_graph, self.tiled, subject)
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return {"advice": self.advice, **vars(self)}

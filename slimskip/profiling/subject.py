@@ -17,6 +17,7 @@ import numpy as np
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.frameworks import dtype_name, framework_of
 from slimskip.backends.layer_calls import LayerCall
@@ -57,8 +58,9 @@ class Subject:
         self.is_one_model, self.chunks_loss = True, False
         self.goal: Goal | None = None  # of the latest plan
 
-    def note_goal(self, goal: Goal) -> None:
+    def note_goal(self, goal: Goal, plan: Summary) -> None:
         self.goal = goal
+        self.chunks_loss |= bool(plan.rows)
 
     @contextlib.contextmanager
     def around(self, call: LayerCall) -> Iterator[None]:

@@ -113,10 +113,25 @@ def test_tiles_are_advised_just_where_they_work(name):
 def test_logits_are_found_however_they_are_used(loss):
     head, x, y = nn.Linear(16, 5000), torch.randn(8, 500, 16), torch.randint(5000, (8, 500))
     before = profile(lambda: loss(head(x), y))
-    assert "LinearCrossEntropy(head)" in before.advice
-    layer = LinearCrossEntropy(head)
-    after = profile(lambda: layer(x, y, returns=("loss", "predictions"))[0].backward())
+    if "LinearCrossEntropy(head)" in before.advice:  # a plan is only for training
+        assert head.weight.grad is None
+        after = profile(lambda: LinearCrossEntropy(head)(x, returns="predictions"))
+    else:
+        assert "`slimskip.convert(model)` makes" in before.advice
+        after = profile(lambda: loss(slimskip.convert(head)(x), y))
     assert after.peak_bytes < before.peak_bytes / 4 and "Logits" not in after.advice
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+def test_logits_that_convert_would_not_cut_up_get_other_advice():
+    head, x = nn.Linear(16, 5000), torch.randn(8, 100, 16)
+
+    def advice(call, use=lambda logits: logits):
+        return profile(lambda: use(call(x)).log_softmax(2)[..., 0].sum().backward()).advice
+
+    assert "`cumsum` needs them whole" in advice(head, lambda logits: logits.cumsum(1))
+    assert "Without `bitwise=True`" in advice(slimskip.convert(head, bitwise=True))
+    assert "Under a smaller `max_bytes`" in advice(slimskip.convert(head, max_bytes="1GiB"))
 
 
 def test_an_optimizers_state_is_named_when_it_is_half_of_the_peak():

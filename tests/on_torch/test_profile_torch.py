@@ -96,7 +96,7 @@ def test_advice_for_large_logits():
     head, features = nn.Linear(16, 5000), torch.randn(8, 50, 16)
     targets = torch.zeros(400, dtype=torch.long)
     report = profile(lambda: F.cross_entropy(head(features).flatten(0, 1), targets).backward())
-    assert "LinearCrossEntropy" in report.advice
+    assert "Logits" in report.advice and "convert" in report.advice
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="asks glibc")

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -155,7 +156,6 @@ def test_a_loss_that_needs_large_logits_whole_warns_and_a_later_one_is_cut_again
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_trainer_with_lora_and_accumulation(bf16, tmp_path):
-    peft = pytest.importorskip("peft")
     rows = batch(0, (12, 24))
     data = [{name: x[at] for name, x in rows.items()} for at in range(12)]
     settings = transformers.TrainingArguments(

@@ -10,18 +10,17 @@ from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.search import Goal, make_plan
 from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.algorithms.rows.choice import SAVING
 from slimskip.conversion.keras.heads.sizes import LOSS_COPIES, HeadBytes
-
-_LEAST_SAVING = 0.2
 
 
 def matters_to(plan: Summary | None, logits_bytes: int) -> bool:
-    return plan is None or LOSS_COPIES * logits_bytes >= _LEAST_SAVING * plan.peak_bytes
+    return plan is None or LOSS_COPIES * logits_bytes >= SAVING * plan.peak_bytes
 
 
 def _is_worth_chunking(max_bytes: int | None, whole_peak: int, chunked_peak: int) -> bool:
     if max_bytes is None:
-        return chunked_peak <= (1 - _LEAST_SAVING) * whole_peak
+        return chunked_peak <= (1 - SAVING) * whole_peak
     return whole_peak > max(max_bytes, chunked_peak)
 
 
