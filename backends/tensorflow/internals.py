@@ -233,3 +233,12 @@ def graph_called_by(op: Any) -> Any:
     with op.graph.as_default():
         shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
         return graph_of_definition(definition, input_shapes=shapes)
+
+
+def module_of_gradient(name: str) -> str:
+    """That of the function which `tf.custom_gradient` has registered by `name`, or ""."""
+    function = look_up_gradient(name)
+    for variable in ("tape_grad_fn", "grad_fn"):
+        is_function = inspect.isfunction(function)
+        function = inspect.getclosurevars(function).nonlocals.get(variable) if is_function else None
+    return getattr(function, "__module__", None) or ""

@@ -54,6 +54,15 @@ def tracking(head, x):
     return x
 
 
+@ops.custom_gradient
+def centred_gradient(x):
+    def gradient(*given, upstream=None):
+        upstream = given[0] if upstream is None else upstream
+        return upstream - ops.mean(upstream, 0)
+
+    return x * 1, gradient
+
+
 OVER_THE_BATCH = {
     "mean over the batch": of(lambda _, x: x - ops.mean(x, 0)),
     "softmax over the batch": of(lambda _, x: ops.softmax(x, 0)),
@@ -81,6 +90,7 @@ WHOLE = {
     **OVER_TIME,
     "one mask a sequence": lambda: on_sequences(layers.SpatialDropout1D(0.5, seed=1)),
     "a statistic": of(tracking),
+    "a custom gradient": of(lambda _, x: centred_gradient(x)),
     "one length only": lambda: keras.Sequential(
         [keras.Input((STEPS, WIDTH)), layers.Dense(CLASSES)], name="odd"
     ),
@@ -89,6 +99,7 @@ WHOLE = {
 APART = {
     "layer norm": lambda: on_sequences(layers.LayerNormalization()),
     "frozen batch norm": lambda: on_sequences(layers.BatchNormalization(trainable=False)),
+    "swish": of(lambda _, x: ops.silu(x)),
     "closed gate": of(lambda head, x: x + head.gate * ops.tanh(x)),
     "flattened rows": of(
         lambda head, x: ops.reshape(head.inner(ops.reshape(x, (-1, WIDTH))), ops.shape(x)),

@@ -85,6 +85,28 @@ def hooked():
     return head
 
 
+class CentredGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient - gradient.mean(0)
+
+
+def clipped(_, x):
+    if (x := x.tanh()).requires_grad:
+        x.register_hook(lambda gradient: gradient / gradient.norm())
+    return x
+
+
+def with_a_backward_hook():
+    head = nn.Linear(WIDTH, CLASSES)
+    head.register_full_backward_pre_hook(lambda _, given: (given[0] / given[0].norm(),))
+    return head
+
+
 MIXING = {
     "mean over the batch": of(lambda _, x: x - x.mean(0)),
     "softmax over the batch": of(lambda _, x: x.softmax(0)),
@@ -97,6 +119,9 @@ MIXING = {
     "in a hook": hooked,
 }
 WHOLE = MIXING | {
+    "a custom backward": of(lambda _, x: CentredGradient.apply(x)),
+    "a hook on a tensor": of(clipped),
+    "a backward hook": with_a_backward_hook,
     "mean over time": of(lambda _, x: x - x.mean(1, keepdim=True)),
     "earlier steps": of(lambda _, x: x.cumsum(1)),
     "recurrent": of(lambda head, x: head.inner(x)[0], lambda: nn.GRU(4, 4, batch_first=True)),

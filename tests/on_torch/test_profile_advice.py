@@ -127,7 +127,10 @@ def test_logits_that_convert_would_not_cut_up_get_other_advice():
     head, x = nn.Linear(16, 5000), torch.randn(8, 100, 16)
 
     def advice(call, use=lambda logits: logits):
-        return profile(lambda: use(call(x)).log_softmax(2)[..., 0].sum().backward()).advice
+        def step():
+            use(call(x)).log_softmax(2)[..., 0].sum().backward()
+
+        return profile(step, warmup=1).advice
 
     assert "`cumsum` needs them whole" in advice(head, lambda logits: logits.cumsum(1))
     assert "Without `bitwise=True`" in advice(slimskip.convert(head, bitwise=True))

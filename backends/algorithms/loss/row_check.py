@@ -24,6 +24,7 @@ Shape = tuple[int, ...]
 _REMEMBERED = 1024  # verdicts for one head, which may get a new shape with every batch
 # Axes whose length a graph leaves open are followed at a great one, which costs nothing.
 _OPEN_LENGTH, _MOST_ROWS = 10_007, 2**30
+_LIBRARIES = ("torch", "tensorflow", "keras", "bitsandbytes", "torchao")
 # These refusals leave open whether the op mixes rows.
 _UNDECIDED = (str(unknown("")), RANDOM.partition(";")[0])
 
@@ -34,6 +35,7 @@ class Obstacle(enum.Enum):
     COUNTS = "depends on the number of rows"
     WRITES = "changes its state or adds a loss in each call"
     SHARES_DRAWS = "draws random numbers that several rows share"
+    OWN_GRADIENT = "has a hand-written gradient or a backward hook, which may mix rows"
     DISTRIBUTED = "is wrapped on its own for FSDP or DDP"
     UNKNOWN = "has code that cannot be shown to treat each row on its own"
 
@@ -126,6 +128,11 @@ class RowCheck:
             return None
         self._reads_values |= run.reads_values
         return run._replace(obstacle=Obstacle.WRITES) if has_changed else run
+
+
+def is_trusted(module: str) -> bool:
+    """Whether a gradient from there keeps rows apart. No backward pass is followed to show that."""
+    return module.partition(".")[0] in _LIBRARIES
 
 
 def spans_rows(drawn: Sequence[int], features: Shape) -> bool:

@@ -1,13 +1,23 @@
 """Following a head on fake tensors, unseen by any tape, and with no trace left in a cache."""
 
+import inspect
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
-from slimskip.backends.algorithms.loss.row_check import Followed, Obstacle, Shape, spans_rows
+from slimskip.backends.algorithms.loss.row_check import (
+    Followed,
+    Obstacle,
+    Shape,
+    is_trusted,
+    spans_rows,
+)
 from slimskip.backends.algorithms.tracing.trace import Step
 from slimskip.backends.interrupts import InterruptDeferred, Undoing
 from slimskip.backends.layers_seen import LayersSeen
@@ -15,6 +25,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import traced
 from slimskip.backends.torch.ops.operation import Operation, traced_in
 from slimskip.backends.torch.ops.reach import name_of
+from slimskip.backends.torch.replay.recording import in_custom_function
 from slimskip.backends.torch.tracing.constants import storage_of
 from slimskip.backends.torch.tracing.proof import trace_of
 from slimskip.backends.torch.tracing.recorder import OpRecorder, without_data
@@ -42,8 +53,10 @@ def follow_head(like: Tensor, call: Callable[[Any], Any], shape: Shape, axis: in
         recorder = OpRecorder(lambda: layers.current)
         blank = torch.empty(shape, dtype=like.dtype, device="meta")
         features = recorder.new_input(blank.requires_grad_(like.requires_grad), like.device)
-        with recorder.recording(), stand_ins:
+        with recorder.recording(), stand_ins, _OwnGradients() as gradients:
             outputs = call(features)
+        if gradients.has_found_one():
+            stand_ins.obstacle = Obstacle.OWN_GRADIENT
         run = recorder.finish([outputs])
     obstacle = Obstacle.WRITES if any(map(_changes_state, run.operations)) else stand_ins.obstacle
     # A trace knows a weight only by its shape, and the head might choose one by the rows' number.
@@ -95,6 +108,42 @@ class _StandIns(internals.dispatch_mode.get()):  # type: ignore[misc]
         mask = indices[0] if len(indices) == 1 else None
         is_mask = mask is not None and mask.dtype == torch.bool
         return is_mask and mask is not None and spans_rows([mask.numel()], self._shape)
+
+
+class _OwnGradients(TorchFunctionMode):
+    """Looks for hooks on tensors, and for custom autograd functions that are not a library's.
+
+    The trace has no graph, so each new node of autograd is that of such a function.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._first_node, self._has_hook = internals.next_node_number(), False
+        self._trusted: set[object] = set()
+
+    def has_found_one(self) -> bool:
+        nodes = internals.next_node_number() - self._first_node
+        return torch.is_grad_enabled() and (self._has_hook or nodes > len(self._trusted))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if in_custom_function():
+            self._note_function()
+        if func is Tensor.register_hook and internals.is_fake(args[0]):
+            self._has_hook = True
+            return None
+        # Code may ask this before it adds a hook.
+        if func == Tensor.requires_grad.__get__ and internals.is_fake(args[0]):  # type: ignore[attr-defined]
+            return torch.is_grad_enabled() and args[0].is_floating_point()
+        return func(*args, **(kwargs or {}))
+
+    def _note_function(self) -> None:
+        for frame, _ in traceback.walk_stack(inspect.currentframe()):
+            names = frame.f_locals if frame.f_code.co_name == "forward" else {}
+            if isinstance(context := names.get("ctx"), BackwardCFunction):
+                given = names.get("forward_fn")  # Keras's function is handed the user's
+                if is_trusted(given.__module__ if given else frame.f_globals["__name__"]):
+                    self._trusted.add(context)
+                return
 
 
 def _on_all_rows(tensor: Tensor, mask: Tensor, new: Tensor | None = None) -> Tensor:
