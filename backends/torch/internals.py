@@ -44,6 +44,7 @@ tree_leaves, tree_map_only = Internal(_TREE + "tree_leaves"), Internal(_TREE + "
 
 under_transform = Internal("torch:_C._are_functorch_transforms_active")
 is_transformed = Internal("torch:_C._functorch.is_functorch_wrapped_tensor")
+is_batched = Internal("torch:_C._functorch.is_legacy_batchedtensor")  # as by `is_grads_batched`
 keeps_graph = Internal("torch._C._autograd:_get_current_graph_task_keep_graph", lambda: True)
 under_fx = Internal("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 forward_mode_level = Attribute("_current_level")

@@ -18,6 +18,7 @@ from slimskip.backends.interrupts import Undoing
 from slimskip.backends.torch import internals
 from tests.support.comparing import assert_same
 from tests.support.on_torch import every_layer
+from tests.support.on_torch.rows_tools import LanguageModel, always_cut, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
 OURS = str(Path(slimskip.__file__).resolve().parents[1])
@@ -99,6 +100,17 @@ def assert_survives_interrupts(model, x, points):
                 assert not is_reached, f"swallowed at {at}"
             assert global_state() == before, at
             assert_same(step(), expected, None, str(at))
+
+
+def test_an_interrupt_of_a_step_with_deferred_logits(monkeypatch):
+    def finish(_, logits):
+        loss = nn.functional.cross_entropy(logits.mT, tokens(1))
+        return loss + logits.logsumexp(-1) + logits[:, :2].tanh().flip(1).sum()
+
+    monkeypatch.setattr("slimskip.backends.algorithms.rows.choice.SAVING", 0)  # to go on cutting
+    lean = slimskip.convert(LanguageModel(finish).double())
+    with always_cut():
+        assert_survives_interrupts(lean, tokens(), points=60)
 
 
 def test_an_interrupt_of_a_step_in_slabs():

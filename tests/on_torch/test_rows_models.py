@@ -154,6 +154,37 @@ def test_a_loss_that_needs_large_logits_whole_warns_and_a_later_one_is_cut_again
     assert CLASSES not in widths
 
 
+def test_a_budget_counts_logits_that_the_caller_makes_whole():
+    lean = slimskip.convert(build("llama"), max_bytes="30MiB")
+    tokens = batch(0, (12, 128))["input_ids"]
+    with pytest.warns(slimskip.SlimskipWarning, match="made whole"):
+        lean(tokens).logits.flip(0)
+    with pytest.raises(slimskip.BudgetError):
+        lean(tokens)
+
+
+def test_verify_passes_a_model_whose_logits_are_not_made():
+    model = build("llama")
+    lean = slimskip.convert(model)
+    slimskip.verify(model, lean, batch(0)["input_ids"])
+    lean(**batch(0))
+    assert report(lean).plan.rows
+
+
+def test_offloading_gives_the_same_step():
+    plain = build("llama")
+    lean = slimskip.convert(copy.deepcopy(plain))
+
+    def offloaded(**inputs):
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+            return lean(**inputs)
+
+    with always_cut(), tensors_made() as widths:
+        found = train(lean, offloaded, (2, 9))
+    assert_same(found, train(plain, plain, (2, 9)), 1e-5)
+    assert widths == []
+
+
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_trainer_with_lora_and_accumulation(bf16, tmp_path):
     rows = batch(0, (12, 24))

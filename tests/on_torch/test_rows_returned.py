@@ -17,6 +17,7 @@ from slimskip.backends.torch.rows import sources
 from tests.support.comparing import assert_same
 from tests.support.on_torch.rows_tools import (
     CLASSES,
+    WIDTH,
     LanguageModel,
     always_cut,
     tensors_made,
@@ -209,11 +210,24 @@ def scripted(loss, logits):
     torch.jit.CompilationUnit(source).f(logits).backward()
 
 
+def weights_behind(loss):
+    found, waiting = {}, [loss.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        waiting += [each for each, _ in node.next_functions if each is not None]
+        if hasattr(node, "variable"):
+            found[node.variable.shape] = node.variable
+    return found[WIDTH, WIDTH]
+
+
 GRADIENTS = {
     "grad": lambda loss, logits: torch.autograd.grad(loss, logits),
     "inputs": lambda loss, logits: (loss.backward(inputs=[logits]), logits.grad)[1],
     "given": lambda loss, logits: logits.backward(torch.ones_like(logits)),
     "leaf": lambda _, z: torch.autograd.grad(loss_of(x := z.detach().requires_grad_()), x),
+    "batched": lambda loss, z: torch.autograd.grad(
+        loss, weights_behind(loss), torch.ones(2).double(), is_grads_batched=True
+    ),
     "compiled": lambda _, z: torch.compile(loss_of, backend="aot_eager")(z).backward(),
     **{f.__name__: f for f in (retained, read_and_then_hooked, hook_of_its_node, twice, scripted)},
 }

@@ -89,13 +89,18 @@ def _same(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _goes_the_plain_way(job: RowPass, owner: ChainOwner) -> bool:
-    """A second derivative needs plain code's nodes, as does whoever watches their gradients."""
-    is_watched = any(node.is_watched for node in job.program.nodes)
-    if is_watched or torch.is_grad_enabled():
-        reason = "a hook or a custom function" if is_watched else "`create_graph=True`"
-        owner.warn(job.program.sites, job.program.wide_bytes, f"{reason} needs all of its gradient")
-    return is_watched or torch.is_grad_enabled()
+def _goes_the_plain_way(job: RowPass, owner: ChainOwner, upstream: Tensor) -> bool:
+    """Whether backward needs plain code's nodes, and with them the whole tensors."""
+    if any(node.is_watched for node in job.program.nodes):
+        reason = "a hook or a custom function"
+    elif torch.is_grad_enabled():
+        reason = "`create_graph=True`"
+    elif internals.is_batched(upstream) or internals.under_transform():
+        reason = "a batch of gradients"
+    else:
+        return False
+    owner.warn(job.program.sites, job.program.wide_bytes, f"{reason} needs all of its gradient")
+    return True
 
 
 def _finish_backward(job: RowPass, owner: ChainOwner) -> None:
@@ -132,7 +137,7 @@ class _Rows(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         job, (upstream,), found = ctx.job, gradients, [None] * (len(ctx.needs_input_grad) - 1)
-        if upstream is None or _goes_the_plain_way(job, ctx.owner):
+        if upstream is None or _goes_the_plain_way(job, ctx.owner, upstream):
             ctx.owner.after_backward()
             return *found, upstream
         tensors = [each.detach() for each in ctx.saved_tensors]
@@ -166,7 +171,7 @@ class _TotalLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         (scales, *found), (upstream,) = ctx.saved_tensors, gradients
-        if upstream is None or _goes_the_plain_way(ctx.job, ctx.owner):
+        if upstream is None or _goes_the_plain_way(ctx.job, ctx.owner, upstream):
             ctx.owner.after_backward()
             shares = None if upstream is None else torch.where(scales != 0, upstream * scales, 0)
             return None, None, None, *(None for _ in found), None, shares

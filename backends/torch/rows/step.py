@@ -1,5 +1,6 @@
 """The chains of one step: whether each runs in chunks, and what later steps learn from that."""
 
+import math
 import weakref
 from collections import Counter
 from dataclasses import replace
@@ -7,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.planner import Planner
@@ -41,7 +43,7 @@ class RowsOfStep:
         self.choices = _choices.setdefault(planner, Choices(planner.goal))
         self.choices.begin_step()
         self._goal, self._owners, self._tape = planner.goal, tape.owners, weakref.ref(tape)
-        self._has_early_gradient = False
+        self._has_early_gradient = self._has_cut = False
         self._copies: sources.Copies = {}
         self._memories: list[weakref.ref[DeferredMemory]] = []
         self._chains: list[Chain] = []
@@ -88,8 +90,15 @@ class RowsOfStep:
         return is_cut
 
     def _gradient_bytes(self) -> int:
+        return sum(x.nbytes for x in self._weights() if x.requires_grad)
+
+    def may_fill(self, width: int) -> bool:
+        """Whether a buffer of this width could be for the results of one of the model's layers."""
+        return not self._owners or any(x.ndim == 2 and width in x.shape for x in self._weights())
+
+    def _weights(self) -> list[Tensor]:
         models = [x for reference in self._owners if isinstance(x := reference(), nn.Module)]
-        return sum(x.nbytes for model in models for x in model.parameters() if x.requires_grad)
+        return [x for model in models for x in model.parameters() if not is_lazy(x)]
 
     def allows_early_gradient(self) -> bool:
         """Each is as large as the head, so a step that has many losses gets only one."""
@@ -97,6 +106,7 @@ class RowsOfStep:
         return is_first
 
     def note_cut(self, job: RowPass) -> None:
+        self._has_cut = True
         if self.recording is not None:
             self._chains.append(_chain_of(job)._replace(op=len(self.recording.ops) - 1))
 
@@ -104,16 +114,20 @@ class RowsOfStep:
         sites = node.sites
         if not self.choices.is_open(sites):
             return
-        if self.recording is None:
-            if cause and self.choices.is_cut(sites) and _is_training(node):
-                self.warn(sites, node.nbytes, _NOT_ROW_WISE.format(cause))
-        elif any(site.inner and choice.is_head(site.inner, site.width) for site in sites):
+        is_head = any(site.inner and choice.is_head(site.inner, site.width) for site in sites)
+        if self.recording is not None and is_head:
             self._made[sites] = max(self._made.get(sites, (0, "")), (node.nbytes, cause or ""))
-        else:
+        elif self.recording is not None:
             self.choices.choose(sites, cut=False)
+        elif cause and _is_training(node):
+            if self.choices.is_cut(sites):
+                self.warn(sites, node.nbytes, _NOT_ROW_WISE.format(cause))
+            # A budget has to count it from now on.
+            if not self._has_cut and (self._goal.max_bytes is not None or not is_head):
+                self.choices.choose(sites, cut=False)
 
     def warn(self, sites: frozenset[Site], nbytes: int, reason: str) -> None:
-        if nbytes >= _WORTH_A_WARNING:
+        if nbytes >= min(_WORTH_A_WARNING, (self._goal.max_bytes or math.inf) * choice.SAVING):
             warn(
                 f"A tensor of {format_bytes(nbytes)} ({self._name_of(sites)}) is made whole, "
                 f"because {reason}. Results are unchanged."

@@ -64,6 +64,7 @@ class DeferringTape(PlannedTape):
             is_buffer = len(shape) == 3 and shape[1] != shape[2]  # a square one is a mask
             rows, inner, width = (shape[0] * shape[1], 0, shape[2]) if is_buffer else (0, 0, 0)
             is_candidate = width >= choice.LEAST_CLASSES and 4 * rows * width >= choice.LEAST_BYTES
+            is_candidate = is_candidate and self._rows.may_fill(width)
         else:
             left, weight = computing.factors(name, args)
             inner, width = weight.shape[-2:]

@@ -59,6 +59,8 @@ def product(call: OpCall, site: Site | None = None) -> Deferred:
     dtypes = {x.dtype for x in call.tensors}
     if is_scaled or "out_dtype" in call.named or has_many or len(dtypes) > 1 or is_pending(right):
         raise NotRowWise
+    if not left.numel():
+        raise NotRowWise
     (layout,) = call.layouts()
     shape, axis = layout[0], left.ndim - 1
     if left.numel() == left.shape[-1] and not is_pending(left):

@@ -108,7 +108,7 @@ class OpCall:
         """For a result whose columns lie along `axis`."""
         shape, strides, _, dtype = layout
         width = 1 if axis is None else shape[axis]
-        if not math.prod(shape) or dtype.is_complex:
+        if not math.prod(shape) or dtype.is_complex or self.device.type == "meta":
             raise NotRowWise
         reads = [_view(x) if is_pending(x) else self.source(x) for x in self.tensors]
         sites = [read.node.sites for read in reads if isinstance(read, DeferredRead)]
@@ -182,7 +182,8 @@ def layouts_of(op: Any, template: Any, spelling: str, *given: Layout) -> list[La
     except Exception as error:
         raise NotRowWise from error
     is_new = not (op.is_view or is_in_place(op) or "unsafe" in op.name())
-    if not all(x.is_meta and (covers_storage(x) or not is_new) for x in results):
+    is_dense = all(x.is_meta and x.layout == torch.strided for x in results)
+    if not is_dense or (is_new and not all(map(covers_storage, results))):
         raise NotRowWise
     return list(map(layout_of, results))
 
