@@ -5,6 +5,14 @@ tensor must be aligned, so it needs a hole a little larger than itself. Aligning
 leftover blocks, called crumbs, which keep neighbouring holes from merging. So code that frees and
 allocates a lot, as recomputing does, finds no hole that fits, and the process keeps growing.
 
+So the resident size is looked at between ops, and the heap is trimmed only when holes would raise
+the process's peak. Below that peak they are used again with no page fault. Other ways do worse:
+
+- Mapping every large block on its own takes about twice the page faults. It is used only where no
+  Python runs between ops: in a TensorFlow graph, and under `profile`.
+- A pool of our own in the heap is cut up by small blocks within a few ops.
+- Huge pages and glibc's thread cache can only be set before the process starts.
+
 Nothing here touches an allocator that the user has tuned or replaced.
 """
 

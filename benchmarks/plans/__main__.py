@@ -1,7 +1,10 @@
 """Record the plans and peaks of small models under two commits, and print what changed.
 
 Both sides run today's list of models, each with its own commit's library. The status is 1 if
-anything changed, or if a model could not be compared.
+anything changed, or if a model could not be compared. It takes about four minutes.
+
+TensorFlow's measured peaks vary, so an eager step may differ by a tenth, and a traced one is
+compared by its plan alone.
 """
 
 import argparse

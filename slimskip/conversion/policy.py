@@ -4,7 +4,8 @@
 2. Recompute. The planner chooses between these two, and the numbers are plain code's bit for bit.
 3. Cut the largest tensors up. That changes how sums round, so it is never for a `bitwise` goal.
    - Rows: a tensor that is widened and narrowed again is made a chunk at a time, if that lowers
-     the peak by a fifth or a budget needs it. `algorithms/rows/choice.py` does that arithmetic.
+     the peak by a fifth or a budget needs it. `algorithms/rows/choice.py` does that arithmetic, and
+     on TensorFlow `keras/heads/planner.py`.
    - Slabs: a whole model runs a few planes at a time, if nothing else meets its budget.
 
 If none fits, `Scope.on_plan` raises `BudgetError`.
