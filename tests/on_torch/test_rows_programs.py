@@ -169,6 +169,12 @@ IN_CHUNKS = {
 }
 
 
+def with_plain_tensors_as_the_head(model, z):
+    weight, features = model.embed.weight.detach(), model.features(Y)
+    outputs = [F.linear(x, weight, SOFT[0, 0]) * SHARES for x in features.unbind(1)]
+    return flat_loss(torch.stack(outputs, 1))
+
+
 def left_out(model, z):
     unused = model.head(model.features(Y) * model.scale)
     return flat_loss(torch.stack([z, unused])[0])
@@ -184,6 +190,7 @@ def filled_without_gradients(model, z):
 
 LOOPS = {
     "left out": left_out,
+    "plain tensors": with_plain_tensors_as_the_head,
     "partly without gradients": filled_without_gradients,
     "stacked": stacked,
     "filled": filled,
@@ -240,7 +247,8 @@ def test_a_row_wise_loss_never_makes_the_logits(name, inside):
 
 
 @pytest.mark.parametrize("name", LOOPS)
-def test_a_loop_never_makes_its_steps_logits(name):
+def test_a_loop_never_makes_its_steps_logits(name, monkeypatch):
+    monkeypatch.setattr("slimskip.backends.torch.replay.holding.copies.SMALL_BYTES", 0)
     with always_cut():
         assert assert_as_plain(LOOPS[name]) == []
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from slimskip.backends.algorithms.rows.expression import NotRowWise
-from slimskip.backends.torch import internals
+from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.ops.traits import traits_of
 from slimskip.backends.torch.replay.holding.layouts import layout_of
 from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
@@ -97,7 +97,8 @@ def _on_call(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         hooks = internals.saved_tensor_hooks(False)
         has_others = any(not issubclass(kind, Deferred) and kind is not Tensor for kind in types)
         # A kernel may come next in a custom function, but DistributedDataParallel only copies.
-        needs_memory = has_others or (is_custom and name != "clone") or are_of_checkpoint(hooks)
+        needs_memory = has_others or (is_custom and name != "clone")
+        needs_memory = needs_memory or are_of_checkpoint(hooks) or guards.transformed()
         if needs_memory or name == "detach_" or (name == "data" and not is_getter):
             for each in own:
                 each.make(name)
@@ -142,12 +143,10 @@ def _check_gradient(tensor: Deferred) -> None:
     if type(node).__name__ == _DDP_SINK:  # it hands gradients on as they are
         tensor.is_tracked = tensor.memory.node.needs_gradient = True
         return
-    makers = (
-        x
-        for x in (node, base.grad_fn if base is not None else None)
-        if type(x).__name__ != _DDP_SINK
+    makers = [node, None if base is None else base.grad_fn]
+    is_custom = any(
+        isinstance(x, BackwardCFunction) and type(x).__name__ != _DDP_SINK for x in makers
     )
-    is_custom = any(isinstance(each, BackwardCFunction) for each in makers)
     if node is None or is_custom or not (tensor.is_tracked and tensor.memory.node.needs_gradient):
         tensor.memory.node.is_watched = True
 
@@ -156,15 +155,14 @@ def _check_gradient(tensor: Deferred) -> None:
 def _extending(hooks: Any) -> Iterator[None]:
     """Ops may be put off in here. What autograd saves of them is kept from the user's hooks."""
     with contextlib.ExitStack() as stack:
-        if hooks is not None and not isinstance(getattr(hooks[0], "__self__", None), Tape):
+        is_of_a_tape = hooks is not None and isinstance(getattr(hooks[0], "__self__", None), Tape)
+        if hooks is not None and not is_of_a_tape and not are_of_checkpoint(hooks):
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*_sparing(*hooks)))
         with thread_state(defers=not thread.is_busy, is_busy=thread.is_busy):
             yield
 
 
 def _sparing(pack: Callable[..., Any], unpack: Callable[..., Any]) -> tuple[Any, Any]:
-    if getattr(pack, "__module__", "") == "torch.utils.checkpoint":
-        return pack, unpack
     return (
         lambda x: x.detach() if is_pending(x) else [pack(x)],
         lambda x: x if isinstance(x, Deferred) else unpack(x[0]),

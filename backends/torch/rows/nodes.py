@@ -45,7 +45,7 @@ def thread_state(defers: bool, is_busy: bool) -> Iterator[None]:
 class ChainOwner(Protocol):
     """The step in which a chain began. It chooses between chunks and whole tensors."""
 
-    def capture(self, tensor: Tensor, data: Tensor) -> Held:
+    def capture(self, tensor: Tensor, data: Tensor, is_for_all_rows: bool) -> Held:
         """`data` is an ordinary tensor with the numbers of `tensor`."""
 
     def admits(self, job: RowPass, is_final: bool = True) -> bool:

@@ -1,8 +1,9 @@
 """The tensors that a deferred one is made from, as they were when plain code would have read them.
 
-An activation is copied, which costs little as it is narrow. A weight is sealed. It is copied only
-if the deferred tensor is still held when the weight is likely to change: at the end of backward,
-before an optimiser's step, and before FSDP frees it.
+An activation is copied, which costs little as it is narrow. A weight is sealed, and so is any other
+tensor from outside that all rows share. It is copied only if the deferred tensor is still held when
+a weight is likely to change: at the end of backward, before an optimiser's step, and before FSDP
+frees it.
 """
 
 import functools
@@ -71,8 +72,8 @@ class Held:
         self._entry, self._version = entry, internals.version_of(tensor)
 
     @property
-    def is_trained_weight(self) -> bool:
-        is_weight = isinstance(self.source.value, Fixed) and self.source.value.is_weight
+    def is_trained(self) -> bool:
+        is_weight = isinstance(self.source.value, Fixed) and self.source.value.seal is not None
         return is_weight and self._tensor.requires_grad
 
     @property
@@ -118,11 +119,16 @@ class _StandIn(torch.autograd.Function):
 
 
 def capture(
-    tensor: Tensor, data: Tensor, recording: Recording, copies: Copies, owners: Owners
+    tensor: Tensor,
+    data: Tensor,
+    is_for_all_rows: bool,
+    recording: Recording,
+    copies: Copies,
+    owners: Owners,
 ) -> Held:
     """Call it inside the op that reads `tensor`."""
     with internals.without_dispatch():
-        value, data = _guarded(data, recording, copies)
+        value, data = _guarded(data, is_for_all_rows, recording, copies)
         origin = tensor.grad_fn if torch.is_grad_enabled() else None
         while origin is not None and origin.name() in _TRANSPOSES:  # made anew for each product
             origin = origin.next_functions[0][0]
@@ -137,10 +143,13 @@ def capture(
     return held
 
 
-def _guarded(tensor: Tensor, recording: Recording, copies: Copies) -> tuple[Value, Tensor]:
+def _guarded(
+    tensor: Tensor, is_for_all_rows: bool, recording: Recording, copies: Copies
+) -> tuple[Value, Tensor]:
     entry, layout = recording.entry_of(tensor), layout_of(tensor)
     assert entry is not None
-    if entry.value is None and (storages.is_weight(tensor) or tensor.nbytes <= most_bytes(tensor)):
+    is_weight = is_for_all_rows or storages.is_weight(tensor)
+    if entry.value is None and (is_weight or tensor.nbytes <= most_bytes(tensor)):
         fixed, size = entry.read(tensor, layout, None)
         recording.note_copy(size)
         return fixed, fixed.held()
@@ -167,7 +176,7 @@ def _is_cast_of_weight(value: Value) -> bool:
 def copy_trained_weights(*_: object) -> None:
     """Those that a deferred tensor would still read."""
     for held in filter(None, [reference() for reference in _held_weights.copy()]):
-        if held.is_trained_weight:
+        if held.is_trained:
             storages.copy_for_readers(held.storage)
 
 

@@ -64,11 +64,11 @@ class RowsOfStep:
             text = f"{site.inner} features widened to {site.width}"
             self.choices.names[site] = f"{text}, first by {found}" if found else text
 
-    def capture(self, tensor: Tensor, data: Tensor) -> Held:
+    def capture(self, tensor: Tensor, data: Tensor, is_for_all_rows: bool) -> Held:
         tape = innermost_tape()
         recording = self.recording or (tape.recording if tape else Recording(None))
         copies = self._copies if recording is self.recording else {}
-        return sources.capture(tensor, data, recording, copies, self._owners)
+        return sources.capture(tensor, data, is_for_all_rows, recording, copies, self._owners)
 
     def note_memory(self, memory: DeferredMemory) -> None:
         if self.recording is not None:
@@ -145,7 +145,7 @@ class RowsOfStep:
         ended = {chain.sites for chain in self._chains}
         for memory in (x for x in alive if x.node.sites not in ended):
             sizes[memory.node.sites] += memory.node.nbytes
-            trained = (each for each in memory.held.values() if each.is_trained_weight)
+            trained = (each for each in memory.held.values() if each.is_trained)
             weights |= {each.source.identity: each.tensor(may_wait=False) for each in trained}
         self._returned = [_returned_chain(sites, size) for sites, size in sizes.items()]
         if scratch := max((chain.scratch for chain in self._returned), default=0):

@@ -27,14 +27,9 @@ from slimskip.backends.torch.rows.rules.op_call import OpCall
 from slimskip.backends.torch.rows.step import RowsOfStep
 from slimskip.backends.torch.rows.tensor import Deferred
 
-# By the id of what the tape would run.
-_STARTS = {
-    id(internals.bare_op(op)): op
-    for name in rules.PRODUCTS | rules.BLANKS
-    for op in [
-        getattr(getattr(torch.ops.aten, name), "memory_format" if name == "empty" else "default")
-    ]
-}
+_OVERLOADS = dict.fromkeys(rules.PRODUCTS | rules.BLANKS, "default") | {"empty": "memory_format"}
+_OPS = [getattr(getattr(torch.ops.aten, name), overload) for name, overload in _OVERLOADS.items()]
+_STARTS = {id(internals.bare_op(op)): op for op in _OPS}  # by the id of what the tape would run
 
 
 class DeferringTape(PlannedTape):

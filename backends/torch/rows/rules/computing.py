@@ -67,7 +67,7 @@ def product(call: OpCall, site: Site | None = None) -> Deferred:
         rows: RowView | Existing = Existing(call.source(left), None, np.zeros(1, np.int64), axis)
     else:
         rows = operand(call, left, shape, axis)
-    weight = Existing(call.source(right), tuple(right.shape[-2:]))
+    weight = Existing(call.source(right, is_for_all_rows=True), tuple(right.shape[-2:]))
     operands = [rows, weight, *(operand(call, each, shape, axis) for each in bias)]
     step = ChunkOp("product", ("product", left.dtype), None, False)
     return _computed(call, layout, axis, step, operands, sites=[site] if site else [])

@@ -80,10 +80,10 @@ class OpCall:
             self.op, self.template, repr(self.template), *map(layout_of, self.tensors)
         )
 
-    def source(self, tensor: Tensor) -> Source:
+    def source(self, tensor: Tensor, is_for_all_rows: bool = False) -> Source:
         if id(tensor) not in self._sources:
             data = tensor.plain(None) if isinstance(tensor, Deferred) else tensor
-            held = self.owner.capture(tensor, data)
+            held = self.owner.capture(tensor, data, is_for_all_rows)
             self._sources[id(tensor)], self.held[held.source] = held.source, held
         return self._sources[id(tensor)]
 
@@ -209,7 +209,9 @@ def operand(
                 rows=rows, is_tracked=window.is_tracked and torch.is_grad_enabled()
             )
         if tensor.numel() == width:
-            return Existing(call.source(tensor), (1, width) if tensor.ndim else ())
+            return Existing(
+                call.source(tensor, is_for_all_rows=True), (1, width) if tensor.ndim else ()
+            )
         sizes = [1 if dim == own else size for dim, size in enumerate(tensor.shape)]
         rows = np.broadcast_to(np.arange(math.prod(sizes)).reshape(sizes), leading).ravel()
     except ValueError:
