@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import heap
+from slimskip.backends.tensorflow import heap, shared_memory
 from slimskip.backends.tensorflow.internals import is_recorded, own_gradient, pause_tape, record_op
 
 BACKWARD_OF = "slimskip.gradient."
@@ -25,20 +25,28 @@ def attach(
     outputs: Sequence[Tensor],
     sources: Sequence[Tensor],
     backward: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor | None]],
+    rereads: Sequence[Tensor] = (),
 ) -> list[Tensor]:
     """Declare `outputs` a function of `sources`, with `backward(sources, output_gradients)`.
 
-    A second derivative through it raises.
+    `rereads` are the inputs, other than weights, that `backward` reads again. A second derivative
+    through it raises.
     """
-    scope = tf.get_current_name_scope()
+    scope, graph = tf.get_current_name_scope(), tf.compat.v1.get_default_graph()
+    checked = filter(shared_memory.is_on_host, rereads if is_recorded(sources) else ())
+    snapshots = [(tensor, shared_memory.snapshot(tensor)) for tensor in checked]
 
     @tf.custom_gradient
     def bridge(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
         def gradient(*incoming: Tensor) -> list[Tensor | None]:
             given = [densified(tensor) for tensor in incoming]
+            for tensor, before in snapshots:
+                if shared_memory.snapshot(tensor) != before:
+                    raise shared_memory.changed(tensor, scope or "a lean layer")
             heap.make_room(given)
             with backward_of(scope):
                 result = list(backward(list(tensors), given))
+            shared_memory.read_copies_of_arguments(graph)
             return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])
 
         return [tf.identity(output) for output in outputs], gradient

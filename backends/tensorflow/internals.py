@@ -6,6 +6,7 @@ What a fallback loses is the saving, and never a number.
 import contextlib
 import copy
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -50,6 +51,7 @@ record_op = Internal(_PYTHON + "eager.record:record_operation")
 record_backward_only = Internal(_PYTHON + "eager.record:record_operation_backprop_only")
 forget_op_of = Internal(_PYTHON + "pywrap_tfe:TFE_Py_TapeSetDeleteTrace")
 pack_tangents = Internal(_PYTHON + "pywrap_tfe:TFE_Py_PackJVPs")
+new_number = Internal(_PYTHON + "framework.ops:uid")
 context = Internal(_PYTHON + "eager.context:context")
 execution = Internal(_PYTHON + "eager.execute")
 run_op = Internal(_PYTHON + "eager.execute:quick_execute")
@@ -57,6 +59,7 @@ uses_onednn = Internal(_PYTHON + "util._pywrap_util_port:IsMklEnabled", lambda: 
 op_definition = Internal(_PYTHON + "framework.op_def_registry:get")
 look_up_gradient = Internal(_PYTHON + "framework.ops:gradient_registry.lookup")
 own_gradient, tensor_number = Attribute("_gradient_function"), Attribute("_id")
+array_method = Attribute("_numpy")
 CUSTOM_GRADIENT, COLOCATION = "_gradient_op_type", "_class"
 
 call_module = Internal(_XLA + "call_module")
@@ -82,9 +85,41 @@ class TapeIdentity:
         self._id, self.dtype = tensor_number(tensor), tensor.dtype
 
 
+class TapeWitness:
+    """Stays on the tapes that are now on and watch any of `tensors`, and reaches no other.
+
+    An eager tensor would not do, since its death would take entries off those tapes.
+    """
+
+    dtype = tf.float32
+
+    def __init__(self, tensors: Sequence[Any]) -> None:
+        self._id = new_number()
+        record_backward_only("NoOp", [self], list(tensors), lambda _: None)
+
+    def _shape_tuple(self) -> tuple[()]:
+        return ()
+
+
 def has_tangents(tensors: Sequence[Any]) -> bool:
     """Whether forward-mode differentiation follows them."""
     return bool(pack_tangents(tensors)[1])
+
+
+def as_array(tensor: Any) -> Any:
+    """The memory of an eager tensor, without a copy."""
+    return array_method(tensor)()
+
+
+def count_tapes(tensors: Sequence[Any]) -> int:
+    """How many tapes watch any of them. Each takes one reference to the gradient of a new entry."""
+
+    def gradient() -> None:
+        """Never called, since the entry has no results."""
+
+    before = sys.getrefcount(gradient)
+    record_backward_only("NoOp", [], list(tensors), gradient)
+    return sys.getrefcount(gradient) - before
 
 
 def stock_gradient(op: Any) -> Any:
@@ -114,7 +149,7 @@ class _RecordGradientHook:
 
     def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         self.stock(kind, inputs, attrs, outputs)  # type: ignore[misc]
-        if tf.executing_eagerly() and (watcher := self.watchers.get(threading.get_ident())):
+        if watcher := self.watchers.get(threading.get_ident()):
             watcher(kind, inputs, attrs, outputs)
 
 
@@ -122,29 +157,19 @@ _hook = _RecordGradientHook()
 
 
 @contextlib.contextmanager
-def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
-    """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
+def after_each_recording(callback: Callable[..., None]) -> Iterator[None]:
+    """Call `callback(op_type, inputs, attrs, outputs)` whenever Python has put an op on the tapes.
 
-    An op with a list among its arguments takes a slow path, which calls op callbacks too early, and
-    names the op in bytes. Only the thread's innermost callback is called.
+    It does that for each op of a graph. Only the thread's innermost callback is called.
     """
-
-    def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
-        is_innermost = _hook.watchers.get(thread) is callback
-        if is_innermost and isinstance(kind, str) and where.get("graph") is None:
-            callback(kind, inputs, attrs, outputs)
-
     module, thread = execution.get(), threading.get_ident()
     with _hook.lock:
         if not _hook.watchers:
             _hook.stock, module.record_gradient = module.record_gradient, _hook
         outer, _hook.watchers[thread] = _hook.watchers.get(thread), callback
     try:
-        add_callback(on_op)
         yield
     finally:
-        with contextlib.suppress(KeyError):  # if an interrupt came before it was added
-            remove_callback(on_op)
         with _hook.lock:
             if outer is None:
                 del _hook.watchers[thread]
@@ -152,6 +177,33 @@ def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
                 _hook.watchers[thread] = outer
             if not _hook.watchers:
                 module.record_gradient = _hook.stock
+
+
+@contextlib.contextmanager
+def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
+    """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
+
+    An op with a list among its arguments takes a slow path, which calls op callbacks too early, and
+    names the op in bytes. Python puts that op on the tapes.
+    """
+
+    def on_slow_op(*op: Any) -> None:
+        if tf.executing_eagerly():
+            callback(*op)
+
+    def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
+        is_innermost = _hook.watchers.get(thread) is on_slow_op
+        if is_innermost and isinstance(kind, str) and where.get("graph") is None:
+            callback(kind, inputs, attrs, outputs)
+
+    thread = threading.get_ident()
+    with after_each_recording(on_slow_op):
+        try:
+            add_callback(on_op)
+            yield
+        finally:
+            with contextlib.suppress(KeyError):  # if an interrupt came before it was added
+                remove_callback(on_op)
 
 
 def functions_of(node: Any) -> list[str]:

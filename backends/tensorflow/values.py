@@ -28,12 +28,13 @@ class Value:
         is_inert: whether a tape watches it only because of frozen weights.
         maker: the number of the op that made it, if that was recorded.
         device: whose memory it takes. None if that is unknown, or of no account.
+        may_be_shared: whether its memory may be an array's, which could be refilled.
         may_vary: whether a replay might round it in another way than the forward pass did.
     """
 
     __slots__ = (
         *("__weakref__", "call", "device", "dtype", "identity", "index", "is_inert", "maker"),
-        *("may_vary", "memory", "original", "position", "shape", "size", "tensor"),
+        *("may_be_shared", "may_vary", "memory", "original", "position", "shape", "size", "tensor"),
     )
 
     def __init__(self, tensor: Tensor, shape: Sequence[int], identity: Any) -> None:
@@ -45,7 +46,7 @@ class Value:
         self.position, self.is_inert = 0, False
         self.index = self.memory = self.maker = -1
         self.device: str | None = None
-        self.may_vary = False
+        self.may_be_shared, self.may_vary = True, False
 
     def held(self) -> "Value":
         """For a reader that must get the very tensor of the forward pass, which is still alive."""

@@ -38,6 +38,7 @@ def owner_of(module, name):
         graph = importlib.import_module("tensorflow").Graph()
         op = graph.create_op("NoOp", [])
         owners = {"get_function": graph, "add_function": graph, "tensor_number": keras.ops.ones(1)}
+        owners["array_method"] = owners["tensor_number"]
         return owners.get(name, op)
     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
     model.compile(loss="mse")

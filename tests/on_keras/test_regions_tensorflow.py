@@ -1,5 +1,6 @@
 """What a tape may be asked, and what a layer may do, in the regions of skips and decoders."""
 
+import contextlib
 import functools
 
 import keras
@@ -8,7 +9,6 @@ import pytest
 from keras import layers
 
 import slimskip
-from slimskip.backends.buffers import aligned_bytes
 from slimskip.layers.keras import Decoder, LinearCrossEntropy, Recompute, SkipConcat, SkipSum
 from tests.support.comparing import assert_same
 from tests.support.on_keras.decoder_tools import ENGINES, compiled
@@ -250,23 +250,37 @@ def test_a_fractional_pool_draws_its_windows_once(kind, engine):
 
 
 @pytest.mark.parametrize("wrap", [Recompute, lambda layer: SkipSum([layer], gate=None)])
-def test_a_traced_layer_may_pause_one_of_two_tapes(wrap):
+@pytest.mark.parametrize(
+    ("count", "persistent", "watches", "engine"),
+    [
+        (2, False, False, "graph"),
+        (2, True, False, "xla"),
+        (3, False, False, "graph"),
+        (1, False, True, "graph"),
+        (3, True, True, "eager"),
+    ],
+)
+def test_a_layer_may_pause_a_tape(wrap, count, persistent, watches, engine):
     def waves(x):
         with tapes[-1].stop_recording():
-            y = tf.cos(tf.cos(x))
+            first = tf.cos(x)
+            y = tf.cos(first) * x
+        if watches:
+            tapes[-1].watch([first, y])
         for _ in range(8):
             y = tf.sin(x * y)
         return y
 
     def slopes(layer, x):
-        with tf.GradientTape() as outer, tf.GradientTape() as inner:
-            tapes.append(inner)
-            outer.watch(x), inner.watch(x)
+        tapes[:] = [tf.GradientTape(persistent) for _ in range(count)]
+        with contextlib.ExitStack() as stack:
+            for tape in tapes:
+                stack.enter_context(tape).watch(x)
             y = layer(x)
-        return [outer.gradient(y, x), inner.gradient(y, x)]
+        return [tape.gradient(y, x) for tape in tapes]
 
     tapes, layer, x = [], wrap(Calls(waves)), tf.constant(uses.X)
-    assert_same(tf.function(lambda x: slopes(layer, x), autograph=False)(x), slopes(waves, x))
+    assert_same(compiled(lambda x: slopes(layer, x), engine, autograph=False)(x), slopes(waves, x))
 
 
 def test_branches_may_differentiate_an_input_that_the_outer_tape_does_not_watch():
@@ -285,29 +299,6 @@ def test_branches_may_differentiate_an_input_that_the_outer_tape_does_not_watch(
         with tf.GradientTape() as tape:
             y = call(x)
         results.append([y, tape.gradient(y, [each.kernel for each in parts])])
-    assert_same(*results)
-
-
-@pytest.mark.parametrize("wrap", [Recompute, lambda layer: SkipSum([layer], gate=None)])
-@pytest.mark.parametrize("view", [lambda array: array, lambda array: tf.expand_dims(array, 0)])
-def test_an_array_that_an_op_has_read_may_be_refilled(wrap, view):
-    """TensorFlow shares the memory of an aligned array."""
-
-    def waves(x):
-        x = tf.subtract(x, view(array))
-        for _ in range(8):
-            x = tf.sin(x)
-        return x
-
-    array, x = aligned_bytes(8 * 16).view("float64").reshape(4, 4), tf.constant(uses.X)
-    results = []
-    for layer in (wrap(Calls(waves)), waves):
-        array.fill(1)
-        with tf.GradientTape() as tape:
-            tape.watch(x)
-            y = layer(x)
-        array.fill(2)
-        results.append(tape.gradient(y, x))
     assert_same(*results)
 
 

@@ -33,8 +33,9 @@ def run_dense(
 ) -> tuple[Tensor, list[Moments | None]]:
     """A block, or a transition: one layer of one stage that pools. `channel_axis` is 1 or -1."""
     x = to_channels_last(x, channel_axis)
+    is_transition = layers[0].stages[0].spec.pool
     with pause_tape():
-        if layers[0].stages[0].spec.pool:
+        if is_transition:
             output, moments, backward = _transition(x, layers)
         else:
             output, moments, backward = _block(x, layers, keep_input, keep_bottlenecks)
@@ -55,7 +56,8 @@ def run_dense(
         (gradient,), shares = after([gradient], shares)
         return [gradient, *shares]
 
-    (output,) = attach([output], [x, *weights], gradients)
+    rereads = [x] if is_transition or not keep_input else []
+    (output,) = attach([output], [x, *weights], gradients, rereads)
     return from_channels_last(output, channel_axis), moments
 
 

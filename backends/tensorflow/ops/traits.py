@@ -19,6 +19,13 @@ HIDDEN = "Hidden"
 IDENTITIES = {"Identity", "StopGradient", "EnsureShape"}
 RESHAPES = {"Reshape", "Squeeze", "ExpandDims"}
 VIEWS = IDENTITIES | RESHAPES
+EXCERPTS = {"Slice", "StridedSlice", "GatherV2", "GatherNd"}  # of their first input
+# Their result is their input's memory, or a part of it, whenever they have nothing to move.
+MAY_ALIAS = {
+    *VIEWS,
+    *("Slice", "StridedSlice", "Split", "SplitV", "Unpack", "Pack", "Transpose"),
+    *("Cast", "Bitcast", "BroadcastTo", "Tile", "Pad", "PadV2"),
+}
 CALLS = {"PartitionedCall", "StatefulPartitionedCall"}
 BARRIER = "XlaOptimizationBarrier"
 # They have state, and change none.

@@ -11,13 +11,13 @@ import tensorflow as tf
 from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import devices, heap, internals
+from slimskip.backends.tensorflow import devices, heap, internals, shared_memory
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
-from slimskip.backends.tensorflow.values import Value, is_numeric
+from slimskip.backends.tensorflow.values import Value
 
 _state = threading.local()
 
@@ -60,7 +60,7 @@ class EagerRecorder:
     def __init__(self, recording: Recording, frozen: set[int]) -> None:
         self._recording, self._frozen = recording, frozen
         self._alive: dict[int, Value] = {}
-        self._latest = internals.tensor_number(tf.constant(0))  # tensors are numbered in order
+        self._guard = shared_memory.ReplayGuard()
 
     def on_op(self, taped: TapedOp, inputs: Any, outputs: Any, is_taped: bool) -> None:
         """`is_taped`: a tape has an entry for it, and no forward-mode derivative follows it."""
@@ -78,7 +78,6 @@ class EagerRecorder:
         finally:
             _state.recorder = outer
         if outer is not None and internals.is_taping():
-            outer._latest = self._latest
             outer._see_as_one([x.original() for x in list(self._alive.values())], result)
         return result
 
@@ -92,29 +91,23 @@ class EagerRecorder:
         self._recording.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
 
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
-        if not outputs:
-            return
-        before, self._latest = self._latest, internals.tensor_number(outputs[-1])
-        if not internals.is_taping():
+        if not outputs or not internals.is_taping():
             return
         heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))
-        run: Any = traits.why_not_pure(kind)
-        run = run or functools.partial(
-            _again, kind, tuple(attrs or ()), len(outputs), outputs[0].device
-        )
-        read = [self._known(x) or self._new_input(x, before) for x in inputs]
+        read = [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
-        if kind in traits.VIEWS and read[0].call is None and read[0].tensor is not inputs[0]:
-            with internals.pause_tape():  # a view of our copy of an array
-                made[0].tensor = tf.reshape(read[0].tensor, made[0].shape)
+        attrs = tuple(attrs or ())
+        again = functools.partial(_again, kind, attrs, len(outputs), outputs[0].device)
         for value in made:
             value.is_inert = is_taped and not any(wanted)
         if any(wanted):  # an input may still be watched later, so each one's gradient is computed
             wanted = list(map(differentiable, inputs))
         device = devices.short_name(outputs[0].device)
-        taped = self._recording.add(kind, tuple(attrs or ()), read, made, wanted, run, device)
+        run = traits.why_not_pure(kind) or again
+        taped = self._recording.add(kind, attrs, read, made, wanted, run, device)
+        self._guard.add(taped, inputs, outputs)
         self.on_op(taped, inputs, outputs, is_taped and not internals.has_tangents(outputs))
 
     def _known(self, tensor: Tensor) -> Value | None:
@@ -123,19 +116,6 @@ class EagerRecorder:
     def _is_wanted(self, tensor: Tensor, value: Value) -> bool:
         is_inert = value.is_inert or id(tensor) in self._frozen
         return not is_inert and bool(internals.is_recorded([tensor]))
-
-    def _new_input(self, tensor: Tensor, before: int) -> Value:
-        """`before` is the number of the previous op's last result.
-
-        A later tensor may be a NumPy array that the op has converted without a copy. The array
-        may be refilled before a replay reads it, so we keep a copy.
-        """
-        value = self._new(tensor)
-        may_be_array = internals.tensor_number(tensor) > before and is_numeric(tensor.dtype)
-        if may_be_array and "CPU" in tensor.device and not internals.is_recorded([tensor]):
-            with internals.pause_tape():
-                value.tensor = tf.raw_ops.DeepCopy(x=tensor)
-        return self._recording.add_input(value)
 
     def _new(self, tensor: Tensor) -> Value:
         alive, number = self._alive, internals.tensor_number(tensor)

@@ -6,7 +6,7 @@ original, and the copy has to wait for its turn.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,7 +17,7 @@ from slimskip.backends.algorithms.planning.summary import summarise
 from slimskip.backends.frameworks import warn
 from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import devices, internals
+from slimskip.backends.tensorflow import devices, internals, shared_memory
 from slimskip.backends.tensorflow.ops import recurrent, traits
 from slimskip.backends.tensorflow.planning import copies, pooling, sequencing
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
@@ -34,15 +34,16 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     """`frozen` has the ids of the handles of frozen variables."""
     graph = tf.compat.v1.get_default_graph()
     first = len(graph.get_operations())
-    result = function()
+    witnesses = TapeWitnesses()
+    result = witnesses.record(function)
     ops = graph.get_operations()[first:]
     results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
     backward = _PlannedBackward(ops, results, captured(graph, frozen), planning)
     plain = [op for op in ops if has_stock_gradient(op)]
     if internals.is_taping():
         backward.plan(taping=True)
-        for op in plain:
-            if op in backward.taped_ops and is_on_tapes(op):
+        for op in witnesses.replaceable(plain):
+            if op in backward.taped_ops:
                 gradient = functools.partial(backward.gradient_of, op)
                 internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
     for op in plain:  # for a function that is differentiated from outside, after it is traced
@@ -55,10 +56,32 @@ def captured(graph: Any, handles: set[int]) -> set[int]:
     return {id(inner) for outer, inner in getattr(graph, "captures", ()) if id(outer) in handles}
 
 
-def is_on_tapes(op: Any) -> bool:
-    """Whether a new entry can replace the op's. It must not reach a tape that was paused for it."""
-    tapes = [internals.gradient_orders(list(tensors)) for tensors in (op.inputs, op.outputs)]
-    return bool(internals.is_recorded(op.outputs)) and tapes[0] == tapes[1]
+class TapeWitnesses:
+    """A new entry for an op goes to each tape that watches its inputs by the end of the trace.
+
+    One of those may have been paused for the op, or have begun to watch later. So as each op is
+    traced, a witness is put on the tapes that have its entry.
+    """
+
+    def __init__(self) -> None:
+        self._witnesses: dict[Any, internals.TapeWitness] = {}
+
+    def record(self, function: Callable[[], Any]) -> Any:
+        with internals.after_each_recording(lambda *op: self.add(op[-1])):
+            return function()
+
+    def add(self, outputs: Sequence[Tensor]) -> None:
+        if outputs and tf.is_symbolic_tensor(outputs[0]):
+            self._witnesses[outputs[0].op] = internals.TapeWitness(outputs)
+
+    def replaceable(self, ops: Iterable[Any]) -> list[Any]:
+        """The ops whose new entries would reach only tapes that have their old ones."""
+
+        def is_replaceable(op: Any) -> bool:
+            witness, count = self._witnesses[op], internals.count_tapes
+            return 0 < count([witness]) == count([witness, *op.inputs])
+
+        return [op for op in ops if op in self._witnesses and is_replaceable(op)]
 
 
 def has_stock_gradient(op: Any) -> bool:
@@ -85,6 +108,11 @@ class GraphBackward(ReplayingBackward):
             self._graph, self._visited = graph, set()
         self._visited.add(taped.number)
         return is_another
+
+    def gradient(self, taped: TapedOp, scope: str, *given: Any) -> Any:
+        found = super().gradient(taped, scope, *given)
+        shared_memory.read_copies_of_arguments(taped.outputs[0].identity.graph)
+        return found
 
     def differentiate(
         self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str

@@ -50,6 +50,7 @@ class TracedRegions(Regions):
         self._ops: Sequence[Any] = ()
         self._results: list[Tensor] = []
         self._taken: set[Any] = set()
+        self._witnesses = traced.TapeWitnesses()
         self._taped_ops: dict[Any, tuple[Region, TapedOp]] | None = None
         self._tree = RegionTree()
         self._backward = _GraphRegionBackward(self._tree)
@@ -88,12 +89,13 @@ class TracedRegions(Regions):
         self._own[result.op] = own
         gradient = functools.partial(own.gradient, inputs)
         internals.record_op(own.like, [result], list(inputs), gradient)
+        self._witnesses.add([result])
         internals.own_gradient.set(result.op, lambda _, given, *__: [None, *gradient(given)])
         return result
 
     def run(self, function: Callable[[], Any]) -> Any:
         first = len(self._graph.get_operations())
-        result = function()
+        result = self._witnesses.record(function)
         self._ops = self._graph.get_operations()[first:]
         self._results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
         self._taken = {*self._own, *filter(traced.has_stock_gradient, self._ops)}
@@ -109,6 +111,7 @@ class TracedRegions(Regions):
         inert = traced.captured(self._graph, self._frozen)
         recording, tree = Recording(Planner(Goal())), self._tree
         reader = traced.GraphRecorder(recording, shapes, self._results, inert, order is not None)
+        replaceable = set(self._witnesses.replaceable(self._taken) if order else ())
         self._taped_ops = taped_ops = {}
         for at, op in enumerate([*self._ops, None]):
             for change, tensors in self._marks.get(at, ()):
@@ -127,7 +130,7 @@ class TracedRegions(Regions):
             tree.add(taped, is_taken_over and any(taped.wanted), recording.obstacles)
             if is_taken_over:
                 taped_ops[op] = tree.region, taped
-            if is_taken_over and order and traced.is_on_tapes(op):
+            if is_taken_over and order and op in replaceable:
                 inputs, outputs = ([x.identity for x in xs] for xs in (taped.inputs, taped.outputs))
                 gradient = functools.partial(self._replayed_gradient, op)
                 order.record(tree.borders[-1], taped, inputs, outputs, gradient)

@@ -1,0 +1,154 @@
+"""A tensor may share its memory with a NumPy array, which is refilled before backward."""
+
+import numpy as np
+import pytest
+from keras import layers
+
+from slimskip.backends.buffers import aligned_bytes
+from slimskip.layers.keras import (
+    DenseBlock,
+    LinearCrossEntropy,
+    Recompute,
+    SkipSum,
+    Transition,
+)
+from tests.support.comparing import assert_same
+from tests.support.on_keras.decoder_tools import ENGINES, compiled
+from tests.support.on_keras.skip_tools import ON_TORCH, float64, image  # noqa: F401
+
+if ON_TORCH:
+    pytest.skip("needs the TensorFlow backend", allow_module_level=True)
+
+import tensorflow as tf
+
+from tests.on_keras.test_regions_tensorflow import Calls, decoder_of
+
+pytestmark = [
+    pytest.mark.usefixtures("float64"),
+    pytest.mark.filterwarnings("ignore:`build\\(\\)` was called"),
+]
+WRAPS = [Recompute, lambda layer: SkipSum([layer], gate=None)]
+SMALL, LARGE = (8, 8), (64, 64)
+
+
+def array_of(values):
+    """TensorFlow shares the memory of an aligned array."""
+    array = aligned_bytes(values.nbytes).view(values.dtype).reshape(values.shape)
+    array[...] = values
+    return array
+
+
+def shared(array):
+    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+
+
+def waves(x):
+    for _ in range(8):
+        x = tf.sin(x)
+    return x
+
+
+def slope(layer, x, array):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        y = layer(x)
+    array[...] = np.flip(array)
+    return tape.gradient(y, x)
+
+
+# Each takes an array and a tensor that was made from it outside the layer.
+READS = {
+    "array": lambda array, _: array,
+    "view of the array": lambda array, _: tf.expand_dims(array, 0),
+    "tensor": lambda _, tensor: tensor,
+    "slice": lambda _, tensor: tensor[:1],
+    "element": lambda _, tensor: tensor[0, 0],
+    "rows": lambda _, tensor: tf.gather(tensor, [3]),
+    "numpy_function": lambda array, _: tf.numpy_function(lambda: array, [], "float64"),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("read", READS)
+def test_a_small_array_may_be_refilled(wrap, read):
+    def slope_of(wrap):
+        tensor = shared(array := array_of(image(*SMALL)))
+        layer = wrap(Calls(lambda x: waves(tf.subtract(x, READS[read](array, tensor)))))
+        return slope(layer, tf.ones((2, *SMALL), "float64"), array)
+
+    assert_same(slope_of(wrap), slope_of(lambda layer: layer))
+
+
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+def test_an_array_that_is_refilled_for_each_step_and_then_restored(shape):
+    def step(frame, state, context):
+        array[...] += 1
+        state = tf.sin(frame + state + context)
+        return state, state
+
+    def slope_in(mode):
+        decoder, x = decoder_of(step, mode=mode), tf.ones((shape[0], 4, shape[1]), "float64")
+        decoder.step.build(None), decoder.head.build(None)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = decoder(x, x[:, 0], shared(array))
+        array.fill(0)
+        return tape.gradient(y, x)
+
+    array = array_of(np.zeros(shape))
+    if shape == SMALL:
+        assert_same(slope_in("lean"), slope_in("plain"))
+    else:
+        with pytest.raises(RuntimeError, match=r"float64\[64, 64\].*has changed"):
+            slope_in("lean")
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_a_large_input_that_was_refilled_is_refused(wrap):
+    array = array_of(image(*LARGE))
+    with pytest.raises(RuntimeError, match=r"float64\[64, 64\].*has changed"):
+        slope(wrap(Calls(lambda x: waves(x + 1))), shared(array), array)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("engine", ENGINES[1:])
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:32]])
+def test_the_input_of_a_function_may_be_refilled(wrap, engine, view):
+    def slope_of(layer):
+        array = array_of(image(*LARGE))
+        return slope(compiled(lambda x: layer(view(x)), engine), shared(array), array)
+
+    layer = Calls(lambda x: waves(x + 1))
+    assert_same(slope_of(wrap(layer)), slope_of(layer))
+
+
+def loss_of_features():
+    loss = LinearCrossEntropy(layers.Dense(7))
+    return lambda x: loss(x, tf.ones(x.shape[:-1], "int32"))
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: DenseBlock(2, 4, keep_input=False), lambda: Transition(2), loss_of_features]
+)
+def test_layers_with_a_backward_of_their_own_refuse_a_refilled_input(make):
+    array = array_of(image(2, 4, 4, 4))
+    with pytest.raises(RuntimeError, match=r"float64\[2, 4, 4, 4\].*has changed"):
+        slope(make(), shared(array), array)
+
+
+def transition():
+    layer = Transition(2)
+    layer.build((None, None, None, 4))
+    return layer
+
+
+def decoder():
+    layer = decoder_of(lambda frame, state, context: (tf.sin(frame + state + context),) * 2)
+    return lambda x: layer(x[..., 0], x[:, 0, 0], x[:, 1, 0])
+
+
+@pytest.mark.parametrize("make", [transition, loss_of_features, decoder])
+def test_in_a_function_they_read_a_copy(make):
+    layer, array = tf.function(make()), array_of(image(2, 4, 4, 4))
+    expected = slope(layer, tf.constant(array), np.zeros(1))
+    assert_same(slope(layer, shared(array), array), expected)
