@@ -29,8 +29,8 @@ def attach(
 ) -> list[Tensor]:
     """Declare `outputs` a function of `sources`, with `backward(sources, output_gradients)`.
 
-    `rereads` are the inputs, other than weights, that `backward` reads again. A second derivative
-    through it raises.
+    `rereads` are the tensors from outside that `backward` reads again. A second derivative through
+    it raises.
     """
     scope, graph = tf.get_current_name_scope(), tf.compat.v1.get_default_graph()
     checked = filter(shared_memory.is_on_host, rereads if is_recorded(sources) else ())

@@ -180,6 +180,17 @@ def after_each_recording(callback: Callable[..., None]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def op_callback(callback: Callable[..., Any]) -> Iterator[None]:
+    """In a graph, what it returns for an op replaces that op's results."""
+    try:
+        add_callback(callback)
+        yield
+    finally:
+        with contextlib.suppress(KeyError):  # if an interrupt came before it was added
+            remove_callback(callback)
+
+
+@contextlib.contextmanager
 def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
     """Call `callback(op_type, inputs, attrs, outputs)` once the tapes have seen an eager op.
 
@@ -197,13 +208,8 @@ def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
             callback(kind, inputs, attrs, outputs)
 
     thread = threading.get_ident()
-    with after_each_recording(on_slow_op):
-        try:
-            add_callback(on_op)
-            yield
-        finally:
-            with contextlib.suppress(KeyError):  # if an interrupt came before it was added
-                remove_callback(on_op)
+    with after_each_recording(on_slow_op), op_callback(on_op):
+        yield
 
 
 def functions_of(node: Any) -> list[str]:

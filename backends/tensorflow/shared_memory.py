@@ -4,8 +4,8 @@ No tensor shows whether it does. So backward, where it reads such a tensor again
 checks a checksum.
 """
 
+import contextlib
 import functools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.recording import TapedOp
-from slimskip.backends.tensorflow.values import Value, is_numeric
+from slimskip.backends.tensorflow.values import is_numeric
 
 _COPIED_BYTES = 16 << 10
 
@@ -48,32 +48,32 @@ class ReplayGuard:
     """Makes the replay of an eager op read what the op has read, or raise."""
 
     def __init__(self) -> None:
-        self._latest = weakref.WeakKeyDictionary[Value, bytes]()
+        self._snapshots: dict[bytes, bytes] = {}
 
     def add(self, taped: TapedOp, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         """Call it for each op as soon as it has been recorded."""
-        if traits.why_not_pure(taped.kind) and taped.kind != "ReadVariableOp":
-            return  # Python may have made its results
+        call = next((value.call for value in taped.outputs if value.call), None)
+        if call is None:  # its results are held, and count as coming from outside
+            return
         shared = [at for at, x in enumerate(taped.inputs) if x.may_be_shared]
         shared = [at for at in shared if is_on_host(inputs[at])]
         for value, tensor in zip(taped.outputs, outputs, strict=True):
             value.may_be_shared = any(_overlaps(tensor, inputs[at]) for at in shared)
-        call = next((value.call for value in taped.outputs if value.call), None)
-        if call is None or not shared:
+        if not shared:
             return
         reader = tf.get_current_name_scope() or taped.kind
         if taped.kind in traits.EXCERPTS and shared[0] == 0 and is_on_host(outputs[0]):
             # A decoder's steps would each check the whole sequence.
-            call.run = functools.partial(_then_restore, call.run, {0: snapshot(outputs[0])}, reader)
+            before = {0: self._snapshot(outputs[0])}
+            call.run = functools.partial(_then_restore, call.run, before, reader)
         else:
-            before = {at: self._snapshot(taped.inputs[at], inputs[at]) for at in shared}
+            before = {at: self._snapshot(inputs[at]) for at in shared}
             call.run = functools.partial(_restore_then, call.run, before, reader)
 
-    def _snapshot(self, value: Value, tensor: Tensor) -> bytes:
+    def _snapshot(self, tensor: Tensor) -> bytes:
         """All the ops that read the same bytes share one copy of them."""
-        if (now := snapshot(tensor)) != self._latest.get(value):
-            self._latest[value] = now
-        return self._latest[value]
+        now = snapshot(tensor)
+        return self._snapshots.setdefault(now, now)
 
 
 def _overlaps(result: Tensor, given: Tensor) -> bool:
@@ -104,6 +104,18 @@ def _restored(tensors: Sequence[Tensor], before: Mapping[int, bytes], reader: st
         with internals.eagerly():
             result[at] = tf.constant(np.frombuffer(earlier, now.dtype).reshape(now.shape))
     return result
+
+
+def copying_numpy_results() -> contextlib.AbstractContextManager[None]:
+    """In the ops traced meanwhile. A `tf.numpy_function` may return the same array each time."""
+
+    def copied(kind: Any, _: Any, __: Any, outputs: Any, *___: Any, **where: Any) -> Any:
+        if where.get("graph") is None or kind not in ("PyFunc", "PyFuncStateless"):
+            return None
+        with internals.pause_tape():
+            return [tf.stop_gradient(tf.raw_ops.DeepCopy(x=tensor)) for tensor in outputs]
+
+    return internals.op_callback(copied)
 
 
 def read_copies_of_arguments(forward: Any) -> None:

@@ -56,12 +56,18 @@ def slope(layer, x, array):
     return tape.gradient(y, x)
 
 
+def variable_of(tensor):
+    with tf.init_scope():
+        return tf.Variable(tensor)
+
+
 # Each takes an array and a tensor that was made from it outside the layer.
 READS = {
     "array": lambda array, _: array,
     "view of the array": lambda array, _: tf.expand_dims(array, 0),
     "tensor": lambda _, tensor: tensor,
     "slice": lambda _, tensor: tensor[:1],
+    "variable": lambda _, tensor: variable_of(tensor),
     "element": lambda _, tensor: tensor[0, 0],
     "rows": lambda _, tensor: tf.gather(tensor, [3]),
     "numpy_function": lambda array, _: tf.numpy_function(lambda: array, [], "float64"),
@@ -152,3 +158,32 @@ def test_in_a_function_they_read_a_copy(make):
     layer, array = tf.function(make()), array_of(image(2, 4, 4, 4))
     expected = slope(layer, tf.constant(array), np.zeros(1))
     assert_same(slope(layer, shared(array), array), expected)
+
+
+@pytest.mark.parametrize("kind", ["skips", "plan", "decoder"])
+def test_a_graph_may_call_python_that_refills_its_result(kind):
+    def refilled(x):
+        array[...] = x
+        return array
+
+    def step(x):
+        noise = tf.ensure_shape(tf.numpy_function(refilled, [tf.cos(x)], x.dtype), x.shape)
+        return waves(x + noise)
+
+    def gradient(layer):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = layer(x)
+        return tape.gradient(y, x)
+
+    array, x = array_of(image(*SMALL)), tf.constant(image(8, 4, 8))
+    if kind == "decoder":
+        layer = decoder_of(lambda frame, state, _: (step(frame + state),) * 2)
+        layer.step.build(None), layer.head.build(None)
+        found = tf.function(lambda: gradient(lambda x: layer(x, x[:, 0])), autograph=False)()
+        layer.mode = "plain"
+        assert_same(found, gradient(lambda x: layer(x, x[:, 0])))
+    else:
+        plain = Calls(lambda x: step(step(step(step(x[:, 0])))))
+        lean = WRAPS[kind == "skips"](plain)
+        assert_same(tf.function(lambda: gradient(lean), autograph=False)(), gradient(plain))

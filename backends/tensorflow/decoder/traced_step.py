@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms import nests
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import internals, shared_memory
 from slimskip.backends.tensorflow.gradients import densified
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning import copies
@@ -37,7 +37,8 @@ class TracedStep:
 
     def __init__(self, function: Callable[..., list[Tensor]], arguments: Sequence[Tensor]) -> None:
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
-        self.call = tf.function(function, autograph=False).get_concrete_function(*specs)
+        with shared_memory.copying_numpy_results():
+            self.call = tf.function(function, autograph=False).get_concrete_function(*specs)
         self._graph = graph = self.call.graph
         self._ops, self._is_compiled = graph.get_operations(), internals.compiling_with_xla()
         self.inputs = graph.inputs[: len(specs)]

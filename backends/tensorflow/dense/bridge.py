@@ -56,7 +56,7 @@ def run_dense(
         (gradient,), shares = after([gradient], shares)
         return [gradient, *shares]
 
-    rereads = [x] if is_transition or not keep_input else []
+    rereads = [x, *weights] if is_transition or not keep_input else weights
     (output,) = attach([output], [x, *weights], gradients, rereads)
     return from_channels_last(output, channel_axis), moments
 

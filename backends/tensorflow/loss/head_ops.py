@@ -148,7 +148,7 @@ def head_log_probs(features: Tensor, head: Head) -> Tensor:
         return _shaped_as(found, sources)
 
     sources = [part for part in (features, *head) if part is not None]
-    return attach([_unflattened(log_probs, features)], sources, backward, [features])[0]
+    return attach([_unflattened(log_probs, features)], sources, backward, sources)[0]
 
 
 def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
@@ -209,7 +209,7 @@ def losses_and_predictions(
             [losses],
             sources,
             lambda sources, incoming: _shaped_as(differentiate(plain_ops, incoming[0])[1], sources),
-            rereads=[features, flat_targets],
+            rereads=[features, flat_targets, *head],
         )
         return (losses if scales is None else tf.reduce_sum(losses * scales)), best
 

@@ -4,6 +4,7 @@ A graph frees a tensor after its last reader. So backward only has to read a cop
 original, and the copy has to wait for its turn.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -35,7 +36,8 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     graph = tf.compat.v1.get_default_graph()
     first = len(graph.get_operations())
     witnesses = TapeWitnesses()
-    result = witnesses.record(function)
+    with witnesses.watching(), shared_memory.copying_numpy_results():
+        result = function()
     ops = graph.get_operations()[first:]
     results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
     backward = _PlannedBackward(ops, results, captured(graph, frozen), planning)
@@ -66,9 +68,8 @@ class TapeWitnesses:
     def __init__(self) -> None:
         self._witnesses: dict[Any, internals.TapeWitness] = {}
 
-    def record(self, function: Callable[[], Any]) -> Any:
-        with internals.after_each_recording(lambda *op: self.add(op[-1])):
-            return function()
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return internals.after_each_recording(lambda *op: self.add(op[-1]))
 
     def add(self, outputs: Sequence[Tensor]) -> None:
         if outputs and tf.is_symbolic_tensor(outputs[0]):

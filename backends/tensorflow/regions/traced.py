@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import internals, shared_memory
 from slimskip.backends.tensorflow.planning import copies, sequencing, traced
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
@@ -95,7 +95,8 @@ class TracedRegions(Regions):
 
     def run(self, function: Callable[[], Any]) -> Any:
         first = len(self._graph.get_operations())
-        result = self._witnesses.record(function)
+        with self._witnesses.watching(), shared_memory.copying_numpy_results():
+            result = function()
         self._ops = self._graph.get_operations()[first:]
         self._results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
         self._taken = {*self._own, *filter(traced.has_stock_gradient, self._ops)}
