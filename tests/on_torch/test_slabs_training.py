@@ -8,6 +8,7 @@ import itertools
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -26,13 +27,13 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.conversion import report
 from slimskip.conversion.goals import Scope
-from slimskip.conversion.torch.slabs.deferral import Deferral
+from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 from slimskip.conversion.torch.slabs.training import schedule_for
-from slimskip.layers.torch import Transition
+from slimskip.layers.torch import DenseBlock, SkipConcat, SkipSum, Transition
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply
-from tests.support.on_torch.slab_tools import deferred, in_slabs
+from tests.support.on_torch.slab_tools import in_slabs, on_fakes
 
 
 def step(model, x, call=None):
@@ -143,7 +144,7 @@ def test_the_first_try_stops_before_any_op_that_would_break_the_budget(name):
     model, found = nn.Sequential(nn.Tanh(), Apply(WIDENINGS[name])), []
 
     def first_try():
-        found.extend(Deferral(planner, model, ((x.requires_grad_(),), {})).run(model))
+        found.extend(ForwardPass(planner, model, ((x.requires_grad_(),), {})).run(model))
 
     assert x.nbytes <= slimskip.profile(first_try).peak_bytes < 1.1 * x.nbytes
     assert not found
@@ -157,7 +158,7 @@ def test_foreseeing_an_op_neither_draws_nor_writes():
 
     model, x = Apply(noisy), torch.randn(2, 3, 4)
     planner = Planner(Goal(max_bytes=2**20))
-    found = step(model, x, lambda x: Deferral(planner, model, ((x,), {})).run(model)[0])
+    found = step(model, x, lambda x: ForwardPass(planner, model, ((x,), {})).run(model)[0])
     assert_same(found, step(model, x), None)
 
 
@@ -166,7 +167,7 @@ def test_off_the_cpu_slabs_are_priced_as_launches_and_meet_the_same_budget():
     for device in ("cpu", "meta"):
         model, x = u_net().to(device), IMAGES.to(device)
         scope = Scope(Goal(max_bytes=16 * 2**20), "the model")
-        plans[device] = schedule_for(scope, deferred(model, x)[1], Summary(0, 0, 0, ()))
+        plans[device] = schedule_for(scope, on_fakes(model, x)[1], Summary(0, 0, 0, ()))
     assert max(plan.peak for plan in plans.values()) <= 16 * 2**20
     assert plans["meta"].cost > 1.5 * plans["cpu"].cost
 
@@ -274,7 +275,6 @@ OBSTACLES = {
     "numpy": (lambda: Apply(lambda x: x + x.detach().numpy().sum()), "memory to NumPy"),
     "vmap": (lambda: Apply(torch.vmap(torch.sin)), "torch.func"),
     "checkpoint": (lambda: Apply(lambda x: checkpoint(torch.sin, x, use_reentrant=False)), "point"),
-    "lean layer": (lambda: Transition(2, 2), "`1` has a lean backward"),
     "branch": (lambda: Apply(lambda x: x if x.sum() > 0 else -x), "layer '1'.*without data"),
     "function": (lambda: Apply(Reversed.apply), "custom autograd function"),
     "tensor hook": (lambda: Apply(lambda x: (x.register_hook(abs), x)[1]), "register_hook"),
@@ -475,6 +475,136 @@ def test_a_later_step_that_slabs_cannot_run_raises_and_runs_its_python_once():
     with pytest.raises(slimskip.BudgetError, match="without data"):
         lean(SQUARE)
     assert next(lean.counter) == 3
+
+
+def test_a_later_step_that_needs_its_data_recomputes_if_that_fits():
+    def cropping(m, x):
+        x = m.norm(x) + torch.rand(1)
+        return x if next(m.counter) != 2 else x[..., : 16 + int(x.sum() > 0), :16].clone()
+
+    model, lean = Stateful(cropping), slimskip.convert(Stateful(cropping), max_bytes="12MiB")
+    for number in range(3):
+        assert_same(step(lean, SQUARE), step(model, SQUARE))
+        assert bool(report(lean).plan.slabs) == (number != 1)
+
+
+def branch(inputs, *more):
+    return nn.Sequential(
+        nn.BatchNorm2d(inputs), nn.Tanh(), nn.Conv2d(inputs, 4, 3, padding=1), *more
+    )
+
+
+LEAN_LAYERS = {
+    "SkipConcat": lambda mode: SkipConcat([branch(4), branch(8, nn.Dropout(0.2))], mode=mode),
+    "SkipSum": lambda mode: SkipSum([None, branch(4), SkipSum([branch(4)], mode=mode)], mode=mode),
+    "DenseBlock": lambda mode: DenseBlock(4, 2, 4, bottleneck=1, mode=mode),
+    "Transition": lambda mode: Transition(4, 4, mode=mode),
+}
+
+
+def around(layer, side):
+    """A `Stateful` that runs `layer` first, on a part of the image, and adds its result's mean."""
+
+    def prepare(m, x):
+        return x * next(m.counter) + m.part(x[..., :side, :side]).square().mean()
+
+    model = Stateful(prepare)
+    model.part = nn.Sequential(nn.Conv2d(1, 4, 1), layer()).double()
+    return model
+
+
+@pytest.mark.parametrize("side", [16, 128])
+@pytest.mark.parametrize("name", LEAN_LAYERS)
+def test_lean_layers_run_in_slabs(name, side):
+    """With the small side, the first try has passed the layer when it runs out of room."""
+    model, twin = (around(partial(LEAN_LAYERS[name], mode), side) for mode in ("plain", "lean"))
+    lean = slimskip.convert(twin, max_bytes="12MiB" if side == 16 else "7MiB")
+    for _ in range(2):
+        assert_same(step(lean, SQUARE), step(model, SQUARE))
+    assert report(lean).plan.slabs and lean.part[1].mode == "lean"
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.generator = 0, torch.Generator().manual_seed(3)
+        self.count = torch.zeros(1)
+
+    def forward(self, x):
+        self.calls += 1
+        x = x * self.count.add_(1).clone()
+        return x * (self.calls + next_step() + np.random.rand()) + torch.rand(
+            1, generator=self.generator
+        )
+
+
+@pytest.mark.parametrize("side", [16, 128])
+def test_state_inside_a_lean_layer_moves_once_a_step(side):
+    def steps(mode, adapt):
+        global STEPS
+        STEPS = 0
+        np.random.seed(0)
+        model = around(lambda: SkipConcat([Restless(), branch(8)], mode=mode), side)
+        return [step(each, SQUARE) for each in [adapt(model)] * 2], STEPS
+
+    found = steps("fast", partial(slimskip.convert, max_bytes="9MiB"))
+    assert_same(found, steps("plain", lambda model: model))
+
+
+def swish(x, slope: float = 2.0):
+    return x * (slope * x).sigmoid()
+
+
+def compiled_in_place():
+    (module := branch(4)).compile(backend="aot_eager")
+    return module
+
+
+OPAQUE_PARTS = {
+    "compiled": compiled_in_place,
+    "scripted function": lambda: Apply(torch.jit.script(swish)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.parametrize("name", OPAQUE_PARTS)
+def test_compiled_and_scripted_parts_run_in_slabs(name):
+    model, twin = (around(OPAQUE_PARTS[name], 16) for _ in range(2))
+    lean = slimskip.convert(twin, max_bytes="12MiB")
+    for _ in range(2):
+        assert_same(step(lean, SQUARE), step(model, SQUARE))
+    assert report(lean).plan.slabs
+
+
+@pytest.mark.parametrize("name", LEAN_LAYERS)
+def test_a_lean_layer_stays_lean_if_recomputing_fits(name):
+    model, twin = (around(partial(LEAN_LAYERS[name], "lean"), 128).float() for _ in range(2))
+    lean = slimskip.convert(twin, max_bytes="1GiB")
+    assert_same(step(lean, SQUARE.float()), step(model, SQUARE.float()), None)
+
+
+def test_fused_kernels_move_their_statistics_once_a_step():
+    model, twin = (
+        around(partial(DenseBlock, 4, 2, 8, mode=x), 64).float() for x in ("plain", "lean")
+    )
+    lean, x = slimskip.convert(twin, max_bytes="5MiB"), SQUARE.float()
+    assert_same(step(lean, x)[2], step(model, x)[2], 1e-5)
+    assert report(lean).plan.slabs
+
+
+def test_a_lean_layer_may_be_the_whole_model():
+    model = SkipSum([Stateful(lambda m, x: m.norm(x))], mode="plain").double()
+    (twin := copy.deepcopy(model)).mode = "lean"
+    lean = slimskip.convert(twin, max_bytes="12MiB")
+    assert_same(step(lean, SQUARE), step(model, SQUARE))
+    assert report(lean).plan.slabs
+
+
+@pytest.mark.parametrize("name", ["seed", "branch", "function", "tensor hook", "log"])
+def test_what_a_trace_would_lose_is_found_inside_a_lean_layer(name):
+    model = around(lambda: SkipSum([OBSTACLES[name][0]()]), 16)
+    with pytest.raises(slimskip.BudgetError, match="cannot run in slabs, because"):
+        slimskip.convert(model, max_bytes="12MiB")(SQUARE)
 
 
 LOST_CHANGES = {

@@ -39,20 +39,29 @@ class PythonState:
                 values += each.values() if isinstance(each, dict) else each
         return hash(tuple(map(_identity, values)))
 
-    @contextlib.contextmanager
-    def restored(self) -> Iterator[None]:
-        """At its end everything is put back, the random generators of Python and NumPy too."""
+    def snapshot(self) -> Callable[[], None]:
+        """What puts everything back, the random generators of Python and NumPy too."""
         self._attributes = [dict(vars(layer)) for layer in self._layers]
         self._contents, streams = Contents(self._held), self._streams()
         self._draws = pickle.dumps([each.before for each in streams])
-        try:
-            yield
-        finally:
+
+        def put_back() -> None:
             self._contents.restore()
             for variable in self._variables:
                 variable.put_back()
             for stream in streams:
                 stream.put(stream.before)
+
+        return put_back
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """At its end everything is put back."""
+        put_back = self.snapshot()
+        try:
+            yield
+        finally:
+            put_back()
 
     def has_changed(self) -> bool:
         """Since `restored` began."""

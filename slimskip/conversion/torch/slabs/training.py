@@ -17,14 +17,15 @@ from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Sched
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.layers_seen import is_lean_layer
+from slimskip.backends.libraries import is_keras_layer
 from slimskip.backends.structures import flatten
-from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.tracing.rehearsal import plan_of
 from slimskip.conversion.goals import LEAST_SAVING, BudgetError, Scope
 from slimskip.conversion.torch.rules.rule import rule_of
-from slimskip.conversion.torch.slabs.deferral import Deferral
 from slimskip.conversion.torch.slabs.execution import SlabStep, is_image
+from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 
 _MOST_COST = 3.0  # forward passes
 
@@ -62,20 +63,18 @@ def step_in_slabs(
     if not known.plans.get(kind) and known.recomputing_fits(kind):
         return []
     with InterruptDeferred():  # Python runs when fake tensors die, and would swallow a Ctrl-C
-        deferral = Deferral(scope.planner, model, arguments, at_once=kind in known.plans)
-        if done := deferral.run(call):
-            _report_recomputing(scope, deferral, kind)
-            return done
+        forward = ForwardPass(scope.planner, model, arguments, at_once=kind in known.plans)
+        if done := forward.run(call):
+            return _recomputed(scope, forward, kind, done)
         try:
-            step = SlabStep(model, deferral.recorded(), deferral.inputs)
-            plan = known.plans.get(kind) or _plan_that_slabs_beat(scope, deferral, step)
+            step = SlabStep(model, forward.recorded(), forward.inputs)
+            plan = known.plans.get(kind) or _plan_that_slabs_beat(scope, forward, step)
         except Unstageable as error:
-            scope.why_no_slabs, result = str(error), deferral.for_real()
-            _report_recomputing(scope, deferral, kind)
-            return [result]
+            scope.why_no_slabs = str(error)
+            return _recomputed(scope, forward, kind, forward.for_real())
         _remember(known.plans, kind, plan)
-        schedule, outline = schedule_for(scope, step, plan), deferral.outline
-        del deferral
+        schedule, outline = schedule_for(scope, step, plan), forward.outline
+        del forward
     return [outline.filled(step.run(schedule))]
 
 
@@ -86,11 +85,12 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
     for name, module in model.named_modules():
         if module is not model and internals.has_hooks(module):
             return f"`{name}` has a hook, which would be skipped"
-        if isinstance(module, torch.jit.ScriptModule) or guards.is_compiled(module):
-            return "it has a scripted or compiled part"
+        if isinstance(module, torch.jit.ScriptModule):
+            return "it has a scripted module"
         if rule_of(module):
             return f"`{name or type(model).__name__}` is a fused block"
-        if is_lean_layer(module) and not hasattr(module, "_slimskip_conversion"):
+        is_lean_in_keras = is_lean_layer(module) and is_keras_layer(module)
+        if is_lean_in_keras and not hasattr(module, "_slimskip_conversion"):
             return f'`{name}` has a lean backward pass. Give that layer mode="plain"'
     tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
     if any(map(is_lazy, tensors)):
@@ -100,27 +100,29 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
     return ""
 
 
-def _report_recomputing(scope: Scope, deferral: Deferral, kind: Kind) -> None:
+def _recomputed(scope: Scope, forward: ForwardPass, kind: Kind, done: list[Any]) -> list[Any]:
     """Raises `BudgetError` if the plan does not fit, or if the pass has no result to give."""
-    tape, plans = deferral.tape, _known[scope].plans
+    tape, plans = forward.tape, _known[scope].plans
     scope.why_no_slabs = scope.why_no_slabs or tape.obstacle
-    plans.pop(kind, None)
+    earlier = plans.pop(kind, None)
     for plan, is_new in tape.plans:
         scope.on_plan(plan, is_new)
-    _remember(plans, kind, None)
-    if deferral.has_deferred and tape.obstacle:
+    # If steps of one kind differ, the next may need slabs again.
+    _remember(plans, kind, earlier if done else None)
+    if not done:
         raise BudgetError(
             f"This step of {scope.subject} began in slabs, but {tape.obstacle}. Call it again to "
             f"recompute instead. Received: max_bytes={scope.planner.goal.max_bytes}"
         )
+    return done
 
 
-def _plan_that_slabs_beat(scope: Scope, deferral: Deferral, step: SlabStep) -> Summary:
+def _plan_that_slabs_beat(scope: Scope, forward: ForwardPass, step: SlabStep) -> Summary:
     """Raises `Unstageable` if the step had better keep to recomputing."""
-    goal, plans = scope.planner.goal, deferral.tape.plans
+    goal, plans = scope.planner.goal, forward.tape.plans
     assert goal.max_bytes is not None
     try:
-        plan = plans[0][0] if plans else plan_of(deferral.recorded(), deferral.inputs, goal)
+        plan = plans[0][0] if plans else plan_of(forward.recorded(), forward.inputs, goal)
     except RuntimeError as error:
         raise Unstageable(f"it cannot be planned without data ({error})") from error
     if plan is None or plan.peak_bytes <= goal.max_bytes:

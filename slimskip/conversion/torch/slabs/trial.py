@@ -30,6 +30,7 @@ class TrialTape(DeferringTape):
     """`obstacle` says why the step cannot run in slabs. From then on it only records.
 
     Attributes:
+        obstacles: the first, and all that followed it.
         plans: what `on_plan` would have been given.
         is_in_a_call: whether one of torch's functions is running, so that a script has its ops.
         is_idle: whether the step has left it, for fake tensors.
@@ -42,11 +43,13 @@ class TrialTape(DeferringTape):
         super().__init__(planner, model, lambda *plan: plans.append(plan))
         self.recording.forecast.follow(None)  # what an old plan keeps may not fit beside the rest
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
+        self.obstacles = set[str]()
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._max_bytes, self._undo = planner.goal.max_bytes or 0, contextlib.ExitStack()
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
+        self.obstacles |= {obstacle} - {""}
 
     def take_back(self) -> None:
         """Put back the tensors that it changed, and forget its ops."""
@@ -77,6 +80,13 @@ class TrialTape(DeferringTape):
         if not self._is_own(tensor):
             with internals.without_dispatch():
                 self._undo.callback(setattr, tensor, "data", tensor.data)
+
+    def note_buffers(self, modules: list[nn.Module]) -> None:
+        """Before fused or compiled kernels run, which may update them without any op."""
+        if not self.is_idle and not self.obstacle:
+            with internals.without_dispatch_modes():
+                for tensor in real_tensors([list(each.buffers(False)) for each in modules]):
+                    self._undo.callback(_put_back, tensor, tensor.detach().clone())
 
     def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         if not self.is_in_a_call:

@@ -16,7 +16,7 @@ from slimskip.backends.torch.replay.conditions import default_generator
 from slimskip.conversion.torch.slabs.trial import real_tensors
 
 
-class Sources:
+class HiddenState:
     """Each method takes the arguments of a call, or else looks at all that have been seen."""
 
     def __init__(self, device: torch.device) -> None:
@@ -37,6 +37,11 @@ class Sources:
 
     def note(self, given: Iterable[Any] | None = None) -> None:
         self._latest |= {id(source): (source, _state_of(source)) for source in self._among(given)}
+
+    def has_new(self, given: Iterable[Any]) -> bool:
+        """Whether one of them is a NumPy array, or a generator that has not been seen."""
+        known = set(map(id, self._first_states))
+        return any(_is_source(each) and id(each) not in known for each in given)
 
     def forget_arrays(self) -> None:
         self._latest.clear()

@@ -3,13 +3,15 @@
 The step starts on real tensors under a plan, and a script of its calls is kept. If it would break
 the budget, its ops are taken back. The script is then performed on fake tensors for the recorder,
 and the model carries on with those. If it then does what a recording would lose, the script is
-performed on real tensors again, so that the `BudgetError` can name the least budget.
+performed on real tensors again. The step then recomputes, or its `BudgetError` can at least name
+the least budget.
 """
 
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -28,9 +30,10 @@ from slimskip.backends.torch.internals import is_fake
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.rows.tape import DeferringTape
 from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, without_data
+from slimskip.conversion.torch.slabs.hidden_state import HiddenState
 from slimskip.conversion.torch.slabs.script import Script, substituted
-from slimskip.conversion.torch.slabs.sources import Sources
 from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
+from slimskip.conversion.torch.slabs.whole_calls import WholeCall, WholeCalls, is_lean_in_torch
 
 # A fake tensor answers these as a real one would.
 _OF_THE_LAYOUT = {
@@ -67,12 +70,12 @@ class _Layers(LayersSeen):
             self._tape.refuse("its weights do not exist yet. Call it once on a small input")
 
 
-class Deferral(TorchFunctionMode):
+class ForwardPass(TorchFunctionMode):
     """One forward pass. With `at_once` it starts on fake tensors.
 
     Attributes:
         inputs: the tensors among the arguments.
-        has_deferred: whether the model was given fake tensors, or would have been at its end.
+        has_gone_fake: whether the model was given fake tensors, or would have been at its end.
         outline: of the result, if `run` did not give that.
     """
 
@@ -83,41 +86,48 @@ class Deferral(TorchFunctionMode):
         self._planner, self._model, self._arguments = planner, model, arguments
         self.inputs = list({id(x): x for x in flatten(arguments) if torch.is_tensor(x)}.values())
         device = max(self.inputs, key=Tensor.dim).device
-        self._sources = Sources(device)
+        self._hidden = HiddenState(device)
         self.tape, self._script = TrialTape(planner, model, not at_once), Script(device)
-        self._at_once, self.has_deferred = at_once, False
+        self._at_once, self.has_gone_fake = at_once, False
         self._recorder: OpRecorder | None = None  # while the model's tensors are fake
         self._while_fake, self._layers = contextlib.ExitStack(), _Layers(model, self.tape)
         self._node_number = internals.next_node_number()
         self._run: TracedRun | None = None
+        self._whole = WholeCalls(self.tape)
+        self._need_of_data = ""  # the obstacle, if it is only that a call failed on fake tensors
+        self._real_results: list[Tensor] | None = None
 
     def run(self, call: Callable[..., Any]) -> list[Any]:
         """The result in a list if the pass is over. Otherwise ask for `recorded` or `for_real`."""
         (args, kwargs), tape = self._arguments, self.tape
-        own = [vars(each) for each in self._model.modules()]
-        attributes = Contents([*own, *within(x for each in own for x in each.values())])
+        attributes = Contents(_attributes_of(self._model.modules()))
+        if is_lean_in_torch(self._model):
+            call = partial(self._whole.call, self._model, call)
         with self._while_fake, self._ending(attributes):
-            with tape, self._layers.watching():
+            with tape, self._layers.watching(), self._whole.within(self._model):
                 self._hooks = internals.saved_tensor_hooks(False)
                 if self._at_once:
-                    self._defer()
+                    self._go_fake()
                 with self:
                     result = call(*args, **kwargs)
                 self._check_since_last_call()
                 tape.is_in_a_call = True
-                tape.refuse(self._sources.find_change())
+                tape.refuse(self._hidden.find_change())
                 tape.check_unseen_writes()
                 self._catch_up_if_refused()
             fits = all(x.peak_bytes <= (self._planner.goal.max_bytes or 0) for x, _ in tape.plans)
-            if not self.has_deferred and (fits or tape.obstacle):
+            if not self.has_gone_fake and (fits or tape.obstacle):
                 return [result]
             self._note_result(result)
             del result
-        self._sources.forget_arrays()
+        self._hidden.forget_arrays()
+        if tape.obstacles != {self._need_of_data}:
+            self._real_results = None
         if self._script.held_by_model():
             gc.collect()
         if self._script.held_by_model():
             tape.refuse("it keeps a tensor that is not part of its result")
+            self._real_results = None
             _drop_fakes(self._script, attributes)
         return []
 
@@ -126,14 +136,14 @@ class Deferral(TorchFunctionMode):
             raise Unstageable(self.tape.obstacle)
         return self._run
 
-    def for_real(self) -> Any:
-        """Recompute after all, and find the plan. With an obstacle, the result is of no use."""
+    def for_real(self) -> list[Any]:
+        """Recompute after all, and find the plan. The list has the result, unless that is lost."""
         if not self.tape.is_idle:
-            return None
+            return [] if self._real_results is None else [self.outline.filled(self._real_results)]
         (plans := self.tape.plans).clear()
         with DeferringTape(self._planner, self._model, lambda *plan: plans.append(plan)):
             results, _ = self._script.perform(wanted=self._outliving)
-        return self.outline.filled(results)
+        return [] if self.tape.obstacle else [self.outline.filled(results)]
 
     @contextlib.contextmanager
     def _ending(self, attributes: Contents) -> Iterator[None]:
@@ -147,7 +157,7 @@ class Deferral(TorchFunctionMode):
         finally:
             self.tape.with_data = outside  # or the two would keep each other alive
             if self.tape.is_idle:
-                self._sources.put_generators_back()
+                self._hidden.put_generators_back()
             self._script.end()
 
     def _note_result(self, result: Any) -> None:
@@ -162,38 +172,42 @@ class Deferral(TorchFunctionMode):
 
             if any(mask_of(each) is not None for each in tensors):
                 self.tape.refuse("its result has a mask")
-        if not self.has_deferred and not self.tape.obstacle:
-            self._defer()
+        if self._need_of_data:
+            self._real_results = list(map(self._script.stand_in, tensors))
+        if not self.has_gone_fake and not self.tape.obstacle:
+            self._go_fake()
         if self._recorder is not None and not self.tape.obstacle:
             self._run = self._recorder.finish(list(map(self._script.stand_in, tensors)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or (self.tape.obstacle and not self.has_deferred):
+        if torch.compiler.is_compiling() or (self.tape.obstacle and not self.has_gone_fake):
             return func(*args, **kwargs)
         if not all(issubclass(kind, Tensor) for kind in types):
             return NotImplemented  # such as a Keras variable, which calls again with its tensor
         if func in _OF_THE_LAYOUT and args:
             return func(self._script.stand_in(args[0]), *args[1:], **kwargs)
         given = flatten((args, kwargs))
+        if isinstance(func, WholeCall):
+            given += (x for x in _attributes_of(func.modules) if isinstance(x, torch.Generator))
         self._check_since_last_call()
         self._check_call(func, args)
         self.tape.is_in_a_call = True
-        self.tape.refuse(self._sources.find_change(given))
+        self.tape.refuse(self._hidden.find_change(given))
         try:
-            return self._call(func, args, kwargs)
+            return self._call(func, args, kwargs, given)
         finally:
-            self._sources.note(given)
+            self._hidden.note(given)
             self.tape.is_in_a_call, self._node_number = False, internals.next_node_number()
 
-    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any], given: list[Any]) -> Any:
         tape, script = self.tape, self._script
-        if not tape.obstacle and not self.has_deferred:
+        if not tape.obstacle and not self.has_gone_fake:
             with contextlib.suppress(OutOfRoom):
                 script.layer = self._layers.current
                 return script.add(func, args, kwargs)
-            self._sources.note(flatten((args, kwargs)))  # the call may have drawn
-            self._defer()
+            self._hidden.note(given)  # the call may have drawn
+            self._go_fake()
         if not tape.obstacle:
             with self._recording():
                 script.layer = self._layers.current
@@ -202,9 +216,22 @@ class Deferral(TorchFunctionMode):
         args, kwargs = substituted(self._unless_lost, (args, kwargs))
         return script.call(func, args, kwargs)
 
-    def _defer(self) -> None:
+    def _call_in_part(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = flatten((args, kwargs))
+        self._check_call(func, args)
+        if self._hidden.has_new(given):  # the try on real tensors may have changed it unseen
+            self.tape.refuse("a lean or compiled part reads an array or another's generator")
+        self.tape.refuse(self._hidden.find_change(given))
+        if self.tape.obstacle:
+            raise Unstageable(self.tape.obstacle)
+        with self._moving_generators():
+            result = func(*args, **kwargs)
+        self._hidden.note(given)
+        return result
+
+    def _go_fake(self) -> None:
         self._take_back()
-        self.has_deferred = self.tape.is_idle = True
+        self.has_gone_fake = self.tape.is_idle = True
         self._while_fake.enter_context(without_data())
         script = self._script
         self._recorder = recorder = OpRecorder(lambda: script.layer)
@@ -213,23 +240,37 @@ class Deferral(TorchFunctionMode):
             script.perform(fakes)
 
     def _take_back(self) -> None:
-        self.tape.refuse(self._sources.find_change())
+        self.tape.refuse(self._hidden.find_change())
         self.tape.take_back()
-        self._sources.put_generators_back()
-        self._sources.note()
+        self._hidden.put_generators_back()
+        self._hidden.note()
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
         """A failure inside it becomes the obstacle."""
         assert self._recorder is not None
-        draws = self._recorder.draws
-        try:
-            with internals.without_dispatch_modes(), self._recorder.recording():
-                yield
-        except Exception as error:
-            self.tape.refuse(str(self._layers.failure(error, self._script.layer)))
-        if self._recorder.draws > draws:
-            self._sources.move_generators()
+        with self._moving_generators():
+            try:
+                self._whole.checked = self._call_in_part
+                with internals.without_dispatch_modes(), self._recorder.recording():
+                    yield
+                self.tape.refuse(self._hidden.find_change(()))  # a whole call may seed
+            except Unstageable as error:
+                self.tape.refuse(str(error))
+            except Exception as error:
+                self._need_of_data = str(self._layers.failure(error, self._script.layer))
+                self.tape.refuse(self._need_of_data)
+            finally:
+                self._whole.checked = None
+
+    @contextlib.contextmanager
+    def _moving_generators(self) -> Iterator[None]:
+        recorder = self._recorder
+        assert recorder is not None
+        draws = recorder.draws
+        yield
+        if recorder.draws > draws:
+            self._hidden.move_generators()
 
     def _catch_up_if_refused(self) -> None:
         if self.tape.obstacle and self.tape.is_idle:
@@ -241,7 +282,7 @@ class Deferral(TorchFunctionMode):
             # A custom function that is given a fake tensor does not keep its stand-in's graph.
             held = self._script.held_by_model()
             self._graphs = [self._script.stand_in(each).grad_fn for each in held]
-            self._sources.note()
+            self._hidden.note()
 
     def _with_data(self, tensor: Tensor) -> Any:
         self.tape.is_in_a_call = True
@@ -266,7 +307,7 @@ class Deferral(TorchFunctionMode):
         if guards.transformed():
             self.tape.refuse(f"{self._layers.current} uses `torch.func`")
         elif attribute is Tensor.data and name == "__set__":
-            if not self.has_deferred:
+            if not self.has_gone_fake:
                 self.tape.note_assignment(args[0])
         elif name in _BEYOND_A_SCRIPT:
             called = f"sets `{attribute.__name__}`" if name == "__set__" else f"calls `{name}`"
@@ -275,7 +316,13 @@ class Deferral(TorchFunctionMode):
             self.tape.refuse(f"{self._layers.current} looks at autograd's graph")
 
 
-internals.hide_from_compiler(Deferral.__torch_function__)
+internals.hide_from_compiler(ForwardPass.__torch_function__)
+
+
+def _attributes_of(modules: Iterable[nn.Module]) -> list[Any]:
+    """Their dictionaries, and what those hold."""
+    own = list(map(vars, modules))
+    return [*own, *within(x for each in own for x in each.values())]
 
 
 def _is_tracked_activation(tensor: Tensor) -> bool:
