@@ -9,14 +9,13 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
 from slimskip.backends.torch.ops.traits import Traits
 
 # cuBLAS and cuBLASLt take up to 33 MiB from torch's allocator at a thread's first product, and
 # backward has a thread of its own.
 CUBLAS_WORKSPACES = 2 * 33 * 2**20
 
-_FEW_CHANNELS = 4
-BLOCK = 16  # channels, in the layouts of oneDNN
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
 
 # Where the left factor stands.
@@ -118,36 +117,10 @@ def _recurrent(
 
 
 def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
-    """Libraries copy the kernel into a layout of their own, and often the images too."""
     x, kernel, _, strides, _, dilations, transposed, _, groups = args[:9]
-    per_channel = math.prod(kernel.shape[1:])
-    positions = x if transposed else y
-    time += 2 * positions.numel() * per_channel * _per_flop(x, is_convolution=True)
-    wide_x, wide_y = (each.nbytes // each.shape[1] * in_blocks(each.shape[1]) for each in (x, y))
-    if internals.convolution_backend(*args[:9]).name.startswith("Slow"):  # it unfolds the image
-        forward = backward = positions.nbytes // positions.shape[1] * per_channel * groups
-    elif x.shape[1] < _FEW_CHANNELS:
-        forward = backward = (wide_x if y.shape[1] < BLOCK else x.nbytes) + 2 * wide_y
-    elif y.stride(1) == 1:
-        # Where layouts are mixed, the gradient may arrive in the other one too.
-        forward = x.nbytes * (x.stride(1) != 1)
-        mixed = forward + y.nbytes + kernel.nbytes if forward or kernel.stride(1) != 1 else 0
-        backward = max(mixed, (wide_x + wide_y) * (groups > 1))
-    else:
-        forward = max(wide_x + wide_y, 2 * wide_y * transposed)
-        backward = max(forward, 2 * wide_x * (max(strides) > 1 or x.ndim > 4))
-    kernels = 2 * kernel.nbytes
-    if x.is_cpu and max(dilations) > 1:  # each thread sums the kernel's gradient on its own
-        kernels *= 2 * torch.get_num_threads()
-    if x.is_cpu and groups > 1 and kernel.shape[-1] > 3 and y.stride(1) == 1:
-        # Each group is filled up to whole blocks.
-        pairs = groups * in_blocks(kernel.shape[0] // groups) * in_blocks(kernel.shape[1])
-        kernels += pairs * math.prod(kernel.shape[2:]) * kernel.itemsize
-    return Cost(time, kernel.nbytes + forward, kernels + backward)
-
-
-def in_blocks(channels: int) -> int:
-    return -(-channels // BLOCK) * BLOCK
+    costs = ConvolutionCosts(x, kernel, y, strides, dilations, transposed, groups)
+    unfolds = internals.convolution_backend(*args[:9]).name.startswith("Slow")
+    return Cost(time + costs.work * _per_flop(x, is_convolution=True), *costs.scratch(unfolds))
 
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:

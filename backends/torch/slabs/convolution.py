@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from slimskip.backends.algorithms.slabs.program import Node, Part
-from slimskip.backends.torch.ops.bounds import FEWEST_FOR_ONEDNN, has_onednn
+from slimskip.backends.torch.ops.convolution_costs import FEWEST_FOR_ONEDNN, has_onednn
 from slimskip.backends.torch.ops.operation import Operation
 from slimskip.backends.torch.ops.reach import is_transposed, per_axis
 

@@ -1,0 +1,112 @@
+"""A convolution's work and scratch memory, from shapes and layouts, for plans, tiles and slabs."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from slimskip.backends.algorithms.slabs.program import Scratch
+
+# Up to this, in the first four dimensions of a batch of one, torch unfolds the image instead.
+FEWEST_FOR_ONEDNN = 20480
+_BLOCK = 16  # channels, in the layouts of oneDNN
+_FEW_CHANNELS = 4
+
+
+def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    is_on = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
+    return is_on and device.type == "cpu" and dtype == torch.float32
+
+
+class ConvolutionCosts(NamedTuple):
+    """`x`, `kernel` and `y` are tensors, or a recording's descriptions of them.
+
+    A library copies the kernel into a layout of its own. It either does that to the images too, or
+    unfolds one of them to a matrix.
+    """
+
+    x: Any
+    kernel: Any
+    y: Any
+    strides: Sequence[int]
+    dilations: Sequence[int]
+    is_transposed: bool
+    groups: int
+
+    @property
+    def work(self) -> int:
+        """In floating-point operations."""
+        return int(2 * math.prod(self._positions.shape) * math.prod(self.kernel.shape[1:]))
+
+    def scratch(self, unfolds: bool) -> tuple[int, int]:
+        """What forward and backward take, on the tensors' own layouts. A plan adds a margin."""
+        x, kernel, y = self[:3]
+        wide_x, wide_y = self._in_blocks(x), self._in_blocks(y)
+        if unfolds:
+            forward = backward = self._unfolded
+        elif x.shape[1] < _FEW_CHANNELS:
+            forward = backward = (wide_x if y.shape[1] < _BLOCK else x.nbytes) + 2 * wide_y
+        elif y.stride(1) == 1:
+            # Where layouts are mixed, the gradient may arrive in the other one too.
+            forward = x.nbytes * (x.stride(1) != 1)
+            mixed = forward + y.nbytes + kernel.nbytes if forward or kernel.stride(1) != 1 else 0
+            backward = max(mixed, (wide_x + wide_y) * (self.groups > 1))
+        else:
+            forward = max(wide_x + wide_y, 2 * wide_y * self.is_transposed)
+            backward = max(forward, 2 * wide_x * (max(self.strides) > 1 or x.ndim > 4))
+        kernels = 2 * kernel.nbytes
+        if x.is_cpu and max(self.dilations) > 1:  # each thread sums a gradient of its own
+            kernels *= 2 * torch.get_num_threads()
+        if x.is_cpu and self.groups > 1 and kernel.shape[-1] > 3 and y.stride(1) == 1:
+            # Each group is filled up to whole blocks.
+            pairs = self.groups * _filled(kernel.shape[0] // self.groups) * _filled(kernel.shape[1])
+            kernels += pairs * math.prod(kernel.shape[2:]) * kernel.itemsize
+        return kernel.nbytes + forward, kernels + backward
+
+    def most_in_a_tile(self, is_padded: bool) -> int:
+        """A bound for forward, whichever layout and algorithm the library chooses."""
+        x, kernel, y = self[:3]
+        wider = math.prod(_filled(n) / n for n in map(self._channels, (x, y)))
+        # The kernel is first copied to the input's layout, and from there to the blocked one.
+        most = self._in_blocks(x) + self._in_blocks(y) + int(kernel.nbytes * (1 + wider))
+        if is_padded or max(self.strides) > 1:
+            most += x.nbytes  # a padded or a thinned copy
+        if x.device.type != "cpu":
+            return 2 * most
+        is_usual = self.groups == 1 and max(self.dilations) == 1 and not self.is_transposed
+        is_large = math.prod(x.shape[:4]) > FEWEST_FOR_ONEDNN
+        if is_usual and is_large and has_onednn(x.device, x.dtype):
+            return most
+        in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # where the CPU has no half precision
+        return most + max(self._unfolded, in_float32)
+
+    def most_in_a_slab(self) -> Scratch:
+        """A bound for both passes. `slabs.convolution` sends even a thin slab to oneDNN."""
+        x, kernel, y = self[:3]
+        per_result = 2 * _BLOCK / self._channels(y) * y.dtype.itemsize
+        is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
+        if self.is_transposed or not is_direct:
+            per_result += self._unfolded / max(math.prod(y.shape), 1)
+        return Scratch(1.5, per_result, 2 * kernel.nbytes)
+
+    @property
+    def _positions(self) -> Any:
+        """The image at each of whose positions the kernel is applied once."""
+        return self.x if self.is_transposed else self.y
+
+    @property
+    def _unfolded(self) -> int:
+        per_channel = self._positions.nbytes // self._channels(self._positions)
+        return int(per_channel * math.prod(self.kernel.shape[1:]) * self.groups)
+
+    def _channels(self, image: Any) -> int:
+        return int(image.shape[1 - self.kernel.ndim])
+
+    def _in_blocks(self, image: Any) -> int:
+        """Its bytes, with the channels filled up to whole blocks."""
+        return int(image.nbytes // self._channels(image) * _filled(self._channels(image)))
+
+
+def _filled(channels: int) -> int:
+    return -(-channels // _BLOCK) * _BLOCK
