@@ -11,16 +11,16 @@ from slimskip.backends.algorithms.slabs.executor import Index, SlabOps
 from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.algorithms.tracing.building import Recorded, Unstageable
-from slimskip.backends.algorithms.tracing.trace import Trace
+from slimskip.backends.algorithms.tracing.trace import ImageTrace
 from slimskip.backends.frameworks import framework_of
 from slimskip.backends.layers_seen import FailureAfterRefusal, TraceFailure
 from slimskip.backends.libraries import is_keras_layer, library_of
 from slimskip.backends.structures import flatten, rebuild
 
-_RUNNERS = {"torch": "TorchRunner", "tensorflow": "TensorFlowRunner"}
+_RUNNERS = {"torch": "TorchTileRunner", "tensorflow": "TensorFlowRunner"}
 
 
-class Runner(Protocol):
+class TileRunner(Protocol):
     """Holds a model and its input `x`, which it reads through `padding`."""
 
     channels_last: bool  # the framework's custom
@@ -33,7 +33,7 @@ class Runner(Protocol):
     def result_shares_device(self) -> bool:
         """Whether a new result takes memory where the model runs."""
 
-    def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
+    def trace(self, shape: Sequence[int], axes: Collection[int]) -> ImageTrace:
         """Follow the model on an input of this shape. Raises `TraceFailure`."""
 
     def record(
@@ -80,7 +80,7 @@ def call_of(model: Callable[..., Any], x: Any) -> Callable[..., Any]:
     return call
 
 
-def choose_runners(model: Callable[..., Any], x: Any, device: Any) -> list[Runner]:
+def choose_runners(model: Callable[..., Any], x: Any, device: Any) -> list[TileRunner]:
     """One for each array in `x`."""
     arrays, library = [x] if hasattr(x, "shape") else flatten(x), library_of(type(model))
     kinds: list[str] = [kind for kind in map(framework_of, arrays) if kind]
@@ -124,12 +124,12 @@ def choose_runners(model: Callable[..., Any], x: Any, device: Any) -> list[Runne
     )
 
 
-def _make_runner(framework: str, *given: Any) -> Runner:
+def _make_runner(framework: str, *given: Any) -> TileRunner:
     module = importlib.import_module(f"slimskip.backends.{framework}.slabs.runner")
     return getattr(module, _RUNNERS[framework])(*given)  # type: ignore[no-any-return]
 
 
-def can_follow(runner: Runner, shape: Sequence[int]) -> bool:
+def can_follow(runner: TileRunner, shape: Sequence[int]) -> bool:
     try:
         runner.trace(shape, ())
     except TraceFailure as failure:

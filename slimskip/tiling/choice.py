@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.slabs.padding import Padding
-from slimskip.backends.algorithms.slabs.schedule import Schedule
+from slimskip.backends.algorithms.slabs.schedule import SlabSchedule
 from slimskip.backends.algorithms.tracing.building import Unstageable
-from slimskip.backends.algorithms.tracing.trace import Value
-from slimskip.backends.runners import Runner, must_be_called
+from slimskip.backends.algorithms.tracing.trace import TraceValue
+from slimskip.backends.runners import TileRunner, must_be_called
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import (
     CoverSearch,
@@ -29,12 +29,12 @@ class Limits(NamedTuple):
 
     sizes: Mapping[int, int]
     max_bytes: int | None
-    result_bytes: Callable[[Sequence[Value]], int]
+    result_bytes: Callable[[Sequence[TraceValue]], int]
 
 
 class Staged(NamedTuple):
     stages: Stages
-    schedule: Schedule
+    schedule: SlabSchedule
 
 
 def cover_within(search: CoverSearch, limits: Limits) -> Cover:
@@ -43,7 +43,7 @@ def cover_within(search: CoverSearch, limits: Limits) -> Cover:
     return search.by_budget(limits.max_bytes, limits.result_bytes)
 
 
-def choose(model: Any, runner: Runner, axes: Sequence[int], limits: Limits) -> Cover | Staged:
+def choose(model: Any, runner: TileRunner, axes: Sequence[int], limits: Limits) -> Cover | Staged:
     try:
         search = CoverSearch(runner, runner.padding.shape, axes, None)
         cover = cover_within(search, limits)
@@ -70,7 +70,7 @@ def choose(model: Any, runner: Runner, axes: Sequence[int], limits: Limits) -> C
 
 def in_stages(
     call: Callable[..., Any],
-    runners: Sequence[Runner],
+    runners: Sequence[TileRunner],
     axes: Sequence[int],
     limits: Limits,
     earlier: ValueError | None = None,
@@ -96,7 +96,7 @@ def in_stages(
 
 
 def _advise_padding(
-    call: Callable[..., Any], runners: Sequence[Runner], axes: Sequence[int], failure: str
+    call: Callable[..., Any], runners: Sequence[TileRunner], axes: Sequence[int], failure: str
 ) -> ValueError | None:
     paddings, shape = [runner.padding for runner in runners], runners[0].padding.shape
 

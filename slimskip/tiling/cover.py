@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from slimskip.backends.algorithms.slabs.executor import Index
-from slimskip.backends.algorithms.slabs.geometry import Line, Positions
-from slimskip.backends.algorithms.tracing.trace import Trace, Value
+from slimskip.backends.algorithms.slabs.geometry import AxisLine, Positions
+from slimskip.backends.algorithms.tracing.trace import ImageTrace, TraceValue
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Cuts:
 @dataclass(frozen=True)
 class Cover:
     shape: tuple[int, ...]
-    outputs: Sequence[Value]
+    outputs: Sequence[TraceValue]
     cuts: Mapping[int, Cuts]  # only for the axes that have several tiles
     padded: Mapping[int, int] = field(default_factory=dict)  # by axis; results leave these out
 
@@ -41,14 +41,14 @@ class Cover:
     def __len__(self) -> int:
         return math.prod(len(cuts.starts) for cuts in self.cuts.values())
 
-    def output_shape(self, output: Value) -> tuple[int, ...]:
+    def output_shape(self, output: TraceValue) -> tuple[int, ...]:
         """The shape that `output` has for a tile."""
         shape = list(output.shape)
         for dim, line in output.lines.items():
             shape[dim] = line.length_without(self.shape[line.axis] - self.tile_shape[line.axis])
         return tuple(shape)
 
-    def unpadded(self, output: Value) -> Value:
+    def unpadded(self, output: TraceValue) -> TraceValue:
         lines = output.lines
         lengths = {d: x.length_without(self.padded.get(x.axis, 0)) for d, x in lines.items()}
         return replace(output, shape=tuple(lengths.get(d, n) for d, n in enumerate(output.shape)))
@@ -77,11 +77,13 @@ class Cover:
             yield tuple(source), parts
 
 
-def total_stride(trace: Trace, axis: int) -> int:
+def total_stride(trace: ImageTrace, axis: int) -> int:
     return math.lcm(*(line.scale.denominator for line in trace.lines if line.axis == axis))
 
 
-def make_cover(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] | None) -> Cover:
+def make_cover(
+    trace: ImageTrace, sizes: Mapping[int, int], halos: Mapping[int, int] | None
+) -> Cover:
     """Tiles of at most `sizes` pixels by axis, with the halo that is needed or else `halos`."""
     cuts = {}
     for axis in trace.image.lines:
@@ -98,7 +100,12 @@ def make_cover(trace: Trace, sizes: Mapping[int, int], halos: Mapping[int, int] 
 
 
 def _cut(
-    trace: Trace, axis: int, ends: Sequence[Line], size: int, halo: int | None, leading: int = 1
+    trace: ImageTrace,
+    axis: int,
+    ends: Sequence[AxisLine],
+    size: int,
+    halo: int | None,
+    leading: int = 1,
 ) -> Cuts:
     """The first `leading` parts get a little more, for the check of the first seam."""
     length, stride = trace.image.shape[axis], total_stride(trace, axis)
@@ -108,9 +115,9 @@ def _cut(
 
     bounds = []
     overlaps = [0 if halo is not None else int(stride * line.scale) for line in ends]
-    needed: dict[Line, tuple[Positions, Positions]] = {}
+    needed: dict[AxisLine, tuple[Positions, Positions]] = {}
 
-    def need(line: Line, first: Positions, last: Positions) -> None:
+    def need(line: AxisLine, first: Positions, last: Positions) -> None:
         if line in needed:
             first, last = np.minimum(first, needed[line][0]), np.maximum(last, needed[line][1])
         needed[line] = first, last

@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
-from slimskip.backends.algorithms.slabs.geometry import Line
+from slimskip.backends.algorithms.slabs.geometry import AxisLine
 from slimskip.backends.algorithms.slabs.padding import Padding
-from slimskip.backends.algorithms.tracing.trace import Trace, Value, find_difference
+from slimskip.backends.algorithms.tracing.trace import ImageTrace, TraceValue, find_difference
 from slimskip.backends.frameworks import warn
 from slimskip.backends.layers_seen import FailureAfterRefusal, TraceFailure
-from slimskip.backends.runners import Runner, can_follow
+from slimskip.backends.runners import TileRunner, can_follow
 from slimskip.backends.sizes import format_bytes
 from slimskip.backends.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
@@ -86,7 +86,7 @@ def _unfollowed(reason: str) -> ValueError:
 class CoverSearch:
     def __init__(
         self,
-        runner: Runner,
+        runner: TileRunner,
         shape: Sequence[int],
         axes: Sequence[int],
         halos: Mapping[int, int] | None,
@@ -95,8 +95,8 @@ class CoverSearch:
         self._shape = tuple(shape)
         self._axes = axes
         self._halos = halos
-        self._tile_traces: dict[tuple[int, ...], Trace] = {}
-        self.whole: Trace | None = None
+        self._tile_traces: dict[tuple[int, ...], ImageTrace] = {}
+        self.whole: ImageTrace | None = None
         self.doubt: str | None = None
         try:
             self.whole = self._tile_traces[self._shape] = runner.trace(shape, axes)
@@ -118,7 +118,7 @@ class CoverSearch:
         advice = padding_advice(self._shape, self._axes, takes, str(failure))
         return advice or _unfollowed(str(failure))
 
-    def _find_refusal(self, trace: Trace) -> str | None:
+    def _find_refusal(self, trace: ImageTrace) -> str | None:
         refusal = next((output.refusal for output in trace.outputs if output.refusal), None)
         if refusal is None and not _keeps_axes(
             trace, trace.image.lines.keys() - trace.uncut.keys()
@@ -142,7 +142,9 @@ class CoverSearch:
         if len(cover) == 1 and is_worth_a_warning(peak, sizes, self._shape):
             warn("With its halo, one tile covers the whole input, so `tiled` saves no memory.")
 
-    def by_budget(self, max_bytes: int, result_bytes: Callable[[Sequence[Value]], int]) -> Cover:
+    def by_budget(
+        self, max_bytes: int, result_bytes: Callable[[Sequence[TraceValue]], int]
+    ) -> Cover:
         """The largest tiles that fit. Each try costs a trace, so it is aimed from the last two."""
         whole = self.whole
         if whole is None or (self._halos is not None and not _keeps_axes(whole, whole.image.lines)):
@@ -189,7 +191,7 @@ class CoverSearch:
     def tile_bytes(self, cover: Cover) -> int:
         return self._trace_tile(cover).peak_bytes
 
-    def _trace_tile(self, cover: Cover) -> Trace:
+    def _trace_tile(self, cover: Cover) -> ImageTrace:
         if cover.tile_shape not in self._tile_traces:
             try:
                 trace = self._runner.trace(cover.tile_shape, self._axes)
@@ -201,15 +203,15 @@ class CoverSearch:
             self._tile_traces[cover.tile_shape] = trace
         return self._tile_traces[cover.tile_shape]
 
-    def _verify(self, whole: Trace, cover: Cover) -> None:
+    def _verify(self, whole: ImageTrace, cover: Cover) -> None:
         tile = self._trace_tile(cover)
         if self._halos is None and (difference := find_difference(whole, tile)):
             raise Inexact(difference)
 
-    def _measure_scales(self, sizes: Mapping[int, int]) -> Trace:
+    def _measure_scales(self, sizes: Mapping[int, int]) -> ImageTrace:
         """Learn the outputs' scales from real runs, for a model that could not be followed."""
         halos, shape = self._halos or {}, self._shape
-        trace = Trace(shape, 0, self._axes)
+        trace = ImageTrace(shape, 0, self._axes)
         strides = {a: total_stride(self.whole, a) if self.whole else 1 for a in trace.image.lines}
 
         def run() -> tuple[list[int], list[tuple[int, ...]]]:
@@ -231,21 +233,21 @@ class CoverSearch:
         scales = [{a: _simple_ratio(each[a], lengths[a]) for a in strides} for each in shapes]
         for axis, line in trace.image.lines.items():
             strides[axis] = math.lcm(strides[axis], *(each[axis].denominator for each in scales))
-            trace.lines.append(Line(axis, line.length, Fraction(1, strides[axis])))
+            trace.lines.append(AxisLine(axis, line.length, Fraction(1, strides[axis])))
         if any((shape[axis] - lengths[axis]) % stride for axis, stride in strides.items()):
             lengths, shapes = run()
         for measured, scale in zip(shapes, scales, strict=True):
             lines = {
-                a: Line(a, measured[a] + int((shape[a] - lengths[a]) * scale[a]), scale[a])
+                a: AxisLine(a, measured[a] + int((shape[a] - lengths[a]) * scale[a]), scale[a])
                 for a in strides
             }
             trace.lines += lines.values()
             full = tuple(lines[d].length if d in lines else n for d, n in enumerate(measured))
-            trace.outputs.append(Value(full, 0, lines))
+            trace.outputs.append(TraceValue(full, 0, lines))
         return trace
 
 
-def _keeps_axes(trace: Trace, axes: Collection[int]) -> bool:
+def _keeps_axes(trace: ImageTrace, axes: Collection[int]) -> bool:
     return bool(trace.outputs) and all(
         {line.axis for line in output.lines.values()}.issuperset(axes) for output in trace.outputs
     )

@@ -10,10 +10,10 @@ import numpy as np
 
 from slimskip.backends.algorithms.slabs.executor import Index
 from slimskip.backends.algorithms.slabs.spilling import reserve
-from slimskip.backends.algorithms.tracing.trace import Value
+from slimskip.backends.algorithms.tracing.trace import TraceValue
 from slimskip.backends.buffers import extent_of
 from slimskip.backends.frameworks import dtype_name
-from slimskip.backends.runners import Runner
+from slimskip.backends.runners import TileRunner
 from slimskip.backends.structures import match
 from slimskip.files import size_of, temporary_beside
 
@@ -55,7 +55,7 @@ def _kind(array: Any) -> int:
     return _WHOLE if "int" in name or name == "bool" else 2 if "complex" in name else 1
 
 
-def place_dims(output: Value, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
+def place_dims(output: TraceValue, before: Sequence[int], after: Sequence[int]) -> dict[int, int]:
     """Where each of the image's dimensions goes when `per_tile` turns one shape into another."""
     dims = sorted(output.lines)
     channels_first = bool(dims) and dims[-1] == len(before) - 1
@@ -69,14 +69,18 @@ def place_dims(output: Value, before: Sequence[int], after: Sequence[int]) -> di
     )
 
 
-def full_shape(output: Value, dims: dict[int, int], part: Sequence[int]) -> tuple[int, ...]:
+def full_shape(output: TraceValue, dims: dict[int, int], part: Sequence[int]) -> tuple[int, ...]:
     lengths = {new: output.shape[old] for old, new in dims.items()}
     return tuple(lengths.get(dim, size) for dim, size in enumerate(part))
 
 
-class Result:
+class TiledResult:
     def __init__(
-        self, runner: Runner, output: Value, out: Any, per_tile: Callable[[Any], Any] | None
+        self,
+        runner: TileRunner,
+        output: TraceValue,
+        out: Any,
+        per_tile: Callable[[Any], Any] | None,
     ) -> None:
         self._runner = runner
         self._output = output
@@ -176,12 +180,18 @@ class Delivery(NamedTuple):
     progress: bool
 
     def open(
-        self, stack: contextlib.ExitStack, runner: Runner, structure: Any, outputs: Sequence[Value]
-    ) -> list[Result]:
+        self,
+        stack: contextlib.ExitStack,
+        runner: TileRunner,
+        structure: Any,
+        outputs: Sequence[TraceValue],
+    ) -> list[TiledResult]:
         """`stack` removes any file that has not been finished."""
         outs = [None] * len(outputs) if self.out is None else match(structure, self.out)
         _check_distinct(outs)
-        results = [Result(runner, *pair, self.per_tile) for pair in zip(outputs, outs, strict=True)]
+        results = [
+            TiledResult(runner, *pair, self.per_tile) for pair in zip(outputs, outs, strict=True)
+        ]
         for result in results:
             stack.callback(result.discard)
         return results

@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from slimskip.backends.algorithms.slabs.padding import PAD_MODES, Padding, PadMode
-from slimskip.backends.algorithms.tracing.trace import Value
-from slimskip.backends.runners import Runner, call_of, choose_runners, default_axes
+from slimskip.backends.algorithms.tracing.trace import TraceValue
+from slimskip.backends.runners import TileRunner, call_of, choose_runners, default_axes
 from slimskip.backends.sizes import parse_bytes
 from slimskip.backends.structures import flatten, rebuild
 from slimskip.layers.checks import check_choice, check_count, check_flag
 from slimskip.tiling.choice import Limits, Staged, choose, cover_within, in_stages
 from slimskip.tiling.cover import Cover
 from slimskip.tiling.cover_search import MAX_TILES_PER_AXIS, CoverSearch
-from slimskip.tiling.results import Delivery, Result, check_destination, full_shape, place_dims
+from slimskip.tiling.results import Delivery, TiledResult, check_destination, full_shape, place_dims
 from slimskip.tiling.seams import Seams
 
 ran_tiles = threading.Event()  # tells the profiler that a step needs no advice to tile
@@ -113,7 +113,7 @@ def tiled(
     for destination, array in itertools.product(flatten(out), arrays):
         check_destination(destination, array)
 
-    def result_bytes(outputs: Sequence[Value]) -> int:
+    def result_bytes(outputs: Sequence[TraceValue]) -> int:
         is_counted = out is None and runner.result_shares_device
         return _result_bytes(runner, outputs, per_tile) if is_counted else 0
 
@@ -181,7 +181,7 @@ def _per_axis(name: str, value: Any, axes: Sequence[int], least: int) -> dict[in
 
 
 def _result_bytes(
-    runner: Runner, outputs: Sequence[Value], per_tile: Callable[[Any], Any] | None
+    runner: TileRunner, outputs: Sequence[TraceValue], per_tile: Callable[[Any], Any] | None
 ) -> int:
     if per_tile is None:
         return sum(output.nbytes for output in outputs)
@@ -195,9 +195,9 @@ def _result_bytes(
     return total
 
 
-def _run(runner: Runner, cover: Cover, delivery: Delivery) -> Any:
+def _run(runner: TileRunner, cover: Cover, delivery: Delivery) -> Any:
     expected = [cover.output_shape(output) for output in cover.outputs]
-    results: list[Result] = []
+    results: list[TiledResult] = []
     structure, seams = None, Seams(cover, runner.to_numpy)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runner.running())

@@ -5,14 +5,14 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from slimskip.backends.algorithms.slabs.executor import Execution, Index, Store, index_of
-from slimskip.backends.algorithms.slabs.program import Box, Node, shape_of
-from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Scheduler
+from slimskip.backends.algorithms.slabs.executor import Execution, Index, SlabStore, index_of
+from slimskip.backends.algorithms.slabs.program import Box, SlabNode, shape_of
+from slimskip.backends.algorithms.slabs.schedule import Scheduler, SlabRequest, SlabSchedule
 from slimskip.backends.algorithms.slabs.spilling import ArrayInFile
 from slimskip.backends.algorithms.tracing.building import refusals
-from slimskip.backends.algorithms.tracing.trace import Value
+from slimskip.backends.algorithms.tracing.trace import TraceValue
 from slimskip.backends.frameworks import warn
-from slimskip.backends.runners import Runner
+from slimskip.backends.runners import TileRunner
 from slimskip.backends.structures import rebuild
 from slimskip.tiling.cover_search import is_worth_a_warning
 from slimskip.tiling.results import Delivery
@@ -23,7 +23,7 @@ _OVERHEAD_BYTES = 2**18  # for the program and the allocator's rounding
 
 
 class _Input:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: TileRunner) -> None:
         self._runner = runner
 
     def __getitem__(self, index: Index) -> Any:
@@ -34,53 +34,53 @@ class Stages:
     """`runners` has one for each input, the image's first. Making this raises `Unstageable`."""
 
     def __init__(
-        self, call: Callable[..., Any], runners: Sequence[Runner], axes: Sequence[int]
+        self, call: Callable[..., Any], runners: Sequence[TileRunner], axes: Sequence[int]
     ) -> None:
         self._runners, self._runner = runners, runners[0]
         self._recorded = self._runner.record(call, runners, axes)
         self._scheduler = Scheduler(self._recorded.program, on_cpu=self._runner.runs_on_host)
         self.outputs = [
-            Value(node.shape, node.nbytes, dict(node.lines))
+            TraceValue(node.shape, node.nbytes, dict(node.lines))
             for node in self._recorded.program.outputs
         ]
 
-    def by_size(self, sizes: Mapping[int, int]) -> Schedule:
+    def by_size(self, sizes: Mapping[int, int]) -> SlabSchedule:
         shape = self._runner.padding.shape
         shares = {axis: min(1, size / shape[axis]) for axis, size in sizes.items()}
-        return self._scheduler.schedule(Request(0, _FOR_MEMORY, shares=shares))
+        return self._scheduler.schedule(SlabRequest(0, _FOR_MEMORY, shares=shares))
 
-    def warn_if_uncut(self, schedule: Schedule, sizes: Mapping[int, int]) -> None:
+    def warn_if_uncut(self, schedule: SlabSchedule, sizes: Mapping[int, int]) -> None:
         shape, causes = self._runner.padding.shape, refusals(self._recorded.program)
         if causes and is_worth_a_warning(schedule.peak, sizes, shape):
             largest = max(causes, key=lambda node: node.nbytes)
             if schedule.peak > self.by_size({}).peak / 2:
                 warn(f"`tiled` saves little memory, because {causes[largest]}. That op runs whole.")
 
-    def by_budget(self, max_bytes: int, *, spills: bool) -> Schedule | None:
-        request = Request(max(max_bytes - _OVERHEAD_BYTES, 1), _FOR_NO_FILES)
+    def by_budget(self, max_bytes: int, *, spills: bool) -> SlabSchedule | None:
+        request = SlabRequest(max(max_bytes - _OVERHEAD_BYTES, 1), _FOR_NO_FILES)
         for each in (request, request._replace(spills=True))[: 1 + spills]:
             if (schedule := self._scheduler.schedule(each)).peak <= request.max_bytes:
                 return schedule
         return None
 
     def least_bytes(self, too_few: int) -> int:
-        request = Request(max(too_few - _OVERHEAD_BYTES, 1), _FOR_NO_FILES, spills=True)
+        request = SlabRequest(max(too_few - _OVERHEAD_BYTES, 1), _FOR_NO_FILES, spills=True)
         return self._scheduler.least_bytes(request) + _OVERHEAD_BYTES
 
-    def run(self, schedule: Schedule, delivery: Delivery, scratch: Any) -> Any:
+    def run(self, schedule: SlabSchedule, delivery: Delivery, scratch: Any) -> Any:
         program, inputs, given, structure = self._recorded
-        readers: dict[Node, Any] = {
+        readers: dict[SlabNode, Any] = {
             node: _Input(runner) if node.lines else runner.read(index_of(node.box))
             for node, runner in zip(inputs, self._runners, strict=True)
         }
         ends = [self._unpadded(output) for output in self.outputs]
         with contextlib.ExitStack() as stack:
 
-            def spill(shape: Sequence[int], dtype: Any) -> Store | None:
+            def spill(shape: Sequence[int], dtype: Any) -> SlabStore | None:
                 on_host = scratch is None and not self._runner.runs_on_host
                 return None if on_host else ArrayInFile(shape, dtype, scratch, stack)
 
-            def hand_on(node: Node, slab: Box, part: Any) -> None:
+            def hand_on(node: SlabNode, slab: Box, part: Any) -> None:
                 number = program.outputs.index(node)
                 pairs = zip(slab, ends[number].shape, strict=True)
                 target = tuple((a, max(a, min(b, end))) for (a, b), end in pairs)
@@ -94,8 +94,8 @@ class Stages:
             execution.forward(ops, hand_on, bar.update)
             return rebuild(structure, (result.finish() for result in results))
 
-    def _unpadded(self, output: Value) -> Value:
+    def _unpadded(self, output: TraceValue) -> TraceValue:
         added, shape = self._runner.padding.added, list(output.shape)
         for dim, line in output.lines.items():
             shape[dim] = line.length_without(added.get(line.axis, 0))
-        return Value(tuple(shape), math.prod(shape), output.lines)
+        return TraceValue(tuple(shape), math.prod(shape), output.lines)

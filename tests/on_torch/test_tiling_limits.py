@@ -327,6 +327,11 @@ def test_max_bytes_is_kept(dtype, budget):
     torch.testing.assert_close(results[0], model(x))
 
 
+def test_max_bytes_counts_a_float32_copy_of_half_precision():
+    model, x = nn.Conv2d(16, 1, 1).bfloat16(), torch.randn(1, 16, 256, 256).bfloat16()
+    assert profile(lambda: tiled(model, x, max_bytes=4 * MIB)).peak_bytes <= 4 * MIB
+
+
 def test_max_bytes_is_refused_with_the_least_that_would_do():
     model, x = nn.Sequential(nn.Conv2d(3, 8, 9, 8), nn.Conv2d(8, 2, 3)), torch.randn(1, 3, 80, 80)
     with pytest.raises(ValueError, match="at least") as refusal:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.loss import scoring
 from slimskip.backends.algorithms.loss.python_state import PythonState
-from slimskip.backends.algorithms.slabs.geometry import Line, repeated, window
-from slimskip.backends.algorithms.tracing.trace import RANDOM, Step, Trace, unknown
+from slimskip.backends.algorithms.slabs.geometry import AxisLine, repeated, window
+from slimskip.backends.algorithms.tracing.trace import RANDOM, ImageTrace, TraceStep, unknown
 
 Shape = tuple[int, ...]
 
@@ -46,7 +46,7 @@ class Followed(NamedTuple):
     `reads_values`: Python asked for a tensor's value, so the next call may run other ops.
     """
 
-    trace: Trace
+    trace: ImageTrace
     obstacle: Obstacle | None = None
     reads_values: bool = False
 
@@ -147,7 +147,7 @@ def _definite(shape: Sequence[int | None]) -> Shape:
     return tuple(length if size is None else size for size in shape)
 
 
-def _mixing(trace: Trace) -> Obstacle | None:
+def _mixing(trace: ImageTrace) -> Obstacle | None:
     if len(trace.outputs) != 1:
         return Obstacle.UNKNOWN
     features, (result,) = trace.image, trace.outputs
@@ -161,7 +161,7 @@ def _mixing(trace: Trace) -> Obstacle | None:
     return None if is_in_place and is_apart else Obstacle.MIXES
 
 
-def _keeps_rows_apart(line: Line, rows: int) -> bool:
+def _keeps_rows_apart(line: AxisLine, rows: int) -> bool:
     """Whether the axis has only absorbed the axes after it, or been split from them again."""
     is_whole = line.scale.denominator == 1 and line.length == rows * line.scale
     return is_whole and all(
@@ -170,10 +170,10 @@ def _keeps_rows_apart(line: Line, rows: int) -> bool:
     )
 
 
-def _counting(first: Trace, second: Trace) -> Obstacle | None:
+def _counting(first: ImageTrace, second: ImageTrace) -> Obstacle | None:
     """Whether they differ in more than their number of rows."""
 
-    def per_row(step: Step, other: Trace) -> object:
+    def per_row(step: TraceStep, other: ImageTrace) -> object:
         sizes = [math.prod(x.shape) for x in step.outputs if x.derived and not x.refusal]
         return step.signature, [size * math.prod(other.image.shape) for size in sizes]
 

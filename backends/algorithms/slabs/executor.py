@@ -5,16 +5,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
-from slimskip.backends.algorithms.slabs.program import Box, Node, Part, Program, shape_of, size_of
-from slimskip.backends.algorithms.slabs.schedule import Schedule
-from slimskip.backends.algorithms.slabs.stages import Counts, Stage
+from slimskip.backends.algorithms.slabs.program import (
+    Box,
+    NodePart,
+    Program,
+    SlabNode,
+    shape_of,
+    size_of,
+)
+from slimskip.backends.algorithms.slabs.schedule import SlabSchedule
+from slimskip.backends.algorithms.slabs.stages import Counts, SlabStage
 from slimskip.backends.algorithms.slabs.windows import follow
 from slimskip.backends.protocols.types import Tensor
 
 Index = tuple[slice, ...]
 
 
-class Store(Protocol):
+class SlabStore(Protocol):
     """A whole tensor, wherever it is kept."""
 
     def __getitem__(self, index: Index) -> Tensor: ...
@@ -26,7 +33,7 @@ class SlabOps(Protocol):
     def make_room(self, latest: Tensor) -> None:
         """Called between ops, with the result of the last."""
 
-    def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
+    def new_store(self, node: SlabNode, like: Tensor, is_spilled: bool) -> SlabStore:
         """Room for all of `node`, of which `like` is a slab."""
 
     def stack(self, parts: list[Tensor], /) -> Tensor: ...
@@ -54,10 +61,12 @@ class GradientOps(SlabOps, Protocol):
 class Execution:
     """One forward pass. `stores` has the given tensors, and gains those at the cuts."""
 
-    def __init__(self, program: Program, schedule: Schedule, stores: Mapping[Node, Store]) -> None:
+    def __init__(
+        self, program: Program, schedule: SlabSchedule, stores: Mapping[SlabNode, SlabStore]
+    ) -> None:
         self._program, self.stores = program, dict(stores)
         roots = {program.nodes[at]: counts for at, counts in schedule.slabs.items()}
-        self._stages = [(Stage.of(program, x, roots), *counts) for x, counts in roots.items()]
+        self._stages = [(SlabStage.of(program, x, roots), *counts) for x, counts in roots.items()]
         self._spilled = {program.nodes[at] for at in schedule.spilled}
 
     def __len__(self) -> int:
@@ -66,7 +75,7 @@ class Execution:
     def forward(
         self,
         ops: SlabOps,
-        hand_on: Callable[[Node, Box, Tensor], None] | None = None,
+        hand_on: Callable[[SlabNode, Box, Tensor], None] | None = None,
         on_slab: Callable[[], object] = lambda: None,
     ) -> None:
         """Without `hand_on`, the outputs stay in `stores`, and so does all that backward needs."""
@@ -88,13 +97,13 @@ class Execution:
                     del self.stores[source]
 
     def _parts(
-        self, ops: SlabOps, stage: Stage, counts: Counts, on_slab: Callable[[], object]
+        self, ops: SlabOps, stage: SlabStage, counts: Counts, on_slab: Callable[[], object]
     ) -> Iterator[tuple[Box, Tensor]]:
         for slab in stage.slabs(counts):
             yield slab, _run(ops, stage.nodes, slab, self._read)
             on_slab()
 
-    def _fill(self, ops: SlabOps, root: Node, parts: Iterator[tuple[Box, Tensor]]) -> None:
+    def _fill(self, ops: SlabOps, root: SlabNode, parts: Iterator[tuple[Box, Tensor]]) -> None:
         for slab, part in parts:
             if slab == root.box and root not in self._spilled:
                 self.stores[root] = part
@@ -104,13 +113,13 @@ class Execution:
             self.stores[root][index_of(slab)] = part
             del part
 
-    def _read(self, node: Node, box: Box) -> Tensor:
+    def _read(self, node: SlabNode, box: Box) -> Tensor:
         is_all = not node.lines and box == node.box
         return self.stores[node] if is_all else self.stores[node][index_of(box)]
 
     def backward(
-        self, ops: GradientOps, gradients: dict[Node, Tensor], *, keeps: bool
-    ) -> dict[Node, Tensor]:
+        self, ops: GradientOps, gradients: dict[SlabNode, Tensor], *, keeps: bool
+    ) -> dict[SlabNode, Tensor]:
         """From the outputs' `gradients` to the given tensors'. It frees the cuts unless `keeps`."""
         stores = self.stores
         self.stores = dict(stores) if keeps else stores
@@ -130,15 +139,15 @@ class Execution:
     def _slab_backward(
         self,
         ops: GradientOps,
-        stage: Stage,
+        stage: SlabStage,
         slab: Box,
         result: Tensor,
         upstream: Tensor,
-        gradients: dict[Node, Tensor],
+        gradients: dict[SlabNode, Tensor],
     ) -> None:
-        leaves: dict[Node, tuple[Box, Tensor]] = {}
+        leaves: dict[SlabNode, tuple[Box, Tensor]] = {}
 
-        def read(node: Node, box: Box) -> Tensor:
+        def read(node: SlabNode, box: Box) -> Tensor:
             if not node.needs_gradient:
                 return self._read(node, box)
             leaves[node] = box, ops.tracked(self._read(node, box))
@@ -169,15 +178,15 @@ class Execution:
 
 def _run(
     ops: SlabOps,
-    nodes: Sequence[Node],
+    nodes: Sequence[SlabNode],
     slab: Box,
-    read: Callable[[Node, Box], Tensor],
+    read: Callable[[SlabNode, Box], Tensor],
     is_read: bool = True,
 ) -> Tensor:
     """One `slab` of the last of `nodes`."""
     wanted, frames = follow(nodes, slab)
     last_reader = {each: node for node in nodes for each in node.inputs}
-    held: dict[Node, tuple[Box, Tensor]] = {}
+    held: dict[SlabNode, tuple[Box, Tensor]] = {}
     for node in nodes:
         frame, root = frames[node], nodes[-1]
         for each in node.inputs:
@@ -186,7 +195,7 @@ def _run(
         given = [_crop(*held[x], box) for x, box in zip(node.inputs, frame.inputs, strict=True)]
         held = {each: part for each, part in held.items() if last_reader[each] is not node}
         assert node.run is not None
-        asked = Part(shape_of(frame.made), frame.padding, is_read or node is not root)
+        asked = NodePart(shape_of(frame.made), frame.padding, is_read or node is not root)
         held[node] = frame.made, node.run(given, asked)
         del given
         ops.make_room(held[node][1])
@@ -209,7 +218,7 @@ def index_of(box: Box) -> Index:
     return tuple(slice(*span) for span in box)
 
 
-def _merge(ops: SlabOps, node: Node, parts: Iterator[tuple[Box, Tensor]]) -> Tensor:
+def _merge(ops: SlabOps, node: SlabNode, parts: Iterator[tuple[Box, Tensor]]) -> Tensor:
     """Moments are merged as by Chan, Golub and LeVeque (1979), so a large mean does no harm."""
     assert node.reduction is not None
     kind, (slab, total) = node.reduction.kind, next(parts)

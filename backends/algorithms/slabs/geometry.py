@@ -1,9 +1,9 @@
 """Which positions of its input each position of a result reads, along one axis.
 
-Every tensor that a network derives from the image has a `Line` for each of the image's axes. Cut
-a multiple of the total stride from either end of the image, and each line loses that many pixels
-times its scale from the same end: sizes keep their remainders, so "same" padding, rounding in
-pools and the crops of a U-Net all fall as they did. A tile is exact where everything that a
+Every tensor that a network derives from the image has an `AxisLine` for each of the image's axes.
+Cut a multiple of the total stride from either end of the image, and each line loses that many
+pixels times its scale from the same end: sizes keep their remainders, so "same" padding, rounding
+in pools and the crops of a U-Net all fall as they did. A tile is exact where everything that a
 position reads, through all lines, lies inside the tile or beyond a true border.
 """
 
@@ -91,13 +91,13 @@ def same_padding(length: int, size: int, stride: int, dilation: int) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Line:
+class AxisLine:
     """One of the image's axes, as one tensor has it."""
 
     axis: int
     length: int
     scale: Fraction = Fraction(1)  # positions for each pixel of the image
-    sources: tuple[tuple["Line", Reads], ...] = ()
+    sources: tuple[tuple["AxisLine", Reads], ...] = ()
 
     def length_without(self, pixels: int) -> int:
         return self.length - int(pixels * self.scale)

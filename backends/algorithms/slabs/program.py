@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from slimskip.backends.algorithms.slabs.geometry import Line, Reads
+from slimskip.backends.algorithms.slabs.geometry import AxisLine, Reads
 from slimskip.backends.protocols.types import Tensor
 
 Box = tuple[tuple[int, int], ...]  # the start and the stop along each dimension
@@ -25,7 +25,7 @@ class Reduction(NamedTuple):
     dims: tuple[int, ...]
 
 
-class Part(NamedTuple):
+class NodePart(NamedTuple):
     """What a node is asked to make.
 
     Attributes:
@@ -47,7 +47,7 @@ class Scratch(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Node:
+class SlabNode:
     """A node with `links` can make any part of its result, and one without only all of it.
 
     Attributes:
@@ -63,9 +63,9 @@ class Node:
     itemsize: int
     dtype: Any
     where: str
-    inputs: Sequence["Node"] = ()
-    run: Callable[[list[Tensor], Part], Tensor] | None = None
-    lines: Mapping[int, Line] = field(default_factory=dict)
+    inputs: Sequence["SlabNode"] = ()
+    run: Callable[[list[Tensor], NodePart], Tensor] | None = None
+    lines: Mapping[int, AxisLine] = field(default_factory=dict)
     links: Mapping[int, Link] = field(default_factory=dict)
     reduction: Reduction | None = None
     work: int = 0
@@ -91,7 +91,7 @@ class Node:
 class Program:
     """`nodes` are those that `outputs` or an effect need, in the order in which they ran."""
 
-    def __init__(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[SlabNode], outputs: Sequence[SlabNode]) -> None:
         needed = {*outputs, *(node for node in nodes if node.has_effect)}
         for node in reversed(nodes):
             if node in needed:
@@ -102,7 +102,7 @@ class Program:
     def signature(self) -> tuple[object, ...]:
         """Equal for programs that one schedule suits."""
 
-        def described(node: Node) -> object:
+        def described(node: SlabNode) -> object:
             inputs = tuple(self.position[each] for each in node.inputs)
             facts = node.itemsize, node.work, node.scratch, node.needs_gradient, node.reduction
             return node.where, node.shape, inputs, tuple(node.links.items()), facts

@@ -11,15 +11,15 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
-from slimskip.backends.algorithms.slabs.program import Node, Program
-from slimskip.backends.algorithms.slabs.stages import ON_CPU, ON_GPU, Counts, Stage, Way
+from slimskip.backends.algorithms.slabs.program import Program, SlabNode
+from slimskip.backends.algorithms.slabs.stages import ON_CPU, ON_GPU, Counts, SlabStage, Way
 
 _MARGIN = 1.04  # for what the estimate does not see
 _CANDIDATES = 6
 _CLOSE_ENOUGH = 1.03
 
 
-class Request(NamedTuple):
+class SlabRequest(NamedTuple):
     """What a schedule has to meet.
 
     Attributes:
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     shares: Mapping[int, float] | None = None
 
 
-class Schedule(NamedTuple):
+class SlabSchedule(NamedTuple):
     """Nodes are named by their positions, so it serves any program with the same signature.
 
     Attributes:
@@ -52,13 +52,13 @@ class Schedule(NamedTuple):
 
 
 class _Draft(NamedTuple):
-    stages: dict[Node, Stage]
-    spilled: frozenset[Node]
-    ways: dict[Node, list[Way]]
+    stages: dict[SlabNode, SlabStage]
+    spilled: frozenset[SlabNode]
+    ways: dict[SlabNode, list[Way]]
     peak: int
     excess: int
     cost: int
-    crowd: list[Node]  # the cuts that are alive at the peak
+    crowd: list[SlabNode]  # the cuts that are alive at the peak
 
 
 class Scheduler:
@@ -73,10 +73,10 @@ class Scheduler:
             for node in made
             if node in self._fixed or node.work or (readers[node] > 1 and _sums_branches(node))
         ]
-        self._stages: dict[tuple[Node, ...], Stage] = {}
-        self._plain_cost = sum(Stage([node], self._prices).whole.cost for node in made)
+        self._stages: dict[tuple[SlabNode, ...], SlabStage] = {}
+        self._plain_cost = sum(SlabStage([node], self._prices).whole.cost for node in made)
 
-    def schedule(self, request: Request) -> Schedule:
+    def schedule(self, request: SlabRequest) -> SlabSchedule:
         """If none fits, this is the one that came nearest."""
         cuts = set(self._first_cuts)
         stages = {root: self._stage(root, cuts) for root in self._first_cuts}
@@ -94,9 +94,9 @@ class Scheduler:
         slabs = {position[x]: (way[0].counts, way[-1].counts) for x, way in draft.ways.items()}
         plain = self._plain_cost * (3 if request.trains else 1)
         spilled = frozenset(position[each] for each in draft.spilled)
-        return Schedule(slabs, spilled, draft.peak, draft.cost / max(plain, 1))
+        return SlabSchedule(slabs, spilled, draft.peak, draft.cost / max(plain, 1))
 
-    def least_bytes(self, request: Request) -> int:
+    def least_bytes(self, request: SlabRequest) -> int:
         """A budget that can be met, within a few per cent of the least, if `request` cannot."""
         low, high = max(request.max_bytes, 1), self.schedule(request).peak
         while (found := self.schedule(request._replace(max_bytes=high)).peak) > high:
@@ -107,11 +107,13 @@ class Scheduler:
             low, high = (low, middle) if fits else (middle, high)
         return high
 
-    def _stage(self, root: Node, cuts: Mapping[Node, Stage] | set[Node]) -> Stage:
-        stage = Stage.of(self._program, root, cuts, self._prices)
+    def _stage(
+        self, root: SlabNode, cuts: Mapping[SlabNode, SlabStage] | set[SlabNode]
+    ) -> SlabStage:
+        stage = SlabStage.of(self._program, root, cuts, self._prices)
         return self._stages.setdefault(tuple(stage.nodes), stage)
 
-    def _neighbours(self, request: Request, draft: _Draft) -> Iterator[_Draft]:
+    def _neighbours(self, request: SlabRequest, draft: _Draft) -> Iterator[_Draft]:
         crowd = sorted(draft.crowd, key=lambda node: -node.nbytes)
         for cut in itertools.islice((x for x in crowd if x not in self._fixed), _CANDIDATES):
             stages = {root: stage for root, stage in draft.stages.items() if root is not cut}
@@ -123,7 +125,7 @@ class Scheduler:
             yield self._draft(request, draft.stages, draft.spilled | {cut})
 
     def _draft(
-        self, request: Request, stages: dict[Node, Stage], spilled: frozenset[Node]
+        self, request: SlabRequest, stages: dict[SlabNode, SlabStage], spilled: frozenset[SlabNode]
     ) -> _Draft:
         turns = [(root, False) for root in stages]
         if request.trains:
@@ -138,7 +140,7 @@ class Scheduler:
                 changes[first] += node.nbytes
                 changes[last + 1] -= node.nbytes
         room, loads = request.max_bytes / _MARGIN, []
-        ways: dict[Node, list[Way]] = {root: [] for root in stages}
+        ways: dict[SlabNode, list[Way]] = {root: [] for root in stages}
         given = {} if request.shares is None else self._ways_within(request.shares, stages)
         for (root, is_backward), load in zip(turns, itertools.accumulate(changes), strict=False):
             way = given.get(root) or _choose_way(stages[root], is_backward, room - load)
@@ -155,8 +157,8 @@ class Scheduler:
         return _Draft(stages, spilled, ways, peak, excess, cost, list(dict.fromkeys(crowd)))
 
     def _ways_within(
-        self, shares: Mapping[int, float], stages: dict[Node, Stage]
-    ) -> dict[Node, Way]:
+        self, shares: Mapping[int, float], stages: dict[SlabNode, SlabStage]
+    ) -> dict[SlabNode, Way]:
         """A stage of small tensors may cover more, since its slabs would be mostly calls."""
         ways = {root: stage.way(stage.counts_within(shares)) for root, stage in stages.items()}
         room = max((way.forward for root, way in ways.items() if not root.is_whole), default=0)
@@ -166,11 +168,14 @@ class Scheduler:
         return ways
 
     def _lives(
-        self, request: Request, stages: dict[Node, Stage], turns: list[tuple[Node, bool]]
-    ) -> list[tuple[Node, int, int]]:
+        self,
+        request: SlabRequest,
+        stages: dict[SlabNode, SlabStage],
+        turns: list[tuple[SlabNode, bool]],
+    ) -> list[tuple[SlabNode, int, int]]:
         """Each cut and each gradient, with the first and the last turn in which it is held."""
         end, outputs = len(turns) - 1, self._program.outputs
-        tensors: dict[Node, list[int]] = {}
+        tensors: dict[SlabNode, list[int]] = {}
         gradients = {x: [len(stages), end] for x in outputs if request.trains and x.needs_gradient}
         for turn, (root, is_backward) in enumerate(turns):
             if not is_backward and (request.trains or root not in outputs):
@@ -185,21 +190,21 @@ class Scheduler:
         return [(x, *span) for held in (tensors, gradients) for x, span in held.items()]  # type: ignore[misc]
 
 
-def _sums_branches(node: Node) -> bool:
+def _sums_branches(node: SlabNode) -> bool:
     """Holding it frees more than it takes."""
     return sum(each.nbytes for each in set(node.inputs) if each.lines) > node.nbytes and any(
         len(link.sources) > 1 for link in node.links.values()
     )
 
 
-def _choose_way(stage: Stage, is_backward: bool, room: float) -> Way:
+def _choose_way(stage: SlabStage, is_backward: bool, room: float) -> Way:
     for way in stage.ways:
         if (way.backward if is_backward else way.forward) <= room:
             break
     return way
 
 
-def _least_cost(request: Request, draft: _Draft) -> int:
+def _least_cost(request: SlabRequest, draft: _Draft) -> int:
     """Of a forward pass with these cuts, in the largest slabs that `request` allows."""
     return draft.cost if request.shares else sum(x.whole.cost for x in draft.stages.values())
 

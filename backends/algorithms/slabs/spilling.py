@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from slimskip.backends.algorithms.slabs.executor import Index, Store
+from slimskip.backends.algorithms.slabs.executor import Index, SlabStore
 from slimskip.backends.sizes import format_bytes
 
 # (shape, a NumPy dtype) -> an array that is kept outside memory, or None to keep it on the host
-Spill = Callable[[Sequence[int], Any], Store | None]
+Spill = Callable[[Sequence[int], Any], SlabStore | None]
 
 _WINDOW_BYTES = 2**21
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
-from slimskip.backends.algorithms.slabs.program import Box, Node, Program, size_of
+from slimskip.backends.algorithms.slabs.program import Box, Program, SlabNode, size_of
 from slimskip.backends.algorithms.slabs.windows import follow
 
 Counts = tuple[int, ...]  # how many slabs there are along each dimension
@@ -45,10 +45,10 @@ class Way(NamedTuple):
     cost_on_cpu: int
 
 
-class Stage:
+class SlabStage:
     """Makes `root` from `sources`, which are given or at a cut, through the other `nodes`."""
 
-    def __init__(self, nodes: Sequence[Node], prices: Prices = ON_CPU) -> None:
+    def __init__(self, nodes: Sequence[SlabNode], prices: Prices = ON_CPU) -> None:
         self.nodes, self.root, self._prices = nodes, nodes[-1], prices
         self._known: dict[Counts, Way] = {}
         inside = set(nodes)
@@ -62,8 +62,8 @@ class Stage:
 
     @classmethod
     def of(
-        cls, program: Program, root: Node, cuts: Collection[Node], prices: Prices = ON_CPU
-    ) -> "Stage":
+        cls, program: Program, root: SlabNode, cuts: Collection[SlabNode], prices: Prices = ON_CPU
+    ) -> "SlabStage":
         found, waiting = {root}, [root]
         while waiting:
             for each in waiting.pop().inputs:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from slimskip.backends.algorithms.slabs.geometry import Reads
-from slimskip.backends.algorithms.slabs.program import Box, Node
+from slimskip.backends.algorithms.slabs.program import Box, SlabNode
 
 Span = tuple[int, int]
 
@@ -25,7 +25,9 @@ class Frame(NamedTuple):
     padding: Mapping[int, Span]
 
 
-def follow(nodes: Sequence[Node], slab: Box) -> tuple[dict[Node, Box], dict[Node, Frame]]:
+def follow(
+    nodes: Sequence[SlabNode], slab: Box
+) -> tuple[dict[SlabNode, Box], dict[SlabNode, Frame]]:
     """What is wanted of each of `nodes` and of their inputs, for a `slab` of the last one."""
     wanted, frames = {nodes[-1]: slab}, {}
     for node in reversed(nodes):
@@ -39,7 +41,7 @@ def _hull(first: Box, second: Box) -> Box:
     return tuple((min(a, c), max(b, d)) for (a, b), (c, d) in zip(first, second, strict=True))
 
 
-def _frame(node: Node, wanted: Box) -> Frame:
+def _frame(node: SlabNode, wanted: Box) -> Frame:
     if node.reduction is not None:  # its slabs are those of its input
         return Frame([wanted], node.box, {})
     inputs, made, padding = [list(each.box) for each in node.inputs], list(node.box), {}

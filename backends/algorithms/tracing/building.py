@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from slimskip.backends.algorithms.slabs.geometry import Line, Reads
-from slimskip.backends.algorithms.slabs.program import Link, Node, Program, Scratch
-from slimskip.backends.algorithms.tracing.trace import Lines, Refusal, Trace, Value
+from slimskip.backends.algorithms.slabs.geometry import AxisLine, Reads
+from slimskip.backends.algorithms.slabs.program import Link, Program, Scratch, SlabNode
+from slimskip.backends.algorithms.tracing.trace import ImageTrace, Lines, Refusal, TraceValue
 
-Rule = Callable[[Trace, list[Value], Value], Lines]
+Rule = Callable[[ImageTrace, list[TraceValue], TraceValue], Lines]
 Axes = Mapping[int, int]  # the image's axis, by the tensor's dimension
 
 # An op that needs everything at once may take this share of what the largest op takes.
@@ -25,28 +25,30 @@ class Recorded(NamedTuple):
     """`given` has the weights and constants, and `structure` is the result with numbers in it."""
 
     program: Program
-    inputs: Sequence[Node]
-    given: Mapping[Node, Any]
+    inputs: Sequence[SlabNode]
+    given: Mapping[SlabNode, Any]
     structure: Any
 
 
 class Builder:
     def __init__(self) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[SlabNode] = []
         self.image: dict[int, int] = {}  # the first image's length along each axis
-        self._derived: set[Node] = set()
+        self._derived: set[SlabNode] = set()
         self._patterns: dict[int, list[Axes]] = {}  # by rank, the latest last
 
-    def given(self, shape: Sequence[int], itemsize: int, dtype: Any, axes: Collection[int]) -> Node:
+    def given(
+        self, shape: Sequence[int], itemsize: int, dtype: Any, axes: Collection[int]
+    ) -> SlabNode:
         """An input, with the `axes` of an image or with none; or a weight."""
-        node = Node(tuple(shape), itemsize, dtype, "the input")
+        node = SlabNode(tuple(shape), itemsize, dtype, "the input")
         self.image = {axis: shape[axis] for axis in axes if shape[axis] > 1} | self.image
         self._place(node, {axis: axis for axis in axes})
         self.add(node)
         self._derived.update([node] if axes else ())
         return node
 
-    def add(self, node: Node, rule: Rule | None = None) -> Node:
+    def add(self, node: SlabNode, rule: Rule | None = None) -> SlabNode:
         """Without a `rule`, or if that refuses, it runs whole."""
         if rule is not None:
             self.link(node, rule)
@@ -61,7 +63,7 @@ class Builder:
         self.nodes.append(node)
         return node
 
-    def link(self, node: Node, rule: Rule) -> None:
+    def link(self, node: SlabNode, rule: Rule) -> None:
         if not any(each.lines for each in node.inputs):
             return
         # A mask or a position embedding has no lines, and can be cut as its neighbour is.
@@ -75,7 +77,7 @@ class Builder:
                 node.refusal = None
                 return
 
-    def spread(self, node: Node) -> None:
+    def spread(self, node: SlabNode) -> None:
         """For a broadcast from one position, which can make any part of an image as it is."""
         (source,) = node.inputs
         self._guess_axes(node)
@@ -83,7 +85,7 @@ class Builder:
         node.lines = {dim: line for dim, line in node.lines.items() if padded[dim] == 1}
         node.links = dict.fromkeys(node.lines, Link(Reads(), ()))
 
-    def _guess_axes(self, node: Node) -> None:
+    def _guess_axes(self, node: SlabNode) -> None:
         """A wrong guess costs memory, but no exactness: each later op is still proved."""
         own = [_axes_of(each) for each in node.inputs if len(each.shape) == len(node.shape)]
         for axes in filter(None, [*own, *reversed(self._patterns.get(len(node.shape), []))]):
@@ -92,24 +94,24 @@ class Builder:
                 return self._place(node, axes)
         return None
 
-    def _place(self, node: Node, axes: Axes) -> None:
+    def _place(self, node: SlabNode, axes: Axes) -> None:
         node.lines = {
-            dim: Line(axis, node.shape[dim], Fraction(node.shape[dim], self.image[axis]))
+            dim: AxisLine(axis, node.shape[dim], Fraction(node.shape[dim], self.image[axis]))
             for dim, axis in axes.items()
             if node.shape[dim] > 1 and axis in self.image
         }
 
-    def output(self, node: Node, run: Callable[..., Any]) -> Node:
+    def output(self, node: SlabNode, run: Callable[..., Any]) -> SlabNode:
         """A last node for each result, which nothing else reads."""
-        last = Node(node.shape, node.itemsize, node.dtype, "the result", [node], run)
+        last = SlabNode(node.shape, node.itemsize, node.dtype, "the result", [node], run)
         last.needs_gradient = node.needs_gradient
         last.scratch = Scratch(0 if node.needs_gradient else 1.5)  # for `per_tile` and a copy
         return self.add(last, elementwise)
 
-    def finish(self, outputs: Sequence[Node]) -> Program:
+    def finish(self, outputs: Sequence[SlabNode]) -> Program:
         program = Program(self.nodes, outputs)
 
-        def need(node: Node) -> int:
+        def need(node: SlabNode) -> int:
             return node.nbytes + sum(each.nbytes for each in set(node.inputs) if each.lines)
 
         cut = (node for node in program.nodes if node.run and not node.is_whole)
@@ -120,9 +122,9 @@ class Builder:
         return program
 
 
-def refusals(program: Program) -> dict[Node, str]:
+def refusals(program: Program) -> dict[SlabNode, str]:
     """The nodes that have to run whole because of the image, and the op that is the cause."""
-    causes: dict[Node, str] = {}
+    causes: dict[SlabNode, str] = {}
     for node in program.nodes:
         inherited = (causes[each] for each in node.inputs if each in causes)
         if node.is_whole and (cause := next(inherited, node.refusal)):
@@ -130,19 +132,19 @@ def refusals(program: Program) -> dict[Node, str]:
     return causes
 
 
-def elementwise(trace: Trace, operands: list[Value], output: Value) -> Lines:
+def elementwise(trace: ImageTrace, operands: list[TraceValue], output: TraceValue) -> Lines:
     return trace.elementwise(operands, output)
 
 
-def _link(node: Node, rule: Rule, axes: Sequence[Axes]) -> None:
+def _link(node: SlabNode, rule: Rule, axes: Sequence[Axes]) -> None:
     """Each input gets new lines, so that the result's lines lead straight back to them."""
-    values, places = [], dict[Line, tuple[int, int]]()
+    values, places = [], dict[AxisLine, tuple[int, int]]()
     for position, (each, own) in enumerate(zip(node.inputs, axes, strict=True)):
-        lines = {dim: Line(axis, each.shape[dim]) for dim, axis in own.items()}
+        lines = {dim: AxisLine(axis, each.shape[dim]) for dim, axis in own.items()}
         places |= {line: (position, dim) for dim, line in lines.items()}
-        values.append(Value(each.shape, each.nbytes, lines, derived=bool(lines)))
-    trace = Trace((), 0, ())
-    found = rule(trace, values, Value(node.shape, node.nbytes))
+        values.append(TraceValue(each.shape, each.nbytes, lines, derived=bool(lines)))
+    trace = ImageTrace((), 0, ())
+    found = rule(trace, values, TraceValue(node.shape, node.nbytes))
     if trace.uncut:
         raise Refusal(next(filter(None, trace.uncut.values()), "").strip())
     links, placed = {}, {}
@@ -152,15 +154,15 @@ def _link(node: Node, rule: Rule, axes: Sequence[Axes]) -> None:
             links[dim] = Link(sources[0][1], tuple(places[source] for source, _ in sources))
             known = (node.inputs[at].lines.get(own) for at, own in links[dim].sources)
             scale = next(filter(None, known), line).scale * line.scale
-            placed[dim] = Line(line.axis, node.shape[dim], scale)
+            placed[dim] = AxisLine(line.axis, node.shape[dim], scale)
     node.links, node.lines = links, placed
 
 
-def _axes_of(node: Node) -> Axes:
+def _axes_of(node: SlabNode) -> Axes:
     return {dim: line.axis for dim, line in node.lines.items()}
 
 
-def _lent(node: Node, lender: Node) -> list[Axes]:
+def _lent(node: SlabNode, lender: SlabNode) -> list[Axes]:
     """Each input gets the axes of `lender`, where the two broadcast and are as long."""
     rank = len(lender.shape)
     ends = {(dim - rank, line.length): line.axis for dim, line in lender.lines.items()}

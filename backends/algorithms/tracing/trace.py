@@ -1,6 +1,6 @@
 """What a model does to an image, followed op by op on tensors that hold no data.
 
-A framework's tracer reports each op here, with a rule made from the methods of `Trace`.
+A framework's tracer reports each op here, with a rule made from the methods of `ImageTrace`.
 """
 
 import math
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 from slimskip.backends.algorithms.slabs.geometry import (
-    Line,
+    AxisLine,
     Reads,
     nearest_is_regular,
     repeated,
@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.slabs.geometry import (
     window,
 )
 
-Lines = dict[int, Line]  # by the tensor's dimension
+Lines = dict[int, AxisLine]  # by the tensor's dimension
 
 WHOLE_IMAGE = "reads the whole image, as global pooling and statistics of the input do"
 MOVES = "moves or picks positions along an axis of the image"
@@ -36,7 +36,7 @@ class Refusal(Exception):
 
 
 @dataclass(eq=False)
-class Value:
+class TraceValue:
     shape: tuple[int, ...]
     nbytes: int
     lines: Lines = field(default_factory=dict)
@@ -50,18 +50,18 @@ class Value:
         return own >= 0 and self.shape[own] > 1 and own not in self.level_dims
 
 
-def level_dims(operands: Sequence[Value], rank: int) -> list[int]:
+def level_dims(operands: Sequence[TraceValue], rank: int) -> list[int]:
     """The dimensions along which an elementwise result cannot change. With no operands, all."""
     return [dim for dim in range(rank) if not any(each.varies(dim, rank) for each in operands)]
 
 
 @dataclass(frozen=True)
-class Step:
+class TraceStep:
     """An op that must be the same, but for sizes, on a tile as on the image."""
 
     where: str
     signature: object
-    outputs: Sequence[Value]
+    outputs: Sequence[TraceValue]
 
 
 def unknown(op: str) -> Refusal:
@@ -69,13 +69,13 @@ def unknown(op: str) -> Refusal:
     return Refusal(next(known, "is not an op whose reach is known"))
 
 
-class Trace:
+class ImageTrace:
     def __init__(self, shape: Sequence[int], itemsize: int, axes: Collection[int]) -> None:
-        self.lines = [Line(axis, shape[axis]) for axis in axes if shape[axis] > 1]
+        self.lines = [AxisLine(axis, shape[axis]) for axis in axes if shape[axis] > 1]
         placed = {line.axis: line for line in self.lines}
-        self.image = Value(tuple(shape), math.prod(shape) * itemsize, placed, derived=True)
-        self.steps: list[Step] = []
-        self.outputs: list[Value] = []
+        self.image = TraceValue(tuple(shape), math.prod(shape) * itemsize, placed, derived=True)
+        self.steps: list[TraceStep] = []
+        self.outputs: list[TraceValue] = []
         self.output_dtypes: list[object] = []
         self.peak_bytes = self.image.nbytes
         # Axes that are exact only uncut, with the reason. None is for an axis too short to follow.
@@ -87,9 +87,9 @@ class Trace:
     def follow(
         self,
         where: str,
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        rule: Callable[[Value], Lines],
+        inputs: Sequence[TraceValue],
+        outputs: Sequence[TraceValue],
+        rule: Callable[[TraceValue], Lines],
     ) -> None:
         """Place the image's axes in each of an op's `outputs`.
 
@@ -114,15 +114,17 @@ class Trace:
                     if output.shape[dim] == line.length
                 }
 
-    def _line(self, length: int, *sources: tuple[Line, Reads]) -> Line:
+    def _line(self, length: int, *sources: tuple[AxisLine, Reads]) -> AxisLine:
         source, reads = sources[0]
         scale = source.scale * Fraction(reads.divisor, reads.step)
-        self.lines.append(Line(source.axis, length, scale, sources))
+        self.lines.append(AxisLine(source.axis, length, scale, sources))
         return self.lines[-1]
 
-    def elementwise(self, operands: Sequence[Value], output: Value, skip: int = -1) -> Lines:
+    def elementwise(
+        self, operands: Sequence[TraceValue], output: TraceValue, skip: int = -1
+    ) -> Lines:
         """Operands that broadcast against each other, in all dimensions but `skip`."""
-        found: dict[int, list[Line]] = {}
+        found: dict[int, list[AxisLine]] = {}
         for operand in operands:
             for dim, line in operand.lines.items():
                 found.setdefault(dim + len(output.shape) - len(operand.shape), []).append(line)
@@ -147,7 +149,11 @@ class Trace:
         return placed
 
     def slide(
-        self, x: Value, output: Value, reads: Mapping[int, Reads], mixes: Iterable[int] = ()
+        self,
+        x: TraceValue,
+        output: TraceValue,
+        reads: Mapping[int, Reads],
+        mixes: Iterable[int] = (),
     ) -> Lines:
         """An op that reads neighbours along the dimensions in `reads`, and all of `mixes`."""
         self.check_unmixed(x, mixes)
@@ -156,15 +162,15 @@ class Trace:
             for dim, line in x.lines.items()
         }
 
-    def check_unmixed(self, x: Value, dims: Iterable[int], reason: str = WHOLE_IMAGE) -> None:
+    def check_unmixed(self, x: TraceValue, dims: Iterable[int], reason: str = WHOLE_IMAGE) -> None:
         if any(dim % len(x.shape) in x.lines for dim in dims if x.shape):
             raise Refusal(reason)
 
-    def check_weights(self, *weights: Value) -> None:
+    def check_weights(self, *weights: TraceValue) -> None:
         if any(weight.lines for weight in weights):
             raise Refusal("takes its weights from the image, as attention does")
 
-    def along(self, x: Value, output: Value, dims: Iterable[int]) -> Lines:
+    def along(self, x: TraceValue, output: TraceValue, dims: Iterable[int]) -> Lines:
         """An op that mixes `dims`, and keeps or removes them."""
         mixed = {dim % len(x.shape) for dim in dims if x.shape}
         self.check_unmixed(x, mixed)
@@ -172,7 +178,7 @@ class Trace:
             return dict(x.lines)
         return {dim - sum(other < dim for other in mixed): line for dim, line in x.lines.items()}
 
-    def einsum(self, equation: str, operands: Sequence[Value], output: Value) -> Lines:
+    def einsum(self, equation: str, operands: Sequence[TraceValue], output: TraceValue) -> Lines:
         """Once the sums are known to leave the image's axes alone, it is an elementwise product."""
         given, arrow, result = equation.replace(" ", "").partition("->")
         if len(operands) > 2:
@@ -188,23 +194,23 @@ class Trace:
             self.check_unmixed(operand, mixed)
             shape = tuple(operand.shape[own.index(x)] if x in own else 1 for x in kept)
             lines = {kept.index(own[dim]): line for dim, line in operand.lines.items()}
-            aligned.append(Value(shape, 0, lines))
+            aligned.append(TraceValue(shape, 0, lines))
         return self.elementwise(aligned, output)
 
-    def permute(self, x: Value, order: Sequence[int]) -> Lines:
+    def permute(self, x: TraceValue, order: Sequence[int]) -> Lines:
         order = [dim % len(order) for dim in order]
         return {order.index(dim): line for dim, line in x.lines.items()}
 
-    def insert(self, x: Value, dim: int) -> Lines:
+    def insert(self, x: TraceValue, dim: int) -> Lines:
         dim %= len(x.shape) + 1
         return {own + (own >= dim): line for own, line in x.lines.items()}
 
-    def stack(self, operands: Sequence[Value], dim: int) -> Lines:
-        one = Value(operands[0].shape, 0)
+    def stack(self, operands: Sequence[TraceValue], dim: int) -> Lines:
+        one = TraceValue(operands[0].shape, 0)
         one.lines = self.elementwise(operands, one)
         return self.insert(one, dim)
 
-    def reshape(self, x: Value, output: Value) -> Lines:
+    def reshape(self, x: TraceValue, output: TraceValue) -> Lines:
         """An axis may stay, absorb the dimensions after it, or split into blocks and an offset."""
         starts = {
             math.prod(output.shape[:dim]): dim for dim, size in enumerate(output.shape) if size > 1
@@ -229,8 +235,8 @@ class Trace:
 
     def resize(
         self,
-        x: Value,
-        output: Value,
+        x: TraceValue,
+        output: TraceValue,
         factors: Mapping[int, float | None],
         radius: int,
         *,
@@ -271,11 +277,11 @@ def _letters(term: str, rank: int) -> list[str]:
     return [*before, *map(str, range(rank - len(before + after), 0, -1)), *after]
 
 
-def find_difference(whole: Trace, tile: Trace) -> str | None:
+def find_difference(whole: ImageTrace, tile: ImageTrace) -> str | None:
     """Where Python code acts on the size in a way that the lines do not predict, if anywhere."""
     removed = [a - b for a, b in zip(whole.image.shape, tile.image.shape, strict=True)]
 
-    def fits(value: Value, other: Value) -> bool:
+    def fits(value: TraceValue, other: TraceValue) -> bool:
         expected = list(value.shape)
         for dim, line in value.lines.items():
             expected[dim] = line.length_without(removed[line.axis])

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms.loss.row_check import Followed, Obstacle, Shape, is_trusted
-from slimskip.backends.algorithms.tracing.trace import Step
+from slimskip.backends.algorithms.tracing.trace import TraceStep
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.tracing.proof import trace_tensorflow
@@ -27,7 +27,7 @@ def follow_head(like: Any, call: Callable[[Any], Any], shape: Shape, axis: int) 
 
     with tf.init_scope():
         trace, _ = trace_tensorflow(noting_the_graph, shape, like.dtype, [axis])
-    trace.steps.append(Step("the weights", list(map(id, graphs[-1].variables)), ()))
+    trace.steps.append(TraceStep("the weights", list(map(id, graphs[-1].variables)), ()))
     graph = graphs[-1].as_graph_def()
     nodes = (*graph.node, *(node for each in graph.library.function for node in each.node_def))
     if _writes(nodes):

@@ -1,6 +1,6 @@
 """The reach of TensorFlow's ops, by their type in a graph.
 
-A rule gets the trace, the op, a `Value` for each of its inputs and one of its outputs.
+A rule gets the trace, the op, a `TraceValue` for each of its inputs and one of its outputs.
 """
 
 from collections.abc import Callable, Sequence
@@ -9,9 +9,16 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms.slabs import geometry
-from slimskip.backends.algorithms.tracing.trace import MOVES, Lines, Refusal, Trace, Value, unknown
+from slimskip.backends.algorithms.tracing.trace import (
+    MOVES,
+    ImageTrace,
+    Lines,
+    Refusal,
+    TraceValue,
+    unknown,
+)
 
-Rule = Callable[[Trace, Any, Sequence[Value], Value], Lines]
+Rule = Callable[[ImageTrace, Any, Sequence[TraceValue], TraceValue], Lines]
 
 # Inputs that state the result's size, and so differ between a tile and the image.
 SIZE_INPUTS = {
@@ -57,7 +64,7 @@ def _layout(op: Any, rank: int) -> tuple[range, int]:
     return range(1, rank - 1), rank - 1
 
 
-def refuse(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def refuse(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     raise unknown(op.type)
 
 
@@ -69,17 +76,17 @@ def refuse(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
     LeakyRelu Elu Selu Softplus Softsign ClipByValue Greater GreaterEqual Less LessEqual Equal
     NotEqual LogicalAnd LogicalOr LogicalNot IsNan IsInf IsFinite SelectV2 Xlogy Xdivy"""
 )
-def elementwise(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def elementwise(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.elementwise(inputs, out)
 
 
 @_rule("Tile BroadcastTo")
-def broadcast(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def broadcast(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.elementwise(inputs[:1], out)
 
 
 @_rule("BiasAdd LRN FusedBatchNorm FusedBatchNormV2 FusedBatchNormV3")
-def _by_channel(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _by_channel(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     if _attribute(op, "is_training"):
         raise Refusal("normalises by statistics of the whole batch, as in training")
     trace.check_weights(*inputs[1:])
@@ -88,7 +95,7 @@ def _by_channel(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> L
     return trace.along(inputs[0], out, [_layout(op, len(out.shape))[1]])
 
 
-def _paddings(op: Any, x: Value, dims: range, *settings: Sequence[int]) -> list[int]:
+def _paddings(op: Any, x: TraceValue, dims: range, *settings: Sequence[int]) -> list[int]:
     kind = _attribute(op, "padding")
     if kind == "EXPLICIT":
         return [op.get_attr("explicit_paddings")[2 * dim] for dim in dims]
@@ -105,7 +112,9 @@ def _settings(op: Any, dims: range, sizes: Sequence[int]) -> list[Sequence[int]]
 
 
 @_rule("Conv2D Conv3D DepthwiseConv2dNative Conv2DBackpropInput Conv3DBackpropInputV2")
-def _convolution(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _convolution(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     is_transposed = "Backprop" in op.type
     x, kernel = inputs[2 if is_transposed else 0], inputs[1]
     trace.check_weights(kernel)
@@ -117,7 +126,7 @@ def _convolution(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> 
 
 
 @_rule("MaxPool AvgPool MaxPool3D AvgPool3D")
-def _pool(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _pool(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     dims, channels = _layout(op, len(out.shape))
     settings = _settings(op, dims, [op.get_attr("ksize")[dim] for dim in dims])
     windows = map(geometry.window, *settings, _paddings(op, inputs[0], dims, *settings))
@@ -126,21 +135,25 @@ def _pool(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
 
 # TensorFlow dilates a convolution by moving blocks of pixels into the batch and back.
 @_rule("SpaceToBatchND")
-def _space_to_batch(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _space_to_batch(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     pairs = enumerate(zip(_constant(op, 1), _constant(op, 2), strict=True), start=1)
     reads = {dim: geometry.window(block, block, 1, before) for dim, (block, (before, _)) in pairs}
     return trace.slide(inputs[0], out, reads, mixes=[0])
 
 
 @_rule("BatchToSpaceND")
-def _batch_to_space(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _batch_to_space(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     pairs = enumerate(zip(_constant(op, 1), _constant(op, 2), strict=True), start=1)
     reads = {dim: geometry.Reads(1, block, crop, crop) for dim, (block, (crop, _)) in pairs}
     return trace.slide(inputs[0], out, reads, mixes=[0])
 
 
 @_rule("Pad PadV2 MirrorPad")
-def _pad(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _pad(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     mirrored = op.type == "MirrorPad"
     amounts = enumerate(_constant(op, 1))
     reads = {dim: geometry.padded(*pair, mirrored=mirrored) for dim, pair in amounts if any(pair)}
@@ -148,7 +161,7 @@ def _pad(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
 
 
 @_rule("ResizeNearestNeighbor ResizeBilinear ResizeBicubic")
-def _resize(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _resize(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     radius = {"ResizeNearestNeighbor": 0, "ResizeBilinear": 1, "ResizeBicubic": 2}[op.type]
     corners, centres = op.get_attr("align_corners"), op.get_attr("half_pixel_centers")
     return trace.resize(
@@ -157,7 +170,9 @@ def _resize(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines
 
 
 @_rule("DepthToSpace SpaceToDepth")
-def _pixel_shuffle(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _pixel_shuffle(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     dims, channels = _layout(op, len(out.shape))
     block = op.get_attr("block_size")
     up = op.type == "DepthToSpace"
@@ -166,7 +181,9 @@ def _pixel_shuffle(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -
 
 
 @_rule("MatMul BatchMatMulV2 BatchMatMulV3")
-def _matrix_product(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _matrix_product(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     trace.check_weights(inputs[1])
     if len(inputs[1].shape) > 2 or _attribute(op, "adj_x") or _attribute(op, "transpose_a"):
         raise unknown(op.type)
@@ -174,22 +191,22 @@ def _matrix_product(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) 
 
 
 @_rule("Einsum")
-def _einsum(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _einsum(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.einsum(_attribute(op, "equation"), inputs, out)
 
 
 @_rule("Softmax LogSoftmax")
-def _softmax(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _softmax(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.along(inputs[0], out, [-1])
 
 
 @_rule("Mean Sum Prod Max Min All Any ArgMax ArgMin Cumsum Cumprod EuclideanNorm")
-def _reduce(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _reduce(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.along(inputs[0], out, tf.nest.flatten(_constant(op, 1)))
 
 
 @_rule("Split SplitV Unpack ReverseV2 GatherV2")
-def _pick(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _pick(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     x = inputs[op.type == "Split"]
     if op.type == "GatherV2" and (inputs[1].derived or len(inputs[1].shape) > 1):
         raise unknown(op.type)
@@ -200,17 +217,19 @@ def _pick(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
 
 
 @_rule("ConcatV2")
-def _concatenate(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _concatenate(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     return trace.elementwise(inputs[:-1], out, skip=_constant(op, -1) % len(out.shape))
 
 
 @_rule("Pack")
-def _stack(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _stack(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.stack(inputs, op.get_attr("axis"))
 
 
 @_rule("Slice")
-def _slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _slice(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     reads = [geometry.window(1, padding=-start) for start in _constant(op, 1)]
     return trace.slide(inputs[0], out, dict(enumerate(reads)))
 
@@ -240,7 +259,9 @@ def index_of_slice(op: Any) -> list[slice | int | None]:
 
 
 @_rule("StridedSlice")
-def _strided_slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _strided_slice(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     x, reads, lines = inputs[0], {}, {}  # both by the output's dimension
     dim = target = 0
     for pick in index_of_slice(op):
@@ -250,19 +271,21 @@ def _strided_slice(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -
             first = pick.indices(x.shape[dim])[0]
             lines[target], reads[target] = x.lines[dim], geometry.window(1, pick.step, 1, -first)
         dim, target = dim + (pick is not None), target + (not isinstance(pick, int))
-    return trace.slide(Value(out.shape, 0, lines), out, reads)
+    return trace.slide(TraceValue(out.shape, 0, lines), out, reads)
 
 
 @_rule("Transpose")
-def _transpose(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _transpose(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.permute(inputs[0], _constant(op, 1))
 
 
 @_rule("ExpandDims")
-def _expand_dims(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _expand_dims(
+    trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue
+) -> Lines:
     return trace.insert(inputs[0], tf.nest.flatten(_constant(op, 1))[0])
 
 
 @_rule("Reshape Squeeze")
-def _reshape(trace: Trace, op: Any, inputs: Sequence[Value], out: Value) -> Lines:
+def _reshape(trace: ImageTrace, op: Any, inputs: Sequence[TraceValue], out: TraceValue) -> Lines:
     return trace.reshape(inputs[0], out)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms.slabs.program import Node, Part, Reduction, Scratch
+from slimskip.backends.algorithms.slabs.program import NodePart, Reduction, Scratch, SlabNode
 from slimskip.backends.algorithms.tracing.building import Builder, Unstageable
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import costs, reach, traits
@@ -14,7 +14,7 @@ from slimskip.backends.tensorflow.tensors import wide_dtype
 from slimskip.backends.tensorflow.tracing.graph import GraphOp, is_sized
 from slimskip.backends.tensorflow.values import Value
 
-Run = Callable[[list[Any], Part], Any]
+Run = Callable[[list[Any], NodePart], Any]
 
 _MERGED = {"Mean": "sum", "Sum": "sum", "Max": "max", "Min": "min"}
 _VARIABLE_OPS = ("ReadVariableOp", "ResourceGather", "Assign", "ResourceScatter")
@@ -25,8 +25,8 @@ class NodeMaker:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self.nodes: dict[Value, Node] = {}
-        self.given: dict[Node, Any] = {}
+        self.nodes: dict[Value, SlabNode] = {}
+        self.given: dict[SlabNode, Any] = {}
 
     def give(self, value: Value, tensor: Any) -> None:
         node = self._builder.given(tensor.shape, value.dtype.size, value.dtype, ())
@@ -44,7 +44,7 @@ class NodeMaker:
             raise Unstageable(f"{op.where} is not an op that can run on a part of a tensor")
         inputs, rule = [self.nodes[value] for value in op.inputs], reach.rule_of(op.kind)
         if not op.outputs:
-            self._builder.add(Node((), 0, None, op.where, inputs, _raw(op, 0), has_effect=True))
+            self._builder.add(SlabNode((), 0, None, op.where, inputs, _raw(op, 0), has_effect=True))
         for number, value in enumerate(op.outputs):
             node = _node(value, op.where, inputs, _whole(op, number))
             if op.kind == "ReadVariableOp":
@@ -57,7 +57,7 @@ class NodeMaker:
             _price(node, op)
             self.nodes[value] = self._builder.add(node)
 
-    def _reduction(self, op: GraphOp, whole: Node) -> Node:
+    def _reduction(self, op: GraphOp, whole: SlabNode) -> SlabNode:
         x, kind = whole.inputs[0], _MERGED[op.kind]
         if (axes := tf.get_static_value(op.source.inputs[1])) is None:
             return whole
@@ -66,23 +66,23 @@ class NodeMaker:
         reduce = getattr(tf, f"reduce_{kind}")
         count = math.prod(x.shape[dim] for dim in dims) if op.kind == "Mean" else 1
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(x.shape))
-        total = Node(shape, wide.size, wide, whole.where, [x], scratch=Scratch(2))
+        total = SlabNode(shape, wide.size, wide, whole.where, [x], scratch=Scratch(2))
         total.run = lambda given, _: reduce(tf.cast(given[0], wide), dims, keepdims=True)
         total.reduction = Reduction(kind, tuple(dims))  # type: ignore[arg-type]
 
-        def finish(given: list[Any], part: Part) -> Any:
+        def finish(given: list[Any], part: NodePart) -> Any:
             return tf.cast(tf.reshape(given[0] / count, part.shape), x.dtype)
 
         return _node(op.outputs[0], whole.where, [self._builder.add(total)], finish)
 
 
-def _node(value: Value, where: str, inputs: Sequence[Node], run: Run) -> Node:
+def _node(value: Value, where: str, inputs: Sequence[SlabNode], run: Run) -> SlabNode:
     if not is_sized(value):
         raise Unstageable(f"{where} has a size that is not known until it runs")
-    return Node(tuple(value.shape), value.dtype.size, value.dtype, where, inputs, run)
+    return SlabNode(tuple(value.shape), value.dtype.size, value.dtype, where, inputs, run)
 
 
-def _price(node: Node, op: GraphOp) -> None:
+def _price(node: SlabNode, op: GraphOp) -> None:
     work = costs.cost_of(op.kind, op.attrs, op.inputs, op.outputs).work
     node.work = math.ceil(work / max(math.prod(node.shape), 1))
     pairs = zip(op.inputs, node.inputs, strict=False)
@@ -97,7 +97,7 @@ def _raw(op: GraphOp, number: int) -> Run:
     """The op as it is, for its result `number`."""
     kind, count, attrs = op.kind, len(op.outputs), op.flat_attrs
 
-    def run(inputs: list[Any], _: Part) -> Any:
+    def run(inputs: list[Any], _: NodePart) -> Any:
         results = internals.run_op(kind, count, inputs, attrs, internals.context())
         return results[number] if count else None
 
@@ -108,7 +108,7 @@ def _whole(op: GraphOp, number: int) -> Run:
     """The same, but a product may have been recorded without the reshapes round it."""
     raw = _raw(op, number)
 
-    def multiply(inputs: list[Any], part: Part) -> Any:
+    def multiply(inputs: list[Any], part: NodePart) -> Any:
         rows = tf.reshape(inputs[0], [-1, inputs[0].shape[-1]])
         return tf.reshape(raw([rows, inputs[1]], part), part.shape)
 
@@ -127,7 +127,7 @@ def _on_slabs(op: GraphOp, number: int) -> Run:
 
     is_resize = op.kind.startswith("Resize")
 
-    def run(inputs: list[Any], part: Part) -> Any:
+    def run(inputs: list[Any], part: NodePart) -> Any:
         size = part.shape[1:3] if is_resize else part.shape
         return raw(
             [*inputs[:place], tf.constant(size, inputs[place].dtype), *inputs[place + 1 :]], part
@@ -140,7 +140,7 @@ def _strided_slice(op: Any) -> Run:
     """Its bounds are made to count from the start, which a slab keeps where it was."""
     index, shape = reach.index_of_slice(op), op.inputs[0].shape
 
-    def run(inputs: list[Any], part: Part) -> Any:
+    def run(inputs: list[Any], part: NodePart) -> Any:
         picks, sizes, lengths = [], iter(part.shape), iter(shape)
         for each in index:
             length = 0 if each is None else next(lengths)

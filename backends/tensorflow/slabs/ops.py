@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from slimskip.backends.algorithms.slabs.executor import Index, Store
-from slimskip.backends.algorithms.slabs.program import Node
+from slimskip.backends.algorithms.slabs.executor import Index, SlabStore
+from slimskip.backends.algorithms.slabs.program import SlabNode
 from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.tensorflow import heap
 
@@ -29,7 +29,7 @@ class TensorFlowSlabOps:
     def make_room(self, latest: Any) -> None:
         heap.make_room([latest])
 
-    def new_store(self, node: Node, like: Any, is_spilled: bool) -> Store:
+    def new_store(self, node: SlabNode, like: Any, is_spilled: bool) -> SlabStore:
         dtype = like.dtype.as_numpy_dtype
         array = self._spill(node.shape, dtype) if is_spilled else None
         return _OnHost(np.empty(node.shape, dtype) if array is None else array)

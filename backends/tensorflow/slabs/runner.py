@@ -13,7 +13,7 @@ from slimskip.backends.algorithms.slabs.executor import Index, SlabOps
 from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.algorithms.tracing.building import Builder, Recorded, Unstageable
-from slimskip.backends.algorithms.tracing.trace import Trace
+from slimskip.backends.algorithms.tracing.trace import ImageTrace
 from slimskip.backends.buffers import aligned_bytes
 from slimskip.backends.layers_seen import TraceFailure, any_input_size
 from slimskip.backends.structures import flatten, rebuild
@@ -50,7 +50,7 @@ class TensorFlowRunner:
     def _placed(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self._device is None else tf.device(self._device)
 
-    def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
+    def trace(self, shape: Sequence[int], axes: Collection[int]) -> ImageTrace:
         with self._placed():
             trace, self._function = trace_tensorflow(self._model, shape, self.dtype, axes)
         self._traced_shape, self._output_dtypes = tuple(shape), trace.output_dtypes

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from slimskip.backends.algorithms.tracing.trace import (
     RANDOM,
+    ImageTrace,
     Lines,
     Refusal,
-    Step,
-    Trace,
-    Value,
+    TraceStep,
+    TraceValue,
     level_dims,
 )
 from slimskip.backends.structures import flatten
@@ -25,10 +25,10 @@ from slimskip.backends.tensorflow.tracing.peak import peak_bytes
 
 def trace_tensorflow(
     model: Callable[[Any], Any], shape: Sequence[int], dtype: Any, axes: Collection[int]
-) -> tuple[Trace, Any]:
+) -> tuple[ImageTrace, Any]:
     """The trace, and its function if that runs the model as it is."""
     function, owners, result, switched_modes = trace_graph(model, [tf.TensorSpec(shape, dtype)])
-    trace, reader = Trace(shape, dtype.size, axes), GraphReader()
+    trace, reader = ImageTrace(shape, dtype.size, axes), GraphReader()
     image = reader.value_of(function.inputs[0])
     ops = [op for op in reader.computations(function.graph, owners) if op.outputs]
     results = list(map(reader.value_of, flatten(result)))
@@ -36,22 +36,24 @@ def trace_tensorflow(
     for op in ops:
         proof.follow(op)
     trace.outputs = list(map(proof.placed, results))
-    trace.steps.append(Step("the model's result", list(map(proof.digests.get, trace.outputs)), ()))
+    trace.steps.append(
+        TraceStep("the model's result", list(map(proof.digests.get, trace.outputs)), ())
+    )
     trace.output_dtypes = [value.dtype for value in results]
     trace.peak_bytes = peak_bytes(ops, image, results)
     return trace, None if switched_modes else function
 
 
 class _TileProof:
-    def __init__(self, trace: Trace, image: values.Value) -> None:
+    def __init__(self, trace: ImageTrace, image: values.Value) -> None:
         self._trace, self._placed = trace, {image: trace.image}
         # How each tensor is computed: by which step if it comes from the image, or else a digest.
-        self.digests: dict[Value, bytes] = {}
+        self.digests: dict[TraceValue, bytes] = {}
 
-    def placed(self, value: values.Value) -> Value:
+    def placed(self, value: values.Value) -> TraceValue:
         """The tensor as the trace sees it, with the axes of the image."""
         if value not in self._placed:
-            self._placed[value] = Value(tuple(size or 1 for size in value.shape), value.size)
+            self._placed[value] = TraceValue(tuple(size or 1 for size in value.shape), value.size)
         return self._placed[value]
 
     def follow(self, op: GraphOp) -> None:
@@ -60,7 +62,7 @@ class _TileProof:
         rule = reach.rule_of(op.kind)
         sized = all(is_sized(x) for x in (*op.inputs, *op.outputs))
 
-        def place(output: Value) -> Lines:
+        def place(output: TraceValue) -> Lines:
             if traits.is_random(op.kind):
                 raise Refusal(RANDOM.partition(";")[0] + ", as in training")
             if derived and not sized and rule is not reach.refuse:
@@ -83,7 +85,7 @@ class _TileProof:
         ]
         signature: object = (op.kind, settings, sources)
         if derived:
-            self._trace.steps.append(Step(op.where, signature, outputs))
+            self._trace.steps.append(TraceStep(op.where, signature, outputs))
             for number, output in enumerate(outputs):
                 self.digests[output] = f"{len(self._trace.steps)}:{number}".encode()
             return

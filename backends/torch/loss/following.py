@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.loss.row_check import (
     is_trusted,
     spans_rows,
 )
-from slimskip.backends.algorithms.tracing.trace import Step
+from slimskip.backends.algorithms.tracing.trace import TraceStep
 from slimskip.backends.interrupts import InterruptDeferred, Undoing
 from slimskip.backends.layers_seen import LayersSeen
 from slimskip.backends.torch import internals
@@ -62,7 +62,7 @@ def follow_head(like: Tensor, call: Callable[[Any], Any], shape: Shape, axis: in
     # A trace knows a weight only by its shape, and the head might choose one by the rows' number.
     read = traced_in([op.given for op in run.operations if op.name != "lift_fresh"])
     weights = [id(storage_of(each.real)) for each in read if each.real is not None]
-    (trace := trace_of(run, [axis])).steps.append(Step("the weights", weights, ()))
+    (trace := trace_of(run, [axis])).steps.append(TraceStep("the weights", weights, ()))
     return Followed(trace, obstacle, stand_ins.reads_values)
 
 

@@ -38,14 +38,14 @@ _FRUGAL = {
 }
 
 
-class Cost(NamedTuple):
+class OpCost(NamedTuple):
     time: int
     scratch: int
     backward_scratch: int
     is_fused: bool = False
 
 
-def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> Cost:
+def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> OpCost:
     name, inputs, outputs = traits.name, [x.nbytes for x in read], [x.nbytes for x in made]
     largest = max((*inputs, *outputs), default=0)
     moved, first = sum(inputs) + sum(outputs), next(iter(made or read), None)
@@ -54,33 +54,33 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     else:
         time = GPU_PER_OP + GPU_PER_BYTE * moved
     if not made or not read or not inputs[0] or (not all(inputs) and "rnn" not in name):
-        return Cost(time, 0, 0)
+        return OpCost(time, 0, 0)
     if name in ("convolution", "_convolution"):
         return _convolution(args, made[0], time)
     if name in _PRODUCTS:
         left = args[_PRODUCTS[name]]
         time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
-        return Cost(time, 0, _expanded_gradients(read))
+        return OpCost(time, 0, _expanded_gradients(read))
     if "scaled_dot_product" in name:
         time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
         if args[0].is_cpu:
-            return Cost(time, 0, max(outputs[0], _expanded_gradients(read)))
+            return OpCost(time, 0, max(outputs[0], _expanded_gradients(read)))
         # A GPU's backward also sums the queries' gradient in float32, and repeats shared keys.
-        return Cost(time, 0, 5 * outputs[0] + _expanded_gradients(read))
+        return OpCost(time, 0, 5 * outputs[0] + _expanded_gradients(read))
     if "rnn" in name:
         return _recurrent(name, args, read, made, time)
     if work := getattr(getattr(traits.run, "function", None), "work", None):
         time += work(*args) * _per_flop(made[0], is_convolution=True)
-        return Cost(time, 0, 2 * largest, True)
+        return OpCost(time, 0, 2 * largest, True)
     if name == "native_batch_norm" and args[0].is_cpu:  # its gradient is allocated twice
-        return Cost(time, 0, inputs[0])
+        return OpCost(time, 0, inputs[0])
     if name.startswith("max_pool"):
-        return Cost(time, outputs[-1], 0)
+        return OpCost(time, outputs[-1], 0)
     if name.removesuffix("_") in _FRUGAL:
-        return Cost(time, 0, 0)
+        return OpCost(time, 0, 0)
     if name in ("mul", "mul_", "sub"):  # a factor that was broadcast gets a whole gradient first
-        return Cost(time, 0, largest * any(x.requires_grad and x.nbytes < largest for x in read))
-    return Cost(time, 0, 2 * largest)
+        return OpCost(time, 0, largest * any(x.requires_grad and x.nbytes < largest for x in read))
+    return OpCost(time, 0, 2 * largest)
 
 
 def _per_flop(factor: Tensor, is_convolution: bool = False) -> int:
@@ -101,26 +101,26 @@ def _expanded_gradients(read: Sequence[Tensor]) -> int:
 
 def _recurrent(
     name: str, args: Sequence[Any], read: Sequence[Tensor], made: Any, time: int
-) -> Cost:
+) -> OpCost:
     x, weights = args[0], [each for each in read[1:] if each.ndim == 2]
     positions, largest = math.prod(x.shape[:-1]), max(each.nbytes for each in (*read, *made))
     time += (
         2 * positions * sum(each.numel() for each in weights) * _per_flop(x, is_convolution=True)
     )
     if name not in ("_cudnn_rnn", "miopen_rnn"):
-        return Cost(time, largest, largest)
+        return OpCost(time, largest, largest)
     # The reserve is a result, with each layer's gates and states. Both passes take a workspace of
     # up to its size, and backward copies it if the graph is retained.
     gates = positions * sum(each.shape[0] for each in weights) * x.itemsize
     reserve = max(made[3].nbytes, gates)
-    return Cost(time, reserve, 2 * reserve)
+    return OpCost(time, reserve, 2 * reserve)
 
 
-def _convolution(args: Sequence[Any], y: Tensor, time: int) -> Cost:
+def _convolution(args: Sequence[Any], y: Tensor, time: int) -> OpCost:
     x, kernel, _, strides, _, dilations, transposed, _, groups = args[:9]
     costs = ConvolutionCosts(x, kernel, y, strides, dilations, transposed, groups)
     unfolds = internals.convolution_backend(*args[:9]).name.startswith("Slow")
-    return Cost(time + costs.work * _per_flop(x, is_convolution=True), *costs.scratch(unfolds))
+    return OpCost(time + costs.work * _per_flop(x, is_convolution=True), *costs.scratch(unfolds))
 
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:

@@ -1,7 +1,7 @@
 """The reach of torch's ops, by their ATen names.
 
-A rule gets the trace, the op's name, its arguments by name (with a `Value` for each tensor) and
-one of its outputs.
+A rule gets the trace, the op's name, its arguments by name (with a `TraceValue` for each tensor)
+and one of its outputs.
 """
 
 import functools
@@ -16,16 +16,16 @@ from slimskip.backends.algorithms.slabs import geometry
 from slimskip.backends.algorithms.tracing.trace import (
     MOVES,
     RANDOM,
+    ImageTrace,
     Lines,
     Refusal,
-    Trace,
-    Value,
+    TraceValue,
     unknown,
 )
 from slimskip.backends.structures import flatten
 
 Arguments = dict[str, Any]
-Rule = Callable[[Trace, str, Arguments, Value], Lines]
+Rule = Callable[[ImageTrace, str, Arguments, TraceValue], Lines]
 
 _CONVOLUTIONS = r"conv(_transpose)?[123]d|_?convolution"
 
@@ -59,8 +59,8 @@ def _rule(pattern: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def values_in(arguments: Arguments) -> list[Value]:
-    return [leaf for leaf in flatten(arguments) if isinstance(leaf, Value)]
+def values_in(arguments: Arguments) -> list[TraceValue]:
+    return [leaf for leaf in flatten(arguments) if isinstance(leaf, TraceValue)]
 
 
 def per_axis(setting: int | Sequence[int], count: int) -> list[int]:
@@ -68,11 +68,11 @@ def per_axis(setting: int | Sequence[int], count: int) -> list[int]:
     return listed * count if len(listed) == 1 else listed
 
 
-def _last(x: Value, count: int) -> range:
+def _last(x: TraceValue, count: int) -> range:
     return range(len(x.shape) - count, len(x.shape))
 
 
-def refuse(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def refuse(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     raise unknown(op)
 
 
@@ -86,19 +86,19 @@ _rule(r"group_norm|.*attention.*|adaptive_\w+")(refuse)
     r"|where|masked_fill_?|floor_divide_?|hard(swish|sigmoid|tanh)_?|(leaky_relu|elu|gelu|mish)_?"
     r"|threshold_?|softplus|(soft|hard)shrink|log_sigmoid|_prelu_kernel|rsub|expand|repeat"
 )
-def elementwise(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def elementwise(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.elementwise(values_in(a), out)
 
 
 @_rule(r"(feature_)?(alpha_)?dropout_?|rrelu_?")
-def _dropout(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _dropout(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     if a.get("train", a.get("training")) and a.get("p", 1):
         raise Refusal(RANDOM)
     return dict(values_in(a)[0].lines)
 
 
 @_rule(_CONVOLUTIONS)
-def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _convolution(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x, sizes = a["input"], a["weight"].shape[2:]
     trace.check_weights(*values_in(a)[1:])
     count = len(sizes)
@@ -115,7 +115,7 @@ def _convolution(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"(max|avg)_pool[123]d(_with_indices)?")
-def _pool(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _pool(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     if a["output_number"]:
         raise Refusal("returns indices, which count from the image's corner")
     count = int(op[8])
@@ -130,7 +130,7 @@ def _pool(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"pad|constant_pad_nd|(reflection|replication)_pad[123]d")
-def _pad(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _pad(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x, amounts, mode = a["self"], a.get("pad") or a.get("padding", []), a.get("mode", op)
     reads = {
         len(x.shape) - 1 - index: geometry.padded(*pair, mirrored=mode.startswith("reflect"))
@@ -143,7 +143,7 @@ def _pad(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"_?upsample_(nearest|nearest_exact|linear|bilinear|trilinear|bicubic)[123]d(_aa)?")
-def _upsample(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _upsample(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x = values_in(a)[0]
     dims = range(2, len(x.shape))
     separate = [value for name, value in a.items() if name.startswith("scales")]
@@ -160,14 +160,14 @@ def _upsample(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"pixel_(un)?shuffle")
-def _pixel_shuffle(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _pixel_shuffle(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     factor = a.get("upscale_factor") or a["downscale_factor"]
     reads = geometry.window(factor, factor) if "un" in op else geometry.repeated(factor)
     return trace.slide(a["self"], out, dict.fromkeys(_last(out, 2), reads), mixes=[-3])
 
 
 @_rule(r"batch_norm|instance_norm")
-def _batch_norm(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _batch_norm(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     if a.get("use_input_stats"):
         raise unknown(op)
     if a.get("training"):
@@ -180,13 +180,13 @@ def _batch_norm(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"layer_norm|rms_norm")
-def _layer_norm(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _layer_norm(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     trace.check_weights(*values_in(a)[1:])
     return trace.along(a["input"], out, _last(out, len(a["normalized_shape"])))
 
 
 @_rule(r"linear|matmul|b?mm|_int_mm|bitsandbytes\.gemm_4bit")
-def _linear(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _linear(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x, *weights = values_in(a)
     if len(weights[0].shape) > 2:
         if len(x.shape) < 2:
@@ -197,12 +197,12 @@ def _linear(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"einsum")
-def _einsum(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _einsum(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.einsum(a["equation"], a["tensors"], out)
 
 
 @_rule(r"tensordot")
-def _tensordot(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _tensordot(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     letters = iter(string.ascii_letters)
     left, right = ([next(letters) for _ in a[name].shape] for name in ("self", "other"))
     for own, other in zip(a["dims_self"], a["dims_other"], strict=True):
@@ -213,7 +213,7 @@ def _tensordot(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"channel_shuffle")
-def _channel_shuffle(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _channel_shuffle(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.along(a["self"], out, [1])
 
 
@@ -222,7 +222,7 @@ def _channel_shuffle(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
     r"|logsumexp|norm|linalg_vector_norm|_?(log_)?softmax|cumsum|cumprod|sort|topk|glu"
     r"|select|unbind|split|split_with_sizes|flip|roll|index_select"
 )
-def _along(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _along(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     if "other" in a:  # max and min of two tensors
         return elementwise(trace, op, a, out)
     x, *others = values_in(a)
@@ -235,17 +235,17 @@ def _along(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"cat")
-def _concatenate(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _concatenate(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.elementwise(a["tensors"], out, skip=a["dim"] % len(out.shape))
 
 
 @_rule(r"stack")
-def _stack(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _stack(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.stack(a["tensors"], a["dim"])
 
 
 @_rule(r"slice")
-def _slice(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _slice(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x = a["self"]
     dim = a["dim"] % len(x.shape)
     start, _, step = slice(a["start"], a["end"], a["step"]).indices(x.shape[dim])
@@ -253,7 +253,7 @@ def _slice(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"index")
-def _index(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _index(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     picked = {dim: index for dim, index in enumerate(a["indices"]) if index is not None}
     trace.check_weights(*picked.values())
     if [len(index.shape) for index in picked.values()] != [1]:
@@ -263,7 +263,7 @@ def _index(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"permute|transpose")
-def _permute(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _permute(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     order = list(range(len(out.shape)))
     if op == "transpose":
         order[a["dim0"]], order[a["dim1"]] = order[a["dim1"]], order[a["dim0"]]
@@ -271,12 +271,12 @@ def _permute(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
 
 
 @_rule(r"unsqueeze")
-def _unsqueeze(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _unsqueeze(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     return trace.insert(a["self"], a["dim"])
 
 
 @_rule(r"view|_unsafe_view|_reshape_alias|squeeze")
-def _reshape(trace: Trace, op: str, a: Arguments, out: Value) -> Lines:
+def _reshape(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     if "dtype" in a:
         raise unknown(op)
     return trace.reshape(a["self"], out)

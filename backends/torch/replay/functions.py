@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch.internals import version_of
-from slimskip.backends.torch.ops.costs import Cost
+from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.values import results_of
@@ -33,7 +33,7 @@ class _Context:
 class Again:
     """Runs a function's `forward` again, for its results and then the tensors that it saves."""
 
-    def __init__(self, function: Any, args: Sequence[Any], cost: Cost | None) -> None:
+    def __init__(self, function: Any, args: Sequence[Any], cost: OpCost | None) -> None:
         self.function, self.cost = function, cost
         self.needs_input_grad = [isinstance(x, Tensor) and x.requires_grad for x in args]
 
@@ -50,7 +50,7 @@ def apply(
     *args: Any,
     in_place: bool = False,
     edges: Sequence[Tensor] = (),
-    cost: Cost | None = None,
+    cost: OpCost | None = None,
     obstacle: str | None = None,
 ) -> Any:
     """`function.apply(*args)`, for a function that is pure, or that writes only its first argument.

@@ -113,7 +113,7 @@ class PlannedRecording(Recording):
             if costs.shares_gradient(traits, tensor, results[0])
         )
         read = [each[2] for each in given if each[3].usual]
-        own: costs.Cost | None = getattr(traits.run, "cost", None)
+        own: costs.OpCost | None = getattr(traits.run, "cost", None)
         cost = own or costs.cost_of(traits, args, read, results)
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)

@@ -15,7 +15,7 @@ from slimskip.backends.algorithms.rows.passes import RowPass
 from slimskip.backends.algorithms.rows.program import ProgramInput
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.loss.head_ops import TorchChunkOps
-from slimskip.backends.torch.ops.costs import Cost
+from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import UNTRACKED
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.holding.layouts import Layout, laid_out, layout_of
@@ -201,7 +201,7 @@ def rows(job: RowPass, result: Deferred, targets: Tensor | None = None) -> Tenso
     with torch.enable_grad():  # or the tape would see the ops of each chunk
         tensors = _inputs(job, result.memory.held) + ([] if targets is None else [targets])
         tensors = tensors if result.requires_grad else [each.detach() for each in tensors]
-        cost = Cost(job.time, job.scratch, job.scratch + _wider_sums(job, tensors))
+        cost = OpCost(job.time, job.scratch, job.scratch + _wider_sums(job, tensors))
         made: Tensor = functions.apply(
             _Rows,
             job,
@@ -225,7 +225,7 @@ def total_loss(job: RowPass, losses: Deferred, targets: Tensor, scales: Tensor) 
     if is_half or not losses.requires_grad or not owner.allows_early_gradient():
         return (rows(job, losses, targets) * scales).sum()
     tensors = [*_inputs(job, losses.memory.held), targets]
-    cost = Cost(3 * job.time, job.scratch, 0)
+    cost = OpCost(3 * job.time, job.scratch, 0)
     total: Tensor = functions.apply(
         _TotalLoss, job, owner, scales, *tensors, edges=[losses], cost=cost, obstacle=FOUND_EARLY
     )

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.slabs.program import Part
+from slimskip.backends.algorithms.slabs.program import NodePart
 from slimskip.backends.structures import flatten, map_leaves, rebuild
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.layouts import dense_in, order_in
 from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.ops.operation import Operation, Traced
 
-Run = Callable[[list[Tensor], Part], Tensor]
+Run = Callable[[list[Tensor], NodePart], Tensor]
 
 _RESHAPES = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze")
 
@@ -44,7 +44,7 @@ def run_of(op: Operation, number: int) -> Run:
     holes = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Traced)]
     resizes = name.lstrip("_").startswith("upsample") and given.get("output_size") is not None
 
-    def run(inputs: list[Tensor], part: Part) -> Tensor:
+    def run(inputs: list[Tensor], part: NodePart) -> Tensor:
         filled = leaves.copy()
         for at, tensor in zip(holes, inputs, strict=True):
             filled[at] = _laid_out_as(leaves[at], tensor) if keeps_layouts else tensor
@@ -92,7 +92,7 @@ def _slice(arguments: dict[str, Any]) -> Run:
     wanted = slice(arguments["start"], arguments["end"], arguments["step"])
     start, _, step = wanted.indices(arguments["self"].shape[dim])
 
-    def run(inputs: list[Tensor], part: Part) -> Tensor:
+    def run(inputs: list[Tensor], part: NodePart) -> Tensor:
         stop = start + part.shape[dim] * step
         return inputs[0][(slice(None),) * dim + (slice(start, stop, step),)]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from slimskip.backends.algorithms.slabs.program import Node, Part
+from slimskip.backends.algorithms.slabs.program import NodePart, SlabNode
 from slimskip.backends.torch.ops.convolution_costs import FEWEST_FOR_ONEDNN, has_onednn
 from slimskip.backends.torch.ops.operation import Operation
 from slimskip.backends.torch.ops.reach import is_transposed, per_axis
@@ -54,7 +54,7 @@ class _Convolution(torch.autograd.Function):
         return *(each.to_dense() if wish else None for each, wish in pairs), None, None
 
 
-def pad_only_at_borders(node: Node, op: Operation) -> None:
+def pad_only_at_borders(node: SlabNode, op: Operation) -> None:
     """Give a convolution's node a run without waste, where that is possible."""
     arguments = op.arguments
     x, kernel = arguments["input"], arguments["weight"]
@@ -74,8 +74,8 @@ def pad_only_at_borders(node: Node, op: Operation) -> None:
 
 def _run(
     strides: list[int], own: Sequence[tuple[int, int]], dilations: list[int], groups: int
-) -> Callable[[list[Tensor], Part], Tensor]:
-    def run(inputs: list[Tensor], part: Part) -> Tensor:
+) -> Callable[[list[Tensor], NodePart], Tensor]:
+    def run(inputs: list[Tensor], part: NodePart) -> Tensor:
         x, kernel, bias = (*inputs, None)[:3]
         assert x is not None
         sides = [part.padding.get(dim, usual) for dim, usual in enumerate(own, start=2)]

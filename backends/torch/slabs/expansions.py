@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.slabs.program import Node, Reduction, Scratch
+from slimskip.backends.algorithms.slabs.program import Reduction, Scratch, SlabNode
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.ops.operation import Operation, Traced
 from slimskip.backends.torch.slabs.calls import blank_like
@@ -27,21 +27,21 @@ _DRAW_BYTES = 4  # a CPU draws integers first
 class Target(Protocol):
     """The program that is being written."""
 
-    def node_of(self, tensor: Traced) -> Node: ...
+    def node_of(self, tensor: Traced) -> SlabNode: ...
 
     def emit(
         self,
         function: Callable[..., Tensor],
-        inputs: Sequence[Node],
+        inputs: Sequence[SlabNode],
         shape: Sequence[int],
         dtype: torch.dtype,
         *,
         is_local: bool = False,
         reduction: Reduction | None = None,
         tracks: bool = True,
-    ) -> Node: ...
+    ) -> SlabNode: ...
 
-    def write(self, tensor: Traced, node: Node) -> None: ...
+    def write(self, tensor: Traced, node: SlabNode) -> None: ...
 
 
 def needs_statistics(call: Operation) -> bool:
@@ -51,7 +51,7 @@ def needs_statistics(call: Operation) -> bool:
     return call.name in _NORMS and bool(a.get("training", a.get("use_input_stats", True)))
 
 
-def _reduce(target: Target, x: Node, kind: Kind, dims: list[int]) -> Node:
+def _reduce(target: Target, x: SlabNode, kind: Kind, dims: list[int]) -> SlabNode:
     dtype = statistics_dtype(x.dtype) if kind in ("sum", "moments") else x.dtype
 
     def of_slab(slab: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def _reduce(target: Target, x: Node, kind: Kind, dims: list[int]) -> Node:
     return node
 
 
-def norm(target: Target, call: Operation) -> Node:
+def norm(target: Target, call: Operation) -> SlabNode:
     """The moments, then a scale and a shift for each channel, then one pass over the image."""
     a, x = call.arguments, target.node_of(call.arguments["input"])
     dims = [0] * (call.name == "batch_norm") + list(range(2, len(x.shape)))
@@ -107,7 +107,7 @@ def norm(target: Target, call: Operation) -> Node:
 
 
 def _move_average(
-    target: Target, average: Traced, moments: Node, row: int, factor: float, momentum: float
+    target: Target, average: Traced, moments: SlabNode, row: int, factor: float, momentum: float
 ) -> None:
     def moved(old: Tensor, both: Tensor) -> Tensor:
         new = both[row].mean(0).flatten() * factor
@@ -118,7 +118,7 @@ def _move_average(
     target.write(average, node)
 
 
-def reduction(target: Target, call: Operation, number: int) -> Node | None:
+def reduction(target: Target, call: Operation, number: int) -> SlabNode | None:
     """None if result `number` of the op is no reduction that can be merged from slabs."""
     a, like = call.arguments, call.results[number]
     op = call.name[:-2] if call.name.startswith("adaptive") else call.name
@@ -149,7 +149,7 @@ def reduction(target: Target, call: Operation, number: int) -> Node | None:
     return target.emit(finish, [_reduce(target, x, kind, dims)], shape, dtype)
 
 
-def dropout(target: Target, call: Operation) -> Node | None:
+def dropout(target: Target, call: Operation) -> SlabNode | None:
     """The mask is drawn whole, just as the op would draw it, and is kept at a byte a value."""
     func, tensor, chance = call.func, call.first, call.arguments["p"]
     x, device = target.node_of(tensor), tensor.device

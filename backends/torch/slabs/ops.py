@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from slimskip.backends import allocator
-from slimskip.backends.algorithms.slabs.executor import Index, Store
-from slimskip.backends.algorithms.slabs.program import Node
+from slimskip.backends.algorithms.slabs.executor import Index, SlabStore
+from slimskip.backends.algorithms.slabs.program import SlabNode
 from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.torch.layouts import inverse, order_of
 
@@ -45,7 +45,7 @@ class TorchSlabOps:
             if latest.grad_fn is not None:  # so also between the ops of its backward
                 latest.register_hook(lambda _: allocator.make_room(nbytes))
 
-    def new_store(self, node: Node, like: Tensor, is_spilled: bool) -> Store:
+    def new_store(self, node: SlabNode, like: Tensor, is_spilled: bool) -> SlabStore:
         if is_spilled:
             return _Spilled(node.shape, like, self._spill)
         order = order_of(like.stride()) if all(like.stride()) else list(range(like.ndim))

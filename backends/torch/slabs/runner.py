@@ -12,7 +12,7 @@ from slimskip.backends.algorithms.slabs.executor import Index, SlabOps
 from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.slabs.spilling import Spill
 from slimskip.backends.algorithms.tracing.building import Recorded, Unstageable
-from slimskip.backends.algorithms.tracing.trace import Trace, find_difference
+from slimskip.backends.algorithms.tracing.trace import ImageTrace, find_difference
 from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.layers_seen import (
     FailureAfterRefusal,
@@ -33,7 +33,7 @@ from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, with
 _CHANNELS_LAST = [0, 2, 3, 1]
 
 
-class TorchRunner:
+class TorchTileRunner:
     channels_last = False
 
     def __init__(self, model: Callable[[Any], Any], x: Any, device: Any) -> None:
@@ -62,8 +62,8 @@ class TorchRunner:
     def runs_on_host(self) -> bool:
         return self._device.type == "cpu"
 
-    def trace(self, shape: Sequence[int], axes: Collection[int]) -> Trace:
-        def trace_in(order: Sequence[int]) -> Trace:
+    def trace(self, shape: Sequence[int], axes: Collection[int]) -> ImageTrace:
+        def trace_in(order: Sequence[int]) -> ImageTrace:
             run, result = self._trace_run(self._model, [self._blank(shape, order)])
             trace = trace_of(run, axes)
             if isinstance(result, TraceFailure):

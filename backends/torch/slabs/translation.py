@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.slabs.program import Node, Reduction
+from slimskip.backends.algorithms.slabs.program import Reduction, SlabNode
 from slimskip.backends.algorithms.tracing.building import Builder, Rule, Unstageable, elementwise
-from slimskip.backends.algorithms.tracing.trace import RANDOM, Lines, Trace, Value
+from slimskip.backends.algorithms.tracing.trace import RANDOM, ImageTrace, Lines, TraceValue
 from slimskip.backends.structures import map_leaves
 from slimskip.backends.torch.layouts import order_of
 from slimskip.backends.torch.ops import bounds, reach
@@ -36,9 +36,11 @@ class Translation:
         gradients: Sequence[bool] | None = None,
     ) -> None:
         self._trains, self._builder = gradients is not None, Builder()
-        self._known: dict[Traced, tuple[Node, int]] = {}  # with the writes to its memory by then
+        self._known: dict[
+            Traced, tuple[SlabNode, int]
+        ] = {}  # with the writes to its memory by then
         self._writes = collections.Counter[Memory]()
-        self._given: dict[Traced, Node] = {}
+        self._given: dict[Traced, SlabNode] = {}
         self._callers = {each.memory for each in run.inputs if self._trains}
         self._where, self._tracks = "", False
         self.inputs = [
@@ -53,7 +55,7 @@ class Translation:
         self._commit_writes()
         self.program = self._builder.finish(outputs)
 
-    def stores(self) -> dict[Node, Tensor]:
+    def stores(self) -> dict[SlabNode, Tensor]:
         """The real tensors that the model read, as they were before it wrote to them."""
         return {
             node: real.clone() if self._writes[each.memory] or real.is_inference() else real
@@ -65,7 +67,7 @@ class Translation:
         """Whether the caller or the model would see a write to it."""
         return tensor.memory.is_given or tensor.memory in self._callers
 
-    def node_of(self, tensor: Traced) -> Node:
+    def node_of(self, tensor: Traced) -> SlabNode:
         if tensor not in self._known and tensor.real is not None and tensor.strides is not None:
             self._give(tensor, (), self._trains and tensor.real.requires_grad)
         node, writes = self._known.get(tensor, (None, 0))
@@ -76,13 +78,13 @@ class Translation:
             )
         return node
 
-    def _give(self, tensor: Traced, axes: Collection[int], needs_gradient: bool) -> Node:
+    def _give(self, tensor: Traced, axes: Collection[int], needs_gradient: bool) -> SlabNode:
         node = self._builder.given(tensor.shape, tensor.dtype.itemsize, tensor.dtype, axes)
         node.needs_gradient = needs_gradient
         self._given[tensor], self._known[tensor] = node, (node, 0)
         return node
 
-    def write(self, tensor: Traced, node: Node) -> None:
+    def write(self, tensor: Traced, node: SlabNode) -> None:
         is_real = tensor.real is not None
         hides_a_change = self.node_of(tensor).needs_gradient and (is_real or not self._tracks)
         if hides_a_change or (node.needs_gradient if is_real else self.is_outside(tensor)):
@@ -108,20 +110,20 @@ class Translation:
     def emit(
         self,
         function: Callable[..., Tensor],
-        inputs: Sequence[Node],
+        inputs: Sequence[SlabNode],
         shape: Sequence[int],
         dtype: torch.dtype,
         *,
         is_local: bool = False,
         reduction: Reduction | None = None,
         tracks: bool = True,
-    ) -> Node:
+    ) -> SlabNode:
         """A node of `function(*inputs)`. If `is_local`, it keeps the positions of the first."""
         tracks &= self._tracks
         node = self._node(lambda given, _: function(*given), inputs, shape, dtype, tracks)
         node.reduction = reduction
 
-        def rule(trace: Trace, operands: list[Value], output: Value) -> Lines:
+        def rule(trace: ImageTrace, operands: list[TraceValue], output: TraceValue) -> Lines:
             alike = (x for x in operands if len(x.shape) == len(output.shape))
             return elementwise(trace, list(alike), output)
 
@@ -132,17 +134,17 @@ class Translation:
     def _node(
         self,
         run: calls.Run,
-        inputs: Sequence[Node],
+        inputs: Sequence[SlabNode],
         shape: Sequence[int],
         dtype: torch.dtype,
         tracks: bool,
-    ) -> Node:
-        node = Node(tuple(shape), dtype.itemsize, dtype, self._where, inputs, run)
+    ) -> SlabNode:
+        node = SlabNode(tuple(shape), dtype.itemsize, dtype, self._where, inputs, run)
         is_float = dtype.is_floating_point or dtype.is_complex
         node.needs_gradient = tracks and is_float and any(x.needs_gradient for x in inputs)
         return node
 
-    def _add(self, node: Node, rule: Rule | None) -> Node:
+    def _add(self, node: SlabNode, rule: Rule | None) -> SlabNode:
         if not node.needs_gradient and any(each.needs_gradient for each in node.inputs):
             run = node.run
             assert run is not None
@@ -169,7 +171,7 @@ class Translation:
         if op.is_random and not self._trains:
             raise Unstageable(f"{op.where} {RANDOM}")
 
-    def _result(self, op: Operation, number: int) -> Node:
+    def _result(self, op: Operation, number: int) -> SlabNode:
         if expansions.needs_statistics(op):
             return expansions.norm(self, op)
         if op.is_random and "dropout" in op.name and (found := expansions.dropout(self, op)):
@@ -193,7 +195,7 @@ class Translation:
 
 
 def _rule_of(op: Operation, number: int) -> Rule:
-    def rule(trace: Trace, operands: list[Value], output: Value) -> Lines:
+    def rule(trace: ImageTrace, operands: list[TraceValue], output: TraceValue) -> Lines:
         values = iter(operands)
         named = map_leaves(lambda x: next(values) if isinstance(x, Traced) else x, op.given)
         arguments = op.arguments | {name: x for name, x in named.items() if x is not None}

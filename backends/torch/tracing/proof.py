@@ -9,11 +9,11 @@ import torch
 
 from slimskip.backends.algorithms.tracing.trace import (
     RANDOM,
+    ImageTrace,
     Lines,
     Refusal,
-    Step,
-    Trace,
-    Value,
+    TraceStep,
+    TraceValue,
     level_dims,
 )
 from slimskip.backends.structures import flatten, map_leaves
@@ -28,9 +28,9 @@ _SIZE_ARGUMENTS = {"size", "output_size", "end", "repeats"}
 _FILLS = re.compile(r"(new_)?(zeros|ones|full|empty)")
 
 
-def trace_of(run: TracedRun, axes: Collection[int]) -> Trace:
+def trace_of(run: TracedRun, axes: Collection[int]) -> ImageTrace:
     (image,) = run.inputs
-    trace = Trace(image.shape, image.dtype.itemsize, axes)
+    trace = ImageTrace(image.shape, image.dtype.itemsize, axes)
     proof = _Proof(trace, image)
     for op in run.operations:
         proof.follow(op)
@@ -39,23 +39,23 @@ def trace_of(run: TracedRun, axes: Collection[int]) -> Trace:
             trace.peak_bytes = max(trace.peak_bytes, in_use)
     trace.outputs += map(proof.value_of, run.results)
     trace.output_dtypes += (each.dtype for each in run.results)
-    trace.steps.append(Step("the model's result", proof.writers_of(run.results), ()))
+    trace.steps.append(TraceStep("the model's result", proof.writers_of(run.results), ()))
     return trace
 
 
 class _Proof:
     """Values are kept by memory and layout, since a write to one view changes all the others."""
 
-    def __init__(self, trace: Trace, image: Traced) -> None:
+    def __init__(self, trace: ImageTrace, image: Traced) -> None:
         self._trace = trace
-        self._views = collections.defaultdict[Memory, dict[object, Value]](dict)
+        self._views = collections.defaultdict[Memory, dict[object, TraceValue]](dict)
         self._views[image.memory][image.layout] = trace.image
         self._writers: dict[Memory, int | None] = {}
 
-    def value_of(self, tensor: Traced) -> Value:
+    def value_of(self, tensor: Traced) -> TraceValue:
         views = self._views[tensor.memory]
         if (found := views.get(tensor.layout)) is None:
-            found = Value(tensor.shape, tensor.nbytes)
+            found = TraceValue(tensor.shape, tensor.nbytes)
             if any(value.derived for value in views.values()):
                 found.derived, found.refusal = True, "the model changes a tensor's shape in place"
         return found
@@ -73,10 +73,13 @@ class _Proof:
         unread = ("out", "self") if fills else ("out",)  # `self` then gives only its dtype
         read = {key: value for key, value in op.arguments.items() if key not in unread}
         named = map_leaves(lambda x: self.value_of(x) if isinstance(x, Traced) else x, read)
-        inputs, outputs = reach.values_in(named), [Value(x.shape, x.nbytes) for x in op.results]
+        inputs, outputs = (
+            reach.values_in(named),
+            [TraceValue(x.shape, x.nbytes) for x in op.results],
+        )
         derived = any(value.derived for value in inputs)
 
-        def place(output: Value) -> Lines:
+        def place(output: TraceValue) -> Lines:
             if op.rule is None and op.traits.draws:
                 raise Refusal(RANDOM)
             if not derived:
@@ -108,20 +111,22 @@ class _Proof:
         ]
         if name == "lift_fresh" and op.first.real.numel() <= SMALL_CONSTANT:
             signature.append(repr(op.first.real.tolist()))
-        trace.steps.append(Step(op.where, (name, signature, writers), outputs))
+        trace.steps.append(TraceStep(op.where, (name, signature, writers), outputs))
 
-    def _add(self, tensor: Traced, value: Value) -> None:
+    def _add(self, tensor: Traced, value: TraceValue) -> None:
         """A refused view that comes back to an earlier arrangement must not spoil that one."""
         views = self._views[tensor.memory]
         earlier = views.get(tensor.layout)
         if earlier is None or earlier.refusal or not value.refusal:
             views[tensor.layout] = value
 
-    def _write(self, tensor: Traced, new: Value, where: str) -> None:
+    def _write(self, tensor: Traced, new: TraceValue, where: str) -> None:
         old, views = self.value_of(tensor), self._views[tensor.memory]
         successors = {line: new.lines.get(dim) for dim, line in old.lines.items()}
         for layout, value in views.items():
-            view = Value(value.shape, value.nbytes, dict(value.lines), value.derived or new.derived)
+            view = TraceValue(
+                value.shape, value.nbytes, dict(value.lines), value.derived or new.derived
+            )
             view.refusal = value.refusal or new.refusal
             if set(value.lines.values()) == set(successors) and len(new.lines) == len(old.lines):
                 view.lines = {dim: successors[line] or line for dim, line in value.lines.items()}
@@ -132,7 +137,7 @@ class _Proof:
 
 
 def _fingerprint(leaf: Any, any_shape: bool) -> str:
-    if isinstance(leaf, Value):
+    if isinstance(leaf, TraceValue):
         return "tensor" if any_shape or leaf.derived else repr(leaf.shape)
     # A model may make a new generator in each call, and its `repr` holds its address.
     return "generator" if isinstance(leaf, torch.Generator) else repr(leaf)

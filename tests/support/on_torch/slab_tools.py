@@ -2,7 +2,7 @@
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
-from slimskip.backends.algorithms.slabs.schedule import Request, Scheduler
+from slimskip.backends.algorithms.slabs.schedule import Scheduler, SlabRequest
 from slimskip.conversion.torch.slabs.execution import SlabStep
 from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 
@@ -16,5 +16,7 @@ def on_fakes(model, x):
 def in_slabs(model, x, shares=None, most_cost=3.0):
     forward, step = on_fakes(model, x)
     shares = shares or dict.fromkeys(range(2, x.ndim), 0.4)
-    schedule = Scheduler(step.program).schedule(Request(0, most_cost, trains=True, shares=shares))
+    schedule = Scheduler(step.program).schedule(
+        SlabRequest(0, most_cost, trains=True, shares=shares)
+    )
     return forward.outline.filled(step.run(schedule))

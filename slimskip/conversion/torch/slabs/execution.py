@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.algorithms.slabs.executor import Execution
-from slimskip.backends.algorithms.slabs.program import Node, Program
-from slimskip.backends.algorithms.slabs.schedule import Schedule
+from slimskip.backends.algorithms.slabs.program import Program, SlabNode
+from slimskip.backends.algorithms.slabs.schedule import SlabSchedule
 from slimskip.backends.runners import default_axes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import refuse_second_derivative
@@ -41,7 +41,7 @@ class SlabStep:
             memories.count(each.memory) > 1 or translation.is_outside(each) for each in run.results
         ]
 
-    def run(self, schedule: Schedule) -> Sequence[Tensor]:
+    def run(self, schedule: SlabSchedule) -> Sequence[Tensor]:
         given = {node: x for node, x in self._given.items() if node in self.program.position}
         results: Sequence[Tensor] = _InSlabs.apply(
             self.program, schedule, list(given), *given.values()
@@ -70,16 +70,16 @@ def _unless_edited(tensor: Tensor, version: int | None) -> Tensor | None:
     return tensor if version in (None, internals.version_of(tensor)) else None
 
 
-def _read_again(program: Program) -> list[Node]:
+def _read_again(program: Program) -> list[SlabNode]:
     """The given tensors that backward may read, whatever the schedule."""
-    found = set[Node]()
+    found = set[SlabNode]()
     for node in reversed(program.nodes):
         if node.needs_gradient or (node in found and node.links):
             found.update(node.inputs)
     return [node for node in program.nodes if node in found and node.run is None]
 
 
-def _may_be_saved(program: Program, output: Node) -> bool:
+def _may_be_saved(program: Program, output: SlabNode) -> bool:
     """A convolution or a product does not save its own result."""
     (source,) = output.inputs
     readers = (x for x in program.nodes if source in x.inputs and x is not output)
@@ -89,7 +89,11 @@ def _may_be_saved(program: Program, output: Node) -> bool:
 class _InSlabs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, program: Program, schedule: Schedule, nodes: Sequence[Node], *given: Tensor
+        ctx: Any,
+        program: Program,
+        schedule: SlabSchedule,
+        nodes: Sequence[SlabNode],
+        *given: Tensor,
     ) -> tuple[Tensor, ...]:
         stores = dict(zip(nodes, given, strict=True))
         ctx.execution, ctx.nodes = Execution(program, schedule, stores), nodes

@@ -41,6 +41,7 @@ _OF_THE_LAYOUT = {
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point),
     torch.ops.prim.device.default,
 }
+_LOST = "it makes a tensor outside torch's functions, as compiled code does"
 _OF_THE_GRAPH = (Tensor.grad_fn, Tensor.is_leaf)
 # These change autograd's graph, or give other code a tensor's memory.
 _BEYOND_A_SCRIPT = {
@@ -143,6 +144,8 @@ class ForwardPass(TorchFunctionMode):
         (plans := self.tape.plans).clear()
         with DeferringTape(self._planner, self._model, lambda *plan: plans.append(plan)):
             results, _ = self._script.perform(wanted=self._outliving)
+        if any(map(is_fake, results)):
+            self.tape.refuse(_LOST)
         return [] if self.tape.obstacle else [self.outline.filled(results)]
 
     @contextlib.contextmanager
@@ -173,7 +176,7 @@ class ForwardPass(TorchFunctionMode):
             if any(mask_of(each) is not None for each in tensors):
                 self.tape.refuse("its result has a mask")
         if self._need_of_data:
-            self._real_results = list(map(self._script.stand_in, tensors))
+            self._real_results = [self._script.stand_in(self._unless_lost(x)) for x in tensors]
         if not self.has_gone_fake and not self.tape.obstacle:
             self._go_fake()
         if self._recorder is not None and not self.tape.obstacle:
@@ -219,8 +222,8 @@ class ForwardPass(TorchFunctionMode):
     def _call_in_part(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = flatten((args, kwargs))
         self._check_call(func, args)
-        if self._hidden.has_new(given):  # the try on real tensors may have changed it unseen
-            self.tape.refuse("a lean or compiled part reads an array or another's generator")
+        if self._hidden.has_new_generator(given):  # the real try may have moved it unseen
+            self.tape.refuse("a lean or compiled part draws from a generator not its own")
         self.tape.refuse(self._hidden.find_change(given))
         if self.tape.obstacle:
             raise Unstageable(self.tape.obstacle)
@@ -295,6 +298,7 @@ class ForwardPass(TorchFunctionMode):
         """No script has what compiled code made of fake tensors. Only the plan matters by now."""
         if not is_fake(self._script.stand_in(leaf)):
             return leaf
+        self.tape.refuse(_LOST)
         like = {"dtype": leaf.dtype, "device": leaf.device, "requires_grad": leaf.requires_grad}
         return torch.zeros(leaf.shape, **like).clone()
 

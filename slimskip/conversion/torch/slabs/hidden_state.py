@@ -38,10 +38,8 @@ class HiddenState:
     def note(self, given: Iterable[Any] | None = None) -> None:
         self._latest |= {id(source): (source, _state_of(source)) for source in self._among(given)}
 
-    def has_new(self, given: Iterable[Any]) -> bool:
-        """Whether one of them is a NumPy array, or a generator that has not been seen."""
-        known = set(map(id, self._first_states))
-        return any(_is_source(each) and id(each) not in known for each in given)
+    def has_new_generator(self, given: Iterable[Any]) -> bool:
+        return any(isinstance(x, torch.Generator) and x not in self._first_states for x in given)
 
     def forget_arrays(self) -> None:
         self._latest.clear()

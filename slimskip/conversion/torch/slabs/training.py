@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.program import Program
-from slimskip.backends.algorithms.slabs.schedule import Request, Schedule, Scheduler
+from slimskip.backends.algorithms.slabs.schedule import Scheduler, SlabRequest, SlabSchedule
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.interrupts import InterruptDeferred
 from slimskip.backends.layers_seen import is_lean_layer
@@ -37,7 +37,7 @@ class _Known:
 
     def __init__(self) -> None:
         self.plans: dict[Kind, Summary | None] = {}
-        self.schedules: dict[Hashable, Schedule] = {}
+        self.schedules: dict[Hashable, SlabSchedule] = {}
 
     def recomputing_fits(self, kind: Kind) -> bool:
         """If it fitted a step, it fits any smaller one."""
@@ -130,14 +130,14 @@ def _plan_that_slabs_beat(scope: Scope, forward: ForwardPass, step: SlabStep) ->
     # Slabs round differently, which is not worth it for the last few per cent.
     worthwhile = int((1 - LEAST_SAVING) * plan.peak_bytes)
     scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
-    request = Request(min(goal.max_bytes, worthwhile), _MOST_COST, True)
+    request = SlabRequest(min(goal.max_bytes, worthwhile), _MOST_COST, True)
     is_short = scheduler.schedule(request).peak > request.max_bytes
     if is_short and scheduler.least_bytes(request) > worthwhile:
         raise Unstageable("they would save little more")
     return plan
 
 
-def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> Schedule:
+def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> SlabSchedule:
     """Raises `BudgetError` if even slabs do not fit. `plan` is that of recomputing."""
     max_bytes, program = scope.planner.goal.max_bytes or 0, step.program
     schedules, key = (
@@ -146,7 +146,7 @@ def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> Schedule:
     )
     if (schedule := schedules.get(key)) is None:
         scheduler = Scheduler(program, on_cpu=step.on_cpu)
-        request = Request(max_bytes, _MOST_COST, True)
+        request = SlabRequest(max_bytes, _MOST_COST, True)
         schedule = scheduler.schedule(request)
         if schedule.peak > max_bytes:
             least = scheduler.least_bytes(request)
@@ -178,7 +178,7 @@ def _kind_of(model: nn.Module, arguments: Any) -> Kind:
     return kind, tuple(size for x in tensors if not x.is_nested for size in x.shape)
 
 
-def _in_slabs(program: Program, schedule: Schedule) -> tuple[tuple[str, int], ...]:
+def _in_slabs(program: Program, schedule: SlabSchedule) -> tuple[tuple[str, int], ...]:
     found: collections.Counter[str] = collections.Counter()
     for at, counts in schedule.slabs.items():
         name = program.nodes[at].where.partition(": `")[0]

@@ -154,7 +154,7 @@ def _wrap_scripted_functions() -> None:
             fresh = internals.function_from_graph(function.name, function.inlined_graph)
             rest = function.schema.arguments[len(args) :]
             # Its ops come from C++, so a function mode would see only the recorder's own calls.
-            with internals.without_functions(), torch.jit.optimized_execution(False):
+            with internals.without_functions(), torch.jit.optimized_execution(False):  # type: ignore[attr-defined]
                 return original(fresh, *args, *(kwargs.get(x.name, x.default_value) for x in rest))
 
         return calls.call(None, run, *args, **kwargs)
