@@ -119,7 +119,7 @@ def copying_numpy_results() -> contextlib.AbstractContextManager[None]:
 
 
 def read_copies_of_arguments(forward: Any) -> None:
-    """Make the backward function that is being traced read copies of the arguments of `forward`.
+    """Make the backward function that is being traced read copies of what `forward` was given.
 
     Python runs between the two only if a function is differentiated from outside. What an XLA
     function hands to its backward is a copy already.
@@ -151,6 +151,11 @@ def _may_be_argument(tensor: Tensor, graph: Any) -> bool:
         return _may_be_argument(op.inputs[tensor.value_index], graph)
     if op.type in traits.MAY_ALIAS:
         return _may_be_argument(op.inputs[1 if op.type == "Split" else 0], graph)
+    if op.type == "ReadVariableOp":
+        # Copies of all the weights would undo the saving. Plain code reads a product's again too,
+        # and a variable on a GPU is no array's.
+        is_kernel = any(each.type in traits.CONTRACTIONS for each in tensor.consumers())
+        return not (is_kernel or tf.config.get_visible_devices("GPU"))
     return bool(op.type == "Placeholder")
 
 

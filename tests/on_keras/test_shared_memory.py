@@ -21,7 +21,7 @@ if ON_TORCH:
 
 import tensorflow as tf
 
-from tests.on_keras.test_regions_tensorflow import Calls, decoder_of
+from tests.on_keras.test_regions_tensorflow import Calls, decoder_of, penalty
 
 pytestmark = [
     pytest.mark.usefixtures("float64"),
@@ -126,6 +126,21 @@ def test_the_input_of_a_function_may_be_refilled(wrap, engine, view):
 
     layer = Calls(lambda x: waves(x + 1))
     assert_same(slope_of(wrap(layer)), slope_of(layer))
+
+
+def test_a_variable_that_a_function_adds_may_be_refilled():
+    def slope_of(wrap):
+        bias = tf.Variable(shared(array := array_of(image(*LARGE))))
+        return slope(tf.function(wrap(Calls(lambda x: waves(x + bias)))), tf.cos(bias), array)
+
+    assert_same(slope_of(WRAPS[1]), slope_of(lambda layer: layer))
+
+
+def test_the_copy_of_an_input_has_a_second_derivative():
+    layer, x = Calls(lambda x: waves(x * x)), tf.constant(image(*SMALL))
+    lean = tf.function(WRAPS[1](layer))
+    lean(x)
+    assert_same(penalty(Calls(lean), x), penalty(layer, x))
 
 
 def loss_of_features():

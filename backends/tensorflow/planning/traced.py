@@ -4,7 +4,6 @@ A graph frees a tensor after its last reader. So backward only has to read a cop
 original, and the copy has to wait for its turn.
 """
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -33,18 +32,13 @@ MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `t
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
     """`frozen` has the ids of the handles of frozen variables."""
-    graph = tf.compat.v1.get_default_graph()
-    first = len(graph.get_operations())
-    witnesses = TapeWitnesses()
-    with witnesses.watching(), shared_memory.copying_numpy_results():
-        result = function()
-    ops = graph.get_operations()[first:]
-    results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
-    backward = _PlannedBackward(ops, results, captured(graph, frozen), planning)
-    plain = [op for op in ops if has_stock_gradient(op)]
+    call = TracedCall()
+    result = call.run(function)
+    backward = _PlannedBackward(call.ops, call.results, call.captured(frozen), planning)
+    plain = [op for op in call.ops if has_stock_gradient(op)]
     if internals.is_taping():
         backward.plan(taping=True)
-        for op in witnesses.replaceable(plain):
+        for op in call.replaceable(plain):
             if op in backward.taped_ops:
                 gradient = functools.partial(backward.gradient_of, op)
                 internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
@@ -53,30 +47,40 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     return result
 
 
-def captured(graph: Any, handles: set[int]) -> set[int]:
-    """The ids that these handles have inside `graph`."""
-    return {id(inner) for outer, inner in getattr(graph, "captures", ()) if id(outer) in handles}
-
-
-class TapeWitnesses:
-    """A new entry for an op goes to each tape that watches its inputs by the end of the trace.
-
-    One of those may have been paused for the op, or have begun to watch later. So as each op is
-    traced, a witness is put on the tapes that have its entry.
-    """
+class TracedCall:
+    """The ops that a function adds to the default graph, and the tensors that it returns."""
 
     def __init__(self) -> None:
+        self.graph = tf.compat.v1.get_default_graph()
+        self.ops: Sequence[Any] = ()
+        self.results: list[Tensor] = []
         self._witnesses: dict[Any, internals.TapeWitness] = {}
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return internals.after_each_recording(lambda *op: self.add(op[-1]))
+    def run(self, function: Callable[[], Any]) -> Any:
+        first = len(self.graph.get_operations())
+        noting_tapes = internals.after_each_recording(lambda *op: self.note_tapes(op[-1]))
+        with noting_tapes, shared_memory.copying_numpy_results():
+            result = function()
+        self.ops = self.graph.get_operations()[first:]
+        self.results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
+        return result
 
-    def add(self, outputs: Sequence[Tensor]) -> None:
+    def captured(self, handles: set[int]) -> set[int]:
+        """The ids that these handles have inside the graph."""
+        captures = getattr(self.graph, "captures", ())
+        return {id(inner) for outer, inner in captures if id(outer) in handles}
+
+    def note_tapes(self, outputs: Sequence[Tensor]) -> None:
+        """Call it as soon as the tapes have seen the op that made them."""
         if outputs and tf.is_symbolic_tensor(outputs[0]):
             self._witnesses[outputs[0].op] = internals.TapeWitness(outputs)
 
     def replaceable(self, ops: Iterable[Any]) -> list[Any]:
-        """The ops whose new entries would reach only tapes that have their old ones."""
+        """The ops whose new entries would reach only tapes that have their old ones.
+
+        An entry goes to each tape that now watches its inputs. One of those may have been paused
+        for the op, or have begun to watch later.
+        """
 
         def is_replaceable(op: Any) -> bool:
             witness, count = self._witnesses[op], internals.count_tapes

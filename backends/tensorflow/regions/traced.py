@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals, shared_memory
+from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import copies, sequencing, traced
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
@@ -43,14 +43,12 @@ class TracedRegions(Regions):
     """`frozen` has the ids of the handles of frozen variables."""
 
     def __init__(self, frozen: set[int]) -> None:
-        self._graph, self._frozen = tf.compat.v1.get_default_graph(), frozen
+        self._call = traced.TracedCall()
+        self._graph, self._frozen = self._call.graph, frozen
         self._start = self._graph.version
         self._marks: dict[int, list[Any]] = defaultdict(list)
         self._own: dict[Any, OwnOp] = {}
-        self._ops: Sequence[Any] = ()
-        self._results: list[Tensor] = []
         self._taken: set[Any] = set()
-        self._witnesses = traced.TapeWitnesses()
         self._taped_ops: dict[Any, tuple[Region, TapedOp]] | None = None
         self._tree = RegionTree()
         self._backward = _GraphRegionBackward(self._tree)
@@ -89,18 +87,14 @@ class TracedRegions(Regions):
         self._own[result.op] = own
         gradient = functools.partial(own.gradient, inputs)
         internals.record_op(own.like, [result], list(inputs), gradient)
-        self._witnesses.add([result])
+        self._call.note_tapes([result])
         internals.own_gradient.set(result.op, lambda _, given, *__: [None, *gradient(given)])
         return result
 
     def run(self, function: Callable[[], Any]) -> Any:
-        first = len(self._graph.get_operations())
-        with self._witnesses.watching(), shared_memory.copying_numpy_results():
-            result = function()
-        self._ops = self._graph.get_operations()[first:]
-        self._results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
-        self._taken = {*self._own, *filter(traced.has_stock_gradient, self._ops)}
-        self._taken.update(filter(_is_custom_activation, self._ops))
+        result = self._call.run(function)
+        self._taken = {*self._own, *filter(traced.has_stock_gradient, self._call.ops)}
+        self._taken.update(filter(_is_custom_activation, self._call.ops))
         if internals.is_taping():
             self._read(TapeOrder(self._backward.on_sum, internals.is_recorded))
         for op in self._taken:  # for a function that is differentiated after it is traced
@@ -108,13 +102,15 @@ class TracedRegions(Regions):
         return result
 
     def _read(self, order: TapeOrder | None) -> dict[Any, tuple[Region, TapedOp]]:
-        shapes = copies.LikelyShapes(self._ops, None)
-        inert = traced.captured(self._graph, self._frozen)
+        shapes = copies.LikelyShapes(self._call.ops, None)
+        inert = self._call.captured(self._frozen)
         recording, tree = Recording(Planner(Goal())), self._tree
-        reader = traced.GraphRecorder(recording, shapes, self._results, inert, order is not None)
-        replaceable = set(self._witnesses.replaceable(self._taken) if order else ())
+        reader = traced.GraphRecorder(
+            recording, shapes, self._call.results, inert, order is not None
+        )
+        replaceable = set(self._call.replaceable(self._taken) if order else ())
         self._taped_ops = taped_ops = {}
-        for at, op in enumerate([*self._ops, None]):
+        for at, op in enumerate([*self._call.ops, None]):
             for change, tensors in self._marks.get(at, ()):
                 change(tree, *map(reader.value_of, tensors))
             if op is None:
