@@ -8,6 +8,7 @@ import pytest
 from keras import layers
 
 import slimskip
+from slimskip.layers.keras import DenseBlock, SkipConcat, SkipSum
 from tests.support.comparing import assert_same
 from tests.support.on_keras import precision
 
@@ -46,6 +47,35 @@ def test_it_trains_in_slabs_as_the_original_does(norm):
         assert_same(trained(lean), trained(u_net(norm)), 1e-7)
         assert slimskip.conversion.report(lean).plan.slabs
         assert slimskip.profile(lambda: lean.train_on_batch(X, Y)).peak_bytes <= 2 * least
+
+
+def branch():
+    steps = layers.BatchNormalization(), layers.Conv2D(4, 3, padding="same")
+    return keras.Sequential([*steps, layers.Dropout(0.2, seed=2)])
+
+
+LEAN_LAYERS = {
+    "SkipSum": lambda mode: SkipSum([None, branch()], mode=mode),
+    "SkipConcat": lambda mode: SkipConcat([branch()], mode=mode),
+    "DenseBlock": lambda mode: DenseBlock(2, 2, bottleneck=1, mode=mode),
+}
+
+
+@pytest.mark.skipif(not ON_TORCH, reason="needs torch")
+@pytest.mark.parametrize("name", LEAN_LAYERS)
+def test_lean_layers_run_in_slabs(name):
+    def build(mode):
+        keras.utils.set_random_seed(0)
+        image = keras.Input(X.shape[1:])
+        x = layers.UpSampling2D(4)(LEAN_LAYERS[name](mode)(layers.Conv2D(4, 4, 4)(image)))
+        for _ in range(3):
+            x = layers.Conv2D(16, 3, padding="same", activation="tanh")(x)
+        return keras.Model(image, layers.Conv2D(1, 1)(x))
+
+    with precision.float64_by_default():
+        lean = slimskip.convert(build("lean"), max_bytes="20MiB")
+        assert_same(trained(lean), trained(build("plain")), 1e-7)
+        assert slimskip.conversion.report(lean).plan.slabs
 
 
 @pytest.mark.skipif(not ON_TORCH, reason="needs torch")

@@ -539,7 +539,8 @@ class Restless(nn.Module):
 
 
 @pytest.mark.parametrize("side", [16, 128])
-def test_state_inside_a_lean_layer_moves_once_a_step(side):
+@pytest.mark.parametrize("mode", ["lean", "fast"])
+def test_state_inside_a_lean_layer_moves_once_a_step(mode, side):
     def steps(mode, adapt):
         global STEPS
         STEPS = 0
@@ -547,7 +548,7 @@ def test_state_inside_a_lean_layer_moves_once_a_step(side):
         model = around(lambda: SkipConcat([Restless(), branch(8)], mode=mode), side)
         return [step(each, SQUARE) for each in [adapt(model)] * 2], STEPS
 
-    found = steps("fast", partial(slimskip.convert, max_bytes="9MiB"))
+    found = steps(mode, partial(slimskip.convert, max_bytes="9MiB"))
     assert_same(found, steps("plain", lambda model: model))
 
 

@@ -78,7 +78,7 @@ class ConvolutionCosts(NamedTuple):
         is_large = math.prod(x.shape[:4]) > FEWEST_FOR_ONEDNN
         if is_usual and is_large and has_onednn(x.device, x.dtype):
             return most
-        in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # where the CPU has no half precision
+        in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # some kernels widen half precision
         return most + max(self._unfolded, in_float32)
 
     def most_in_a_slab(self) -> Scratch:

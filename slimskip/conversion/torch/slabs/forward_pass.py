@@ -10,7 +10,7 @@ the least budget.
 import contextlib
 import gc
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -33,7 +33,7 @@ from slimskip.backends.torch.tracing.recorder import OpRecorder, TracedRun, with
 from slimskip.conversion.torch.slabs.hidden_state import HiddenState
 from slimskip.conversion.torch.slabs.script import Script, substituted
 from slimskip.conversion.torch.slabs.trial import OWN_BACKWARD, OutOfRoom, TrialTape
-from slimskip.conversion.torch.slabs.whole_calls import WholeCall, WholeCalls, is_lean_in_torch
+from slimskip.conversion.torch.slabs.whole_calls import WholeCalls, is_lean_part
 
 # A fake tensor answers these as a real one would.
 _OF_THE_LAYOUT = {
@@ -87,8 +87,8 @@ class ForwardPass(TorchFunctionMode):
         self._planner, self._model, self._arguments = planner, model, arguments
         self.inputs = list({id(x): x for x in flatten(arguments) if torch.is_tensor(x)}.values())
         device = max(self.inputs, key=Tensor.dim).device
-        self._hidden = HiddenState(device)
         self.tape, self._script = TrialTape(planner, model, not at_once), Script(device)
+        self._hidden = HiddenState(device, self.tape.first_states)
         self._at_once, self.has_gone_fake = at_once, False
         self._recorder: OpRecorder | None = None  # while the model's tensors are fake
         self._while_fake, self._layers = contextlib.ExitStack(), _Layers(model, self.tape)
@@ -101,8 +101,9 @@ class ForwardPass(TorchFunctionMode):
     def run(self, call: Callable[..., Any]) -> list[Any]:
         """The result in a list if the pass is over. Otherwise ask for `recorded` or `for_real`."""
         (args, kwargs), tape = self._arguments, self.tape
-        attributes = Contents(_attributes_of(self._model.modules()))
-        if is_lean_in_torch(self._model):
+        own = [vars(each) for each in self._model.modules()]
+        attributes = Contents([*own, *within(x for each in own for x in each.values())])
+        if is_lean_part(self._model):
             call = partial(self._whole.call, self._model, call)
         with self._while_fake, self._ending(attributes):
             with tape, self._layers.watching(), self._whole.within(self._model):
@@ -191,8 +192,6 @@ class ForwardPass(TorchFunctionMode):
         if func in _OF_THE_LAYOUT and args:
             return func(self._script.stand_in(args[0]), *args[1:], **kwargs)
         given = flatten((args, kwargs))
-        if isinstance(func, WholeCall):
-            given += (x for x in _attributes_of(func.modules) if isinstance(x, torch.Generator))
         self._check_since_last_call()
         self._check_call(func, args)
         self.tape.is_in_a_call = True
@@ -222,8 +221,6 @@ class ForwardPass(TorchFunctionMode):
     def _call_in_part(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         given = flatten((args, kwargs))
         self._check_call(func, args)
-        if self._hidden.has_new_generator(given):  # the real try may have moved it unseen
-            self.tape.refuse("a lean or compiled part draws from a generator not its own")
         self.tape.refuse(self._hidden.find_change(given))
         if self.tape.obstacle:
             raise Unstageable(self.tape.obstacle)
@@ -321,12 +318,6 @@ class ForwardPass(TorchFunctionMode):
 
 
 internals.hide_from_compiler(ForwardPass.__torch_function__)
-
-
-def _attributes_of(modules: Iterable[nn.Module]) -> list[Any]:
-    """Their dictionaries, and what those hold."""
-    own = list(map(vars, modules))
-    return [*own, *within(x for each in own for x in each.values())]
 
 
 def _is_tracked_activation(tensor: Tensor) -> bool:

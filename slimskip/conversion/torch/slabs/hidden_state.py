@@ -19,9 +19,9 @@ from slimskip.conversion.torch.slabs.trial import real_tensors
 class HiddenState:
     """Each method takes the arguments of a call, or else looks at all that have been seen."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, first_states: dict[Any, Tensor]) -> None:
         self._defaults = list(filter(None, map(default_generator, {device, torch.device("cpu")})))
-        self._first_states: dict[Any, Tensor] = {}
+        self._first_states = first_states
         self._latest: dict[int, tuple[Any, object]] = {}
 
     def find_change(self, given: Iterable[Any] | None = None) -> str:
@@ -37,9 +37,6 @@ class HiddenState:
 
     def note(self, given: Iterable[Any] | None = None) -> None:
         self._latest |= {id(source): (source, _state_of(source)) for source in self._among(given)}
-
-    def has_new_generator(self, given: Iterable[Any]) -> bool:
-        return any(isinstance(x, torch.Generator) and x not in self._first_states for x in given)
 
     def forget_arrays(self) -> None:
         self._latest.clear()

@@ -16,8 +16,6 @@ from slimskip.backends.algorithms.slabs.program import Program
 from slimskip.backends.algorithms.slabs.schedule import Scheduler, SlabRequest, SlabSchedule
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.interrupts import InterruptDeferred
-from slimskip.backends.layers_seen import is_lean_layer
-from slimskip.backends.libraries import is_keras_layer
 from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.admission import can_plan
@@ -89,9 +87,6 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
             return "it has a scripted module"
         if rule_of(module):
             return f"`{name or type(model).__name__}` is a fused block"
-        is_lean_in_keras = is_lean_layer(module) and is_keras_layer(module)
-        if is_lean_in_keras and not hasattr(module, "_slimskip_conversion"):
-            return f'`{name}` has a lean backward pass. Give that layer mode="plain"'
     tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
     if any(map(is_lazy, tensors)):
         return "its weights do not exist yet. Call it once on a small input"

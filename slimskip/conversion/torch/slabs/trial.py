@@ -31,6 +31,7 @@ class TrialTape(DeferringTape):
 
     Attributes:
         obstacles: the first, and all that followed it.
+        first_states: of each generator, from before the step drew from it.
         plans: what `on_plan` would have been given.
         is_in_a_call: whether one of torch's functions is running, so that a script has its ops.
         is_idle: whether the step has left it, for fake tensors.
@@ -43,7 +44,7 @@ class TrialTape(DeferringTape):
         super().__init__(planner, model, lambda *plan: plans.append(plan))
         self.recording.forecast.follow(None)  # what an old plan keeps may not fit beside the rest
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
-        self.obstacles = set[str]()
+        self.obstacles, self.first_states = set[str](), dict[Any, Tensor]()
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self._max_bytes, self._undo = planner.goal.max_bytes or 0, contextlib.ExitStack()
 
@@ -127,6 +128,9 @@ class TrialTape(DeferringTape):
                 raise OutOfRoom
 
     def _prepare_undo(self, traits: Traits, args: Any, kwargs: Any, given: list[Tensor]) -> None:
+        own = traits.generator and argument(traits.generator, args, kwargs)
+        if own and own not in self.first_states:  # it is drawn from inside a lean layer
+            self.first_states[own] = own.get_state()
         places = (*traits.writes, *traits.statistics)
         for tensor in real_tensors([argument(place, args, kwargs) for place in places]):
             if self._is_own(tensor):

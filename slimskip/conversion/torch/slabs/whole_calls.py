@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
+from slimskip.backends.algorithms.contents import Contents
 from slimskip.backends.algorithms.loss.python_state import PythonState
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.layers_seen import is_lean_layer
@@ -45,7 +46,7 @@ class WholeCalls:
         with contextlib.ExitStack() as undo:
             undo.callback(setattr, _thread, "calls", getattr(_thread, "calls", None))
             _thread.calls = self
-            for module in model.modules():
+            for module in _modules_in(model):
                 if module is not model and (name := _entry_of(module)):
                     own = vars(module)
                     if name in own:
@@ -66,27 +67,37 @@ class WholeCall:
 
     def __init__(self, calls: WholeCalls, module: nn.Module | None, run: Any) -> None:
         self._calls, self._run = calls, run
-        self.modules = [] if module is None else list(module.modules())
-        self._go_back: Callable[[], None] | None = None
+        self._modules = [] if module is None else _modules_in(module)
+        self._go_back: list[Callable[[], None]] = []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        state, checked = PythonState(self.modules), self._calls.checked
+        state, checked = PythonState(self._modules), self._calls.checked
+        scopes = Contents(self._keras_scopes(flatten((args, kwargs))))
         if state.names_an_iterator:
             self._calls.tape.refuse("a lean or compiled part uses an iterator")
         if checked is None:
-            self._calls.tape.note_buffers(self.modules)
+            self._calls.tape.note_buffers(self._modules)
         with contextlib.ExitStack() as undo:
-            go_back = undo.callback(state.snapshot())
-            if self._go_back is not None:
-                self._go_back()
+            go_back = [undo.callback(each) for each in (state.snapshot(), scopes.restore)]
+            for each in self._go_back:
+                each()
             if checked is None:
                 result = self._run(*args, **kwargs)
             else:
-                result = _OnFakes(checked).run(self.modules, self._run, args, kwargs)
-            if self._go_back is None:
+                result = _OnFakes(checked).run(self._modules, self._run, args, kwargs)
+            if not self._go_back:
                 self._go_back = go_back
                 undo.pop_all()
         return result
+
+    def _keras_scopes(self, given: list[Any]) -> list[Any]:
+        if not any(map(is_keras_layer, self._modules)):
+            return []
+        from slimskip.backends.keras.internals import mask_of, open_scopes
+
+        if any(mask_of(each) is not None for each in given):  # a stand-in would have none
+            self._calls.tape.refuse("a lean or compiled part is given a mask")
+        return open_scopes()
 
 
 class _OnFakes(TorchFunctionMode):
@@ -98,7 +109,7 @@ class _OnFakes(TorchFunctionMode):
     def run(self, modules: list[nn.Module], run: Any, args: Any, kwargs: Any) -> Any:
         """Raises `Unstageable` if the part does what a recording would lose."""
         with contextlib.ExitStack() as undo, self:
-            for each in filter(is_lean_layer, modules):
+            for each in filter(is_lean_part, modules):
                 undo.callback(vars(each).update, mode=each.mode)
                 vars(each)["mode"] = "plain"
             result = run(*args, **kwargs)
@@ -126,15 +137,30 @@ class _OnFakes(TorchFunctionMode):
         return bool({id(each()) for each in self._made} - set(map(id, (None, *known, *bases))))
 
 
-def is_lean_in_torch(module: nn.Module) -> bool:
-    return is_lean_layer(module) and not is_keras_layer(module)
+def is_lean_part(module: nn.Module) -> bool:
+    """A converted Keras model has a mode too, but only follows a plan."""
+    return is_lean_layer(module) and not hasattr(module, "_slimskip_conversion")
+
+
+def _modules_in(model: nn.Module) -> list[nn.Module]:
+    """torch does not know of the layers that Keras holds in lists."""
+    found, waiting = dict[int, nn.Module](), [model]
+    while waiting:
+        if id(module := waiting.pop()) not in found:
+            found[id(module)] = module
+            waiting += module.children()
+            if is_keras_layer(module):
+                from slimskip.backends.keras.internals import sublayers
+
+                waiting += sublayers(module)
+    return list(found.values())
 
 
 def _entry_of(module: nn.Module) -> str:
     """The attribute through which a part is called. It is empty for any other module."""
     if internals.compiled_call(module):
         return internals.compiled_call.name
-    return "forward" if guards.is_compiled(module) or is_lean_in_torch(module) else ""
+    return "forward" if guards.is_compiled(module) or is_lean_part(module) else ""
 
 
 @functools.cache
