@@ -28,3 +28,26 @@ def test_the_lean_loss_matches_the_plain_loop(monkeypatch, classes, dtype, toler
     pairs = zip(results("lean", classes, dtype), results("plain", classes, dtype), strict=True)
     for found, wanted in pairs:
         assert (found - wanted).norm() <= tolerance * wanted.norm()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("bfloat16", 5e-2)])
+def test_a_converted_model_never_makes_its_logits(dtype, tolerance):
+    import slimskip
+
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Embedding(50257, 64), torch.nn.Linear(64, 50257)).cuda()
+    lean, tokens = slimskip.convert(model), torch.randint(50257, (8, 1024), device="cuda")
+
+    def step(call):
+        torch.cuda.reset_peak_memory_stats()
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = torch.nn.functional.cross_entropy(call(tokens)[:, :-1].mT, tokens[:, 1:])
+        found = loss, *torch.autograd.grad(loss, list(model.parameters()))
+        return found, torch.cuda.max_memory_allocated()
+
+    expected, plain_peak = step(model)
+    for _ in range(3):
+        results, peak = step(lean)
+        assert peak < plain_peak / 4
+        for found, wanted in zip(results, expected, strict=True):
+            assert (found - wanted).norm() <= tolerance * wanted.norm()

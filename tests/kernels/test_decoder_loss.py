@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 
+import slimskip
 from slimskip.backends.algorithms.loss import cross_entropy as algorithm
 from slimskip.backends.kernels.cross_entropy import softmax_loss
 from slimskip.backends.torch.kernel_runner import TorchRunner
@@ -9,6 +10,7 @@ from tests.reference import decoder as reference
 from tests.support.comparing import assert_same
 from tests.support.kernel_tools import guarded, watched
 from tests.support.on_torch.decoder_tools import Case
+from tests.support.on_torch.rows_tools import LanguageModel, always_cut, tokens
 
 RUNNER = TorchRunner(torch.device("cpu"))
 TOLERANCES = {torch.float32: 2e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}
@@ -75,4 +77,18 @@ def test_the_decoder_uses_the_kernel_and_matches_the_plain_loop(monkeypatch, red
             loss = case.loss(reduction=reduction, label_smoothing=0.1)
             results.append((loss, case.gradients(loss.sum() * 3)))
     assert [each.name for each in seen].count("_softmax_loss") >= 3
+    assert_same(*results, 2e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_converted_models_cross_entropy_uses_the_kernel(monkeypatch, reduction):
+    monkeypatch.setenv("SLIMSKIP_KERNELS", "on")
+    model, results = LanguageModel(), []
+    with watched() as seen, always_cut():
+        for call in (slimskip.convert(model), model):
+            logits = call(tokens()).mT
+            loss = torch.nn.functional.cross_entropy(logits, tokens(1), reduction=reduction)
+            results.append((loss, torch.autograd.grad(loss.sum() * 3, model.head.weight)))
+    assert [each.name for each in seen].count("_softmax_loss") >= 5
     assert_same(*results, 2e-5)

@@ -42,7 +42,7 @@ def run_page(page, *frameworks):
 
 if __name__ == "__main__":
     for page in pages_for(*sys.argv[1:]) or sys.exit(__doc__):
-        if page.name == "recipes.md":  # it needs other libraries
+        if page.name in ("recipes.md", "wide.md"):  # they need other libraries
             continue
         print(f"Running {page.name}", flush=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
