@@ -176,9 +176,11 @@ def _compare_as_given(
         groups[group] = [
             _Pair(x, y, x.gap([(x.value, y)]), allowed) for x, (_, y), allowed in parts
         ]
-    if precision <= gaps.HALF_PRECISION:
-        for pairs in groups.values():
+    for pairs in groups.values():
+        if precision <= gaps.HALF_PRECISION:
             _mark_noise(pairs, gaps.FLOOR_SPACINGS * precision)
+        else:
+            _leave_noise_to_a_finer_run(pairs, precision)
     runs = [(plain, lean)]
     for nudge, results in enumerate(nudged, start=1):
         if not all(x.excess <= 1 and not x.exceeds(_LARGE) for g in groups.values() for x in g):
@@ -214,6 +216,17 @@ def _mark_noise(pairs: list[_Pair], share: float) -> None:
         pair.is_noise = is_tiny and pair.expected.noise[MEAN] > _LARGE * pair.expected.size
         if pair.is_noise:
             pair.allowed = pair.allowed * _OTHER_ORDER
+
+
+def _leave_noise_to_a_finer_run(pairs: list[_Pair], precision: float) -> None:
+    """A sum that should be zero may be as large as a last bit of the largest tensor beside it.
+
+    Plain code's can be far smaller, if a graph has removed its casts to half precision.
+    """
+    last_bit = precision * max((root_mean_square(x.expected.value) for x in pairs), default=0)
+    for pair in (x for x in pairs if x.expected.noise[MEAN] > _LARGE * x.expected.size):
+        error = np.full(pair.expected.value.shape, _OTHER_ORDER * last_bit)
+        pair.allowed = np.maximum(pair.allowed, pair.expected.size_of(error))
 
 
 def _look_again(first: Trial, second: Trial, groups: dict[str, list[_Pair]]) -> list[str]:
