@@ -84,6 +84,7 @@ set_excluded = Internal("torch:_C._dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = Internal("torch:_C._dispatch_tls_is_dispatch_key_excluded")
 _has_kernel = Internal("torch:_C._dispatch_has_kernel_for_dispatch_key")
 _AUTOCAST = [key for name, key in torch.DispatchKey.__members__.items() if "Autocast" in name]
+FIRST_KEY_OF_MODES = "PythonTLSSnapshot"  # and of subclasses; other calls never reach it
 VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
 LAZY_SIGNS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.

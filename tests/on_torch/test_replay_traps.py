@@ -190,7 +190,7 @@ def gram(x: torch.Tensor) -> torch.Tensor:
 
 def autocast_inside_ops(model, x):
     with torch.autocast("cpu"):
-        return (model.bilinear(x, x.sin()) + gram(x.detach())[0]).sin()
+        return (model.bilinear(x, x.sin()) + gram(x.detach())[0] + x.pinverse().T).sin()
 
 
 def default_device(_, x):

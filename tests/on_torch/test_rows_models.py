@@ -72,6 +72,7 @@ def peak(call, inputs):
     return slimskip.profile(lambda: call(**inputs).loss.backward()).peak_bytes
 
 
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")  # under `bitwise=True`
 def test_the_first_step_already_takes_a_fraction_of_the_memory():
     model, inputs = build("llama"), batch(0, (16, 128))
     lean, logits = slimskip.convert(model), 16 * 128 * CLASSES * 4

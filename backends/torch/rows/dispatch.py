@@ -73,7 +73,7 @@ def watch_assignments() -> object:
         with internals.without_dispatch(), internals.without_functions():
             return op(target, source)
 
-    library.impl(op, can_share_data, "PythonTLSSnapshot")  # the first key that a subclass has
+    library.impl(op, can_share_data, internals.FIRST_KEY_OF_MODES)
     return library  # the kernel lasts as long as this does
 
 

@@ -45,17 +45,19 @@ class DeferringTape(PlannedTape):
             self._handed_over = internals.next_node_number()
 
     def watch(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (op := _STARTS.get(id(traits.run))) is not None:
+        op = _STARTS.get(id(traits.run))
+        if op is not None and (site := self._site_of(traits.name, args)):
             with contextlib.suppress(NotRowWise):
-                return self._defer(op, traits.name, args, kwargs)
+                return self._defer(op, site, args, kwargs)
         return self.run_op(traits, args, kwargs)
 
     def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
         return super().watch(traits, args, kwargs)
 
-    def _defer(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Tensor:
+    def _site_of(self, name: str, args: Any) -> Site | None:
+        """None if the op is to run at once."""
         if name in rules.BLANKS:
-            shape, weight = args[name.startswith("new_")], None
+            shape = args[name.startswith("new_")]
             is_buffer = len(shape) == 3 and shape[1] != shape[2]  # a square one is a mask
             rows, inner, width = (shape[0] * shape[1], 0, shape[2]) if is_buffer else (0, 0, 0)
             is_candidate = width >= choice.LEAST_CLASSES and 4 * rows * width >= choice.LEAST_BYTES
@@ -67,16 +69,17 @@ class DeferringTape(PlannedTape):
             is_candidate = choice.is_candidate(inner, width, rows * width * left.itemsize)
             is_candidate = is_candidate and inner > 0 and left.is_floating_point()
         if not is_candidate or not self._may_defer(args):
-            raise NotRowWise
+            return None
         site = Site(width, inner, torch.is_grad_enabled())
-        if not self._rows.choices.defers(site, rows):
-            raise NotRowWise
+        return site if self._rows.choices.defers(site, rows) else None
+
+    def _defer(self, op: Any, site: Site, args: Any, kwargs: dict[str, Any]) -> Tensor:
         watch_assignments()
         with internals.without_functions():
             call = OpCall(op, args, kwargs, self._rows, DeferredTensor)
-            if weight is None:
+            if not site.inner:
                 return moving.blank(call, site)
-            self._rows.name(site, weight)
+            self._rows.name(site, computing.factors(call.name, args)[1])
             return computing.product(call, site)
 
     def _may_defer(self, args: Any) -> bool:

@@ -1,5 +1,6 @@
 """A dispatch mode that changes no op's result, and that no interrupt leaves behind."""
 
+import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -38,6 +39,7 @@ class Watcher(Temporary, internals.DispatchMode):
 
     def begin(self) -> None:
         _report_accesses()
+        _mend_pinverse()
         for stale in [each for each in _all_watchers() if not each.is_on]:
             _take_off(stale)
         self._flags_outside, self.is_on = internals.mode_flags(), True
@@ -83,6 +85,21 @@ def _with_keys(keys: list[Any], run: Callable[..., Any], /, *args: Any, **kwargs
         return run(*args, **kwargs)
     with internals.excluding.get()(keys[0], False):
         return _with_keys(keys[1:], run, *args, **kwargs)
+
+
+@functools.cache
+def _mend_pinverse() -> object:
+    """A CPU's autocast is off in it and on in `linalg.pinv`, and a mode gets one op for both."""
+
+    def pinverse(matrix: Tensor, rcond: float = 1e-15) -> Any:
+        if not (matrix.is_cpu and torch.is_autocast_enabled("cpu")):
+            return torch.linalg.pinv(matrix, rcond)
+        with torch.autocast("cpu", enabled=False):
+            return torch.linalg.pinv(matrix.float() if matrix.itemsize == 2 else matrix, rcond)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("pinverse", pinverse, internals.FIRST_KEY_OF_MODES)
+    return library  # the kernel lasts as long as this does
 
 
 def _all_watchers() -> Iterator[Watcher]:
