@@ -15,7 +15,7 @@ _COMMON, _FUNCTIONAL = "keras.src.backend.common.", "keras.src.models.functional
 
 get_state = Internal(_COMMON + "global_state:get_global_attribute")
 set_state = Internal(_COMMON + "global_state:set_global_attribute")
-_thread_state = Internal(_COMMON + "global_state:GLOBAL_STATE_TRACKER")
+_global_state = Internal(_COMMON + "global_state")
 call_context = Internal("keras:Layer._get_call_context")
 close_call_context = Internal("keras:Layer._maybe_reset_call_context")
 mask_of = Internal(_COMMON + "masking:get_keras_mask", lambda x: getattr(x, "_keras_mask", None))
@@ -54,7 +54,7 @@ def track_the_same(layer: Any, other: Any) -> None:
 
 def open_scopes() -> list[Any]:
     """The containers in which this thread keeps `training`, and its autocast and name scopes."""
-    state, context = vars(_thread_state.get()), get_state("current_call_ctx")
+    state, context = vars(_global_state.get().GLOBAL_STATE_TRACKER), get_state("current_call_ctx")
     stacks = [each for each in state.values() if isinstance(each, list)]
     return [state, *stacks, *([vars(context)] if context else [])]
 
