@@ -272,6 +272,11 @@ def test_a_target_out_of_range_raises(wrong):
         train(lambda m, z: flat_loss(z, Y.index_fill(1, torch.tensor(2), wrong)), slimskip.convert)
 
 
+def test_a_sum_over_an_axis_that_does_not_exist_raises():
+    with always_cut(), pytest.raises(IndexError, match="out of range"):
+        train(lambda m, z: z.sum((0, 1, 5)), slimskip.convert)
+
+
 def test_a_write_to_a_saved_tensor_that_was_made_late_raises():
     def finish(model, z):
         saved = z.sin()

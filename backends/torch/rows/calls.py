@@ -65,7 +65,8 @@ def _reduction(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     keepdim, dims = named.pop("keepdim", False), [dims] if isinstance(dims, int) else dims
     if not is_pending(x) or set(named) - {"dtype"} or not (dims is None or len(dims) > 1):
         return func(*args, **kwargs)
-    dims, job = [dim % x.ndim for dim in dims or range(x.ndim)], _admitted(x)
+    axes, job = range(x.ndim), _admitted(x)
+    dims = [axes[dim] for dim in dims or axes]  # one that is out of range raises
     if job is None or (axis := x.window()[1]) not in dims or not x.is_floating_point():
         return func(*args, **kwargs)
     # Rows are summed in float32 at least, as plain code's kernel would.
