@@ -1,6 +1,7 @@
 """Writing results as pages: into a new folder, or into the docs' marked regions."""
 
 import re
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -62,16 +63,22 @@ def _contents(names: list[str], found: Results) -> str:
     if names == ["headlines"]:
         return headlines(found)
     tables = [found[name] for name in names if name in found]
-    # The CPU is named beside each figure only where the page's hardware does not settle it.
-    if len({table.cpu for table in found.values()}) == 1:
-        tables = [replace(table, machine="") for table in tables]
+    # The CPU of most tables goes unnamed. Another is named once, or else beside each figure.
+    cpus, usual = {table.cpu for table in tables}, _commonest_first(found)[0].partition(";")[0]
+    tables = [replace(x, machine="") if len(cpus) == 1 or x.cpu == usual else x for x in tables]
+    note = f"\n\nMeasured on {cpus.pop()}." if len(cpus) == 1 and usual not in cpus else ""
     if tables and all(table.points and table.columns == RACE_COLUMNS for table in tables):
-        return side_by_side(tables).grid()
-    return "\n\n".join(table.markdown() for table in tables)
+        return side_by_side(tables).grid() + note
+    return "\n\n".join(table.markdown() for table in tables) + note
+
+
+def _commonest_first(found: Results) -> list[str]:
+    counts = Counter(table.machine for table in found.values())
+    return [machine for machine, _ in counts.most_common()]
 
 
 def machines(found: Results) -> str:
-    return "\n".join(f"- {each}." for each in sorted({table.machine for table in found.values()}))
+    return "\n".join(f"- {each}." for each in _commonest_first(found))
 
 
 def headlines(found: Results) -> str:

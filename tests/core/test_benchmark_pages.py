@@ -122,16 +122,19 @@ class TestCommand:
             assert message in capsys.readouterr().err
         assert not list(tmp_path.iterdir())
 
-    def test_tables_from_two_cpus_each_name_their_own(self, tmp_path, monkeypatch):
-        page = tmp_path / "page.md"
-        page.write_text("".join(f"<!-- figures: {x} -->\n<!-- end -->" for x in ("old", "skips.b")))
+    def test_a_table_from_another_cpu_names_it(self, tmp_path, monkeypatch):
+        page, regions = tmp_path / "page.md", ["old", "skips.b", "older skips.b"]
+        page.write_text("".join(f"<!-- figures: {x} -->\n<!-- end -->" for x in regions))
         monkeypatch.setattr(pages, "PAGES", [page])
         monkeypatch.setattr(pages, "RESULTS", tmp_path / "results.json")
         monkeypatch.setattr(results, "describe_machine", lambda: "this CPU; 2 cores")
-        results.write({"old": replace(example("old"), machine="that CPU; 4 cores")}, pages.RESULTS)
+        stored = {x: replace(example(x), machine="that CPU; 4 cores") for x in ("old", "older")}
+        results.write(stored, pages.RESULTS)
         assert command.main(["skips", "--update-docs"]) == 0
-        assert "| old, on that CPU |" in page.read_text()
-        assert "| skips.b, on this CPU |" in page.read_text()
+        usual, other, mixed, _ = page.read_text().split("<!-- end -->")
+        assert "CPU" not in usual
+        assert "| skips.b |" in other and "Measured on this CPU." in other
+        assert "| older |" in mixed and "| skips.b, on this CPU |" in mixed
 
 
 def test_the_docs_show_every_measured_table_as_it_was_measured():
