@@ -10,7 +10,7 @@ from torch.nn.utils import parametrize
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.conversion.findings import LONGEST_STEM, PLAIN_MODE, Finding, Path
+from slimskip.conversion.findings import BITWISE, LONGEST_STEM, PLAIN_MODE, Finding, Path
 from slimskip.conversion.torch import classes
 from slimskip.conversion.torch.copying import copy_modules
 from slimskip.conversion.torch.rules import blocks, dense, stem
@@ -235,7 +235,7 @@ def _why_no_rule(module: nn.Module, bitwise: bool) -> tuple[str, str] | None:
     plain = classes.twin(module)
     classes.set_class(plain, cls := classes.original_class(module))
     if (key := rule_key(cls)) is not None:
-        reason = "`bitwise=True` allows only recomputing" if bitwise else _obstacle(plain, key)
+        reason = BITWISE if bitwise else _obstacle(plain, key)
         return RULES[key].kind, reason or "it was added after the conversion"
     if not _is_sequential(plain) and _stem_of(plain):
         return "stem", f"{cls.__name__} calls the stem's layers itself; a `Sequential` is needed"
