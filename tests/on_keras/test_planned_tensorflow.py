@@ -343,8 +343,8 @@ def test_no_replay_crosses_devices_and_each_has_its_own_prices(copy, graphs, mon
     assert crossing and not any(a.replayable and b.replayable for a, b in crossing)
     # The cheapest ops move two tensors.
     least = {x: min(op.cost for op in ops if op.device == x) for x in ("CPU:0", "GPU:0")}
-    assert least["CPU:0"] == graph.PER_OP + graph.PER_BYTE * 2 * X.nbytes
-    assert least["GPU:0"] == graph.GPU_PER_OP + graph.GPU_PER_BYTE * 2 * X.nbytes
+    assert least["CPU:0"] == graph.prices(on_cpu=True).of(2 * X.nbytes)
+    assert least["GPU:0"] == graph.prices(on_cpu=False).of(2 * X.nbytes)
 
 
 CHOICES = {

@@ -1,4 +1,5 @@
 import pytest
+import torch.distributed as dist
 
 from tests.support.on_torch.dense_tools import PATHS
 
@@ -8,6 +9,13 @@ def every_path(request):
     """Each set of the dense layers' primitives that needs no kernels."""
     with PATHS[request.param]():
         yield
+
+
+@pytest.fixture
+def process_group():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
 
 
 @pytest.fixture

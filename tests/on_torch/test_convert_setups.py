@@ -6,7 +6,6 @@ import pickle
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint
@@ -88,13 +87,6 @@ def test_two_forwards_and_a_retained_graph(family):
 def test_an_outer_checkpoint():
     plain, lean = (model.eval() for model in pair())
     assert_same_step(plain, lean, call=lambda x: checkpoint(lean, x, use_reentrant=False))
-
-
-@pytest.fixture
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("find_unused", [False, True])

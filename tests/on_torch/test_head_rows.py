@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -249,13 +248,6 @@ def test_a_scripted_head_keeps_its_chunks():
         return torch.jit.script(nn.Sequential(nn.Tanh(), nn.Linear(WIDTH, CLASSES)))
 
     torch.testing.assert_close(trained(make, chunked), trained(make, plain))
-
-
-@pytest.fixture
-def process_group():
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    yield
-    dist.destroy_process_group()
 
 
 @pytest.mark.parametrize("is_a_unit", [False, True])

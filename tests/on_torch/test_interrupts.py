@@ -107,7 +107,7 @@ def test_an_interrupt_of_a_step_with_deferred_logits(monkeypatch):
         loss = nn.functional.cross_entropy(logits.mT, tokens(1))
         return loss + logits.logsumexp(-1) + logits[:, :2].tanh().flip(1).sum()
 
-    monkeypatch.setattr("slimskip.backends.algorithms.rows.choice.SAVING", 0)  # to go on cutting
+    monkeypatch.setattr("slimskip.backends.algorithms.planning.fit.SAVING", 0)  # to go on cutting
     lean = slimskip.convert(LanguageModel(finish).double())
     with always_cut():
         assert_survives_interrupts(lean, tokens(), points=60)

@@ -3,14 +3,26 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-# Time is counted in floating-point operations of a matrix product. These are a CPU's prices for
-# moving a byte and for starting an op.
-PER_BYTE = 8
-PER_OP = 500_000
-# A GPU's, for products in half precision. They follow from the data sheets of the A100 and the
-# H100, and from a launch of five microseconds.
-GPU_PER_BYTE = 200
-GPU_PER_OP = 2_000_000_000
+
+class Prices(NamedTuple):
+    """Time is counted in floating-point operations of a matrix product."""
+
+    per_op: int  # to start it
+    per_byte: int  # to read or write it
+    per_spilled_byte: int  # to read or write it outside the device's memory
+
+    def of(self, moved: int, ops: int = 1) -> int:
+        return ops * self.per_op + moved * self.per_byte
+
+
+_CPU = Prices(500_000, 8, 60)
+# For products in half precision. They follow from the data sheets of the A100 and the H100, from a
+# launch of five microseconds, and from a bus that is 80 times slower than the card's memory.
+_GPU = Prices(2_000_000_000, 200, 16_000)
+
+
+def prices(on_cpu: bool) -> Prices:
+    return _CPU if on_cpu else _GPU
 
 
 class Op(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 
@@ -73,4 +74,4 @@ class Planner:
         return found._replace(plan=found.plan._replace(peak=found.peak_with(extra))), is_new
 
     def fits(self, known: Known, extra: int) -> bool:
-        return self.goal.max_bytes is None or known.peak_with(extra) <= self.goal.max_bytes
+        return fit.fits(known.peak_with(extra), self.goal.max_bytes)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.problem import Problem
@@ -18,7 +19,6 @@ _MOST_SHARE = 4.0  # under a budget
 _PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
 _EFFORT = 14_000  # ops swept in all, unless that would be too few sweeps
 _MOST_TRIES = 48
-MARGIN = 103  # per cent, for what the estimate does not see
 _HALVINGS = 6
 
 
@@ -68,11 +68,10 @@ def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))
     else:
-        best = search.within(goal.max_bytes * 100 // MARGIN)
+        best = search.within(fit.room_in(goal.max_bytes))
     if is_part and graph.ops and goal.max_bytes is None:
         best = _keeping_less(graph, goal.mode, best.peak)
-    peak, plain = (-(-each.peak * MARGIN // 100) for each in (best, search.plain))
-    return Plan(_leases(best), peak, plain, best.share)
+    return Plan(_leases(best), fit.peak_of(best.peak), fit.peak_of(search.plain.peak), best.share)
 
 
 def _keeping_less(graph: Graph, mode: str, others: int) -> Schedule:

@@ -8,12 +8,12 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 from slimskip.backends.algorithms.rows.expression import WIDENING, Site
 
-SAVING = 0.2
 LEAST_BYTES = 4 << 20
 LEAST_CLASSES = 1024
 _HEAD_WIDENING = 8
@@ -103,10 +103,10 @@ class Choices:
         graph = so_far()
         everything = sum(graph.sizes) + gradient_bytes
         if self._goal.max_bytes is not None:
-            return 2 * (everything + chain.whole) > self._goal.max_bytes
-        if (1 - SAVING) * chain.whole > everything + chain.scratch:
+            return not fit.fits(2 * (everything + chain.whole), self._goal.max_bytes)
+        if fit.is_worth_cutting(chain.whole, everything + chain.scratch, None):
             return True
-        if chain.whole < SAVING * gradient_bytes:
+        if chain.whole < fit.SAVING * gradient_bytes:
             return False
         made = {value for op in graph.ops for value in op.makes}
         weights = {value for op in graph.ops for value in op.gradients} - made
@@ -114,7 +114,7 @@ class Choices:
         plan = make_plan(graph, self._goal)
         taken = _taken(graph, plan)[-1]
         cut, whole = (unseen + max(plan.peak, taken + x) for x in (chain.scratch, chain.whole))
-        return cut <= (1 - SAVING) * whole
+        return fit.is_worth_cutting(whole, cut, None)
 
     def settle(self, chains: Sequence[Chain], graph: Graph, plan: Plan) -> None:
         """Choose for later steps, from the plan of one in which all of `chains` were cut."""
@@ -125,11 +125,11 @@ class Choices:
         for sites, own in kinds.items():
             if budget is None:
                 cut = max(plan.peak, *(taken[x.op] + x.scratch for x in own))
-                pays = cut <= (1 - SAVING) * max(taken[x.op] + x.whole for x in own)
+                pays = fit.is_worth_cutting(max(taken[x.op] + x.whole for x in own), cut, None)
             else:
                 whole = _with_whole(graph, own)
-                is_too_large = max(_SAFETY * x.whole for x in own) > budget
-                pays = is_too_large or make_plan(whole, self._goal).peak > budget
+                is_too_large = not fit.fits(int(_SAFETY * max(x.whole for x in own)), budget)
+                pays = is_too_large or not fit.fits(make_plan(whole, self._goal).peak, budget)
                 graph = graph if pays else whole
             needed.update(sites if pays else ())
         self.choose(needed, cut=True)

@@ -8,7 +8,7 @@ no more products than plain code has.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.rows.program import RowProgram
 from slimskip.backends.protocols.loss import RowOps
 from slimskip.backends.protocols.types import Tensor
@@ -43,10 +43,10 @@ class RowPass(NamedTuple):
     @property
     def time(self) -> int:
         """Of the forward pass, in the planner's units."""
-        program = self.program
-        per_byte, per_op = (PER_BYTE, PER_OP) if program.on_cpu else (GPU_PER_BYTE, GPU_PER_OP)
-        per_row = sum(line.flops + 2 * per_byte * line.row_bytes for line in program.lines)
-        return program.count * per_row + program.count // self.rows * len(program.lines) * per_op
+        program, lines = self.program, self.program.lines
+        moved = 2 * program.count * sum(line.row_bytes for line in lines)
+        work = program.count * sum(line.flops for line in lines)
+        return work + prices(program.on_cpu).of(moved, program.count // self.rows * len(lines))
 
 
 def forward(ops: RowOps, job: RowPass, tensors: Sequence[Tensor]) -> Tensor:

@@ -11,10 +11,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning import fit
+from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.slabs.program import Program, SlabNode
-from slimskip.backends.algorithms.slabs.stages import ON_CPU, ON_GPU, Counts, SlabStage, Way
+from slimskip.backends.algorithms.slabs.stages import Counts, SlabStage, Way
 
-_MARGIN = 1.04  # for what the estimate does not see
 _CANDIDATES = 6
 _CLOSE_ENOUGH = 1.03
 
@@ -63,7 +64,7 @@ class _Draft(NamedTuple):
 
 class Scheduler:
     def __init__(self, program: Program, *, on_cpu: bool = True) -> None:
-        self._program, self._prices = program, ON_CPU if on_cpu else ON_GPU
+        self._program, self._on_cpu = program, on_cpu
         made = [node for node in program.nodes if node.run is not None]
         self._fixed = {*program.outputs, *(node for node in made if not node.links)}
         self._fixed |= {each for node in made if node.is_whole for each in node.inputs}
@@ -74,7 +75,7 @@ class Scheduler:
             if node in self._fixed or node.work or (readers[node] > 1 and _sums_branches(node))
         ]
         self._stages: dict[tuple[SlabNode, ...], SlabStage] = {}
-        self._plain_cost = sum(SlabStage([node], self._prices).whole.cost for node in made)
+        self._plain_cost = sum(SlabStage([node], on_cpu).whole.cost for node in made)
 
     def schedule(self, request: SlabRequest) -> SlabSchedule:
         """If none fits, this is the one that came nearest."""
@@ -110,7 +111,7 @@ class Scheduler:
     def _stage(
         self, root: SlabNode, cuts: Mapping[SlabNode, SlabStage] | set[SlabNode]
     ) -> SlabStage:
-        stage = SlabStage.of(self._program, root, cuts, self._prices)
+        stage = SlabStage.of(self._program, root, cuts, self._on_cpu)
         return self._stages.setdefault(tuple(stage.nodes), stage)
 
     def _neighbours(self, request: SlabRequest, draft: _Draft) -> Iterator[_Draft]:
@@ -135,11 +136,11 @@ class Scheduler:
         for node, first, last in lives:
             if node in spilled:
                 passes = 1 + sum(node in stage.sources for stage in stages.values())
-                cost += self._prices.per_spilled_byte * passes * node.nbytes
+                cost += prices(self._on_cpu).per_spilled_byte * passes * node.nbytes
             else:
                 changes[first] += node.nbytes
                 changes[last + 1] -= node.nbytes
-        room, loads = request.max_bytes / _MARGIN, []
+        room, loads = fit.room_in(request.max_bytes), []
         ways: dict[SlabNode, list[Way]] = {root: [] for root in stages}
         given = {} if request.shares is None else self._ways_within(request.shares, stages)
         for (root, is_backward), load in zip(turns, itertools.accumulate(changes), strict=False):
@@ -152,8 +153,8 @@ class Scheduler:
         worst = loads.index(peak) if loads else 0
         crowd = [x for x, first, last in lives if first <= worst <= last and x in stages]
         # Squares, so that lowering one of two equal peaks counts, and the highest counts most.
-        excess = math.isqrt(sum(max(0, int(load - room)) ** 2 for load in loads))
-        peak = math.ceil(peak * _MARGIN)
+        excess = math.isqrt(sum(max(0, load - room) ** 2 for load in loads))
+        peak = fit.peak_of(peak)
         return _Draft(stages, spilled, ways, peak, excess, cost, list(dict.fromkeys(crowd)))
 
     def _ways_within(
@@ -197,7 +198,7 @@ def _sums_branches(node: SlabNode) -> bool:
     )
 
 
-def _choose_way(stage: SlabStage, is_backward: bool, room: float) -> Way:
+def _choose_way(stage: SlabStage, is_backward: bool, room: int) -> Way:
     for way in stage.ways:
         if (way.backward if is_backward else way.forward) <= room:
             break

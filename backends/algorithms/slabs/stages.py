@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.slabs.program import Box, Program, SlabNode, size_of
 from slimskip.backends.algorithms.slabs.windows import follow
 
@@ -17,21 +17,6 @@ _MOST_WASTE = 4  # times the cost of the whole stage, through halos and calls
 _MOST_SLABS = 1 << 20
 _THINNEST = 2
 _FINER = 1.3
-
-
-class Prices(NamedTuple):
-    """In floating-point operations. A spilled byte is paid for at each write or read."""
-
-    per_op: int
-    per_byte: int
-    per_spilled_byte: int
-
-    def of_node(self, work: int, moved: int) -> int:
-        return _OPS_PER_NODE * self.per_op + work + self.per_byte * moved
-
-
-ON_CPU = Prices(PER_OP, PER_BYTE, 60)
-ON_GPU = Prices(GPU_PER_OP, GPU_PER_BYTE, 80 * GPU_PER_BYTE)  # the bus is that much slower
 
 
 class Way(NamedTuple):
@@ -48,8 +33,8 @@ class Way(NamedTuple):
 class SlabStage:
     """Makes `root` from `sources`, which are given or at a cut, through the other `nodes`."""
 
-    def __init__(self, nodes: Sequence[SlabNode], prices: Prices = ON_CPU) -> None:
-        self.nodes, self.root, self._prices = nodes, nodes[-1], prices
+    def __init__(self, nodes: Sequence[SlabNode], on_cpu: bool = True) -> None:
+        self.nodes, self.root, self._prices = nodes, nodes[-1], prices(on_cpu)
         self._known: dict[Counts, Way] = {}
         inside = set(nodes)
         read = (each for node in nodes for each in node.inputs if each not in inside)
@@ -62,7 +47,7 @@ class SlabStage:
 
     @classmethod
     def of(
-        cls, program: Program, root: SlabNode, cuts: Collection[SlabNode], prices: Prices = ON_CPU
+        cls, program: Program, root: SlabNode, cuts: Collection[SlabNode], on_cpu: bool = True
     ) -> "SlabStage":
         found, waiting = {root}, [root]
         while waiting:
@@ -70,7 +55,7 @@ class SlabStage:
                 if each.run is not None and each not in cuts and each not in found:
                     found.add(each)
                     waiting.append(each)
-        return cls(sorted(found, key=program.position.__getitem__), prices)
+        return cls(sorted(found, key=program.position.__getitem__), on_cpu)
 
     def slabs(self, counts: Counts) -> Iterator[Box]:
         return itertools.product(*map(_pieces, self.domain.shape, counts))
@@ -136,8 +121,9 @@ class SlabStage:
             live, total = live + held[node], total + held[node]
             forward, busiest = max(forward, live + scratch), max(busiest, moved + scratch)
             live -= sum(held[each] for each in set(node.inputs) if last_reader[each] is node)
-            own = self._prices.of_node(made * node.work, moved)
-            cost, on_cpu = cost + own, on_cpu + ON_CPU.of_node(made * node.work, moved)
+            own = made * node.work + self._prices.of(moved, _OPS_PER_NODE)
+            cost += own
+            on_cpu += made * node.work + prices(on_cpu=True).of(moved, _OPS_PER_NODE)
         slabs = math.prod(counts)
         backward = total + busiest + gradients
         return Way(counts, forward, backward, cost * slabs, own * slabs, on_cpu * slabs)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.slabs.program import Scratch
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
@@ -35,8 +35,7 @@ class Cost(NamedTuple):
     backward_scratch: int
 
     def time(self, on_gpu: bool) -> int:
-        per_op, per_byte = (GPU_PER_OP, GPU_PER_BYTE) if on_gpu else (PER_OP, PER_BYTE)
-        return per_op + per_byte * self.moved + self.work
+        return prices(not on_gpu).of(self.moved) + self.work
 
 
 def cost_of(

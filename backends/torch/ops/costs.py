@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.planning.graph import GPU_PER_BYTE, GPU_PER_OP, PER_BYTE, PER_OP
+from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
 from slimskip.backends.torch.ops.traits import Traits
@@ -49,10 +49,8 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     name, inputs, outputs = traits.name, [x.nbytes for x in read], [x.nbytes for x in made]
     largest = max((*inputs, *outputs), default=0)
     moved, first = sum(inputs) + sum(outputs), next(iter(made or read), None)
-    if first is None or first.is_cpu:
-        time = PER_OP + PER_BYTE * _SLOW.get(name, 1) * moved
-    else:
-        time = GPU_PER_OP + GPU_PER_BYTE * moved
+    on_cpu = first is None or first.is_cpu
+    time = prices(on_cpu).of(moved * _SLOW.get(name, 1) if on_cpu else moved)
     if not made or not read or not inputs[0] or (not all(inputs) and "rnn" not in name):
         return OpCost(time, 0, 0)
     if name in ("convolution", "_convolution"):

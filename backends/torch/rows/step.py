@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Plan
@@ -127,7 +128,7 @@ class RowsOfStep:
                 self.choices.choose(sites, cut=False)
 
     def warn(self, sites: frozenset[Site], nbytes: int, reason: str) -> None:
-        if nbytes >= min(_WORTH_A_WARNING, (self._goal.max_bytes or math.inf) * choice.SAVING):
+        if nbytes >= min(_WORTH_A_WARNING, (self._goal.max_bytes or math.inf) * fit.SAVING):
             warn(
                 f"A tensor of {format_bytes(nbytes)} ({self._name_of(sites)}) is made whole, "
                 f"because {reason}. Results are unchanged."
@@ -160,7 +161,7 @@ class RowsOfStep:
             choices.settle([x for x in chains if choices.is_open(x.sites)], graph, plan)
         for sites, (nbytes, cause) in self._made.items():
             # The next step may not need it whole, and much depends on that.
-            if nbytes < choice.SAVING * summary.peak_bytes:
+            if nbytes < fit.SAVING * summary.peak_bytes:
                 choices.choose(sites, cut=False)
             elif cause and graph is not None:
                 self.warn(sites, nbytes, _NOT_ROW_WISE.format(cause))

@@ -1,27 +1,17 @@
-"""Whether to chunk a model's heads, which is decided with the plan for the rest of the model.
-
-Without a budget, chunks must lower the step's peak by a fifth. With one, they are used only if
-recomputing cannot meet it.
-"""
+"""Whether to chunk a model's heads, which is decided with the plan for the rest of the model."""
 
 from collections.abc import Callable, Hashable, Sequence
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.search import Goal, make_plan
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.algorithms.rows.choice import SAVING
 from slimskip.conversion.keras.heads.sizes import LOSS_COPIES, HeadBytes
 
 
 def matters_to(plan: Summary | None, logits_bytes: int) -> bool:
-    return plan is None or LOSS_COPIES * logits_bytes >= SAVING * plan.peak_bytes
-
-
-def _is_worth_chunking(max_bytes: int | None, whole_peak: int, chunked_peak: int) -> bool:
-    if max_bytes is None:
-        return chunked_peak <= (1 - SAVING) * whole_peak
-    return whole_peak > max(max_bytes, chunked_peak)
+    return plan is None or LOSS_COPIES * logits_bytes >= fit.SAVING * plan.peak_bytes
 
 
 class HeadPlanner(Planner):
@@ -52,8 +42,8 @@ class HeadPlanner(Planner):
         def with_heads() -> Graph:
             trunk = describe()
             whole, chunked = (_with(trunk, x, heads.gradients) for x in heads[:2])
-            peaks = (make_plan(graph, self.goal).peak for graph in (whole, chunked))
-            chunks = _is_worth_chunking(self.goal.max_bytes, *peaks)
+            peaks = [make_plan(graph, self.goal).peak for graph in (whole, chunked)]
+            chunks = fit.is_worth_cutting(peaks[0], peaks[1], self.goal.max_bytes)
             self._decisions[structure, *sizes] = chunks
             return chunked if chunks else whole
 
@@ -76,7 +66,7 @@ class HeadPlanner(Planner):
             return bool(self._chunks)
         rest = heads.gradients + (plan.peak_bytes if plan else 0)
         max_bytes = None if heads.assumes or plan else self.goal.max_bytes
-        chunks = _is_worth_chunking(max_bytes, rest + heads.whole, rest + heads.chunked)
+        chunks = fit.is_worth_cutting(rest + heads.whole, rest + heads.chunked, max_bytes)
         self._chunks = chunks if training else None
         return chunks
 

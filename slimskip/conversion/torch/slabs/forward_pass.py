@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from slimskip.backends.algorithms.contents import Contents, within
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.tracing.building import Unstageable
 from slimskip.backends.layer_calls import LayerCall
@@ -117,7 +118,7 @@ class ForwardPass(TorchFunctionMode):
                 tape.refuse(self._hidden.find_change())
                 tape.check_unseen_writes()
                 self._catch_up_if_refused()
-            fits = all(x.peak_bytes <= (self._planner.goal.max_bytes or 0) for x, _ in tape.plans)
+            fits = all(fit.fits(x.peak_bytes, self._planner.goal.max_bytes) for x, _ in tape.plans)
             if not self.has_gone_fake and (fits or tape.obstacle):
                 return [result]
             self._note_result(result)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.planner import Planner
-from slimskip.backends.algorithms.planning.search import MARGIN
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.structures import flatten, map_leaves
 from slimskip.backends.torch import internals
@@ -46,7 +46,7 @@ class TrialTape(DeferringTape):
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
         self.obstacles, self.first_states = set[str](), dict[Any, Tensor]()
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        self._max_bytes, self._undo = planner.goal.max_bytes or 0, contextlib.ExitStack()
+        self._max_bytes, self._undo = planner.goal.max_bytes, contextlib.ExitStack()
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -122,7 +122,7 @@ class TrialTape(DeferringTape):
         self.recording.forget_dead()
         made = filter(_is_made, self.recording.entries.values())
         held = self.recording.forecast.extra + sum(x.size for x in made if _is_on(device, x.device))
-        if (held + needed) * MARGIN > 100 * self._max_bytes:
+        if not fit.fits(fit.peak_of(held + needed), self._max_bytes):
             self.check_unseen_writes()
             if not self.obstacle:
                 raise OutOfRoom
