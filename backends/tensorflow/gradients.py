@@ -44,9 +44,8 @@ def attach(
                 if shared_memory.snapshot(tensor) != before:
                     raise shared_memory.changed(tensor, scope or "a lean layer")
             heap.make_room(given)
-            with backward_of(scope):
+            with backward_of(scope), shared_memory.guarding_reads_of(graph):
                 result = list(backward(list(tensors), given))
-            shared_memory.read_copies_of_arguments(graph)
             return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])
 
         return [tf.identity(output) for output in outputs], gradient

@@ -6,14 +6,14 @@ checks a checksum.
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import is_numeric
@@ -33,12 +33,17 @@ def snapshot(tensor: Tensor) -> bytes:
     if (array := internals.as_array(tensor)).nbytes <= _COPIED_BYTES:
         return bytes(array.tobytes())
     with internals.eagerly(), internals.pause_tape(), tf.device(tensor.backing_device):
-        return bytes(tf.fingerprint(tf.reshape(tensor, [1, -1])).numpy())
+        return bytes(_checksum(tensor).numpy())
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    return tf.fingerprint(tf.expand_dims(tf.stop_gradient(tensor), 0))
 
 
 def changed(tensor: Tensor, reader: str) -> RuntimeError:
+    shape = "" if tensor.shape.rank is None else list(tensor.shape)
     return RuntimeError(
-        f"The {tensor.dtype.name}{list(tensor.shape)} tensor that `{reader}` read has changed, and "
+        f"The {tensor.dtype.name}{shape} tensor that `{reader}` read has changed, and "
         "backward needs it. It shares its memory with an array. Refill that after backward, or "
         "pass a copy."
     )
@@ -118,23 +123,66 @@ def copying_numpy_results() -> contextlib.AbstractContextManager[None]:
     return internals.op_callback(copied)
 
 
-def read_copies_of_arguments(forward: Any) -> None:
-    """Make the backward function that is being traced read copies of what `forward` was given.
+@contextlib.contextmanager
+def guarding_reads_of(forward: Any) -> Iterator[None]:
+    """The backward ops that are traced meanwhile read what the graph `forward` has read, or raise.
 
-    Python runs between the two only if a function is differentiated from outside. What an XLA
-    function hands to its backward is a copy already.
+    Python runs between the two passes only if a function is differentiated from outside. What an
+    XLA function hands to its backward is a copy already.
     """
     backward = tf.compat.v1.get_default_graph()
-    if _outermost(backward) is _outermost(forward) or internals.is_saving():
+    is_outside = forward.building_function and _outermost(backward) is not _outermost(forward)
+    if not is_outside or internals.is_saving() or internals.in_xla(forward):
+        yield
         return
-    if getattr(forward, "is_control_flow_graph", True) or internals.in_xla(forward):
-        return
-    for outer, inner in list(getattr(backward, "captures", ())):
-        if _may_be_argument(outer, forward) and (readers := inner.consumers()):
-            copy = backward.capture(_copy_of(outer))
-            for reader in readers:
-                for at in [at for at, x in enumerate(reader.inputs) if x is inner]:
-                    internals.replace_input(reader)(at, copy)
+    if not hasattr(backward, "slimskip_guard"):
+        backward.slimskip_guard = _FunctionGuard(forward, backward)
+        backward.capture = backward.slimskip_guard.capture
+    with backward.slimskip_guard.switched(True):
+        yield
+
+
+class _FunctionGuard:
+    """Stands in for the backward graph's `capture`, through which each input of a new op passes."""
+
+    def __init__(self, forward: Any, backward: Any) -> None:
+        self._forward, self._backward, self._capture = forward, backward, backward.capture
+        self._guarded: dict[int, Tensor] = {}
+        self._is_on = False
+
+    @contextlib.contextmanager
+    def switched(self, is_on: bool) -> Iterator[None]:
+        before, self._is_on = self._is_on, is_on
+        try:
+            yield
+        finally:
+            self._is_on = before
+
+    def capture(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        is_forward = tf.is_symbolic_tensor(tensor) and tensor.graph is self._forward
+        if self._is_on and is_forward and is_numeric(tensor.dtype):
+            if id(tensor) not in self._guarded:
+                with self.switched(False), self._backward.as_default():
+                    self._guarded[id(tensor)] = self._guard(tensor)
+            tensor = self._guarded[id(tensor)]
+        return self._capture(tensor, *args, **kwargs)
+
+    def _guard(self, tensor: Tensor) -> Tensor:
+        source = _viewed_by(tensor)
+        if source.op.type == "ReadVariableOp":
+            # Copies of all the kernels would undo the saving.
+            is_added = all(op.type in (*traits.SUMS, "DeepCopy") for op in source.consumers())
+            is_copied = (is_added or source.shape.rank in (0, 1)) and _is_on_cpu(source)
+        elif source.op.type == "Placeholder":
+            is_copied = True
+        elif _may_be_handed_on(source):
+            is_copied = False
+        else:
+            return tensor
+        # A loop would keep a copy for each of its steps.
+        if is_copied and not self._forward.is_control_flow_graph:
+            return _copy_of(tensor)
+        return _checked(tensor) if _is_on_cpu(source) else tensor
 
 
 def _outermost(graph: Any) -> Any:
@@ -143,20 +191,41 @@ def _outermost(graph: Any) -> Any:
     return graph
 
 
-def _may_be_argument(tensor: Tensor, graph: Any) -> bool:
-    if not (tf.is_symbolic_tensor(tensor) and tensor.graph is graph and is_numeric(tensor.dtype)):
-        return False
+def _viewed_by(tensor: Tensor) -> Tensor:
+    """The tensor whose memory it may take, or else itself."""
     op = tensor.op
     if op.type == "IdentityN":
-        return _may_be_argument(op.inputs[tensor.value_index], graph)
-    if op.type in traits.MAY_ALIAS:
-        return _may_be_argument(op.inputs[1 if op.type == "Split" else 0], graph)
-    if op.type == "ReadVariableOp":
-        # Copies of all the weights would undo the saving. Plain code reads a product's again too,
-        # and a variable on a GPU is no array's.
-        is_kernel = any(each.type in traits.CONTRACTIONS for each in tensor.consumers())
-        return not (is_kernel or tf.config.get_visible_devices("GPU"))
-    return bool(op.type == "Placeholder")
+        return _viewed_by(op.inputs[tensor.value_index])
+    is_converted = op.type == "Cast" and op.inputs[0].dtype != tensor.dtype
+    if op.type in traits.MAY_ALIAS and not is_converted:
+        return _viewed_by(op.inputs[1 if op.type == "Split" else 0])
+    return tensor
+
+
+def _may_be_handed_on(tensor: Tensor) -> bool:
+    """Whether it may be a tensor from outside, once ops such as `x * 1` have been optimised out."""
+    waiting, seen = [tensor], set()
+    while waiting:
+        op = _viewed_by(waiting.pop()).op
+        if op.type in ("Placeholder", "ReadVariableOp") or traits.runs_functions(op.type):
+            return True
+        if op.type in traits.MAY_VANISH and op not in seen:
+            seen.add(op)
+            waiting += [x for x in op.inputs if x.shape.rank == op.outputs[0].shape.rank]
+    return False
+
+
+def _is_on_cpu(tensor: Tensor) -> bool:
+    """Only a CPU has a kernel for the checksum. A variable lives where its handle does."""
+    while tf.is_symbolic_tensor(tensor):
+        if tensor.op.type == "ReadVariableOp":
+            tensor = tensor.op.inputs[0]
+        captures = getattr(tensor.graph, "captures", ())
+        captured = [outer for outer, inner in captures if inner is tensor]
+        if not captured:
+            break
+        tensor = captured[0]
+    return not devices.is_gpu(devices.short_name(tensor.device) or devices.default_device())
 
 
 def _copy_of(tensor: Tensor) -> Tensor:
@@ -167,3 +236,15 @@ def _copy_of(tensor: Tensor) -> Tensor:
         copy = tf.raw_ops.DeepCopy(x=tensor)
     internals.own_gradient.set(copy.op, lambda _, gradient: [gradient])
     return copy
+
+
+def _checked(tensor: Tensor) -> Tensor:
+    """`tensor` in the default graph, once it has been found to be as its own graph left it."""
+    reader = next((op.name for op in tensor.consumers()), tensor.op.name)
+    with tensor.graph.as_default(), internals.pause_tape():
+        before = _checksum(tensor)
+    with internals.pause_tape():
+        is_same = tf.reduce_all(_checksum(tensor) == before)
+        check = tf.raw_ops.Assert(condition=is_same, data=[str(changed(tensor, reader))])
+    with tf.control_dependencies([check]):
+        return tf.identity(tensor)

@@ -1,10 +1,14 @@
 """A tensor may share its memory with a NumPy array, which is refilled before backward."""
 
+import re
+
+import keras
 import numpy as np
 import pytest
 from keras import layers
 
 from slimskip.backends.buffers import aligned_bytes
+from slimskip.conversion import convert
 from slimskip.layers.keras import (
     DenseBlock,
     LinearCrossEntropy,
@@ -21,6 +25,7 @@ if ON_TORCH:
 
 import tensorflow as tf
 
+from slimskip.backends.tensorflow import internals
 from tests.on_keras.test_regions_tensorflow import Calls, decoder_of, penalty
 
 pytestmark = [
@@ -28,6 +33,7 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore:`build\\(\\)` was called"),
 ]
 WRAPS = [Recompute, lambda layer: SkipSum([layer], gate=None)]
+REFUSALS = (RuntimeError, tf.errors.InvalidArgumentError)
 SMALL, LARGE = (8, 8), (64, 64)
 
 
@@ -134,6 +140,117 @@ def test_a_variable_that_a_function_adds_may_be_refilled():
         return slope(tf.function(wrap(Calls(lambda x: waves(x + bias)))), tf.cos(bias), array)
 
     assert_same(slope_of(WRAPS[1]), slope_of(lambda layer: layer))
+
+
+def share_kernel(layer):
+    """Returns the array whose memory the first kernel now shares."""
+    weight = next(each for each in layer.weights if "kernel" in each.name)
+    weight.assign(shared(array := array_of(image(*weight.shape) ** 2 / 4)))
+    assert np.shares_memory(array, internals.as_array(tf.convert_to_tensor(weight)))
+    return array
+
+
+def products():
+    return keras.Sequential([layers.Dense(4, tf.sin) for _ in range(6)])
+
+
+def stepping():
+    dense = layers.Dense(4, tf.sin)
+    layer = decoder_of(lambda frame, state, _: (dense(frame + state),) * 2, dense)
+    return layer, lambda x: layer(x[..., 0], x[:, 0, 0])
+
+
+def scoring():
+    loss = LinearCrossEntropy(layers.Dense(7))
+    return loss, lambda x: loss(x, tf.ones(x.shape[:-1], "int32"), reduction="none")
+
+
+def called(layer):
+    return layer, layer
+
+
+def frozen(layer):
+    layer.build((None, 4, 4, 4))
+    layer.trainable = False
+    return called(layer)
+
+
+def in_a_loop(layer):
+    return layer, lambda x: tf.while_loop(
+        lambda _: True, lambda x: [layer(x)], [x], maximum_iterations=2
+    )[0]
+
+
+def in_a_branch(layer):
+    return layer, lambda x: tf.cond(tf.reduce_max(x) > 0, lambda: layer(x), lambda: x)
+
+
+# Each gives a layer, and how to call it.
+WITH_KERNELS = {
+    "converted": lambda: called(convert(keras.Sequential([keras.Input((4, 4, 4)), products()]))),
+    "skips": lambda: called(WRAPS[1](products())),
+    "decoder": stepping,
+    "dense block": lambda: called(DenseBlock(2, 4)),
+    "frozen block": lambda: frozen(DenseBlock(2, 4)),
+    "head": scoring,
+    "loop": lambda: in_a_loop(Recompute(products())),
+    "branch": lambda: in_a_branch(Recompute(products())),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "engine"),
+    [
+        *((kind, "graph") for kind in WITH_KERNELS),
+        *((kind, "eager") for kind in ("dense block", "frozen block", "head")),
+        *((kind, "xla") for kind in ("converted", "head")),
+    ],
+)
+def test_a_refilled_kernel_is_refused_unless_backward_has_a_copy(kind, engine):
+    layer, call = WITH_KERNELS[kind]()
+    x = tf.constant(image(2, 4, 4, 4))
+    call(x)
+    array, call = share_kernel(layer), compiled(call, engine)
+    expected = slope(call, x, np.zeros(1))
+    if engine == "xla":
+        assert_same(slope(call, x, array), expected)
+    else:
+        with pytest.raises(REFUSALS, match=re.escape(f"{list(array.shape)} tensor that")):
+            slope(call, x, array)
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("size", [4, 64])
+def test_a_kernel_that_is_refilled_after_an_eager_pass(wrap, size):
+    def gradient(layer):
+        layer(x)
+        array = share_kernel(layer)
+        with tf.GradientTape() as tape:
+            y = layer(x)
+        array[...] = np.flip(array)
+        return tape.gradient(y, layer.weights[0])
+
+    x, inner = tf.constant(image(8, size)), layers.Dense(size, waves)
+    if size == 4:
+        assert_same(gradient(wrap(inner)), gradient(inner))
+    else:
+        with pytest.raises(RuntimeError, match=r"float64\[64, 64\].*has changed"):
+            gradient(wrap(inner))
+
+
+def test_a_step_with_both_passes_checks_nothing():
+    layer, x = Recompute(products()), tf.constant(image(2, 4))
+    layer(x)
+    step = tf.function(lambda x: slope(layer, x, np.zeros(1)), autograph=False)
+    kinds = {op.type for op in step.get_concrete_function(x).graph.get_operations()}
+    assert kinds.isdisjoint({"Fingerprint", "DeepCopy"})
+
+
+@pytest.mark.parametrize("same", [lambda x: x * 1, tf.function(lambda x: x)])
+def test_a_refilled_input_that_an_op_hands_on_is_refused(same):
+    array, layer = array_of(image(*SMALL)), WRAPS[1](Calls(lambda x: waves(x + 1)))
+    with pytest.raises(REFUSALS, match=r"float64\[8, 8\].*has changed"):
+        slope(tf.function(lambda x: layer(same(x))), shared(array), array)
 
 
 def test_the_copy_of_an_input_has_a_second_derivative():

@@ -115,7 +115,7 @@ class TensorFlowDecoderOps:
         smoothing: float,
         cap: float | None,
     ) -> Tensor:
-        return head_ops.head_losses(
+        return head_ops.losses_and_predictions(
             features,
             head,
             targets,
@@ -124,7 +124,8 @@ class TensorFlowDecoderOps:
             cap,
             training=self.training,
             is_fast=self.mode == "fast",
-        )
+            predicts=False,
+        )[0]
 
     def require_all(self, holds: Tensor, values: Tensor, message: str) -> Tensor:
         sound = tf.reduce_all(holds)

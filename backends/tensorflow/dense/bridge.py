@@ -56,7 +56,8 @@ def run_dense(
         (gradient,), shares = after([gradient], shares)
         return [gradient, *shares]
 
-    rereads = [x, *weights] if is_transition or not keep_input else weights
+    rereads = [weight for stage in stages for weight in stage.weights]
+    rereads += [x] if is_transition or not keep_input else []
     (output,) = attach([output], [x, *weights], gradients, rereads)
     return from_channels_last(output, channel_axis), moments
 

@@ -163,10 +163,6 @@ def head_predictions(features: Tensor, head: Head, like: Tensor) -> Tensor:
     return _unflattened(_OPS.fold_chunks(best, [rows], [], head)[0][0], features)
 
 
-def head_losses(*arguments: Any, **options: Any) -> Tensor:
-    return losses_and_predictions(*arguments, **options, predicts=False)[0]
-
-
 def losses_and_predictions(
     features: Tensor,
     head: Head,

@@ -43,6 +43,8 @@ LINEAR = {
     *("Pad", "PadV2", "MirrorPad", "Tile", "BroadcastTo", "ResizeNearestNeighbor"),
     *("AvgPool", "AvgPool3D", "DepthToSpace", "SpaceToDepth", "SpaceToBatchND", "BatchToSpaceND"),
 }
+# A graph's optimiser may put one of their inputs in their place, as it does for `x * 1`.
+MAY_VANISH = {*LINEAR, "Mul", "RealDiv", "Pow", "Max", "Min", "Prod", "Conj", "Real"}
 # Their gradient looks for their result among their input, and so needs its exact bits.
 SELECTIONS = {"Max", "Min", "MaxPool", "MaxPoolV2", "MaxPool3D"}
 _ROUNDINGS = {"Floor", "Ceil", "Round", "Rint", "Sign", "FloorDiv", "FloorMod"}

@@ -115,9 +115,8 @@ class GraphBackward(ReplayingBackward):
         return is_another
 
     def gradient(self, taped: TapedOp, scope: str, *given: Any) -> Any:
-        found = super().gradient(taped, scope, *given)
-        shared_memory.read_copies_of_arguments(taped.outputs[0].identity.graph)
-        return found
+        with shared_memory.guarding_reads_of(taped.outputs[0].identity.graph):
+            return super().gradient(taped, scope, *given)
 
     def differentiate(
         self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str

@@ -18,7 +18,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import internals, shared_memory
 from slimskip.backends.tensorflow.planning import copies, sequencing, traced
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
@@ -182,7 +182,8 @@ class _GraphRegionBackward(traced.GraphBackward):
             self._forget()
         for each in region.path():
             if each not in self._entered:
-                incoming = self._enter(each, incoming)
+                with shared_memory.guarding_reads_of(taped.outputs[0].identity.graph):
+                    incoming = self._enter(each, incoming)
         found: list[Any] = self.gradient(taped, scope, *incoming)
         ends = functools.partial(_ends_at, region)
         return self._point.note_gradients(taped, incoming, found, ends)
