@@ -203,7 +203,7 @@ WITH_KERNELS = {
     [
         *((kind, "graph") for kind in WITH_KERNELS),
         *((kind, "eager") for kind in ("dense block", "frozen block", "head")),
-        *((kind, "xla") for kind in ("converted", "head")),
+        *((kind, "xla") for kind in ("converted", "dense block")),
     ],
 )
 def test_a_refilled_kernel_is_refused_unless_backward_has_a_copy(kind, engine):
@@ -212,7 +212,7 @@ def test_a_refilled_kernel_is_refused_unless_backward_has_a_copy(kind, engine):
     call(x)
     array, call = share_kernel(layer), compiled(call, engine)
     expected = slope(call, x, np.zeros(1))
-    if engine == "xla":
+    if engine == "xla" or kind == "head":  # a head reads its kernel transposed
         assert_same(slope(call, x, array), expected)
     else:
         with pytest.raises(REFUSALS, match=re.escape(f"{list(array.shape)} tensor that")):
