@@ -1,10 +1,12 @@
 """Orders in which steps can run, and how long their values live. Nothing here recurses."""
 
 import heapq
+import itertools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
+Stay = tuple[int, int, int]  # in memory: the bytes, the first step, and the first step without them
 
 
 def earliest_first(needs: Sequence[Collection[int]]) -> list[int]:
@@ -31,3 +33,12 @@ def dying(uses: Sequence[Iterable[Key]], kept: Iterable[Key]) -> list[list[Key]]
     for key, step in (last | dict.fromkeys(kept, len(uses))).items():
         found[step].append(key)
     return found[:-1]
+
+
+def loads(stays: Iterable[Stay], steps: int) -> list[int]:
+    """The bytes in use at each step. Plans, tiles and slabs all count memory in this way."""
+    changes = [0] * (steps + 1)
+    for nbytes, start, stop in stays:
+        changes[start] += nbytes
+        changes[stop] -= nbytes
+    return list(itertools.accumulate(changes[:-1]))

@@ -1,6 +1,6 @@
 """A forward pass as the planner sees it. Values and ops are numbered in the order of making."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
 
@@ -56,3 +56,9 @@ class Graph(NamedTuple):
     dropped: Sequence[int | None]
     extra: int = 0
     slowdown: float = 1.0
+
+
+def last_uses(ops: Sequence[Op], values: int, outliving: Container[int]) -> list[int | None]:
+    """`Graph.dropped`, for a framework that frees each tensor after its last reader."""
+    last = {value: at + 1 for at, op in enumerate(ops) for value in (*op.makes, *op.reads)}
+    return [None if value in outliving else last.get(value) for value in range(values)]

@@ -1,8 +1,8 @@
 """What a plan is free to choose in a graph, and the memory that is taken whatever it chooses."""
 
-import itertools
 from dataclasses import dataclass
 
+from slimskip.backends.algorithms.liveness import loads
 from slimskip.backends.algorithms.planning.graph import Graph, Op
 
 
@@ -56,18 +56,15 @@ class Problem:
     def _other_values(self) -> tuple[list[int], list[int]]:
         """The bytes of the values that are not optional, at each op and at its backward."""
         graph, count = self.graph, len(self.graph.ops)
-        forward, backward = ([graph.extra] + [0] * count for _ in range(2))
+        forward, backward = [(graph.extra, 0, count)], [(graph.extra, 0, count)]
         for value, made in self.maker.items():
             size, dropped, users = graph.sizes[value], graph.dropped[value], self.users[value]
             if dropped is None:
-                backward[0] += size
+                backward.append((size, 0, count))
             elif value not in self.optional:
-                forward[made] += size
-                if users:
-                    backward[users[0]] += size
-                else:
-                    forward[dropped] -= size
-        return list(itertools.accumulate(forward[:-1])), list(itertools.accumulate(backward[:-1]))
+                forward.append((size, made, count if users else dropped))
+                backward.append((size, users[0] if users else count, count))
+        return loads(forward, count), loads(backward, count)
 
 
 @dataclass

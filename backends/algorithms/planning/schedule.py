@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from slimskip.backends.algorithms.liveness import loads
 from slimskip.backends.algorithms.planning.problem import Problem
 
 
@@ -36,12 +37,10 @@ class Schedule:
         self.problem, self.events, self.lives = problem, events, lives
         self.sizes, self.ops = problem.graph.sizes, problem.graph.ops
         self.cost = sum(self.ops[e.repeats].cost for e in events if e.repeats is not None)
-        change = [0] * (len(events) + 1)
-        for value, stays in lives.items():
-            for life in stays:
-                change[life.start] += self.sizes[value]
-                change[self._stop(life)] -= self.sizes[value]
-        self.profile = np.cumsum(change[:-1], dtype=np.int64) + [event.load for event in events]
+        stays = (
+            (self.sizes[x.value], x.start, self._stop(x)) for own in lives.values() for x in own
+        )
+        self.profile = np.array(loads(stays, len(events)), np.int64) + [x.load for x in events]
 
     @property
     def peak(self) -> int:

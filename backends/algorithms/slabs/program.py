@@ -45,6 +45,10 @@ class Scratch(NamedTuple):
     per_result: float = 0  # bytes for each element of its result
     fixed: int = 0
 
+    def bytes_for(self, moved: int, elements: int) -> int:
+        """If it reads and writes `moved` bytes, and its result has so many `elements`."""
+        return int(self.copies * moved + self.per_result * elements) + self.fixed
+
 
 @dataclass(eq=False, repr=False)
 class SlabNode:

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
+from slimskip.backends.algorithms import liveness
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.slabs.program import Program, SlabNode
@@ -132,18 +133,14 @@ class Scheduler:
         if request.trains:
             turns += [(root, True) for root in reversed(stages) if root.needs_gradient]
         lives, cost = self._lives(request, stages, turns), 0
-        changes = [0] * (len(turns) + 1)
-        for node, first, last in lives:
-            if node in spilled:
-                passes = 1 + sum(node in stage.sources for stage in stages.values())
-                cost += prices(self._on_cpu).per_spilled_byte * passes * node.nbytes
-            else:
-                changes[first] += node.nbytes
-                changes[last + 1] -= node.nbytes
+        for node in (x for x, *_ in lives if x in spilled):
+            passes = 1 + sum(node in stage.sources for stage in stages.values())
+            cost += prices(self._on_cpu).per_spilled_byte * passes * node.nbytes
+        stays = ((x.nbytes, first, last + 1) for x, first, last in lives if x not in spilled)
         room, loads = fit.room_in(request.max_bytes), []
         ways: dict[SlabNode, list[Way]] = {root: [] for root in stages}
         given = {} if request.shares is None else self._ways_within(request.shares, stages)
-        for (root, is_backward), load in zip(turns, itertools.accumulate(changes), strict=False):
+        for (root, is_backward), load in zip(turns, liveness.loads(stays, len(turns)), strict=True):
             way = given.get(root) or _choose_way(stages[root], is_backward, room - load)
             ways[root].append(way)
             loads.append(load + (way.backward if is_backward else way.forward))

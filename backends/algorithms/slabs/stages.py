@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.liveness import loads
 from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.algorithms.slabs.program import Box, Program, SlabNode, size_of
 from slimskip.backends.algorithms.slabs.windows import follow
@@ -105,27 +106,25 @@ class SlabStage:
     def _estimate(self, counts: Counts) -> Way:
         slab = tuple(map(_largest_piece, self.domain.shape, counts))
         wanted, frames = follow(self.nodes, slab)
-        last_reader = {each: node for node in self.nodes for each in node.inputs}
+        count = len(self.nodes)
+        stops = {x: at + 1 for at, node in enumerate(self.nodes) for x in node.inputs}
         # A weight is read where it is. A piece of an image may have to be fetched.
-        held = {x: size_of(wanted[x]) * x.itemsize * bool(x.lines) for x in self.sources}
+        held = [(size_of(wanted[x]) * x.itemsize, 0, stops[x]) for x in self.sources if x.lines]
         gradients = sum(size_of(wanted[x]) * x.itemsize for x in self.sources if x.needs_gradient)
-        live = total = sum(held.values())
-        forward = busiest = cost = own = on_cpu = 0
-        for node in self.nodes:
+        scratches, busiest, cost, own, on_cpu = [], 0, 0, 0, 0
+        for at, node in enumerate(self.nodes):
             boxes, made = frames[node].inputs, size_of(frames[node].made)
             pairs = zip(node.inputs, boxes, strict=True)
-            held[node] = made * node.itemsize
-            moved = held[node] + sum(size_of(box) * each.itemsize for each, box in pairs)
-            copies, per_result, fixed = node.scratch
-            scratch = int(copies * moved + per_result * made + fixed)
-            live, total = live + held[node], total + held[node]
-            forward, busiest = max(forward, live + scratch), max(busiest, moved + scratch)
-            live -= sum(held[each] for each in set(node.inputs) if last_reader[each] is node)
+            moved = made * node.itemsize + sum(size_of(box) * each.itemsize for each, box in pairs)
+            scratch = node.scratch.bytes_for(moved, made)
+            held.append((made * node.itemsize, at, stops.get(node, count)))
+            scratches.append((scratch, at, at + 1))
+            busiest = max(busiest, moved + scratch)
             own = made * node.work + self._prices.of(moved, _OPS_PER_NODE)
             cost += own
             on_cpu += made * node.work + prices(on_cpu=True).of(moved, _OPS_PER_NODE)
-        slabs = math.prod(counts)
-        backward = total + busiest + gradients
+        slabs, forward = math.prod(counts), max(loads(held + scratches, count))
+        backward = sum(nbytes for nbytes, *_ in held) + busiest + gradients
         return Way(counts, forward, backward, cost * slabs, own * slabs, on_cpu * slabs)
 
 

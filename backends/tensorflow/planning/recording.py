@@ -2,11 +2,11 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.planning.forecast import Forecast
-from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.graph import Graph, Op, last_uses
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
 from slimskip.backends.protocols.types import Tensor
@@ -153,8 +153,8 @@ class Recording:
 
         def describe() -> Graph:
             forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
-            graph = _graph(ops, forecast.sizes, set(_memories(outliving())))
-            return graph._replace(extra=self._fixed_scratch)
+            dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
+            return Graph(ops, forecast.sizes, dropped, self._fixed_scratch, _SLOWDOWN)
 
         known, is_new = forecast.plan_for(ops, describe)
         places = order.places_in_order(numbers, walk)
@@ -217,9 +217,3 @@ def _describe(
         device=device,
     )
     return op, cost
-
-
-def _graph(ops: Sequence[Op], sizes: Sequence[int], outliving: Collection[int]) -> Graph:
-    last = {value: at + 1 for at, op in enumerate(ops) for value in (*op.makes, *op.reads)}
-    dropped = [None if at in outliving else last.get(at) for at in range(len(sizes))]
-    return Graph(ops, sizes, dropped, slowdown=_SLOWDOWN)

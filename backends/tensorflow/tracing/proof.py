@@ -1,12 +1,15 @@
 """Following an image through a traced graph, to prove which halo makes tiles exact."""
 
 import hashlib
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from slimskip.backends.algorithms.planning.graph import Graph, Op, last_uses
+from slimskip.backends.algorithms.planning.inference import bytes_in_any_order
 from slimskip.backends.algorithms.tracing.trace import (
     RANDOM,
     ImageTrace,
@@ -18,9 +21,8 @@ from slimskip.backends.algorithms.tracing.trace import (
 )
 from slimskip.backends.structures import flatten
 from slimskip.backends.tensorflow import values
-from slimskip.backends.tensorflow.ops import reach, traits
+from slimskip.backends.tensorflow.ops import costs, reach, traits
 from slimskip.backends.tensorflow.tracing.graph import GraphOp, GraphReader, is_sized, trace_graph
-from slimskip.backends.tensorflow.tracing.peak import peak_bytes
 
 
 def trace_tensorflow(
@@ -40,8 +42,34 @@ def trace_tensorflow(
         TraceStep("the model's result", list(map(proof.digests.get, trace.outputs)), ())
     )
     trace.output_dtypes = [value.dtype for value in results]
-    trace.peak_bytes = peak_bytes(ops, image, results)
+    trace.peak_bytes = bytes_in_any_order(_graph_of(ops, image, results))
     return trace, None if switched_modes else function
+
+
+def _graph_of(
+    traced: Sequence[GraphOp], image: values.Value, results: Sequence[values.Value]
+) -> Graph:
+    """Its ops are those that read the image. All else is held throughout, as the image is."""
+    numbers, sizes, extra = {image: 0}, [image.size], image.size  # a view has its tensor's number
+    ops: list[Op] = []
+    for op in traced:
+        reads = tuple(numbers[value] for value in op.inputs if value in numbers)
+        if op.kind in traits.VIEWS:
+            if op.inputs[0] in numbers:
+                numbers[op.outputs[0]] = reads[0]
+        elif reads:
+            makes = tuple(range(len(sizes), len(sizes) + len(op.outputs)))
+            numbers.update(zip(op.outputs, makes, strict=True))
+            sizes += (value.size for value in op.outputs)
+            weights = sum(value.size for value in op.inputs if value not in numbers)
+            moved = sum(sizes[number] for number in (*reads, *makes))
+            most = costs.most_scratch(op.kind, op.attrs, op.inputs, weights)
+            scratch = most.bytes_for(moved, math.prod(op.outputs[0].shape))
+            ops.append(Op(reads, makes, 0, scratch=scratch))
+        elif op.kind != "ReadVariableOp":
+            extra += sum(value.size for value in op.outputs)
+    outliving = {numbers.get(value) for value in results}
+    return Graph(ops, sizes, last_uses(ops, len(sizes), outliving), extra)
 
 
 class _TileProof:

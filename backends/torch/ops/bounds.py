@@ -22,9 +22,9 @@ def scratch_in_a_tile(op: Operation) -> int:
     """In bytes. The model's own kernel runs, on the tensors that were traced."""
     if reach.is_convolution(op.name):
         return _convolution(op).most_in_a_tile(op.arguments["padding"] == "same")
-    copies, per_result, fixed = _scratch(op, result := op.results[0])
+    result = op.results[0]
     moved = sum(each.nbytes for each in (*traced_in(op.given), result))
-    return int(copies * moved + per_result * math.prod(result.shape)) + fixed
+    return _scratch(op, result).bytes_for(moved, math.prod(result.shape))
 
 
 def scratch_in_a_slab(op: Operation, result: Traced) -> Scratch:

@@ -17,6 +17,8 @@ from slimskip.backends.torch.ops.traits import Traits
 class Memory:
     """Stands for a storage. One that `is_given` is a real tensor's, such as a weight's."""
 
+    key: int  # the storage's id
+    number: int  # as a value of the run's graph
     is_given: bool
 
 
@@ -64,8 +66,6 @@ class Operation(NamedTuple):
         results: its tensors, with all that it has `written`.
         layer: the layer that called it.
         tracks: whether gradients were on.
-        freed: the tensors that the model let go of since the op before.
-        bytes_in_use: of all fake tensors, once it has its results.
     """
 
     func: Any
@@ -77,8 +77,6 @@ class Operation(NamedTuple):
     written: Sequence[Traced]
     layer: str
     tracks: bool
-    freed: Sequence[Traced]
-    bytes_in_use: int
 
     @property
     def name(self) -> str:

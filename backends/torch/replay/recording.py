@@ -10,6 +10,7 @@ from torch import Tensor
 from slimskip.backends import allocator
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.lifetimes import StorageFollower
 from slimskip.backends.torch.ops.traits import (
     BLANK,
     CUSTOM,
@@ -74,24 +75,14 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
     return sum(index.numel() for *_, index, _ in indices) < _FEW_ROWS * len(table)
 
 
-class _Death(weakref.ref[torch.UntypedStorage]):
-    """Tells a recording when a storage dies, for as long as it records."""
-
-    __slots__ = ("entry",)
-    entry: Entry
-
-
-class Recording:
+class Recording(StorageFollower[Entry]):
     """`hooks` are the saved-tensor hooks round it, through which whatever it keeps has to go."""
 
     def __init__(self, hooks: Hooks | None) -> None:
+        super().__init__()
         self.hooks, self.streams = hooks, Streams()
         self.probation: Probation | None = None
-        self.entries: dict[int, Entry] = {}
         self._weights: dict[int, Entry] = {}  # read since the last border
-        self._deaths: dict[int, _Death] = {}
-        self._dead: list[_Death] = []
-        self._on_death = self._dead.append  # Python would swallow a Ctrl-C in a callback
         self._may_vary = False  # whether any call so far may
         self._allocated = 0  # on a CPU, by the latest op
 
@@ -113,31 +104,20 @@ class Recording:
             self.pin(entry, EXPOSED)
         return entry
 
-    def known_entry(self, storage: torch.UntypedStorage) -> Entry | None:
-        if self._dead:
-            self.forget_dead()
-        return self.entries.get(id(storage))
-
     def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
         key, entry = id(storage), Entry(storage)
         entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
         entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
         entry.value = entry.obstacle = entry.views = entry.copies = None
         entry.device = tensor.device
-        death = _Death(storage, self._on_death)
-        death.entry, self._deaths[key], self.entries[key] = entry, death, entry
+        self.follow(storage, entry)
         return entry
-
-    def forget_dead(self) -> None:
-        while self._dead:
-            self.forget(self._dead.pop().entry)
 
     def forget(self, entry: Entry) -> None:
         entry.copies = None
-        if self.entries.get(entry.key) is entry:
-            del self.entries[entry.key], self._deaths[entry.key]
-            if self.probation:
-                self.probation.forget(entry.key)
+        if self.probation and self.entries.get(entry.key) is entry:
+            self.probation.forget(entry.key)
+        super().forget(entry)
 
     def pin(self, entry: Entry | None, obstacle: str) -> None:
         """From here on the storage may hold anything. Earlier readers still get what they got."""
@@ -381,9 +361,7 @@ class Recording:
             if self.probation:
                 self.probation.forget(entry.key)
         self.probation = None
-        self._deaths.clear()
-        self._dead.clear()
-        self.entries.clear()
+        self.forget_all()
         self._weights.clear()
 
     # A recording that is to be planned also keeps an account of the step.

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from slimskip.backends.algorithms.planning.inference import bytes_in_order
 from slimskip.backends.algorithms.tracing.trace import (
     RANDOM,
     ImageTrace,
@@ -34,9 +35,9 @@ def trace_of(run: TracedRun, axes: Collection[int]) -> ImageTrace:
     proof = _Proof(trace, image)
     for op in run.operations:
         proof.follow(op)
-        if not op.func.is_view:
-            in_use = op.bytes_in_use + bounds.scratch_in_a_tile(op)
-            trace.peak_bytes = max(trace.peak_bytes, in_use)
+    pairs = zip(run.graph.ops, run.operations, strict=True)
+    ops = [op._replace(scratch=bounds.scratch_in_a_tile(operation)) for op, operation in pairs]
+    trace.peak_bytes = bytes_in_order(run.graph._replace(ops=ops, extra=image.nbytes))
     trace.outputs += map(proof.value_of, run.results)
     trace.output_dtypes += (each.dtype for each in run.results)
     trace.steps.append(TraceStep("the model's result", proof.writers_of(run.results), ()))

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,21 +12,67 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.structures import flatten, map_leaves
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import is_fake
+from slimskip.backends.torch.lifetimes import StorageFollower
 from slimskip.backends.torch.ops import reach
-from slimskip.backends.torch.ops.operation import Memory, Operation, Traced
+from slimskip.backends.torch.ops.operation import Memory, Operation, Traced, traced_in
 from slimskip.backends.torch.ops.traits import traits_of
 from slimskip.backends.torch.tracing.constants import Constants, storage_of
 
 
 class TracedRun(NamedTuple):
-    """A run of a model. It holds no fake tensor."""
+    """A run of a model. It holds no fake tensor. `graph` has one op for each of `operations`."""
 
     inputs: Sequence[Traced]
     operations: Sequence[Operation]
     results: Sequence[Traced]
+    graph: Graph
+
+
+class _Memories(StorageFollower[Memory]):
+    """Fake storages die when real ones would, so this follows the model's own references."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._views: list[object] = []
+        self._ops: list[Op] = []
+        self._sizes: list[int] = []
+        self._dropped: list[int | None] = []
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def of(self, tensor: Tensor) -> Memory:
+        if (memory := self.known_entry(storage := storage_of(tensor))) is None:
+            self.follow(storage, memory := Memory(id(storage), len(self), not is_fake(tensor)))
+            self._sizes.append(0)
+            self._dropped.append(None)
+        if storage is not tensor:  # an op may have resized it
+            self._sizes[memory.number] = max(self._sizes[memory.number], storage.nbytes())
+        return memory
+
+    def share(self, view: Tensor, base: Tensor) -> None:
+        """A real tensor's view is a fake one. Its storage is held, so that its id stays its own."""
+        if self.known_entry(storage := storage_of(view)) is None:
+            self.entries[id(storage)] = self.of(base)
+            self._views.append(storage)
+
+    def forget(self, entry: Memory) -> None:
+        super().forget(entry)
+        self._dropped[entry.number] = len(self._ops)
+
+    def add(self, op: Operation, first_new: int) -> None:
+        self.forget_dead()
+        reads = tuple(each.memory.number for each in traced_in(op.given))
+        made = {each.memory.number for each in op.results if not each.memory.is_given}
+        self._ops.append(Op(reads, tuple(x for x in sorted(made) if x >= first_new), 0))
+
+    def graph(self) -> Graph:
+        self.forget_dead()
+        return Graph(self._ops, self._sizes, self._dropped)
 
 
 @contextlib.contextmanager
@@ -77,8 +122,7 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
         self.draws = 0  # how many random ops it has seen
         self._inputs: list[Traced] = []
         self._operations: list[Operation] = []
-        self._traced, self._memories = WeakIdKeyDictionary(), WeakIdKeyDictionary()
-        self._alive: dict[Traced, weakref.ref[Tensor]] = {}
+        self._traced, self._memories = WeakIdKeyDictionary(), _Memories()
 
     def new_input(self, like: Tensor, device: torch.device) -> Tensor:
         with internals.without_dispatch_modes(), self._fakes:
@@ -99,7 +143,8 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
                 yield
 
     def finish(self, results: Sequence[Tensor]) -> TracedRun:
-        return TracedRun(self._inputs, self._operations, list(map(self._describe, results)))
+        described = list(map(self._describe, results))
+        return TracedRun(self._inputs, self._operations, described, self._memories.graph())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -135,9 +180,10 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
             return result
         else:
             self._constants.follow(func, args, kwargs, tensors)
-        if func.is_view and traits.name != "lift_fresh":  # a real tensor's view is a fake one
+        if func.is_view and traits.name != "lift_fresh":
             for tensor in tensors:
-                self._memories[storage_of(tensor)] = self._describe(operands[0]).memory
+                self._memories.share(tensor, operands[0])
+        first_new = len(self._memories)
         results = list(map(self._describe, tensors))
         defaults = {each.name: each.default_value for each in schema}
         operation = Operation(
@@ -150,10 +196,9 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
             flatten([given.get(name) for _, name in traits.writes]),
             self._layer(),
             torch.is_grad_enabled(),
-            self._newly_freed(),
-            sum(_bytes_of(each) for each, memory in self._memories.items() if not memory.is_given),
         )
         self._operations.append(operation)
+        self._memories.add(operation, first_new)
         self.draws += operation.is_random
         # Fake tensors have no graph, but code that asks them gets plain code's answer.
         tracks = operation.passes_gradient and any(each.requires_grad for each in operands)
@@ -164,26 +209,15 @@ class OpRecorder(internals.dispatch_mode.get()):  # type: ignore[misc]
     def _describe(self, tensor: Tensor) -> Traced:
         """An assignment to `.data` gives a tensor another memory and layout without any op."""
         is_real, is_dense = not is_fake(tensor), tensor.layout == torch.strided
-        memory = self._memories.setdefault(storage_of(tensor), Memory(is_real))
+        memory = self._memories.of(tensor)
         strides, offset = (tensor.stride(), tensor.storage_offset()) if is_dense else (None, 0)
         layout = tuple(tensor.shape), strides, int(offset), tensor.dtype
         known: Traced | None = self._traced.get(tensor)
         if known is None or known.memory is not memory or known.layout != layout:
             is_contiguous, real = is_dense and tensor.is_contiguous(), tensor if is_real else None
             known = Traced(*layout, tensor.device, is_contiguous, memory, real)
-            self._traced[tensor], self._alive[known] = known, weakref.ref(tensor)
+            self._traced[tensor] = known
         return known
-
-    def _newly_freed(self) -> list[Traced]:
-        """Fake tensors die when real ones would, so this follows the model's own references."""
-        freed = [each for each, reference in self._alive.items() if reference() is None]
-        for each in freed:
-            del self._alive[each]
-        return freed
-
-
-def _bytes_of(storage: Any) -> int:
-    return storage.nbytes() if isinstance(storage, torch.UntypedStorage) else 0
 
 
 def _is_known_number(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The plan that recomputing would follow, from a recording and without the model's Python."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -22,11 +23,14 @@ def plan_of(run: TracedRun, inputs: Sequence[Tensor], goal: Goal) -> Summary | N
     given = {each: each.real for each in read if each.real is not None}
     given.update(zip(run.inputs, inputs, strict=True))
     outside = {traced: mode.from_tensor(_as_leaf(real)) for traced, real in given.items()}
+    freed = defaultdict(list)  # by the op that is about to run
+    for each in (result for op in run.operations for result in op.results):
+        freed[run.graph.dropped[each.memory.number]].append(each)
     tape = PlannedTape(Planner(goal), None, lambda plan, _: plans.append(plan))
     with internals.without_autocast(), mode, tape:  # its casts are in the recording
         held = dict(outside)
-        for operation in run.operations:
-            for each in operation.freed:
+        for at, operation in enumerate(run.operations):
+            for each in freed[at]:
                 held.pop(each, None)
             _perform(operation, held)
         held = {each: tensor for each, tensor in held.items() if each in run.results}
