@@ -9,7 +9,8 @@ So the resident size is looked at between ops, and the heap is trimmed only when
 the process's peak. Below that peak they are used again with no page fault. Other ways do worse:
 
 - Mapping every large block on its own takes about twice the page faults. It is used only where no
-  Python runs between ops: in a TensorFlow graph, and under `profile`.
+  Python runs between ops (in a TensorFlow graph, and under `profile`), and where `"auto"` finds a
+  limit on the process's addresses.
 - A pool of our own in the heap is cut up by small blocks within a few ops.
 - Huge pages and glibc's thread cache can only be set before the process starts.
 
@@ -36,6 +37,7 @@ _FEW_HOLES = 16  # a guess, for a glibc before 2.33
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
 _USUAL_THRESHOLD = 32 * _MIB  # where glibc's own threshold ends up, once tensors have been freed
+_SMALLEST_MAPPED = 1 << 16
 # The number of arenas, which many hosts set, has no bearing on holes.
 _TUNABLES = re.compile(r"glibc\.malloc\.(?!arena_)")
 
@@ -79,16 +81,30 @@ def _threshold_adapts(glibc: ctypes.CDLL) -> bool:
 
 def _maps(glibc: ctypes.CDLL, size: int) -> bool:
     """Whether a block gets a mapping of its own, once the holes that could take it are filled."""
-    holes = _FEW_HOLES
-    if hasattr(glibc, "mallinfo2"):
-        glibc.mallinfo2.restype = HeapInfo
-        holes = glibc.mallinfo2().fordblks // size
+    holes = _hole_bytes(glibc) // size if hasattr(glibc, "mallinfo2") else _FEW_HOLES
     blocks = list(filter(None, map(glibc.malloc, [size] * (holes + 1))))  # they stay untouched
     # A mapped block's usable size is a multiple of 16. One in the heap has 8 bytes more.
     is_mapped = any(glibc.malloc_usable_size(block) % 16 == 0 for block in blocks)
     for block in blocks:
         glibc.free(block)
     return is_mapped
+
+
+def _hole_bytes(glibc: ctypes.CDLL) -> int:
+    glibc.mallinfo2.restype = HeapInfo
+    return int(glibc.mallinfo2().fordblks)
+
+
+def hole_bytes() -> int:
+    """What the heap holds unused, whether or not it is resident. 0 if that cannot be seen."""
+    glibc = _stock_glibc()
+    return _hole_bytes(glibc) if glibc is not None and hasattr(glibc, "mallinfo2") else 0
+
+
+def trim() -> None:
+    """Give the pages of all holes back to the system."""
+    if (glibc := _stock_glibc()) is not None:
+        glibc.malloc_trim(0)
 
 
 def _resident_bytes() -> int:
@@ -153,13 +169,19 @@ class _Mapper:
 
     def map_large_blocks(self) -> None:
         """This lasts until the process ends, since we are not told when a traced graph runs."""
-        self._threshold = 4 * _MIB
+        self._threshold = min(self._threshold, 4 * _MIB)
         self._map_from(self._threshold)
+
+    def map_most_blocks(self) -> None:
+        """For good, in a process whose addresses are limited. A trim does not give those back."""
+        if self._threshold > _SMALLEST_MAPPED:
+            self._threshold = _SMALLEST_MAPPED
+            self._map_from(self._threshold)
 
     @contextlib.contextmanager
     def returning_memory(self) -> Iterator[None]:
         """Inside it, every block of 64 KiB or more is mapped on its own."""
-        self._map_from(1 << 16)
+        self._map_from(_SMALLEST_MAPPED)
         try:
             yield
         finally:
@@ -174,3 +196,4 @@ class _Mapper:
 
 _mapper = _Mapper()
 map_large_blocks, returning_memory = _mapper.map_large_blocks, _mapper.returning_memory
+map_most_blocks = _mapper.map_most_blocks

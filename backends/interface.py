@@ -11,6 +11,7 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.decoder import DecoderOpsMaker
 from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.protocols.loss import CompiledHeads
+from slimskip.backends.protocols.memory import Memory
 from slimskip.backends.protocols.skips import Float64, SkipRunner
 from slimskip.backends.protocols.types import Tensor
 
@@ -58,6 +59,7 @@ class Backend:
     recompute: Recomputer | None = None
     # (function, planning, the layer that it calls) -> function(), under a plan
     plan: Callable[[Callable[[], Any], Planning, Any], Any] | None = None
+    memory: Memory | None = None  # needed with `plan`
     skips: SkipRunner | None = None
     decoder: DecoderOpsMaker | None = None
     step_buffer: type | None = None  # the base class of `StepBuffer`

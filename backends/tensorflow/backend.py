@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from slimskip.backends.interface import Backend
 from slimskip.backends.protocols.skips import SkipPass
-from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow import internals, memory
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
@@ -35,6 +35,7 @@ BACKEND = Backend(
     dense=bridge,
     recompute=recompute,
     plan=under_plan,
+    memory=memory,
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,

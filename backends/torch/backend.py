@@ -8,7 +8,7 @@ from torch import Tensor
 
 from slimskip.backends.interface import Backend, Planning
 from slimskip.backends.protocols.skips import SkipPass
-from slimskip.backends.torch import guards, internals
+from slimskip.backends.torch import guards, internals, memory
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.dense import bridge
@@ -51,6 +51,7 @@ BACKEND = Backend(
     dense=bridge,
     recompute=_recompute,
     plan=_plan,
+    memory=memory,
     skips=_skips,
     decoder=_decoder,
     step_buffer=StepBufferBase,

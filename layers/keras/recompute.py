@@ -17,7 +17,8 @@ class Recompute(keras.layers.Layer):
 
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
-        max_bytes: instead of a mode, the most that the layer's forward and backward may take.
+        max_bytes: instead of a mode, the most that the layer's forward and backward may take,
+            or "auto" for a share of the free memory.
         bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """
 
@@ -37,7 +38,7 @@ class Recompute(keras.layers.Layer):
         self.__dict__["call"] = functools.update_wrapper(call, layer.call, ("__doc__",), ())
         super().__init__(**{"dtype": layer.dtype_policy, **kwargs, "autocast": False})
         self.layer = layer
-        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.max_bytes, goal.bitwise
+        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.given_bytes, goal.bitwise
         self.supports_masking = True
         self._slimskip_state = Conversion(goal, is_part=True)
         if not kwargs.get("trainable", True):

@@ -17,7 +17,8 @@ class Recompute(nn.Module):
 
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
-        max_bytes: instead of a mode, the most that the block's forward and backward may take.
+        max_bytes: instead of a mode, the most that the block's forward and backward may take,
+            or "auto" for a share of the free memory.
         bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """
 

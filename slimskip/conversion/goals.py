@@ -1,19 +1,35 @@
 """What users ask of a plan, and what they are told when it falls short."""
 
 import contextlib
+import itertools
 import math
 import numbers
 import re
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
+from slimskip.backends.protocols.memory import Memory
 from slimskip.backends.sizes import format_bytes, parse_bytes
+from slimskip.conversion.budgets import (
+    PlannedCall,
+    SteadyFigure,
+    automatic_budget,
+    combined,
+    joint_peak,
+    shared_step,
+)
 from slimskip.layers.checks import check_flag, check_mode
 
 LEAST_SAVING = 0.1
+_UNTIL_MEASURED = 1 << 60  # what "auto" stands for outside a step
+_numbers = itertools.count()
+_thread = threading.local()
 _watchers: list[Callable[[Goal, Summary], None]] = []
 
 
@@ -36,8 +52,10 @@ def check_goal(mode: object, max_bytes: object, bitwise: bool = False) -> Goal:
             'Give `mode="fast"` or `max_bytes`. A budget already takes the least time that fits. '
             "Received: both"
         )
+    if isinstance(max_bytes, str) and max_bytes == "auto":
+        return Goal(checked, _UNTIL_MEASURED, bitwise, is_automatic=True)
     message = (
-        '`max_bytes` must be a positive number of bytes, or a text such as "6GiB". '
+        '`max_bytes` must be a positive number of bytes, a text such as "6GiB", or "auto". '
         f"Received: max_bytes={max_bytes!r}"
     )
     if isinstance(max_bytes, bool) or not isinstance(max_bytes, str | numbers.Real):
@@ -61,9 +79,12 @@ def watch_goals(note: Callable[[Goal, Summary], None]) -> Iterator[None]:
 class Scope:
     """The plans of one model or one piece of code. `plan` describes the latest step's.
 
+    `goal` is what the user asked for, and `planner.goal` what that means for the present call.
+
     Args:
         is_part: other parts run between its forward and its backward.
         is_model: it is the whole of a converted model's call, and so may run in slabs.
+        part_of: names the model whose budget it shares with that model's other parts.
     """
 
     def __init__(
@@ -74,19 +95,121 @@ class Scope:
         warns: bool = True,
         is_part: bool = False,
         is_model: bool = False,
+        part_of: Hashable = None,
     ) -> None:
-        self.planner, self.subject = Planner(goal, is_part=is_part), subject
+        self.goal, self.planner, self.subject = goal, Planner(goal, is_part=is_part), subject
         self.warns, self.is_model = warns, is_model
-        self.plan: Summary | None = None
+        self._plan: Summary | None = None
+        self._planned_at = -1
         self.batch_size: int | None = None
         self.why_no_slabs = ""
+        self._number, self._expects_others = next(_numbers), is_part or part_of is not None
+        # All automatic budgets draw on the same memory.
+        name = "auto" if goal.is_automatic else (part_of, goal)
+        self._shared = shared_step(name) if goal.is_automatic or part_of is not None else None
+        self._call: PlannedCall | None = None
+        self._calls: Sequence[PlannedCall] = ()  # of the latest step, up to this scope's
+        self._budget, self._share = SteadyFigure(), SteadyFigure()
+        self._free_bytes = 0
+        # Of the plans that the planner remembers: the highest peak, and whether any saves memory.
+        self._highest_peak, self._has_saved = 0, False
+
+    @property
+    def plan(self) -> Summary | None:
+        return self._plan
+
+    @plan.setter
+    def plan(self, plan: Summary | None) -> None:
+        self._plan, self._planned_at = plan, next(_numbers)
+
+    @staticmethod
+    def latest_plan(scopes: Iterable["Scope"]) -> Summary | None:
+        """That of the latest step of a model with these scopes, over all the calls in that step."""
+        planned = {scope._number: scope for scope in scopes if scope.plan}
+        latest = max(planned.values(), key=lambda scope: scope._planned_at, default=None)
+        if latest is None:
+            return None
+        calls = [call for call in latest._calls if call.caller in planned]
+        if len(calls) > 1:
+            return combined(calls)
+        if latest._shared is None and not latest.is_model:  # blocks that know nothing of each other
+            plans = (x.plan for x in planned.values() if x.plan and not x.is_model)
+            return max(plans, key=lambda plan: plan.plain_peak_bytes)
+        return latest.plan
+
+    def begin_call(self, memory: Memory, layer: Any, is_outermost: bool = True) -> None:
+        """Set the planner's goal. Only an outermost call counts as a part of the step."""
+        if (shared := self._shared) is None:
+            return
+        self._call = shared.begin(self._number) if is_outermost else None
+        budget = self.planner.goal.max_bytes
+        if budget is None or (self._call is not None and shared.is_repeated(self._call)):
+            return
+        if self.goal.is_automatic and (is_outermost or budget == _UNTIL_MEASURED):
+            self._free_bytes = memory.free_bytes(layer)
+            trained = memory.trained_bytes(layer) if self.plan is None else None
+            room = automatic_budget(self._free_bytes, trained)
+            budget = self._budget.follow(room)
+        self._aim_at(self.goal._replace(max_bytes=budget, share_bytes=self._share_of(budget)))
+
+    def run(self, memory: Memory, layer: Any, call: Callable[[], Any]) -> Any:
+        """`call()`, which is a forward pass of `layer` that may be planned."""
+        if self._shared is None:
+            return call()
+        is_outermost = not getattr(_thread, "is_in_call", False)
+        self.begin_call(memory, layer, is_outermost)
+        try:
+            _thread.is_in_call = True
+            result = call()
+        finally:
+            _thread.is_in_call = not is_outermost
+        if self._call is not None and self._call.plan is not None:
+            self._call.backward = memory.follow_backward(result)
+        return result
+
+    def _share_of(self, budget: int) -> int | None:
+        assert self._shared is not None
+        # Round a part there may be code that no plan counts, and that needs free memory too.
+        usable = budget // 2 if self.goal.is_automatic and self._expects_others else budget
+        if (share := self._shared.share_of(self._number, usable)) is not None:
+            return None if share == budget else self._share.follow(share)
+        if not self._expects_others:
+            return None
+        # A traced step is planned only once, so it has to keep everything if memory abounds.
+        return max(1, self.goal.is_automatic * (usable - self._shared.held_bytes()) // 4)
+
+    def _aim_at(self, goal: Goal) -> None:
+        """Remembered plans stay, unless they take too much, or may save more than is needed."""
+        if goal == self.planner.goal:
+            return
+        old, new = (x.share_bytes or x.max_bytes or 0 for x in (self.planner.goal, goal))
+        peak = self._highest_peak
+        is_too_high = peak > (goal.max_bytes or 0) or (new < old and peak > new)
+        if is_too_high or (new > old and self._has_saved):
+            is_part = self.planner.is_part
+            self.planner = type(self.planner)(goal)
+            self.planner.is_part = is_part
+            self._highest_peak, self._has_saved = 0, False
+        self.planner.goal = goal
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.plan, goal = plan, self.planner.goal
+        goal = self.planner.goal
+        self._highest_peak = max(self._highest_peak, plan.peak_bytes)
+        self._has_saved |= bool(plan.recomputed or plan.rows or plan.slabs)
+        if goal.is_automatic:
+            plan = replace(plan, automatic_bytes=goal.max_bytes)
+        self.plan, self._calls = plan, ()
+        if self._shared is not None and self._call is not None:
+            self._call.plan, self._calls = plan, self._shared.calls
         for note in _watchers:
             note(goal, plan)
-        if goal.max_bytes is not None:
-            _enforce_budget(goal.max_bytes, plan, self.subject, self.why_no_slabs)
+        if goal.is_automatic:
+            # Its allowances are guesses, so it refuses only what cannot fit at all.
+            if plan.peak_bytes > max(goal.max_bytes or 0, self._free_bytes):
+                raise self._refusal(plan, plan.peak_bytes)
+        elif goal.max_bytes is not None:
+            if (peak := max(plan.peak_bytes, joint_peak(self._calls))) > goal.max_bytes:
+                raise self._refusal(plan, peak)
         elif is_new and self.warns and not self._saves(plan):
             advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
             warn(
@@ -99,15 +222,23 @@ class Scope:
         is_lower = plan.peak_bytes <= (1 - LEAST_SAVING) * plan.plain_peak_bytes
         return is_lower or (self.planner.is_part and plan.recomputed > 0)
 
-
-def _enforce_budget(max_bytes: int, plan: Summary, subject: str, why_no_slabs: str) -> None:
-    if plan.peak_bytes > max_bytes:
-        slabs = f" It cannot run in slabs, because {why_no_slabs}." * bool(why_no_slabs)
-        raise BudgetError(
-            f"This step of {subject} needs at least max_bytes={plan.peak_bytes} "
-            f"({format_bytes(plan.peak_bytes)}). Raise the budget, or use a smaller batch."
-            f"{_largest_obstacle(plan)}{slabs} "
-            f"Received: max_bytes={max_bytes} ({format_bytes(max_bytes)})"
+    def _refusal(self, plan: Summary, peak: int) -> BudgetError:
+        subject, budget = self.subject, self.goal.max_bytes or 0
+        advice, given = "Raise the budget", f"{budget} ({format_bytes(budget)})"
+        if self.goal.is_automatic:
+            advice, given = "Free some memory", f"'auto' ({format_bytes(self._free_bytes)} is free)"
+        elif peak > plan.peak_bytes:
+            subject += ", with the calls before it that share its budget,"
+            if any(call.has_share for call in self._calls):
+                advice = "Try again, as earlier steps made other calls. Or raise the budget"
+        if self._shared is not None:
+            self._shared.start_afresh()
+            self._budget, self._share = SteadyFigure(), SteadyFigure()
+        slabs = f" It cannot run in slabs, because {self.why_no_slabs}." * bool(self.why_no_slabs)
+        return BudgetError(
+            f"This step of {subject} needs at least max_bytes={peak} "
+            f"({format_bytes(peak)}). {advice}, or use a smaller batch."
+            f"{_largest_obstacle(plan)}{slabs} Received: max_bytes={given}"
         )
 
 

@@ -52,7 +52,8 @@ def convert(
         mode: "lean" (least memory), "fast" (keeps what is costly to recompute) or "plain"
             (ordinary ops).
         max_bytes: instead of a mode, the most that forward and backward may take,
-            as a number or a text such as "6GiB". As little as possible is then recomputed.
+            as a number, a text such as "6GiB", or "auto" for what the device has left.
+            As little as possible is then recomputed.
             A step that cannot fit raises `BudgetError` at the end of its forward pass.
         bitwise: only recompute, so that no sum is taken in another order than in plain code.
     """

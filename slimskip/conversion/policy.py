@@ -25,6 +25,14 @@ def run_step(
     scope: Scope, backend: Backend, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """`call(*args, **kwargs)`, which is the forward pass of `layer`, within the scope's goal."""
+    assert backend.memory is not None
+    step = partial(_by_strategy, scope, backend, layer, call, args, kwargs)
+    return scope.run(backend.memory, layer, step)
+
+
+def _by_strategy(
+    scope: Scope, backend: Backend, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
     goal = scope.planner.goal
     if scope.is_model and goal.max_bytes is not None:
         if goal.bitwise:
@@ -42,6 +50,8 @@ def run_step(
 
 def block_of_code(scope: Scope) -> Temporary:
     """For torch code in a `with` statement. It returns no result that slabs could stand in for."""
+    from slimskip.backends.torch import memory
     from slimskip.backends.torch.rows.tape import tape_for
 
+    scope.begin_call(memory, None)
     return tape_for(scope.planner, None, scope.on_plan)

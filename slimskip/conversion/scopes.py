@@ -22,8 +22,9 @@ def recompute(
 
     Args:
         mode: "lean" (least memory), "fast" (recomputes only what is nearly free) or "plain".
-        max_bytes: instead of a mode, the most that forward and backward may take, as a number or a
-            text such as "6GiB". As little as possible is then recomputed.
+        max_bytes: instead of a mode, the most that forward and backward may take, as a number, a
+            text such as "6GiB", or "auto" for what the device has left. As little as possible is
+            then recomputed.
         bitwise: only recompute, so that no sum is taken in another order than in plain code.
 
     Raises:

@@ -14,8 +14,9 @@ ROOT = Path(__file__).parents[2]
 FRAMEWORKS = {"torch", "tensorflow", "keras", "triton"}
 BASE = ("backends.protocols", "backends.frameworks", "backends.sizes", "backends.allocator")
 PLUMBING = ("backends.buffers", "backends.interrupts", "backends.structures", "backends.libraries")
+HOST = ("backends.host_memory",)
 NEUTRAL = ("backends.interface", "backends.layer_calls", "backends.algorithms", "backends.kernels")
-SHARED = (*BASE, *PLUMBING, *NEUTRAL)
+SHARED = (*BASE, *HOST, *PLUMBING, *NEUTRAL)
 BRIDGE = (*SHARED, "backends.private", "backends.keras", "backends.layers_seen")
 
 # folder: (the parts of slimskip that it may import, the frameworks that it may import)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
+from slimskip.backends.algorithms.planning.fit import peak_of, room_in
 from slimskip.backends.algorithms.planning.graph import Graph
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Schedule
@@ -23,11 +23,24 @@ _HALVINGS = 6
 
 
 class Goal(NamedTuple):
-    """What the user asked for. Pickles name this class, so new fields come last, with defaults."""
+    """What the user asked for. Pickles name this class, so new fields come last, with defaults.
+
+    Attributes:
+        is_automatic: `max_bytes` is set anew for each step, from the free memory.
+        share_bytes: the part of `max_bytes` to keep to, if other calls need the rest. Where that
+            cannot be met, the plan holds as little as it can while they run.
+    """
 
     mode: str = "lean"
     max_bytes: int | None = None
     bitwise: bool = False
+    is_automatic: bool = False
+    share_bytes: int | None = None
+
+    @property
+    def given_bytes(self) -> int | str | None:
+        """`max_bytes` as users give it and as files store it."""
+        return "auto" if self.is_automatic else self.max_bytes
 
 
 class Plan(NamedTuple):
@@ -35,12 +48,16 @@ class Plan(NamedTuple):
 
     Both are ops, and backward runs from high to low. A lease whose `first` is the number of ops
     begins in the forward pass. For any other, the value is made when that op's backward is due.
+
+    `held` is what stays in memory between the two passes, and `left` what stays after backward.
     """
 
     leases: Mapping[int, Sequence[tuple[int, int]]]
     peak: int
     plain_peak: int
     share: float
+    held: int = 0
+    left: int = 0
 
 
 def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
@@ -60,18 +77,45 @@ def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
         max(plan.peak for plan in plans),
         max(plan.plain_peak for plan in plans),
         repeated / max(1, sum(costs)),
+        max(plan.held for plan in plans),
+        max(plan.left for plan in plans),
     )
 
 
 def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     search = _Search(graph)
+    best = _best(search, goal, is_part)
+    leases = _leases(best)
+    sizes = best.peak, search.plain.peak, *_lasting_bytes(best.problem, leases)
+    peak, plain, held, left = map(peak_of, sizes)
+    return Plan(leases, peak, plain, best.share, held, left)
+
+
+def _best(search: "_Search", goal: Goal, is_part: bool) -> Schedule:
+    graph = search.sweeper.problem.graph
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))
-    else:
-        best = search.within(fit.room_in(goal.max_bytes))
-    if is_part and graph.ops and goal.max_bytes is None:
-        best = _keeping_less(graph, goal.mode, best.peak)
-    return Plan(_leases(best), fit.peak_of(best.peak), fit.peak_of(search.plain.peak), best.share)
+        return _keeping_less(graph, goal.mode, best.peak) if is_part and graph.ops else best
+    budget = room_in(goal.max_bytes)
+    if goal.share_bytes is not None:
+        if found := search.within(room_in(goal.share_bytes)):
+            return found
+        if (found := _best(search, Goal(), is_part=True)).peak <= budget:
+            return found
+    return search.within(budget) or search.nearest_to(budget)
+
+
+def _lasting_bytes(
+    problem: Problem, leases: Mapping[int, Sequence[tuple[int, int]]]
+) -> tuple[int, int]:
+    """What is in memory between the passes, and after backward."""
+    graph, made = problem.graph, problem.maker.keys()
+    results = {value for value in made if graph.dropped[value] is None}
+    kept = {value for value in made - problem.optional if problem.users[value]}
+    kept |= {value for value, held in leases.items() if held[0][0] == len(graph.ops)}
+    outside = {value for op in graph.ops for value in op.gradients} - made
+    held, left = (sum(graph.sizes[x] for x in results | each) for each in (kept, outside))
+    return graph.extra + held, left
 
 
 def _keeping_less(graph: Graph, mode: str, others: int) -> Schedule:
@@ -104,10 +148,8 @@ class _Search:
 
     def least(self, most_share: float, price: float) -> Schedule:
         """Bisect for the least budget that `most_share` can meet, and then try round the best."""
-        problem, best = self.sweeper.problem, self.plain
-        needs = zip(problem.during, problem.saves, strict=True)
-        floor = max(load + sum(problem.graph.sizes[x] for x in saves) for load, saves in needs)
-        low, high = max(floor, 1), best.peak
+        best = self.plain
+        low, high = max(self.floor, 1), best.peak
         for index, (part, patience) in enumerate(self._variations()):
             bisects = index < _HALVINGS
             budget = math.isqrt(low * high) if bisects else int(best.peak * (1.02 - 0.1 * part))
@@ -121,9 +163,19 @@ class _Search:
                 low = budget
         return best
 
-    def within(self, budget: int) -> Schedule:
+    @property
+    def floor(self) -> int:
+        """No schedule has a lower peak."""
+        problem = self.sweeper.problem
+        needs = zip(problem.during, problem.saves, strict=True)
+        return max(load + sum(problem.graph.sizes[x] for x in saves) for load, saves in needs)
+
+    def within(self, budget: int) -> Schedule | None:
+        """The cheapest schedule that was found to fit."""
         if self.plain.peak <= budget:
             return self.plain
+        if budget < self.floor:
+            return None
         best = None
         for part, patience in itertools.islice(self._variations(), self.tries // 2):
             most_share = 2 * best.share if best else _MOST_SHARE
@@ -131,9 +183,12 @@ class _Search:
             if found and found.peak <= budget:
                 found.relax(budget)
                 best = found if best is None or found.cost < best.cost else best
-        if best is None:  # this does not depend on the budget, so its peak is a budget that works
-            best = self.least(_MOST_SHARE, 0.01)
-            best.relax(max(budget, best.peak))
+        return best
+
+    def nearest_to(self, budget: int) -> Schedule:
+        """This search does not depend on the budget, so its peak is a budget that works."""
+        best = self.least(_MOST_SHARE, 0.01)
+        best.relax(max(budget, best.peak))
         return best
 
     def _variations(self) -> Iterator[tuple[float, float]]:

@@ -21,6 +21,9 @@ class Summary:
         assumes: the sizes that were made up, if TensorFlow traced the step without knowing them.
         slabs: the stages that run in slabs, as (the layer that ends one, how many slabs).
         rows: the wide tensors that never exist whole, as (what makes them, their bytes).
+        held_bytes: what stays in memory between forward and backward, or 0 if that is not known.
+        left_bytes: what stays after backward, which is the results and the gradients.
+        automatic_bytes: the budget that `max_bytes="auto"` chose for this step.
     """
 
     peak_bytes: int
@@ -30,6 +33,9 @@ class Summary:
     assumes: str = ""
     slabs: tuple[tuple[str, int], ...] = ()
     rows: tuple[tuple[str, int], ...] = ()
+    held_bytes: int = 0
+    left_bytes: int = 0
+    automatic_bytes: int | None = None
 
     def __str__(self) -> str:
         lines = [
@@ -37,6 +43,8 @@ class Summary:
             f"{format_bytes(self.plain_peak_bytes)} with nothing recomputed.",
             f"Backward repeats {self.recomputed:.0%} of the forward pass's work.",
         ]
+        if self.automatic_bytes is not None:
+            lines += [f'max_bytes="auto" chose a budget of {format_bytes(self.automatic_bytes)}.']
         lines += [f"{format_bytes(size)} must be kept, because {why}." for why, size in self.kept]
         lines += [f"These figures are for {self.assumes}."] if self.assumes else []
         if self.slabs:
@@ -49,7 +57,8 @@ class Summary:
 
 
 def summarise(plan: Plan, kept: Counter[str]) -> Summary:
-    return Summary(plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common()))
+    figures = plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common())
+    return Summary(*figures, held_bytes=plan.held, left_bytes=plan.left)
 
 
 def unreplayable_bytes(

@@ -60,7 +60,8 @@ class Choices:
         self._whole: dict[Site, tuple[int, int]] = {}  # the rows of one product, and of a step
         self._largest, self._totals = Counter[Site](), Counter[Site]()  # in this step
 
-    def begin_step(self) -> None:
+    def begin_step(self, goal: Goal) -> None:
+        self._goal = goal  # an automatic budget moves
         for site, (_, total) in list(self._whole.items()):
             if self._totals[site] > self._growth * total:
                 del self._whole[site]

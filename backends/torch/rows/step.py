@@ -42,7 +42,7 @@ _choices: "weakref.WeakKeyDictionary[Planner, Choices]" = weakref.WeakKeyDiction
 class RowsOfStep:
     def __init__(self, planner: Planner, tape: PlannedTape) -> None:
         self.choices = _choices.setdefault(planner, Choices(planner.goal))
-        self.choices.begin_step()
+        self.choices.begin_step(planner.goal)
         self._goal, self._owners, self._tape = planner.goal, tape.owners, weakref.ref(tape)
         self._has_early_gradient = self._has_cut = False
         self._copies: sources.Copies = {}

@@ -30,7 +30,7 @@ class ConvertedModel(Functional):
     ) -> None:
         super().__init__(*args, **kwargs)
         goal = check_goal(mode, max_bytes, bitwise)
-        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.max_bytes, goal.bitwise
+        self.mode, self.max_bytes, self.bitwise = goal.mode, goal.given_bytes, goal.bitwise
         self._slimskip_state = Conversion(goal)
 
     @classmethod
@@ -42,7 +42,7 @@ class ConvertedModel(Functional):
             graph.output,
             model.name,
             mode=cast(Mode, goal.mode),
-            max_bytes=goal.max_bytes,
+            max_bytes=goal.given_bytes,
             bitwise=goal.bitwise,
         )
         # The setters would reach into the layers, which are the original's too.

@@ -39,6 +39,7 @@ class Conversion:
         self._heads: dict[str, list[Finding]] = {}  # of the latest step of each kind
         self._batch_size: int | None = None
         self._largest_batch = 0
+        self._name = object()  # under which the model's parts share a budget
 
     def call(self, model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """The model's forward pass, under a plan."""
@@ -83,15 +84,18 @@ class Conversion:
             self._batch_size = size = given.get("batch_size") or DEFAULT_BATCH
             if size > self._largest_batch and self.goal.max_bytes is not None:
                 self._largest_batch, model.train_function = size, None
+        if (scope := self._scopes.get(model)) and scope.goal.is_automatic and backend.memory:
+            planner = scope.planner
+            scope.begin_call(backend.memory, model)
+            if scope.planner is not planner:  # the free memory has changed since the trace
+                model.train_function = None
         try:
             return stock(model, *args, **kwargs)
         finally:
             self._batch_size = None
 
     def plan(self) -> Summary | None:
-        """That of the latest step. If parts were planned on their own, that of the largest."""
-        plans = [scope.plan for scope in self._scopes.values() if scope.plan]
-        return max(plans, key=lambda plan: plan.plain_peak_bytes, default=None)
+        return Scope.latest_plan(self._scopes.values())
 
     def findings(self, model: Any) -> Iterator[Finding]:
         """How the dense blocks, or else the whole model, would run now, and how the heads ran."""
@@ -145,11 +149,16 @@ class Conversion:
 
     def _scope_of(self, layer: Any, *, is_outermost: bool) -> Scope:
         scope = self._scopes.get(layer)
-        if scope is None or scope.planner.goal != self.goal:
+        if scope is None or scope.goal != self.goal:
             warns = is_outermost and not self._saves_anyway(layer)
             is_model = is_outermost and not self._is_part
             scope = self._scopes[layer] = Scope(
-                self.goal, f"`{layer.name}`", warns=warns, is_part=not is_model, is_model=is_model
+                self.goal,
+                f"`{layer.name}`",
+                warns=warns,
+                is_part=not is_model,
+                is_model=is_model,
+                part_of=None if is_outermost else self._name,
             )
             if is_model and backend.compiled_heads is not None:
                 scope.planner = HeadPlanner(self.goal)

@@ -12,6 +12,7 @@ from typing import Any
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras import internals
+from slimskip.conversion.goals import check_goal
 from slimskip.conversion.keras.conversion import Conversion
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import keras
@@ -42,10 +43,14 @@ def converted_copy(model: Any, goal: Goal) -> Any:
 
 
 def unpickle(
-    load: Callable[..., Any], given: Any, mode: Mode, max_bytes: int | None, bitwise: bool = False
+    load: Callable[..., Any],
+    given: Any,
+    mode: Mode,
+    max_bytes: int | str | None,
+    bitwise: bool = False,
 ) -> Any:
     """Stored pickles call this function, so a new argument needs a default."""
-    return converted_copy(load(*given), Goal(mode, max_bytes, bitwise))
+    return converted_copy(load(*given), check_goal(mode, max_bytes, bitwise))
 
 
 unpickle.__module__ = "slimskip.layers.keras.converted.subclassed"  # where pickles look for it
@@ -90,7 +95,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
         load, given = original.__reduce__(self)
         if getattr(load, "__self__", None) is converted:  # pickle cannot find that class by name
             load = getattr(original, load.__name__)
-        return unpickle, (load, given, goal.mode, goal.max_bytes, *[True] * goal.bitwise)
+        return unpickle, (load, given, goal.mode, goal.given_bytes, *[True] * goal.bitwise)
 
     members = {
         **{name: with_lean_parts(name) for name in _added_methods(original)},

@@ -19,7 +19,7 @@ from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.watching.writes import watching_writes
-from slimskip.conversion.goals import Scope
+from slimskip.conversion.goals import Scope, check_goal
 from slimskip.conversion.policy import run_step
 from slimskip.conversion.torch.rules.rule import Converted, Rule, run_original
 from slimskip.conversion.torch.rules.table import RULES
@@ -31,6 +31,8 @@ Key = type | str | None
 # A "model" warns when its plan saves little or cannot run. A "part" does not.
 # A "block" warns too, and is planned as one of many.
 Role = Literal["model", "block", "part"] | None
+# An attribute of each planned module inside a model. Those with the same value share a budget.
+PART_OF = "_slimskip_part_of"
 
 _scopes: "weakref.WeakKeyDictionary[object, Scope]" = weakref.WeakKeyDictionary()
 
@@ -45,7 +47,7 @@ def rebuild(
     original: type[nn.Module],
     key: Key,
     mode: Mode,
-    max_bytes: int | None = None,
+    max_bytes: int | str | None = None,
     role: Role = None,
     patched: bool = False,
     bitwise: bool = False,
@@ -58,7 +60,7 @@ def rebuild(
             f"Received: a {original.__name__}"
         )
     return object.__new__(
-        converted_class(original, key, Goal(mode, max_bytes, bitwise), role, patched)
+        converted_class(original, key, check_goal(mode, max_bytes, bitwise), role, patched)
     )
 
 
@@ -116,7 +118,7 @@ def _converted_class(
         if original.__reduce__ is not object.__reduce__:
             return planned, (plain_twin(self), goal, role)
         # The class is made on demand, so pickle cannot find it by its name.
-        arguments = original, key, goal.mode, goal.max_bytes, role, patched, goal.bitwise
+        arguments = original, key, goal.mode, goal.given_bytes, role, patched, goal.bitwise
         return rebuild, arguments, self.__getstate__()
 
     members: dict[str, Any] = {
@@ -164,7 +166,12 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
             _scopes[owner] = Scope(
-                goal, subject, warns=warns, is_part=role == "block", is_model=role == "model"
+                goal,
+                subject,
+                warns=warns,
+                is_part=role == "block",
+                is_model=role == "model",
+                part_of=None if role == "block" else vars(self).get(PART_OF),
             )
         return run_step(_scopes[owner], BACKEND, self, partial(run, self), args, kwargs)
 

@@ -16,6 +16,7 @@ from torch import nn
 from slimskip.backends.algorithms.contents import within
 from slimskip.backends.torch.internals import buffers, compiled_call
 from slimskip.conversion.torch import stand_ins
+from slimskip.conversion.torch.classes import PART_OF
 
 _TABLES = frozenset(
     name for name, value in vars(nn.Module()).items() if isinstance(value, dict | set)
@@ -59,6 +60,7 @@ def _attributes(module: nn.Module, copies: dict[int, Any], helpers: list[object]
     if buffers(module):
         attributes[buffers.name] = buffers(module)
     attributes.pop(compiled_call.name, None)  # it would call the original
+    attributes.pop(PART_OF, None)
     return attributes
 
 

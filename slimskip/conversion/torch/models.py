@@ -1,6 +1,7 @@
 """Finding the blocks of a torch model, and giving their copies a lean `forward`."""
 
 import itertools
+import uuid
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.nn.utils import parametrize
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.conversion.findings import BITWISE, LONGEST_STEM, PLAIN_MODE, Finding, Path
+from slimskip.conversion.goals import Scope
 from slimskip.conversion.torch import classes
 from slimskip.conversion.torch.copying import copy_modules
 from slimskip.conversion.torch.rules import blocks, dense, stem
@@ -115,6 +117,10 @@ def _put_under_plans(model: nn.Module, goal: Goal) -> None:
     for module in free:
         if children_of(module) and _can_be_planned(module):
             classes.planned(module, goal, "part")
+    name = uuid.uuid4().hex
+    for module in list(model.modules())[1:]:
+        if isinstance(module, classes.Planned):
+            vars(module)[classes.PART_OF] = name
 
 
 def _is_fused_throughout(model: nn.Module) -> bool:
@@ -162,10 +168,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def plan_of(model: nn.Module) -> Summary | None:
-    """The latest step's plan. If only parts of the model were called, that of the largest."""
-    scopes = map(classes.scope_of, model.modules())
-    plans = [scope.plan for scope in scopes if scope and scope.plan]
-    return max(plans, key=lambda plan: plan.plain_peak_bytes, default=None)
+    return Scope.latest_plan(filter(None, map(classes.scope_of, model.modules())))
 
 
 def findings(model: nn.Module) -> Iterator[Finding]:

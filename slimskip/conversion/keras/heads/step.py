@@ -61,11 +61,15 @@ class Step:
 
 class _ForwardPass:
     def __init__(self, step: Step, scope: Scope) -> None:
-        assert isinstance(scope.planner, HeadPlanner)
-        self._step, self._model, self._scope, self._planner = step, step.model, scope, scope.planner
-        self._goal = scope.planner.goal
+        self._step, self._model, self._scope, self._goal = step, step.model, scope, scope.goal
         self._sizes = Sizes(scope.batch_size, self._goal.mode == "fast")
         self._why_no_head: dict[int, str] = {}
+
+    @property
+    def _planner(self) -> HeadPlanner:
+        """A scope gets a new one when its budget changes."""
+        assert isinstance(self._scope.planner, HeadPlanner)
+        return self._scope.planner
 
     def run(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if heads := dict(self._heads()):

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from slimskip.backends.algorithms.planning.planner import MOST_PLANS
+from slimskip.backends.algorithms.planning.planner import MOST_PLANS, Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.program import Program
 from slimskip.backends.algorithms.slabs.schedule import Scheduler, SlabRequest, SlabSchedule
@@ -43,7 +43,7 @@ class _Known:
         return any(all(map(int.__le__, kind[1], larger)) for larger in fitted)
 
 
-_known = weakref.WeakKeyDictionary[Scope, _Known]()
+_known = weakref.WeakKeyDictionary[Planner, _Known]()
 
 
 def step_in_slabs(
@@ -57,7 +57,7 @@ def step_in_slabs(
     scope.why_no_slabs = _obstacle_in(model, arguments) if is_of_images else ""
     if scope.why_no_slabs or not is_of_images:
         return []
-    known, kind = _known.setdefault(scope, _Known()), _kind_of(model, arguments)
+    known, kind = _known.setdefault(scope.planner, _Known()), _kind_of(model, arguments)
     if not known.plans.get(kind) and known.recomputing_fits(kind):
         return []
     with InterruptDeferred():  # Python runs when fake tensors die, and would swallow a Ctrl-C
@@ -97,7 +97,7 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
 
 def _recomputed(scope: Scope, forward: ForwardPass, kind: Kind, done: list[Any]) -> list[Any]:
     """Raises `BudgetError` if the plan does not fit, or if the pass has no result to give."""
-    tape, plans = forward.tape, _known[scope].plans
+    tape, plans = forward.tape, _known[scope.planner].plans
     scope.why_no_slabs = scope.why_no_slabs or tape.obstacle
     earlier = plans.pop(kind, None)
     for plan, is_new in tape.plans:
@@ -136,7 +136,7 @@ def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> SlabSchedule:
     """Raises `BudgetError` if even slabs do not fit. `plan` is that of recomputing."""
     max_bytes, program = scope.planner.goal.max_bytes or 0, step.program
     schedules, key = (
-        _known.setdefault(scope, _Known()).schedules,
+        _known.setdefault(scope.planner, _Known()).schedules,
         (program.signature(), step.on_cpu),
     )
     if (schedule := schedules.get(key)) is None:

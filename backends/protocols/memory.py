@@ -1,0 +1,18 @@
+"""What a budget has to know of a framework's memory."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+# Where a call's backward pass stands. One that is "dropped" can no longer run.
+Backward = Literal["due", "begun", "dropped"]
+
+
+class Memory(Protocol):
+    def free_bytes(self, layer: Any) -> int:
+        """What is left on the fullest device of this layer, or on the default one for None."""
+
+    def trained_bytes(self, layer: Any) -> int:
+        """The size of the layer's trainable weights."""
+
+    def follow_backward(self, result: Any) -> Callable[[], Backward] | None:
+        """What tells where the backward pass of `result` stands. None if that cannot be seen."""

@@ -1,0 +1,36 @@
+"""TensorFlow's memory, as `protocols.memory.Memory`."""
+
+import functools
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends import host_memory
+from slimskip.backends.tensorflow.devices import default_device, is_gpu, short_name
+
+
+def free_bytes(layer: Any) -> int:
+    """TensorFlow reserves the card, so what counts is the unused part of its allocator."""
+    if not is_gpu(device := default_device()):
+        return host_memory.free_bytes()
+    used = tf.config.experimental.get_memory_info(device)["current"]
+    return max(0, int(_allocator_limits()[device] - used))
+
+
+def trained_bytes(layer: Any) -> int:
+    return sum(math.prod(x.shape) * tf.as_dtype(x.dtype).size for x in layer.trainable_weights)
+
+
+def follow_backward(result: Any) -> None:
+    """A tape does not tell."""
+
+
+@functools.cache
+def _allocator_limits() -> dict[str | None, int]:
+    with tf.init_scope():
+        session = tf.compat.v1.Session(graph=tf.Graph())
+    try:
+        return {short_name(x.name): x.memory_limit_bytes for x in session.list_devices()}
+    finally:
+        session.close()

@@ -1,0 +1,70 @@
+"""`max_bytes="auto"` in Keras: what it chooses, and what files store."""
+
+import pickle
+
+import keras
+import pytest
+
+from slimskip.backends import host_memory
+from slimskip.conversion import budgets, convert, report
+from slimskip.layers.keras import Recompute
+from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
+from tests.support.on_keras.families import batch_for
+
+
+def stack(depth):
+    hidden = (keras.layers.Dense(16, "tanh") for _ in range(depth))
+    return keras.Sequential([keras.Input((16,)), *hidden])
+
+
+@keras.saving.register_keras_serializable(package="automatic_budget")
+class Subclassed(keras.Model):
+    def __init__(self, **options):
+        super().__init__(**options)
+        self.body = stack(1)
+
+    def call(self, x):
+        return self.body(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("in_blocks", [False, True])
+def test_each_fit_follows_the_free_memory(engine, in_blocks, monkeypatch):
+    lean = convert(stack(16), max_bytes="auto")
+    if in_blocks:
+        blocks = [Recompute(stack(8), max_bytes="auto") for _ in range(2)]
+        lean = keras.Sequential([keras.Input((16,)), *blocks])
+    x, y = batch_for(lean, 4096)
+    monkeypatch.setattr(budgets, "_FIRST_STEP_BYTES", 0)
+    for free, saves in ((2**34, False), (14 * x.nbytes, True)):
+        monkeypatch.setattr(host_memory, "free_bytes", lambda free=free: free)
+        if in_blocks or not saves:  # a model that is not converted has the stock `fit`
+            lean.compile("adamw", "mse", run_eagerly=engine == "eager", jit_compile=False)
+        lean.fit(x, y, batch_size=len(x), epochs=2, verbose=0)
+        plan = report(blocks[0] if in_blocks else lean).plan
+        assert (plan.recomputed > 0) == saves
+        assert plan.peak_bytes <= plan.automatic_bytes <= free
+
+
+def test_files_store_the_word(tmp_path):
+    model = keras.Sequential([keras.Input((16,)), Recompute(stack(1), max_bytes="auto")])
+    convert(model, max_bytes="auto").save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.max_bytes == loaded.layers[-1].max_bytes == "auto"
+    (subclassed := Subclassed())(batch_for(model)[0])
+    copy = pickle.loads(pickle.dumps(convert(subclassed, max_bytes="auto")))
+    assert copy.__reduce__()[1][-1] == "auto"
+
+
+@tensorflow_only
+def test_on_a_card_the_unused_part_of_the_allocator_is_free(monkeypatch):
+    import tensorflow as tf
+
+    from slimskip.backends.tensorflow import memory
+
+    monkeypatch.setattr(memory, "is_gpu", lambda device: True)
+    used = {"current": 0}
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda device: used)
+    whole, used["current"] = memory.free_bytes(None), 1000
+    assert memory.free_bytes(None) == whole - 1000 > 0

@@ -1,0 +1,230 @@
+"""Budgets that need no number, and budgets that several calls share."""
+
+import copy
+import pickle
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+from torch import nn
+
+import slimskip
+from slimskip import BudgetError, convert
+from slimskip.backends import host_memory
+from slimskip.backends.torch import memory
+from slimskip.conversion import budgets, report
+from slimskip.layers.torch import Recompute
+from tests.support.comparing import assert_same
+
+WIDTH, ROWS = 16, 2048
+ACTIVATION = WIDTH * ROWS * 4
+
+
+def stack(depth=12):
+    return nn.Sequential(*(x for _ in range(depth) for x in (nn.Linear(WIDTH, WIDTH), nn.GELU())))
+
+
+class Autoencoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.encoder, self.decoder = stack(), stack()
+
+    def forward(self, x):
+        return self.decoder(self.encoder(x))
+
+    def twice(self, x):
+        return self.decoder(self.encoder(x) + self.encoder(x.flip(0)))
+
+
+def batch(rows=ROWS):
+    return torch.randn(rows, WIDTH, generator=torch.Generator().manual_seed(1))
+
+
+def peak(call, rows=ROWS):
+    x = batch(rows)
+    return slimskip.profile(lambda: call(x).sum().backward()).peak_bytes
+
+
+@pytest.fixture
+def free(monkeypatch):
+    """Set `free.bytes` to what the host is to have left."""
+    state = types.SimpleNamespace(bytes=2**34)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: state.bytes)
+    monkeypatch.setattr(budgets, "_FIRST_STEP_BYTES", 0)
+    return state
+
+
+def in_recompute(model):
+    def call(x):
+        with slimskip.recompute(max_bytes="auto") as step:
+            y = model(x)
+        call.plan = step.plan
+        return y
+
+    return call
+
+
+def in_blocks(model):
+    layers = [*model.encoder, *model.decoder]
+    blocks = (nn.Sequential(*layers[at : at + 8]) for at in range(0, len(layers), 8))
+    return nn.Sequential(*(Recompute(block, max_bytes="auto") for block in blocks))
+
+
+AUTOMATIC = [lambda model: convert(model, max_bytes="auto"), in_recompute, in_blocks]
+
+
+def plan_of(lean):
+    return report(lean).plan if isinstance(lean, nn.Module) else lean.plan
+
+
+@pytest.mark.parametrize("make", AUTOMATIC)
+def test_auto_follows_the_free_memory_down_and_up(make, free):
+    model = Autoencoder()
+    lean, weights = make(model), list(model.parameters())
+    expected = torch.autograd.grad(model(batch()).sum(), weights)
+    for free.bytes, steps, saves in (
+        (2**34, 2, False),
+        (30 * ACTIVATION, 2, True),
+        (2**34, 9, False),
+    ):
+        for _ in range(steps):
+            assert_same(torch.autograd.grad(lean(batch()).sum(), weights), expected, None)
+        assert (plan_of(lean).recomputed > 0) == saves
+        assert peak(lean) <= plan_of(lean).automatic_bytes <= free.bytes
+    assert 'max_bytes="auto" chose a budget of 1' in str(plan_of(lean))
+
+
+def test_auto_allows_for_the_optimiser_and_refuses_only_what_cannot_fit(free):
+    model = Autoencoder()
+    model.table = nn.Parameter(torch.empty(10 * ACTIVATION // 4))
+    lean, free.bytes = convert(model, max_bytes="auto"), 60 * ACTIVATION
+    assert peak(lean) <= report(lean).plan.automatic_bytes <= 40 * ACTIVATION
+    lean, free.bytes = convert(model, max_bytes="auto"), 20 * ACTIVATION
+    assert peak(lean) <= free.bytes  # the optimiser may have no state
+    free.bytes = ACTIVATION
+    with pytest.raises(BudgetError, match=r"Free some memory.*'auto' \(128.0 KiB is free\)"):
+        lean(batch())
+    free.bytes = 2**30
+    lean(batch())
+    assert report(lean).plan.recomputed == 0
+
+
+def test_two_calls_before_one_backward_share_the_free_memory(free):
+    lean, free.bytes = convert(Autoencoder(), max_bytes="auto"), 60 * ACTIVATION
+    peaks = [peak(lambda x: lean(x) * lean(x.flip(0))) for _ in range(4)]
+    assert max(peaks[1:]) <= free.bytes
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+@pytest.mark.parametrize("make", [Autoencoder, lambda: torch.fx.symbolic_trace(stack())])
+def test_a_copy_looks_at_the_memory_for_itself(make, duplicate, free):
+    lean = convert(make(), max_bytes="auto")
+    peak(lean)
+    free.bytes = 20 * ACTIVATION
+    assert peak(duplicate(lean)) <= free.bytes
+
+
+@pytest.mark.parametrize(("share", "expected"), [(1.0, 400), (0.5, 300)])
+def test_a_card_has_its_free_memory_and_its_cache_within_its_share(share, expected, monkeypatch):
+    for name, answer in {
+        "mem_get_info": (100, 1000),
+        "memory_reserved": 500,
+        "memory_allocated": 200,
+        "get_per_process_memory_fraction": share,
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, lambda card, answer=answer: answer)
+    monkeypatch.setattr(
+        memory, "_weights", lambda _: [types.SimpleNamespace(device=torch.device("cuda:0"))]
+    )
+    assert memory.free_bytes(None) == expected
+
+
+UNDER_A_CAP = """
+import re, resource, torch, slimskip
+from torch import nn
+torch.set_num_threads(1)
+model = nn.Sequential(*(x for _ in range(40) for x in (nn.Linear(32, 32), nn.GELU())))
+x, optimiser = torch.randn(2**15, 32), torch.optim.AdamW(model.parameters())
+held = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
+resource.setrlimit(resource.RLIMIT_DATA, (held + 200 * 2**20,) * 2)
+for each in (slimskip.convert(model, max_bytes="auto"), model):
+    for _ in range(3):
+        optimiser.zero_grad()
+        each(x).square().mean().backward()
+        optimiser.step()
+    print("trained")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+def test_auto_trains_under_a_limit_that_plain_code_dies_of():
+    done = subprocess.run([sys.executable, "-c", UNDER_A_CAP], capture_output=True, text=True)
+    assert done.stdout.split() == ["trained"], done.stderr
+    assert "can't allocate memory" in done.stderr
+
+
+CALLS = {
+    "in turn": lambda lean: lambda x: lean.decoder(lean.encoder(x)),
+    "one part twice": lambda lean: lean.twice,
+    "a branch without backward": lambda lean: (
+        lambda x: lean.decoder(lean.encoder(x) + lean.decoder(x).detach())
+    ),
+}
+
+
+def least_budget(model, call):
+    budget = 1
+    while True:
+        try:
+            call(convert(model, max_bytes=budget))(batch())
+        except BudgetError as error:
+            assert error.least_bytes > budget
+            budget = error.least_bytes
+        else:
+            return budget
+
+
+@pytest.mark.parametrize(("calls", "in_dict"), [*((x, False) for x in CALLS), ("in turn", True)])
+def test_the_parts_of_a_model_share_its_budget(calls, in_dict):
+    model, call = Autoencoder(), CALLS[calls]
+    if in_dict:
+        model = nn.ModuleDict(model.named_children())
+    least, plain = least_budget(model, call), peak(call(model))
+    assert least < 0.6 * plain
+    for budget in (least, plain, 2 * plain):
+        lean = convert(model, max_bytes=budget)
+        assert max(peak(call(lean)) for _ in range(3)) <= budget
+    assert report(lean).plan.recomputed == 0
+
+
+def test_calls_whose_backward_is_over_or_dropped_take_no_budget():
+    model = Autoencoder()
+    budget = least_budget(model, CALLS["in turn"])
+    lean, other = (convert(model, max_bytes=budget) for _ in range(2))
+    losses = []
+    for _ in range(4):
+        lean.encoder(batch())
+        losses += [each.decoder(each.encoder(batch())).sum() for each in (lean, other)]
+        (losses[-1] + losses[-2]).backward()
+
+
+def test_a_step_with_more_calls_than_before_says_that_a_second_try_may_fit():
+    model, call = Autoencoder(), CALLS["in turn"]
+    lean = convert(model, max_bytes=(budget := 2 * least_budget(model, call)))
+    for _ in range(2):
+        lean.encoder(batch()).sum().backward()
+    with pytest.raises(BudgetError, match=r"with the calls before it.*Try again"):
+        call(lean)(batch())
+    assert max(peak(each) for each in (call(lean), lean.encoder) * 2) <= budget
+
+
+def test_the_report_describes_all_the_calls_of_the_latest_step():
+    lean = convert(Autoencoder())
+    both = CALLS["in turn"](lean)
+    for call, rows in ((lean, ROWS), (both, ROWS // 4), (lean.encoder, ROWS // 16), (lean, 512)):
+        measured = max(peak(call, rows), peak(call, rows))
+        assert measured <= report(lean).plan.peak_bytes <= 1.5 * measured
