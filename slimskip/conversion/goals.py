@@ -149,7 +149,8 @@ class Scope:
             self._free_bytes = memory.free_bytes(layer)
             trained = memory.trained_bytes(layer) if self.plan is None else None
             room = automatic_budget(self._free_bytes, trained)
-            budget = self._budget.follow(room)
+            if (budget := self._budget.follow(room)) != self.planner.goal.max_bytes:
+                self._share = SteadyFigure()
         self._aim_at(self.goal._replace(max_bytes=budget, share_bytes=self._share_of(budget)))
 
     def run(self, memory: Memory, layer: Any, call: Callable[[], Any]) -> Any:

@@ -225,6 +225,6 @@ def test_a_step_with_more_calls_than_before_says_that_a_second_try_may_fit():
 def test_the_report_describes_all_the_calls_of_the_latest_step():
     lean = convert(Autoencoder())
     both = CALLS["in turn"](lean)
-    for call, rows in ((lean, ROWS), (both, ROWS // 4), (lean.encoder, ROWS // 16), (lean, 512)):
+    for call, rows in ((lean, 8192), (both, 8192), (lean.encoder, 1024), (lean, 1024)):
         measured = max(peak(call, rows), peak(call, rows))
         assert measured <= report(lean).plan.peak_bytes <= 1.5 * measured
