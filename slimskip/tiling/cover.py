@@ -7,7 +7,7 @@ for them all, a compiled model compiles once, and the allocator reuses its block
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -43,19 +43,11 @@ class Cover:
 
     def output_shape(self, output: TraceValue) -> tuple[int, ...]:
         """The shape that `output` has for a tile."""
-        shape = list(output.shape)
-        for dim, line in output.lines.items():
-            shape[dim] = line.length_without(self.shape[line.axis] - self.tile_shape[line.axis])
-        return tuple(shape)
-
-    def unpadded(self, output: TraceValue) -> TraceValue:
-        lines = output.lines
-        lengths = {d: x.length_without(self.padded.get(x.axis, 0)) for d, x in lines.items()}
-        return replace(output, shape=tuple(lengths.get(d, n) for d, n in enumerate(output.shape)))
+        return output.shape_without({a: self.shape[a] - x.length for a, x in self.cuts.items()})
 
     def __iter__(self) -> Iterator[tuple[Index, list[tuple[Index, Index]]]]:
         """Each tile's part of the input and, for each output, what to keep and where it goes."""
-        ends = [self.unpadded(output).shape for output in self.outputs]
+        ends = [output.shape_without(self.padded) for output in self.outputs]
         for numbers in itertools.product(*(range(len(c.starts)) for c in self.cuts.values())):
             number = dict(zip(self.cuts, numbers, strict=True))
             source = [slice(None)] * len(self.shape)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.slabs.geometry import AxisLine
 from slimskip.backends.algorithms.slabs.padding import Padding
 from slimskip.backends.algorithms.tracing.trace import ImageTrace, TraceValue, find_difference
@@ -17,8 +18,7 @@ from slimskip.backends.structures import flatten
 from slimskip.tiling.cover import Cover, make_cover, total_stride
 
 MAX_TILES_PER_AXIS = 1_000_000
-# Room for the trace, the cover and the allocator's rounding.
-_OVERHEAD_BYTES, _OVERHEAD_SHARE = 2**18, 1.05
+OVERHEAD_BYTES = 2**18  # for the trace, and the cover or the program
 _USUAL_STRIDES = (2, 4, 8, 16, 32, 64, 128)
 _WORTH_A_WARNING = 64 * 2**20
 
@@ -162,15 +162,15 @@ class CoverSearch:
 
         size = max(self._shape[axis] for axis in self._axes)
         smallest = math.ceil(size / MAX_TILES_PER_AXIS)
-        previous = (0, kept + _OVERHEAD_BYTES)
+        previous = (0, kept + OVERHEAD_BYTES)
         while True:
             cover = cover_for(size)
             tile = self._trace_tile(cover)
             # The kept part of a result is copied once, and `per_tile` may make two more like it.
             busy = max(tile.peak_bytes, 4 * sum(output.nbytes for output in tile.outputs))
             busy = max(busy, 3 * tile.image.nbytes)  # while it is read, and padded along each axis
-            needed = kept + _OVERHEAD_BYTES + math.ceil(busy * _OVERHEAD_SHARE)
-            if needed <= max_bytes:
+            needed = kept + OVERHEAD_BYTES + fit.peak_of(busy)
+            if fit.fits(needed, max_bytes):
                 self._verify(whole, cover)
                 return cover
             if size == smallest:

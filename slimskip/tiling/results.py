@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -189,6 +190,7 @@ class Delivery(NamedTuple):
         """`stack` removes any file that has not been finished."""
         outs = [None] * len(outputs) if self.out is None else match(structure, self.out)
         _check_distinct(outs)
+        outputs = [replace(x, shape=x.shape_without(runner.padding.added)) for x in outputs]
         results = [
             TiledResult(runner, *pair, self.per_tile) for pair in zip(outputs, outs, strict=True)
         ]

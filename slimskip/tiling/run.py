@@ -206,8 +206,7 @@ def _run(runner: TileRunner, cover: Cover, delivery: Delivery) -> Any:
             nested = runner.call(source)
             if not results:
                 structure = rebuild(nested, itertools.count())
-                outputs = [cover.unpadded(output) for output in cover.outputs]
-                results = delivery.open(stack, runner, structure, outputs)
+                results = delivery.open(stack, runner, structure, cover.outputs)
             tensors = flatten(nested)
             shapes = [tuple(tensor.shape) for tensor in tensors]
             if shapes != expected:

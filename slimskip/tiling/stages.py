@@ -1,7 +1,6 @@
 """Recording a model on its whole input, scheduling its stages, and running them."""
 
 import contextlib
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,12 +13,11 @@ from slimskip.backends.algorithms.tracing.trace import TraceValue
 from slimskip.backends.frameworks import warn
 from slimskip.backends.runners import TileRunner
 from slimskip.backends.structures import rebuild
-from slimskip.tiling.cover_search import is_worth_a_warning
+from slimskip.tiling.cover_search import OVERHEAD_BYTES, is_worth_a_warning
 from slimskip.tiling.results import Delivery
 
 # How much slower giving up cuts may make a run: to save memory, and to keep off the disk.
 _FOR_MEMORY, _FOR_NO_FILES = 1.25, 1.5
-_OVERHEAD_BYTES = 2**18  # for the program and the allocator's rounding
 
 
 class _Input:
@@ -57,15 +55,15 @@ class Stages:
                 warn(f"`tiled` saves little memory, because {causes[largest]}. That op runs whole.")
 
     def by_budget(self, max_bytes: int, *, spills: bool) -> SlabSchedule | None:
-        request = SlabRequest(max(max_bytes - _OVERHEAD_BYTES, 1), _FOR_NO_FILES)
+        request = SlabRequest(max(max_bytes - OVERHEAD_BYTES, 1), _FOR_NO_FILES)
         for each in (request, request._replace(spills=True))[: 1 + spills]:
             if (schedule := self._scheduler.schedule(each)).peak <= request.max_bytes:
                 return schedule
         return None
 
     def least_bytes(self, too_few: int) -> int:
-        request = SlabRequest(max(too_few - _OVERHEAD_BYTES, 1), _FOR_NO_FILES, spills=True)
-        return self._scheduler.least_bytes(request) + _OVERHEAD_BYTES
+        request = SlabRequest(max(too_few - OVERHEAD_BYTES, 1), _FOR_NO_FILES, spills=True)
+        return self._scheduler.least_bytes(request) + OVERHEAD_BYTES
 
     def run(self, schedule: SlabSchedule, delivery: Delivery, scratch: Any) -> Any:
         program, inputs, given, structure = self._recorded
@@ -73,7 +71,7 @@ class Stages:
             node: _Input(runner) if node.lines else runner.read(index_of(node.box))
             for node, runner in zip(inputs, self._runners, strict=True)
         }
-        ends = [self._unpadded(output) for output in self.outputs]
+        ends = [output.shape_without(self._runner.padding.added) for output in self.outputs]
         with contextlib.ExitStack() as stack:
 
             def spill(shape: Sequence[int], dtype: Any) -> SlabStore | None:
@@ -82,20 +80,14 @@ class Stages:
 
             def hand_on(node: SlabNode, slab: Box, part: Any) -> None:
                 number = program.outputs.index(node)
-                pairs = zip(slab, ends[number].shape, strict=True)
+                pairs = zip(slab, ends[number], strict=True)
                 target = tuple((a, max(a, min(b, end))) for (a, b), end in pairs)
                 results[number].add(part, tuple(map(slice, shape_of(target))), index_of(target))
 
             execution = Execution(program, schedule, {**readers, **given})
             stack.enter_context(self._runner.running())
             bar = delivery.bar(stack, len(execution))
-            results = delivery.open(stack, self._runner, structure, ends)
+            results = delivery.open(stack, self._runner, structure, self.outputs)
             ops = stack.enter_context(self._runner.slab_ops(spill))
             execution.forward(ops, hand_on, bar.update)
             return rebuild(structure, (result.finish() for result in results))
-
-    def _unpadded(self, output: TraceValue) -> TraceValue:
-        added, shape = self._runner.padding.added, list(output.shape)
-        for dim, line in output.lines.items():
-            shape[dim] = line.length_without(added.get(line.axis, 0))
-        return TraceValue(tuple(shape), math.prod(shape), output.lines)

@@ -98,6 +98,3 @@ class AxisLine:
     length: int
     scale: Fraction = Fraction(1)  # positions for each pixel of the image
     sources: tuple[tuple["AxisLine", Reads], ...] = ()
-
-    def length_without(self, pixels: int) -> int:
-        return self.length - int(pixels * self.scale)

@@ -4,6 +4,7 @@ A framework's tracer reports each op here, with a rule made from the methods of 
 """
 
 import math
+import operator
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +49,13 @@ class TraceValue:
         """Whether it may change along `dim` of a tensor of `rank` that it is broadcast to."""
         own = dim - rank + len(self.shape)
         return own >= 0 and self.shape[own] > 1 and own not in self.level_dims
+
+    def shape_without(self, pixels: Mapping[int, int]) -> tuple[int, ...]:
+        """Its shape if the image were shorter by so many `pixels` along each axis."""
+        lengths = {
+            d: x.length - int(pixels.get(x.axis, 0) * x.scale) for d, x in self.lines.items()
+        }
+        return tuple(lengths.get(dim, size) for dim, size in enumerate(self.shape))
 
 
 def level_dims(operands: Sequence[TraceValue], rank: int) -> list[int]:
@@ -279,13 +287,10 @@ def _letters(term: str, rank: int) -> list[str]:
 
 def find_difference(whole: ImageTrace, tile: ImageTrace) -> str | None:
     """Where Python code acts on the size in a way that the lines do not predict, if anywhere."""
-    removed = [a - b for a, b in zip(whole.image.shape, tile.image.shape, strict=True)]
+    removed = dict(enumerate(map(operator.sub, whole.image.shape, tile.image.shape)))
 
     def fits(value: TraceValue, other: TraceValue) -> bool:
-        expected = list(value.shape)
-        for dim, line in value.lines.items():
-            expected[dim] = line.length_without(removed[line.axis])
-        return not value.derived or tuple(expected) == other.shape
+        return not value.derived or value.shape_without(removed) == other.shape
 
     last = "the model"
     for step, other in zip(whole.steps, tile.steps, strict=False):

@@ -1,8 +1,7 @@
 """Ops that need the whole image, written as a reduction and as ops that need no more of it."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +10,7 @@ from slimskip.backends.algorithms.slabs.program import Reduction, Scratch, SlabN
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.ops.operation import Operation, Traced
 from slimskip.backends.torch.slabs.calls import blank_like
+from slimskip.backends.torch.slabs.writer import ProgramWriter
 
 Kind = Literal["sum", "max", "min", "moments"]
 
@@ -24,26 +24,6 @@ _KINDS: dict[str, Kind] = {
 _DRAW_BYTES = 4  # a CPU draws integers first
 
 
-class Target(Protocol):
-    """The program that is being written."""
-
-    def node_of(self, tensor: Traced) -> SlabNode: ...
-
-    def emit(
-        self,
-        function: Callable[..., Tensor],
-        inputs: Sequence[SlabNode],
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        *,
-        is_local: bool = False,
-        reduction: Reduction | None = None,
-        tracks: bool = True,
-    ) -> SlabNode: ...
-
-    def write(self, tensor: Traced, node: SlabNode) -> None: ...
-
-
 def needs_statistics(call: Operation) -> bool:
     a = call.arguments
     if call.name == "group_norm" and a["input"].ndim == 2:  # it has no positions to reduce
@@ -51,7 +31,7 @@ def needs_statistics(call: Operation) -> bool:
     return call.name in _NORMS and bool(a.get("training", a.get("use_input_stats", True)))
 
 
-def _reduce(target: Target, x: SlabNode, kind: Kind, dims: list[int]) -> SlabNode:
+def _reduce(target: ProgramWriter, x: SlabNode, kind: Kind, dims: list[int]) -> SlabNode:
     dtype = statistics_dtype(x.dtype) if kind in ("sum", "moments") else x.dtype
 
     def of_slab(slab: Tensor) -> Tensor:
@@ -69,7 +49,7 @@ def _reduce(target: Target, x: SlabNode, kind: Kind, dims: list[int]) -> SlabNod
     return node
 
 
-def norm(target: Target, call: Operation) -> SlabNode:
+def norm(target: ProgramWriter, call: Operation) -> SlabNode:
     """The moments, then a scale and a shift for each channel, then one pass over the image."""
     a, x = call.arguments, target.node_of(call.arguments["input"])
     dims = [0] * (call.name == "batch_norm") + list(range(2, len(x.shape)))
@@ -107,7 +87,12 @@ def norm(target: Target, call: Operation) -> SlabNode:
 
 
 def _move_average(
-    target: Target, average: Traced, moments: SlabNode, row: int, factor: float, momentum: float
+    target: ProgramWriter,
+    average: Traced,
+    moments: SlabNode,
+    row: int,
+    factor: float,
+    momentum: float,
 ) -> None:
     def moved(old: Tensor, both: Tensor) -> Tensor:
         new = both[row].mean(0).flatten() * factor
@@ -118,7 +103,7 @@ def _move_average(
     target.write(average, node)
 
 
-def reduction(target: Target, call: Operation, number: int) -> SlabNode | None:
+def reduction(target: ProgramWriter, call: Operation, number: int) -> SlabNode | None:
     """None if result `number` of the op is no reduction that can be merged from slabs."""
     a, like = call.arguments, call.results[number]
     op = call.name[:-2] if call.name.startswith("adaptive") else call.name
@@ -149,7 +134,7 @@ def reduction(target: Target, call: Operation, number: int) -> SlabNode | None:
     return target.emit(finish, [_reduce(target, x, kind, dims)], shape, dtype)
 
 
-def dropout(target: Target, call: Operation) -> SlabNode | None:
+def dropout(target: ProgramWriter, call: Operation) -> SlabNode | None:
     """The mask is drawn whole, just as the op would draw it, and is kept at a byte a value."""
     func, tensor, chance = call.func, call.first, call.arguments["p"]
     x, device = target.node_of(tensor), tensor.device
