@@ -1,6 +1,9 @@
 """torch's private names. Each has a fallback, or raises `MissingInternal` where it is needed."""
 
 import contextlib
+import ctypes
+import functools
+import operator
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -58,6 +61,7 @@ _fake_tensor, _fake_mode = (Internal(f"{FAKE_TENSORS}:FakeTensor{end}") for end 
 patch_fake_config = Internal("torch._functorch.config:patch")
 dispatch_mode = Internal("torch.utils._python_dispatch:TorchDispatchMode")
 without_dispatch_modes = Internal("torch.utils._python_dispatch:_disable_current_modes")
+function_of = Attribute("_forward_cls")  # of the context of a custom function
 schema, can_decompose = Attribute("_schema"), Attribute("_can_decompose")
 
 mode_count = Internal("torch:_C._len_torch_dispatch_stack")
@@ -83,7 +87,13 @@ excluding = Internal("torch:_C._SetExcludeDispatchKeyGuard")
 set_excluded = Internal("torch:_C._dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = Internal("torch:_C._dispatch_tls_is_dispatch_key_excluded")
 _has_kernel = Internal("torch:_C._dispatch_has_kernel_for_dispatch_key")
-_AUTOCAST = [key for name, key in torch.DispatchKey.__members__.items() if "Autocast" in name]
+_keys_of = Internal("torch:_C._dispatch_keys")
+_keys_after = Internal("torch:_C._dispatch_keyset_full_after")
+_AUTOCAST = {
+    name.removeprefix("Autocast").lower().replace("use1", "useone"): key
+    for name, key in torch.DispatchKey.__members__.items()
+    if name.startswith("Autocast")
+}
 FIRST_KEY_OF_MODES = "PythonTLSSnapshot"  # and of subclasses; other calls never reach it
 VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
 LAZY_SIGNS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
@@ -239,13 +249,31 @@ def inside_an_op() -> bool:
         return False
 
 
-def autocast_keys_inside(op_name: str) -> list[Any]:
-    """In a mode: the kinds of autocast that would be on in this op's kernel without the mode."""
-    if not inside_an_op():
-        return []
+def autocast_now() -> dict[str, torch.dtype]:
+    """The kinds of device on which autocast is on, each with its dtype."""
+    kinds = (kind for kind, key in _AUTOCAST.items() if not _is_excluded(key))
+    return {kind: torch.get_autocast_dtype(kind) for kind in kinds}
+
+
+def autocast_inside(op_name: str | None) -> dict[str, torch.dtype]:
+    """In a mode: what `autocast_now` would give in this op's kernel without the mode."""
+    if op_name is None or not inside_an_op():
+        return {}
     with _dispatch_state.get()():
-        keys = [key for key in _AUTOCAST if not _is_excluded(key)]
-    return [key for key in keys if not _has_kernel(op_name, key)]
+        found = autocast_now()
+    return {kind: x for kind, x in found.items() if not _has_kernel(op_name, _AUTOCAST[kind])}
+
+
+def run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """`op(*args, **kwargs)`, such that a mode sees the ops that it calls in place of itself."""
+    tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor))
+    keys = functools.reduce(operator.or_, map(_keys_of, tensors))
+    return op.redispatch(keys & _keys_after(torch.DispatchKey.Python), *args, **kwargs)
+
+
+def bytes_of(tensor: Tensor) -> bytes:
+    """Of a contiguous tensor on a CPU. No recording takes this for an access."""
+    return ctypes.string_at(address_of(tensor), tensor.nbytes)
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[object]:

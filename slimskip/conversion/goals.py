@@ -12,7 +12,7 @@ from typing import Any
 
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
-from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.algorithms.planning.summary import Avoidable, Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.memory import Memory
 from slimskip.backends.sizes import format_bytes, parse_bytes
@@ -27,6 +27,7 @@ from slimskip.conversion.budgets import (
 from slimskip.layers.checks import check_flag, check_mode
 
 LEAST_SAVING = 0.1
+_WORTH_A_REMEDY = 0.25  # of the peak
 _UNTIL_MEASURED = 1 << 60  # what "auto" stands for outside a step
 _numbers = itertools.count()
 _thread = threading.local()
@@ -103,6 +104,7 @@ class Scope:
         self._planned_at = -1
         self.batch_size: int | None = None
         self.why_no_slabs = ""
+        self._has_advised = False
         self._number, self._expects_others = next(_numbers), is_part or part_of is not None
         # All automatic budgets draw on the same memory.
         name = "auto" if goal.is_automatic else (part_of, goal)
@@ -217,6 +219,9 @@ class Scope:
                 f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {self.subject}."
                 f"{_largest_obstacle(plan)}{advice} Results are unchanged."
             )
+        elif is_new and self.warns and not self._has_advised and (remedy := _remedy(plan)):
+            self._has_advised = True
+            warn(f"Much of the saving of {self.subject} is lost.{remedy} Results are unchanged.")
 
     def _saves(self, plan: Summary) -> bool:
         """A part also saves by keeping less while other parts run, which its peak does not show."""
@@ -244,5 +249,15 @@ class Scope:
 
 
 def _largest_obstacle(plan: Summary) -> str:
+    """Or one that the user can remove. The model's own checkpointing keeps little, yet decides."""
     large = [(why, size) for why, size in plan.kept[:1] if size > LEAST_SAVING * plan.peak_bytes]
-    return "".join(f" {format_bytes(size)} must be kept, because {why}." for why, size in large)
+    return _sentence([each for each in plan.kept if isinstance(each[0], Avoidable)] or large)
+
+
+def _remedy(plan: Summary) -> str:
+    large = (each for each in plan.kept if each[1] > _WORTH_A_REMEDY * plan.peak_bytes)
+    return _sentence([each for each in large if isinstance(each[0], Avoidable)])
+
+
+def _sentence(kept: list[tuple[str, int]]) -> str:
+    return "".join(f" {format_bytes(size)} must be kept, because {why}." for why, size in kept[:1])

@@ -19,6 +19,7 @@ OWNERS = {
     "base use_count": torch.ones(1),
     "handle": torch.ones(1).untyped_storage(),
     "forward_mode_level": torch.autograd.forward_ad,
+    "function_of": torch.autograd.Function._backward_cls,
     "schema can_decompose": torch.ops.aten.relu.default,
 }
 

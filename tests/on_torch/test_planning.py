@@ -255,6 +255,7 @@ def test_a_small_saving_warns_and_the_report_names_what_is_kept():
         @staticmethod
         def forward(ctx, x):
             ctx.save_for_backward(x)
+            x.data_ptr()  # as a kernel asks for it
             return x.sin()
 
         @staticmethod
@@ -266,7 +267,7 @@ def test_a_small_saving_warns_and_the_report_names_what_is_kept():
             return functools.reduce(lambda x, _: Opaque.apply(x), range(20), super().forward(x))
 
     lean = convert(Chain(WIDTH, WIDTH))
-    with pytest.warns(SlimskipWarning, match="less than 10% .* `Chain`.*custom autograd function"):
+    with pytest.warns(SlimskipWarning, match="less than 10% .* `Chain`.*`Opaque` works out of"):
         gradients(lean)
     gradients(lean)  # once is enough
     ((reason, size),) = report(lean).plan.kept

@@ -355,7 +355,7 @@ def test_a_region_that_has_to_keep_most_of_its_activations_warns():
     layer = SkipSum(
         [Around(lambda _, x: Raw.apply(x.repeat(1, 99), "copy").sin().view(-1, 99, WIDTH).sum(1))]
     )
-    with pytest.warns(slimskip.SlimskipWarning, match="kept instead.*custom autograd function"):
+    with pytest.warns(slimskip.SlimskipWarning, match="kept instead.*register_replayable.Raw"):
         layer(torch.randn(1000, WIDTH))
 
 

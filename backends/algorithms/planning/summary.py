@@ -9,6 +9,12 @@ from slimskip.backends.algorithms.planning.search import Plan
 from slimskip.backends.sizes import format_bytes
 
 
+class Avoidable(str):
+    """A reason to keep tensors that also tells the user how to remove it."""
+
+    __slots__ = ()
+
+
 @dataclass(frozen=True)
 class Summary:
     """The plan of a step. Print it for a few sentences.

@@ -4,13 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 
+from slimskip.backends.algorithms.planning.summary import Avoidable
 from slimskip.backends.torch import internals
 
 CUSTOM = "a custom autograd function may have written it"
 UNTRACKED = "it was made without gradients"
 BLANK = "it began as a blank buffer, which any code may fill"
 WRITTEN = "it was written in place in a way that cannot be repeated"
-AUTOCAST = "autocast reaches into the op that made it"
+CHECKPOINT = Avoidable(
+    "the model's own gradient checkpointing is on, and decides for its blocks. Turn it off, in "
+    "Transformers by `model.gradient_checkpointing_disable()`. PEFT's "
+    "`prepare_model_for_kbit_training` turns it on unless `use_gradient_checkpointing=False`"
+)
 UNUSUAL = "it comes from a sparse, nested, quantised or conjugate tensor"
 
 _BLANKS = {
@@ -60,6 +65,7 @@ class Traits(NamedTuple):
     is_odd_view: bool = False  # a layout cannot describe its result
     counts_anew: bool = False  # it is a view with a version counter of its own
     is_foreign: bool = False  # so it may write whatever it is given
+    pure_op: Any = None  # the op itself, if it is foreign and declares no effects
     writes: tuple[tuple[int, str], ...] = ()
     writes_all: bool = False
     statistics: tuple[tuple[int, str], ...] = ()
@@ -90,7 +96,9 @@ def traits_of(op: Any) -> Traits:
         why = f"`{schema.name}` is not known to be pure"
         foreign, writes_all = space != "prim", space in _COLLECTIVES
         own = Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)
-        return own._replace(draws=draws, called_as=op.name() if foreign else None)
+        is_pure = foreign and not (draws or writes_all) and _declares_no_effects(schema)
+        called_as = op.name() if foreign else None
+        return own._replace(draws=draws, called_as=called_as, pure_op=op if is_pure else None)
     statistics = tuple(places[each] for each in ("running_mean", "running_var") if each in places)
     statistics = () if "backward" in name or "no_training" in name else statistics
     obstacle = None
@@ -122,3 +130,11 @@ def traits_of(op: Any) -> Traits:
         copies=copies,
         called_as=f"aten::{_COMPOSED[name]}" if name in _COMPOSED else None,
     )
+
+
+def _declares_no_effects(schema: Any) -> bool:
+    """It writes and returns none of its arguments, takes no object, and gives only tensors."""
+    arguments, results = schema.arguments, schema.returns
+    if any(each.alias_info or "__torch__" in str(each.type) for each in (*arguments, *results)):
+        return False
+    return bool(results) and all("Tensor" in str(each.type) for each in results)

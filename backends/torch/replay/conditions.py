@@ -1,5 +1,6 @@
 """What an op's result depends on besides its arguments: a generator, and global settings."""
 
+import contextlib
 import math
 import operator
 import sys
@@ -15,6 +16,7 @@ from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 
 _SMALLEST = sys.float_info.min
 _ANYWHERE = [
+    Setting(torch.is_grad_enabled, torch.set_grad_enabled),  # some kernels ask for it
     Setting(torch.get_default_dtype, torch.set_default_dtype),
     *switches("deterministic_algorithms", "deterministic_algorithms_warn_only"),
 ]
@@ -96,10 +98,22 @@ def needs_exact_input(traits: Traits, args: Any) -> bool:
     return traits.name.removesuffix("_") in _ABRUPT
 
 
+def under_autocast(
+    dtypes: dict[str, torch.dtype], run: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    with contextlib.ExitStack() as stack:
+        for kind, dtype in dtypes.items():
+            stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        return run(*args, **kwargs)
+
+
+def draws(traits: Traits, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Attention draws only if it has dropout."""
+    return traits.draws and (traits.dropout is None or bool(argument(traits.dropout, args, kwargs)))
+
+
 def drawing(traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
     """What runs a random op such that it can run again."""
-    if traits.dropout is not None and not argument(traits.dropout, args, kwargs):
-        return traits.run
     generator = _generator_of(traits, args, kwargs)
     return KeptDraw(traits) if generator is None else Draw(traits, generator)
 

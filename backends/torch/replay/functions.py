@@ -9,40 +9,11 @@ from torch import Tensor
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import Traits
+from slimskip.backends.torch.replay.custom.second_run import Again
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.values import results_of
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused
-
-
-class _Context:
-    """Stands in for `ctx` in a replay, which wants only the tensors that `forward` saves."""
-
-    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
-        self.needs_input_grad = needs_input_grad
-        self.saved: list[Tensor] = []
-
-    def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self.saved = [tensor for tensor in tensors if tensor is not None]
-
-    def mark_dirty(self, *_: object) -> None: ...
-
-    mark_non_differentiable = set_materialize_grads = mark_dirty
-
-
-class Again:
-    """Runs a function's `forward` again, for its results and then the tensors that it saves."""
-
-    def __init__(self, function: Any, args: Sequence[Any], cost: OpCost | None) -> None:
-        self.function, self.cost = function, cost
-        self.needs_input_grad = [isinstance(x, Tensor) and x.requires_grad for x in args]
-
-    def __call__(self, *args: Any) -> list[Any]:
-        context = _Context(self.needs_input_grad)
-        # A list that `forward` fills must not stay on the tape.
-        args = tuple(each.copy() if type(each) is list else each for each in args)
-        with torch.no_grad():
-            return [*results_of(self.function.forward(context, *args)), *context.saved]
 
 
 def apply(

@@ -44,6 +44,8 @@ class PlannedRecording(Recording):
         self.graph: Graph | None = None  # once it has been given a new plan
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
+        self._held: dict[int, str] = {}  # values that could be made again, but that others hold
+        self._function_bytes = 0  # the most that an op of the present custom function has taken
         self._needs_workspaces = planner.goal.max_bytes is not None
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
@@ -78,6 +80,17 @@ class PlannedRecording(Recording):
         self.dropped[entry.index] = len(self.ops)
         self._add(Op((), (self._number(entry, "blank", entry.size),), 0, device=entry.device))
 
+    def note_reason(self, entry: Entry, reason: str) -> None:
+        (self._held if entry.value else self.obstacles)[entry.index] = reason
+
+    def note_function(self, given: dict[Entry, Tensor]) -> None:
+        """Its backward is one node, of which nothing is known. So forward's needs stand in."""
+        with internals.without_functions():
+            tracked = tuple(entry.index for entry, x in given.items() if x.requires_grad)
+        device = next((entry.device for entry in given), None)
+        scratch, self._function_bytes = self._function_bytes, 0
+        self._add(Op((), (), 0, False, (), tracked, backward_scratch=scratch, device=device))
+
     def note_emptied(self, entry: Entry) -> None:
         self._outside.add(entry.index)
 
@@ -104,7 +117,8 @@ class PlannedRecording(Recording):
             self._needs_workspaces = False
             self.forecast.add_extra(costs.CUBLAS_WORKSPACES)
         overwrites = next((entry.index for entry in made if entry.index >= 0), None)
-        seen = given if torch.is_grad_enabled() or in_custom_function() else ()
+        is_inner = not torch.is_grad_enabled() and self.in_visible_function()
+        seen = given if torch.is_grad_enabled() or (in_custom_function() and not is_inner) else ()
         tracked = [(x, entry.index) for *_, x, entry in seen if x.requires_grad and entry.usual]
         shares = tuple(
             index
@@ -119,6 +133,10 @@ class PlannedRecording(Recording):
         gradients = tuple(index for _, index in tracked)
         flow = (), gradients, shares, overwrites
         self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device))
+        if is_inner:  # what the function saves belongs to the op that `note_function` adds
+            self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
+            taken = cost.scratch + 2 * sum(entry.size for entry in made)
+            self._function_bytes = max(self._function_bytes, taken)
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
         for entry in made:
@@ -193,6 +211,8 @@ class PlannedRecording(Recording):
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
         kept = unreplayable_bytes(self.ops, self.forecast.sizes, own)
+        for value, why in self._held.items():
+            kept[why] += self.forecast.sizes[value]
         return kept + Counter({UNREADABLE: self._kept_draws})
 
 

@@ -1,7 +1,8 @@
 """Writing ops down as they run, and deciding which of their results can be made again."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -75,6 +76,27 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
     return sum(index.numel() for *_, index, _ in indices) < _FEW_ROWS * len(table)
 
 
+@dataclass
+class FunctionCall:
+    """The call of a custom autograd function that is under way, or else the latest.
+
+    Attributes:
+        obstacle: why none of its ops is replayed, if so.
+        exposure: why a tensor is kept that it has touched with no op.
+        checked: the storages that it has left behind, and that are as the tape has them.
+        last_node: autograd's count when its `forward` returned. It is None until then.
+    """
+
+    obstacle: str | None
+    exposure: str
+    checked: Set[Entry] = frozenset()
+    last_node: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.last_node is None
+
+
 class Recording(StorageFollower[Entry]):
     """`hooks` are the saved-tensor hooks round it, through which whatever it keeps has to go."""
 
@@ -82,6 +104,7 @@ class Recording(StorageFollower[Entry]):
         super().__init__()
         self.hooks, self.streams = hooks, Streams()
         self.probation: Probation | None = None
+        self.function: FunctionCall | None = None
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._may_vary = False  # whether any call so far may
         self._allocated = 0  # on a CPU, by the latest op
@@ -101,7 +124,7 @@ class Recording(StorageFollower[Entry]):
             or not storage.resizable()
             or (self.probation and self.probation.finds_write(tensor))
         ):
-            self.pin(entry, EXPOSED)
+            self.pin(entry, self._exposure())
         return entry
 
     def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
@@ -133,10 +156,38 @@ class Recording(StorageFollower[Entry]):
         if (storage := storage_of(tensor)) is None:
             return
         if (entry := self.known_entry(storage)) is not None:
-            self.pin(entry, CUSTOM if in_custom_function() else EXPOSED)
+            self.pin(entry, self._exposure())
             entry.views = None
         if is_for_numpy:
             self.note_copy(storages.copy_before_numpy(storage))
+
+    def _exposure(self) -> str:
+        if self.function is not None and self.function.is_open:
+            return self.function.exposure
+        return CUSTOM if in_custom_function() else EXPOSED
+
+    def in_visible_function(self) -> bool:
+        """Whether a custom function is running whose ops are replayed."""
+        function = self.function
+        return function is not None and function.is_open and not function.obstacle
+
+    def untracked_reason(self) -> str | None:
+        """Why an op that runs now is not replayed, if that is for want of gradients."""
+        if torch.is_grad_enabled():
+            return None
+        if not in_custom_function() or torch.is_inference_mode_enabled():
+            return UNTRACKED
+        return self.function.obstacle if self.function and self.function.is_open else CUSTOM
+
+    def keep_unless_checked(self, tensor: Tensor, obstacle: str | None = None) -> None:
+        """For a tensor that a custom function saves or passes on."""
+        entry, function = self.entry_of(tensor), self.function
+        if function is None or function.last_node not in (None, internals.next_node_number()):
+            self.pin(entry, obstacle or CUSTOM)
+        elif obstacle := obstacle or function.obstacle:
+            self.pin(entry, obstacle)
+        elif not function.is_open and entry not in function.checked:
+            self.pin(entry, CUSTOM)
 
     def follow_counters(self, tensor: Tensor, views: Any) -> None:
         """An edit of one of `views` would not move the counter of the tensor that is held."""
@@ -150,13 +201,13 @@ class Recording(StorageFollower[Entry]):
             self._allocated = 0
         given, obstacle = self.look_at(args, kwargs)
         if self._may_vary and conditions.needs_exact_input(traits, args):
-            self._keep_if_varying(given)
+            self.keep_if_varying(given)
         run, template, target = traits.run, list(args), None
         if obstacle or not traits.is_simple or not torch.is_grad_enabled():
             obstacle = self._find_obstacle(traits, args, given, obstacle)
             if traits.copies and not obstacle and _crosses_devices(given, kwargs):
                 obstacle = MOVED
-            if traits.draws and not obstacle:
+            if not obstacle and conditions.draws(traits, args, kwargs):
                 run = conditions.drawing(traits, args, kwargs)
             if traits.statistics and (not traits.is_batch_norm or args[5]):
                 statistics = [argument(place, args, kwargs) for place in traits.statistics]
@@ -180,8 +231,10 @@ class Recording(StorageFollower[Entry]):
         """A view needs no replay, as its readers note their layouts. But it may give access."""
         if (entry := self.entry_of(tensor)) is None:
             return
-        if traits.is_odd_view or in_custom_function():
-            self.pin(entry, UNUSUAL if traits.is_odd_view else CUSTOM)
+        if traits.is_odd_view:
+            self.pin(entry, UNUSUAL)
+        elif in_custom_function():
+            self.keep_unless_checked(tensor)
         if (
             traits.name == "record_stream"
             and self.probation
@@ -195,8 +248,9 @@ class Recording(StorageFollower[Entry]):
         self, traits: Traits, args: Sequence[Any], given: Sequence[Given], obstacle: str | None
     ) -> str | None:
         """Why the op will not be replayed. If it may write its arguments unseen, they are kept."""
-        if in_custom_function():
-            obstacle = CUSTOM
+        untracked = self.untracked_reason()
+        if untracked and in_custom_function():
+            obstacle = untracked
         elif traits.is_foreign:
             obstacle = traits.obstacle
         if traits.is_foreign:
@@ -205,8 +259,11 @@ class Recording(StorageFollower[Entry]):
             for *_, entry in given:
                 self.pin(entry, obstacle)
             return obstacle
-        if not torch.is_grad_enabled():
-            return UNTRACKED
+        if untracked:
+            return untracked
+        if self.in_visible_function():  # whose probation shows what fills a buffer
+            is_known = traits.obstacle is BLANK and "empty" not in traits.name
+            return None if is_known else traits.obstacle
         return BLANK if traits.name == "clone" and not args[0].requires_grad else traits.obstacle
 
     def find_target(
@@ -242,13 +299,13 @@ class Recording(StorageFollower[Entry]):
             elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
                 given.append((place, -1, each, self.entry_of(each)))
         if self._may_vary:
-            self._keep_if_varying([each for each in given if _is_discrete(each[2])])
+            self.keep_if_varying([each for each in given if _is_discrete(each[2])])
         for each in given:
             if each[3] is None or not each[3].usual:
                 return [each for each in given if each[3] is not None], UNUSUAL
         return given, None
 
-    def _keep_if_varying(self, given: Sequence[Given]) -> None:
+    def keep_if_varying(self, given: Sequence[Given]) -> None:
         """A last bit can flip a comparison, and backward must follow the choice that was made."""
         for *_, entry in given:
             if entry is not None and _may_vary(entry.value):
@@ -360,7 +417,7 @@ class Recording(StorageFollower[Entry]):
             entry.hand_over(self.hooks)
             if self.probation:
                 self.probation.forget(entry.key)
-        self.probation = None
+        self.probation = self.function = None
         self.forget_all()
         self._weights.clear()
 
@@ -375,6 +432,10 @@ class Recording(StorageFollower[Entry]):
         result: Any,
         call: RecordedOp | None,
     ) -> None: ...
+
+    def note_function(self, given: dict[Entry, Tensor]) -> None: ...
+
+    def note_reason(self, entry: Entry, reason: str) -> None: ...
 
     def note_input(self, entry: Entry) -> None: ...
 

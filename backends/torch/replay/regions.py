@@ -39,9 +39,14 @@ def recompute(function: Callable[..., Result], layers: Iterable[Any], *inputs: T
         recomputer.close()
 
 
+class _RegionRecording(Recording):
+    def note_reason(self, entry: Entry, reason: str) -> None:
+        entry.obstacle = entry.obstacle and reason
+
+
 class _RegionTape(Tape):
     def __init__(self) -> None:
-        super().__init__(Recording(internals.saved_tensor_hooks(False)))
+        super().__init__(_RegionRecording(internals.saved_tensor_hooks(False)))
         self.regions: list[Group] = []
         self.lasting: set[Value] = set()  # what later regions, too, will make again
         self.survivors: list[Entry] = []  # of the regions that have ended

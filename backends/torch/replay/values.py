@@ -34,11 +34,12 @@ class Value:
 
     If the user's code can reach that tensor too, as it can a returned one, it has a `seal`.
     `counters` then has further version counters of its memory, with the versions that they had.
+    Each replay that uses it calls its `checks`, with the tensor if that has been made again.
     """
 
     __slots__ = (
         *("__weakref__", "call", "counters", "holdable", "index", "layout", "position", "seal"),
-        *("sticky", "tensor", "version"),
+        *("checks", "sticky", "tensor", "version"),
     )
     version: int
 
@@ -47,6 +48,7 @@ class Value:
         self.tensor: Tensor | PackedStorage | None = None
         self.seal: Seal | None = None
         self.counters: tuple[tuple[Tensor, int], ...] = ()
+        self.checks: tuple[Callable[[Tensor | None], None], ...] = ()
         self.index = -1
         self.holdable = True  # false once an op has overwritten it, as its replay will too
         self.sticky = False  # to be held for good, once it has been made again
@@ -204,6 +206,8 @@ class Replay:
             is_held = call is None or value.tensor is not None
             if is_held and (held := value.as_forward_saw_it(owners)) is not None:
                 self.at_hand[value] = streams.borrow(held)
+                for check in value.checks:
+                    check(None)
             elif call in wanted:
                 wanted[call].append(value)
             elif call is not None:
@@ -215,7 +219,7 @@ class Replay:
     def run(self, offer: Callable[[Value, Tensor], None] | None = None) -> dict[Value, Tensor]:
         """The targets. `offer` sees every result; the others are freed after their last reader."""
         at_hand, uses = self.at_hand, self.uses
-        # Casts are on the record. Grad mode is on as it was, since some kernels ask for it.
+        # Casts are on the record. Grad mode is on, as nearly all calls had it.
         with internals.without_autocast(), internals.untracked_views(), torch.enable_grad():
             for call in sorted(self.wanted, key=operator.attrgetter("order")):
                 result = call.again(at_hand)
@@ -228,6 +232,8 @@ class Replay:
                     tensor = results[value.position]
                     if layout_of(tensor) != value.layout:
                         tensor = _conformed(tensor, value.layout)
+                    for check in value.checks:
+                        check(tensor)
                     if uses.get(value):
                         at_hand[value] = tensor
                     if offer:

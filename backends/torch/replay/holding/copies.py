@@ -41,7 +41,7 @@ class Copy:
         if not self._bytes.is_cpu:
             return False
         start, stop = self._window
-        own = ctypes.string_at(internals.address_of(self._bytes), stop - start)
+        own = internals.bytes_of(self._bytes)
         return own == ctypes.string_at(storage.data_ptr() + start, stop - start)
 
     def view(self, layout: Layout) -> Tensor:

@@ -24,6 +24,11 @@ def are_of_checkpoint(hooks: Hooks | None) -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def are_exact(hooks: Hooks | None) -> bool:
+    """Whether they are known to give back every bit, as torch's own do."""
+    return hooks is None or getattr(hooks[0], "__module__", "").startswith("torch.")
+
+
 class PackedView:
     """One view of a storage. Unpack it only once, since many hooks forget it then."""
 

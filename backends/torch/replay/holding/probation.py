@@ -2,10 +2,10 @@
 
 A checksum of each result at each read shows that, but takes time. So it is done in the first step
 of each model or layer. It goes on if it has found such a write, and for as long as an extension is
-loaded that could start one later.
+loaded that could start one later. Inside a custom autograd function it is done at every step.
 
-On an accelerator each comparison would stop the host, which only a first step can afford. Beside
-an extension, a result is marked as copy-on-write there. Nothing shares it, so nothing is copied,
+On an accelerator each comparison would stop the host, which only a first step can afford. For
+all steps, a result is marked as copy-on-write there. Nothing shares it, so nothing is copied,
 but torch takes the mark off when any code asks for an address that it may write to. A CPU cannot
 use this, since extensions may ask for the address from several threads at once.
 """
@@ -31,8 +31,8 @@ _has_written: "weakref.WeakKeyDictionary[object, bool]" = weakref.WeakKeyDiction
 class Probation:
     """Of one run of `subject`. Storages go by their ids."""
 
-    def __init__(self, subject: object, has_extension: bool) -> None:
-        self._subject, self._has_extension = subject, has_extension
+    def __init__(self, subject: object, uses_marks: bool) -> None:
+        self._subject, self._uses_marks = subject, uses_marks
         self._seals: dict[int, Seal] = {}
         self._marked: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
@@ -40,7 +40,7 @@ class Probation:
         """For a result that an op has just made."""
         if not can_seal(tensor) or not (storage := tensor.untyped_storage()).nbytes():
             return
-        if self._has_extension and takes_marks(tensor):
+        if self._uses_marks and takes_marks(tensor):
             self._marked[id(storage)] = weakref.ref(storage)
             self.mark_again(tensor)
         elif not is_captured(tensor):
@@ -59,6 +59,13 @@ class Probation:
         self._seals.pop(key, None)
         if (marked := self._marked.pop(key, None)) and (storage := marked()) is not None:
             storage.data_ptr()  # which takes the mark off
+
+    def end(self) -> list[int]:
+        """Stop watching. Returns the storages that were still watched."""
+        keys = [*self._seals, *self._marked]
+        for key in keys:
+            self.forget(key)
+        return keys
 
     def finds_write(self, tensor: Tensor) -> bool:
         storage = tensor.untyped_storage()

@@ -41,15 +41,20 @@ class Seal:
         return self._source() is not None and internals.address_of(tensor) == self._address
 
     def is_broken(self, tensor: Tensor) -> bool:
-        found = checksums.checksum(tensor)
-        with internals.without_dispatch():
-            return not torch.equal(found, self.expected)
+        return self._differs(checksums.checksum(tensor))
 
     def verify(self, tensor: Tensor, owners: Owners) -> None:
-        if not can_compare_at_once(tensor):
-            _audit_of_this_pass().add(self, tensor, owners)
-        elif self.is_broken(tensor):
+        self.compare(checksums.checksum(tensor), owners)
+
+    def compare(self, found: Tensor, owners: Owners) -> None:
+        if not can_compare_at_once(found):
+            _audit_of_this_pass().add(self, found, owners)
+        elif self._differs(found):
             raise self.error(owners)
+
+    def _differs(self, found: Tensor) -> bool:
+        with internals.without_dispatch():
+            return not torch.equal(found, self.expected)
 
     def error(self, owners: Owners) -> RuntimeError:
         return modified(self._source(), self.subject, owners)
@@ -69,10 +74,9 @@ class _Audit:
     def __init__(self) -> None:
         self._found: dict[Seal, tuple[Tensor, Owners]] = {}
 
-    def add(self, seal: Seal, tensor: Tensor, owners: Owners) -> None:
-        found = checksums.checksum(tensor)
+    def add(self, seal: Seal, found: Tensor, owners: Owners) -> None:
         with internals.without_dispatch():
-            if is_captured(tensor):  # no Python runs with the graph, so the card has to object
+            if is_captured(found):  # no Python runs with the graph, so the card has to object
                 internals.assert_on_device((found == seal.expected).all())
                 return
             if seal in self._found:  # a difference stays, even if the tensor is changed back

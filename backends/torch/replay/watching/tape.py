@@ -1,5 +1,8 @@
 """The dispatch mode and the saved-tensor hooks that feed a recording."""
 
+import inspect
+import itertools
+import traceback
 import weakref
 from typing import Any
 
@@ -8,8 +11,9 @@ from torch import Tensor
 
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
-from slimskip.backends.torch.ops.traits import CUSTOM, Traits
+from slimskip.backends.torch.ops.traits import CHECKPOINT, Traits
 from slimskip.backends.torch.replay import slots
+from slimskip.backends.torch.replay.custom import functions, kernels
 from slimskip.backends.torch.replay.holding.aliases import alias_of, emptied
 from slimskip.backends.torch.replay.holding.layouts import layout_of
 from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
@@ -50,6 +54,8 @@ class Tape(Watcher):
             internals.push_hooks(*hooks)
 
     def watch(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
+        if traits.pure_op is not None:
+            return kernels.record_library_op(self.recording, traits, args, kwargs)
         if not traits.is_view:
             return self.recording.record(traits, args, kwargs)
         if traits.writes or traits.is_odd_view or not torch.is_grad_enabled():
@@ -62,12 +68,15 @@ class Tape(Watcher):
     def note_access(self, tensor: Tensor, is_for_numpy: bool) -> None:
         self.recording.expose(tensor, is_for_numpy)
 
+    def note_function(self, context: Any) -> None:
+        functions.wrap_once(context, self)
+
     def pack(self, tensor: Tensor) -> Slot:
         if self.deferred is not None:
             self.deferred.append((slot := Slot(), tensor))
             return slot
         if not internals.inside_an_op():
-            self.recording.pin(self.recording.entry_of(tensor), CUSTOM)
+            self.recording.keep_unless_checked(tensor, CHECKPOINT if _is_checkpointing() else None)
         return self.place(Slot(), tensor)
 
     def place(self, slot: Slot, tensor: Tensor) -> Slot:
@@ -97,6 +106,13 @@ class Tape(Watcher):
 
     def before_unpack(self, slot: Slot) -> None:
         """Backward has begun while the tape still records."""
+
+
+def _is_checkpointing() -> bool:
+    """Whether it is `checkpoint` that saves a tensor. Subclasses' `pack` may lie in between."""
+    frames = itertools.islice(traceback.walk_stack(inspect.currentframe()), 1, None)
+    caller = next((frame for frame, _ in frames if frame.f_code.co_name != "pack"), None)
+    return caller is not None and caller.f_globals.get("__name__") == "torch.utils.checkpoint"
 
 
 def _unpack(slot: Slot) -> Tensor:

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from slimskip.backends.interrupts import Temporary
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.ops.traits import AUTOCAST, Traits, traits_of
+from slimskip.backends.torch.ops.traits import Traits, traits_of
+from slimskip.backends.torch.replay.conditions import under_autocast
 
 _TRAITS: dict[int, tuple[Any, Traits]] = {}  # by id, since an op's own hash is slow
 # torch's flags serve all threads. The last watcher to end puts back those that the first one found.
@@ -34,11 +36,15 @@ class Watcher(Temporary, internals.DispatchMode):
     def note_access(self, tensor: Tensor, is_for_numpy: bool) -> None:
         """Other code is about to get the address of this tensor's memory."""
 
+    def note_function(self, context: Any) -> None:
+        """The custom autograd function of this new context is about to run."""
+
     def note_handover(self, types: Any) -> None:
         """One of these subclasses is about to run an op in its own way."""
 
     def begin(self) -> None:
         _report_accesses()
+        _report_functions()
         _mend_pinverse()
         for stale in [each for each in _all_watchers() if not each.is_on]:
             _take_off(stale)
@@ -70,21 +76,13 @@ class Watcher(Temporary, internals.DispatchMode):
         if known is None:
             known = _TRAITS[id(op)] = op, traits_of(op)
         traits = known[1]
-        if traits.called_as and (keys := internals.autocast_keys_inside(traits.called_as)):
-            run, obstacle = partial(_with_keys, keys, traits.run), traits.obstacle or AUTOCAST
-            traits = traits._replace(run=run, obstacle=obstacle, is_simple=False)
+        if traits.called_as and (dtypes := internals.autocast_inside(traits.called_as)):
+            # torch turns autocast off inside a mode too.
+            traits = traits._replace(run=partial(under_autocast, dtypes, traits.run))
         return self.watch(traits, args, kwargs or {})
 
 
 internals.hide_from_compiler(Watcher.__torch_dispatch__)
-
-
-def _with_keys(keys: list[Any], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """torch turns autocast off inside a mode too."""
-    if not keys:
-        return run(*args, **kwargs)
-    with internals.excluding.get()(keys[0], False):
-        return _with_keys(keys[1:], run, *args, **kwargs)
 
 
 @functools.cache
@@ -133,6 +131,16 @@ class Paused(Temporary):
     def end(self, failed: bool) -> None:
         if internals.mode_count() < self._count:
             internals.push_mode(self._watcher)
+
+
+@functools.cache
+def _report_functions() -> None:
+    def reporting(context: Any) -> None:
+        for watcher in watchers():
+            watcher.note_function(context)
+
+    internals.hide_from_compiler(reporting)
+    BackwardCFunction.__init__ = reporting  # type: ignore[assignment,method-assign]
 
 
 def _report_accesses() -> None:

@@ -1,0 +1,27 @@
+"""`register_replayable`, by which users vouch for a kernel of theirs."""
+
+from typing import TypeVar
+
+from slimskip.backends.frameworks import require
+
+Function = TypeVar("Function", bound=type)
+
+
+def register_replayable(function: Function) -> Function:
+    """Let backward run the `forward` of this `torch.autograd.Function` again.
+
+    It is for a function that fills its results by a raw kernel, such as one in Triton or C++. Its
+    `forward` must only compute, since it then runs several times in a step. Each replay is checked
+    against the first run. Returns `function`, so it also serves as a decorator.
+    """
+    if not isinstance(function, type) or not issubclass(
+        function, require("torch").autograd.Function
+    ):
+        raise TypeError(
+            "`register_replayable` takes a subclass of `torch.autograd.Function`, and not its "
+            f"`apply`. Received: {function!r}"
+        )
+    from slimskip.backends.torch.replay.custom import functions
+
+    functions.register(function)
+    return function
