@@ -16,6 +16,8 @@ from slimskip.backends.torch.ops.traits import Traits
 # backward has a thread of its own.
 CUBLAS_WORKSPACES = 2 * 33 * 2**20
 
+_UNPACKED_COPIES = 4  # in float32, counting the indices that a table lookup makes
+
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
 
 # Where the left factor stands.
@@ -55,6 +57,8 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         return OpCost(time, 0, 0)
     if name in ("convolution", "_convolution"):
         return _convolution(args, made[0], time)
+    if traits.is_foreign:
+        return _kernel(read, made, time)
     if name in _PRODUCTS:
         left = args[_PRODUCTS[name]]
         time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
@@ -79,6 +83,19 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     if name in ("mul", "mul_", "sub"):  # a factor that was broadcast gets a whole gradient first
         return OpCost(time, 0, largest * any(x.requires_grad and x.nbytes < largest for x in read))
     return OpCost(time, 0, 2 * largest)
+
+
+def _kernel(read: Sequence[Tensor], made: Any, time: int) -> OpCost:
+    """Of another library. It counts as a product if an operand could be the matrix, in four bits.
+
+    Such a matrix may be unpacked whole, and the first call of a kernel runs twice.
+    """
+    inner, width = (x.shape[-1] if x.ndim else 1 for x in (read[0], made[0]))
+    results, matrix = sum(each.nbytes for each in made), 0
+    if any(2 * each.nbytes >= inner * width for each in read[1:]):
+        time += 2 * made[0].numel() * inner * _per_flop(read[0])
+        matrix = _UNPACKED_COPIES * inner * width * 4
+    return OpCost(time, 2 * results + matrix, 2 * max(results, read[0].nbytes) + matrix)
 
 
 def _per_flop(factor: Tensor, is_convolution: bool = False) -> int:

@@ -44,7 +44,7 @@ class PlannedRecording(Recording):
         self.graph: Graph | None = None  # once it has been given a new plan
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
-        self._held: dict[int, str] = {}  # values that could be made again, but that others hold
+        self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_bytes = 0  # the most that an op of the present custom function has taken
         self._needs_workspaces = planner.goal.max_bytes is not None
 
@@ -81,7 +81,10 @@ class PlannedRecording(Recording):
         self._add(Op((), (self._number(entry, "blank", entry.size),), 0, device=entry.device))
 
     def note_reason(self, entry: Entry, reason: str) -> None:
-        (self._held if entry.value else self.obstacles)[entry.index] = reason
+        self.obstacles[entry.index] = reason
+
+    def note_lasting(self, entry: Entry) -> None:
+        self._lasting.append(entry.index)
 
     def note_function(self, given: dict[Entry, Tensor]) -> None:
         """Its backward is one node, of which nothing is known. So forward's needs stand in."""
@@ -163,6 +166,8 @@ class PlannedRecording(Recording):
 
     def _with_saves(self) -> list[Op]:
         ops = self.ops.copy()
+        if self._lasting:
+            ops[0] = ops[0]._replace(saves=tuple(self._lasting))
         for tick, reference in self.slots if ops else ():
             if slot := reference():
                 at = self.op_at(tick)
@@ -211,8 +216,6 @@ class PlannedRecording(Recording):
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
         kept = unreplayable_bytes(self.ops, self.forecast.sizes, own)
-        for value, why in self._held.items():
-            kept[why] += self.forecast.sizes[value]
         return kept + Counter({UNREADABLE: self._kept_draws})
 
 

@@ -146,8 +146,10 @@ class _Call:
             if entry.obstacle is BLANK:
                 recording.note_reason(entry, state.exposure)
         for entry in held:
-            if entry.value is not None:
+            recording.pin(entry, CUSTOM)
+            if entry.obstacle:
                 recording.note_reason(entry, f"`{self._function.__name__}` holds it on its `ctx`")
+                recording.note_lasting(entry)
         for entry in self._entries(context.dirty_tensors):
             entry.writes += 1  # as autograd is about to count
         recording.note_function(given)
