@@ -38,6 +38,7 @@ class Op(NamedTuple):
     backward_scratch: int = 0
     is_fused: bool = False  # its own backward already repeats much of its work
     device: Hashable = None  # whose memory its results and its scratch take
+    is_inner: bool = False  # it is part of a custom function, whose backward a later op stands for
 
 
 class Graph(NamedTuple):

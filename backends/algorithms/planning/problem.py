@@ -118,7 +118,8 @@ class _Gradients:
 
 
 def _tracked_results(graph: Graph) -> list[int]:
-    return [x for op in graph.ops if op.gradients for x in op.makes if graph.dropped[x] is None]
+    tracked = (op for op in graph.ops if op.gradients or op.is_inner)
+    return [x for op in tracked for x in op.makes if graph.dropped[x] is None]
 
 
 def results_beside_a_loss(graph: Graph) -> set[int]:

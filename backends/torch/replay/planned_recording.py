@@ -135,7 +135,7 @@ class PlannedRecording(Recording):
         makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
         gradients = tuple(index for _, index in tracked)
         flow = (), gradients, shares, overwrites
-        self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device))
+        self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device, is_inner))
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
             taken = cost.scratch + 2 * sum(entry.size for entry in made)
