@@ -53,14 +53,23 @@ forget_op_of = Internal(_PYTHON + "pywrap_tfe:TFE_Py_TapeSetDeleteTrace")
 pack_tangents = Internal(_PYTHON + "pywrap_tfe:TFE_Py_PackJVPs")
 new_number = Internal(_PYTHON + "framework.ops:uid")
 context = Internal(_PYTHON + "eager.context:context")
-execution = Internal(_PYTHON + "eager.execute")
+execution, recording = Internal(_PYTHON + "eager.execute"), Internal(_PYTHON + "eager.record")
+concrete_function = Internal(
+    _PYTHON + "eager.polymorphic_function.concrete_function:ConcreteFunction"
+)
+variable_accessed = Internal(_PYTHON + "ops.resource_variable_ops:variable_accessed")
 run_op = Internal(_PYTHON + "eager.execute:quick_execute")
 uses_onednn = Internal(_PYTHON + "util._pywrap_util_port:IsMklEnabled", lambda: False)
 op_definition = Internal(_PYTHON + "framework.op_def_registry:get")
 look_up_gradient = Internal(_PYTHON + "framework.ops:gradient_registry.lookup")
 own_gradient, tensor_number = Attribute("_gradient_function"), Attribute("_id")
 array_method = Attribute("_numpy")
+add_control_inputs = Attribute("_add_control_inputs")
 CUSTOM_GRADIENT, COLOCATION = "_gradient_op_type", "_class"
+MUST_COMPILE, NOT_INLINED = "_XlaMustCompile", ("_noinline", "_implements", "api_implements")
+# The modules of `silu` and of `tanh` in float64, and then those of Keras's quantised layers.
+ELEMENTWISE_GRADIENTS = (_PYTHON + "ops.nn_impl", _PYTHON + "ops.math_ops")
+KNOWN_GRADIENTS = (*ELEMENTWISE_GRADIENTS, "keras.src.quantizers.")
 
 call_module = Internal(_XLA + "call_module")
 any_platform = Internal(_XLA + "call_module_disable_check_platform")
@@ -123,8 +132,10 @@ def count_tapes(tensors: Sequence[Any]) -> int:
 
 
 def stock_gradient(op: Any) -> Any:
+    """The registered one, which may be that of a `tf.custom_gradient`."""
+    is_custom = op.type == "IdentityN" and CUSTOM_GRADIENT in op.node_def.attr
     try:
-        return look_up_gradient(op.type)
+        return look_up_gradient(op.get_attr(CUSTOM_GRADIENT).decode() if is_custom else op.type)
     except LookupError:
         return None
 
@@ -140,43 +151,63 @@ def exporting() -> bool:
     return False
 
 
-class _RecordGradientHook:
-    """Replaces the function by which Python puts an op on the tapes, while any thread watches."""
+class Patch:
+    """Replaces the function `name` of a module or a class, while any thread has a handler."""
 
-    def __init__(self) -> None:
-        self.lock, self.stock = threading.Lock(), None
-        self.watchers: dict[int, Callable[..., None]] = {}
+    def __init__(self, owner: Internal, name: str) -> None:
+        self._owner, self._function = owner, Attribute(name)
+        self._lock, self._stock = threading.Lock(), None
+        self._handlers: dict[int, Callable[..., Any]] = {}
 
-    def __call__(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
-        self.stock(kind, inputs, attrs, outputs)  # type: ignore[misc]
-        if watcher := self.watchers.get(threading.get_ident()):
-            watcher(kind, inputs, attrs, outputs)
+    def handler(self) -> Callable[..., Any] | None:
+        """This thread's innermost one. No other is called."""
+        return self._handlers.get(threading.get_ident())
+
+    @contextlib.contextmanager
+    def handled_by(self, handler: Callable[..., Any]) -> Iterator[None]:
+        """Meanwhile this thread's calls go to `handler(the function itself, *arguments)`."""
+        owner, thread = self._owner.get(), threading.get_ident()
+        with self._lock:
+            if not self._handlers:
+                self._stock = stock = self._function(owner)
+                self._function.set(owner, self._replacement_of(stock))
+            outer, self._handlers[thread] = self.handler(), handler
+        try:
+            yield
+        finally:
+            with self._lock:
+                if outer is None:
+                    del self._handlers[thread]
+                else:
+                    self._handlers[thread] = outer
+                if not self._handlers:
+                    self._function.set(owner, self._stock)
+
+    def _replacement_of(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            handler = self.handler()
+            return handler(stock, *args, **kwargs) if handler else stock(*args, **kwargs)
+
+        return replacement
 
 
-_hook = _RecordGradientHook()
+# By these Python puts an op on the tapes, puts any other entry there, and calls a `tf.function`.
+_op_entries = Patch(execution, "record_gradient")
+other_entries = Patch(recording, "record_operation")
+function_calls = Patch(concrete_function, "_call_flat")
 
 
-@contextlib.contextmanager
-def after_each_recording(callback: Callable[..., None]) -> Iterator[None]:
+def after_each_recording(callback: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
     """Call `callback(op_type, inputs, attrs, outputs)` whenever Python has put an op on the tapes.
 
     It does that for each op of a graph. Only the thread's innermost callback is called.
     """
-    module, thread = execution.get(), threading.get_ident()
-    with _hook.lock:
-        if not _hook.watchers:
-            _hook.stock, module.record_gradient = module.record_gradient, _hook
-        outer, _hook.watchers[thread] = _hook.watchers.get(thread), callback
-    try:
-        yield
-    finally:
-        with _hook.lock:
-            if outer is None:
-                del _hook.watchers[thread]
-            else:
-                _hook.watchers[thread] = outer
-            if not _hook.watchers:
-                module.record_gradient = _hook.stock
+
+    def record(stock: Callable[..., None], *op: Any) -> None:
+        stock(*op)
+        callback(*op)
+
+    return _op_entries.handled_by(record)
 
 
 @contextlib.contextmanager
@@ -203,13 +234,14 @@ def watching_taped_ops(callback: Callable[..., None]) -> Iterator[None]:
             callback(*op)
 
     def on_op(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **where: Any) -> None:
-        is_innermost = _hook.watchers.get(thread) is on_slow_op
+        is_innermost = _op_entries.handler() is handler
         if is_innermost and isinstance(kind, str) and where.get("graph") is None:
             callback(kind, inputs, attrs, outputs)
 
-    thread = threading.get_ident()
-    with after_each_recording(on_slow_op), op_callback(on_op):
-        yield
+    with after_each_recording(on_slow_op):
+        handler = _op_entries.handler()
+        with op_callback(on_op):
+            yield
 
 
 def functions_of(node: Any) -> list[str]:
@@ -293,10 +325,28 @@ def graph_called_by(op: Any) -> Any:
         return graph_of_definition(definition, input_shapes=shapes)
 
 
+def custom_entry_of(name: str) -> tuple[Any, int]:
+    """The entry that `tf.custom_gradient` has registered by `name`, and how many results."""
+    entry = _closed_over(look_up_gradient(name), "tape_grad_fn")
+    return entry, _closed_over(entry, "flat_result_len") or 0
+
+
+def custom_gradient_of(entry: Any) -> Any:
+    """The function behind a tape's entry, if `tf.custom_gradient` has made that. Else None."""
+    return _closed_over(entry, "grad_fn")
+
+
+def takes_variables(entry: Any) -> bool:
+    """Whether that function also returns gradients for variables."""
+    return bool(_closed_over(entry, "variables"))
+
+
 def module_of_gradient(name: str) -> str:
     """That of the function which `tf.custom_gradient` has registered by `name`, or ""."""
-    function = look_up_gradient(name)
-    for variable in ("tape_grad_fn", "grad_fn"):
-        is_function = inspect.isfunction(function)
-        function = inspect.getclosurevars(function).nonlocals.get(variable) if is_function else None
-    return getattr(function, "__module__", None) or ""
+    return getattr(custom_gradient_of(custom_entry_of(name)[0]), "__module__", None) or ""
+
+
+def _closed_over(function: Any, name: str) -> Any:
+    if not inspect.isfunction(function) or name not in function.__code__.co_freevars:
+        return None
+    return (function.__closure__ or ())[function.__code__.co_freevars.index(name)].cell_contents

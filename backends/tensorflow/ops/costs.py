@@ -22,7 +22,7 @@ _COPY_THEIR_INPUT = {"Mean", "Sum", "Softmax", "LogSoftmax"}
 # gradients only once it has them all, and a norm's reductions are the last to add to theirs.
 _TEMPORARIES = {
     **dict.fromkeys((*traits.LINEAR, *traits.READ_RESULTS, "MaxPool"), 0),
-    **{"Mean": 2, "Sum": 1, "Mul": 1, "SquaredDifference": 3},
+    **{"Mean": 2, "Sum": 1, "Mul": 1, "SquaredDifference": 3, traits.CUSTOM: 3},
 }
 
 

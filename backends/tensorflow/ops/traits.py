@@ -15,6 +15,7 @@ _INSIDE = "a loop, a condition or a function keeps its own activations"
 RECOMPUTES_ITSELF = "a skip layer or a decoder keeps it, and recomputes the rest itself"
 # The kind under which a plan records the ops of such a layer.
 HIDDEN = "Hidden"
+CUSTOM = "CustomGradient"  # that of a known `tf.custom_gradient`
 
 IDENTITIES = {"Identity", "StopGradient", "EnsureShape"}
 RESHAPES = {"Reshape", "Squeeze", "ExpandDims"}
@@ -72,6 +73,8 @@ _READ_BOTH = {
 @functools.cache
 def why_not_pure(kind: str) -> str | None:
     """None if the op's results depend on its inputs alone, and it changes nothing."""
+    if kind == CUSTOM:
+        return None
     if runs_functions(kind):
         return _INSIDE
     adds_in_any_order = any(word in kind for word in ("Scatter", "Segment", "Bincount"))

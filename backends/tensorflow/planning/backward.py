@@ -44,6 +44,8 @@ class ReplayingBackward:
     def differentiate(
         self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str
     ) -> Any:
+        if taped.custom:
+            return taped.custom.run(taped.custom.held_among(inputs), incoming)
         return internals.gradient_function(
             taped.kind, taped.attrs, len(inputs), inputs, outputs, incoming, None, scope
         )

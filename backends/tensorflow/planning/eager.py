@@ -14,6 +14,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, heap, internals, shared_memory
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.ops import traits
+from slimskip.backends.tensorflow.planning import custom_gradients
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
@@ -73,7 +74,8 @@ class EagerRecorder:
         """`function()`. A recorder that is already at work sees all of it as one op."""
         outer, _state.recorder = getattr(_state, "recorder", None), self
         try:
-            with internals.watching_taped_ops(self._see):
+            entries = internals.other_entries.handled_by(self._see_entry)
+            with internals.watching_taped_ops(self._see), entries:
                 result = function()
         finally:
             _state.recorder = outer
@@ -95,7 +97,7 @@ class EagerRecorder:
             return
         heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))
-        read = [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
+        read = self._read(inputs)
         wanted = [is_taped and self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
         made = [self._new(tensor) for tensor in outputs]
         attrs = tuple(attrs or ())
@@ -109,6 +111,34 @@ class EagerRecorder:
         taped = self._recording.add(kind, attrs, read, made, wanted, run, device)
         self._guard.add(taped, inputs, outputs)
         self.on_op(taped, inputs, outputs, is_taped and not internals.has_tangents(outputs))
+
+    def _see_entry(self, record: Callable[..., None], *entry: Any, **options: Any) -> None:
+        """A `tf.custom_gradient` ends by giving the results of its ops a new entry."""
+        call = None
+        if len(entry) == 4 and tf.executing_eagerly() and internals.is_recorded(entry[2]):
+            _, outputs, arguments, gradient = entry
+            call = custom_gradients.call_on_tape(gradient, arguments, outputs)
+        if call is None or internals.has_tangents(call.arguments):
+            record(*entry, **options)
+            return
+        read, count = self._read(call.inputs), len(call.arguments)
+        is_wanted = any(map(self._is_wanted, call.arguments, read))
+        wanted = [is_wanted and at < count and differentiable(x) for at, x in enumerate(read)]
+        made = [self._new(tensor) for tensor in call.results]
+        for value in made:
+            value.is_inert = not is_wanted
+        run = functools.partial(_handed_on, slice(count, count + len(made)))
+        device = devices.short_name(call.results[0].device)
+        taped = self._recording.add(
+            traits.CUSTOM, (), read, made, wanted, run, device, custom=call.gradient
+        )
+        self._guard.add(taped, call.inputs, call.results)
+        take_off_tapes(call.results)
+        record(*entry, **options)
+        self.on_op(taped, call.arguments, call.results, True)
+
+    def _read(self, inputs: Sequence[Tensor]) -> list[Value]:
+        return [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
 
     def _known(self, tensor: Tensor) -> Value | None:
         return self._alive.get(internals.tensor_number(tensor))
@@ -166,6 +196,10 @@ def take_off_tapes(outputs: Sequence[Tensor]) -> None:
     """Drop the entry of the op that has just made them, with the tensors that it holds."""
     for tensor in outputs:
         internals.forget_op_of(internals.tensor_number(tensor))
+
+
+def _handed_on(places: slice, inputs: list[Tensor]) -> Sequence[Tensor]:
+    return inputs[places]
 
 
 def _again(

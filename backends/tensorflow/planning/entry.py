@@ -10,7 +10,7 @@ import tensorflow as tf
 from slimskip.backends.interface import Planning
 from slimskip.backends.keras.internals import raw_value
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import eager, traced
+from slimskip.backends.tensorflow.planning import eager, inlining, traced
 
 _state = threading.local()
 
@@ -39,9 +39,15 @@ def recorded_by(owner: Any) -> Iterator[None]:
     outer = getattr(_state, "owners", {})
     try:
         _state.owners = {**outer, current_graph(): owner}
-        yield
+        with inlining.inlining_calls(_is_recording):
+            yield
     finally:
         _state.owners = outer
+
+
+def _is_recording() -> bool:
+    place = current_graph()
+    return recording_in(place) is not None and (place is not None or internals.is_taping())
 
 
 def frozen_handles(layers: Iterable[Any]) -> set[int]:

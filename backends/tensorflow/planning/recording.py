@@ -13,6 +13,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices
 from slimskip.backends.tensorflow.ops import costs, recurrent, traits
 from slimskip.backends.tensorflow.planning import order
+from slimskip.backends.tensorflow.planning.custom_gradients import CustomGradient
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import RecordedOp, Value, is_numeric
 
@@ -34,6 +35,7 @@ class TapedOp(NamedTuple):
     outputs: Sequence[Value]
     saved: Sequence[Value]
     wanted: Sequence[bool]
+    custom: CustomGradient | None = None
 
     @property
     def named_attrs(self) -> dict[str, Any]:
@@ -72,6 +74,7 @@ class Recording:
         run: Callable[[list[Tensor]], Sequence[Tensor]] | str,
         device: str | None,
         passed_on: Iterable[Value] = (),
+        custom: CustomGradient | None = None,
     ) -> TapedOp:
         """`wanted` says which inputs get a gradient. `run` runs the op again, or says why not.
 
@@ -120,7 +123,8 @@ class Recording:
         if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
             self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
         saved = traits.saved_by(kind, inputs, outputs, wanted)
-        taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted)
+        saved = list(custom.held_among(inputs)) if custom else saved
+        taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted, custom)
         if not is_view and (made or _memories(inputs)):
             self._ops[number] = _describe(taped, _memories(made), callable(run), device)
         return taped

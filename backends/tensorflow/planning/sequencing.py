@@ -30,12 +30,29 @@ class BackwardSequence:
             found = gradient()
             own = _own_gradients(taped, given, found) if taped.kind in traits.CONTRACTIONS else []
             return _tied(found, own, [])[0] if len(own) > 1 else found
-        with tf.control_dependencies(self._latest):
-            found = gradient()
-            if taped.kind == "BiasAdd" and internals.uses_onednn():
-                found[1] = _unmergeable(found[1].op)
+        graph = tf.compat.v1.get_default_graph()
+        first = graph.num_operations()
+        found = gradient()
+        if taped.kind == "BiasAdd" and internals.uses_onednn():
+            found[1] = _unmergeable(found[1].op)
+        _start_after(graph.get_operations()[first:], self._latest)
         self._latest = [found[at] for at in _own_gradients(taped, given, found)] or self._latest
         return found
+
+
+def _start_after(ops: Sequence[Any], done: Sequence[Tensor]) -> None:
+    """Like `tf.control_dependencies`, but constants and other scalars do not wait.
+
+    The graph's optimiser moves a constant factor up into an earlier product. If the factor waits
+    for that product, the graph then has a cycle.
+    """
+    waiting = set()
+    for op in ops:
+        if any(x.op in waiting for x in op.inputs):
+            waiting.add(op)
+        elif op.inputs and any(x.shape.rank != 0 for x in op.outputs):
+            internals.add_control_inputs(op)([x.op for x in done])
+            waiting.add(op)
 
 
 def _unmergeable(bias_gradient: Any) -> Tensor:
@@ -63,6 +80,19 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
     incoming, waited = _tied(incoming, dense, [replay.at_hand[value] for value in roots])
     replay.at_hand.update(zip(roots, waited, strict=True))
     return incoming
+
+
+def after_gradients(
+    tensors: Sequence[Tensor], incoming: list[Any]
+) -> tuple[list[Tensor], list[Any]]:
+    """Both again, such that no reader of either starts before `incoming` exist."""
+    dense = [at for at, each in enumerate(incoming) if _is_dense(each)]
+    large = [x for x in tensors if x.shape.rank != 0]
+    incoming, waited = _tied(incoming, dense, large)
+    for new, old in zip(waited, large, strict=True):
+        internals.record_op("Identity", [new], [old], lambda each: [each])
+    again = dict(zip(map(id, large), waited, strict=True))
+    return [again.get(id(x), x) for x in tensors], incoming
 
 
 class SequencePoint:

@@ -19,7 +19,7 @@ from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals, shared_memory
 from slimskip.backends.tensorflow.ops import recurrent, traits
-from slimskip.backends.tensorflow.planning import copies, pooling, sequencing
+from slimskip.backends.tensorflow.planning import copies, custom_gradients, pooling, sequencing
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
@@ -27,7 +27,7 @@ from slimskip.backends.tensorflow.tracing.graph import GraphReader
 from slimskip.backends.tensorflow.values import Replay, Value
 
 _CUSTOM = "a custom gradient holds it"
-MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting, as for `tf.nn.silu`
+MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
@@ -40,8 +40,9 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
         backward.plan(taping=True)
         for op in call.replaceable(plain):
             if op in backward.taped_ops:
-                gradient = functools.partial(backward.gradient_of, op)
-                internals.record_op(op.type, list(op.outputs), list(op.inputs), gradient)
+                inputs, outputs = ends_on_tape(backward.taped_ops[op])
+                gradient = functools.partial(backward.replayed_gradient, op)
+                internals.record_op(op.type, outputs, inputs, gradient)
     for op in plain:  # for a function that is differentiated from outside, after it is traced
         internals.own_gradient.set(op, backward.gradient_of)
     return result
@@ -90,13 +91,29 @@ class TracedCall:
 
 
 def has_stock_gradient(op: Any) -> bool:
-    if traits.why_not_pure(op.type) or internals.own_gradient(op) or _is_custom(op):
+    if traits.why_not_pure(op.type) or internals.own_gradient(op) or is_unknown_custom(op):
         return False
     return internals.stock_gradient(op) is not None
 
 
-def _is_custom(op: Any) -> bool:
-    return internals.CUSTOM_GRADIENT in op.node_def.attr if op.inputs else False
+def is_unknown_custom(op: Any) -> bool:
+    return custom_gradients.is_custom(op) and not custom_gradients.call_in_graph(op)
+
+
+def ends_on_tape(taped: TapedOp) -> tuple[list[Tensor], list[Tensor]]:
+    """The inputs and the results of an op's entry."""
+    count = len(taped.inputs)
+    if taped.custom:
+        count -= len(taped.outputs) + len(taped.custom.names)
+    return [x.identity for x in taped.inputs[:count]], [x.identity for x in taped.outputs]
+
+
+def gradient_in_graph(
+    taped: TapedOp, gradient: Callable[..., list[Any]], given: Sequence[Any]
+) -> list[Any]:
+    """`gradient` is that of the op's entry, and `given` are for all the op's own results."""
+    count = len(taped.outputs)
+    return [None] * count + gradient(*given[:count]) if taped.custom else gradient(*given)
 
 
 class GraphBackward(ReplayingBackward):
@@ -121,6 +138,10 @@ class GraphBackward(ReplayingBackward):
     def differentiate(
         self, taped: TapedOp, inputs: Any, outputs: Any, incoming: Any, scope: str
     ) -> Any:
+        if taped.custom and internals.compiling_with_xla():
+            # Its gradient repeats a part of forward, and XLA would merge the two.
+            held = taped.custom.held_among(inputs)
+            inputs, incoming = sequencing.after_gradients(held, incoming)
         if window := pooling.window_of(taped):
             return pooling.gradient(inputs[0], incoming[0], window)
         return super().differentiate(taped, inputs, outputs, incoming, scope)
@@ -161,7 +182,7 @@ class _PlannedBackward(GraphBackward):
         reached = set(walk)
         taped_ops = {op: taped for op, taped in taped_ops.items() if taped.number in reached}
         for op in taped_ops:
-            if obstacle := _CUSTOM if _is_custom(op) else traits.why_not_pure(op.type):
+            if obstacle := _CUSTOM if is_unknown_custom(op) else traits.why_not_pure(op.type):
                 recording.pin(reader.held_by(op), obstacle)
         known, is_new, places, kept = recording.plan(walk, lambda: ends)
         values = [value for value in reader.values.values() if value.call]
@@ -186,6 +207,10 @@ class _PlannedBackward(GraphBackward):
             self.plan(taping=False)
         if op not in self.taped_ops:
             return internals.stock_gradient(op)(op, *given)
+        gradient = functools.partial(self.replayed_gradient, op)
+        return gradient_in_graph(self.taped_ops[op], gradient, given)
+
+    def replayed_gradient(self, op: Any, *given: Any) -> list[Any]:
         taped, scope = self.taped_ops[op], op.name.rpartition("/")[0]
         if self._restart and self.starts_another_pass(taped):
             self._sequence = sequencing.BackwardSequence()
@@ -245,12 +270,26 @@ class GraphRecorder(GraphReader):
         self._recording.pin(taped.inputs, traits.RECOMPUTES_ITSELF)
         return taped
 
+    def _add_custom(self, source: Any, call: custom_gradients.CustomCall) -> TapedOp:
+        inputs, count = list(map(self.value_of, call.inputs)), len(call.arguments)
+        outputs = self.read(source).outputs[: len(call.results)]
+        wanted = [at < count and x in self._wanted for at, x in enumerate(inputs)]
+        for value in outputs if any(wanted) else ():
+            self._want(value)
+        run = functools.partial(_custom_again, source, count, len(outputs))
+        device = self._placement.of(source.device)
+        return self._recording.add(
+            traits.CUSTOM, (), inputs, outputs, wanted, run, device, custom=call.gradient
+        )
+
     def add(self, source: Any) -> TapedOp:
+        if call := custom_gradients.call_in_graph(source):
+            return self._add_custom(source, call)
         op = self.read(source)
         kind, inputs, outputs = op.kind, op.inputs, op.outputs
         run: Any = traits.why_not_pure(kind) or functools.partial(copies.copy_of, source)
         flowing, passed_on = inputs, []
-        if kind == "IdentityN" and _is_custom(source):
+        if kind == "IdentityN" and custom_gradients.is_custom(source):
             flowing = self.held_by(source)
             if len(inputs) > MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
                 run, passed_on, inputs = _CUSTOM, inputs, flowing
@@ -264,3 +303,9 @@ class GraphRecorder(GraphReader):
         is_unplaced = kind in traits.VIEWS and not source.device
         device = None if is_unplaced else self._placement.of(source.device)
         return self._recording.add(kind, attrs, inputs, outputs, wanted, run, device, passed_on)
+
+
+def _custom_again(op: Any, arguments: int, results: int, inputs: list[Tensor]) -> Sequence[Tensor]:
+    """A second derivative must find the custom gradient in the copy too."""
+    given = [*inputs[arguments : arguments + results], *inputs[:arguments]]
+    return copies.copy_of(op, given)[:results]

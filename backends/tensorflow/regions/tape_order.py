@@ -50,7 +50,7 @@ class TapeOrder:
             self._border = border
             earlier, self._results = [self._token, *self._results], []
             self._token = _entry(earlier, functools.partial(_no_gradients, len(earlier)))
-        read = [self._as_read(*pair) for pair in zip(taped.inputs, inputs, strict=True)]
+        read = [self._as_read(*pair) for pair in zip(taped.inputs, inputs, strict=False)]
         backward = functools.partial(_none_for_token, gradient)
         internals.record_backward_only(taped.kind, list(outputs), [*read, self._token], backward)
         self._results += [value.identity for value in taped.outputs]

@@ -128,18 +128,20 @@ class TracedRegions(Regions):
             if is_taken_over:
                 taped_ops[op] = tree.region, taped
             if is_taken_over and order and op in replaceable:
-                inputs, outputs = ([x.identity for x in xs] for xs in (taped.inputs, taped.outputs))
+                inputs, outputs = traced.ends_on_tape(taped)
                 gradient = functools.partial(self._replayed_gradient, op)
                 order.record(tree.borders[-1], taped, inputs, outputs, gradient)
         tree.warn_if_little_is_saved()
         return taped_ops
 
     def _gradient_of(self, op: Any, *given: Any) -> Any:
-        if op not in (self._read(None) if self._taped_ops is None else self._taped_ops):
-            return _registered_gradient(op)(op, *given)
+        taped_ops = self._read(None) if self._taped_ops is None else self._taped_ops
+        if op not in taped_ops:
+            return internals.stock_gradient(op)(op, *given)
         if op in self._own:
             return [None, *self._replayed_gradient(op, given[0])]
-        return self._replayed_gradient(op, *given)
+        gradient = functools.partial(self._replayed_gradient, op)
+        return traced.gradient_in_graph(taped_ops[op][1], gradient, given)
 
     def _replayed_gradient(self, op: Any, *given: Any) -> list[Any]:
         assert self._taped_ops is not None
@@ -213,14 +215,9 @@ class _GraphRegionBackward(traced.GraphBackward):
 
 
 def _is_custom_activation(op: Any) -> bool:
-    """A `tf.custom_gradient` is an op that hands on its results, and then its arguments."""
+    """Whether it is a user's `tf.custom_gradient` with few arguments."""
     is_small = op.type == "IdentityN" and len(op.inputs) <= traced.MOST_OF_AN_ACTIVATION
-    return is_small and internals.CUSTOM_GRADIENT in op.node_def.attr
-
-
-def _registered_gradient(op: Any) -> Any:
-    name = op.get_attr(internals.CUSTOM_GRADIENT).decode() if _is_custom_activation(op) else op.type
-    return internals.look_up_gradient(name)
+    return is_small and traced.is_unknown_custom(op)
 
 
 def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any]) -> Any:
@@ -228,7 +225,7 @@ def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any])
     graph = tf.compat.v1.get_default_graph()
     again = {id(old): new for old, new in zip(op.inputs, inputs, strict=True)}
     first = len(graph.get_operations())
-    found = _registered_gradient(op)(op, *incoming)
+    found = internals.stock_gradient(op)(op, *incoming)
     for reader in graph.get_operations()[first:]:
         for at, tensor in enumerate(reader.inputs):
             if id(tensor) in again:
