@@ -37,9 +37,11 @@ class _Step(NamedTuple):
 def inlining_calls(is_recording: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
     """Inline the functions that this thread calls meanwhile, whenever `is_recording()`."""
 
+    is_compiled = internals.compiling_with_xla()
+
     def call(stock: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
-        given = [*tensor_inputs, *captured_inputs]
-        if not is_recording() or (body := _body_of(function)) is None or not body.takes(given):
+        given, body = [*tensor_inputs, *captured_inputs], is_recording() and _body_of(function)
+        if not body or not body.takes(given) or (body.needs_xla and not is_compiled):
             return stock(function, tensor_inputs, captured_inputs)
         for variable in function.graph.variables:
             internals.variable_accessed(variable)
@@ -64,8 +66,8 @@ class _Body:
 
     def __init__(self, graph: Any, count: int, attrs: Any) -> None:
         self._inputs, self._outputs = list(graph.inputs), graph.outputs[:count]
-        self._is_compiled = internals.MUST_COMPILE in attrs and attrs[internals.MUST_COMPILE].b
-        if any(name in attrs for name in internals.NOT_INLINED):
+        self.needs_xla = internals.MUST_COMPILE in attrs and attrs[internals.MUST_COMPILE].b
+        if not self.needs_xla and any(name in attrs for name in internals.NOT_INLINED):
             raise _Opaque
         self._steps: list[_Step] = []
         needed, arguments = {x.op for x in self._outputs}, {x.op for x in self._inputs}
@@ -81,8 +83,7 @@ class _Body:
         if len(given) != len(self._inputs) or not all(isinstance(x, tf.Tensor) for x in given):
             return False
         pairs = zip(given, self._inputs, strict=True)
-        fits = all(x.dtype == tf.resource or y.shape.is_compatible_with(x.shape) for x, y in pairs)
-        return fits and (not self._is_compiled or internals.compiling_with_xla())
+        return all(x.dtype == tf.resource or y.shape.is_compatible_with(x.shape) for x, y in pairs)
 
     def run(self, given: list[Tensor]) -> list[Tensor]:
         """Each tensor is let go after its last reader."""
@@ -106,7 +107,7 @@ class _Body:
         if op.type in traits.CALLS:
             function = internals.get_function(op.graph)(op.get_attr("f").name)
             body = _Body(function.graph, len(op.outputs), function.cached_definition.attr)
-            self._is_compiled = self._is_compiled or body._is_compiled
+            self.needs_xla = self.needs_xla or body.needs_xla
             return _Step(body.run, op.inputs, op)
         is_repeatable = op.type in traits.READS | _EFFECTS or not traits.why_not_pure(op.type)
         if custom_gradients.is_custom(op) or not is_repeatable:
