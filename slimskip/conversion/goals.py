@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from slimskip.backends.algorithms.planning.planner import Planner
@@ -105,6 +106,8 @@ class Scope:
         self.batch_size: int | None = None
         self.why_no_slabs = ""
         self._has_advised = False
+        # While a call can check that results are dropped: their bytes, and what it raises if not.
+        self.drops: list[tuple[int, Callable[[], BudgetError]]] | None = None
         self._number, self._expects_others = next(_numbers), is_part or part_of is not None
         # All automatic budgets draw on the same memory.
         name = "auto" if goal.is_automatic else (part_of, goal)
@@ -213,6 +216,11 @@ class Scope:
         elif goal.max_bytes is not None:
             if (peak := max(plan.peak_bytes, joint_peak(self._calls))) > goal.max_bytes:
                 raise self._refusal(plan, peak)
+            if plan.dropped_bytes:
+                refusal = partial(self._refusal, plan, plan.least_if_held)
+                if self.drops is None:
+                    raise refusal()
+                self.drops.append((plan.dropped_bytes, refusal))
         elif is_new and self.warns and not self._saves(plan):
             advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
             warn(
@@ -233,6 +241,8 @@ class Scope:
         advice, given = "Raise the budget", f"{budget} ({format_bytes(budget)})"
         if self.goal.is_automatic:
             advice, given = "Free some memory", f"'auto' ({format_bytes(self._free_bytes)} is free)"
+        elif peak == plan.least_if_held:
+            advice += ", let go of the results beside the loss before backward"
         elif peak > plan.peak_bytes:
             subject += ", with the calls before it that share its budget,"
             if any(call.has_share for call in self._calls):

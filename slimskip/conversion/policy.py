@@ -4,11 +4,13 @@
 2. Recompute. The planner chooses between these two, and the numbers are plain code's bit for bit.
 3. Cut the largest tensors up. That changes how sums round, so it is never for a `bitwise` goal.
    - Rows: a tensor that is widened and narrowed again is made a chunk at a time, if that lowers
-     the peak by a fifth or a budget needs it. `algorithms/rows/choice.py` does that arithmetic, and
-     on TensorFlow `keras/heads/planner.py`.
+     the peak by a fifth or a budget needs it.
    - Slabs: a whole model runs a few planes at a time, if nothing else meets its budget.
+4. Count on the caller to let go of the results beside the loss, as `model(x).loss.backward()` does.
+   Backward raises `BudgetError` at its start if they are still held.
 
-If none fits, `Scope.on_plan` raises `BudgetError`.
+If none fits, `Scope.on_plan` raises `BudgetError`. Each strategy counts its own bytes, and asks
+`algorithms/planning/fit.py` whether they fit and whether cutting is worth it.
 """
 
 from collections.abc import Callable
@@ -27,7 +29,16 @@ def run_step(
     """`call(*args, **kwargs)`, which is the forward pass of `layer`, within the scope's goal."""
     assert backend.memory is not None
     step = partial(_by_strategy, scope, backend, layer, call, args, kwargs)
-    return scope.run(backend.memory, layer, step)
+    outer, scope.drops = scope.drops, []
+    try:
+        result, drops = scope.run(backend.memory, layer, step), scope.drops
+    finally:
+        scope.drops = outer
+    for nbytes, refusal in drops or ():
+        from slimskip.backends.torch.results import require_dropped
+
+        require_dropped(result, nbytes, refusal)
+    return result
 
 
 def _by_strategy(

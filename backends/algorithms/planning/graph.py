@@ -3,6 +3,8 @@
 from collections.abc import Container, Hashable, Sequence
 from typing import NamedTuple
 
+_SCALAR_BYTES = 8
+
 
 class Prices(NamedTuple):
     """Time is counted in floating-point operations of a matrix product."""
@@ -57,6 +59,24 @@ class Graph(NamedTuple):
     dropped: Sequence[int | None]
     extra: int = 0
     slowdown: float = 1.0
+
+
+def tracked_results(graph: Graph) -> set[int]:
+    """Those that may get a gradient."""
+    tracked = (op for op in graph.ops if op.gradients or op.is_inner)
+    return {value for op in tracked for value in op.makes if graph.dropped[value] is None}
+
+
+def results_beside_a_loss(graph: Graph) -> set[int]:
+    """The results that a scalar result is made from and that backward does not read, as logits."""
+    ops, results = graph.ops, tracked_results(graph)
+    losses = {value for value in results if graph.sizes[value] <= _SCALAR_BYTES}
+    sources = set(losses)
+    for op in reversed(ops):
+        if not sources.isdisjoint(op.makes):
+            sources.update(op.gradients)
+    needed = {x for op in ops for x in (*op.saves, *(() if op.replayable else op.makes))}
+    return (results & sources) - losses - needed
 
 
 def last_uses(ops: Sequence[Op], values: int, outliving: Container[int]) -> list[int | None]:

@@ -3,9 +3,7 @@
 from dataclasses import dataclass
 
 from slimskip.backends.algorithms.liveness import loads
-from slimskip.backends.algorithms.planning.graph import Graph, Op
-
-_SCALAR_BYTES = 8
+from slimskip.backends.algorithms.planning.graph import Graph, Op, tracked_results
 
 
 class Problem:
@@ -37,7 +35,7 @@ class Problem:
         self.during = [a + b for a, b in zip(backward, during, strict=True)]
         # A step without a plan repeats its forward while the results and their gradients are alive.
         results = sum(graph.sizes[value] for value in self.maker if graph.dropped[value] is None)
-        results += sum(graph.sizes[value] for value in _tracked_results(graph))
+        results += before[-1] if ops else 0
         self.forward = [a + results + op.scratch for a, op in zip(forward, ops, strict=True)]
 
     def _optional(self, values: tuple[int, ...]) -> list[int]:
@@ -117,29 +115,10 @@ class _Gradients:
         self.release(buffer)
 
 
-def _tracked_results(graph: Graph) -> list[int]:
-    tracked = (op for op in graph.ops if op.gradients or op.is_inner)
-    return [x for op in tracked for x in op.makes if graph.dropped[x] is None]
-
-
-def results_beside_a_loss(graph: Graph) -> set[int]:
-    """The results from which the step has computed a scalar result, as logits are for a loss."""
-    results = set(_tracked_results(graph))
-    losses = {value for value in results if graph.sizes[value] <= _SCALAR_BYTES}
-    sources = set(losses)
-    for op in reversed(graph.ops):
-        if not sources.isdisjoint(op.makes):
-            sources.update(op.gradients)
-    return (results & sources) - losses
-
-
 def _gradient_bytes(graph: Graph) -> tuple[list[int], list[int]]:
-    """Before and during each op's backward. A weight's gradient stays.
-
-    The caller may give any result a gradient, except one that gets it from the step's own loss.
-    """
+    """Before and during each op's backward. Any result may get a gradient; a weight's stays."""
     gradients = _Gradients(graph)
-    for value in set(_tracked_results(graph)) - results_beside_a_loss(graph):
+    for value in tracked_results(graph):
         gradients.of[value] = gradients.new(value)
     before, during = [], []
     for op in reversed(graph.ops):

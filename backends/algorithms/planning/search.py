@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
-from slimskip.backends.algorithms.planning.fit import peak_of, room_in
-from slimskip.backends.algorithms.planning.graph import Graph
+from slimskip.backends.algorithms.planning.fit import fits, peak_of, room_in
+from slimskip.backends.algorithms.planning.graph import Graph, results_beside_a_loss
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Schedule
 from slimskip.backends.algorithms.planning.sweep import Sweeper
@@ -50,6 +50,9 @@ class Plan(NamedTuple):
     begins in the forward pass. For any other, the value is made when that op's backward is due.
 
     `held` is what stays in memory between the two passes, and `left` what stays after backward.
+
+    If `dropped` is not 0, the caller has to let go of so many bytes of results before backward.
+    `least_if_held` is then the least budget for a caller that does not.
     """
 
     leases: Mapping[int, Sequence[tuple[int, int]]]
@@ -58,6 +61,8 @@ class Plan(NamedTuple):
     share: float
     held: int = 0
     left: int = 0
+    dropped: int = 0
+    least_if_held: int = 0
 
 
 def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
@@ -66,6 +71,25 @@ def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
     `is_part`: other code runs between this graph's two passes, while what it keeps is held.
     Each device has the whole budget, and the peaks are those of the fullest one.
     """
+    if goal.max_bytes is None or not (spare := results_beside_a_loss(graph)):
+        return _plan_all_devices(graph, goal, is_part)
+    # These get their gradient from the loss. So they are values like any other, of which the
+    # caller may hold a copy.
+    end, nbytes = len(graph.ops), sum(graph.sizes[value] for value in spare)
+    graph = graph._replace(
+        dropped=[end if x in spare else at for x, at in enumerate(graph.dropped)]
+    )
+    held = _plan_all_devices(graph._replace(extra=graph.extra + nbytes), goal, is_part)
+    if not (fits(held.peak, goal.max_bytes) or goal.is_automatic or goal.share_bytes):
+        plan = _plan_all_devices(graph, goal, is_part)
+        # If the plan kept one, there would be no telling whether the caller does too.
+        is_kept = any(plan.leases[value][0][0] == end for value in spare & plan.leases.keys())
+        if fits(plan.peak, goal.max_bytes) and not is_kept:
+            return plan._replace(dropped=nbytes, least_if_held=held.peak)
+    return held._replace(left=held.left + nbytes)
+
+
+def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     graphs = graphs_by_device(graph)
     plans = [_plan_one_device(each, goal, is_part) for each in graphs]
     if len(plans) == 1:

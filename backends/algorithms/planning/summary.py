@@ -30,6 +30,8 @@ class Summary:
         held_bytes: what stays in memory between forward and backward, or 0 if that is not known.
         left_bytes: what stays after backward, which is the results and the gradients.
         automatic_bytes: the budget that `max_bytes="auto"` chose for this step.
+        dropped_bytes: the results beside the loss that must be freed before backward, for the
+            budget to hold. `least_if_held` is the budget that the step needs otherwise.
     """
 
     peak_bytes: int
@@ -42,6 +44,8 @@ class Summary:
     held_bytes: int = 0
     left_bytes: int = 0
     automatic_bytes: int | None = None
+    dropped_bytes: int = 0
+    least_if_held: int = 0
 
     def __str__(self) -> str:
         lines = [
@@ -51,6 +55,8 @@ class Summary:
         ]
         if self.automatic_bytes is not None:
             lines += [f'max_bytes="auto" chose a budget of {format_bytes(self.automatic_bytes)}.']
+        if self.dropped_bytes:
+            lines += [f"The caller must drop {format_bytes(self.dropped_bytes)} of the results."]
         lines += [f"{format_bytes(size)} must be kept, because {why}." for why, size in self.kept]
         lines += [f"These figures are for {self.assumes}."] if self.assumes else []
         if self.slabs:
@@ -64,7 +70,13 @@ class Summary:
 
 def summarise(plan: Plan, kept: Counter[str]) -> Summary:
     figures = plan.peak, plan.plain_peak, plan.share, tuple((+kept).most_common())
-    return Summary(*figures, held_bytes=plan.held, left_bytes=plan.left)
+    return Summary(
+        *figures,
+        held_bytes=plan.held,
+        left_bytes=plan.left,
+        dropped_bytes=plan.dropped,
+        least_if_held=plan.least_if_held,
+    )
 
 
 def unreplayable_bytes(

@@ -130,11 +130,16 @@ class Choices:
             else:
                 whole = _with_whole(graph, own)
                 is_too_large = not fit.fits(int(_SAFETY * max(x.whole for x in own)), budget)
-                pays = is_too_large or not fit.fits(make_plan(whole, self._goal).peak, budget)
+                pays = is_too_large or not self._fits(whole)
                 graph = graph if pays else whole
             needed.update(sites if pays else ())
         self.choose(needed, cut=True)
         self.choose(frozenset[Site]().union(*kinds) - needed, cut=False)
+
+    def _fits(self, graph: Graph) -> bool:
+        """Whatever the caller does with the results."""
+        plan = make_plan(graph, self._goal)
+        return fit.fits(plan.least_if_held or plan.peak, self._goal.max_bytes)
 
 
 def _taken(graph: Graph, plan: Plan) -> list[int]:

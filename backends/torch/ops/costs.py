@@ -36,7 +36,7 @@ _FRUGAL = {
     *("_softmax", "_log_softmax"),
     *("avg_pool2d", "avg_pool3d", "upsample_nearest2d", "upsample_nearest3d", "_to_copy"),
     *("upsample_bilinear2d", "embedding", "constant_pad_nd", "nll_loss_forward", "mean", "sum"),
-    *_SHARING,
+    *("nll_loss2d_forward", "gather", *_SHARING),
 }
 
 

@@ -118,7 +118,8 @@ class ForwardPass(TorchFunctionMode):
                 tape.refuse(self._hidden.find_change())
                 tape.check_unseen_writes()
                 self._catch_up_if_refused()
-            fits = all(fit.fits(x.peak_bytes, self._planner.goal.max_bytes) for x, _ in tape.plans)
+            peak = max((x.least_if_held or x.peak_bytes for x, _ in tape.plans), default=0)
+            fits = fit.fits(peak, self._planner.goal.max_bytes)
             if not self.has_gone_fake and (fits or tape.obstacle):
                 return [result]
             self._note_result(result)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS, Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.program import Program
@@ -120,13 +121,14 @@ def _plan_that_slabs_beat(scope: Scope, forward: ForwardPass, step: SlabStep) ->
         plan = plans[0][0] if plans else plan_of(forward.recorded(), forward.inputs, goal)
     except RuntimeError as error:
         raise Unstageable(f"it cannot be planned without data ({error})") from error
-    if plan is None or plan.peak_bytes <= goal.max_bytes:
+    peak = (plan.least_if_held or plan.peak_bytes) if plan else 0
+    if plan is None or fit.fits(peak, goal.max_bytes):
         raise Unstageable("")
     # Slabs round differently, which is not worth it for the last few per cent.
-    worthwhile = int((1 - LEAST_SAVING) * plan.peak_bytes)
+    worthwhile = int((1 - LEAST_SAVING) * peak)
     scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
     request = SlabRequest(min(goal.max_bytes, worthwhile), _MOST_COST, True)
-    is_short = scheduler.schedule(request).peak > request.max_bytes
+    is_short = not fit.fits(scheduler.schedule(request).peak, request.max_bytes)
     if is_short and scheduler.least_bytes(request) > worthwhile:
         raise Unstageable("they would save little more")
     return plan
@@ -143,7 +145,7 @@ def schedule_for(scope: Scope, step: SlabStep, plan: Summary) -> SlabSchedule:
         scheduler = Scheduler(program, on_cpu=step.on_cpu)
         request = SlabRequest(max_bytes, _MOST_COST, True)
         schedule = scheduler.schedule(request)
-        if schedule.peak > max_bytes:
+        if not fit.fits(schedule.peak, max_bytes):
             least = scheduler.least_bytes(request)
             schedule = scheduler.schedule(request._replace(max_bytes=least))
             schedule = schedule if schedule.peak <= max_bytes else schedule._replace(peak=least)
