@@ -8,7 +8,7 @@ from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.algorithms.loss.row_check import Followed, Shape
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.protocols.decoder import DecoderOpsMaker
+from slimskip.backends.protocols.decoder import DecoderOpsMaker, Recurrence
 from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.protocols.loss import CompiledHeads
 from slimskip.backends.protocols.memory import Memory
@@ -62,6 +62,7 @@ class Backend:
     memory: Memory | None = None  # needed with `plan`
     skips: SkipRunner | None = None
     decoder: DecoderOpsMaker | None = None
+    recurrence: Recurrence | None = None
     step_buffer: type | None = None  # the base class of `StepBuffer`
     # (real features, a call of a head, a shape, an axis) -> what a run without data shows
     follow_head: Callable[[Tensor, Callable[[Tensor], Tensor], Shape, int], Followed] | None = None

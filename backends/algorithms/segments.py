@@ -4,6 +4,7 @@ Only the carry at each segment's start is kept for backward. Outputs go into ste
 the recomputed part.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,8 @@ from slimskip.backends.protocols.types import Nest, Tensor
 
 # recompute(function, *tensors) gives function(*tensors), and keeps only `tensors` for backward.
 Recompute = Callable[..., Any]
+
+_MOST_WHOLE_SEGMENTS = 16
 
 
 def recomputes(mode: str, step: object) -> bool:
@@ -29,6 +32,11 @@ def segment_length(steps: int) -> int:
     return max(2, math.ceil(math.sqrt(steps) / 4))
 
 
+def whole_segment_length(steps: int) -> int:
+    """For a fused loop, whose every call has a price. Slicing costs a gradient of the whole."""
+    return math.ceil(max(math.sqrt(steps), steps / _MOST_WHOLE_SEGMENTS))
+
+
 def scan(
     ops: DecoderOps,
     advance: Advance,
@@ -37,14 +45,23 @@ def scan(
     columns: Named,
     recompute: Recompute | None = None,
     length: int | None = None,
+    join: Callable[[list[Tensor]], Tensor] | None = None,
 ) -> tuple[Nest, Named]:
-    """Call `advance` on each column. What a step adds to the context reaches the next step."""
+    """Call `advance` on each column. What a step adds to the context reaches the next step.
+
+    With `join`, `advance` takes all columns of a segment at once, and `join` unites its outputs.
+    """
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []
+    pieces: list[Named] = []
     for start in range(0, steps, length):
         part = {name: column[:, start : start + length] for name, column in columns.items()}
         tensors, rebuild = ops.flatten((carry, context, part))
+        if join and recompute:
+            carry, piece = recompute(functools.partial(_at_once, advance, rebuild), *tensors)
+            pieces.append(piece)
+            continue
         segment = _Segment(advance, rebuild)
         carry, outputs = recompute(segment, *tensors) if recompute else segment(*tensors)
         context, segment.context = segment.context, None
@@ -57,7 +74,13 @@ def scan(
                     f"Received: another structure at step {step}"
                 )
             buffers = [into.write(step, x) for into, x in zip(buffers, leaves, strict=True)]
+    if join and pieces:
+        return carry, {name: join([piece[name] for piece in pieces]) for name in pieces[0]}
     return carry, rebuild_output([buffer.stack() for buffer in buffers])
+
+
+def _at_once(advance: Advance, rebuild: Callable[..., Nest], *tensors: Tensor) -> Nest:
+    return advance(*rebuild(tensors))
 
 
 class _Segment:

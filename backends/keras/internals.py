@@ -30,6 +30,8 @@ name_scope = Internal("keras:Layer._open_name_scope", lambda layer: contextlib.n
 sublayers, own_weights = Attribute("_layers"), Attribute("_trainable_variables")
 # Unlike the public setters, these do not reach into the sublayers.
 own_trainable, own_policy = Attribute("_trainable"), Attribute("_dtype_policy")
+takes_training = Attribute("_call_has_training_arg")
+FUSES_DIRECTIONS = ("_can_attempt_fused_lstm", "_can_attempt_fused_gru")  # of `Bidirectional`
 remat_mode = Attribute("_remat_mode")
 tracker, start_tracking = Attribute("_tracker"), Internal("keras:Layer._initialize_tracker")
 MANUAL_INPUT_SPEC = "_manual_input_spec"

@@ -113,6 +113,27 @@ class DecoderOps(Protocol):
         """In float32 at least."""
 
 
+class Recurrence(Protocol):
+    """What Keras's recurrent layers need to run in segments. `tensors` are all that one reads."""
+
+    @property
+    def takes_whole_segments(self) -> bool:
+        """Whether `scan` gives `advance` a segment at a time, and calls it again in backward."""
+
+    def trains(self, tensors: Sequence[Tensor], training: bool | None) -> bool:
+        """Whether a backward pass may follow."""
+
+    def has_cudnn(self, weights: Sequence[Tensor], is_masked: bool) -> bool:
+        """Whether Keras would give cuDNN a layer whose settings suit it."""
+
+    def obstacle(self, tensors: Sequence[Tensor]) -> str | None:
+        """Why `scan` cannot serve this call."""
+
+    def scan(
+        self, cell: Any, advance: Advance, carry: Nest, context: Nest, columns: Named
+    ) -> tuple[Nest, Named]: ...
+
+
 class DecoderOpsMaker(Protocol):
     def __call__(
         self, step: Any, head: Any, mode: str, length: int | None, training: bool

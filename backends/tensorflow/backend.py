@@ -9,6 +9,7 @@ from slimskip.backends.interface import Backend
 from slimskip.backends.protocols.skips import SkipPass
 from slimskip.backends.tensorflow import internals, memory
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
+from slimskip.backends.tensorflow.decoder.recurrence import TensorFlowRecurrence
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
 from slimskip.backends.tensorflow.dense import bridge
 from slimskip.backends.tensorflow.loss import head_ops
@@ -38,6 +39,7 @@ BACKEND = Backend(
     memory=memory,
     skips=_skips,
     decoder=_decoder,
+    recurrence=TensorFlowRecurrence(),
     step_buffer=StepBufferBase,
     follow_head=follow_head,
     compiled_heads=head_ops,

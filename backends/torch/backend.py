@@ -11,6 +11,7 @@ from slimskip.backends.protocols.skips import SkipPass
 from slimskip.backends.torch import guards, internals, memory
 from slimskip.backends.torch.decoder.ops import TorchDecoderOps, can_read_weights
 from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
+from slimskip.backends.torch.decoder.whole_segments import TorchRecurrence
 from slimskip.backends.torch.dense import bridge
 from slimskip.backends.torch.loss.following import follow_head, has_values
 from slimskip.backends.torch.replay.admission import can_plan
@@ -54,6 +55,7 @@ BACKEND = Backend(
     memory=memory,
     skips=_skips,
     decoder=_decoder,
+    recurrence=TorchRecurrence(),
     step_buffer=StepBufferBase,
     follow_head=follow_head,
     has_values=has_values,

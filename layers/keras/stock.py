@@ -12,10 +12,11 @@ CONVOLUTIONS = (_layers.Conv1D, _layers.Conv2D, _layers.Conv3D)
 AVERAGE_POOLS = (_layers.AveragePooling1D, _layers.AveragePooling2D, _layers.AveragePooling3D)
 
 
-def alteration(layer: Any, *, reads_lora: bool = False) -> str | None:
+def alteration(layer: Any, *, reads_lora: bool = False, is_patched: bool = True) -> str | None:
     """What makes a call of `layer` do more than its class says.
 
     `reads_lora`: the caller takes `layer.kernel` with its gradient, and that includes LoRA.
+    `is_patched`: false if a `call` on the layer itself is known to be one of our stand-ins.
     """
     settings = vars(layer)
     if settings.get("lora_enabled") and not reads_lora:
@@ -32,7 +33,7 @@ def alteration(layer: Any, *, reads_lora: bool = False) -> str | None:
         return "is quantised"
     if settings.get("renorm") or settings.get("synchronized"):
         return "is a synchronised or renormalising batch norm"
-    if "call" in settings:
+    if "call" in settings and is_patched:
         return "has a patched `call`"
     return "has a hook" if backend.is_hooked(layer) else None
 

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Path = Literal["fused", "chunked", "grouped", "replay", "planned", "plain", "left"]
+Path = Literal["fused", "chunked", "grouped", "segmented", "replay", "planned", "plain", "left"]
 
 LONGEST_STEM = 3  # convolutions; recomputing a whole network before its first block is too slow
 PLAIN_MODE: tuple[Path, str] = ("plain", 'mode="plain" runs ordinary ops')

@@ -11,16 +11,22 @@
 
 If none fits, `Scope.on_plan` raises `BudgetError`. Each strategy counts its own bytes, and asks
 `algorithms/planning/fit.py` whether they fit and whether cutting is worth it.
+
+Recurrent layers stand apart. A plan cannot see into their loops, so they run in segments whenever
+`why_not_in_segments` allows it.
 """
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.interface import Backend
 from slimskip.backends.interrupts import Temporary
 from slimskip.conversion.findings import BITWISE
 from slimskip.conversion.goals import Scope
+
+_LEAST_STEPS = 8
 
 
 def run_step(
@@ -57,6 +63,19 @@ def _by_strategy(
                 return found[0]
     assert backend.plan is not None
     return backend.plan(partial(call, *args, **kwargs), scope, layer)
+
+
+def why_not_in_segments(goal: Goal, steps: int | None, *, has_cudnn: bool) -> str | None:
+    """For a recurrent layer that could run in them. `steps` is None if it is not known."""
+    if goal.bitwise:
+        return BITWISE
+    if goal.mode == "fast":
+        return 'mode="fast" keeps what is costly to recompute'
+    if has_cudnn and goal.max_bytes is None:
+        return "cuDNN's own loop is faster, so only a budget asks for segments"
+    if steps is not None and steps < _LEAST_STEPS:
+        return f"it ran for fewer than {_LEAST_STEPS} steps"
+    return None
 
 
 def block_of_code(scope: Scope) -> Temporary:

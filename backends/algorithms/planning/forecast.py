@@ -18,6 +18,7 @@ class Forecast(Generic[Value]):
         self.kinds: list[Hashable] = []
         self.sizes: list[int] = []
         self.extra = 0
+        self.spared = 0  # bytes that plain code keeps, and that ops of ours make again themselves
         self._kept: list[weakref.ref[Value]] = []
 
     def number(self, kind: Hashable, size: int) -> int:
@@ -59,4 +60,5 @@ class Forecast(Generic[Value]):
         step = self.kinds, self.sizes, structure, self.extra
         known, is_new = self.planner.plan_for(*step, describe)
         self.follow(known)
-        return known, is_new
+        plan = known.plan._replace(plain_peak=known.plan.plain_peak + self.spared)
+        return known._replace(plan=plan), is_new

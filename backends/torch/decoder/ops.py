@@ -31,7 +31,7 @@ def flatten(nest: Nest) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Nest
 @dataclass(frozen=True)
 class TorchDecoderOps:
     step: nn.Module | None
-    head: nn.Module
+    head: nn.Module | None
     mode: str
     segment_steps: int | None
     scans_in_place: bool = True

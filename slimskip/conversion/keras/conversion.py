@@ -4,6 +4,7 @@ Those layers are the original's too, so they are changed only for the length of 
 for its thread.
 """
 
+import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,13 +14,14 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.keras import internals
-from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding
+from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding, Path
 from slimskip.conversion.goals import Scope
 from slimskip.conversion.keras.graph import Functional, functional_of
 from slimskip.conversion.keras.heads.planner import HeadPlanner
 from slimskip.conversion.keras.heads.sizes import DEFAULT_BATCH
 from slimskip.conversion.keras.heads.step import Step, current_step
 from slimskip.conversion.keras.lean_graph import LeanGraph
+from slimskip.conversion.keras.recurrent import RecurrentLayers, is_recurrent
 from slimskip.conversion.keras.stand_ins import StandIns, overridden, own_method
 from slimskip.conversion.policy import run_step
 from slimskip.layers.checks import Mode
@@ -36,6 +38,7 @@ class Conversion:
         self.goal, self._is_part = goal, is_part
         self._scopes: weakref.WeakKeyDictionary[Any, Scope] = weakref.WeakKeyDictionary()
         self._graphs: weakref.WeakKeyDictionary[Any, LeanGraph] = weakref.WeakKeyDictionary()
+        self._recurrent = RecurrentLayers()
         self._heads: dict[str, list[Finding]] = {}  # of the latest step of each kind
         self._batch_size: int | None = None
         self._largest_batch = 0
@@ -47,7 +50,7 @@ class Conversion:
             return stock(model, *args, **kwargs)
         run = partial(self._through_graph if stock is Functional.call else stock, model)
         scope = self._scope_of(model, is_outermost=True)
-        with StandIns(self._stand_ins(model)):
+        with self.inside(model):
             if step := current_step(model):
                 return step.forward(scope, run, args, kwargs)
             return run_step(scope, backend, model, run, args, kwargs)
@@ -64,9 +67,13 @@ class Conversion:
         self._heads[method] = list(step.findings.values())
         return result
 
-    def inside(self, model: Any) -> StandIns:
-        """For a method that calls the model's parts itself. Each call of one gets its own plan."""
-        return StandIns(self._stand_ins(model) if self._is_lean() else {})
+    @contextlib.contextmanager
+    def inside(self, model: Any) -> Iterator[None]:
+        """Meanwhile the model's parts run lean. One that no plan covers gets its own."""
+        blocks = [layer for _, layer in _blocks_in(model)] if self._is_lean() else []
+        with StandIns(self._stand_ins(model, blocks)):
+            with self._recurrent.in_segments(blocks, self.goal):
+                yield
 
     def warn_if_nothing_was_planned(self, model: Any) -> None:
         if not self._scopes and self._is_lean():
@@ -113,19 +120,24 @@ class Conversion:
                 yield Finding(name, kind, "plain", lack)
             else:
                 yield Finding(name, kind, "fused" if reason is None else "planned", reason or "")
+        for prefix, layer in () if is_plain or lack else _blocks_in(model):
+            if is_recurrent(layer):
+                reason = self._recurrent.why_not_in_segments(layer, self.goal)
+                path: Path = "planned" if reason else "segmented"
+                yield Finding(prefix.removesuffix("/"), "recurrent layer", path, reason or "")
         if not is_plain:
             yield from self._heads.get("train_step") or self._heads.get("test_step", [])
 
     def _is_lean(self) -> bool:
         return runs_lean(self.goal.mode, "plan")
 
-    def _stand_ins(self, model: Any) -> Mapping[Any, Callable[..., Any]]:
+    def _stand_ins(self, model: Any, blocks: list[Any]) -> Mapping[Any, Callable[..., Any]]:
         """A lean `call` for each inner block, whose plan serves where the model's cannot reach.
 
         That is so in a loop's body, and if the model's own method calls the block.
         """
         calls = {}
-        for _, layer in _blocks_in(model):
+        for layer in blocks:
             graph = functional_of(layer)
             runs = None if graph is None else getattr(own_method(graph), "__func__", None)
             if runs is Functional.call:

@@ -107,7 +107,8 @@ def _converted_class(
     def by_rule(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if rule is None or goal.mode == "plain" or guards.exporting():
             return original.forward(self, *args, **kwargs)
-        guards.refuse_transforms(f"A converted {rule.kind}")
+        if not rule.runs_own_forward:
+            guards.refuse_transforms(f"A converted {rule.kind}")
         return rule.run(self, goal.mode, *args, **kwargs)  # type: ignore[arg-type]
 
     def plain_twin(self: Any) -> Any:

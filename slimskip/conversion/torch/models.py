@@ -18,7 +18,7 @@ from slimskip.conversion.torch.copying import copy_modules
 from slimskip.conversion.torch.rules import blocks, dense, stem
 from slimskip.conversion.torch.rules.bottlenecks import keep_cheap_bottlenecks
 from slimskip.conversion.torch.rules.obstacles import only_reads
-from slimskip.conversion.torch.rules.rule import Converted, rule_of
+from slimskip.conversion.torch.rules.rule import Converted, is_replaced, rule_of
 from slimskip.conversion.torch.rules.table import RULES, STEM, overrides_forward, rule_key
 from slimskip.layers.torch.stock import NORMS, children_of, class_name
 
@@ -72,7 +72,7 @@ def is_converted(model: nn.Module) -> bool:
 
 
 def _has_rule(model: nn.Module) -> bool:
-    return any(map(rule_of, model.modules()))
+    return any(map(is_replaced, model.modules()))
 
 
 def convert(model: nn.Module, goal: Goal) -> nn.Module:
@@ -102,12 +102,12 @@ def _put_under_plans(model: nn.Module, goal: Goal) -> None:
     taken = {
         id(part)
         for module in model.modules()
-        if rule_of(module) or _is_ours(module) or isinstance(module, torch.jit.ScriptModule)
+        if is_replaced(module) or _is_ours(module) or isinstance(module, torch.jit.ScriptModule)
         for part in module.modules()
     }
     free = [module for module in model.modules() if id(module) not in taken]
     weighted = [each for each in free if next(each.parameters(recurse=False), None) is not None]
-    saves_by_rule = any(rule_of(each) or _is_ours(each) for each in model.modules())
+    saves_by_rule = any(is_replaced(each) or _is_ours(each) for each in model.modules())
     warns = goal.max_bytes is not None or not saves_by_rule or len(weighted) > _HEAD_LAYERS
     if not warns and _is_fused_throughout(model):
         free.remove(model)  # a plan would add no saving, and double the host's time
@@ -142,7 +142,7 @@ def _outermost_calls(module: nn.Module) -> list[nn.Module]:
     return [
         found
         for child in module.children()
-        if children_of(child) and not rule_of(child) and not _is_ours(child)
+        if children_of(child) and not is_replaced(child) and not _is_ours(child)
         for found in _outermost_calls(child)
     ]
 
@@ -216,7 +216,9 @@ def _nearest_base(module: nn.Module, names: Container[str]) -> str | None:
 def _obstacle(module: nn.Module, key: type | str) -> str | None:
     if "forward" in vars(module):
         return "its `forward` is patched"
-    if overrides_forward(type(module), key):
+    if parametrize.is_parametrized(module):
+        return "it is parametrised, and so changes its own class"
+    if overrides_forward(type(module), key) and not RULES[key].runs_own_forward:
         return f"{type(module).__name__} overrides `forward`; give it a rule of its own"
     if isinstance(module, Converted):
         return "its class is derived from a converted one"

@@ -17,6 +17,8 @@ class Rule(ABC):
 
     kind: str
     runs_all_children = True  # so a report need not look inside
+    # It only watches the module's `forward`, so a subclass may have its own, and a plan is needed.
+    runs_own_forward = False
     ends_stem = False  # the convolutions before it form a stem, which is worth recomputing
     saves_output = False  # backward reads it, so a module that might change it gets a copy
 
@@ -66,6 +68,11 @@ class Converted:
 
 def rule_of(module: Any) -> Rule | None:
     return module._slimskip_rule if isinstance(module, Converted) else None
+
+
+def is_replaced(module: Any) -> bool:
+    """Whether a rule runs in place of its `forward`."""
+    return (rule := rule_of(module)) is not None and not rule.runs_own_forward
 
 
 def run_original(module: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from torch import nn
 
 from slimskip.conversion.torch.rules.blocks import PlannedBlock, TransitionRule
 from slimskip.conversion.torch.rules.dense import ListBlock, MonaiBlock
+from slimskip.conversion.torch.rules.recurrent import RecurrentRule
 from slimskip.conversion.torch.rules.rule import Rule
 from slimskip.conversion.torch.rules.stem import StemRule
 from slimskip.layers.torch.stock import class_name
@@ -20,6 +21,7 @@ RULES: dict[type | str, Rule] = {
     "timm.models.vovnet.OsaBlock": PlannedBlock("chain block"),
     "monai.networks.nets.densenet._DenseBlock": MonaiBlock(),
     "monai.networks.nets.densenet._Transition": TransitionRule(),
+    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), RecurrentRule()),
     STEM: StemRule(),
 }
 

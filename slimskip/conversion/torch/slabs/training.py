@@ -22,7 +22,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.tracing.rehearsal import plan_of
 from slimskip.conversion.goals import LEAST_SAVING, BudgetError, Scope
-from slimskip.conversion.torch.rules.rule import rule_of
+from slimskip.conversion.torch.rules.rule import is_replaced
 from slimskip.conversion.torch.slabs.execution import SlabStep, is_image
 from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 
@@ -86,7 +86,7 @@ def _obstacle_in(model: nn.Module, arguments: Any) -> str:
             return f"`{name}` has a hook, which would be skipped"
         if isinstance(module, torch.jit.ScriptModule):
             return "it has a scripted module"
-        if rule_of(module):
+        if is_replaced(module):
             return f"`{name or type(model).__name__}` is a fused block"
     tensors = [*filter(torch.is_tensor, flatten(arguments)), *model.parameters(), *model.buffers()]
     if any(map(is_lazy, tensors)):
