@@ -6,16 +6,14 @@ the recomputed part.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from slimskip.backends.protocols.decoder import Advance, DecoderOps, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 
 # recompute(function, *tensors) gives function(*tensors), and keeps only `tensors` for backward.
 Recompute = Callable[..., Any]
-
-_MOST_WHOLE_SEGMENTS = 16
 
 
 def recomputes(mode: str, step: object) -> bool:
@@ -32,9 +30,16 @@ def segment_length(steps: int) -> int:
     return max(2, math.ceil(math.sqrt(steps) / 4))
 
 
-def whole_segment_length(steps: int) -> int:
-    """For a fused loop, whose every call has a price. Slicing costs a gradient of the whole."""
-    return math.ceil(max(math.sqrt(steps), steps / _MOST_WHOLE_SEGMENTS))
+def square_root(steps: int) -> int:
+    """The length of a recurrent layer's segments, whose activations are few times its state."""
+    return math.ceil(math.sqrt(steps))
+
+
+class WholeSegments(NamedTuple):
+    """For an `advance` that takes all steps of a segment at once, as a fused loop does."""
+
+    split: Callable[[Tensor, list[int]], Sequence[Tensor]]  # a column, by the segments' lengths
+    join: Callable[[list[Tensor]], Tensor]  # their outputs
 
 
 def scan(
@@ -45,20 +50,16 @@ def scan(
     columns: Named,
     recompute: Recompute | None = None,
     length: int | None = None,
-    join: Callable[[list[Tensor]], Tensor] | None = None,
+    whole: WholeSegments | None = None,
 ) -> tuple[Nest, Named]:
-    """Call `advance` on each column. What a step adds to the context reaches the next step.
-
-    With `join`, `advance` takes all columns of a segment at once, and `join` unites its outputs.
-    """
+    """Call `advance` on each column. What a step adds to the context reaches the next step."""
     steps = columns["tokens"].shape[1]
     length = (length or segment_length(steps)) if recompute else 1
     buffers: list[Any] = []
     pieces: list[Named] = []
-    for start in range(0, steps, length):
-        part = {name: column[:, start : start + length] for name, column in columns.items()}
+    for start, part in _parts(columns, length, whole):
         tensors, rebuild = ops.flatten((carry, context, part))
-        if join and recompute:
+        if whole and recompute:
             carry, piece = recompute(functools.partial(_at_once, advance, rebuild), *tensors)
             pieces.append(piece)
             continue
@@ -74,9 +75,20 @@ def scan(
                     f"Received: another structure at step {step}"
                 )
             buffers = [into.write(step, x) for into, x in zip(buffers, leaves, strict=True)]
-    if join and pieces:
-        return carry, {name: join([piece[name] for piece in pieces]) for name in pieces[0]}
+    if whole and pieces:
+        return carry, {name: whole.join([piece[name] for piece in pieces]) for name in pieces[0]}
     return carry, rebuild_output([buffer.stack() for buffer in buffers])
+
+
+def _parts(columns: Named, length: int, whole: WholeSegments | None) -> Iterator[tuple[int, Named]]:
+    """Each segment's first step, and its columns. A slice's gradient is as large as the whole."""
+    steps = columns["tokens"].shape[1]
+    starts = range(0, steps, length)
+    if whole is None:
+        return ((at, {k: x[:, at : at + length] for k, x in columns.items()}) for at in starts)
+    lengths = [min(length, steps - start) for start in starts]
+    split = {name: whole.split(column, lengths) for name, column in columns.items()}
+    return ((at, {k: x[at // length] for k, x in split.items()}) for at in starts)
 
 
 def _at_once(advance: Advance, rebuild: Callable[..., Nest], *tensors: Tensor) -> Nest:

@@ -26,11 +26,13 @@ def attach(
     sources: Sequence[Tensor],
     backward: Callable[[list[Tensor], list[Tensor]], Sequence[Tensor | None]],
     rereads: Sequence[Tensor] = (),
+    *,
+    has_second_derivative: bool = False,
 ) -> list[Tensor]:
     """Declare `outputs` a function of `sources`, with `backward(sources, output_gradients)`.
 
     `rereads` are the tensors from outside that `backward` reads again. A second derivative through
-    it raises.
+    it raises, unless `backward` works from its `sources` alone, in differentiable ops.
     """
     scope, graph = tf.get_current_name_scope(), tf.compat.v1.get_default_graph()
     checked = filter(shared_memory.is_on_host, rereads if is_recorded(sources) else ())
@@ -46,6 +48,8 @@ def attach(
             heap.make_room(given)
             with backward_of(scope), shared_memory.guarding_reads_of(graph):
                 result = list(backward(list(tensors), given))
+            if has_second_derivative:
+                return result
             return _refusing_gradient(result, [*tensors, *(g for g in given if g is not None)])
 
         return [tf.identity(output) for output in outputs], gradient

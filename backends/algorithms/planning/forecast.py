@@ -18,7 +18,8 @@ class Forecast(Generic[Value]):
         self.kinds: list[Hashable] = []
         self.sizes: list[int] = []
         self.extra = 0
-        self.spared = 0  # bytes that plain code keeps, and that ops of ours make again themselves
+        # Of ops that run again in their own backward: the bytes which that spares, and their cost.
+        self.spared = self.repeated = 0
         self._kept: list[weakref.ref[Value]] = []
 
     def number(self, kind: Hashable, size: int) -> int:
@@ -60,5 +61,8 @@ class Forecast(Generic[Value]):
         step = self.kinds, self.sizes, structure, self.extra
         known, is_new = self.planner.plan_for(*step, describe)
         self.follow(known)
-        plan = known.plan._replace(plain_peak=known.plan.plain_peak + self.spared)
-        return known._replace(plan=plan), is_new
+        if self.repeated:
+            share = known.plan.share + self.repeated / sum(op.cost for op in ops)
+            plain = known.plan.plain_peak + self.spared
+            known = known._replace(plan=known.plan._replace(plain_peak=plain, share=share))
+        return known, is_new

@@ -14,13 +14,21 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms import nests
+from slimskip.backends.algorithms import nests, segments
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow.decoder.traced_step import Substitutes, TracedStep, given
 from slimskip.backends.tensorflow.gradients import attach
 from slimskip.backends.tensorflow.internals import compiling_with_xla, pause_tape
+from slimskip.backends.tensorflow.planning.own_passes import (
+    Declaration,
+    Footprint,
+    ShapeOf,
+    bytes_of,
+    declare,
+    saved_by,
+)
 from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
 
 # Up to this many times the size of a step's outputs, which are kept anyway, a carry is small.
@@ -157,6 +165,8 @@ class _LeanScan:
 
     def run(self) -> tuple[Nest, Named]:
         scan, split = self.scan, len(self.start)
+        graph = tf.compat.v1.get_default_graph()
+        first = len(graph.get_operations())
         with pause_tape():
             results, starts = self.forward()
         real, refill = nests.split(results, differentiable, list)
@@ -167,8 +177,24 @@ class _LeanScan:
             def backward(_: list[Tensor], incoming: list[Tensor]) -> list[Tensor | None]:
                 return self.step.rewound(functools.partial(self.backward, starts, incoming))
 
-            results = refill(attach(real, sources, backward))
+            real = attach(real, sources, backward)
+            inner = set(graph.get_operations()[first:]) - {real[0].op}
+            declare(real[0].op, Declaration(inner, len(real), self.footprint))
+            results = refill(real)
         return scan.rebuild_carry(results[:split]), scan.rebuild_outputs(results[split:])
+
+    def footprint(self, shape_of: ShapeOf) -> Footprint:
+        scan, step, size = self.scan, self.step, functools.partial(bytes_of, shape_of=shape_of)
+        steps = shape_of(scan.columns["tokens"])[1]
+        length = self.length if isinstance(self.length, int) else _root(steps)
+        activations = size(saved_by((op.type, op.inputs, op.outputs) for op in step.ops))
+        held = math.ceil(steps / length) * size(self.start) + steps * size(step.unrepeatable)
+        # A loop writes with the steps first, so what it makes is then copied in another order.
+        scratch = held + steps * size(scan.first) + 2 * activations
+        frames, weights = size(filter(differentiable, self.columns)), size(step.sources)
+        backward = length * size(self.start) + frames + 2 * (activations + weights)
+        kinds, repeats = {op.type for op in step.ops}, 1 if self.every_step else 2
+        return Footprint(held, scratch, backward, steps * activations, kinds, repeats)
 
     def forward(self) -> tuple[list[Tensor], list[Tensor]]:
         """The last carry and the outputs, and the carry at each segment's start."""
@@ -290,7 +316,7 @@ def _reader(like: Tensor, array: Any) -> Callable[[Tensor], Tensor]:
 
 def _root(steps: Any) -> Any:
     if isinstance(steps, int):
-        return math.ceil(math.sqrt(steps))
+        return segments.square_root(steps)
     return tf.cast(tf.math.ceil(tf.sqrt(tf.cast(steps, tf.float32))), tf.int32)
 
 

@@ -40,7 +40,7 @@ class TracedStep:
         with shared_memory.copying_numpy_results():
             self.call = tf.function(function, autograph=False).get_concrete_function(*specs)
         self._graph = graph = self.call.graph
-        self._ops, self._is_compiled = graph.get_operations(), internals.compiling_with_xla()
+        self.ops, self._is_compiled = graph.get_operations(), internals.compiling_with_xla()
         self.inputs = graph.inputs[: len(specs)]
         self.outputs = [x.op.inputs[0] for x in graph.outputs]
         captures = list(zip(graph.inputs[len(specs) :], self.call.captured_inputs, strict=True))
@@ -61,7 +61,7 @@ class TracedStep:
             for op in handle.consumers()
             if op.type == "ReadVariableOp"
         }
-        self._run_once = [op for op in self._ops if not self._can_repeat(op)]
+        self._run_once = [op for op in self.ops if not self._can_repeat(op)]
         self.unrepeatable = [x for op in self._run_once for x in op.outputs if x.consumers()]
         values = [(inner, self._variables.get(id(inner), outer)) for inner, outer in captures]
         self._sources = [inner for inner, value in values if differentiable(value)]
@@ -93,7 +93,7 @@ class TracedStep:
     def run(self, arguments: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs, and the values of `unrepeatable`."""
         known = {**self._constants, **given(self.inputs, arguments)}
-        found = _copy([*self.outputs, *self.unrepeatable], known, self._ops)
+        found = _copy([*self.outputs, *self.unrepeatable], known, self.ops)
         return found[: len(self.outputs)], found[len(self.outputs) :]
 
     def rewound(self, backward: Callable[[Substitutes], list[Any]]) -> list[Any]:

@@ -12,7 +12,9 @@ from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Value
 
 _INSIDE = "a loop, a condition or a function keeps its own activations"
-RECOMPUTES_ITSELF = "a skip layer or a decoder keeps it, and recomputes the rest itself"
+RECOMPUTES_ITSELF = (
+    "a skip layer, a decoder or a recurrent layer keeps it, and recomputes the rest itself"
+)
 # The kind under which a plan records the ops of such a layer.
 HIDDEN = "Hidden"
 CUSTOM = "CustomGradient"  # that of a known `tf.custom_gradient`

@@ -16,6 +16,7 @@ from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning import custom_gradients
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
+from slimskip.backends.tensorflow.planning.own_passes import Footprint
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Value
@@ -31,6 +32,17 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
         recorder.plan()
     finally:
         recorder.close()
+    return result
+
+
+def as_own_pass(
+    function: Callable[[], Any], inputs: Sequence[Tensor], footprint: Callable[[Any], Footprint]
+) -> Any:
+    """`function()`, which a recorder sees as one op. `footprint` is given the result."""
+    with internals.watching_taped_ops(lambda *_: None):
+        result = function()
+    if (recorder := getattr(_state, "recorder", None)) is not None:
+        recorder.see_own_pass(inputs, result, footprint(result))
     return result
 
 
@@ -91,6 +103,13 @@ class EagerRecorder:
         made = [self._new(x) for x in outputs if not self._known(x)]
         self._recording.pin(read, traits.RECOMPUTES_ITSELF)
         self._recording.add(traits.HIDDEN, (), read, made, wanted, traits.RECOMPUTES_ITSELF, None)
+
+    def see_own_pass(self, inputs: Sequence[Tensor], result: Any, footprint: Footprint) -> None:
+        read = [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]
+        wanted = [self._is_wanted(*pair) for pair in zip(inputs, read, strict=True)]
+        made = [self._new(x) for x in tf.nest.flatten(result) if isinstance(x, tf.Tensor)]
+        device = devices.short_name(inputs[0].device)
+        self._recording.add_own_pass(read, made, wanted, footprint, device)
 
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():

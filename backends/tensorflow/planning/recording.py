@@ -14,6 +14,7 @@ from slimskip.backends.tensorflow import devices
 from slimskip.backends.tensorflow.ops import costs, recurrent, traits
 from slimskip.backends.tensorflow.planning import order
 from slimskip.backends.tensorflow.planning.custom_gradients import CustomGradient
+from slimskip.backends.tensorflow.planning.own_passes import Footprint
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import RecordedOp, Value, is_numeric
 
@@ -127,6 +128,32 @@ class Recording:
         taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted, custom)
         if not is_view and (made or _memories(inputs)):
             self._ops[number] = _describe(taped, _memories(made), callable(run), device)
+        return taped
+
+    def add_own_pass(
+        self,
+        inputs: list[Value],
+        outputs: list[Value],
+        wanted: list[bool],
+        footprint: Footprint,
+        device: str | None,
+    ) -> TapedOp:
+        """A loop that keeps its inputs, and runs again in a backward pass of its own."""
+        self.pin(inputs, traits.RECOMPUTES_ITSELF)
+        why = traits.RECOMPUTES_ITSELF
+        taped = self.add(traits.HIDDEN, (), inputs, outputs, wanted, why, device)
+        if taped.number in self._ops and any(wanted):
+            op, cost = self._ops[taped.number]
+            held = self.forecast.number(traits.HIDDEN, footprint.held)
+            cost = cost._replace(moved=cost.moved + 2 * footprint.spared)
+            op = op._replace(makes=(*op.makes, held), saves=(*op.reads, held), is_fused=True)
+            op = op._replace(scratch=footprint.scratch, backward_scratch=footprint.backward_scratch)
+            self._ops[taped.number] = op, cost
+            self.forecast.spared += footprint.spared
+            self.forecast.repeated += footprint.repeats * cost.time(devices.is_gpu(device))
+            if self.forecast.planner.goal.max_bytes is not None:
+                scratches = map(costs.fixed_scratch, footprint.kinds)
+                self._fixed_scratch = max(self._fixed_scratch, *scratches)
         return taped
 
     def _as_read(self, value: Value, kind: str, device: str | None) -> Value:

@@ -19,7 +19,13 @@ from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals, shared_memory
 from slimskip.backends.tensorflow.ops import recurrent, traits
-from slimskip.backends.tensorflow.planning import copies, custom_gradients, pooling, sequencing
+from slimskip.backends.tensorflow.planning import (
+    copies,
+    custom_gradients,
+    own_passes,
+    pooling,
+    sequencing,
+)
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
@@ -170,6 +176,7 @@ class _PlannedBackward(GraphBackward):
 
     def plan(self, *, taping: bool) -> None:
         ops, results, planning = self._traced
+        ops = own_passes.without_inner_ops(ops)
         shapes = copies.LikelyShapes(ops, planning.batch_size)
         is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
         recording = Recording(Planner(Goal()) if is_blind else planning.planner)
@@ -282,9 +289,20 @@ class GraphRecorder(GraphReader):
             traits.CUSTOM, (), inputs, outputs, wanted, run, device, custom=call.gradient
         )
 
+    def _add_own_pass(self, source: Any, declared: own_passes.Declaration) -> TapedOp:
+        op, (_, count, footprint) = self.read(source), declared
+        inputs, outputs = op.inputs[count:], op.outputs[:count]
+        wanted = [value in self._wanted for value in inputs]
+        for value in outputs if any(wanted) else ():
+            self._want(value)
+        size, device = footprint(self._shapes.of), self._placement.of(source.device)
+        return self._recording.add_own_pass(inputs, outputs, wanted, size, device)
+
     def add(self, source: Any) -> TapedOp:
         if call := custom_gradients.call_in_graph(source):
             return self._add_custom(source, call)
+        if declared := own_passes.declaration_of(source):
+            return self._add_own_pass(source, declared)
         op = self.read(source)
         kind, inputs, outputs = op.kind, op.inputs, op.outputs
         run: Any = traits.why_not_pure(kind) or functools.partial(copies.copy_of, source)

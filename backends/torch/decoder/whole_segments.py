@@ -4,8 +4,8 @@ That loop is far faster than a step at a time. To autograd and to a plan a segme
 backward runs it again. So `advance` must be pure: the framework's code, and never a user's.
 """
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -68,10 +68,10 @@ def scan(
     # A stateful layer overwrites its first state before backward.
     states, rebuild = flatten(carry)
     carry, ops = rebuild([x.clone() for x in states]), TorchDecoderOps(None, None, "lean", None)
-    rerun, join = _Reruns(flatten(context)[0]), functools.partial(torch.cat, dim=axis)
-    length = segments.whole_segment_length(columns["tokens"].shape[1])
-    carry, outputs = segments.scan(ops, advance, carry, context, columns, rerun, length, join)
-    shared = flatten(context)[0]
+    shared, length = flatten(context)[0], segments.square_root(columns["tokens"].shape[1])
+    whole = segments.WholeSegments(partial(torch.split, dim=1), partial(torch.cat, dim=axis))
+    reruns = _Reruns(shared)
+    carry, outputs = segments.scan(ops, advance, carry, context, columns, reruns, length, whole)
     inputs = [*columns.values(), *(x for x in shared if not x.is_leaf)]
     seal_for_backward(flatten(carry)[0][0], "a recurrent layer", shared, inputs)
     return carry, outputs
@@ -91,9 +91,10 @@ class _Reruns:
                 with Paused(tape):
                     self._activations = _saved_bytes(run, tensors)
             size = self._activations
-            tape.recording.forecast.spared += size
             # Backward holds the activations, and their gradients may be as large.
             cost = OpCost(self._time(size, tensors), size, 2 * size, is_fused=True)
+            tape.recording.forecast.spared += size
+            tape.recording.forecast.repeated += cost.time
         results = functions.apply(_Rerun, run, *tensors, cost=cost)
         return run.rebuild(results)
 

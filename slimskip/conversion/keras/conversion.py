@@ -71,9 +71,9 @@ class Conversion:
     def inside(self, model: Any) -> Iterator[None]:
         """Meanwhile the model's parts run lean. One that no plan covers gets its own."""
         blocks = [layer for _, layer in _blocks_in(model)] if self._is_lean() else []
-        with StandIns(self._stand_ins(model, blocks)):
-            with self._recurrent.in_segments(blocks, self.goal):
-                yield
+        calls = StandIns(self._stand_ins(model, blocks))
+        with calls, self._recurrent.in_segments(blocks, self.goal):
+            yield
 
     def warn_if_nothing_was_planned(self, model: Any) -> None:
         if not self._scopes and self._is_lean():
@@ -124,7 +124,7 @@ class Conversion:
             if is_recurrent(layer):
                 reason = self._recurrent.why_not_in_segments(layer, self.goal)
                 path: Path = "planned" if reason else "segmented"
-                yield Finding(prefix.removesuffix("/"), "recurrent layer", path, reason or "")
+                yield Finding(prefix[:-1] or layer.name, "recurrent layer", path, reason or "")
         if not is_plain:
             yield from self._heads.get("train_step") or self._heads.get("test_step", [])
 

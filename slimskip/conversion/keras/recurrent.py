@@ -25,6 +25,7 @@ _layers, ops = keras.layers, keras.ops
 # Their loops may read the weights of such a cell, and never call it.
 _FUSED_LOOPS = {_layers.LSTM.inner_loop: _layers.LSTMCell, _layers.GRU.inner_loop: _layers.GRUCell}
 _MASK_GETTERS = ("get_dropout_mask", "get_recurrent_dropout_mask")
+_IMPURE = "its cell has a hook, or code that is not Keras's, which must not run twice"
 
 Loop = tuple[Tensor, Tensor, Nest]  # the last output, all outputs, and the last states
 
@@ -65,6 +66,8 @@ class RecurrentLayers:
         if not recurrence or 0 in sequences.shape or not recurrence.trains(tensors, training):
             return stock(sequences, initial_state, mask, training)  # type: ignore[no-any-return]
         reason = _obstacle(layer, goal, sequences.shape[1], mask)
+        if not reason and recurrence.takes_whole_segments:
+            reason = None if all(map(_is_pure, internals.flatten_layers(layer.cell))) else _IMPURE
         if not reason and (reason := recurrence.obstacle(tensors)):
             warn(f"`{layer.name}` keeps its activations, because {reason}. Results are unchanged.")
         self._latest_reasons[layer] = reason
@@ -94,8 +97,6 @@ def _obstacle(layer: Any, goal: Goal, steps: int | None, mask: Tensor | None) ->
         return "it is unrolled"
     if mask is not None and (keras.tree.is_nested(mask) or len(mask.shape) != 2):
         return "its mask is not one flag for each step"
-    if recurrence.takes_whole_segments and not all(map(_is_pure, internals.flatten_layers(cell))):
-        return "its cell runs code that is not Keras's, or has a hook"
     has_cudnn = _suits_cudnn(layer) and recurrence.has_cudnn(_weights_of(layer), mask is not None)
     if has_cudnn and mask is not None:
         return "cuDNN treats a mask in a way of its own"
