@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Recomputing saves less")
 @pytest.mark.parametrize("name", FAMILIES)
 def test_outputs_gradients_and_buffers_are_equal_bit_for_bit(name):
     plain, *arguments = build(name)
-    lean = slimskip.convert(copy.deepcopy(plain))
+    lean = slimskip.convert(copy.deepcopy(plain), bitwise="LSTM" in name)  # or it is segmented
     for _ in range(2):  # the first step has no plan yet
         assert_same(step(lean, *arguments), step(plain, *arguments), None)
     assert report(lean).plan.recomputed > 0

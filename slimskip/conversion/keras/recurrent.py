@@ -79,7 +79,8 @@ class RecurrentLayers:
         if layer.go_backwards:
             columns = {name: ops.flip(column, 1) for name, column in columns.items()}
         loop = _by_segment if recurrence.takes_whole_segments else _by_step
-        return loop(layer, columns, initial_state, training)
+        states = keras.tree.map_structure(backend.as_tensor, initial_state)  # may be variables
+        return loop(layer, columns, states, training)
 
 
 def is_recurrent(layer: Any) -> bool:
