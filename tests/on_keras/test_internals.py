@@ -80,3 +80,17 @@ def test_saved_models_load_after_keras_renames_its_private_package():
     command = [sys.executable, "-c", LOAD_WITHOUT_KERAS_SRC]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout.split() == ["True"] * 9, done.stderr
+
+
+@pytest.mark.skipif(not ON_TENSORFLOW, reason="it counts TensorFlow's tapes")
+def test_the_tapes_that_watch_a_tensor_are_counted():
+    """The count rests on each tape taking one reference, which TensorFlow does not promise."""
+    tf, count = importlib.import_module("tensorflow"), MODULES["tensorflow"].count_tapes
+    x, y = tf.ones(2), tf.ones(2)
+    with tf.GradientTape() as outer, tf.GradientTape(persistent=True) as inner:
+        assert count([x, y]) == 0
+        outer.watch([x, y])
+        inner.watch(y)
+        assert [count([x]), count([y]), count([x, y]), count([x])] == [1, 2, 2, 1]
+        with inner.stop_recording():
+            assert count([y]) == 1

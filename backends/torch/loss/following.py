@@ -26,7 +26,7 @@ from slimskip.backends.torch.guards import traced
 from slimskip.backends.torch.ops.operation import Operation, traced_in
 from slimskip.backends.torch.ops.reach import name_of
 from slimskip.backends.torch.replay.recording import in_custom_function
-from slimskip.backends.torch.tracing.constants import storage_of
+from slimskip.backends.torch.tracing.constants import storage_or_self
 from slimskip.backends.torch.tracing.proof import trace_of
 from slimskip.backends.torch.tracing.recorder import OpRecorder, without_data
 
@@ -61,7 +61,7 @@ def follow_head(like: Tensor, call: Callable[[Any], Any], shape: Shape, axis: in
     obstacle = Obstacle.WRITES if any(map(_changes_state, run.operations)) else stand_ins.obstacle
     # A trace knows a weight only by its shape, and the head might choose one by the rows' number.
     read = traced_in([op.given for op in run.operations if op.name != "lift_fresh"])
-    weights = [id(storage_of(each.real)) for each in read if each.real is not None]
+    weights = [id(storage_or_self(each.real)) for each in read if each.real is not None]
     (trace := trace_of(run, [axis])).steps.append(TraceStep("the weights", weights, ()))
     return Followed(trace, obstacle, stand_ins.reads_values)
 

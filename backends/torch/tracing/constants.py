@@ -14,7 +14,7 @@ SMALL_CONSTANT = 2**16
 _WRITTEN = "written"
 
 
-def storage_of(tensor: torch.Tensor) -> Any:
+def storage_or_self(tensor: torch.Tensor) -> Any:
     """A sparse tensor has none, and stands for its own memory."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
 
@@ -32,7 +32,7 @@ class Constants:
         self._storages = WeakIdKeyDictionary()
 
     def _views_of(self, tensor: torch.Tensor) -> dict[object, Any]:
-        return self._storages.setdefault(storage_of(tensor), {})  # type: ignore[no-any-return]
+        return self._storages.setdefault(storage_or_self(tensor), {})  # type: ignore[no-any-return]
 
     def compute(self, func: Any, args: Any, kwargs: Any) -> Any:
         """The real result of an op that writes nothing, or None if that is not known."""

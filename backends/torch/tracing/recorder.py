@@ -20,7 +20,7 @@ from slimskip.backends.torch.lifetimes import StorageFollower
 from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.ops.operation import Memory, Operation, Traced, traced_in
 from slimskip.backends.torch.ops.traits import traits_of
-from slimskip.backends.torch.tracing.constants import Constants, storage_of
+from slimskip.backends.torch.tracing.constants import Constants, storage_or_self
 
 
 class TracedRun(NamedTuple):
@@ -46,7 +46,7 @@ class _Memories(StorageFollower[Memory]):
         return len(self._sizes)
 
     def of(self, tensor: Tensor) -> Memory:
-        if (memory := self.known_entry(storage := storage_of(tensor))) is None:
+        if (memory := self.known_entry(storage := storage_or_self(tensor))) is None:
             self.follow(storage, memory := Memory(id(storage), len(self), not is_fake(tensor)))
             self._sizes.append(0)
             self._dropped.append(None)
@@ -56,7 +56,7 @@ class _Memories(StorageFollower[Memory]):
 
     def share(self, view: Tensor, base: Tensor) -> None:
         """A real tensor's view is a fake one. Its storage is held, so that its id stays its own."""
-        if self.known_entry(storage := storage_of(view)) is None:
+        if self.known_entry(storage := storage_or_self(view)) is None:
             self.entries[id(storage)] = self.of(base)
             self._views.append(storage)
 

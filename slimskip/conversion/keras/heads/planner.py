@@ -64,9 +64,9 @@ class HeadPlanner(Planner):
         assert heads is not None
         if self._is_decided or (not training and self._chunks is not None):
             return bool(self._chunks)
-        rest = heads.gradients + (plan.peak_bytes if plan else 0)
+        whole, chunked = (x + (plan.peak_bytes if plan else 0) for x in heads.peaks())
         max_bytes = None if heads.assumes or plan else self.goal.max_bytes
-        chunks = fit.is_worth_cutting(rest + heads.whole, rest + heads.chunked, max_bytes)
+        chunks = fit.is_worth_cutting(whole, chunked, max_bytes)
         self._chunks = chunks if training else None
         return chunks
 
@@ -79,8 +79,8 @@ class HeadPlanner(Planner):
         """For a training step that has nothing else to plan."""
         heads = self._heads
         assert heads is not None
-        peak = heads.chunked if self._chunks else heads.whole
-        return Summary(heads.gradients + peak, heads.gradients + heads.whole, 0, (), heads.assumes)
+        whole, chunked = heads.peaks()
+        return Summary(chunked if self._chunks else whole, whole, 0, (), heads.assumes)
 
 
 def _key(known: Known) -> Hashable:

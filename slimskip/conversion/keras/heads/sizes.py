@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.frameworks import dtype_name
 from slimskip.conversion.keras.heads.logits import DeferredLogits
 from slimskip.layers.keras.dispatch import backend
@@ -29,6 +30,10 @@ class HeadBytes(NamedTuple):
     chunked: int
     gradients: int
     assumes: str
+
+    def peaks(self) -> tuple[int, int]:
+        """Of a step with nothing else in it, whole and chunked."""
+        return fit.peak_of(self.gradients + self.whole), fit.peak_of(self.gradients + self.chunked)
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ class TrialTape(DeferringTape):
         return entry is not None and _is_made(entry)
 
     def _check_room(self, device: torch.device, needed: int) -> None:
-        """Each device has the whole budget. The planner counts all this too, and more."""
+        """No plan can take less than what is alive now. Each device has the whole budget."""
         self.recording.forget_dead()
         made = filter(_is_made, self.recording.entries.values())
         held = self.recording.forecast.extra + sum(x.size for x in made if _is_on(device, x.device))
