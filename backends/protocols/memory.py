@@ -16,3 +16,9 @@ class Memory(Protocol):
 
     def follow_backward(self, result: Any) -> Callable[[], Backward] | None:
         """What tells where the backward pass of `result` stands. None if that cannot be seen."""
+
+    def measure(self, layer: Any, call: Callable[[], Any], note: Callable[[int], None]) -> Any:
+        """`call()`. `note` gets the peak of it and of its backward, where an allocator can tell."""
+
+    def caches_in(self, result: Any) -> dict[str, int]:
+        """The bytes of the caches for generation that `result` holds, by their class's name."""

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -24,6 +25,15 @@ def trained_bytes(layer: Any) -> int:
 
 def follow_backward(result: Any) -> None:
     """A tape does not tell."""
+
+
+def measure(layer: Any, call: Callable[[], Any], note: Callable[[int], None]) -> Any:
+    """Nothing is noted, since no Python runs with a graph."""
+    return call()
+
+
+def caches_in(result: Any) -> dict[str, int]:
+    return {}
 
 
 @functools.cache

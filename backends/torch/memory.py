@@ -2,15 +2,17 @@
 
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from slimskip.backends import host_memory
+from slimskip.backends.algorithms.contents import within
 from slimskip.backends.protocols.memory import Backward
 from slimskip.backends.structures import flatten
+from slimskip.backends.torch import internals
 
 
 def free_bytes(layer: Any) -> int:
@@ -28,8 +30,7 @@ def trained_bytes(layer: Any) -> int:
 
 
 def follow_backward(result: Any) -> Callable[[], Backward] | None:
-    nodes = [x.grad_fn for x in flatten(result) if isinstance(x, Tensor) and x.grad_fn]
-    if not nodes:
+    if not (nodes := _nodes_of(result)):
         return None
     has_begun = False
 
@@ -41,6 +42,65 @@ def follow_backward(result: Any) -> Callable[[], Backward] | None:
         node.register_prehook(begin)
     hook = weakref.ref(begin)  # only the graph holds it
     return lambda: "begun" if has_begun else "due" if hook() else "dropped"
+
+
+def measure(layer: Any, call: Callable[[], Any], note: Callable[[int], None]) -> Any:
+    """A card's record is the user's to reset, so only a pass that sets a new one is noted."""
+    if (card := _card_of(layer)) is None:
+        return call()
+    start, result = _usage_of(card), call()
+    end, has_begun = _usage_of(card), False
+    if end.record > start.record:
+        note(end.record - start.bytes)
+
+    def begin(gradients: Any) -> None:
+        nonlocal has_begun
+        if not has_begun:
+            has_begun, before = True, _usage_of(card)
+            internals.after_backward(lambda: finish(before))
+
+    def finish(before: _Usage) -> None:
+        outside = max(0, before.bytes - end.bytes)  # what the caller's own code has added since
+        if (record := _usage_of(card).record) > before.record:
+            note(record - start.bytes - outside)
+
+    for node in _nodes_of(result):
+        node.register_prehook(begin)
+    return result
+
+
+def caches_in(result: Any) -> dict[str, int]:
+    """As `use_cache` fills them in transformers' models."""
+    found = {}
+    for cache in (x for x in flatten(result) if type(x).__name__.endswith("Cache")):
+        held = within(within([cache], through_objects=True), through_objects=True)
+        tensors = (x for x in held if type(x) is Tensor and x.layout == torch.strided)
+        if size := sum(x.nbytes() for x in {x.untyped_storage() for x in tensors}):
+            found[type(cache).__name__] = size
+    return found
+
+
+class _Usage(NamedTuple):
+    bytes: int
+    record: int
+
+
+def _usage_of(card: torch.device) -> _Usage:
+    counts = torch.get_device_module(card).memory_stats_as_nested_dict(card)["allocated_bytes"]
+    return _Usage(counts["all"]["current"], counts["all"]["peak"])
+
+
+def _card_of(layer: Any) -> torch.device | None:
+    """That of its first weight, if its allocator keeps a record."""
+    first = next(layer.parameters(), None) if isinstance(layer, nn.Module) else None
+    is_counted = first is not None and first.device.type in ("cuda", "xpu")
+    return (
+        first.device if first is not None and is_counted and not internals.is_fake(first) else None
+    )
+
+
+def _nodes_of(result: Any) -> list[Any]:
+    return [x.grad_fn for x in flatten(result) if isinstance(x, Tensor) and x.grad_fn]
 
 
 def _weights(layer: Any) -> list[Tensor]:

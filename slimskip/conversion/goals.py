@@ -17,19 +17,12 @@ from slimskip.backends.algorithms.planning.summary import Avoidable, Summary
 from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.memory import Memory
 from slimskip.backends.sizes import format_bytes, parse_bytes
-from slimskip.conversion.budgets import (
-    PlannedCall,
-    SteadyFigure,
-    automatic_budget,
-    combined,
-    joint_peak,
-    shared_step,
-)
+from slimskip.conversion.shared_steps import PlannedCall, combined, joint_peak, shared_step
+from slimskip.conversion.steering import UNTIL_MEASURED, Steering
 from slimskip.layers.checks import check_flag, check_mode
 
 LEAST_SAVING = 0.1
 _WORTH_A_REMEDY = 0.25  # of the peak
-_UNTIL_MEASURED = 1 << 60  # what "auto" stands for outside a step
 _numbers = itertools.count()
 _thread = threading.local()
 _watchers: list[Callable[[Goal, Summary], None]] = []
@@ -55,7 +48,7 @@ def check_goal(mode: object, max_bytes: object, bitwise: bool = False) -> Goal:
             "Received: both"
         )
     if isinstance(max_bytes, str) and max_bytes == "auto":
-        return Goal(checked, _UNTIL_MEASURED, bitwise, is_automatic=True)
+        return Goal(checked, UNTIL_MEASURED, bitwise, is_automatic=True)
     message = (
         '`max_bytes` must be a positive number of bytes, a text such as "6GiB", or "auto". '
         f"Received: max_bytes={max_bytes!r}"
@@ -114,10 +107,9 @@ class Scope:
         self._shared = shared_step(name) if goal.is_automatic or part_of is not None else None
         self._call: PlannedCall | None = None
         self._calls: Sequence[PlannedCall] = ()  # of the latest step, up to this scope's
-        self._budget, self._share = SteadyFigure(), SteadyFigure()
-        self._free_bytes = 0
-        # Of the plans that the planner remembers: the highest peak, and whether any saves memory.
-        self._highest_peak, self._has_saved = 0, False
+        self._steering = Steering(goal, self._number, self._shared, self._expects_others)
+        # During a call, its plans so far and whether each is new. A gradient inside it ends a plan.
+        self._pieces: list[tuple[Summary, bool]] | None = None
 
     @property
     def plan(self) -> Summary | None:
@@ -144,74 +136,72 @@ class Scope:
 
     def begin_call(self, memory: Memory, layer: Any, is_outermost: bool = True) -> None:
         """Set the planner's goal. Only an outermost call counts as a part of the step."""
-        if (shared := self._shared) is None:
-            return
-        self._call = shared.begin(self._number) if is_outermost else None
-        budget = self.planner.goal.max_bytes
-        if budget is None or (self._call is not None and shared.is_repeated(self._call)):
-            return
-        if self.goal.is_automatic and (is_outermost or budget == _UNTIL_MEASURED):
-            self._free_bytes = memory.free_bytes(layer)
-            trained = memory.trained_bytes(layer) if self.plan is None else None
-            room = automatic_budget(self._free_bytes, trained)
-            if (budget := self._budget.follow(room)) != self.planner.goal.max_bytes:
-                self._share = SteadyFigure()
-        self._aim_at(self.goal._replace(max_bytes=budget, share_bytes=self._share_of(budget)))
+        if (shared := self._shared) is not None:
+            self._call = shared.begin(self._number) if is_outermost else None
+            if self._call is not None and shared.is_repeated(self._call):
+                return
+        if self.goal.max_bytes is not None:
+            self._steering.look(memory, layer, is_outermost)
+            self.planner = self._steering.aimed(self.planner)
+
+    def gather_plans(self) -> None:
+        """Until `end_call`, the largest plan stands for the call, and warnings wait."""
+        self._pieces = []
+
+    def end_call(self, failed: bool) -> None:
+        pieces, self._pieces = self._pieces, None
+        if pieces and not failed:
+            self._advise(*_largest(pieces))
 
     def run(self, memory: Memory, layer: Any, call: Callable[[], Any]) -> Any:
         """`call()`, which is a forward pass of `layer` that may be planned."""
-        if self._shared is None:
-            return call()
-        is_outermost = not getattr(_thread, "is_in_call", False)
+        is_outermost, before = not getattr(_thread, "is_in_call", False), self.plan
         self.begin_call(memory, layer, is_outermost)
+        if self.goal.max_bytes is not None and is_outermost and not self._expects_others:
+            call = partial(memory.measure, layer, call, self._note_peak)
+        failed = True
         try:
             _thread.is_in_call = True
-            result = call()
+            self.gather_plans()
+            result, failed = call(), False
         finally:
             _thread.is_in_call = not is_outermost
-        if self._call is not None and self._call.plan is not None:
-            self._call.backward = memory.follow_backward(result)
+            self.end_call(failed)
+        if self.plan is not None and self.plan is not before:
+            if caches := memory.caches_in(result):
+                self.plan = _with_caches(self.plan, caches)
+            if self._call is not None:
+                self._call.plan, self._call.backward = self.plan, memory.follow_backward(result)
         return result
 
-    def _share_of(self, budget: int) -> int | None:
-        assert self._shared is not None
-        # Round a part there may be code that no plan counts, and that needs free memory too.
-        usable = budget // 2 if self.goal.is_automatic and self._expects_others else budget
-        if (share := self._shared.share_of(self._number, usable)) is not None:
-            return None if share == budget else self._share.follow(share)
-        if not self._expects_others:
-            return None
-        # A traced step is planned only once, so it has to keep everything if memory abounds.
-        return max(1, self.goal.is_automatic * (usable - self._shared.held_bytes()) // 4)
-
-    def _aim_at(self, goal: Goal) -> None:
-        """Remembered plans stay, unless they take too much, or may save more than is needed."""
-        if goal == self.planner.goal:
+    def _note_peak(self, measured: int) -> None:
+        """The allocator's own count. Plans cannot foresee all the scratch of a card's libraries."""
+        steering, planned = self._steering, self.planner.goal.max_bytes or 0
+        if self.plan is None or measured <= planned + steering.unseen_bytes:
             return
-        old, new = (x.share_bytes or x.max_bytes or 0 for x in (self.planner.goal, goal))
-        peak = self._highest_peak
-        is_too_high = peak > (goal.max_bytes or 0) or (new < old and peak > new)
-        if is_too_high or (new > old and self._has_saved):
-            is_part = self.planner.is_part
-            self.planner = type(self.planner)(goal)
-            self.planner.is_part = is_part
-            self._highest_peak, self._has_saved = 0, False
-        self.planner.goal = goal
+        steering.unseen_bytes = max(steering.unseen_bytes, measured - self.plan.peak_bytes)
+        if not self.goal.is_automatic:
+            warn(
+                f"A step of {self.subject} took {format_bytes(measured)}, which is more than its "
+                "budget. Later steps set the difference aside, if any plan leaves room for it."
+            )
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
-        goal = self.planner.goal
-        self._highest_peak = max(self._highest_peak, plan.peak_bytes)
-        self._has_saved |= bool(plan.recomputed or plan.rows or plan.slabs)
+        goal, steering = self.goal, self._steering
+        steering.note_plan(plan)
         if goal.is_automatic:
-            plan = replace(plan, automatic_bytes=goal.max_bytes)
+            plan = replace(plan, automatic_bytes=self.planner.goal.max_bytes)
         self.plan, self._calls = plan, ()
+        if self._pieces is not None:
+            self._pieces.append((plan, is_new))
+            self.plan = _largest(self._pieces)[0]
         if self._shared is not None and self._call is not None:
-            self._call.plan, self._calls = plan, self._shared.calls
+            self._call.plan, self._calls = self.plan, self._shared.calls
         for note in _watchers:
-            note(goal, plan)
+            note(self.planner.goal, plan)
         if goal.is_automatic:
             # Its allowances are guesses, so it refuses only what cannot fit at all.
-            if plan.peak_bytes > max(goal.max_bytes or 0, self._free_bytes):
+            if plan.peak_bytes > max(plan.automatic_bytes or 0, steering.free_bytes):
                 raise self._refusal(plan, plan.peak_bytes)
         elif goal.max_bytes is not None:
             if (peak := max(plan.peak_bytes, joint_peak(self._calls))) > goal.max_bytes:
@@ -221,13 +211,19 @@ class Scope:
                 if self.drops is None:
                     raise refusal()
                 self.drops.append((plan.dropped_bytes, refusal))
-        elif is_new and self.warns and not self._saves(plan):
-            advice = ' mode="lean" may save more.' if goal.mode == "fast" else ""
+        elif self._pieces is None:
+            self._advise(plan, is_new)
+
+    def _advise(self, plan: Summary, is_new: bool) -> None:
+        if self.goal.max_bytes is not None or not (is_new and self.warns):
+            return
+        if not self._saves(plan):
+            advice = ' mode="lean" may save more.' if self.goal.mode == "fast" else ""
             warn(
                 f"Recomputing saves less than {LEAST_SAVING:.0%} of the memory of {self.subject}."
                 f"{_largest_obstacle(plan)}{advice} Results are unchanged."
             )
-        elif is_new and self.warns and not self._has_advised and (remedy := _remedy(plan)):
+        elif not self._has_advised and (remedy := _remedy(plan)):
             self._has_advised = True
             warn(f"Much of the saving of {self.subject} is lost.{remedy} Results are unchanged.")
 
@@ -240,22 +236,31 @@ class Scope:
         subject, budget = self.subject, self.goal.max_bytes or 0
         advice, given = "Raise the budget", f"{budget} ({format_bytes(budget)})"
         if self.goal.is_automatic:
-            advice, given = "Free some memory", f"'auto' ({format_bytes(self._free_bytes)} is free)"
+            free = format_bytes(self._steering.free_bytes)
+            advice, given = "Free some memory", f"'auto' ({free} is free)"
         elif peak == plan.least_if_held:
             advice += ", let go of the results beside the loss before backward"
         elif peak > plan.peak_bytes:
             subject += ", with the calls before it that share its budget,"
             if any(call.has_share for call in self._calls):
                 advice = "Try again, as earlier steps made other calls. Or raise the budget"
-        if self._shared is not None:
-            self._shared.start_afresh()
-            self._budget, self._share = SteadyFigure(), SteadyFigure()
+        self._steering.start_afresh()
         slabs = f" It cannot run in slabs, because {self.why_no_slabs}." * bool(self.why_no_slabs)
         return BudgetError(
             f"This step of {subject} needs at least max_bytes={peak} "
             f"({format_bytes(peak)}). {advice}, or use a smaller batch."
             f"{_largest_obstacle(plan)}{slabs} Received: max_bytes={given}"
         )
+
+
+def _largest(pieces: Sequence[tuple[Summary, bool]]) -> tuple[Summary, bool]:
+    return max(pieces, key=lambda piece: piece[0].plain_peak_bytes)
+
+
+def _with_caches(plan: Summary, caches: dict[str, int]) -> Summary:
+    why = "the model returns it in a `{}`. Pass `use_cache=False` while training"
+    kept = [*plan.kept, *((Avoidable(why.format(name)), size) for name, size in caches.items())]
+    return replace(plan, kept=tuple(sorted(kept, key=lambda each: -each[1])))
 
 
 def _largest_obstacle(plan: Summary) -> str:

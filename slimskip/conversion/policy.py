@@ -84,4 +84,5 @@ def block_of_code(scope: Scope) -> Temporary:
     from slimskip.backends.torch.rows.tape import tape_for
 
     scope.begin_call(memory, None)
+    scope.gather_plans()
     return tape_for(scope.planner, None, scope.on_plan)

@@ -65,6 +65,8 @@ class Recomputation(Temporary):
         if self.depth in self._steps:
             self._steps[self.depth].end(failed)
             del self._steps[self.depth]
+            if self._scope is not None and not self._steps:
+                self._scope.end_call(failed)
 
 
 @functools.lru_cache(maxsize=64)

@@ -3,7 +3,7 @@
 import pytest
 
 from slimskip.backends import allocator, host_memory
-from slimskip.conversion.budgets import SteadyFigure
+from slimskip.conversion.steering import SteadyFigure
 
 MIB = 2**20
 LIMITS = "Max data size   {}   unlimited   bytes\nMax address space   {}   unlimited   bytes\n"

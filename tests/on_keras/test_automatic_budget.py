@@ -6,7 +6,7 @@ import keras
 import pytest
 
 from slimskip.backends import host_memory
-from slimskip.conversion import budgets, convert, report
+from slimskip.conversion import convert, report, steering
 from slimskip.layers.keras import Recompute
 from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
 from tests.support.on_keras.families import batch_for
@@ -36,7 +36,7 @@ def test_each_fit_follows_the_free_memory(engine, in_blocks, monkeypatch):
         blocks = [Recompute(stack(8), max_bytes="auto") for _ in range(2)]
         lean = keras.Sequential([keras.Input((16,)), *blocks])
     x, y = batch_for(lean, 4096)
-    monkeypatch.setattr(budgets, "_FIRST_STEP_BYTES", 0)
+    monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
     for free, saves in ((2**34, False), (14 * x.nbytes, True)):
         monkeypatch.setattr(host_memory, "free_bytes", lambda free=free: free)
         if in_blocks or not saves:  # a model that is not converted has the stock `fit`

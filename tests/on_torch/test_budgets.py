@@ -14,7 +14,7 @@ import slimskip
 from slimskip import BudgetError, convert
 from slimskip.backends import host_memory
 from slimskip.backends.torch import memory
-from slimskip.conversion import budgets, report
+from slimskip.conversion import report, steering
 from slimskip.layers.torch import Recompute
 from tests.support.comparing import assert_same
 
@@ -53,7 +53,7 @@ def free(monkeypatch):
     """Set `free.bytes` to what the host is to have left."""
     state = types.SimpleNamespace(bytes=2**34)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: state.bytes)
-    monkeypatch.setattr(budgets, "_FIRST_STEP_BYTES", 0)
+    monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
     return state
 
 

@@ -39,6 +39,7 @@ class Op(NamedTuple):
     scratch: int = 0
     backward_scratch: int = 0
     is_fused: bool = False  # its own backward already repeats much of its work
+    allowance: int = 0  # what a budget adds to both kinds of scratch, if those are only guessed
     device: Hashable = None  # whose memory its results and its scratch take
     is_inner: bool = False  # it is part of a custom function, whose backward a later op stands for
 

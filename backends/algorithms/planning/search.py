@@ -11,6 +11,7 @@ from slimskip.backends.algorithms.planning.graph import Graph, results_beside_a_
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Schedule
 from slimskip.backends.algorithms.planning.sweep import Sweeper
+from slimskip.backends.frameworks import warn
 
 # For each mode: the most forward passes that it may recompute, and the share of the peak that one
 # of them has to save.
@@ -20,6 +21,7 @@ _PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
 _EFFORT = 14_000  # ops swept in all, unless that would be too few sweeps
 _MOST_TRIES = 48
 _HALVINGS = 6
+MOST_OPS = 100_000  # a search takes about a minute there; a longer step gets a single sweep
 
 
 class Goal(NamedTuple):
@@ -90,7 +92,7 @@ def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
 
 
 def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
-    graphs = graphs_by_device(graph)
+    graphs = graphs_by_device(graph if goal.max_bytes is None else _with_allowances(graph))
     plans = [_plan_one_device(each, goal, is_part) for each in graphs]
     if len(plans) == 1:
         return plans[0]
@@ -106,6 +108,17 @@ def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     )
 
 
+def _with_allowances(graph: Graph) -> Graph:
+    """Without a budget they would only do harm: a plan keeps more if its peak cannot be lowered."""
+    ops = [
+        op._replace(scratch=op.scratch + more, backward_scratch=op.backward_scratch + more)
+        if (more := op.allowance)
+        else op
+        for op in graph.ops
+    ]
+    return graph._replace(ops=ops)
+
+
 def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     search = _Search(graph)
     best = _best(search, goal, is_part)
@@ -117,6 +130,8 @@ def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
 
 def _best(search: "_Search", goal: Goal, is_part: bool) -> Schedule:
     graph = search.sweeper.problem.graph
+    if len(graph.ops) > MOST_OPS:
+        return _without_search(search, goal)
     if goal.max_bytes is None:
         best = search.least(*_limits(graph, goal.mode))
         return _keeping_less(graph, goal.mode, best.peak) if is_part and graph.ops else best
@@ -127,6 +142,23 @@ def _best(search: "_Search", goal: Goal, is_part: bool) -> Schedule:
         if (found := _best(search, Goal(), is_part=True)).peak <= budget:
             return found
     return search.within(budget) or search.nearest_to(budget)
+
+
+def _without_search(search: "_Search", goal: Goal) -> Schedule:
+    """One sweep at the budget. If that fails, one midway between the floor and plain's peak."""
+    budget, plain = room_in(goal.share_bytes or goal.max_bytes or 0), search.plain
+    if plain.peak <= budget:
+        return plain
+    warn(
+        f"A step has {len(search.sweeper.problem.graph.ops):,} ops, and the best plan is searched "
+        f"for only up to {MOST_OPS:,}. So it may take more memory or time than it needs. To plan it "
+        "in pieces, use `Recompute` on its blocks instead. Results are unchanged."
+    )
+    most_share = _MOST_SHARE if goal.max_bytes else 1.6 * _MODES[goal.mode][0]
+    found = search.sweeper.sweep(budget, most_share, 0.75) if budget >= search.floor else None
+    if found is None or found.peak > budget:
+        found = search.sweeper.sweep(math.isqrt(search.floor * plain.peak), most_share, 0.75)
+    return found or plain
 
 
 def _lasting_bytes(

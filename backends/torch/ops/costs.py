@@ -10,6 +10,7 @@ from torch import Tensor
 from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
+from slimskip.backends.torch.ops.scratch import SHARING, expanded_gradients, temporaries
 from slimskip.backends.torch.ops.traits import Traits
 
 # cuBLAS and cuBLASLt take up to 33 MiB from torch's allocator at a thread's first product, and
@@ -27,17 +28,6 @@ _PRODUCTS = {
     **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "_addmm_activation"), 1),
 }
-# Their backward hands on the gradient that it gets, or slices of it.
-_SHARING = {"add", "add_", "clone", "cat", "stack", "_Accumulate"}
-# Their backward is one kernel, which allocates its results and nothing else of note.
-_FRUGAL = {
-    *("relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh", "hardtanh", "hardswish", "elu"),
-    *("native_batch_norm", "cudnn_batch_norm", "native_layer_norm", "native_group_norm"),
-    *("_softmax", "_log_softmax"),
-    *("avg_pool2d", "avg_pool3d", "upsample_nearest2d", "upsample_nearest3d", "_to_copy"),
-    *("upsample_bilinear2d", "embedding", "constant_pad_nd", "nll_loss_forward", "mean", "sum"),
-    *("nll_loss2d_forward", "gather", *_SHARING),
-}
 
 
 class OpCost(NamedTuple):
@@ -45,6 +35,7 @@ class OpCost(NamedTuple):
     scratch: int
     backward_scratch: int
     is_fused: bool = False
+    allowance: int = 0
 
 
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> OpCost:
@@ -62,27 +53,22 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     if name in _PRODUCTS:
         left = args[_PRODUCTS[name]]
         time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
-        return OpCost(time, 0, _expanded_gradients(read))
+        return OpCost(time, 0, expanded_gradients(read))
     if "scaled_dot_product" in name:
         time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
         if args[0].is_cpu:
-            return OpCost(time, 0, max(outputs[0], _expanded_gradients(read)))
+            return OpCost(time, 0, max(outputs[0], expanded_gradients(read)))
         # A GPU's backward also sums the queries' gradient in float32, and repeats shared keys.
-        return OpCost(time, 0, 5 * outputs[0] + _expanded_gradients(read))
+        return OpCost(time, 0, 5 * outputs[0] + expanded_gradients(read))
     if "rnn" in name:
         return _recurrent(name, args, read, made, time)
     if work := getattr(getattr(traits.run, "function", None), "work", None):
         time += work(*args) * _per_flop(made[0], is_convolution=True)
         return OpCost(time, 0, 2 * largest, True)
-    if name == "native_batch_norm" and args[0].is_cpu:  # its gradient is allocated twice
-        return OpCost(time, 0, inputs[0])
     if name.startswith("max_pool"):
         return OpCost(time, outputs[-1], 0)
-    if name.removesuffix("_") in _FRUGAL:
-        return OpCost(time, 0, 0)
-    if name in ("mul", "mul_", "sub"):  # a factor that was broadcast gets a whole gradient first
-        return OpCost(time, 0, largest * any(x.requires_grad and x.nbytes < largest for x in read))
-    return OpCost(time, 0, 2 * largest)
+    forward, backward, allowance = temporaries(name, read, made)
+    return OpCost(time, forward, backward, allowance=allowance)
 
 
 def _kernel(read: Sequence[Tensor], made: Any, time: int) -> OpCost:
@@ -104,14 +90,6 @@ def _per_flop(factor: Tensor, is_convolution: bool = False) -> int:
         return 1
     library = torch.backends.cudnn.conv if is_convolution else torch.backends.cuda.matmul  # type: ignore[attr-defined]
     return 2 if factor.itemsize == 4 and library.fp32_precision == "tf32" else 16
-
-
-def _expanded_gradients(read: Sequence[Tensor]) -> int:
-    """By how much an op's gradients exceed the storages that it reads, for which a plan allows.
-
-    An expanded tensor, such as attention's bias, gets a whole gradient before that is summed.
-    """
-    return max(0, sum(x.nbytes - x.untyped_storage().nbytes() for x in read if x.requires_grad))
 
 
 def _recurrent(
@@ -140,4 +118,4 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> OpCost:
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:
     whole = tensor.shape == result.shape or traits.name in ("cat", "stack")
-    return traits.name in _SHARING and whole and tensor.dtype == result.dtype
+    return traits.name in SHARING and whole and tensor.dtype == result.dtype

@@ -14,7 +14,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.copies import Copy, Window
-from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, view_of
+from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, are_disjoint, view_of
 from slimskip.backends.torch.replay.holding.packing import (
     Hooks,
     PackedStorage,
@@ -212,11 +212,17 @@ def note_survivor(entry: Entry) -> None:
         vars(storage)[_MAKER] = weakref.ref(entry)
 
 
-def copy_for_readers(storage: torch.UntypedStorage) -> int:
+def is_read(storage: torch.UntypedStorage) -> bool:
+    return any(reader() for reader in vars(storage).get(_READERS, ()))
+
+
+def copy_for_readers(storage: torch.UntypedStorage, written: Layout | None = None) -> int:
     """Call before a write. Replays get the old contents, slots the new. Gives the bytes copied."""
     if (maker := vars(storage).pop(_MAKER, None)) and (entry := maker()) is not None:
         entry.overwrite(None)
     if not (readers := _readers_of(storage)):
+        return 0
+    if written is not None and all(are_disjoint(written, each.layout) for each in readers):
         return 0
     forget_readers(storage)
     if storage.device.type == "meta":  # as a fake tensor's is

@@ -1,4 +1,4 @@
-"""The budget of each call: what `"auto"` stands for now, and how the calls of one step share it.
+"""The planned calls that wait for one backward pass, and how they share a budget.
 
 `encode` and `decode` are planned one after the other, but the first holds what it keeps while the
 second runs. The first step cannot know what is to come, so each call keeps little. Later steps
@@ -6,45 +6,13 @@ divide the room that this left among the calls, in proportion to what each takes
 """
 
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.memory import Backward
-
-_USABLE = 0.85  # of the free memory; the rest is for fragmentation, and for a loss outside the plan
-_OPTIMISER_STATES = 2  # for each weight, as Adam has
-_FIRST_STEP_BYTES = 64 << 20  # for the kernels and the threads that libraries have yet to start
-
-
-def automatic_budget(free_bytes: int, trained_bytes: int | None) -> int:
-    """`trained_bytes` is given until a step has run, since that makes the optimiser's state."""
-    if trained_bytes is not None:
-        free_bytes -= _OPTIMISER_STATES * trained_bytes + _FIRST_STEP_BYTES
-    return max(1, int(_USABLE * free_bytes))
-
-
-class SteadyFigure:
-    """Follows a number of bytes from below, and seldom moves, since a move may cost a new plan.
-
-    It falls at once. It rises only when several readings in a row were much higher: memory that is
-    free before every fourth step, as when gradients are accumulated, is of no use.
-    """
-
-    def __init__(self) -> None:
-        self._readings = deque[int](maxlen=8)
-        self._figure = 0
-
-    def follow(self, reading: int) -> int:
-        self._readings.append(reading)
-        least = min(self._readings)
-        if least < self._figure:
-            self._figure = max(1, int(0.95 * least))
-        elif least > 1.25 * self._figure:
-            self._figure = least
-        return self._figure
 
 
 @dataclass(eq=False)
