@@ -1,4 +1,4 @@
-"""Budgets that need no number, and budgets that several calls share."""
+"""Budgets that need no number, that several calls share, and that hold for any op."""
 
 import copy
 import pickle
@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 import slimskip
-from slimskip import BudgetError, convert
+from slimskip import BudgetError, SlimskipWarning, convert
 from slimskip.backends import host_memory
+from slimskip.backends.algorithms.planning import search
 from slimskip.backends.torch import memory
 from slimskip.conversion import report, steering
 from slimskip.layers.torch import Recompute
 from tests.support.comparing import assert_same
+from tests.support.on_torch.random_programs import RandomProgram
 
 WIDTH, ROWS = 16, 2048
 ACTIVATION = WIDTH * ROWS * 4
@@ -228,3 +230,106 @@ def test_the_report_describes_all_the_calls_of_the_latest_step():
     for call, rows in ((lean, 8192), (both, 8192), (lean.encoder, 1024), (lean, 1024)):
         measured = max(peak(call, rows), peak(call, rows))
         assert measured <= report(lean).plan.peak_bytes <= 1.5 * measured
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
+    model = RandomProgram(seed)
+    least, plain = least_budget(model, lambda lean: lean), peak(model)
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        budget = least + int(share * max(0, plain - least))
+        lean = convert(model, max_bytes=budget)
+        assert max(peak(lean) for _ in range(3)) <= budget
+
+
+def test_a_budget_learns_from_a_card_what_its_plan_did_not_count(monkeypatch):
+    class Card:
+        """It has counted three more activations than the plan, somewhere in backward."""
+
+        record = 0
+
+        def usage(self, card):
+            return memory._Usage(0, self.record)
+
+        def overshoot(self, gradient):
+            self.record = max(self.record, report(lean).plan.peak_bytes + 3 * ACTIVATION)
+
+    model, card, budget = Autoencoder(), Card(), 30 * ACTIVATION
+    monkeypatch.setattr(memory, "_card_of", lambda layer: card)
+    monkeypatch.setattr(memory, "_usage_of", card.usage)
+    model.encoder[0].weight.register_hook(card.overshoot)
+    lean = convert(model, max_bytes=budget)
+    with pytest.warns(SlimskipWarning, match="more than its budget"):
+        peak(lean)
+    for _ in range(2):
+        card.record = 0
+        peak(lean)
+        assert budget - 2 * ACTIVATION < card.record <= budget
+
+
+class Refilling(nn.Module):
+    def __init__(self, read, axis):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.read, self.axis = nn.Linear(WIDTH, WIDTH), read, axis
+
+    def forward(self, x):
+        states = torch.zeros(24, *x.shape).movedim(0, self.axis).contiguous().movedim(self.axis, 0)
+        for at in range(1, len(states)):
+            states[at] = self.layer(x + self.read(states, at)).tanh()
+        return states
+
+
+READS = {
+    "the row before": lambda states, at: states[at - 1],
+    "all rows before": lambda states, at: states[:at].mean(0),
+    "all rows": lambda states, at: states.mean(0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("read", READS)
+def test_a_loop_that_reads_and_fills_a_buffer_does_not_copy_it_at_each_turn(read, axis):
+    model = Refilling(READS[read], axis)
+    lean, weights, buffer = convert(model), list(model.parameters()), 24 * ACTIVATION // 4
+    one_copy = buffer * (read == "all rows")
+    assert max(peak(lean, ROWS // 4) for _ in range(2)) <= peak(model, ROWS // 4) + one_copy
+    found, expected = (
+        torch.autograd.grad(each(batch(512)).sum(), weights) for each in (lean, model)
+    )
+    assert_same(found, expected, None)
+
+
+@pytest.mark.parametrize("small_piece_first", [False, True])
+def test_a_gradient_inside_a_step_neither_warns_nor_hides_the_plan(small_piece_first):
+    model = Autoencoder()
+    last = model.decoder[-2].weight
+    with slimskip.recompute() as step:
+        if small_piece_first:
+            torch.autograd.grad(last.sin().sum().sin(), last)
+        loss = model(batch()).square().mean()
+        (slope,) = torch.autograd.grad(loss, last, retain_graph=True)
+        loss = loss * slope.norm()
+    loss.backward()
+    assert step.plan.peak_bytes < step.plan.plain_peak_bytes / 2 > 10 * ACTIVATION
+
+
+@pytest.mark.slow
+def test_the_report_names_a_cache_that_is_filled_while_training():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=4, n_head=2)
+    lean, tokens = convert(transformers.GPT2LMHeadModel(config)), torch.randint(50, (8, 64))
+    for use_cache, expected in ((True, [4 * 2 * 8 * 64 * 32 * 4]), (False, [])):
+        lean(tokens, labels=tokens, use_cache=use_cache)
+        assert [size for why, size in report(lean).plan.kept if "use_cache" in why] == expected
+
+
+@pytest.mark.parametrize("max_bytes", [None, 30 * ACTIVATION])
+def test_past_the_limit_on_ops_a_step_warns_and_still_saves(max_bytes, monkeypatch):
+    monkeypatch.setattr(search, "MOST_OPS", 20)
+    model = Autoencoder()
+    lean = convert(model, max_bytes=max_bytes)
+    with pytest.warns(SlimskipWarning, match="has 48 ops.* up to 20"):
+        first = peak(lean)
+    assert max(first, peak(lean)) <= (max_bytes or 0.5 * peak(model))

@@ -151,8 +151,8 @@ def _without_search(search: "_Search", goal: Goal) -> Schedule:
         return plain
     warn(
         f"A step has {len(search.sweeper.problem.graph.ops):,} ops, and the best plan is searched "
-        f"for only up to {MOST_OPS:,}. So it may take more memory or time than it needs. To plan it "
-        "in pieces, use `Recompute` on its blocks instead. Results are unchanged."
+        f"for only up to {MOST_OPS:,}. So it may take more memory or time than it needs. To plan "
+        "it in pieces, use `Recompute` on its blocks instead. Results are unchanged."
     )
     most_share = _MOST_SHARE if goal.max_bytes else 1.6 * _MODES[goal.mode][0]
     found = search.sweeper.sweep(budget, most_share, 0.75) if budget >= search.floor else None

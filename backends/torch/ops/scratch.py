@@ -25,7 +25,17 @@ _FRUGAL = {
     *("relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh", "hardtanh", "hardswish", "elu"),
     *("celu", "mish", "softplus", "hardsigmoid", "glu", "mul", "sub", "rsub", "neg", "exp", "log"),
     *("_to_copy", "embedding", "constant_pad_nd", "nll_loss_forward", "nll_loss2d_forward"),
-    *("gather", "mean", "sum", "masked_fill", "flip", "tril", "triu", "pixel_shuffle", "pixel_unshuffle"),
+    *(
+        "gather",
+        "mean",
+        "sum",
+        "masked_fill",
+        "flip",
+        "tril",
+        "triu",
+        "pixel_shuffle",
+        "pixel_unshuffle",
+    ),
     *SHARING,
     *_DENSE,
 }

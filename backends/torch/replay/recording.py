@@ -34,6 +34,7 @@ SHARDED = "it crosses the border of a unit whose weights are freed between the p
 EXPOSED = "NumPy shares it, or it was written out of torch's sight"
 CHOICE = "an index, a mask or a maximum depends on its last bits, which a GPU may not repeat"
 MOVED = "it was copied from another device"
+REFILLED = "it was made from a buffer that is read and written in turn"
 LOOKED_UP = "it is a few rows of a table that would take long to check for changes"
 
 # An argument's position or name, its position in a list or else -1, the tensor, and its storage.
@@ -106,6 +107,7 @@ class Recording(StorageFollower[Entry]):
         self.probation: Probation | None = None
         self.function: FunctionCall | None = None
         self._weights: dict[int, Entry] = {}  # read since the last border
+        self._refilled: set[Entry] = set()  # written while a replay had yet to read them
         self._may_vary = False  # whether any call so far may
         self._allocated = 0  # on a CPU, by the latest op
 
@@ -223,9 +225,17 @@ class Recording(StorageFollower[Entry]):
         if call and traits.may_vary and conditions.may_vary(traits, args):
             call.may_vary = self._may_vary = True
         result = run(*args, **kwargs)
+        if self._refilled and call and not target and self._is_worth_keeping(result, given):
+            call, obstacle = None, REFILLED
         made = self.take_results(result, call, obstacle, target, given)
         self.note_op(traits, args, given, made, result, call)
         return result
+
+    def _is_worth_keeping(self, result: Any, given: Sequence[Given]) -> bool:
+        """Whether it is smaller than the copy that a replay may need after the next write."""
+        copied = sum(entry.size for *_, entry in given if entry in self._refilled)
+        made = (x.nbytes for x in results_of(result) if isinstance(x, Tensor) and storage_of(x))
+        return copied > 0 and self.function is None and sum(made) < copied
 
     def look_at_view(self, traits: Traits, tensor: Tensor) -> None:
         """A view needs no replay, as its readers note their layouts. But it may give access."""
@@ -340,7 +350,9 @@ class Recording(StorageFollower[Entry]):
         for tensor in results_of(arguments):
             if isinstance(tensor, Tensor) and (entry := self.entry_of(tensor)) is not None:
                 self.pin(entry, obstacle)
-                self.note_copy(storages.copy_for_readers(tensor.untyped_storage()))
+                if size := storages.copy_for_readers(tensor.untyped_storage()):
+                    self.note_copy(size)
+                    self._refilled.add(entry)
                 entry.views = None
 
     def _start_afresh(self, entry: Entry, tensor: Tensor) -> None:
@@ -419,6 +431,7 @@ class Recording(StorageFollower[Entry]):
                 self.probation.forget(entry.key)
         self.probation = self.function = None
         self.forget_all()
+        self._refilled.clear()
         self._weights.clear()
 
     # A recording that is to be planned also keeps an account of the step.

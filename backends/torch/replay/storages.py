@@ -14,7 +14,14 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.copies import Copy, Window
-from slimskip.backends.torch.replay.holding.layouts import ALIGNMENT, Layout, are_disjoint, view_of
+from slimskip.backends.torch.replay.holding.layouts import (
+    ALIGNMENT,
+    Layout,
+    laid_out,
+    span_of,
+    view_of,
+    with_narrow_gaps,
+)
 from slimskip.backends.torch.replay.holding.packing import (
     Hooks,
     PackedStorage,
@@ -212,27 +219,24 @@ def note_survivor(entry: Entry) -> None:
         vars(storage)[_MAKER] = weakref.ref(entry)
 
 
-def is_read(storage: torch.UntypedStorage) -> bool:
-    return any(reader() for reader in vars(storage).get(_READERS, ()))
-
-
-def copy_for_readers(storage: torch.UntypedStorage, written: Layout | None = None) -> int:
+def copy_for_readers(storage: torch.UntypedStorage) -> int:
     """Call before a write. Replays get the old contents, slots the new. Gives the bytes copied."""
     if (maker := vars(storage).pop(_MAKER, None)) and (entry := maker()) is not None:
         entry.overwrite(None)
     if not (readers := _readers_of(storage)):
         return 0
-    if written is not None and all(are_disjoint(written, each.layout) for each in readers):
-        return 0
     forget_readers(storage)
-    if storage.device.type == "meta":  # as a fake tensor's is
-        return storage.nbytes()
-    with internals.without_dispatch():
-        copy = storage.clone()
-        for fixed in readers:
-            fixed.replace(view_of(copy, fixed.layout))
-            fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
-    return storage.nbytes()
+    narrow = [with_narrow_gaps(fixed.layout) for fixed in readers]
+    size = sum(span_of(layout) * layout[3].itemsize for layout in narrow)
+    is_whole = 2 * size > storage.nbytes()  # and not a few rows of a buffer
+    if storage.device.type != "meta":  # as a fake tensor's is
+        with internals.without_dispatch():
+            copy = storage.clone() if is_whole else storage
+            for fixed, layout in zip(readers, narrow, strict=True):
+                view = view_of(copy, fixed.layout)
+                fixed.replace(view if is_whole else laid_out(view, layout))
+                fixed.successor = view_of(storage, fixed.layout) if fixed.is_saved else None
+    return storage.nbytes() if is_whole else max(size, 0)
 
 
 def copy_before_numpy(storage: torch.UntypedStorage) -> int:

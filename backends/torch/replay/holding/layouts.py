@@ -73,25 +73,3 @@ def with_narrow_gaps(layout: Layout) -> Layout:
             narrow[axis] = narrow_end + gap
             end, narrow_end = strides[axis] * shape[axis], narrow[axis] * shape[axis]
     return shape, tuple(narrow), offset % unit, dtype
-
-
-def are_disjoint(first: Layout, second: Layout) -> bool:
-    """Whether two views of a storage surely share no element, as `x[:, :3]` and `x[:, 3]` do not.
-
-    The storage is read as a table, with each stride in turn as the length of a row. The views are
-    disjoint if they lie in different columns of any such table.
-    """
-    if first[3] != second[3]:
-        return False
-    whole = max(each[2] + span_of(each) for each in (first, second))
-    for length in filter(None, (whole, *first[1])):
-        (start, stop), (other_start, other_stop) = (_columns(x, length) for x in (first, second))
-        if max(stop, other_stop) <= length and (stop <= other_start or other_stop <= start):
-            return True
-    return False
-
-
-def _columns(layout: Layout, length: int) -> tuple[int, int]:
-    shape, strides, offset, _ = layout
-    span = sum((size - 1) * (step % length) for size, step in zip(shape, strides, strict=True))
-    return offset % length, offset % length + span + 1
