@@ -283,6 +283,7 @@ class Refilling(nn.Module):
 READS = {
     "the row before": lambda states, at: states[at - 1],
     "all rows before": lambda states, at: states[:at].mean(0),
+    "windows": lambda states, at: states[at - 1].unfold(1, 9, 1).sum(2).repeat(1, 2),
     "all rows": lambda states, at: states.mean(0),
 }
 
@@ -293,7 +294,7 @@ READS = {
 def test_a_loop_that_reads_and_fills_a_buffer_does_not_copy_it_at_each_turn(read, axis):
     model = Refilling(READS[read], axis)
     lean, weights, buffer = convert(model), list(model.parameters()), 24 * ACTIVATION // 4
-    one_copy = buffer * (read == "all rows")
+    one_copy = buffer * (read in ("all rows", "windows"))
     assert max(peak(lean, ROWS // 4) for _ in range(2)) <= peak(model, ROWS // 4) + one_copy
     found, expected = (
         torch.autograd.grad(each(batch(512)).sum(), weights) for each in (lean, model)

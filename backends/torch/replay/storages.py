@@ -18,6 +18,7 @@ from slimskip.backends.torch.replay.holding.layouts import (
     ALIGNMENT,
     Layout,
     laid_out,
+    may_overlap,
     span_of,
     view_of,
     with_narrow_gaps,
@@ -228,7 +229,8 @@ def copy_for_readers(storage: torch.UntypedStorage) -> int:
     forget_readers(storage)
     narrow = [with_narrow_gaps(fixed.layout) for fixed in readers]
     size = sum(span_of(layout) * layout[3].itemsize for layout in narrow)
-    is_whole = 2 * size > storage.nbytes()  # and not a few rows of a buffer
+    # Readers of a few rows of a buffer get copies of only those.
+    is_whole = 2 * size > storage.nbytes() or any(may_overlap(x.layout) for x in readers)
     if storage.device.type != "meta":  # as a fake tensor's is
         with internals.without_dispatch():
             copy = storage.clone() if is_whole else storage

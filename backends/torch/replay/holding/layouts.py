@@ -57,6 +57,16 @@ def laid_out(tensor: Tensor, layout: Layout) -> Tensor:
     return copy
 
 
+def may_overlap(layout: Layout) -> bool:
+    """Whether two of its elements may share memory, as with `unfold`. Expanding does not count."""
+    span = 1
+    for step, size in sorted(zip(layout[1], layout[0], strict=True)):
+        if size > 1 and 0 < step < span:
+            return True
+        span += (size - 1) * step
+    return False
+
+
 def with_narrow_gaps(layout: Layout) -> Layout:
     """A layout that kernels treat alike, in less memory if this one skips over much.
 
