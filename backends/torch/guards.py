@@ -74,7 +74,7 @@ def is_intercepted(module: nn.Module) -> bool:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    return bool(internals.compiled_call(module)) or type(module).__name__ == "OptimizedModule"
+    return bool(internals.compiled_call(module)) or internals.is_compiled_wrapper(module)
 
 
 def is_ordinary(tensor: Tensor) -> bool:

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import operator
 import sys
+import types
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ _GLOBAL_HOOKS = [
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
 call_module, compiled_call = Attribute("_call_impl"), Attribute("_compiled_call_impl")
+_wrapped_module = Attribute("_orig_mod")
 IS_REPLICA = "_is_replica"
 
 base, use_count, handle = map(Attribute, ("_base", "_use_count", "_cdata"))
@@ -107,6 +109,8 @@ _dispatch_state = Internal("torch:_C._RestorePythonTLSSnapshot")
 count_compiled_frames = Internal(
     "torch:_C._dynamo.eval_frame.set_fullgraph_compiled_frame_count", lambda count: -1
 )
+# The compiler's callback for new frames of Python. Setting it returns the one before.
+set_frame_callback = Internal("torch:_C._dynamo.eval_frame.set_eval_frame", lambda callback: None)
 backward_pass = Internal("torch:_C._current_graph_task_id")
 after_backward = Internal("torch.autograd:Variable._execution_engine.queue_callback")
 assert_on_device = Internal("torch:_assert_async")
@@ -177,6 +181,37 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def skip_own_frame(function: Callable[..., Any]) -> None:
+    """The compiler starts no graph in it. It may trace it from a caller, or compile callees."""
+    frames: Any = torch._C._dynamo.eval_frame
+    actions = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(*actions))
+
+
+def is_compiled_wrapper(module: nn.Module) -> bool:
+    return type(module).__name__ == "OptimizedModule"
+
+
+def uncompiled_module(module: nn.Module) -> nn.Module:
+    """What `torch.compile` was given, if it returned `module`."""
+    return uncompiled_module(_wrapped_module(module)) if is_compiled_wrapper(module) else module
+
+
+class Compiled(NamedTuple):
+    """`compiler(function)` compiles with the options that the user gave."""
+
+    function: Callable[..., Any]
+    compiler: Callable[[Any], Any]
+
+
+def compiled_parts(value: object) -> Compiled | None:
+    """For a function that `torch.compile` has returned."""
+    if not isinstance(value, types.FunctionType) or value.__code__.co_name != "compile_wrapper":
+        return None
+    cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+    return Compiled(cells["fn"].cell_contents, cells["self"].cell_contents)
 
 
 def run_while_compiling(function: Any) -> None:

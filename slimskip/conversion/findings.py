@@ -6,6 +6,7 @@ Path = Literal["fused", "chunked", "grouped", "segmented", "replay", "planned", 
 
 LONGEST_STEM = 3  # convolutions; recomputing a whole network before its first block is too slow
 PLAIN_MODE: tuple[Path, str] = ("plain", 'mode="plain" runs ordinary ops')
+COMPILED = "it is compiled"
 BITWISE = "`bitwise=True` allows only recomputing"
 
 

@@ -23,14 +23,20 @@ from typing import Any
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.interface import Backend
 from slimskip.backends.interrupts import Temporary
-from slimskip.conversion.findings import BITWISE
+from slimskip.conversion.findings import BITWISE, COMPILED
 from slimskip.conversion.goals import Scope
 
 _LEAST_STEPS = 8
 
 
 def run_step(
-    scope: Scope, backend: Backend, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any
+    scope: Scope,
+    backend: Backend,
+    layer: Any,
+    call: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    is_compiled: bool = False,
 ) -> Any:
     """`call(*args, **kwargs)`, which is the forward pass of `layer`, within the scope's goal."""
     assert backend.memory is not None
@@ -54,6 +60,8 @@ def _by_strategy(
     if scope.is_model and goal.max_bytes is not None:
         if goal.bitwise:
             scope.why_no_slabs = BITWISE
+        elif is_compiled:
+            scope.why_no_slabs = COMPILED
         elif not backend.trains_in_slabs:
             scope.why_no_slabs = f"on {backend.name} slabs are for inference only"
         else:

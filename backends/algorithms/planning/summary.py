@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.graph import Op
 from slimskip.backends.algorithms.planning.search import Plan
@@ -77,6 +78,24 @@ def summarise(plan: Plan, kept: Counter[str]) -> Summary:
         dropped_bytes=plan.dropped,
         least_if_held=plan.least_if_held,
     )
+
+
+class InnerPlan(NamedTuple):
+    """What the plan inside one op changes, against that op with nothing recomputed."""
+
+    spared: int  # bytes that it does not hold between the passes
+    more_scratch: int  # of its backward
+    repeated_cost: int
+
+
+def with_inner_plans(summary: Summary, ops: Sequence[Op], plans: Sequence[InnerPlan]) -> Summary:
+    """The step's own plan takes those ops as they are, and so knows nothing of what they save."""
+    if not plans:
+        return summary
+    spared = sum(plan.spared for plan in plans) - max(plan.more_scratch for plan in plans)
+    repeated = sum(plan.repeated_cost for plan in plans) / max(1, sum(op.cost for op in ops))
+    plain = summary.plain_peak_bytes + max(0, spared)
+    return replace(summary, plain_peak_bytes=plain, recomputed=summary.recomputed + repeated)
 
 
 def unreplayable_bytes(

@@ -13,8 +13,9 @@ from torch import Tensor
 from slimskip.backends import allocator
 from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Known, Planner
-from slimskip.backends.algorithms.planning.summary import Summary, summarise
+from slimskip.backends.algorithms.planning.summary import Summary, summarise, with_inner_plans
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.holding.seals import Owners
@@ -69,13 +70,14 @@ class PlannedTape(Tape):
         if self.is_new_work and not planner.known:
             allocator.forget_peak()
         self.owners = [] if owner is None else [weakref.ref(owner)]
-        self._on_plan = on_plan
+        self.goal, self._on_plan = planner.goal, on_plan
         self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        """Compiled parts stay compiled. To the tape they are custom functions, and are kept."""
+        """Compiled parts stay compiled, and get plans of their own if they can."""
+        can_plan_graphs()
         return True
 
     def group_for(self, slot: Slot) -> Group:
@@ -110,7 +112,8 @@ class PlannedTape(Tape):
         """For a subclass, which may have more to tell the recording."""
 
     def summary_of(self, recording: PlannedRecording, known: Known) -> Summary:
-        return summarise(known.plan, recording.unreplayable_bytes())
+        summary = summarise(known.plan, recording.unreplayable_bytes())
+        return with_inner_plans(summary, recording.ops, recording.inner_plans)
 
     def _plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from slimskip.backends.algorithms.planning.forecast import Forecast
 from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.planner import Known, Planner
-from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
+from slimskip.backends.algorithms.planning.summary import InnerPlan, unreplayable_bytes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import Traits
@@ -41,6 +41,7 @@ class PlannedRecording(Recording):
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.values: list[weakref.ref[Value]] = []
+        self.inner_plans: list[InnerPlan] = []  # of compiled graphs
         self.graph: Graph | None = None  # once it has been given a new plan
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
@@ -93,6 +94,9 @@ class PlannedRecording(Recording):
         device = next((entry.device for entry in given), None)
         scratch, self._function_bytes = self._function_bytes, 0
         self._add(Op((), (), 0, False, (), tracked, backward_scratch=scratch, device=device))
+
+    def note_inner_plan(self, plan: InnerPlan) -> None:
+        self.inner_plans.append(plan)
 
     def note_emptied(self, entry: Entry) -> None:
         self._outside.add(entry.index)

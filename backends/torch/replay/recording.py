@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends import allocator
+from slimskip.backends.algorithms.planning.summary import InnerPlan
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.lifetimes import StorageFollower
@@ -451,6 +452,8 @@ class Recording(StorageFollower[Entry]):
     def note_reason(self, entry: Entry, reason: str) -> None: ...
 
     def note_lasting(self, entry: Entry) -> None: ...
+
+    def note_inner_plan(self, plan: InnerPlan) -> None: ...
 
     def note_input(self, entry: Entry) -> None: ...
 

@@ -17,10 +17,12 @@ from torch import nn
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.backend import BACKEND
+from slimskip.backends.torch.compiled.callbacks import with_compiler, without_compiler
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.conversion.goals import Scope, check_goal
 from slimskip.conversion.policy import run_step
+from slimskip.conversion.torch.compiling import Claim, begin_claim, compiled_scope, end_claim
 from slimskip.conversion.torch.rules.rule import Converted, Rule, run_original
 from slimskip.conversion.torch.rules.table import RULES
 from slimskip.conversion.torch.stand_ins import standing_in
@@ -83,6 +85,7 @@ def planned(module: Any, goal: Goal, role: Role) -> Any:
     """Put `module` itself under a plan. It keeps the rule that it has. Pickles name this too."""
     key = vars(type(module)).get("_slimskip_key")
     patched = "forward" in vars(module) or isinstance(module, torch.jit.ScriptModule)
+    patched |= role == "block" and guards.is_compiled(module)  # that calls the other handle
     set_class(module, converted_class(original_class(module), key, goal, role, patched))
     return module
 
@@ -92,6 +95,12 @@ rebuild.__module__ = planned.__module__ = "slimskip.layers.torch.converted"  # a
 
 def scope_of(module: Any) -> Scope | None:
     return _scopes.get(module)
+
+
+def scopes_of(module: Any) -> list[Scope]:
+    """Its own, and that of the compiled graph that it last ran in."""
+    claim = getattr(type(module), "_slimskip_claim", None)
+    return list(filter(None, (scope_of(module), claim and compiled_scope(module, claim))))
 
 
 def converted_class(
@@ -135,11 +144,14 @@ def _converted_class(
         members["__deepcopy__"] = lambda self, memo: planned(
             copy.deepcopy(plain_twin(self), memo), goal, role
         )
-    subject = f"`{original.__name__}`"
+    members["_slimskip_claim"] = claim = Claim(goal, f"`{original.__name__}`", role)
     if patched:  # a `forward` on the instance hides any on the class
-        members["__call__"] = _under_plan(original.__call__, goal, role, subject)
+        members["__call__"] = _under_plan(original.__call__, claim)
     else:
-        forward = _under_plan(by_rule, goal, role, subject) if role else by_rule
+        if role:
+            by_rule.__code__ = by_rule.__code__.replace()
+            internals.skip_own_frame(by_rule)
+        forward = _under_plan(by_rule, claim) if role else by_rule
         # Export, and libraries that pick a batch's columns, read the signature.
         members["forward"] = functools.wraps(original.forward, ("__doc__",), ())(forward)
     bases: tuple[type, ...] = (original,)
@@ -147,22 +159,44 @@ def _converted_class(
         bases = (Planned, *bases)
     if rule is not None:
         members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
-        members["_slimskip_planned_forward"] = _under_plan(run_original, goal, "block", subject)
+        members["_slimskip_planned_forward"] = _under_plan(
+            run_original, claim._replace(role="block")
+        )
         bases = (Converted, *bases)
     return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
 
 
-def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -> Any:
-    warns = role != "part"
+def _under_plan(run: Callable[..., Any], claim: Claim) -> Any:
+    goal, subject, role = claim
+    warns, constants = role != "part", (subject, role, *goal)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        with standing_in(self):
-            return planned_run(self, args, kwargs)
+        return enter(self, args, kwargs)
 
-    def planned_run(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not can_plan(goal.mode, subject, warns):
-            with watching_writes():
+    def enter(self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The compiler traces this only as a whole. After a graph break inside, it just runs."""
+        if not torch.compiler.is_dynamo_compiling():
+            return without_compiler(untraced, self, args, kwargs)
+        if goal.mode == "plain" or not torch.is_grad_enabled() or internals.under_export():
+            with standing_in(self):
                 return run(self, *args, **kwargs)
+        if not begin_claim(*constants):
+            return guards.uncompiled(untraced)(None, self, args, kwargs)
+        with standing_in(self):
+            result = run(self, *args, **kwargs)
+        end_claim()
+        return result
+
+    def untraced(callback: Any, self: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """`callback` is the compiler's, if that is on for the frames of this call."""
+        call = partial(with_compiler, callback, run, self) if callback else partial(run, self)
+        with standing_in(self):
+            if can_plan(goal.mode, subject, warns):
+                return run_step(scope_for(self), BACKEND, self, call, args, kwargs, bool(callback))
+            with watching_writes():
+                return call(*args, **kwargs)
+
+    def scope_for(self: Any) -> Scope:
         # `DataParallel` makes new replicas for every step.
         owner = type(self) if vars(self).get(internals.IS_REPLICA) else self
         if owner not in _scopes:
@@ -174,6 +208,9 @@ def _under_plan(run: Callable[..., Any], goal: Goal, role: Role, subject: str) -
                 is_model=role == "model",
                 part_of=None if role == "block" else vars(self).get(PART_OF),
             )
-        return run_step(_scopes[owner], BACKEND, self, partial(run, self), args, kwargs)
+        return _scopes[owner]
 
+    internals.skip_own_frame(enter)
+    # The compiler keeps only a few graphs for each code object.
+    forward.__code__ = forward.__code__.replace()
     return forward

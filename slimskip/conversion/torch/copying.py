@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from slimskip.backends.algorithms.contents import within
-from slimskip.backends.torch.internals import buffers, compiled_call
+from slimskip.backends.torch.internals import buffers, compiled_parts
 from slimskip.conversion.torch import stand_ins
 from slimskip.conversion.torch.classes import PART_OF
 
@@ -59,7 +59,6 @@ def _attributes(module: nn.Module, copies: dict[int, Any], helpers: list[object]
     # buffers, and both get the new one.
     if buffers(module):
         attributes[buffers.name] = buffers(module)
-    attributes.pop(compiled_call.name, None)  # it would call the original
     attributes.pop(PART_OF, None)
     return attributes
 
@@ -89,6 +88,8 @@ def _parts(value: Any) -> list[Any]:
         return [value.__func__, value.__self__]
     if isinstance(value, functools.partial):
         return [value.func, value.args, value.keywords]
+    if compiled := compiled_parts(value):
+        return [compiled.function]
     if isinstance(value, types.FunctionType):
         return [value.__defaults__, value.__closure__]
     if isinstance(value, types.CellType):
@@ -107,6 +108,8 @@ def _with_parts(value: Any, parts: list[Any]) -> Any:
         return getattr(value, "_make", type(value))(parts)
     if isinstance(value, functools.partial):
         return functools.partial(parts[0], *parts[1], **parts[2])
+    if compiled := compiled_parts(value):
+        return compiled.compiler(*parts)
     if isinstance(value, types.FunctionType):
         function = types.FunctionType(value.__code__, value.__globals__, value.__name__, *parts)
         function.__kwdefaults__ = value.__kwdefaults__

@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.torch import internals
 from slimskip.conversion.findings import BITWISE, LONGEST_STEM, PLAIN_MODE, Finding, Path
 from slimskip.conversion.goals import Scope
 from slimskip.conversion.torch import classes
@@ -23,7 +24,6 @@ from slimskip.conversion.torch.rules.table import RULES, STEM, overrides_forward
 from slimskip.layers.torch.stock import NORMS, children_of, class_name
 
 _WRAPPERS = {
-    "torch._dynamo.eval_frame.OptimizedModule": "`torch.compile`",
     "torch.nn.parallel.distributed.DistributedDataParallel": "DistributedDataParallel",
     "torch.distributed.fsdp.fully_sharded_data_parallel.FullyShardedDataParallel": "FSDP",
     "torch.distributed.fsdp.FSDPModule": "`fully_shard`",
@@ -92,7 +92,9 @@ def convert(model: nn.Module, goal: Goal) -> nn.Module:
     _share_outputs(lean, modules)
     for module in modules:
         keep_cheap_bottlenecks(list(module.children()) if _calls_in_order(module) else [])
-    _put_under_plans(lean, goal)
+    _put_under_plans(internals.uncompiled_module(lean), goal)
+    for module in filter(internals.is_compiled_wrapper, modules):
+        module.__setstate__(vars(module))  # it wraps the call of the class that its module has now
     return lean
 
 
@@ -137,7 +139,7 @@ def _is_fused_throughout(model: nn.Module) -> bool:
 
 def _outermost_calls(module: nn.Module) -> list[nn.Module]:
     """`module`, unless it is a container without a `forward`."""
-    if _is_callable(module):
+    if _is_callable(module := internals.uncompiled_module(module)):
         return [module] if _keeps_its_class(module) else []
     return [
         found
@@ -160,6 +162,7 @@ def _keeps_its_class(module: nn.Module) -> bool:
 
 def _can_be_planned(module: nn.Module) -> bool:
     internal = isinstance(module, parametrize.ParametrizationList | torch.fx.GraphModule)
+    internal |= internals.is_compiled_wrapper(module)
     return _is_callable(module) and _keeps_its_class(module) and not internal
 
 
@@ -168,7 +171,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 
 def plan_of(model: nn.Module) -> Summary | None:
-    return Scope.latest_plan(filter(None, map(classes.scope_of, model.modules())))
+    return Scope.latest_plan(x for module in model.modules() for x in classes.scopes_of(module))
 
 
 def findings(model: nn.Module) -> Iterator[Finding]:

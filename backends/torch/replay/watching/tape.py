@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.ops.traits import CHECKPOINT, Traits
@@ -25,6 +26,8 @@ from slimskip.backends.torch.replay.watching.watcher import Paused, Watcher, wat
 
 class Tape(Watcher):
     """Enter it to record. A subclass says which slots are filled together."""
+
+    goal: Goal | None = None  # if it follows a plan
 
     def __init__(self, recording: Recording) -> None:
         super().__init__()

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from slimskip.backends.torch.guards import uncompiled
 from slimskip.conversion.findings import Path
 from slimskip.layers.checks import Mode
 from slimskip.layers.dense_options import LayerModules
@@ -81,4 +80,4 @@ def run_original(module: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def run_planned(module: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The module's own `forward` under a plan, for when nothing better applies."""
-    return uncompiled(module._slimskip_planned_forward)(*args, **kwargs)
+    return module._slimskip_planned_forward(*args, **kwargs)

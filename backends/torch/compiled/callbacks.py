@@ -1,0 +1,81 @@
+"""While a tape is on, `torch.compile` hands its graphs to a backend that knows the tape.
+
+The compiler runs a callback on each new frame of Python, and that callback holds the backend.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch import internals
+from slimskip.backends.torch.replay.watching.tape import active_tape
+
+_under_tape: "weakref.WeakKeyDictionary[Any, dict[Goal | None, Any]]" = weakref.WeakKeyDictionary()
+_swapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_set_callback = internals.set_frame_callback.get()  # a frame of Python here would be compiled
+
+
+def can_plan_graphs() -> bool:
+    """Whether the compiler is in use, and has the hooks that a plan needs."""
+    return internals.COMPILER in sys.modules and _install()
+
+
+@functools.cache
+def _install() -> bool:
+    from slimskip.backends.torch.compiled import internals as compiler
+
+    if not compiler.has_hooks():
+        return False
+    frames = compiler.frames.get()
+    original = compiler.callback_of_call(frames)
+
+    def callback_of_call(callback: Any) -> Any:
+        return _for_tape(original(callback))
+
+    internals.hide_from_compiler(callback_of_call)
+    compiler.callback_of_call.set(frames, callback_of_call)
+    return True
+
+
+def _for_tape(callback: Any) -> Any:
+    if not (callback and internals.mode_count() and (tape := active_tape())):
+        return callback
+    from slimskip.backends.torch.compiled import internals as compiler
+    from slimskip.backends.torch.compiled.compiler import UnderTape
+
+    if not isinstance(callback, compiler.frame_callback.get()):
+        return callback
+    if callback in _swapped or internals.compiles_higher_order_op():
+        return callback
+    # A part's plan is the same under every budget, so that a budget that moves compiles nothing.
+    goal = tape.goal and Goal(tape.goal.mode, tape.goal.max_bytes and 1, tape.goal.bitwise)
+    known = _under_tape.setdefault(callback, {})
+    if goal not in known:
+        known[goal] = compiler.with_backend(callback, lambda backend: UnderTape(backend, goal))
+        _swapped.add(known[goal])
+    return known[goal]
+
+
+def without_compiler(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(callback, *args)`, with the compiler's callback, if any, taken off."""
+    callback = _set_callback(None)
+    try:
+        return function(callback, *args)
+    finally:
+        _set_callback(callback)
+
+
+def with_compiler(callback: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Inside `without_compiler`, a call whose frames are compiled again."""
+    callback = _for_tape(callback) if can_plan_graphs() else callback
+    try:
+        _set_callback(callback)
+        return function(*args, **kwargs)
+    finally:
+        _set_callback(None)
+
+
+internals.skip_own_frame(without_compiler)

@@ -1,0 +1,110 @@
+"""The private names of torch's compiler. Importing this module imports the compiler."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import fx
+
+from slimskip.backends.private import Attribute, Internal, MissingInternal
+
+_DYNAMO = "torch._dynamo."
+present_tracer = Internal(_DYNAMO + "symbolic_convert:InstructionTranslator.current_tx")
+frame_callback = Internal(_DYNAMO + "convert_frame:CatchErrorsWrapper")
+frames = Internal(_DYNAMO + "eval_frame")
+aot_backends = Internal(_DYNAMO + "backends.common")
+inductor_config = Internal("torch._inductor.config")
+_patch_inductor = Internal("torch._inductor.config:patch")
+default_partition = Internal("torch._functorch.partitioners:default_partition")
+enter_autocast = Internal("torch.amp.autocast_mode:_enter_autocast")
+exit_autocast = Internal("torch.amp.autocast_mode:_exit_autocast")
+set_grad_enabled = Internal("torch:_C._set_grad_enabled")
+
+# What `torch.compile` asks for the callback of each call, and what AOT backends compile with.
+callback_of_call, compile_aot = (
+    Attribute("_callback_from_stance"),
+    Attribute("aot_module_simplified"),
+)
+BACKWARD_NODE = "CompiledFunctionBackward"
+graph_backend = Attribute("compiler_fn")
+wrapped_backend = Attribute("_torchdynamo_orig_backend")
+clone_with_backend = Attribute("_clone_with_backend")
+
+
+def has_hooks() -> bool:
+    """Whether this version of torch has the names without which no graph can be planned."""
+    try:
+        for each in (present_tracer, inductor_config, enter_autocast, exit_autocast):
+            each.get()
+        set_grad_enabled.get()
+        callback_of_call(frames.get())
+        compile_aot(aot_backends.get())
+        frame_callback.get()
+    except MissingInternal:
+        return False
+    return True
+
+
+def innermost_backend(backend: Any) -> Any:
+    """The user's own, within the wrappers of the compiler and of DDP."""
+    backend = getattr(getattr(backend, "__self__", None), "backend_compile_fn", backend)
+    inner = getattr(backend, wrapped_backend.name, None)
+    return backend if inner is None else innermost_backend(inner)
+
+
+def with_backend(callback: Any, wrap: Callable[[Any], Any]) -> Any:
+    """A callback like this one, whose backend is `wrap(backend)`."""
+    converter = wrapped_backend(callback)
+    backend = wrap(wrapped_backend(converter))
+    return frame_callback(clone_with_backend(converter)(backend), callback.hooks)
+
+
+@contextlib.contextmanager
+def compiling_with(replacement: Callable[..., Any]) -> Iterator[None]:
+    """Meanwhile AOT backends call `replacement(original, ...)`. Only one thread compiles."""
+    backends = aot_backends.get()
+    original = compile_aot(backends)
+    try:
+        compile_aot.set(backends, lambda *args, **kwargs: replacement(original, *args, **kwargs))
+        yield
+    finally:
+        compile_aot.set(backends, original)
+
+
+def is_inductor(partition: object) -> bool:
+    return getattr(partition, "__module__", "").startswith("torch._inductor")
+
+
+def inductor_settings(settings: dict[str, Any]) -> Any:
+    """A context with those that this version has."""
+    config = inductor_config.get()
+    return _patch_inductor(
+        {name: value for name, value in settings.items() if hasattr(config, name)}
+    )
+
+
+def captures_cuda_graphs() -> bool:
+    return bool(inductor_config.get().triton.cudagraphs)
+
+
+def as_boxed(function: Any) -> Any:
+    """A compiled function that takes its arguments as one list."""
+    return function if getattr(function, "_boxed_call", False) else lambda args: function(*args)
+
+
+def mark_boxed(function: Any) -> Any:
+    function._boxed_call = True
+    return function
+
+
+def inputs_written_later(forward: fx.Graph) -> list[fx.Node]:
+    """Those whose new values the graph returns, for its caller to copy into them."""
+
+    def outermost(description: Any) -> Any:  # a subclass is described by its parts
+        is_part = type(description).__name__.startswith("Subclass")
+        return outermost(description.base) if is_part else description
+
+    outputs = map(outermost, forward.output_node().meta.get("desc") or ())
+    written = [each.mutated_input for each in outputs if hasattr(each, "mutated_input")]
+    inputs = forward.find_nodes(op="placeholder")
+    return [each for each in inputs if outermost(each.meta.get("desc")) in written]

@@ -1,0 +1,160 @@
+"""A compiled step as two lists of kernels, and the memory that such lists take.
+
+A value is a node that owns memory. A view owns none. Neither does an elementwise op that Inductor
+computes inside its readers' loops, so such a node counts as a part of each kernel that reads it.
+"""
+
+import operator
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from slimskip.backends.torch.compiled import internals, nodes
+from slimskip.backends.torch.compiled.sizes import Sizes, is_symbol, is_tensor
+
+CHANGED = "it is made from an input that the graph changes"
+
+# Inductor writes a buffer for an expression that is longer than this, or that reads more tensors.
+_MOST_OPS, _MOST_READS = 30, 8
+
+
+class Kernel(NamedTuple):
+    """`reads` has the graph's inputs too. `obstacle` says why backward cannot run it again."""
+
+    node: fx.Node
+    reads: tuple[fx.Node, ...]
+    makes: tuple[fx.Node, ...]
+    cost: int
+    scratch: int
+    obstacle: str | None
+    device: Hashable
+
+
+class _Expression(NamedTuple):
+    reads: tuple[fx.Node, ...]
+    length: int = 0
+    obstacle: str | None = None
+
+
+class Step:
+    """The graphs as torch has split them. Forward returns `count` results, then what it saves.
+
+    Attributes:
+        saved: for each input of backward that forward provides, the node of forward.
+        written: the inputs of forward that change during the step.
+        results, gradients: the values that the two graphs return.
+        tangents: the gradients that backward is given.
+    """
+
+    def __init__(self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool) -> None:
+        self.graphs, self.count, self.fuses, self.sizes = (forward, backward), count, fuses, Sizes()
+        outputs, given = returned(forward), backward.find_nodes(op="placeholder")
+        # Backward takes the sizes first, although forward returns them last.
+        saved = sorted(outputs[count:], key=lambda node: not is_symbol(node))
+        self.saved = dict(zip(given, saved, strict=False))
+        self.tangents = [each for each in given[len(saved) :] if is_tensor(each)]
+        writes = (
+            x for graph in self.graphs for node in graph.nodes for x in nodes.written_by(node)
+        )
+        self.written = {*map(self.owner, writes), *internals.inputs_written_later(forward)}
+        self._expressions: dict[fx.Node, _Expression] = {}
+        self.forward, self.backward = (list(self._kernels(graph)) for graph in self.graphs)
+        self.results = self._values(outputs[:count])
+        self.gradients = self._values(returned(backward))
+
+    def owner(self, node: fx.Node) -> fx.Node:
+        """The node of which it is a view, or else itself."""
+        while nodes.is_view(node := self.saved.get(node, node)):
+            node = node.all_input_nodes[0]
+        return node
+
+    def is_inlined(self, node: fx.Node) -> bool:
+        return node in self._expressions
+
+    def _values(self, outputs: Sequence[object]) -> list[fx.Node]:
+        return list({self.owner(each): None for each in outputs if isinstance(each, fx.Node)})
+
+    def _kernels(self, graph: fx.Graph) -> Iterator[Kernel]:
+        for node in graph.nodes:
+            if node.op != "call_function" or node.target is operator.getitem or nodes.is_view(node):
+                continue
+            if is_symbol(node) and graph is self.graphs[0]:
+                continue
+            expression = self._expression(node)
+            if self._inlines(node, expression):
+                self._expressions[node] = expression
+                continue
+            is_write = bool(nodes.written_by(node))
+            makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
+            cost, scratch = nodes.cost_of(node, expression.reads, self.sizes)
+            device = next((each.meta["val"].device for each in (*makes, *expression.reads)), None)
+            yield Kernel(node, expression.reads, makes, cost, scratch, expression.obstacle, device)
+
+    def _expression(self, node: fx.Node) -> _Expression:
+        parts = []
+        for each in node.all_input_nodes:
+            while nodes.is_view(each := self.saved.get(each, each)):
+                parts.append(_Expression((), 0, nodes.obstacle(each)))
+                each = each.all_input_nodes[0]
+            parts.append(self._expressions.get(each) or _Expression((each,) * is_tensor(each)))
+        reads = tuple({read: None for part in parts for read in part.reads})
+        obstacles = filter(None, (nodes.obstacle(node), *(part.obstacle for part in parts)))
+        return _Expression(reads, 1 + sum(part.length for part in parts), next(obstacles, None))
+
+    def _inlines(self, node: fx.Node, expression: _Expression) -> bool:
+        if not (self.fuses and nodes.is_elementwise(node)) or nodes.written_by(node):
+            return False
+        readers = set(_readers(node))
+        most_reads = _MOST_READS if len(readers) == 1 else 1
+        is_small = expression.length <= _MOST_OPS and len(expression.reads) <= most_reads
+        is_steady = self.written.isdisjoint(expression.reads)
+        return bool(readers) and is_small and is_steady and all(map(nodes.is_loop, readers))
+
+    def copy_input(self, node: fx.Node) -> fx.Node | None:
+        """A copy that forward makes before all else. None if it would have other strides."""
+        example = self.sizes.example(node.meta["val"])
+        if (
+            example.layout != torch.strided
+            or torch.empty_like(example).stride() != example.stride()
+        ):
+            return None
+        graph = self.graphs[0]
+        with graph.inserting_before(next(x for x in graph.nodes if x.op != "placeholder")):
+            copy = graph.call_function(torch.ops.aten.clone.default, (node,))
+        copy.meta["val"] = node.meta["val"].clone()
+        return copy
+
+
+def returned(graph: fx.Graph) -> list[fx.Node]:
+    return list(graph.output_node().args[0])  # type: ignore[arg-type]
+
+
+def _readers(node: fx.Node) -> Iterator[fx.Node]:
+    for user in node.users:
+        yield from _readers(user) if nodes.is_view(user) else [user]
+
+
+def memory_profile(
+    kernels: Sequence[Kernel],
+    lasting: Collection[fx.Node],
+    size: Callable[[fx.Node], int],
+    scratch: Callable[[Kernel], int],
+) -> list[tuple[int, int]]:
+    """For each kernel, the bytes that are in use while it runs, and those that stay after it.
+
+    A kernel reads the latest result of its kind. `lasting` values stay until the end.
+    """
+    made = {value for kernel in kernels for value in kernel.makes}
+    alive = made.intersection(lasting)
+    taken, profile = sum(map(size, alive)), []
+    for kernel in reversed(kernels):
+        after, unused = taken, sum(size(each) for each in kernel.makes if each not in alive)
+        read = [each for each in kernel.reads if each in made and each not in alive]
+        alive.update(read)
+        taken += sum(map(size, read))
+        profile.append((taken + unused + scratch(kernel), after))
+        taken -= sum(size(each) for each in kernel.makes if each in alive)
+        alive.difference_update(kernel.makes)
+    return profile[::-1]

@@ -1,0 +1,257 @@
+"""A compiled step for the planner, and its plan as an order of kernels.
+
+The planner knows a backward pass only as the mirror of a forward pass. So each kernel of backward
+becomes an idle op of forward, whose backward it is. That op saves the activations that the kernel
+reads, and its gradients are the kernel's results.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from torch import fx
+
+from slimskip.backends.algorithms.planning import fit
+from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
+from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.torch.compiled.kernels import CHANGED, Kernel, Step, memory_profile
+from slimskip.backends.torch.compiled.sizes import Sizes
+from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
+
+_SMALL = 1 << 16  # bytes; such an input is copied, so that the caller may change it
+_TIGHTENINGS = (1.0, 0.95, 0.85, 0.0)  # of a budget, if following its plan takes more than planned
+
+
+class Usage(NamedTuple):
+    """A step's bytes on its fullest device.
+
+    Attributes:
+        held: what forward leaves behind, with its results.
+        given: the gradients that backward gets and returns.
+    """
+
+    forward_peak: int
+    backward_peak: int
+    held: int
+    given: int
+
+    @property
+    def peak(self) -> int:
+        return max(self.forward_peak, self.backward_peak)
+
+    @property
+    def backward_scratch(self) -> int:
+        return max(0, self.backward_peak - self.held - self.given)
+
+
+class Order:
+    """The kernels of both passes. `backward` has kernels of forward among its own.
+
+    `copies` has the inputs that those may not read, each with the copy that they read instead.
+    """
+
+    def __init__(self, step: Step, backward: list[Kernel], copies: dict[fx.Node, fx.Node]) -> None:
+        self.step, self.backward, self.copies = step, backward, copies
+        self.repeated = [each for each in backward if each.node.graph is step.graphs[0]]
+        self.forward_cost = max(1, sum(kernel.cost for kernel in step.forward))
+        self.repeated_cost = sum(kernel.cost for kernel in self.repeated)
+        # What backward reads before it has made it.
+        self.kept: dict[fx.Node, None] = {}
+        made = set(step.tangents)
+        for kernel in backward:
+            self.kept.update({each: None for each in kernel.reads if each not in made})
+            made.update(kernel.makes)
+
+    def plain(self) -> "Order":
+        return Order(self.step, self.step.backward, {})
+
+    def usage(self, sizes: Sizes) -> Usage:
+        step = self.step
+        devices = {kernel.device for kernel in (*step.forward, *self.backward)}
+        usages = (self._usage_on(device, sizes) for device in devices)
+        return max(usages, key=lambda each: each.peak, default=Usage(0, 0, 0, 0))
+
+    def _usage_on(self, device: object, sizes: Sizes) -> Usage:
+        step = self.step
+
+        def size(value: fx.Node) -> int:
+            tensor = value.meta["val"]
+            return sizes.bytes_of(tensor) * (getattr(tensor, "device", None) == device)
+
+        def scratch(kernel: Kernel) -> int:
+            """It is known for the traced sizes, and grows no faster than the kernel's tensors."""
+            tensors = (each.meta["val"] for each in (*kernel.reads, *kernel.makes))
+            growth = (sizes.bytes_of(x) / max(1, step.sizes.bytes_of(x)) for x in tensors)
+            is_here = kernel.scratch and kernel.device == device
+            return int(kernel.scratch * max(growth, default=1)) if is_here else 0
+
+        def total(values: Collection[fx.Node]) -> int:
+            return sum(size(each) for each in values if each.op == "call_function")
+
+        # Backward's inputs are made by a kernel before its own. The caller holds the tangents.
+        kept = tuple(x for x in self.kept if x.op == "call_function" and x not in step.results)
+        start = Kernel(step.graphs[1].output_node(), (), kept, 0, 0, None, device)
+        backward = memory_profile([start, *self.backward], step.gradients, size, scratch)
+        copying = start._replace(makes=tuple(set(self.copies.values()).intersection(kept)))
+        forward = memory_profile([copying, *step.forward], [*step.results, *kept], size, scratch)
+        results, tangents = total(step.results), sum(map(size, step.tangents))
+        return Usage(
+            max(during for during, _ in forward),
+            max(during for during, _ in backward) + results + tangents,
+            results + total(kept),
+            tangents + total(step.gradients),
+        )
+
+    def summary(self, sizes: Sizes) -> Summary:
+        plain = self.plain().usage(sizes)
+        kept = Counter[str]()
+        for kernel in self.step.forward:
+            for value in filter(self.kept.__contains__, kernel.makes if kernel.obstacle else ()):
+                kept[kernel.obstacle or ""] += sizes.bytes_of(value.meta["val"])
+        peaks = (fit.peak_of(x.peak + _workspaces(self.step)) for x in (self.usage(sizes), plain))
+        share = self.repeated_cost / self.forward_cost
+        return Summary(next(peaks), next(peaks), share, tuple((+kept).most_common()))
+
+
+def _workspaces(step: Step) -> int:
+    is_on_cuda = any(getattr(kernel.device, "type", "") == "cuda" for kernel in step.forward)
+    return CUBLAS_WORKSPACES * is_on_cuda
+
+
+def plan_step(step: Step, goal: Goal, is_part: bool, weights: Collection[fx.Node]) -> Order:
+    """If no order meets the budget, this is the one with the least peak."""
+    mirror = _Mirror(step, weights)
+    for share in _TIGHTENINGS:
+        budget = goal.max_bytes and max(1, int(goal.max_bytes * share))
+        plan = make_plan(mirror.graph, goal._replace(max_bytes=budget), is_part=is_part)
+        order = Order(step, list(mirror.follow(plan)), mirror.copies)
+        if not fit.fits(plan.peak, budget):
+            break
+        if fit.fits(order.summary(step.sizes).peak_bytes, goal.max_bytes):
+            break
+    return order
+
+
+class _Mirror:
+    """`graph` is the step for the planner, and `_kernels` has the kernel of each of its ops."""
+
+    def __init__(self, step: Step, weights: Collection[fx.Node]) -> None:
+        self._step, self.copies = step, _copy_inputs(step, weights)
+        self._numbers: dict[fx.Node, int] = defaultdict(itertools.count().__next__)
+        copying = [
+            Kernel(copy, (), (copy,), 0, 0, CHANGED, copy.meta["val"].device)
+            for copy in self.copies.values()
+        ]
+        forward = [*copying, *map(self._reading_copies, step.forward)]
+        self._makers = {value: kernel for kernel in forward for value in kernel.makes}
+        self._kernels = _interleaved(forward, step.backward)
+        self._places = {kernel.node: at for at, kernel in enumerate(self._kernels)}
+        self.graph = self._describe()
+
+    def _reading_copies(self, kernel: Kernel) -> Kernel:
+        reads = tuple(self.copies.get(each, each) for each in kernel.reads)
+        is_steady = self._step.written.isdisjoint(reads)
+        return kernel._replace(reads=reads, obstacle=kernel.obstacle if is_steady else CHANGED)
+
+    def _is_forward(self, kernel: Kernel) -> bool:
+        return kernel.node.graph is self._step.graphs[0]
+
+    def _describe(self) -> Graph:
+        step, ops = self._step, []
+        dropped: dict[fx.Node, int] = {}
+        # A gradient is freed by the last kernel of backward that reads it, which is met first.
+        freed = {*step.gradients, *step.tangents}
+        for at, kernel in enumerate(self._kernels):
+            own = [each for each in kernel.reads if each in self._makers]
+            reads, makes = self._number(own), self._number(kernel.makes)
+            if self._is_forward(kernel):
+                op = Op(reads, makes, kernel.cost, not kernel.obstacle, scratch=kernel.scratch)
+                dropped.update(dict.fromkeys((*own, *kernel.makes), at + 1))
+            else:
+                is_gradient = (x for x in kernel.reads if x.graph is step.graphs[1])
+                last = [each for each in is_gradient if each not in freed]
+                freed.update(last)
+                dropped.update(dict.fromkeys(last, at))
+                makes = self._number([each for each in kernel.makes if each in freed])
+                op = Op((), self._number(last), 0, False, reads, makes)
+                op = op._replace(backward_scratch=kernel.scratch)
+            ops.append(op._replace(device=kernel.device))
+        # Any kernel may have to make a result again, so the caller's tensor is another value.
+        shared = set(map(step.owner, step.saved.values()))
+        outliving = [x for x in step.results if x in self._makers]
+        for value in filter(shared.__contains__, outliving):
+            del dropped[value]
+        tangents = self._number(step.tangents)
+        sizes = [step.sizes.bytes_of(value.meta["val"]) for value in self._numbers]
+        returned = sum(sizes[self._numbers[each]] for each in outliving if each not in shared)
+        device = next((kernel.device for kernel in step.backward), None)
+        ops.append(Op((), (len(sizes),), 0, False, device=device))
+        ops.append(Op((), (), 0, False, gradients=tangents, device=device))
+        ends = [*map(dropped.get, self._numbers), None]
+        return Graph(ops, [*sizes, returned], ends, _workspaces(step))
+
+    def _number(self, values: Sequence[fx.Node]) -> tuple[int, ...]:
+        return tuple(self._numbers[each] for each in values)
+
+    def follow(self, plan: Plan) -> Iterator[Kernel]:
+        """Backward's kernels, each after the kernels of forward that make what it lacks."""
+        values, end = list(self._numbers), len(self.graph.ops)
+        leases = {values[at]: held for at, held in plan.leases.items() if at < len(values)}
+        starting: dict[int, list[fx.Node]] = defaultdict(list)
+        for value, held in leases.items():
+            for first, _ in held:
+                starting[first].append(value)
+        present = set(starting[end])
+        for due in reversed(range(len(self._kernels))):
+            kernel = self._kernels[due]
+            wanted = [*starting[due], *(() if self._is_forward(kernel) else kernel.reads)]
+            for again in self._missing(wanted, present):
+                present.update(again.makes)
+                yield again
+            if not self._is_forward(kernel):
+                yield kernel
+                present = {x for x in present if _is_leased(leases.get(x, ()), due)}
+
+    def _missing(self, wanted: list[fx.Node], present: set[fx.Node]) -> list[Kernel]:
+        found: dict[fx.Node, Kernel] = {}
+        while wanted:
+            maker = self._makers.get(value := wanted.pop())
+            if maker and not maker.obstacle and value not in present and maker.node not in found:
+                found[maker.node] = maker
+                wanted += maker.reads
+        return sorted(found.values(), key=lambda kernel: self._places[kernel.node])
+
+
+def _is_leased(leases: Sequence[tuple[int, int]], due: int) -> bool:
+    return any(last < due <= first for first, last in leases)
+
+
+def _copy_inputs(step: Step, weights: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
+    """Those that the step changes, and small ones that the caller may change before backward."""
+    saved, copies = set(map(step.owner, step.saved.values())), {}
+    largest = max(
+        (step.sizes.bytes_of(x.meta["val"]) for k in step.forward for x in k.makes), default=0
+    )
+    for value in {each: None for kernel in step.forward for each in kernel.reads}:
+        if value.op != "placeholder":
+            continue
+        size = step.sizes.bytes_of(value.meta["val"])
+        is_loose = size <= _SMALL and value not in saved and value not in weights
+        if (is_loose or (value in step.written and size <= largest)) and (
+            copy := step.copy_input(value)
+        ):
+            copies[value] = copy
+    return copies
+
+
+def _interleaved(forward: list[Kernel], backward: list[Kernel]) -> list[Kernel]:
+    """Backward's kernels in reverse, each as soon as all that it and later ones read is made."""
+    places = {value: at for at, kernel in enumerate(forward) for value in kernel.makes}
+    merged, count = list[Kernel](), 0
+    for kernel in reversed(backward):
+        needed = max((places.get(each, -1) + 1 for each in kernel.reads), default=0)
+        merged += [*forward[count:needed], kernel]
+        count = max(count, needed)
+    return merged + forward[count:]
