@@ -69,8 +69,9 @@ def without_compiler(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def with_compiler(callback: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Inside `without_compiler`, a call whose frames are compiled again."""
-    callback = _for_tape(callback) if can_plan_graphs() else callback
+    """Inside `without_compiler`: a call whose frames are compiled again if they can be planned."""
+    if active_tape() is not None:
+        callback = _for_tape(callback) if can_plan_graphs() else None
     try:
         _set_callback(callback)
         return function(*args, **kwargs)

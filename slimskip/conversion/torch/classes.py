@@ -22,7 +22,13 @@ from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.conversion.goals import Scope, check_goal
 from slimskip.conversion.policy import run_step
-from slimskip.conversion.torch.compiling import Claim, begin_claim, compiled_scope, end_claim
+from slimskip.conversion.torch.compiling import (
+    Claim,
+    begin_claim,
+    compiled_scope,
+    end_claim,
+    name_of,
+)
 from slimskip.conversion.torch.rules.rule import Converted, Rule, run_original
 from slimskip.conversion.torch.rules.table import RULES
 from slimskip.conversion.torch.stand_ins import standing_in
@@ -168,7 +174,7 @@ def _converted_class(
 
 def _under_plan(run: Callable[..., Any], claim: Claim) -> Any:
     goal, subject, role = claim
-    warns, constants = role != "part", (subject, role, *goal)
+    warns, name = role != "part", name_of(claim)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         return enter(self, args, kwargs)
@@ -180,7 +186,7 @@ def _under_plan(run: Callable[..., Any], claim: Claim) -> Any:
         if goal.mode == "plain" or not torch.is_grad_enabled() or internals.under_export():
             with standing_in(self):
                 return run(self, *args, **kwargs)
-        if not begin_claim(*constants):
+        if not begin_claim(name):
             return guards.uncompiled(untraced)(None, self, args, kwargs)
         with standing_in(self):
             result = run(self, *args, **kwargs)
@@ -211,6 +217,6 @@ def _under_plan(run: Callable[..., Any], claim: Claim) -> Any:
         return _scopes[owner]
 
     internals.skip_own_frame(enter)
-    # The compiler keeps only a few graphs for each code object.
-    forward.__code__ = forward.__code__.replace()
+    # The compiler keeps a few graphs for each code object, and the sizes it has met for each name.
+    forward.__code__ = forward.__code__.replace(co_name=f"forward_of_{subject.strip('`')}")
     return forward

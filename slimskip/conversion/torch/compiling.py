@@ -27,6 +27,7 @@ class Claim(NamedTuple):
     role: str | None
 
 
+_claims: dict[str, Claim] = {}
 _scopes_by_weight: dict[Claim, Any] = {}
 
 
@@ -89,16 +90,22 @@ def _owner() -> Any:
     return owner_of_traced_graph(_GraphOwner)
 
 
-def begin_claim(subject: str, role: str | None, *goal: Any) -> bool:
+def name_of(claim: Claim) -> str:
+    """Traced code passes a text, since the compiler may turn a number into a symbol."""
+    _claims[repr(claim)] = claim
+    return repr(claim)
+
+
+def begin_claim(name: str) -> bool:
     """False if this version of torch cannot plan a graph."""
     if not can_plan_graphs():
         warn(
-            f"slimskip cannot plan the graphs of this version of torch, so {subject} runs "
-            "uncompiled. Results and the saving are unchanged. Upgrade slimskip."
+            "slimskip cannot plan the graphs of this version of torch, so "
+            f"{_claims[name].subject} runs uncompiled. Results and the saving are unchanged. Upgrade slimskip."
         )
         return False
     if (owner := _owner()) is not None:
-        owner.claims += [Claim(Goal(*goal), subject, role)] * (owner.depth == 0)
+        owner.claims += [_claims[name]] * (owner.depth == 0)
         owner.depth += 1
     return True
 
