@@ -40,7 +40,7 @@ def run_step(
 ) -> Any:
     """`call(*args, **kwargs)`, which is the forward pass of `layer`, within the scope's goal."""
     assert backend.memory is not None
-    step = partial(_by_strategy, scope, backend, layer, call, args, kwargs)
+    step = partial(_by_strategy, scope, backend, layer, call, (args, kwargs), is_compiled)
     outer, scope.drops = scope.drops, []
     try:
         result, drops = scope.run(backend.memory, layer, step), scope.drops
@@ -54,9 +54,14 @@ def run_step(
 
 
 def _by_strategy(
-    scope: Scope, backend: Backend, layer: Any, call: Callable[..., Any], args: Any, kwargs: Any
+    scope: Scope,
+    backend: Backend,
+    layer: Any,
+    call: Callable[..., Any],
+    arguments: Any,
+    is_compiled: bool,
 ) -> Any:
-    goal = scope.planner.goal
+    goal, (args, kwargs) = scope.planner.goal, arguments
     if scope.is_model and goal.max_bytes is not None:
         if goal.bitwise:
             scope.why_no_slabs = BITWISE
@@ -67,7 +72,7 @@ def _by_strategy(
         else:
             from slimskip.conversion.torch.slabs.training import step_in_slabs
 
-            if found := step_in_slabs(scope, layer, call, (args, kwargs)):
+            if found := step_in_slabs(scope, layer, call, arguments):
                 return found[0]
     assert backend.plan is not None
     return backend.plan(partial(call, *args, **kwargs), scope, layer)

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimskip
 from slimskip import BudgetError, convert
+from slimskip.backends import layer_calls
 from slimskip.backends.torch.compiled import callbacks
 from slimskip.conversion import report
 from slimskip.layers.torch import Decoder, Recompute
@@ -59,7 +60,9 @@ class Backend:
 
 
 @pytest.fixture(autouse=True)
-def backend():
+def backend(monkeypatch):
+    # `profile` would name the layers, and each model would be compiled once more for that.
+    monkeypatch.setattr(layer_calls, "_wrap_torch", lambda original: original)
     torch.compiler.reset()
     return Backend()
 

@@ -105,14 +105,15 @@ class Order:
         )
 
     def summary(self, sizes: Sizes) -> Summary:
-        plain = self.plain().usage(sizes)
+        usage, plain = self.usage(sizes), self.plain().usage(sizes)
         kept = Counter[str]()
         for kernel in self.step.forward:
             for value in filter(self.kept.__contains__, kernel.makes if kernel.obstacle else ()):
                 kept[kernel.obstacle or ""] += sizes.bytes_of(value.meta["val"])
-        peaks = (fit.peak_of(x.peak + _workspaces(self.step)) for x in (self.usage(sizes), plain))
-        share = self.repeated_cost / self.forward_cost
-        return Summary(next(peaks), next(peaks), share, tuple((+kept).most_common()))
+        figures = usage.peak, plain.peak, usage.held, usage.given
+        peak, plain_peak, held, left = (fit.peak_of(x + _workspaces(self.step)) for x in figures)
+        share, reasons = self.repeated_cost / self.forward_cost, tuple((+kept).most_common())
+        return Summary(peak, plain_peak, share, reasons, held_bytes=held, left_bytes=left)
 
 
 def _workspaces(step: Step) -> int:

@@ -4,6 +4,7 @@ Modules of one class share their compiled code, so a graph's plan is found again
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -12,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
-from slimskip.backends.torch import internals
+from slimskip.backends.torch import internals, memory
 from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.conversion.findings import COMPILED
@@ -50,11 +51,22 @@ class _GraphOwner:
         return all(claim.role != "model" for claim in self.claims)
 
     def goal_for(self, weights: Sequence[nn.Parameter]) -> Goal:
-        first, goal = self.claims[0], _joint_goal(self.claims)
-        warns = any(claim.role != "part" for claim in self.claims)
-        self._scope = Scope(goal, first.subject, warns=warns, is_part=self.is_part)
-        self._scope.why_no_slabs = COMPILED if first.role == "model" else ""
-        return goal
+        roles, goal = {claim.role for claim in self.claims}, _joint_goal(self.claims)
+        self._scope = scope = Scope(
+            goal,
+            self.claims[0].subject,
+            warns=roles != {"part"},
+            is_part=self.is_part,
+            is_model=not self.is_part,
+            part_of=COMPILED if roles == {"part"} else None,
+        )
+        scope.why_no_slabs = COMPILED if scope.is_model else ""
+        scope.begin_call(memory, self._layer(weights), is_outermost=False)
+        return scope.planner.goal
+
+    def _layer(self, weights: Sequence[nn.Parameter]) -> nn.Module | None:
+        """An automatic budget asks for the device and the sizes of the weights."""
+        return nn.ParameterList(weights) if self._scope.goal.is_automatic else None
 
     def on_plan(self, plan: Summary) -> None:
         is_new, self._is_new = self._is_new, False
@@ -66,7 +78,8 @@ class _GraphOwner:
             if any(scopes.get(each) is not self._scope for each in (weights[0], weights[-1])):
                 scopes.update((each, self._scope) for each in weights)
         assert BACKEND.plan is not None
-        return BACKEND.plan(call, self._scope, None) if on_tape else call()
+        step = partial(BACKEND.plan, call, self._scope, None) if on_tape else call
+        return self._scope.run(memory, self._layer(weights), step)
 
 
 def _joint_goal(claims: Sequence[Claim]) -> Goal:
@@ -81,7 +94,9 @@ def _joint_goal(claims: Sequence[Claim]) -> Goal:
         )
     mode = "fast" if all(goal.mode == "fast" for goal in goals) else "lean"
     total = sum(budgets) if len(budgets) == len(goals) else None
-    return Goal(mode, total, any(goal.bitwise for goal in goals))
+    joint = Goal(mode, total, any(goal.bitwise for goal in goals))
+    automatic = next((goal for goal in goals if goal.is_automatic and total), None)
+    return automatic._replace(bitwise=joint.bitwise) if automatic else joint
 
 
 def _owner() -> Any:
@@ -101,7 +116,7 @@ def begin_claim(name: str) -> bool:
     if not can_plan_graphs():
         warn(
             "slimskip cannot plan the graphs of this version of torch, so "
-            f"{_claims[name].subject} runs uncompiled. Results and the saving are unchanged. Upgrade slimskip."
+            f"{_claims[name].subject} runs uncompiled. Results and the saving are unchanged."
         )
         return False
     if (owner := _owner()) is not None:
