@@ -25,7 +25,7 @@ _GLOBAL_HOOKS = [
     for kind in ("forward_pre", "forward", "backward_pre", "backward")
 ]
 call_module, compiled_call = Attribute("_call_impl"), Attribute("_compiled_call_impl")
-_wrapped_module = Attribute("_orig_mod")
+wrapped_module = Attribute("_orig_mod")
 IS_REPLICA = "_is_replica"
 
 base, use_count, handle = map(Attribute, ("_base", "_use_count", "_cdata"))
@@ -196,7 +196,7 @@ def is_compiled_wrapper(module: nn.Module) -> bool:
 
 def uncompiled_module(module: nn.Module) -> nn.Module:
     """What `torch.compile` was given, if it returned `module`."""
-    return uncompiled_module(_wrapped_module(module)) if is_compiled_wrapper(module) else module
+    return uncompiled_module(wrapped_module(module)) if is_compiled_wrapper(module) else module
 
 
 class Compiled(NamedTuple):

@@ -266,8 +266,6 @@ def test_bad_calls_are_refused():
         convert(torchvision_net(), mode="slim")
     with pytest.raises(TypeError, match="Received: model of type OrderedDict"):
         convert(torchvision_net().state_dict())
-    with pytest.raises(TypeError, match=r"Convert the model first, and apply `torch\.compile`"):
-        convert(torch.compile(torchvision_net(), backend="eager"))
     with pytest.raises(TypeError, match="`block_type` must be"):
         register_rule(OwnBlock())
     with pytest.raises(TypeError, match="`forward` must be a function"):

@@ -16,6 +16,7 @@ OWNERS = {
     "children parameters buffers forward_hooks forward_pre_hooks": nn.ReLU(),
     "parametrize_cache_depth": nn.utils.parametrize,
     "call_module compiled_call": nn.ReLU(),
+    "wrapped_module": torch.compile(nn.ReLU(), backend="eager"),
     "base use_count": torch.ones(1),
     "handle": torch.ones(1).untyped_storage(),
     "forward_mode_level": torch.autograd.forward_ad,

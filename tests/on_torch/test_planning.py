@@ -275,7 +275,6 @@ def test_a_small_saving_warns_and_the_report_names_what_is_kept():
 
 
 LOSSES = {
-    "`torch.compile`": lambda m: torch.compile(m, backend="aot_eager", fullgraph=True),
     "`torch.fx`": lambda m: torch.fx.symbolic_trace(nn.Sequential(m)),
     "`torch.func`": lambda m: torch.func.vmap(m),
     "`checkpoint`": lambda m: functools.partial(checkpoint, m, use_reentrant=False),
@@ -284,7 +283,6 @@ LOSSES = {
 
 @pytest.mark.parametrize("cause", LOSSES)
 def test_what_loses_the_saving_still_runs_and_says_so(cause):
-    torch.compiler.reset()
     lean = convert(Network())
     with pytest.warns(SlimskipWarning, match=f"Under {cause}.*`Network` follows no plan"):
         found = gradients(lean, LOSSES[cause](lean), 8)

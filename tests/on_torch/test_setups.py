@@ -20,7 +20,7 @@ from tests.support.on_torch.every_layer import NAMES, build, features, inner_lay
 every_layer = pytest.mark.parametrize("name", NAMES, indirect=True)
 # test_planning.py checks that these are given.
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:Recomputing saves less", "ignore:Under `(checkpoint|torch.compile)`.*follows no plan"
+    "ignore:Recomputing saves less", "ignore:Under `checkpoint`.*follows no plan"
 )
 
 

@@ -30,7 +30,8 @@ from slimskip.backends.torch.replay.watching.tape import Tape, active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused
 
 # Inductor would compute a shared sum again in each reader, and keep all of its terms for that.
-_BOTH_PASSES = {"realize_reads_threshold": 1}
+# It would hold a dead buffer until the next of its size is needed.
+_BOTH_PASSES = {"realize_reads_threshold": 1, "allow_buffer_reuse": False}
 # It would also fuse a kernel's copy with others that read the same tensor, and so run it early.
 _BACKWARD = {"score_fusion_memory_threshold": 1 << 62, "reorder_for_peak_memory": False}
 _REMEMBERED_SIZES = 1024
@@ -72,7 +73,7 @@ class CompiledGraph:
         partition = options.get("partition_fn") or internals.default_partition.get()
         self._fuses, self._is_replayable = internals.is_inductor(partition), False
         options |= {
-            "partition_fn": partial(self._partition, partition),
+            "partition_fn": partial(self._partition, partition, inputs),
             "fw_compiler": partial(self._compile_forward, options["fw_compiler"]),
             "bw_compiler": partial(self._compile_backward, options["bw_compiler"]),
             "inference_compiler": partial(self._compile_forward, options["inference_compiler"]),
@@ -82,7 +83,9 @@ class CompiledGraph:
             return module.forward  # type: ignore[no-any-return]  # the tape replays what it can
         return partial(self._run, compiled)
 
-    def _partition(self, partition: Any, joint: Any, inputs: Any, **options: Any) -> Any:
+    def _partition(
+        self, partition: Any, arguments: Any, joint: Any, inputs: Any, **options: Any
+    ) -> Any:
         forward, backward = partition(joint, inputs, **options)
         if not isinstance(inputs, tuple):  # the body of a higher-order op
             return forward, backward
@@ -90,16 +93,16 @@ class CompiledGraph:
         self.order, self.has_backward = Order(step, step.backward, {}), True
         if self._goal is None:
             return forward, backward
-        given = zip(forward.graph.find_nodes(op="placeholder"), inputs[0], strict=False)
-        weights = {x for x, y in given if isinstance(y, nn.Parameter) or _requires_grad(y)}
-        self.order = self._plan(step, self._goal, weights)
+        given = forward.graph.find_nodes(op="placeholder")
+        untrained = {x for x in given if _is_untrained(internals.argument_of(x, arguments))}
+        self.order = self._plan(step, self._goal, untrained)
         read = {each for kernel in self.order.repeated for each in kernel.reads}
         self._reread = _positions(forward.graph, read)
         return forward, rewrite(self.order, forward, backward)
 
-    def _plan(self, step: Step, goal: Goal, weights: set[fx.Node]) -> Order:
+    def _plan(self, step: Step, goal: Goal, untrained: set[fx.Node]) -> Order:
         """A plan that is to serve other sizes, or to share a budget, takes as little as it can."""
-        plan = partial(plan_step, step, is_part=self._is_part, weights=weights)
+        plan = partial(plan_step, step, is_part=self._is_part, untrained=untrained)
         if goal.max_bytes is not None and any(map(depends_on_data, step.graphs[0].nodes)):
             warn(
                 "Some sizes in a compiled graph depend on the data, and `max_bytes` does not "
@@ -190,6 +193,12 @@ class CompiledGraph:
 
 def _requires_grad(value: object) -> bool:
     return isinstance(value, Tensor) and value.requires_grad
+
+
+def _is_untrained(value: object) -> bool:
+    return isinstance(value, Tensor) and not (
+        value.requires_grad or isinstance(value, nn.Parameter)
+    )
 
 
 def _symbols(step: Step) -> list[fx.Node]:

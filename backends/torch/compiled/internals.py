@@ -1,7 +1,7 @@
 """The private names of torch's compiler. Importing this module imports the compiler."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import fx
@@ -97,14 +97,21 @@ def mark_boxed(function: Any) -> Any:
     return function
 
 
+def _whole(description: Any) -> Any:
+    """AOTAutograd describes each input and output, and a subclass by its parts."""
+    is_part = type(description).__name__.startswith("Subclass")
+    return _whole(description.base) if is_part else description
+
+
+def argument_of(placeholder: fx.Node, arguments: Sequence[Any]) -> Any:
+    """That of the traced graph from which an input of forward comes, if any."""
+    description = _whole(placeholder.meta.get("desc"))
+    return arguments[description.idx] if type(description).__name__ == "PlainAOTInput" else None
+
+
 def inputs_written_later(forward: fx.Graph) -> list[fx.Node]:
     """Those whose new values the graph returns, for its caller to copy into them."""
-
-    def outermost(description: Any) -> Any:  # a subclass is described by its parts
-        is_part = type(description).__name__.startswith("Subclass")
-        return outermost(description.base) if is_part else description
-
-    outputs = map(outermost, forward.output_node().meta.get("desc") or ())
-    written = [each.mutated_input for each in outputs if hasattr(each, "mutated_input")]
+    outputs = map(_whole, forward.output_node().meta.get("desc") or ())
+    written = [_whole(each.mutated_input) for each in outputs if hasattr(each, "mutated_input")]
     inputs = forward.find_nodes(op="placeholder")
-    return [each for each in inputs if outermost(each.meta.get("desc")) in written]
+    return [each for each in inputs if _whole(each.meta.get("desc")) in written]

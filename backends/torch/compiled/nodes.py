@@ -155,6 +155,6 @@ def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int,
     # The costs of an op are stated with its forward, whose arguments follow the gradient.
     name, args = found.name.partition("_backward")[0].removesuffix("_dense"), args[1:]
     if name == "convolution":
-        made = read[:1]
+        args[2], made = None, read[:1]  # it has only the sizes of the bias
     cost = costs.cost_of(found._replace(name=name), args, read[1:], made)
     return cost.time, cost.backward_scratch

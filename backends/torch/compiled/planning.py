@@ -121,9 +121,9 @@ def _workspaces(step: Step) -> int:
     return CUBLAS_WORKSPACES * is_on_cuda
 
 
-def plan_step(step: Step, goal: Goal, is_part: bool, weights: Collection[fx.Node]) -> Order:
+def plan_step(step: Step, goal: Goal, is_part: bool, untrained: Collection[fx.Node]) -> Order:
     """If no order meets the budget, this is the one with the least peak."""
-    mirror = _Mirror(step, weights)
+    mirror = _Mirror(step, untrained)
     for share in _TIGHTENINGS:
         budget = goal.max_bytes and max(1, int(goal.max_bytes * share))
         plan = make_plan(mirror.graph, goal._replace(max_bytes=budget), is_part=is_part)
@@ -138,8 +138,8 @@ def plan_step(step: Step, goal: Goal, is_part: bool, weights: Collection[fx.Node
 class _Mirror:
     """`graph` is the step for the planner, and `_kernels` has the kernel of each of its ops."""
 
-    def __init__(self, step: Step, weights: Collection[fx.Node]) -> None:
-        self._step, self.copies = step, _copy_inputs(step, weights)
+    def __init__(self, step: Step, untrained: Collection[fx.Node]) -> None:
+        self._step, self.copies = step, _copy_inputs(step, untrained)
         self._numbers: dict[fx.Node, int] = defaultdict(itertools.count().__next__)
         copying = [
             Kernel(copy, (), (copy,), 0, 0, CHANGED, copy.meta["val"].device)
@@ -229,7 +229,7 @@ def _is_leased(leases: Sequence[tuple[int, int]], due: int) -> bool:
     return any(last < due <= first for first, last in leases)
 
 
-def _copy_inputs(step: Step, weights: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
+def _copy_inputs(step: Step, untrained: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
     """Those that the step changes, and small ones that the caller may change before backward."""
     saved, copies = set(map(step.owner, step.saved.values())), {}
     largest = max(
@@ -239,7 +239,7 @@ def _copy_inputs(step: Step, weights: Collection[fx.Node]) -> dict[fx.Node, fx.N
         if value.op != "placeholder":
             continue
         size = step.sizes.bytes_of(value.meta["val"])
-        is_loose = size <= _SMALL and value not in saved and value not in weights
+        is_loose = size <= _SMALL and value not in saved and value in untrained
         if (is_loose or (value in step.written and size <= largest)) and (
             copy := step.copy_input(value)
         ):

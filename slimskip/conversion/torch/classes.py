@@ -49,6 +49,7 @@ class Planned:
     """Marks a module that runs under a plan."""
 
     _slimskip_goal: Goal
+    _slimskip_claim: Claim
 
 
 def rebuild(
@@ -150,7 +151,9 @@ def _converted_class(
         members["__deepcopy__"] = lambda self, memo: planned(
             copy.deepcopy(plain_twin(self), memo), goal, role
         )
-    members["_slimskip_claim"] = claim = Claim(goal, f"`{original.__name__}`", role)
+    claim = Claim(goal, f"`{original.__name__}`", role)
+    as_block = claim._replace(role="block")
+    members["_slimskip_claim"] = claim if role else as_block
     if patched:  # a `forward` on the instance hides any on the class
         members["__call__"] = _under_plan(original.__call__, claim)
     else:
@@ -165,9 +168,7 @@ def _converted_class(
         bases = (Planned, *bases)
     if rule is not None:
         members |= {"_slimskip_rule": rule, "_slimskip_mode": goal.mode}
-        members["_slimskip_planned_forward"] = _under_plan(
-            run_original, claim._replace(role="block")
-        )
+        members["_slimskip_planned_forward"] = _under_plan(run_original, as_block)
         bases = (Converted, *bases)
     return type(original)(original.__name__, bases, members)  # type: ignore[no-any-return]
 
