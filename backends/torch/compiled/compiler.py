@@ -1,5 +1,6 @@
 """The user's backend, wrapped so that the graphs that it compiles follow a plan."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,6 +13,8 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.torch.compiled import internals
 from slimskip.backends.torch.compiled.graphs import CompiledGraph
 from slimskip.backends.torch.compiled.heads import split_at_head
+
+_tails: "weakref.WeakKeyDictionary[fx.GraphModule, Any]" = weakref.WeakKeyDictionary()
 
 
 class Owner(Protocol):
@@ -76,7 +79,9 @@ def _compile(
 
     DDP splits a graph into several, and a backend that only runs the ops gives none.
     """
-    tail = None if goal is None or goal.bitwise else split_at_head(module)
+    if module not in _tails:  # torch may compile a graph again, for special sizes
+        _tails[module] = None if goal is None or goal.bitwise else split_at_head(module)
+    tail = _tails[module]
     whole: list[CompiledGraph] = []
 
     def compile_aot(aot: Any, part: Any, part_inputs: Any, **options: Any) -> Any:

@@ -4,7 +4,6 @@ Modules of one class share their compiled code, so a graph's plan is found again
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -18,6 +17,7 @@ from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.conversion.findings import COMPILED
 from slimskip.conversion.goals import Scope
+from slimskip.conversion.policy import run_step
 
 
 class Claim(NamedTuple):
@@ -77,9 +77,9 @@ class _GraphOwner:
             scopes = _scopes_by_weight.setdefault(claim, WeakIdKeyDictionary())
             if any(scopes.get(each) is not self._scope for each in (weights[0], weights[-1])):
                 scopes.update((each, self._scope) for each in weights)
-        assert BACKEND.plan is not None
-        step = partial(BACKEND.plan, call, self._scope, None) if on_tape else call
-        return self._scope.run(memory, self._layer(weights), step)
+        if on_tape:
+            return run_step(self._scope, BACKEND, self._layer(weights), call, (), {}, True)
+        return self._scope.run(memory, self._layer(weights), call)
 
 
 def _joint_goal(claims: Sequence[Claim]) -> Goal:
