@@ -68,7 +68,7 @@ def _graph_of(
             ops.append(Op(reads, makes, 0, scratch=scratch))
         elif op.kind != "ReadVariableOp":
             extra += sum(value.size for value in op.outputs)
-    outliving = {numbers.get(value) for value in results}
+    outliving = {numbers[value] for value in results if value in numbers}
     return Graph(ops, sizes, last_uses(ops, len(sizes), outliving), extra)
 
 
