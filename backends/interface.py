@@ -29,6 +29,16 @@ class Planning(Protocol):
     def on_plan(self, plan: Summary, is_new: bool) -> None: ...
 
 
+class CompiledStep(Protocol):
+    def run(self) -> Any: ...
+
+    def measure(self) -> int | None:
+        """Its peak, if the compiler tells."""
+
+
+CompiledStepMaker = Callable[[Callable[[Any], Any], Any], CompiledStep]  # (the step, its data)
+
+
 class DenseBridge(Protocol):
     def run_dense(
         self,
@@ -68,6 +78,9 @@ class Backend:
     follow_head: Callable[[Tensor, Callable[[Tensor], Tensor], Shape, int], Followed] | None = None
     compiled_heads: CompiledHeads | None = None  # not needed if the plan itself cuts up logits
 
+    # a step's data -> how to trace that step, if a compiler can tell what it will take
+    compiled_step: Callable[[Any], CompiledStepMaker | None] = lambda data: None
+    traces_steps: bool = False
     index_dtype: str = "int32"  # of the `arange` of `decoder`
     mutable_tensors: bool = False  # `x += y` in a user's layer writes in place
     trains_in_slabs: bool = False

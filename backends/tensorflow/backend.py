@@ -8,6 +8,7 @@ import tensorflow as tf
 from slimskip.backends.interface import Backend
 from slimskip.backends.protocols.skips import SkipPass
 from slimskip.backends.tensorflow import internals, memory
+from slimskip.backends.tensorflow.compiled_step import CompiledStep, can_measure
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.decoder.recurrence import TensorFlowRecurrence
 from slimskip.backends.tensorflow.decoder.step_buffer import StepBufferBase
@@ -43,6 +44,8 @@ BACKEND = Backend(
     step_buffer=StepBufferBase,
     follow_head=follow_head,
     compiled_heads=head_ops,
+    compiled_step=lambda data: CompiledStep if can_measure(data) else None,
+    traces_steps=True,
     exporting=internals.exporting,
     is_traced=lambda value: tf.is_tensor(value) and not tf.executing_eagerly(),
     as_tensor=tf.convert_to_tensor,

@@ -80,6 +80,7 @@ handle_data = Internal(_PYTHON + "ops.handle_data_util:get_resource_handle_data"
 copy_handle_data = Internal(_PYTHON + "ops.handle_data_util:copy_handle_data")
 anonymous_name = Internal(_PYTHON + "eager.context:anonymous_name")
 
+compiled_program = Internal("tensorflow.compiler.xla.service.hlo_pb2:HloProto")
 profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
 gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
 register_gradients = Internal(_PYTHON + "pywrap_tfe:TFE_Py_RegisterGradientFunction")
@@ -323,6 +324,19 @@ def graph_called_by(op: Any) -> Any:
     with op.graph.as_default():
         shapes = [None if each.dtype == tf.resource else each.shape for each in op.inputs]
         return graph_of_definition(definition, input_shapes=shapes)
+
+
+def compiled_blocks(function: Any, specs: Sequence[Any], device: str) -> Sequence[Any]:
+    """XLA's allocations for a concrete function with such arguments. This compiles it."""
+    program = context().get_compiler_ir(
+        device_name=device,
+        platform_name=None,
+        function_name=function.name,
+        flat_args=list(specs),
+        captured_inputs=function.captured_inputs,
+        stage="optimized_hlo_proto_serialized",
+    )
+    return compiled_program.get().FromString(program).buffer_assignment.buffer_allocations  # type: ignore[attr-defined,no-any-return]
 
 
 def custom_entry_of(name: str) -> tuple[Any, int]:

@@ -75,7 +75,7 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(engine):
 
 
 @tensorflow_only
-def test_a_budget_follows_the_batch_size_of_fit_or_says_that_it_cannot():
+def test_a_budget_follows_the_batch_size_of_fit():
     import tensorflow as tf
 
     from slimskip.backends.tensorflow.ops import costs
@@ -88,10 +88,11 @@ def test_a_budget_follows_the_batch_size_of_fit_or_says_that_it_cannot():
     assert not report(lean).plan.assumes
     with pytest.raises(slimskip.BudgetError):
         lean.fit(x, y, batch_size=64, verbose=0)
-    lean.compile("sgd", "mse", jit_compile=False)
-    with pytest.warns(slimskip.SlimskipWarning, match="`max_bytes` cannot be checked"):
-        lean.fit(tf.data.Dataset.from_tensor_slices((x, y)).batch(4), shuffle=False, verbose=0)
-    assert "a batch of" in report(lean).plan.assumes and report(lean).plan.recomputed > 0
+    dataset = tf.data.Dataset.from_tensor_slices((x, y))
+    lean.fit(dataset.batch(4), shuffle=False, verbose=0)
+    assert not report(lean).plan.assumes
+    with pytest.raises(slimskip.BudgetError):
+        lean.fit(dataset.batch(64), shuffle=False, verbose=0)
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])

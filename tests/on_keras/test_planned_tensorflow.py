@@ -275,14 +275,22 @@ def test_a_tensor_that_the_layer_hands_out_has_its_gradient(engine):
     assert_like_plain(showing, of_inner, engine)
 
 
-@pytest.mark.parametrize("window", [(2, 2), (1, 4), (3, 2)])
-def test_a_max_pool_breaks_ties_as_xla_does(window):
+@pytest.mark.parametrize(
+    ("window", "strides", "padding"),
+    [
+        ((2, 2), (2, 2), "VALID"),
+        ((3, 2), (3, 2), "VALID"),
+        ((3, 3), (2, 1), "SAME"),
+        ((2, 1, 2), (2, 1, 2), "VALID"),
+    ],
+)
+def test_a_max_pool_breaks_ties_as_xla_does(window, strides, padding):
     def pooled(x, w):
         steps = deep(x, w)
         steps += tf.stop_gradient(tf.round(steps) - steps)
-        return tf.nn.max_pool2d(
-            tf.round(tf.sin(x))[..., None] * steps[..., None], window, window, "VALID"
-        )
+        shape = (3, 4, 4, 1) if len(window) == 2 else (3, 4, 2, 2, 1)
+        values = tf.cast(tf.reshape(tf.round(tf.sin(x)) * steps, shape), "float32")
+        return tf.nn.max_pool(values, window, strides, padding)
 
     assert_like_plain(pooled, gradients, "xla")
 

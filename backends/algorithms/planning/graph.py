@@ -53,6 +53,7 @@ class Graph(NamedTuple):
             it outlives the forward pass, as a result does.
         extra: bytes that are held throughout, besides the values.
         slowdown: how many times its share of a step a replay takes, beyond what the costs say.
+        defers_sums: backward holds all the terms of a value's gradient until it reaches its maker.
     """
 
     ops: Sequence[Op]
@@ -60,6 +61,7 @@ class Graph(NamedTuple):
     dropped: Sequence[int | None]
     extra: int = 0
     slowdown: float = 1.0
+    defers_sums: bool = False
 
 
 def tracked_results(graph: Graph) -> set[int]:

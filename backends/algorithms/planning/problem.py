@@ -79,6 +79,7 @@ class _Gradients:
     def __init__(self, graph: Graph) -> None:
         self.sizes = graph.sizes
         self.of: dict[int, _Buffer] = {}
+        self.later_terms: dict[int, list[_Buffer]] | None = {} if graph.defers_sums else None
         self.alive = self.most = 0
 
     def new(self, value: int) -> _Buffer:
@@ -91,23 +92,37 @@ class _Gradients:
         self.alive -= 0 if buffer.holders else buffer.size
 
     def run_backward(self, op: Op) -> None:
+        summing = max(map(self._sum_later_terms, op.makes), default=0)
         incoming = [self.of.pop(value) for value in op.makes if value in self.of]
         outgoing = []
         for value in op.gradients:
             shared = incoming and value in op.shares
             outgoing.append(incoming[0] if shared else self.new(value))
             outgoing[-1].holders += bool(shared)
-        self.most = self.alive + (op.backward_scratch if op.gradients else 0)
+        self.most = max(summing, self.alive + (op.backward_scratch if op.gradients else 0))
         for buffer in incoming:
             self.release(buffer)
         for value, buffer in zip(op.gradients, outgoing, strict=True):
             self._add(value, buffer)
+
+    def _sum_later_terms(self, value: int) -> int:
+        """Returns the bytes that were alive meanwhile."""
+        if not self.later_terms or value not in self.later_terms:
+            return 0
+        terms, self.of[value] = [self.of[value], *self.later_terms.pop(value)], self.new(value)
+        alive = self.alive
+        for term in terms:
+            self.release(term)
+        return alive
 
     def _add(self, value: int, buffer: _Buffer) -> None:
         """A sum is taken in place, unless its first term is shared or is part of a larger one."""
         earlier = self.of.get(value)
         if earlier is None:
             self.of[value] = buffer
+            return
+        if self.later_terms is not None:
+            self.later_terms.setdefault(value, []).append(buffer)
             return
         if earlier.holders > 1 or earlier.size != self.sizes[value]:
             self.of[value] = self.new(value)

@@ -24,6 +24,15 @@ _TEMPORARIES = {
     **dict.fromkeys((*traits.LINEAR, *traits.READ_RESULTS, "MaxPool"), 0),
     **{"Mean": 2, "Sum": 1, "Mul": 1, "SquaredDifference": 3, traits.CUSTOM: 3},
 }
+# A budget needs bounds. These ops take no scratch, and their gradients at most three temporaries.
+_ELEMENTWISE = {
+    *("Mul", "RealDiv", "SquaredDifference", "Square", "Abs", "Maximum", "Minimum", "LeakyRelu"),
+    *("Erf", "Erfc", "Sin", "Cos", "Log", "Softplus", "Less", "LessEqual", "Greater"),
+    *("GreaterEqual", "Equal", "NotEqual", "LogicalAnd", "LogicalOr", "LogicalNot", "ZerosLike"),
+    *("Fill", "Shape", "IdentityN", "ResourceGather", "StatelessRandomUniformV2", "MaxPool3D"),
+}
+# For any other op, in tensors of its largest size: its scratch, and its gradient's temporaries.
+_ALLOWANCE = (2, 5)
 
 
 class Cost(NamedTuple):
@@ -57,6 +66,21 @@ def cost_of(
         work = 2 * math.prod(outputs[0].shape) * _summed_over(kind, attrs, inputs[0].shape)
         return Cost(work, moved, moved * (kind == "Einsum"), moved * (kind == "Einsum"))
     return Cost(0, moved, 0, largest * _TEMPORARIES.get(kind, 2))
+
+
+def with_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
+    """For a budget. `values` are the op's inputs and results."""
+    if kind in traits.CONTRACTIONS or kind in recurrent.KINDS or kind == traits.HIDDEN:
+        return cost
+    if kind in _TEMPORARIES:
+        # An eager gradient gets a tensor even to read its shape, and a softmax's has temporaries.
+        is_lean = kind in traits.SUMS or kind in traits.READ_RESULTS - _COPY_THEIR_INPUT
+        forward, backward = 0, 0 if is_lean else 1
+    else:
+        forward, backward = (0, 3) if kind in _ELEMENTWISE else _ALLOWANCE
+    largest = max(value.size for value in values)
+    most = max(cost.backward_scratch, backward * largest)
+    return cost._replace(scratch=forward * largest, backward_scratch=most)
 
 
 def most_scratch(

@@ -28,7 +28,11 @@ class ReplayingBackward:
         self._leases.follow(known.plan, values)
         for value in values:
             is_kept = self._leases.grant(value, places.length)
-            value.tensor = value.original() if is_kept else None
+            value.tensor = self.to_keep(value) if is_kept else None
+
+    def to_keep(self, value: Value) -> Tensor | None:
+        """The tensor of the forward pass, if it still exists."""
+        return value.original()
 
     def held(self, value: Value) -> Tensor | None:
         return value.tensor
@@ -37,7 +41,7 @@ class ReplayingBackward:
         """Keep `replay` from starting before `incoming` exist. Returns those to go on with."""
         return incoming
 
-    def unsaved(self, taped: TapedOp, value: Value) -> Tensor | None:
+    def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor | None:
         """What a gradient gets for a value that it was not expected to read, or None to make it."""
         raise NotImplementedError
 
@@ -62,7 +66,7 @@ class ReplayingBackward:
         made = {value: _tied_to_original(value, made[value]) for value in taped.saved}
 
         def fetch(value: Value) -> Tensor:
-            if value not in made and (stand_in := self.unsaved(taped, value)) is not None:
+            if value not in made and (stand_in := self.unsaved(taped, value, incoming)) is not None:
                 return stand_in
             if value not in made:
                 again = Replay([value], self.held).run(lambda *_: None)

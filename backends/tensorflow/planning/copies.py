@@ -50,25 +50,25 @@ def _copy(op: Any, inputs: list[Tensor], names: Sequence[str]) -> Any:
 class LikelyShapes:
     """The shapes that `ops` would give, if the unknown sizes of their inputs were usual ones.
 
-    `guess` says in words what was made up, and is empty if nothing was.
+    `guess` says in words what was made up, and is empty if nothing was. If that was only the batch
+    size, `open_batches` has the inputs that lack it.
     """
 
     def __init__(self, ops: Sequence[Any], batch_size: int | None) -> None:
         self._batch, self.guess = batch_size or LIKELY_BATCH, ""
         self._copies: dict[int, Tensor] = {}
         inside = set(ops)
-        given = [
-            x.shape
-            for op in ops
-            for x in op.inputs
-            if x.op not in inside and x.dtype != tf.resource
-        ]
+        outside = {id(x): x for op in ops for x in op.inputs if x.op not in inside}
+        inputs = [x for x in outside.values() if x.dtype != tf.resource]
+        given = [x.shape for x in inputs]
+        self.open_batches: list[Tensor] = []
         if any(shape.rank is None or None in shape[1:].as_list() for shape in given):
             self.guess = f"a batch of {self._batch}, and {_LIKELY_SIDE} for other unknown sizes"
         elif all(shape.is_fully_defined() for shape in given):
             return
         elif batch_size is None:
             self.guess = f"a batch of {self._batch}"
+            self.open_batches = [x for x in inputs if not x.shape.is_fully_defined()]
         with tf.Graph().as_default():
             for op in ops:
                 self._infer(op)

@@ -22,6 +22,8 @@ from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Value
 
 _state = threading.local()
+# Keras hangs the input of these ops on their result. A plan keeps another tensor for that memory.
+_GIVEN_THEIR_LOGITS = ("Softmax", "Sigmoid")
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
@@ -54,11 +56,19 @@ class EagerBackward(ReplayingBackward):
     def held(self, value: Value) -> Tensor | None:
         return value.original() if value.tensor is None else value.tensor
 
-    def unsaved(self, taped: TapedOp, value: Value) -> Tensor | None:
-        if taped.kind in traits.LINEAR and value.dtype.is_floating and self.held(value) is None:
-            with internals.eagerly():
-                return tf.zeros(value.shape, value.dtype)
-        return None
+    to_keep = held
+
+    def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor | None:
+        """A linear op's gradient reads only its shape, so any tensor like it will do."""
+        if taped.kind not in traits.LINEAR or not value.dtype.is_floating:
+            return None
+        if (held := self.held(value)) is not None:
+            return held
+        for x in incoming if tf.executing_eagerly() else ():
+            if isinstance(x, tf.Tensor) and x.dtype == value.dtype and x.shape == value.shape:
+                return x
+        with internals.eagerly():
+            return tf.zeros(value.shape, value.dtype)
 
     def gradient(self, taped: TapedOp, scope: str, *given: Any) -> Any:
         if self.before:
@@ -169,7 +179,13 @@ class EagerRecorder:
     def _new(self, tensor: Tensor) -> Value:
         alive, number = self._alive, internals.tensor_number(tensor)
         value = alive[number] = Value(tensor, tuple(tensor.shape), internals.TapeIdentity(tensor))
-        value.original = weakref.ref(tensor, lambda _: alive.pop(number, None))
+        recording = weakref.ref(self._recording)
+
+        def on_death(_: object) -> None:
+            if (dead := alive.pop(number, None)) and (present := recording()):
+                present.note_death(dead.memory)
+
+        value.original = weakref.ref(tensor, on_death)
         return value
 
 
@@ -188,6 +204,9 @@ class _PlanningRecorder(EagerRecorder):
         super().close()
 
     def on_op(self, taped: TapedOp, inputs: Any, outputs: Any, is_taped: bool) -> None:
+        if taped.kind in _GIVEN_THEIR_LOGITS and taped.outputs[0].tensor is not None:
+            with internals.pause_tape():
+                taped.outputs[0].tensor = tf.identity(outputs[0])
         if is_taped and taped.can_save and not traits.why_not_pure(taped.kind):
             scope = tf.get_current_name_scope()
             backward = functools.partial(self._backward.gradient, taped, scope)

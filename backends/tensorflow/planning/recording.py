@@ -1,8 +1,9 @@
 """The ops of one forward pass, as values and calls for backward and as a graph for the planner."""
 
+import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.planning.forecast import Forecast
@@ -49,7 +50,9 @@ class TapedOp(NamedTuple):
 
 
 class Recording:
-    def __init__(self, planner: Planner) -> None:
+    """With a budget, memory is counted by bounds. `has_budget` asks for that under any goal."""
+
+    def __init__(self, planner: Planner, has_budget: bool = False) -> None:
         self.forecast = Forecast[Value](planner)
         self.values: list[weakref.ref[Value]] = []
         self.obstacles: dict[int, str] = {}
@@ -58,7 +61,13 @@ class Recording:
         self._ops: dict[int, tuple[Op, costs.Cost]] = {}
         self._bytes_on: Counter[str | None] = Counter()
         self._read: set[int] = set()
-        self._fixed_scratch = 0
+        self._has_budget = has_budget or planner.goal.max_bytes is not None
+        self._fixed_scratch = self._vector_bytes = 0
+        self._deaths: dict[int, int] = {}
+
+    def note_death(self, memory: int) -> None:
+        """Eager code may hold a tensor beyond its last reader. Call this when it lets go."""
+        self._deaths[memory] = len(self.edges)
 
     def add_input(self, value: Value) -> Value:
         if not _is_vector(value):
@@ -121,13 +130,18 @@ class Recording:
                 self.values.append(weakref.ref(value))
                 if not self.forecast.keeps(value):
                     value.tensor = None
-        if any(wanted) and self.forecast.planner.goal.max_bytes is not None:
+        if self._has_budget and not is_view:
+            self._vector_bytes += sum(value.size for value in outputs if _is_vector(value))
+        if any(wanted) and self._has_budget:
             self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
         saved = traits.saved_by(kind, inputs, outputs, wanted)
         saved = list(custom.held_among(inputs)) if custom else saved
         taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted, custom)
         if not is_view and (made or _memories(inputs)):
-            self._ops[number] = _describe(taped, _memories(made), callable(run), device)
+            cost = costs.cost_of(kind, taped.named_attrs, inputs, outputs)
+            if self._has_budget:
+                cost = costs.with_allowance(cost, kind, [*inputs, *outputs])
+            self._ops[number] = _describe(taped, cost, _memories(made), callable(run), device), cost
         return taped
 
     def add_own_pass(
@@ -151,7 +165,7 @@ class Recording:
             self._ops[taped.number] = op, cost
             self.forecast.spared += footprint.spared
             self.forecast.repeated += footprint.repeats * cost.time(devices.is_gpu(device))
-            if self.forecast.planner.goal.max_bytes is not None:
+            if self._has_budget:
                 scratches = map(costs.fixed_scratch, footprint.kinds)
                 self._fixed_scratch = max(self._fixed_scratch, *scratches)
         return taped
@@ -183,9 +197,12 @@ class Recording:
         ops = [self._as_planned(*self._ops[at], main, at in reached) for at in numbers]
 
         def describe() -> Graph:
+            deaths = dict(self._deaths) if self._has_budget else {}
             forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
             dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
-            return Graph(ops, forecast.sizes, dropped, self._fixed_scratch, _SLOWDOWN)
+            _postpone(dropped, deaths, numbers)
+            extra = self._fixed_scratch + self._vector_bytes
+            return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
 
         known, is_new = forecast.plan_for(ops, describe)
         places = order.places_in_order(numbers, walk)
@@ -197,6 +214,17 @@ class Recording:
         if not self.obstacles.keys().isdisjoint(op.makes):
             op = op._replace(replayable=False)
         return op if is_reached else op._replace(saves=(), gradients=(), shares=())
+
+
+def _postpone(dropped: list[int | None], deaths: Mapping[int, int], numbers: Sequence[int]) -> None:
+    """`deaths` counts ops as they ran, and `dropped` in the plan's order, that of `numbers`."""
+    ends = [0] * (max((*numbers, *deaths.values()), default=0) + 2)
+    for place, number in enumerate(numbers):
+        ends[number + 1] = place + 1
+    ends = list(itertools.accumulate(ends, max))
+    for memory, count in deaths.items():
+        if memory >= 0 and (last_read := dropped[memory]) is not None:
+            dropped[memory] = max(last_read, ends[count])
 
 
 def _named(attrs: tuple[Any, ...]) -> dict[str, Any]:
@@ -229,13 +257,12 @@ def _memories(values: Iterable[Value]) -> tuple[int, ...]:
 
 
 def _describe(
-    taped: TapedOp, makes: tuple[int, ...], replayable: bool, device: str | None
-) -> tuple[Op, costs.Cost]:
+    taped: TapedOp, cost: costs.Cost, makes: tuple[int, ...], replayable: bool, device: str | None
+) -> Op:
     """The op gets its price once its device is settled."""
-    cost = costs.cost_of(taped.kind, taped.named_attrs, taped.inputs, taped.outputs)
     flowing = [value for value, each in zip(taped.inputs, taped.wanted, strict=True) if each]
     shared = (x for x in flowing if taped.kind in traits.SUMS and x.shape == taped.outputs[0].shape)
-    op = Op(
+    return Op(
         _memories(taped.inputs),
         makes,
         0,
@@ -247,4 +274,3 @@ def _describe(
         backward_scratch=cost.backward_scratch,
         device=device,
     )
-    return op, cost

@@ -11,15 +11,16 @@ from typing import Any
 
 import tensorflow as tf
 
-from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.search import Goal
-from slimskip.backends.algorithms.planning.summary import summarise
+from slimskip.backends.algorithms.planning.summary import Summary, summarise
 from slimskip.backends.frameworks import warn
 from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals, shared_memory
 from slimskip.backends.tensorflow.ops import recurrent, traits
 from slimskip.backends.tensorflow.planning import (
+    batch_limit,
     copies,
     custom_gradients,
     own_passes,
@@ -27,6 +28,7 @@ from slimskip.backends.tensorflow.planning import (
     sequencing,
 )
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
+from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.tracing.graph import GraphReader
@@ -148,15 +150,23 @@ class GraphBackward(ReplayingBackward):
             # Its gradient repeats a part of forward, and XLA would merge the two.
             held = taped.custom.held_among(inputs)
             inputs, incoming = sequencing.after_gradients(held, incoming)
+        elif _reads_image(taped) and internals.compiling_with_xla():
+            # XLA lays the image out anew for the kernel's gradient, and would do so in forward.
+            image, incoming = sequencing.after_gradients(inputs[:1], incoming)
+            inputs = [*image, *inputs[1:]]
         if window := pooling.window_of(taped):
             return pooling.gradient(inputs[0], incoming[0], window)
         return super().differentiate(taped, inputs, outputs, incoming, scope)
 
-    def unsaved(self, taped: TapedOp, value: Value) -> Tensor:
+    def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor:
         return value.identity
 
     def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
         return sequencing.hold_back(replay, incoming)
+
+
+def _reads_image(taped: TapedOp) -> bool:
+    return taped.kind in traits.CONVOLUTIONS and taped.inputs[0] in taped.saved
 
 
 class _PlannedBackward(GraphBackward):
@@ -174,18 +184,63 @@ class _PlannedBackward(GraphBackward):
         self._restart: Callable[[], None] | None = None
         self._sequence = sequencing.BackwardSequence()
 
+    def begin(self, known: Known, places: Places, values: Sequence[Value]) -> None:
+        """XLA would keep a sum's terms in place of the sum, if that were behind no barrier."""
+        super().begin(known, places, values)
+        if known.plan.share and internals.compiling_with_xla():
+            for value in (value for value in values if value.tensor is not None):
+                (value.tensor,), _ = sequencing.after_gradients([value.tensor], [])
+
     def plan(self, *, taping: bool) -> None:
-        ops, results, planning = self._traced
-        ops = own_passes.without_inner_ops(ops)
-        shapes = copies.LikelyShapes(ops, planning.batch_size)
-        is_blind = bool(shapes.guess) and planning.planner.goal.max_bytes is not None
-        recording = Recording(Planner(Goal()) if is_blind else planning.planner)
+        ops, _, planning = self._traced
+        shapes = copies.LikelyShapes(own_passes.without_inner_ops(ops), planning.batch_size)
+        budget = planning.planner.goal.max_bytes
+        if budget is None or not shapes.guess:
+            if found := self._plan_with(planning.planner, shapes, taping):
+                planning.on_plan(*found)
+        elif shapes.open_batches:
+            self._plan_any_batch(budget, shapes.open_batches, taping)
+        elif found := self._plan_with(Planner(Goal()), shapes, taping):
+            planning.plan = found[0]
+            warn(
+                f"`max_bytes` cannot be checked, because {planning.subject} is traced for inputs "
+                'of unknown size. It runs as with mode="lean". Pad them to a few fixed sizes.'
+            )
+
+    def _plan_any_batch(self, budget: int, inputs: Sequence[Tensor], taping: bool) -> None:
+        """As with mode="lean", for the largest batch that then fits."""
+        ops, _, planning = self._traced
+
+        def plan_at(batch: int) -> Summary | None:
+            shapes = copies.LikelyShapes(own_passes.without_inner_ops(ops), batch)
+            found = self._plan_with(Planner(Goal()), shapes, taping, has_budget=True)
+            return found[0] if found else None
+
+        def peak_at(batch: int) -> int:
+            return plan.peak_bytes if (plan := plan_at(batch)) else 0
+
+        limit = batch_limit.largest_batch(peak_at, budget) or 1
+        if plan := plan_at(limit):
+            planning.on_plan(dataclasses.replace(plan, assumes=f"a batch of at most {limit}"), True)
+            message = (
+                f"{planning.subject} is traced for any batch size, and `max_bytes` then allows a "
+                f"batch of at most {limit}. Raise the budget, or fix the batch size. Received:"
+            )
+            if not planning.planner.goal.is_automatic:
+                batch_limit.refuse_larger(limit, inputs, ops, message)
+
+    def _plan_with(
+        self, planner: Planner, shapes: copies.LikelyShapes, taping: bool, has_budget: bool = False
+    ) -> tuple[Summary, bool] | None:
+        """The plan that backward will now follow, and whether it is new."""
+        ops, results, _ = self._traced
+        ops, recording = own_passes.without_inner_ops(ops), Recording(planner, has_budget)
         reader = GraphRecorder(recording, shapes, results, self._inert, taping)
         taped_ops = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
         if not (walk := recording.walk(ends)):
-            return
+            return None
         reached = set(walk)
         taped_ops = {op: taped for op, taped in taped_ops.items() if taped.number in reached}
         for op in taped_ops:
@@ -198,16 +253,7 @@ class _PlannedBackward(GraphBackward):
                 value.call, value.tensor = None, value.identity
         self.taped_ops = {op: taped for op, taped in taped_ops.items() if taped.can_save}
         self._restart = functools.partial(self.begin, known, places, [x for x in values if x.call])
-        summary = dataclasses.replace(summarise(known.plan, kept), assumes=shapes.guess)
-        if not is_blind:
-            planning.on_plan(summary, is_new)
-            return
-        planning.plan = summary
-        warn(
-            f"`max_bytes` cannot be checked, because {planning.subject} is traced for inputs of "
-            'unknown size. It runs as with mode="lean". Fix the sizes, for example with '
-            "`dataset.batch(size, drop_remainder=True)`."
-        )
+        return dataclasses.replace(summarise(known.plan, kept), assumes=shapes.guess), is_new
 
     def gradient_of(self, op: Any, *given: Any) -> Any:
         if self._restart is None:

@@ -67,6 +67,9 @@ class ConvertedModel(Functional):
             self, "test_step", Functional.test_step, *args, **kwargs
         )
 
+    def make_train_function(self, force: bool = False) -> None:
+        self._slimskip_conversion().make_train_function(self, Functional.make_train_function, force)
+
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         return self._slimskip_conversion().fit(self, Functional.fit, *args, **kwargs)
 

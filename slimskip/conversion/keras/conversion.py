@@ -5,6 +5,7 @@ for its thread.
 """
 
 import contextlib
+import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -13,9 +14,11 @@ from typing import Any, cast
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
+from slimskip.backends.interface import CompiledStep
 from slimskip.backends.keras import internals
 from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding, Path
 from slimskip.conversion.goals import Scope
+from slimskip.conversion.keras import traced_budget
 from slimskip.conversion.keras.graph import Functional, functional_of
 from slimskip.conversion.keras.heads.planner import HeadPlanner
 from slimskip.conversion.keras.heads.sizes import DEFAULT_BATCH
@@ -42,6 +45,7 @@ class Conversion:
         self._heads: dict[str, list[Finding]] = {}  # of the latest step of each kind
         self._batch_size: int | None = None
         self._largest_batch = 0
+        self._aim: int | None = None  # stands in for the budget while a compiled step is traced
         self._name = object()  # under which the model's parts share a budget
 
     def call(self, model: Any, stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -61,11 +65,45 @@ class Conversion:
         """`train_step` or `test_step`, which may do without the logits."""
         if backend.compiled_heads is None or not self._is_lean():
             return stock(model, *args, **kwargs)
-        step = Step(model, method, args[0] if args else None)
-        with step.running():
-            result = stock(model, *args, **kwargs)
-        self._heads[method] = list(step.findings.values())
-        return result
+
+        def run(*args: Any) -> Any:
+            step = Step(model, method, args[0] if args else None)
+            with step.running():
+                result = stock(model, *args, **kwargs)
+            self._heads[method] = list(step.findings.values())
+            return result
+
+        is_measured = method == "train_step" and len(args) == 1 and self._has_fixed_budget()
+        if is_measured and (make := backend.compiled_step(args[0])):
+            return self._compiled_step(model, partial(make, run, args[0]))
+        return run(*args)
+
+    def make_train_function(self, model: Any, stock: Callable[..., Any], force: bool) -> None:
+        is_new = force or model.train_function is None
+        stock(model, force)
+        is_traced = backend.traces_steps and not model.run_eagerly
+        is_simple = is_traced and model.steps_per_execution == 1 and not _is_distributed(model)
+        if is_new and is_simple and self.goal.max_bytes is not None:
+            traced_budget.trace_for_each_shape(model, partial(stock, model, True))
+
+    def _has_fixed_budget(self) -> bool:
+        return self.goal.max_bytes is not None and not self.goal.is_automatic
+
+    def _compiled_step(self, model: Any, make: Callable[[], CompiledStep]) -> Any:
+        def trace(aim: int) -> tuple[CompiledStep, Summary | None]:
+            self._aim = aim
+            try:
+                return make(), self.plan()
+            finally:
+                self._aim = None
+
+        budget = self.goal.max_bytes or 0
+        step, peak = traced_budget.compiled_within(budget, trace)
+        if peak is not None and (plan := self.plan()):
+            self._scopes.clear()
+            scope = self._scope_of(model, is_outermost=True)
+            scope.on_plan(dataclasses.replace(plan, peak_bytes=peak), False)
+        return step.run()
 
     @contextlib.contextmanager
     def inside(self, model: Any) -> Iterator[None]:
@@ -161,11 +199,12 @@ class Conversion:
 
     def _scope_of(self, layer: Any, *, is_outermost: bool) -> Scope:
         scope = self._scopes.get(layer)
-        if scope is None or scope.goal != self.goal:
+        goal = self.goal._replace(max_bytes=self._aim or self.goal.max_bytes)
+        if scope is None or scope.goal != goal:
             warns = is_outermost and not self._saves_anyway(layer)
             is_model = is_outermost and not self._is_part
             scope = self._scopes[layer] = Scope(
-                self.goal,
+                goal,
                 f"`{layer.name}`",
                 warns=warns,
                 is_part=not is_model,
@@ -173,7 +212,7 @@ class Conversion:
                 part_of=None if is_outermost else self._name,
             )
             if is_model and backend.compiled_heads is not None:
-                scope.planner = HeadPlanner(self.goal)
+                scope.planner = HeadPlanner(goal)
         scope.batch_size = self._batch_size if is_outermost else None
         return scope
 
@@ -181,6 +220,10 @@ class Conversion:
         """Whether it saves memory even if its plan does not."""
         is_fused = any(finding.path == "fused" for finding in self.findings(model))
         return is_fused or any(map(_saves_by_itself, internals.flatten_layers(model)))
+
+
+def _is_distributed(model: Any) -> bool:
+    return bool(model.distribute_strategy.num_replicas_in_sync > 1)
 
 
 def _saves_by_itself(layer: Any) -> bool:

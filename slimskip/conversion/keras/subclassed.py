@@ -69,6 +69,9 @@ def _converted_class(original: Any, goal: Goal) -> type:
     def fit(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return conversion(self).fit(self, original.fit, *args, **kwargs)
 
+    def make_train_function(self: Any, force: bool = False) -> None:
+        conversion(self).make_train_function(self, original.make_train_function, force)
+
     @functools.wraps(original.train_step, ("__doc__",), ())
     def train_step(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = conversion(self).step(self, "train_step", stock_train_step, *args, **kwargs)
@@ -97,6 +100,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
             load = getattr(original, load.__name__)
         return unpickle, (load, given, goal.mode, goal.given_bytes, *[True] * goal.bitwise)
 
+    is_own = original.make_train_function is not keras.Model.make_train_function
     members = {
         **{name: with_lean_parts(name) for name in _added_methods(original)},
         "__module__": original.__module__,
@@ -107,6 +111,7 @@ def _converted_class(original: Any, goal: Goal) -> type:
         "_slimskip_conversion": conversion,
         "call": call,
         "fit": fit,
+        **({} if is_own else {"make_train_function": make_train_function}),
         "train_step": train_step,
         "test_step": test_step,
     }

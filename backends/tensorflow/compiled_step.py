@@ -1,0 +1,39 @@
+"""The memory of a step that XLA compiles. XLA settles it all before anything runs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from slimskip.backends.tensorflow import internals
+
+
+def can_measure(data: Any) -> bool:
+    """Whether a step on `data` is being traced for XLA, on one device and with known sizes."""
+    if not internals.compiling_with_xla() or tf.distribute.has_strategy():
+        return False
+    leaves = [x for x in tf.nest.flatten(data) if x is not None]
+    return all(isinstance(x, tf.Tensor) and x.shape.is_fully_defined() for x in leaves)
+
+
+class CompiledStep:
+    """`step(data)`, traced as a function of its own."""
+
+    def __init__(self, step: Callable[[Any], Any], data: Any) -> None:
+        function = tf.function(lambda data: step(data), jit_compile=True, autograph=False)
+        self._function, self._data = function.get_concrete_function(data), data
+
+    def run(self) -> Any:
+        return self._function(self._data)
+
+    def measure(self) -> int | None:
+        """What it allocates besides its arguments and variables. None if XLA does not tell."""
+        function = self._function
+        if any(map(tf.is_symbolic_tensor, function.captured_inputs)):
+            return None
+        arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
+        with tf.init_scope():
+            blocks = internals.compiled_blocks(function, specs, tf.identity(0.0).device)
+        own = (x for x in blocks if not (x.is_entry_computation_parameter or x.is_constant))
+        return sum(block.size for block in own) if blocks else None

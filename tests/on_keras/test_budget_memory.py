@@ -1,0 +1,128 @@
+"""On TensorFlow a step keeps to its budget, or raises before it has taken more."""
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import slimskip
+from slimskip.conversion import convert, report
+from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW
+from tests.support.on_keras.families import batch_for
+
+if not ON_TENSORFLOW:
+    pytest.skip("needs the TensorFlow backend", allow_module_level=True)
+
+import tensorflow as tf
+
+from slimskip.backends.tensorflow.planning.batch_limit import largest_batch
+
+
+def stack_of(block, shape, depth=3):
+    x = given = keras.Input(shape)
+    for _ in range(depth):
+        x = block(x)
+    return keras.Model(given, ops.mean(layers.Flatten()(x), 1, keepdims=True))
+
+
+def two_norms(x):
+    """The tape holds the terms of both norms' gradients at once."""
+    return layers.ReLU()(sum(layers.BatchNormalization()(layers.Dense(32)(x)) for _ in range(2)))
+
+
+def attention(x):
+    """Python holds the scores beyond their last reader, and so does the softmax's result."""
+    return x + layers.MultiHeadAttention(4, 2, dropout=0.1, seed=0)(x, x)
+
+
+def unusual_ops(x):
+    real, imaginary = ops.fft((layers.Dense(32)(x), x))
+    return ops.tanh(ops.cumsum(real * imaginary, 1) / 4096)
+
+
+def depthwise(x):
+    """On a CPU, XLA expands the kernel's gradient to one for each pair of channels."""
+    return layers.DepthwiseConv2D(5, padding="same", activation="tanh")(x)
+
+
+def compiled(model, budget, engine):
+    lean = convert(model, max_bytes=budget)
+    lean.compile("sgd", "mse", run_eagerly=engine == "eager", jit_compile=engine == "xla")
+    return lean
+
+
+def constant_batch(model, count):
+    return [tf.constant(each, "float32") for each in batch_for(model, count)]
+
+
+def peak_of(lean, batch, steps=2):
+    step = lambda: lean.train_on_batch(*batch)  # noqa: E731
+    return max(slimskip.profile(step, warmup=0).peak_bytes for _ in range(steps))
+
+
+def least_budget(model, batch, engine):
+    with pytest.raises(slimskip.BudgetError) as caught:
+        compiled(model, 1, engine).train_on_batch(*batch)
+    return caught.value.least_bytes
+
+
+@pytest.mark.parametrize(
+    ("block", "shape"), [(two_norms, (512, 32)), (attention, (128, 8)), (unusual_ops, (512, 32))]
+)
+def test_an_eager_step_keeps_to_the_least_budget_and_to_that_of_plain_code(block, shape):
+    model = stack_of(block, shape)
+    batch = constant_batch(model, 8)
+    tight = compiled(model, least_budget(model, batch, "eager"), "eager")
+    assert peak_of(tight, batch) <= tight.max_bytes
+    ample = compiled(model, report(tight).plan.plain_peak_bytes, "eager")
+    assert 1.5 * tight.max_bytes < ample.max_bytes
+    assert peak_of(ample, batch) <= ample.max_bytes
+
+
+@pytest.mark.slow
+def test_a_compiled_step_keeps_to_the_least_budget_also_with_a_smaller_batch():
+    model = stack_of(depthwise, (8, 8, 128), 2)
+    batch = constant_batch(model, 16)
+    lean = compiled(model, least_budget(model, batch, "xla"), "xla")
+    assert 0.9 * lean.max_bytes < peak_of(lean, batch, 1) <= lean.max_bytes
+    assert peak_of(lean, [each[:15] for each in batch], 1) <= lean.max_bytes
+
+
+@pytest.mark.parametrize("engine", ENGINES[1:])
+def test_a_trace_for_any_batch_size_refuses_what_would_not_fit(engine):
+    model = stack_of(layers.Dense(32, "tanh"), (256, 32), 8)
+    lean = convert(model, max_bytes="4MiB")
+
+    @tf.function(input_signature=[tf.TensorSpec((None, 256, 32))], jit_compile=engine == "xla")
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = lean(x)
+        return tape.gradient(y, model.trainable_weights)
+
+    step.get_concrete_function()
+    limit = int(report(lean).plan.assumes.split()[-1])
+    x = tf.ones((limit + 1, 256, 32))
+    fitting = x[:limit]
+    assert 2**21 < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
+    with pytest.raises(tf.errors.InvalidArgumentError, match=f"batch.of.at.most.{limit}"):
+        step(x)
+
+
+def test_other_unknown_sizes_warn():
+    lean = convert(keras.Sequential([keras.Input((None, 4)), layers.Dense(4)]), max_bytes="1GiB")
+
+    def step(x):
+        with tf.GradientTape():
+            return lean(x)
+
+    with pytest.warns(slimskip.SlimskipWarning, match="`max_bytes` cannot be checked"):
+        tf.function(step, autograph=False).get_concrete_function(tf.TensorSpec((2, None, 4)))
+
+
+@pytest.mark.parametrize("budget", [1000, 1012, 1100, 5000, 10**6])
+@pytest.mark.parametrize("power", [1, 2])
+def test_the_largest_batch_fits_and_is_nearly_the_largest(power, budget):
+    peaks = 1000 + 7 * np.arange(2**16 + 1) ** power
+    largest = int(np.sum(peaks[1:] <= budget))
+    found = largest_batch(lambda batch: int(peaks[batch]), budget) or 0
+    assert {1: 0.98, 2: 0.5}[power] * largest <= found <= largest
