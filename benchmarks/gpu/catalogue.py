@@ -42,6 +42,9 @@ PIECES: dict[str, list[Part]] = {
         Part("dense_channels_first", "dense:channels_first", 150),
         Part("dense_compiled", "dense:compiled", 400),
     ],
+    "compiled_budgets": [
+        Part(f"{model}_compiled_budget", f"compiled:budget {model}", 240) for model in MODELS
+    ],
 }
 
 

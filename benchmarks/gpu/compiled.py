@@ -1,16 +1,19 @@
-"""The peers under `torch.compile`: the plain model, and the one with `checkpoint` on each block."""
+"""Under `torch.compile`: a plain model, one with `checkpoint` on each block, and a lean one."""
 
+import functools
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
 from torch import nn
 
+import slimskip
 from benchmarks.gpu import models
+from benchmarks.gpu.budgets import convert_and_check
 from benchmarks.gpu.figures import DRY_RUN, case
-from benchmarks.gpu.measuring import Step, measure
+from benchmarks.gpu.measuring import Step, measure, peak_bytes
 
-KINDS = ("plain", "checkpoint")
+KINDS = ("plain", "checkpoint", "lean")
 
 
 def compile_model(model: nn.Module) -> nn.Module:
@@ -24,6 +27,15 @@ def peers(name: str) -> None:
     for kind in KINDS:
         with case(f"{name}, {kind}, compiled") as label:
             measure(label, _compiled_step(name, kind))
+
+
+def budget(name: str) -> None:
+    """Half of plain code's peak, which the first step must keep to although it compiles."""
+    workload = models.build(name)
+    half = peak_bytes(workload.step(workload.model)) // 2
+    step_of = functools.cache(lambda lean: workload.step(compile_model(lean)))
+    with case(f"{name}, half of plain's peak, compiled") as label:
+        convert_and_check(label, workload.model, step_of, half)
 
 
 def fill_cache(*names: str) -> None:
@@ -45,4 +57,5 @@ def _run_once(name: str, kind: str) -> None:
 def _compiled_step(name: str, kind: str) -> Step:
     torch.compiler.reset()
     workload = models.build(name, checkpointed=kind == "checkpoint")
-    return workload.step(compile_model(workload.model))
+    model = slimskip.convert(workload.model) if kind == "lean" else workload.model
+    return workload.step(compile_model(model))

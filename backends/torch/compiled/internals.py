@@ -75,12 +75,22 @@ def is_inductor(partition: object) -> bool:
     return getattr(partition, "__module__", "").startswith("torch._inductor")
 
 
-def inductor_settings(settings: dict[str, Any]) -> Any:
-    """A context with those that this version has."""
+@contextlib.contextmanager
+def inductor_settings(settings: dict[str, Any]) -> Iterator[None]:
+    """Those that this version has. A CPU also gets a function for each kernel, as a GPU does.
+
+    Inductor would join all loops between two products into one, and free nothing until that ends.
+    """
     config = inductor_config.get()
-    return _patch_inductor(
-        {name: value for name, value in settings.items() if hasattr(config, name)}
-    )
+    scheduler = Internal("torch._inductor.codegen.cpp:CppScheduling").found
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(
+            _patch_inductor({k: v for k, v in settings.items() if hasattr(config, k)})
+        )
+        if most := getattr(scheduler, "MAX_FUSED_KERNEL_ARGS_NUM", None):
+            undo.callback(setattr, scheduler, "MAX_FUSED_KERNEL_ARGS_NUM", most)
+            scheduler.MAX_FUSED_KERNEL_ARGS_NUM = 0
+        yield
 
 
 def captures_cuda_graphs() -> bool:

@@ -61,6 +61,7 @@ class Step:
         self.written = {*map(self.owner, writes), *internals.inputs_written_later(forward)}
         self._expressions: dict[fx.Node, _Expression] = {}
         self.forward, self.backward = (list(self._kernels(graph)) for graph in self.graphs)
+        self.relaid = self._relaid_inputs()
         self.results = self._values(outputs[:count])
         self.gradients = self._values(returned(backward))
 
@@ -69,6 +70,15 @@ class Step:
         while nodes.is_view(node := self.saved.get(node, node)):
             node = node.all_input_nodes[0]
         return node
+
+    def _relaid_inputs(self) -> set[fx.Node]:
+        """Inductor copies a convolution's arguments to channels last, and saves those copies."""
+        convolutions = (x.node for x in self.forward if nodes.name_of(x.node) == "convolution")
+        given = {self.owner(x) for node in convolutions for x in node.all_input_nodes[:2]}
+        images = (x for x in given if x.op == "placeholder" and x.meta["val"].ndim == 4)
+        return {
+            x for x in images if self.fuses and self.sizes.example(x.meta["val"]).stride(1) != 1
+        }
 
     def is_inlined(self, node: fx.Node) -> bool:
         return node in self._expressions
@@ -141,8 +151,8 @@ def memory_profile(
     lasting: Collection[fx.Node],
     size: Callable[[fx.Node], int],
     scratch: Callable[[Kernel], int],
-) -> list[tuple[int, int]]:
-    """For each kernel, the bytes that are in use while it runs, and those that stay after it.
+) -> list[int]:
+    """For each kernel, the bytes that are in use while it runs.
 
     A kernel reads the latest result of its kind. `lasting` values stay until the end.
     """
@@ -150,11 +160,11 @@ def memory_profile(
     alive = made.intersection(lasting)
     taken, profile = sum(map(size, alive)), []
     for kernel in reversed(kernels):
-        after, unused = taken, sum(size(each) for each in kernel.makes if each not in alive)
+        unused = sum(size(each) for each in kernel.makes if each not in alive)
         read = [each for each in kernel.reads if each in made and each not in alive]
         alive.update(read)
         taken += sum(map(size, read))
-        profile.append((taken + unused + scratch(kernel), after))
+        profile.append(taken + unused + scratch(kernel))
         taken -= sum(size(each) for each in kernel.makes if each in alive)
         alive.difference_update(kernel.makes)
     return profile[::-1]

@@ -97,10 +97,11 @@ class Order:
         copying = start._replace(makes=tuple(set(self.copies.values()).intersection(kept)))
         forward = memory_profile([copying, *step.forward], [*step.results, *kept], size, scratch)
         results, tangents = total(step.results), sum(map(size, step.tangents))
+        relaid = sum(map(size, step.relaid))
         return Usage(
-            max(during for during, _ in forward),
-            max(during for during, _ in backward) + results + tangents,
-            results + total(kept),
+            max(forward) + relaid,
+            max(backward) + relaid + results + tangents,
+            relaid + results + total(kept),
             tangents + total(step.gradients),
         )
 
@@ -190,8 +191,9 @@ class _Mirror:
         device = next((kernel.device for kernel in step.backward), None)
         ops.append(Op((), (len(sizes),), 0, False, device=device))
         ops.append(Op((), (), 0, False, gradients=tangents, device=device))
+        relaid = sum(step.sizes.bytes_of(each.meta["val"]) for each in step.relaid)
         ends = [*map(dropped.get, self._numbers), None]
-        return Graph(ops, [*sizes, returned], ends, _workspaces(step))
+        return Graph(ops, [*sizes, returned], ends, _workspaces(step) + relaid)
 
     def _number(self, values: Sequence[fx.Node]) -> tuple[int, ...]:
         return tuple(self._numbers[each] for each in values)

@@ -45,6 +45,8 @@ class ConvolutionCosts(NamedTuple):
         wide_x, wide_y = self._in_blocks(x), self._in_blocks(y)
         if unfolds:
             forward = backward = self._unfolded
+        elif x.shape[1] < _FEW_CHANNELS and x.is_cpu and x.stride(1) == kernel.stride(1) == 1:
+            forward = backward = wide_x * (y.shape[1] < _BLOCK) + x.nbytes  # it reads them in place
         elif x.shape[1] < _FEW_CHANNELS:
             forward = backward = (wide_x if y.shape[1] < _BLOCK else x.nbytes) + 2 * wide_y
         elif y.stride(1) == 1:
