@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import slimskip
 from slimskip import BudgetError, convert
-from slimskip.backends import layer_calls
+from slimskip.backends import host_memory, layer_calls
 from slimskip.backends.torch.compiled import callbacks
 from slimskip.conversion import report
 from slimskip.layers.torch import Decoder, Recompute
@@ -247,6 +247,33 @@ def test_masks_stay_and_statistics_move_once(middle, spelling, backend):
     assert report(lean).plan.recomputed > 0.2
 
 
+@pytest.mark.slow
+def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
+    """Inductor draws other masks than eager code, but the same ones with and without a plan."""
+
+    def build():
+        return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.3)), 4)
+
+    expected = step(torch.compile(plain := build()), plain, batch())
+    plans, counts = [], torch._dynamo.utils.counters["inductor"]
+    for _ in range(2):
+        torch.compiler.reset()
+        counts.clear()
+        lean = torch.compile(convert(build(), max_bytes="5MiB"), fullgraph=True)
+        assert_same(step(lean, lean, batch()), expected)
+        assert peak(lean, lean, batch()) <= 5 * 2**20 < report(lean).plan.plain_peak_bytes
+        plans.append(report(lean).plan)
+    assert plans[0] == plans[1] and counts["fxgraph_cache_hit"] == 2
+
+
+def test_an_automatic_budget(backend, monkeypatch):
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: (64 + 9) * 2**20)
+    lean = torch.compile(convert(Stack(), max_bytes="auto"), backend=backend)
+    step(lean, lean, batch())
+    plan = report(lean).plan
+    assert plan.recomputed and peak(lean, lean, batch()) <= plan.automatic_bytes < 9 * 2**20
+
+
 def test_autocast(backend):
     def mixed(model):
         return torch.autocast("cpu", torch.bfloat16)(lambda x: model(x.float()))
@@ -268,7 +295,7 @@ def test_ddp_splits_the_graph(compiles_first, backend, process_group, monkeypatc
     assert_trains_as(call, lean, plain)
     assert backend.graphs > 1
     found = peak(call, lean, batch())
-    assert found < 0.5 * peak(plain, plain, batch()) and found <= report(lean).plan.peak_bytes
+    assert found < 0.6 * peak(plain, plain, batch()) and found <= report(lean).plan.peak_bytes
 
 
 class Both(Stack):

@@ -49,6 +49,9 @@ class UnderTape:
         return _compile(partial(self.backend, **options), module, inputs, self.goal, None)[0]
 
 
+internals.expect_a_mode_for(UnderTape)
+
+
 @dataclass
 class Claimed:
     """For one graph, which holds whole calls of converted models."""

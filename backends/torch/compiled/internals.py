@@ -4,9 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import fx
 
+from slimskip.backends import frameworks
 from slimskip.backends.private import Attribute, Internal, MissingInternal
+from slimskip.backends.torch import internals as core
 
 _DYNAMO = "torch._dynamo."
 present_tracer = Internal(_DYNAMO + "symbolic_convert:InstructionTranslator.current_tx")
@@ -57,6 +60,33 @@ def with_backend(callback: Any, wrap: Callable[[Any], Any]) -> Any:
     converter = wrapped_backend(callback)
     backend = wrap(wrapped_backend(converter))
     return frame_callback(clone_with_backend(converter)(backend), callback.hooks)
+
+
+class _Idle(core.DispatchMode):
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return op(*args, **kwargs or {})
+
+
+def expect_a_mode_for(kind: type) -> None:
+    """Let code that a backend of this kind has compiled pass its guards under a dispatch mode.
+
+    torch 2.9 makes guards with the modes off and checks them with the modes on.
+    """
+    traced = Internal(_DYNAMO + "convert_frame:DynamoOutput").found
+    if frameworks.version_of(torch) >= (2, 11) or traced is None:
+        return
+    original = traced.build_guards
+
+    def build_guards(self: Any, *args: Any, **kwargs: Any) -> Any:
+        backend = innermost_backend(graph_backend(self.tracer_output.output_graph))
+        with _Idle() if isinstance(backend, kind) else contextlib.nullcontext():
+            return original(self, *args, **kwargs)
+
+    traced.build_guards = build_guards
 
 
 @contextlib.contextmanager
