@@ -1,68 +1,175 @@
-"""Following a remembered plan while a forward pass is under way."""
+"""Following a remembered plan while a forward pass is under way.
 
+A step need not be the one that was planned. Its forward pass keeps the values that correspond to
+those of the plan. If no plan then serves it as it is, the plan is *carried over*: one walk, in
+place of a search, schedules the backward pass from what has been kept.
+"""
+
+import functools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from typing import Generic
 
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.landmarks import Landmarks, is_weight
 from slimskip.backends.algorithms.planning.leases import Value
-from slimskip.backends.algorithms.planning.planner import Known, Planner
+from slimskip.backends.algorithms.planning.planner import Known, Planner, Scale, kept_by
+from slimskip.backends.algorithms.planning.search import carry_over
+
+# How much worse than its own step another may fare under a plan: in peak, and in repeated work.
+_MORE_BYTES, _MORE_WORK, _SLIGHT_WORK = 1.15, 1.25, 0.05
+_SIGNIFICANT = 0.1  # of the largest value; the growth of a smaller one says little of the rest
+
+_structure_of = attrgetter("reads", "makes", "replayable", "saves", "gradients", "device")
 
 
 class Forecast(Generic[Value]):
-    """Numbers the values as they are made. `guess` is a plan that suits all of them so far."""
+    """Numbers the values as they are made. `guess` is the plan that is being followed.
 
-    def __init__(self, planner: Planner) -> None:
+    `is_guarded`: under a budget, the caller calls `make_room` after each op. Otherwise nothing is
+    kept once the step exceeds the planned one.
+    """
+
+    def __init__(self, planner: Planner, *, is_guarded: bool = False) -> None:
         self.planner = planner
         self.guess: Known | None = next(iter(planner.known), None)
         self.kinds: list[Hashable] = []
         self.sizes: list[int] = []
         self.extra = 0
-        # Of ops that run again in their own backward: the bytes which that spares, and their cost.
-        self.spared = self.repeated = 0
+        self.is_strained = False  # whether the step has held more than its plan allowed for
+        self._may_stray = is_guarded or planner.goal.max_bytes is None
+        self._landmarks: Landmarks | None = None  # once the step has strayed from every plan
+        self._place = -1  # in the guess, of the latest value that it has
+        self._wanted: set[int] = set()  # the values whose counterparts the guess keeps
+        self._growth = 1.0
         self._kept: list[weakref.ref[Value]] = []
+        self._let_go: set[int] = set()  # values that could have been kept
 
     def number(self, kind: Hashable, size: int) -> int:
-        index = len(self.sizes)
+        index, guess = len(self.sizes), self.guess
         self.kinds.append(kind)
         self.sizes.append(size)
-        if self.guess and not self.planner.suits(self.guess, index, kind, size):
-            self.follow(next(iter(self.planner.guesses(self.kinds, self.sizes)), None))
+        if guess is None:
+            return index
+        is_same = index < len(guess.sizes) and guess.sizes[index] == size
+        if is_same and guess.kinds[index] == kind and self._landmarks is None:
+            self._place = index
+            if index in guess.kept:
+                self._wanted.add(index)
+        else:
+            self._find_counterpart(guess, index, kind, size)
         return index
+
+    def _find_counterpart(self, guess: Known, index: int, kind: Hashable, size: int) -> None:
+        if self._landmarks is None and not self.planner.suits(guess, index, kind, size):
+            if other := self.planner.guess(self.kinds, self.sizes):
+                guess = self.guess = other
+                if not self._may_stray:
+                    self.follow(other)
+            elif not self._may_stray:
+                return self.follow(None)
+            else:
+                self._landmarks = Landmarks()
+                for earlier in self.kinds[:-1]:
+                    self._landmarks.name(earlier)
+        place = index if self._landmarks is None else guess.places.get(self._landmarks.name(kind))
+        if place is not None:
+            self._place, planned = place, guess.sizes[place]
+            if size > self._growth * planned and planned > _SIGNIFICANT * guess.scale.largest:
+                self._growth = size / planned
+            if place in guess.kept:
+                self._wanted.add(index)
+        return None
 
     def add_extra(self, size: int) -> None:
         """The step holds so many more bytes besides its values."""
         self.extra += size
-        if self.guess and not self.planner.fits(self.guess, self.extra):
+        if not self._may_stray and self.guess and not self.planner.fits(self.guess, self.extra):
             self.follow(None)
 
     def keeps(self, value: Value) -> bool:
         """Whether to hold it. If the guess turns out wrong, its tensor is taken away again."""
-        if self.guess is None or value.index not in self.guess.kept:
-            return False
-        self._kept.append(weakref.ref(value))
-        return True
+        if value.index in self._wanted:
+            self._kept.append(weakref.ref(value))
+            return True
+        self._let_go.add(value.index)
+        return False
 
     def kept(self) -> list[Value]:
-        return [value for reference in self._kept if (value := reference())]
+        return [x for reference in self._kept if (x := reference()) and x.tensor is not None]
+
+    def make_room(self, alive: Callable[[], int]) -> None:
+        """Let go of kept values until the next op fits. The latest are the easiest to remake."""
+        if (guess := self.guess) is None:
+            return
+        needed = self.extra + int(self._growth * guess.needs[self._place + 1])
+        while not fit.fits(alive() + needed, self.planner.goal.max_bytes):
+            self.is_strained = True
+            if not self._kept:
+                break
+            if value := self._kept.pop()():
+                self._release(value)
 
     def follow(self, known: Known | None) -> None:
         """Let go of what this plan does not keep. Backward will make what it lacks."""
         self.guess = known
         for value in self.kept():
             if known is None or value.index not in known.kept:
-                value.tensor = None
+                self._release(value)
 
-    def plan_for(self, ops: Sequence[Op], describe: Callable[[], Graph]) -> tuple[Known, bool]:
+    def _release(self, value: Value) -> None:
+        value.tensor = None
+        self._let_go.add(value.index)
+
+    def structure(self, ops: Sequence[Op], *more: Hashable) -> int:
+        kinds = tuple([is_weight(kind) or kind for kind in self.kinds])
+        return hash((tuple(map(_structure_of, ops)), kinds, more))
+
+    def plan_for(self, structure: int, describe: Callable[[], Graph]) -> tuple[Known, bool]:
         """The plan for the finished pass, and whether it is new. Only then is `describe` called."""
-        structure = hash(
-            tuple((x.reads, x.makes, x.replayable, x.saves, x.gradients, x.device) for x in ops)
-        )
         step = self.kinds, self.sizes, structure, self.extra
         known, is_new = self.planner.plan_for(*step, describe)
         self.follow(known)
-        if self.repeated:
-            share = known.plan.share + self.repeated / sum(op.cost for op in ops)
-            plain = known.plan.plain_peak + self.spared
-            known = known._replace(plan=known.plan._replace(plain_peak=plain, share=share))
         return known, is_new
+
+    def plan_from_kept(self, structure: int, describe: Callable[[], Graph]) -> tuple[Known, bool]:
+        """As `plan_for`, but it makes do with what is kept. `describe` must not let go of that."""
+        planner, guess, describe = self.planner, self.guess, functools.cache(describe)
+        step = self.kinds, self.sizes, structure, self.extra
+        if guess is None or not self.kept():
+            return self.plan_for(structure, describe)
+        mark = structure if planner.goal.max_bytes is None else (structure, *self.sizes)
+        # A step that comes again is worth a plan of its own.
+        if planner.find(*step) is None and mark != planner.carried_over:
+            scale = Scale.of(self.kinds, self.sizes)
+            growth = max(1, scale.total / max(1, guess.scale.total))
+            most_share = _MORE_WORK * guess.plan.share + _SLIGHT_WORK
+            if scale.is_near(guess.scale) and (
+                found := self._carry_over(guess, describe(), growth, most_share)
+            ):
+                planner.carried_over = mark
+                self.follow(found)
+                return found, False
+        known, is_new = planner.plan_for(*step, describe)
+        if not known.kept.isdisjoint(self._let_go) and planner.fits(known, self.extra):
+            # To make the missing values could take a whole forward pass.
+            known = self._carry_over(known, describe(), 1, known.plan.share + 1) or known
+        self.follow(known)
+        return known, is_new
+
+    def _carry_over(
+        self, known: Known, graph: Graph, growth: float, most_share: float
+    ) -> Known | None:
+        goal, planned = self.planner.goal, known.plan.peak
+        if goal.max_bytes is None:
+            aim = int(planned * growth)
+            most_bytes = int(_MORE_BYTES * aim)
+        else:
+            aim = most_bytes = min(goal.max_bytes, max(goal.share_bytes or goal.max_bytes, planned))
+        graph = graph._replace(kept={value.index for value in self.kept()})
+        plan = carry_over(graph, goal, aim)
+        if plan is None or plan.peak > most_bytes or plan.share > most_share:
+            return None
+        return known._replace(plan=plan, kept=kept_by(plan, graph))

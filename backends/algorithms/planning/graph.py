@@ -54,6 +54,7 @@ class Graph(NamedTuple):
         extra: bytes that are held throughout, besides the values.
         slowdown: how many times its share of a step a replay takes, beyond what the costs say.
         defers_sums: backward holds all the terms of a value's gradient until it reaches its maker.
+        kept: what the forward pass has kept, if a plan can no longer choose that.
     """
 
     ops: Sequence[Op]
@@ -62,6 +63,7 @@ class Graph(NamedTuple):
     extra: int = 0
     slowdown: float = 1.0
     defers_sums: bool = False
+    kept: Container[int] | None = None
 
 
 def tracked_results(graph: Graph) -> set[int]:

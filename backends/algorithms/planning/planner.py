@@ -1,20 +1,44 @@
 """Plans that are remembered from step to step."""
 
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph
+from slimskip.backends.algorithms.planning.landmarks import Landmarks, Name, is_made, is_weight
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 
 MOST_PLANS = 16
 _SMALL = 1 << 16  # bytes; such a value may shrink by any factor without calling for a new plan
 
 
+class Scale(NamedTuple):
+    """How large a step is: the bytes of all the values that it makes, and of the largest."""
+
+    total: int
+    largest: int
+
+    @classmethod
+    def of(cls, kinds: Sequence[Hashable], sizes: Sequence[int]) -> "Scale":
+        made = [size for kind, size in zip(kinds, sizes, strict=True) if is_made(kind)]
+        return cls(sum(made), max(made, default=0))
+
+    def is_near(self, planned: "Scale") -> bool:
+        return all(map(_is_near, self, planned))
+
+
+def _is_near(size: int, planned: int) -> bool:
+    return planned - _SMALL <= 2 * size <= 4 * planned
+
+
 class Known(NamedTuple):
     """A plan, and its step: each value's kind and size, and a digest of the whole structure.
 
-    `extra` is the graph's: what the step held besides its values.
+    Attributes:
+        extra: the graph's, which is what the step held besides its values.
+        places: the number of each value, by its name.
+        needs: for each value, the bytes that the next op takes from there on, while it runs.
     """
 
     plan: Plan
@@ -23,6 +47,9 @@ class Known(NamedTuple):
     structure: int
     kept: frozenset[int]
     extra: int
+    scale: Scale
+    places: Mapping[Name, int]
+    needs: Sequence[int]
 
     def peak_with(self, extra: int) -> int:
         """The peak of a step that follows this plan, and holds `extra` besides its values."""
@@ -30,26 +57,51 @@ class Known(NamedTuple):
 
 
 class Planner:
-    """A plan serves every step with the same ops, down to half the sizes.
+    """A plan serves every step with the same ops, down to half the size.
 
-    Under a budget no value may be larger than planned. Without one, it may be twice as large.
+    Under a budget no value may be larger than planned. Without one, the step may be twice as large.
+    `carried_over` marks the latest step that had no plan of its own, and made do with another's.
     """
 
     def __init__(self, goal: Goal, *, is_part: bool = False) -> None:
         self.goal, self.is_part = goal, is_part
         self.known: list[Known] = []  # the most recent first
-        self._growth = 2 if goal.max_bytes is None else 1
+        self.carried_over: Hashable = None
 
     def suits(self, known: Known, value: int, kind: Hashable, size: int) -> bool:
-        if value >= len(known.kinds) or known.kinds[value] != kind:
+        if value >= len(known.kinds):
             return False
-        planned = known.sizes[value]
-        return planned - _SMALL <= 2 * size and size <= self._growth * planned
+        planned_kind, planned = known.kinds[value], known.sizes[value]
+        # The same code may run on other weights, as a replica's or another model's.
+        is_stand_in = is_weight(kind) and is_weight(planned_kind)
+        if kind != planned_kind and (not is_stand_in or (kind, kind, 1) in known.places):
+            return False
+        return _is_near(size, planned) and (self.goal.max_bytes is None or size <= planned)
 
-    def guesses(self, kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[Known]:
-        """The plans for steps that begin with these values."""
+    def guess(self, kinds: Sequence[Hashable], sizes: Sequence[int]) -> Known | None:
+        """The latest plan for a step that begins with these values."""
         values = list(enumerate(zip(kinds, sizes, strict=True)))[::-1]
-        return [k for k in self.known if all(self.suits(k, at, *each) for at, each in values)]
+        suiting = (k for k in self.known if all(self.suits(k, at, *each) for at, each in values))
+        return next(suiting, None)
+
+    def find(
+        self, kinds: Sequence[Hashable], sizes: Sequence[int], structure: int, extra: int
+    ) -> Known | None:
+        """A plan that serves this step as it is."""
+        for known in self.known:
+            if known.structure != structure:
+                continue
+            # One that does not fit serves only the very step for which no better plan was found.
+            if known.sizes == sizes and (known.extra == extra or self.fits(known, extra)):
+                return known
+            is_within = self.goal.max_bytes is None or all(map(operator.le, sizes, known.sizes))
+            if (
+                is_within
+                and self.fits(known, extra)
+                and Scale.of(kinds, sizes).is_near(known.scale)
+            ):
+                return known
+        return None
 
     def plan_for(
         self,
@@ -60,18 +112,32 @@ class Planner:
         describe: Callable[[], Graph],
     ) -> tuple[Known, bool]:
         """The plan for a finished forward pass, and whether it is new."""
-        alike = (k for k in self.guesses(kinds, sizes) if k.structure == structure)
-        # One that does not fit serves only the very step for which no better plan was found.
-        serving = (k for k in alike if self.fits(k, extra) or (k.sizes, k.extra) == (sizes, extra))
-        found = next(serving, None)
+        found = self.find(kinds, sizes, structure, extra)
         is_new = found is None
         if found is None:
             graph = describe()
-            plan, end = make_plan(graph, self.goal, is_part=self.is_part), len(graph.ops)
-            kept = frozenset(value for value, held in plan.leases.items() if held[0][0] == end)
-            found = Known(plan, kinds, sizes, structure, kept, extra)
+            plan = make_plan(graph, self.goal, is_part=self.is_part)
+            step = kinds, sizes, structure, kept_by(plan, graph), extra, Scale.of(kinds, sizes)
+            places = dict(zip(map(Landmarks().name, kinds), range(len(kinds)), strict=True))
+            found = Known(plan, *step, places, _needs(graph))
         self.known = [found, *(k for k in self.known if k is not found)][:MOST_PLANS]
         return found._replace(plan=found.plan._replace(peak=found.peak_with(extra))), is_new
 
     def fits(self, known: Known, extra: int) -> bool:
         return fit.fits(known.peak_with(extra), self.goal.max_bytes)
+
+
+def kept_by(plan: Plan, graph: Graph) -> frozenset[int]:
+    return frozenset(value for value, held in plan.leases.items() if held[0][0] == len(graph.ops))
+
+
+def _needs(graph: Graph) -> list[int]:
+    own = {
+        op.makes[0]: op.scratch + (op.overwrites is None) * sum(graph.sizes[x] for x in op.makes)
+        for op in graph.ops
+        if op.makes
+    }
+    needs = [0] * (len(graph.sizes) + 1)
+    for value in reversed(range(len(graph.sizes))):
+        needs[value] = own.get(value, needs[value + 1])
+    return needs

@@ -67,6 +67,10 @@ class Plan(NamedTuple):
     least_if_held: int = 0
 
 
+class _TooMuchWork(Exception):
+    """A walk from what was kept would repeat more than any plan may."""
+
+
 def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
     """If no plan meets the budget, this is the one with the least peak.
 
@@ -89,6 +93,14 @@ def make_plan(graph: Graph, goal: Goal, *, is_part: bool = False) -> Plan:
         if fits(plan.peak, goal.max_bytes) and not is_kept:
             return plan._replace(dropped=nbytes, least_if_held=held.peak)
     return held._replace(left=held.left + nbytes)
+
+
+def carry_over(graph: Graph, goal: Goal, aim: int) -> Plan | None:
+    """For a graph that says what was `kept`: one walk that aims at this peak, and no search."""
+    try:
+        return make_plan(graph, goal._replace(share_bytes=aim))
+    except _TooMuchWork:
+        return None
 
 
 def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
@@ -130,6 +142,8 @@ def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
 
 def _best(search: "_Search", goal: Goal, is_part: bool) -> Schedule:
     graph = search.sweeper.problem.graph
+    if graph.kept is not None:
+        return search.from_kept(room_in(goal.share_bytes or 0))
     if len(graph.ops) > MOST_OPS:
         return _without_search(search, goal)
     if goal.max_bytes is None:
@@ -240,6 +254,12 @@ class _Search:
                 found.relax(budget)
                 best = found if best is None or found.cost < best.cost else best
         return best
+
+    def from_kept(self, budget: int) -> Schedule:
+        found = self.sweeper.sweep(budget, _MOST_SHARE, 0.75, self.sweeper.problem.graph.kept)
+        if found is None:
+            raise _TooMuchWork
+        return found
 
     def nearest_to(self, budget: int) -> Schedule:
         """This search does not depend on the budget, so its peak is a budget that works."""

@@ -1,8 +1,8 @@
 """A plan as users see it."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from slimskip.backends.algorithms.planning.graph import Op
@@ -88,24 +88,25 @@ class InnerPlan(NamedTuple):
     repeated_cost: int
 
 
-def with_inner_plans(summary: Summary, ops: Sequence[Op], plans: Sequence[InnerPlan]) -> Summary:
+def with_inner_plans(plan: Plan, ops: Sequence[Op], plans: Sequence[InnerPlan]) -> Plan:
     """The step's own plan takes those ops as they are, and so knows nothing of what they save."""
     if not plans:
-        return summary
-    spared = sum(plan.spared for plan in plans) - max(plan.more_scratch for plan in plans)
-    repeated = sum(plan.repeated_cost for plan in plans) / max(1, sum(op.cost for op in ops))
-    plain = summary.plain_peak_bytes + max(0, spared)
-    return replace(summary, plain_peak_bytes=plain, recomputed=summary.recomputed + repeated)
+        return plan
+    spared = sum(each.spared for each in plans) - max(each.more_scratch for each in plans)
+    repeated = sum(each.repeated_cost for each in plans) / max(1, sum(op.cost for op in ops))
+    return plan._replace(plain_peak=plan.plain_peak + max(0, spared), share=plan.share + repeated)
 
 
 def unreplayable_bytes(
-    ops: Sequence[Op], sizes: Sequence[int], obstacles: Mapping[int, str]
+    ops: Sequence[Op], sizes: Sequence[int], obstacles: Mapping[int, str], saved: Iterable[int] = ()
 ) -> Counter[str]:
-    """By reason, for what backward or a replay reads."""
+    """By reason, for what backward or a replay reads. `saved` adds to what the ops save."""
     found: Counter[str] = Counter()
-    needed = {value for op in ops for value in op.saves}
+    if not obstacles:
+        return found
+    needed = {value for op in ops for value in op.saves}.union(saved)
     for op in reversed(ops):
-        if op.replayable and needed.intersection(op.makes):
+        if op.replayable and not needed.isdisjoint(op.makes):
             needed.update(op.reads)
     for value in sorted(needed & obstacles.keys()):
         found[obstacles[value]] += sizes[value]

@@ -9,6 +9,7 @@ so the time is that until the next use, and an evicted value goes right after it
 import bisect
 import heapq
 from collections import Counter
+from collections.abc import Container
 
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Event, Life, Schedule
@@ -55,14 +56,17 @@ class Sweeper:
                     waiting.append(problem.maker[read])
         return sum(problem.graph.ops[index].cost for index in seen)
 
-    def sweep(self, budget: int, most_share: float, patience: float) -> Schedule | None:
+    def sweep(
+        self, budget: int, most_share: float, patience: float, kept: Container[int] | None = None
+    ) -> Schedule | None:
         """None if more than `most_share` would be recomputed. The peak may exceed the budget.
 
-        `patience` is the power to which the time until a value's next use counts.
+        `patience` is the power to which the time until a value's next use counts. If `kept` is
+        given, the forward pass keeps nothing else.
         """
         walk = _Walk(self, budget, patience)
         for index in range(len(self.problem.reads)):
-            walk.forward(index)
+            walk.forward(index, kept)
         for index in reversed(range(len(self.problem.reads))):
             walk.backward(index)
             if walk.cost > most_share * self.problem.forward_cost:
@@ -91,13 +95,16 @@ class _Walk:
         self.parents: list[int] = []
         self.group_costs: list[int] = []
 
-    def forward(self, index: int) -> None:
+    def forward(self, index: int, kept: Container[int] | None) -> None:
         self.due = 2 * len(self.ops) - index
         event = Event(len(self.ops), self.problem.forward[index])
         self._run(event, index)
         for value in self.shared.dropped_after[index]:
             self.present[value].uses.append(index)
-            self._let_go(value)
+            if kept is None or value in kept:
+                self._let_go(value)
+            else:
+                self._evict(value)
 
     def backward(self, index: int) -> None:
         self.due, problem = index, self.problem

@@ -204,7 +204,7 @@ class Recording:
             extra = self._fixed_scratch + self._vector_bytes
             return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
 
-        known, is_new = forecast.plan_for(ops, describe)
+        known, is_new = forecast.plan_for(forecast.structure(ops), describe)
         places = order.places_in_order(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
 

@@ -111,9 +111,9 @@ class PlannedTape(Tape):
     def before_plan(self) -> None:
         """For a subclass, which may have more to tell the recording."""
 
-    def summary_of(self, recording: PlannedRecording, known: Known) -> Summary:
-        summary = summarise(known.plan, recording.unreplayable_bytes())
-        return with_inner_plans(summary, recording.ops, recording.inner_plans)
+    def summary_of(self, recording: PlannedRecording, known: Known, is_new: bool) -> Summary:
+        plan = with_inner_plans(known.plan, recording.ops, recording.inner_plans)
+        return summarise(plan, recording.unreplayable_bytes())
 
     def _plan(self) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
@@ -136,6 +136,5 @@ class PlannedTape(Tape):
         for tick, node in nodes.items():
             node.due = recording.op_at(tick)
         for value in recording.forecast.kept():
-            if value.tensor is not None:
-                leases.grant(value, len(recording.ops))
-        self._on_plan(self.summary_of(recording, known), is_new)
+            leases.grant(value, len(recording.ops))
+        self._on_plan(self.summary_of(recording, known, is_new), is_new)

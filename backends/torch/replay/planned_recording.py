@@ -3,8 +3,10 @@
 import bisect
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence, Set
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,10 +23,18 @@ from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.replay.storages import Entry, is_weight, storage_of
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 _LARGE_WEIGHT = 1 << 20  # bytes
+_next_node_number = internals.next_node_number.found or internals.next_node_number
+
+
+class _Price(NamedTuple):
+    """What an op's calls on the same layouts have in common. `shares` has a flag for each read."""
+
+    cost: costs.OpCost
+    shares: Sequence[bool]
 
 
 class PlannedRecording(Recording):
@@ -34,20 +44,25 @@ class PlannedRecording(Recording):
 
     def __init__(self, planner: Planner, hooks: Hooks | None) -> None:
         super().__init__(hooks)
-        self.forecast = Forecast[Value](planner)
+        self.forecast = Forecast[Value](planner, is_guarded=True)
         self.ops: list[Op] = []
         self.ticks: list[int] = []
         self.dropped: dict[int, int] = {}
         self.obstacles: dict[int, str] = {}
         self.slots: list[tuple[int, weakref.ref[Slot]]] = []
         self.values: list[weakref.ref[Value]] = []
-        self.inner_plans: list[InnerPlan] = []  # of compiled graphs
-        self.graph: Graph | None = None  # once it has been given a new plan
+        self.inner_plans: list[InnerPlan] = []
+        self.graph: Graph | None = None  # once its plan has needed it
+        self._saves: list[tuple[int, int]] = []  # once it has ended
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_bytes = 0  # the most that an op of the present custom function has taken
-        self._needs_workspaces = planner.goal.max_bytes is not None
+        self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
+        self._alive = Counter[
+            torch.device
+        ]()  # under a budget, the bytes of the step's own storages
+        self._prices: dict[Hashable, _Price] = {}
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
         entry.index = index = self.forecast.number(kind, size)
@@ -59,16 +74,19 @@ class PlannedRecording(Recording):
         return index
 
     def _add(self, op: Op) -> None:
-        self.forget_dead()
+        if self._dead:
+            self.forget_dead()
         self.ops.append(op)
-        self.ticks.append(internals.next_node_number())
+        self.ticks.append(_next_node_number())
 
     def forget(self, entry: Entry) -> None:
         super().forget(entry)
         self.dropped.setdefault(entry.index, len(self.ops))
+        if self._has_budget and entry.index not in self._outside:
+            self._alive[entry.device] -= entry.size
 
-    def note_input(self, entry: Entry) -> None:
-        self._outside.add(self._number(entry, None, entry.size))
+    def note_input(self, entry: Entry, tensor: Tensor) -> None:
+        self._outside.add(self._number(entry, entry.key if is_weight(tensor) else None, entry.size))
 
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
@@ -114,32 +132,33 @@ class PlannedRecording(Recording):
         result: Any,
         call: RecordedOp | None,
     ) -> None:
-        results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
-        reads = tuple(entry.index for *_, entry in given)
-        if call is not None and isinstance(call.run, Draw | KeptDraw):
-            self.forecast.add_extra(call.run.held_bytes)
+        forecast, reads = self.forecast, tuple([each[3].index for each in given])
+        if traits.draws and call is not None and isinstance(call.run, Draw | KeptDraw):
+            forecast.add_extra(call.run.held_bytes)
             self._kept_draws += call.run.held_bytes * isinstance(call.run, KeptDraw)
         device = made[0].device if made else given[0][3].device if given else None
-        if self._needs_workspaces and device is not None and device.type == "cuda":
-            self._needs_workspaces = False
-            self.forecast.add_extra(costs.CUBLAS_WORKSPACES)
-        overwrites = next((entry.index for entry in made if entry.index >= 0), None)
-        is_inner = not torch.is_grad_enabled() and self.in_visible_function()
-        seen = given if torch.is_grad_enabled() or (in_custom_function() and not is_inner) else ()
-        tracked = [(x, entry.index) for *_, x, entry in seen if x.requires_grad and entry.usual]
-        shares = tuple(
-            index
-            for tensor, index in tracked
-            if results and index not in self._outside
-            if costs.shares_gradient(traits, tensor, results[0])
-        )
-        read = [each[2] for each in given if each[3].usual]
-        own: costs.OpCost | None = getattr(traits.run, "cost", None)
-        cost = own or costs.cost_of(traits, args, read, results)
-        makes = tuple(self._number(entry, traits.name, entry.size) for entry in made)
-        gradients = tuple(index for _, index in tracked)
-        flow = (), gradients, shares, overwrites
-        self._add(Op(reads, makes, cost.time, bool(call), *flow, *cost[1:], device, is_inner))
+        is_tracked = torch.is_grad_enabled()
+        is_inner = not is_tracked and self.in_visible_function()
+        is_tracked = is_tracked or (in_custom_function() and not is_inner)
+        tracked = [is_tracked and each[2].requires_grad and each[3].usual for each in given]
+        if call is not None and made and made[0].value is not None:
+            key = traits.run, call.holes, made[0].value.layout, device, *tracked
+            if (price := self._prices.get(key)) is None:
+                price = self._prices[key] = _price_of(traits, args, given, tracked, result)
+        else:
+            price = _price_of(traits, args, given, tracked, result)
+        cost, shares = price
+        if shares:
+            shares = [x for x in compress(reads, shares) if x not in self._outside]
+        overwrites, makes = None, []
+        for entry in made:
+            if entry.index >= 0:
+                overwrites = entry.index
+            elif self._has_budget:
+                self._alive[entry.device] += entry.size
+            makes.append(self._number(entry, traits.name, entry.size))
+        flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites
+        self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, *cost[1:], device, is_inner))
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
             taken = cost.scratch + 2 * sum(entry.size for entry in made)
@@ -147,10 +166,22 @@ class PlannedRecording(Recording):
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
         for entry in made:
-            if (value := entry.value) and self.forecast.keeps(value):
+            if (value := entry.value) and forecast.keeps(value):
                 tensor, hooks = results_of(result)[value.position], self.hooks
                 value.tensor = PackedStorage(tensor, hooks) if hooks else alias_in_op(tensor)
                 value.version = entry.writes
+        if self._needs_workspaces and device is not None and device.type == "cuda":
+            self._needs_workspaces = False
+            forecast.add_extra(costs.CUBLAS_WORKSPACES)
+
+    def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self._has_budget:
+            self.forecast.make_room(self._fullest_device)
+        return Recording.record(self, traits, args, kwargs)
+
+    def _fullest_device(self) -> int:
+        self.forget_dead()
+        return max(self._alive.values(), default=0)
 
     def note_later_use(self, weights: Sequence[Tensor], scratch: int) -> None:
         """The caller will finish a part of the step, whose backward gives these a gradient."""
@@ -159,52 +190,74 @@ class PlannedRecording(Recording):
         self._add(Op(reads, (), 0, False, (), reads, backward_scratch=scratch, device=device))
 
     def op_at(self, tick: int) -> int:
-        return min(bisect.bisect_left(self.ticks, tick), len(self.ops) - 1)
+        return bisect.bisect_left(self.ticks, tick, 0, len(self.ticks) - 1)
 
     def plan(self) -> tuple[Known, bool]:
         """The plan for what has been recorded, and whether it is new."""
-        for entry in list(self.entries.values()) if self.hooks is None else ():
+        forecast, self._saves = self.forecast, self._saved_values()
+        # Only a look at each op shows what else a step holds, and for how long.
+        lifetimes = tuple(self.dropped.items()) if forecast.is_strained else ()
+        if self.hooks is not None:  # which may or may not hold the memory that they are given
+            structure = forecast.structure(self.ops, *self._saves, lifetimes)
+            return forecast.plan_for(structure, self._graph_after_letting_go)
+        self.forget_dead()
+        for entry in list(self.entries.values()):
             self.note_copy(entry.copy_if_returned())
-        self.ops = self._with_saves()
-        return self.forecast.plan_for(self.ops, self._graph)
+        alive = [entry for entry in self.entries.values() if entry.value is not None]
+        returned = frozenset(entry.index for entry in alive if entry.is_held_by_user())
+        structure = forecast.structure(self.ops, *self._saves, lifetimes, returned)
+        only_ours = {entry.index for entry in alive} - returned
+        return forecast.plan_from_kept(structure, partial(self._graph, self.dropped, only_ours))
 
-    def _with_saves(self) -> list[Op]:
-        ops = self.ops.copy()
-        if self._lasting:
-            ops[0] = ops[0]._replace(saves=tuple(self._lasting))
-        for tick, reference in self.slots if ops else ():
-            if slot := reference():
-                at = self.op_at(tick)
-                ops[at] = ops[at]._replace(saves=(*ops[at].saves, slot.entry.index))
+    def _saved_values(self) -> list[tuple[int, int]]:
+        """Each op whose backward reads a value, with that value."""
+        op_at, slots = self.op_at, self.slots if self.ops else ()
+        saved = [(op_at(tick), slot.entry.index) for tick, each in slots if (slot := each())]
+        return [(0, value) for value in self._lasting] + saved
+
+    def _with_saves(self, saved: Sequence[tuple[int, int]]) -> list[Op]:
+        ops, by_op = self.ops.copy(), dict[int, list[int]]()
+        for at, value in saved:
+            by_op.setdefault(at, []).append(value)
+        for at, values in by_op.items():
+            ops[at] = ops[at]._replace(saves=tuple(values))
         return ops
 
     def sketch(self) -> Graph:
         """The step so far, as if it dropped all that it holds and ended here."""
-        ops, sizes = [*self._with_saves(), Op((), (), 0)], self.forecast.sizes.copy()
+        ops, sizes = (
+            [*self._with_saves(self._saved_values()), Op((), (), 0)],
+            self.forecast.sizes.copy(),
+        )
         dropped = [self.dropped.get(value, len(ops)) for value in range(len(sizes))]
         return Graph(self._own(ops), sizes, dropped, self.forecast.extra)
 
     def _own(self, ops: Sequence[Op]) -> list[Op]:
+        outside = self._outside
         return [
-            op._replace(makes=tuple(x for x in op.makes if x not in self._outside)) for op in ops
+            op
+            if outside.isdisjoint(op.makes)
+            else op._replace(makes=tuple(x for x in op.makes if x not in outside))
+            for op in ops
         ]
 
-    def _graph(self) -> Graph:
-        """Whatever the recording held itself is taken to have been dropped after its last read."""
+    def _graph_after_letting_go(self) -> Graph:
         held = {each.index for each in self.forecast.kept()}
         self.forget_dead()
         known = dict(self.dropped)
         self.forecast.follow(None)
         self.forget_dead()
-        freed = self.dropped.keys() - known.keys()
-        last = {value: at for at, op in enumerate(self.ops) for value in (*op.makes, *op.reads)}
-        read = {value for op in self.ops for value in (*op.reads, *op.saves)}
-        dropped = [known.get(value) for value in range(len(self.forecast.sizes))]
-        for value in (held & freed) | (self.obstacles.keys() & read) - known.keys():
+        return self._graph(known, held & (self.dropped.keys() - known.keys()))
+
+    def _graph(self, known: Mapping[int, int], only_ours: Set[int]) -> Graph:
+        """What only the recording holds is taken to have been dropped after its last read."""
+        ops, sizes = self._with_saves(self._saves), self.forecast.sizes
+        last = {value: at for at, op in enumerate(ops) for value in (*op.makes, *op.reads)}
+        read = {value for op in ops for value in (*op.reads, *op.saves)}
+        dropped = [known.get(value) for value in range(len(sizes))]
+        for value in only_ours | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1
-        self.graph = Graph(
-            self._with_sums(self._own(self.ops)), self.forecast.sizes, dropped, self.forecast.extra
-        )
+        self.graph = Graph(self._with_sums(self._own(ops)), sizes, dropped, self.forecast.extra)
         return self.graph
 
     def _with_sums(self, ops: list[Op]) -> list[Op]:
@@ -219,8 +272,21 @@ class PlannedRecording(Recording):
 
     def unreplayable_bytes(self) -> Counter[str]:
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
-        kept = unreplayable_bytes(self.ops, self.forecast.sizes, own)
+        kept = unreplayable_bytes(self.ops, self.forecast.sizes, own, (x for _, x in self._saves))
         return kept + Counter({UNREADABLE: self._kept_draws})
+
+
+def _price_of(
+    traits: Traits, args: Sequence[Any], given: Sequence[Given], tracked: list[bool], result: Any
+) -> _Price:
+    results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
+    shares = [
+        is_tracked and bool(results) and costs.shares_gradient(traits, each[2], results[0])
+        for each, is_tracked in zip(given, tracked, strict=True)
+    ]
+    read = [each[2] for each in given if each[3].usual]
+    own: costs.OpCost | None = getattr(traits.run, "cost", None)
+    return _Price(own or costs.cost_of(traits, args, read, results), shares * any(shares))
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -118,7 +118,7 @@ class Recording(StorageFollower[Entry]):
         entry = self.known_entry(storage)
         if entry is None:
             entry = self.new_entry(storage, tensor)
-            self.note_input(entry)
+            self.note_input(entry, tensor)
         elif entry.value is None:
             if tensor.is_conj() or tensor.is_neg():
                 entry.usual = False
@@ -455,7 +455,7 @@ class Recording(StorageFollower[Entry]):
 
     def note_inner_plan(self, plan: InnerPlan) -> None: ...
 
-    def note_input(self, entry: Entry) -> None: ...
+    def note_input(self, entry: Entry, tensor: Tensor) -> None: ...
 
     def note_pin(self, entry: Entry) -> None: ...
 

@@ -109,12 +109,15 @@ class Entry:
             self.kept = self.kept.unpack().untyped_storage()
         return self.kept
 
+    def is_held_by_user(self) -> bool:
+        """For one that can be made again: whether any tensor but the plan's own lies on it."""
+        storage, is_kept = self.storage(), self.value and isinstance(self.value.tensor, Tensor)
+        return storage is not None and _holders_of(storage) > bool(is_kept)
+
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
         value, storage = self.value, self.storage()
-        if value is None or storage is None:
-            return
-        if _holders_of(storage) <= isinstance(value.tensor, Tensor):
+        if value is None or storage is None or not self.is_held_by_user():
             return
         if not are_of_checkpoint(hooks):  # which would make it again, with no edit
             self._keep_if_saved(hooks)
@@ -190,7 +193,9 @@ class Entry:
 
 
 def is_weight(tensor: Tensor) -> bool:
-    return isinstance(tensor, nn.Parameter) or isinstance(internals.base(tensor), nn.Parameter)
+    if type(tensor) is nn.Parameter or type(base := internals.base(tensor)) is nn.Parameter:
+        return True  # as the line below would find, but slowly
+    return isinstance(tensor, nn.Parameter) or isinstance(base, nn.Parameter)
 
 
 def _holders_of(storage: torch.UntypedStorage) -> int:

@@ -111,9 +111,11 @@ class DeferringTape(PlannedTape):
     def before_plan(self) -> None:
         self._rows.before_plan(self.recording)
 
-    def summary_of(self, recording: PlannedRecording, known: Known) -> Summary:
+    def summary_of(self, recording: PlannedRecording, known: Known, is_new: bool) -> Summary:
         return self._rows.after_plan(
-            super().summary_of(recording, known), known.plan, recording.graph
+            super().summary_of(recording, known, is_new),
+            known.plan,
+            recording.graph if is_new else None,
         )
 
     def end(self, failed: bool) -> None:
