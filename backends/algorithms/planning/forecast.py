@@ -13,7 +13,7 @@ from typing import Generic
 
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph, Op
-from slimskip.backends.algorithms.planning.landmarks import Landmarks, is_weight
+from slimskip.backends.algorithms.planning.landmarks import Landmarks, Name, is_weight
 from slimskip.backends.algorithms.planning.leases import Value
 from slimskip.backends.algorithms.planning.planner import Known, Planner, Scale, kept_by
 from slimskip.backends.algorithms.planning.search import carry_over
@@ -41,6 +41,7 @@ class Forecast(Generic[Value]):
         self.is_strained = False  # whether the step has held more than its plan allowed for
         self._may_stray = is_guarded or planner.goal.max_bytes is None
         self._landmarks: Landmarks | None = None  # once the step has strayed from every plan
+        self._weights_by_size: dict[int, Hashable] = {}
         self._place = -1  # in the guess, of the latest value that it has
         self._wanted: set[int] = set()  # the values whose counterparts the guess keeps
         self._growth = 1.0
@@ -59,29 +60,42 @@ class Forecast(Generic[Value]):
             if index in guess.kept:
                 self._wanted.add(index)
         else:
-            self._find_counterpart(guess, index, kind, size)
+            self._find_counterpart(index, kind, size)
         return index
 
-    def _find_counterpart(self, guess: Known, index: int, kind: Hashable, size: int) -> None:
-        if self._landmarks is None and not self.planner.suits(guess, index, kind, size):
-            if other := self.planner.guess(self.kinds, self.sizes):
-                guess = self.guess = other
-                if not self._may_stray:
-                    self.follow(other)
-            elif not self._may_stray:
-                return self.follow(None)
-            else:
-                self._landmarks = Landmarks()
-                for earlier in self.kinds[:-1]:
-                    self._landmarks.name(earlier)
-        place = index if self._landmarks is None else guess.places.get(self._landmarks.name(kind))
+    def _find_counterpart(self, index: int, kind: Hashable, size: int) -> None:
+        assert self.guess is not None
+        if self._landmarks is None and not self.planner.suits(self.guess, index, kind, size):
+            self._guess_again()
+        if (guess := self.guess) is None:
+            return
+        place = index if self._landmarks is None else guess.places.get(self._name(kind, size))
         if place is not None:
             self._place, planned = place, guess.sizes[place]
             if size > self._growth * planned and planned > _SIGNIFICANT * guess.scale.largest:
                 self._growth = size / planned
             if place in guess.kept:
                 self._wanted.add(index)
-        return None
+
+    def _guess_again(self) -> None:
+        other = self.planner.guess(self.kinds, self.sizes)
+        if not self._may_stray:
+            self.follow(other)
+        elif other is not None:
+            self.guess = other
+        else:
+            self.guess, self._landmarks = self.planner.nearest(self.kinds, self.sizes), Landmarks()
+            for kind, size in zip(self.kinds[:-1], self.sizes, strict=False):
+                self._name(kind, size)
+
+    def _name(self, kind: Hashable, size: int) -> Name:
+        """A weight that the plan lacks, as an idle expert's, passes for the last of its size."""
+        assert self.guess is not None and self._landmarks is not None
+        if is_weight(kind) and self.guess.has_weight(kind):
+            self._weights_by_size[size] = kind
+        elif is_weight(kind):
+            kind = self._weights_by_size.get(size, kind)
+        return self._landmarks.name(kind)
 
     def add_extra(self, size: int) -> None:
         """The step holds so many more bytes besides its values."""
@@ -105,7 +119,7 @@ class Forecast(Generic[Value]):
         if (guess := self.guess) is None:
             return
         needed = self.extra + int(self._growth * guess.needs[self._place + 1])
-        while not fit.fits(alive() + needed, self.planner.goal.max_bytes):
+        while not fit.fits(fit.peak_of(alive() + needed), self.planner.goal.max_bytes):
             self.is_strained = True
             if not self._kept:
                 break

@@ -1,5 +1,6 @@
 """Plans that are remembered from step to step."""
 
+import math
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -51,6 +52,9 @@ class Known(NamedTuple):
     places: Mapping[Name, int]
     needs: Sequence[int]
 
+    def has_weight(self, kind: Hashable) -> bool:
+        return (kind, kind, 1) in self.places
+
     def peak_with(self, extra: int) -> int:
         """The peak of a step that follows this plan, and holds `extra` besides its values."""
         return self.plan.peak + max(0, extra - self.extra)
@@ -74,7 +78,7 @@ class Planner:
         planned_kind, planned = known.kinds[value], known.sizes[value]
         # The same code may run on other weights, as a replica's or another model's.
         is_stand_in = is_weight(kind) and is_weight(planned_kind)
-        if kind != planned_kind and (not is_stand_in or (kind, kind, 1) in known.places):
+        if kind != planned_kind and (not is_stand_in or known.has_weight(kind)):
             return False
         return _is_near(size, planned) and (self.goal.max_bytes is None or size <= planned)
 
@@ -83,6 +87,17 @@ class Planner:
         values = list(enumerate(zip(kinds, sizes, strict=True)))[::-1]
         suiting = (k for k in self.known if all(self.suits(k, at, *each) for at, each in values))
         return next(suiting, None)
+
+    def nearest(self, kinds: Sequence[Hashable], sizes: Sequence[int]) -> Known:
+        """The plan whose step began at about this scale, and of several the longest."""
+        scale, count = Scale.of(kinds, sizes), len(kinds)
+
+        def rank(known: Known) -> tuple[int, int]:
+            planned = Scale.of(known.kinds[:count], known.sizes[:count])
+            octaves = abs(math.log2((scale.total + 1) / (planned.total + 1)))
+            return round(2 * octaves), -len(known.kinds)
+
+        return min(self.known, key=rank)
 
     def find(
         self, kinds: Sequence[Hashable], sizes: Sequence[int], structure: int, extra: int
@@ -133,7 +148,9 @@ def kept_by(plan: Plan, graph: Graph) -> frozenset[int]:
 
 def _needs(graph: Graph) -> list[int]:
     own = {
-        op.makes[0]: op.scratch + (op.overwrites is None) * sum(graph.sizes[x] for x in op.makes)
+        op.makes[0]: op.scratch
+        + op.allowance
+        + (op.overwrites is None) * sum(graph.sizes[x] for x in op.makes)
         for op in graph.ops
         if op.makes
     }

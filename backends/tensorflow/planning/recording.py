@@ -9,7 +9,11 @@ from typing import Any, NamedTuple
 from slimskip.backends.algorithms.planning.forecast import Forecast
 from slimskip.backends.algorithms.planning.graph import Graph, Op, last_uses
 from slimskip.backends.algorithms.planning.planner import Known, Planner
-from slimskip.backends.algorithms.planning.summary import unreplayable_bytes
+from slimskip.backends.algorithms.planning.summary import (
+    InnerPlan,
+    unreplayable_bytes,
+    with_inner_plans,
+)
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices
 from slimskip.backends.tensorflow.ops import costs, recurrent, traits
@@ -64,6 +68,7 @@ class Recording:
         self._has_budget = has_budget or planner.goal.max_bytes is not None
         self._fixed_scratch = self._vector_bytes = 0
         self._deaths: dict[int, int] = {}
+        self._inner_plans: list[InnerPlan] = []
 
     def note_death(self, memory: int) -> None:
         """Eager code may hold a tensor beyond its last reader. Call this when it lets go."""
@@ -163,8 +168,8 @@ class Recording:
             op = op._replace(makes=(*op.makes, held), saves=(*op.reads, held), is_fused=True)
             op = op._replace(scratch=footprint.scratch, backward_scratch=footprint.backward_scratch)
             self._ops[taped.number] = op, cost
-            self.forecast.spared += footprint.spared
-            self.forecast.repeated += footprint.repeats * cost.time(devices.is_gpu(device))
+            repeated = footprint.repeats * cost.time(devices.is_gpu(device))
+            self._inner_plans.append(InnerPlan(footprint.spared, 0, repeated))
             if self._has_budget:
                 scratches = map(costs.fixed_scratch, footprint.kinds)
                 self._fixed_scratch = max(self._fixed_scratch, *scratches)
@@ -205,6 +210,7 @@ class Recording:
             return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
 
         known, is_new = forecast.plan_for(forecast.structure(ops), describe)
+        known = known._replace(plan=with_inner_plans(known.plan, ops, self._inner_plans))
         places = order.places_in_order(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)
 

@@ -14,6 +14,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from slimskip.backends.algorithms import nests, segments
 from slimskip.backends.algorithms.planning.graph import prices
+from slimskip.backends.algorithms.planning.summary import InnerPlan
 from slimskip.backends.protocols.decoder import Advance, Named
 from slimskip.backends.protocols.types import Nest
 from slimskip.backends.torch import guards, internals
@@ -93,8 +94,7 @@ class _Reruns:
             size = self._activations
             # Backward holds the activations, and their gradients may be as large.
             cost = OpCost(self._time(size, tensors), size, 2 * size, is_fused=True)
-            tape.recording.forecast.spared += size
-            tape.recording.forecast.repeated += cost.time
+            tape.recording.note_inner_plan(InnerPlan(size, 0, cost.time))
         results = functions.apply(_Rerun, run, *tensors, cost=cost)
         return run.rebuild(results)
 
