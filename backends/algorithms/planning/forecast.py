@@ -18,8 +18,9 @@ from slimskip.backends.algorithms.planning.leases import Value
 from slimskip.backends.algorithms.planning.planner import Known, Planner, Scale, kept_by
 from slimskip.backends.algorithms.planning.search import carry_over
 
-# How much worse than its own step another may fare under a plan: in peak, and in repeated work.
-_MORE_BYTES, _MORE_WORK, _SLIGHT_WORK = 1.15, 1.25, 0.05
+# One walk does worse than a search. Without a budget it may aim this much higher, and end up there.
+_HIGHER_AIM, _HIGHER_PEAK = 1.1, 1.15
+_MORE_WORK = 0.3  # forward passes; a walk that repeats more than that besides calls for a new plan
 _SIGNIFICANT = 0.1  # of the largest value; the growth of a smaller one says little of the rest
 
 _structure_of = attrgetter("reads", "makes", "replayable", "saves", "gradients", "device")
@@ -159,7 +160,7 @@ class Forecast(Generic[Value]):
         if planner.find(*step) is None and mark != planner.carried_over:
             scale = Scale.of(self.kinds, self.sizes)
             growth = max(1, scale.total / max(1, guess.scale.total))
-            most_share = _MORE_WORK * guess.plan.share + _SLIGHT_WORK
+            most_share = guess.plan.share + _MORE_WORK
             if scale.is_near(guess.scale) and (
                 found := self._carry_over(guess, describe(), growth, most_share)
             ):
@@ -178,8 +179,7 @@ class Forecast(Generic[Value]):
     ) -> Known | None:
         goal, planned = self.planner.goal, known.plan.peak
         if goal.max_bytes is None:
-            aim = int(planned * growth)
-            most_bytes = int(_MORE_BYTES * aim)
+            aim, most_bytes = (int(x * growth * planned) for x in (_HIGHER_AIM, _HIGHER_PEAK))
         else:
             aim = most_bytes = min(goal.max_bytes, max(goal.share_bytes or goal.max_bytes, planned))
         graph = graph._replace(kept={value.index for value in self.kept()})

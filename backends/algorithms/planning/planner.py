@@ -90,12 +90,12 @@ class Planner:
 
     def nearest(self, kinds: Sequence[Hashable], sizes: Sequence[int]) -> Known:
         """The plan whose step began at about this scale, and of several the longest."""
-        scale, count = Scale.of(kinds, sizes), len(kinds)
+        own = [at for at, kind in enumerate(kinds) if not is_weight(kind)]
+        total = sum(sizes[at] for at in own)
 
         def rank(known: Known) -> tuple[int, int]:
-            planned = Scale.of(known.kinds[:count], known.sizes[:count])
-            octaves = abs(math.log2((scale.total + 1) / (planned.total + 1)))
-            return round(2 * octaves), -len(known.kinds)
+            planned = sum(known.sizes[at] for at in own if at < len(known.sizes))
+            return round(2 * abs(math.log2((total + 1) / (planned + 1)))), -len(known.kinds)
 
         return min(self.known, key=rank)
 
