@@ -41,7 +41,7 @@ class Internal:
         return self.fallback
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
-        return self.get()(*arguments, **options)
+        return (self.found or self.get())(*arguments, **options)
 
 
 class Attribute:

@@ -307,7 +307,7 @@ def run_kernel(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Of a contiguous tensor on a CPU. No recording takes this for an access."""
+    """Of a tensor without gaps on a CPU. No recording takes this for an access."""
     return ctypes.string_at(address_of(tensor), tensor.nbytes)
 
 

@@ -452,7 +452,8 @@ def test_a_step_that_meets_an_obstacle_on_fake_tensors_names_the_least_budget(na
         errors.append(error.value.least_bytes)
         assert next(lean[1].counter) == 2 and lean[0].norm.num_batches_tracked == 1
         assert type(vars(lean[1]).get("cache", SQUARE)) is torch.Tensor
-    assert errors[0] == errors[1]
+    # A script has a function's ops but not its call, so their tensors count as kept.
+    assert errors[1] <= errors[0] <= errors[1] * (1.01 if name == "function" else 1)
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

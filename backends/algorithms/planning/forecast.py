@@ -20,7 +20,7 @@ from slimskip.backends.algorithms.planning.search import carry_over
 
 # One walk does worse than a search. Without a budget it may aim this much higher, and end up there.
 _HIGHER_AIM, _HIGHER_PEAK = 1.1, 1.15
-_MORE_WORK = 0.3  # forward passes; a walk that repeats more than that besides calls for a new plan
+_MORE_WORK = 0.3  # forward passes; a walk that repeats so much more than its plan fares poorly
 _SIGNIFICANT = 0.1  # of the largest value; the growth of a smaller one says little of the rest
 
 _structure_of = attrgetter("reads", "makes", "replayable", "saves", "gradients", "device")
@@ -155,28 +155,34 @@ class Forecast(Generic[Value]):
         step = self.kinds, self.sizes, structure, self.extra
         if guess is None or not self.kept():
             return self.plan_for(structure, describe)
-        mark = structure if planner.goal.max_bytes is None else (structure, *self.sizes)
-        # A step that comes again is worth a plan of its own.
-        if planner.find(*step) is None and mark != planner.carried_over:
-            scale = Scale.of(self.kinds, self.sizes)
-            growth = max(1, scale.total / max(1, guess.scale.total))
-            most_share = guess.plan.share + _MORE_WORK
-            if scale.is_near(guess.scale) and (
-                found := self._carry_over(guess, describe(), growth, most_share)
-            ):
-                planner.carried_over = mark
-                self.follow(found)
-                return found, False
+        if planner.find(*step) is None and (found := self._make_do(guess, structure, describe)):
+            self.follow(found)
+            return found, False
         known, is_new = planner.plan_for(*step, describe)
         if not known.kept.isdisjoint(self._let_go) and planner.fits(known, self.extra):
-            # To make the missing values could take a whole forward pass.
-            known = self._carry_over(known, describe(), 1, known.plan.share + 1) or known
+            found = self._carry_over(known, describe(), 1)
+            # To make the missing values instead would take up to a whole forward pass.
+            known = found if found and found.plan.share < known.plan.share + 1 else known
         self.follow(known)
         return known, is_new
 
-    def _carry_over(
-        self, known: Known, graph: Graph, growth: float, most_share: float
-    ) -> Known | None:
+    def _make_do(self, guess: Known, structure: int, describe: Callable[[], Graph]) -> Known | None:
+        """None if the step is worth a plan of its own."""
+        planner, scale = self.planner, Scale.of(self.kinds, self.sizes)
+        mark = structure if planner.goal.max_bytes is None else (structure, *self.sizes)
+        has_come_again, was_poor = mark == planner.carried_over, planner.fared_poorly
+        planner.carried_over, planner.fared_poorly = mark, False
+        if has_come_again or not scale.is_near(guess.scale):
+            return None
+        growth = max(1, scale.total / max(1, guess.scale.total))
+        found = self._carry_over(guess, describe(), growth)
+        if found and found.plan.share > guess.plan.share + _MORE_WORK:
+            # One such step may be an exception, for which a new plan would do no better.
+            planner.fared_poorly = not was_poor
+            return None if was_poor else found
+        return found
+
+    def _carry_over(self, known: Known, graph: Graph, growth: float) -> Known | None:
         goal, planned = self.planner.goal, known.plan.peak
         if goal.max_bytes is None:
             aim, most_bytes = (int(x * growth * planned) for x in (_HIGHER_AIM, _HIGHER_PEAK))
@@ -184,6 +190,6 @@ class Forecast(Generic[Value]):
             aim = most_bytes = min(goal.max_bytes, max(goal.share_bytes or goal.max_bytes, planned))
         graph = graph._replace(kept={value.index for value in self.kept()})
         plan = carry_over(graph, goal, aim)
-        if plan is None or plan.peak > most_bytes or plan.share > most_share:
+        if plan is None or plan.peak > most_bytes:
             return None
         return known._replace(plan=plan, kept=kept_by(plan, graph))

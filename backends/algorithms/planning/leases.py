@@ -36,7 +36,9 @@ class Leases(Generic[Value]):
 
     def starting(self, due: int) -> list[Value]:
         """What the plan wants made now, while what it is made from is still held."""
-        return [value for reference in self._starting.get(due, ()) if (value := reference())]
+        if (references := self._starting.get(due)) is None:
+            return []
+        return [x for reference in references if (x := reference()) and x.tensor is None]
 
     def grant(self, value: Value, due: int) -> bool:
         for first, last in self._plan.leases.get(value.index, ()) if self._plan else ():

@@ -65,12 +65,14 @@ class Planner:
 
     Under a budget no value may be larger than planned. Without one, the step may be twice as large.
     `carried_over` marks the latest step that had no plan of its own, and made do with another's.
+    `fared_poorly` says that it had to repeat much more work for that.
     """
 
     def __init__(self, goal: Goal, *, is_part: bool = False) -> None:
         self.goal, self.is_part = goal, is_part
         self.known: list[Known] = []  # the most recent first
         self.carried_over: Hashable = None
+        self.fared_poorly = False
 
     def suits(self, known: Known, value: int, kind: Hashable, size: int) -> bool:
         if value >= len(known.kinds):

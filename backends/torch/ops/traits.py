@@ -61,6 +61,8 @@ class Traits(NamedTuple):
     run: Any
     obstacle: str | None = None  # why its results are kept
     is_view: bool = False
+    is_plain_view: bool = False  # it is none of the kinds of view below, and changes no tensor
+    is_pointwise: bool = False
     is_simple: bool = False  # it is pure, and makes new tensors
     is_odd_view: bool = False  # a layout cannot describe its result
     counts_anew: bool = False  # it is a view with a version counter of its own
@@ -110,14 +112,17 @@ def traits_of(op: Any) -> Traits:
         obstacle = WRITTEN
     reshapes = torch.Tag.inplace_view in op.tags and not name.startswith("resize")
     copies = name in ("_to_copy", "copy_")
+    is_odd_view = name.startswith(("_conj", "_neg_view", "_nested"))
     return Traits(
         name,
         run,
         obstacle,
+        is_plain_view=op.is_view and not (writes or is_odd_view or name in _UNSAFE_VIEWS),
+        is_pointwise=torch.Tag.pointwise in op.tags,
         is_view=op.is_view or reshapes or name in _UNSAFE_VIEWS or name == "record_stream",
         counts_anew=name in _UNSAFE_VIEWS,
         is_simple=not (obstacle or writes or statistics or draws or copies or name == "clone"),
-        is_odd_view=name.startswith(("_conj", "_neg_view", "_nested")),
+        is_odd_view=is_odd_view,
         writes=writes,
         statistics=statistics,
         is_batch_norm=name in _BATCH_NORMS,

@@ -16,15 +16,18 @@ from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 
 _SMALLEST = sys.float_info.min
 _ANYWHERE = [
-    Setting(torch.is_grad_enabled, torch.set_grad_enabled),  # some kernels ask for it
     Setting(torch.get_default_dtype, torch.set_default_dtype),
     *switches("deterministic_algorithms", "deterministic_algorithms_warn_only"),
 ]
-_ON_A_CPU = [
+_POINTWISE_ON_A_CPU = [
     *_ANYWHERE,
     Setting(torch.get_num_threads, torch.set_num_threads),
     Setting(lambda: not _SMALLEST / 2, torch.set_flush_denormal),  # which has no getter
-    *switches("mkldnn_enabled", "mkldnn_deterministic", "nnpack_enabled"),
+    *switches("mkldnn_enabled"),
+]
+_ON_A_CPU = [
+    *_POINTWISE_ON_A_CPU,
+    *switches("mkldnn_deterministic", "nnpack_enabled"),
     *switches("cpu_allow_fp16_reduced_precision_reduction"),
     *precisions("mkldnn", "matmul", "conv", "rnn"),
 ]
@@ -36,6 +39,13 @@ _ON_A_CARD = [
     *switches("linalg_preferred_backend", "miopen_immediate"),
     *precisions("cuda", "matmul", "conv"),
 ]
+# By whether an op runs on a CPU, and whether it is pointwise. Few switches reach such an op.
+_TABLES = {
+    (True, True): _POINTWISE_ON_A_CPU,
+    (True, False): _ON_A_CPU,
+    (False, True): _ANYWHERE,
+    (False, False): _ON_A_CARD,
+}
 _ABRUPT = {
     *("amax", "amin", "aminmax", "median", "nanmedian", "scatter_reduce", "index_reduce"),
     *("round", "floor", "ceil", "trunc", "frac", "sign", "floor_divide", "remainder", "fmod"),
@@ -67,13 +77,13 @@ class Settings:
             return function(*args, **kwargs)
 
 
-_latest: dict[bool, Settings] = {}  # which nearly all calls share
+_latest: dict[tuple[bool, bool], Settings] = {}  # which nearly all calls share
 
 
-def present_settings(on_cpu: bool) -> Settings:
-    settings = _latest.get(on_cpu)
+def present_settings(on_cpu: bool = True, is_pointwise: bool = False) -> Settings:
+    settings = _latest.get(kind := (on_cpu, is_pointwise))
     if settings is None or not settings.hold():
-        settings = _latest[on_cpu] = Settings(_ON_A_CPU if on_cpu else _ON_A_CARD)
+        settings = _latest[kind] = Settings(_TABLES[kind])
     return settings
 
 
@@ -104,6 +114,11 @@ def under_autocast(
     with contextlib.ExitStack() as stack:
         for kind, dtype in dtypes.items():
             stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+        return run(*args, **kwargs)
+
+
+def without_gradients(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.no_grad():
         return run(*args, **kwargs)
 
 

@@ -23,6 +23,7 @@ from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.planned_recording import PlannedRecording
 from slimskip.backends.torch.replay.slots import Group, Slot
 from slimskip.backends.torch.replay.values import Replay, Value
+from slimskip.backends.torch.replay.watching.collector import CollectorAtRest
 from slimskip.backends.torch.replay.watching.tape import Tape
 
 
@@ -36,7 +37,10 @@ class _Node(Group):
         self.leases, self.hooks, self.due = leases, hooks, 0
 
     def make(self, values: list[Value], streams: Streams) -> dict[Value, Tensor]:
-        early = [value for value in self.leases.starting(self.due) if value.tensor is None]
+        early = self.leases.starting(self.due)
+        if not values and not early:
+            self.leases.end(self.due)
+            return {}
         replay = Replay(values, streams, self.owners, early)
         self.leases.end(self.due)
         if self.hooks:
@@ -73,6 +77,7 @@ class PlannedTape(Tape):
         self.goal, self._on_plan = planner.goal, on_plan
         self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
+        self._collector = CollectorAtRest(planner)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -90,7 +95,7 @@ class PlannedTape(Tape):
         self._note(slot)
 
     def _note(self, slot: Slot) -> int:
-        tick: int = internals.next_node_number()
+        tick: int = internals.next_node_number.get()()
         self.recording.slots.append((tick, weakref.ref(slot)))
         return tick
 
@@ -98,8 +103,13 @@ class PlannedTape(Tape):
         if isinstance(slot.group, _Node) and slot.group.leases is self._leases:
             self._plan()
 
+    def begin(self) -> None:
+        self._collector.begin()
+        super().begin()
+
     def end(self, failed: bool) -> None:
         super().end(failed)
+        self._collector.end(failed)
         try:
             if not failed:
                 self._plan()

@@ -27,7 +27,6 @@ from slimskip.backends.torch.replay.storages import Entry, is_weight, storage_of
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 _LARGE_WEIGHT = 1 << 20  # bytes
-_next_node_number = internals.next_node_number.found or internals.next_node_number
 
 
 class _Price(NamedTuple):
@@ -77,7 +76,7 @@ class PlannedRecording(Recording):
         if self._dead:
             self.forget_dead()
         self.ops.append(op)
-        self.ticks.append(_next_node_number())
+        self.ticks.append(internals.next_node_number.get()())
 
     def forget(self, entry: Entry) -> None:
         super().forget(entry)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from slimskip.backends.torch.ops.traits import (
     argument,
 )
 from slimskip.backends.torch.replay import conditions, storages
+from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
 from slimskip.backends.torch.replay.holding.packing import Hooks
@@ -215,14 +217,15 @@ class Recording(StorageFollower[Entry]):
             if traits.statistics and (not traits.is_batch_norm or args[5]):
                 statistics = [argument(place, args, kwargs) for place in traits.statistics]
                 self.prepare_writes(statistics, WRITTEN)
-                given = [each for each in given if not any(each[2] is x for x in statistics)]
-                template = [None if any(x is y for y in statistics) else x for x in args]
+                left_out = set(map(id, statistics))
+                given = [each for each in given if id(each[2]) not in left_out]
+                template = [None if id(each) in left_out else each for each in args]
             if traits.writes or traits.writes_all:
                 target, obstacle = self.find_target(traits, args, kwargs, given, obstacle)
 
         if traits.looks_up and not obstacle and _is_sparse_lookup(given):
             obstacle = LOOKED_UP
-        call = None if obstacle else self.call_of(run, template, kwargs, given)
+        call = None if obstacle else self.call_of(run, template, kwargs, given, traits.is_pointwise)
         if call and traits.may_vary and conditions.may_vary(traits, args):
             call.may_vary = self._may_vary = True
         result = run(*args, **kwargs)
@@ -323,7 +326,12 @@ class Recording(StorageFollower[Entry]):
                 self.pin(entry, CHOICE)
 
     def call_of(
-        self, run: Any, args: list[Any], kwargs: dict[str, Any], given: Sequence[Given]
+        self,
+        run: Any,
+        args: list[Any],
+        kwargs: dict[str, Any],
+        given: Sequence[Given],
+        is_pointwise: bool = False,
     ) -> RecordedOp:
         holes, reads = [], []
         kwargs = kwargs.copy() if kwargs else _NO_OPTIONS
@@ -340,9 +348,11 @@ class Recording(StorageFollower[Entry]):
                 into[place] = None
             else:
                 into[place] = [*into[place][:inner], None, *into[place][inner + 1 :]]
-        call = RecordedOp(
-            run, tuple(args), kwargs, shared(*holes), reads, not given or given[0][2].is_cpu
-        )
+        # Some kernels ask whether gradients are on, as they are in a replay.
+        if not (is_pointwise or torch.is_grad_enabled() or isinstance(run, Draw | KeptDraw)):
+            run = partial(conditions.without_gradients, run)
+        settings = conditions.present_settings(not given or given[0][2].is_cpu, is_pointwise)
+        call = RecordedOp(run, tuple(args), kwargs, shared(*holes), reads, settings)
         call.may_vary = self._may_vary and any(map(_may_vary, reads))
         return call
 

@@ -167,7 +167,7 @@ class Entry:
         self.copies, storage, size = self.copies or {}, tensor.untyped_storage(), 0
         copy, views = self.copies.get(window, (None, {}))
         if not views or (copy is not None and not copy.equals(storage)):
-            copy = Copy(storage, window) if can_seal(tensor) else None
+            copy = Copy(tensor, layout, window) if can_seal(tensor) else None
             views, size = {}, window[1] - window[0]
             self.copies[window] = copy, views
         if layout not in views:

@@ -27,6 +27,7 @@ from slimskip.backends.torch.replay.holding.streams import Streams
 Hole = tuple[Any, int, Layout]
 
 _order = itertools.count()
+_SEQUENCES = tuple, list
 
 
 class Value:
@@ -97,7 +98,7 @@ class Fixed(Value):
     tensor: Tensor | None
 
     def __init__(self, tensor: Tensor, layout: Layout, is_weight: bool = False) -> None:
-        super().__init__(None, 0, layout)
+        Value.__init__(self, None, 0, layout)
         self.tensor = self.witness = tensor
         self.version, self.is_weight = version_of(tensor), is_weight
         self.packed: PackedView | None = None
@@ -146,15 +147,16 @@ class RecordedOp:
         kwargs: dict[str, Any],
         holes: Sequence[Hole] = (),
         reads: Sequence[Value] = (),
-        on_cpu: bool = True,
+        settings: conditions.Settings | None = None,
     ) -> None:
         self.run, self.args, self.kwargs, self.holes, self.reads = run, args, kwargs, holes, reads
         self.order = next(_order)
-        self.settings = conditions.present_settings(on_cpu)
+        self.settings = settings or conditions.present_settings()
         self.may_vary = False
         self.siblings: Sequence[weakref.ref[Value]] = ()  # its results, if there are several
 
-    def again(self, at_hand: dict[Value, Tensor]) -> Any:
+    def again(self, at_hand: dict[Value, Tensor], in_force: set[conditions.Settings]) -> Any:
+        """`in_force` has the settings that are known to hold, and gets more."""
         args, kwargs = list(self.args), self.kwargs
         for (place, inner, layout), value in zip(self.holes, self.reads):  # noqa: B905 - it is hot
             tensor = at_hand[value]
@@ -169,15 +171,20 @@ class RecordedOp:
                 into[place] = tensor
             else:
                 into[place] = [*into[place][:inner], tensor, *into[place][inner + 1 :]]
-        return self.settings.run(self.run, args, kwargs)
+        if self.settings not in in_force:
+            if not self.settings.hold():
+                return self.settings.run(self.run, args, kwargs)
+            in_force.add(self.settings)
+        return self.run(*args, **kwargs)
 
 
 def results_of(result: Any) -> Sequence[Any]:
-    if not isinstance(result, tuple | list):
+    if not isinstance(result, _SEQUENCES):
         return (result,)
-    if not any(isinstance(each, tuple | list) for each in result):
-        return result
-    return [leaf for each in result for leaf in results_of(each)]
+    for each in result:
+        if isinstance(each, _SEQUENCES):
+            return [leaf for each in result for leaf in results_of(each)]
+    return result
 
 
 class Replay:
@@ -218,11 +225,11 @@ class Replay:
 
     def run(self, offer: Callable[[Value, Tensor], None] | None = None) -> dict[Value, Tensor]:
         """The targets. `offer` sees every result; the others are freed after their last reader."""
-        at_hand, uses = self.at_hand, self.uses
+        at_hand, uses, in_force = self.at_hand, self.uses, set[conditions.Settings]()
         # Casts are on the record. Grad mode is on, as nearly all calls had it.
         with internals.without_autocast(), internals.untracked_views(), torch.enable_grad():
             for call in sorted(self.wanted, key=operator.attrgetter("order")):
-                result = call.again(at_hand)
+                result = call.again(at_hand, in_force)
                 results = (result,) if type(result) is Tensor else results_of(result)
                 values = self.wanted[call]
                 if offer and call.siblings:

@@ -178,7 +178,7 @@ def _try_out(kernel: Kernel, call: RecordedOp, given: Sequence[Given], result: A
     expected = list(map(checksums.checksum, first))
     try:
         with internals.without_autocast(), Inspector():
-            second = [x for x in results_of(call.again(at_hand)) if isinstance(x, Tensor)]
+            second = [x for x in results_of(call.again(at_hand, set())) if isinstance(x, Tensor)]
     except Impure as deed:
         return kernel.refuse(str(deed))
     except torch.OutOfMemoryError:

@@ -24,6 +24,7 @@ class Watcher(Temporary, internals.DispatchMode):
     """Enter it to have `watch` run each op."""
 
     supports_higher_order_operators = True
+    watches_views = False  # with gradients on, half of all ops are views that need no watching
 
     def __init__(self) -> None:
         super().__init__()
@@ -66,16 +67,17 @@ class Watcher(Temporary, internals.DispatchMode):
         if types and any(map(internals.has_own_ops, types)):
             self.note_handover(types)
             return NotImplemented  # the subclass turns it into ops on plain tensors
-        # torch turns these off inside a mode, but kernels such as `pinv` count on them.
-        for key in internals.LAZY_SIGNS:
-            internals.set_excluded.get()(key, False)
         # A fake tensor is asked where it is. An interrupt of torch's may put an ended mode back.
         if (types and op is torch.ops.prim.device.default) or not self.is_on:
+            _restore_lazy_signs()
             return op(*args, **kwargs or {})
         known = _TRAITS.get(id(op))
         if known is None:
             known = _TRAITS[id(op)] = op, traits_of(op)
         traits = known[1]
+        if traits.is_plain_view and not self.watches_views and torch.is_grad_enabled():
+            return traits.run(*args, **kwargs) if kwargs else traits.run(*args)
+        _restore_lazy_signs()
         if traits.called_as and (dtypes := internals.autocast_inside(traits.called_as)):
             # torch turns autocast off inside a mode too.
             traits = traits._replace(run=partial(under_autocast, dtypes, traits.run))
@@ -83,6 +85,13 @@ class Watcher(Temporary, internals.DispatchMode):
 
 
 internals.hide_from_compiler(Watcher.__torch_dispatch__)
+
+
+def _restore_lazy_signs() -> None:
+    """torch turns them off inside a mode, but kernels such as `pinv` count on them."""
+    set_excluded = internals.set_excluded.get()
+    for key in internals.LAZY_SIGNS:
+        set_excluded(key, False)
 
 
 @functools.cache

@@ -38,6 +38,8 @@ class TrialTape(DeferringTape):
         with_data: gives the real tensor for one that a custom function saves.
     """
 
+    watches_views = True
+
     def __init__(self, planner: Planner, model: nn.Module, is_new_work: bool) -> None:
         self.plans = plans = list[tuple[Summary, bool]]()
         self.is_new_work = is_new_work

@@ -1,0 +1,160 @@
+"""Steps whose ops or sizes depend on data: plans carry over, and budgets still hold."""
+
+import gc
+import random
+
+import pytest
+import torch
+from torch import nn
+
+import slimskip
+from slimskip import BudgetError, convert
+from slimskip.backends.algorithms.planning import planner
+from tests.support.comparing import assert_same
+
+WIDTH, ROWS, DEPTH = 16, 1024, 12
+ACTIVATION = WIDTH * ROWS * 4
+
+
+def block():
+    return nn.Sequential(nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH))
+
+
+class LayerDrop(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(block() for _ in range(DEPTH))
+
+    def forward(self, x, chance=0.15):
+        for each in self.blocks:
+            x = x if random.random() < chance else x + each(x)
+        return x
+
+
+class Experts(nn.Module):
+    """Each layer routes its rows unevenly, and leaves some experts idle."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.ModuleList(block() for _ in range(5)) for _ in range(5))
+
+    def forward(self, x):
+        for experts in self.layers:
+            busy = sorted(random.sample(range(5), random.randint(3, 5)))
+            edges = [(at + random.uniform(-0.3, 0.3)) / len(busy) for at in range(1, len(busy))]
+            parts = x.tensor_split([int(edge * len(x)) for edge in edges])
+            x = x + torch.cat([experts[at](part) for at, part in zip(busy, parts, strict=True)])
+        return x
+
+
+class Lengths(LayerDrop):
+    def forward(self, x):
+        return super().forward(x[: random.randint(ROWS // 3, ROWS)], chance=0)
+
+
+MODELS = [LayerDrop, Experts, Lengths]
+
+
+def built(kind):
+    torch.manual_seed(0)
+    return kind(), torch.randn(ROWS, WIDTH)
+
+
+def gradients(model, x, seed):
+    random.seed(seed)
+    return torch.autograd.grad(model(x).sum(), list(model.parameters()), allow_unused=True)
+
+
+def peak(model, x, seed):
+    return slimskip.profile(lambda: gradients(model, x, seed)).peak_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("share", [None, 0.5])
+def test_after_warm_up_at_most_one_step_in_ten_is_planned(kind, share, monkeypatch):
+    model, x = built(kind)
+    plain = max(peak(model, x, seed) for seed in range(3))
+    lean, planned, make_plan = (
+        convert(model, max_bytes=share and share * plain),
+        [],
+        planner.make_plan,
+    )
+    monkeypatch.setattr(
+        planner, "make_plan", lambda *a, **k: planned.append(1) or make_plan(*a, **k)
+    )
+    for seed in range(30):
+        if seed == 10:
+            planned.clear()
+        if seed % 3:
+            assert_same(gradients(lean, x, seed), gradients(model, x, seed), None)
+        else:
+            assert peak(lean, x, seed) <= (share or 0.4) * plain
+    assert len(planned) <= 2
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_step_of_a_new_kind_takes_no_further_forward_pass(kind):
+    model, x = built(kind)
+
+    def products(call, seed):
+        with torch.profiler.profile() as profiler:
+            gradients(call, x, seed)
+        return sum(event.name == "aten::addmm" for event in profiler.events())
+
+    lean = convert(model, "fast")
+    first, *later = (products(lean, seed) / products(model, seed) for seed in range(4))
+    assert max(later) < first - 0.6
+
+
+class Hoarding(LayerDrop):
+    def forward(self, x, hoards=False, returns=False):
+        hidden = []
+        for each in self.blocks:
+            x = x + each(x)
+            hidden += [x + 1, x + 2, x + 3] if hoards else [(x + 1, x + 2, x + 3) and None]
+        return x, hidden if returns else None
+
+
+@pytest.mark.parametrize("returns", [False, True])
+@pytest.mark.parametrize("activations", [30, 60, 110])
+def test_a_later_step_that_holds_more_fits_its_budget_or_raises(activations, returns):
+    (model, x), budget = built(Hoarding), activations * ACTIVATION
+    lean = convert(model, max_bytes=budget)
+
+    def used(call, hoards):
+        def step():
+            result = call(x, hoards, returns)
+            torch.autograd.grad(result[0].sum(), list(model.parameters()))
+
+        try:
+            return slimskip.profile(step).peak_bytes
+        except BudgetError:
+            return None
+
+    assert used(lean, False) <= budget and used(lean, False) <= budget
+    later, as_a_first_step = used(lean, True), used(convert(model, max_bytes=budget), True)
+    assert later is None if activations == 30 else later is not None or as_a_first_step is None
+    assert (later or 0) <= budget
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+def test_the_collector_rests_only_for_a_model_that_makes_no_cycles():
+    class Cyclic(LayerDrop):
+        has_cycles = False
+
+        def forward(self, x):
+            for each in [*self.blocks] * 3:
+                x = x + each(x)
+                cycle = [x]
+                cycle.append(cycle if self.has_cycles else None)
+            seen.append(gc.get_threshold())
+            return x
+
+    (model, x), seen, usual = built(Cyclic), [], gc.get_threshold()
+    lean = convert(model)
+    for step in range(7):
+        lean.has_cycles = step >= 4
+        lean(x[:256]).sum().backward()
+        assert gc.get_threshold() == usual
+    assert seen[3] != usual and seen[0] == seen[5] == seen[6] == usual
