@@ -112,7 +112,7 @@ class Hoarding(LayerDrop):
         hidden = []
         for each in self.blocks:
             x = x + each(x)
-            hidden += [x + 1, x + 2, x + 3] if hoards else [(x + 1, x + 2, x + 3) and None]
+            hidden += [x + 1, x + 2, x + 3] * hoards
         return x, hidden if returns else None
 
 
@@ -158,3 +158,14 @@ def test_the_collector_rests_only_for_a_model_that_makes_no_cycles():
         lean(x[:256]).sum().backward()
         assert gc.get_threshold() == usual
     assert seen[3] != usual and seen[0] == seen[5] == seen[6] == usual
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_where_all_fits_no_later_step_recomputes(kind):
+    model, x = built(kind)
+    lean = convert(model, max_bytes="1GB")
+    gradients(lean, x, 1)
+    for seed in range(2, 6):
+        assert_same(gradients(lean, x, seed), gradients(model, x, seed), None)
+        assert slimskip.conversion.report(lean).plan.recomputed == 0
+    assert peak(lean, x, 7) <= 1.1 * peak(model, x, 7)

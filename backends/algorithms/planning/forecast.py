@@ -45,7 +45,7 @@ class Forecast(Generic[Value]):
         self._weights_by_size: dict[int, Hashable] = {}
         self._place = -1  # in the guess, of the latest value that it has
         self._wanted: set[int] = set()  # the values whose counterparts the guess keeps
-        self._growth = 1.0
+        self._growth, self._largest_extra = 1.0, 0
         self._kept: list[weakref.ref[Value]] = []
         self._let_go: set[int] = set()  # values that could have been kept
 
@@ -101,6 +101,7 @@ class Forecast(Generic[Value]):
     def add_extra(self, size: int) -> None:
         """The step holds so many more bytes besides its values."""
         self.extra += size
+        self._largest_extra = max(self._largest_extra, size)
         if not self._may_stray and self.guess and not self.planner.fits(self.guess, self.extra):
             self.follow(None)
 
@@ -112,6 +113,14 @@ class Forecast(Generic[Value]):
         self._let_go.add(value.index)
         return False
 
+    def keeps_if_saved(self, value: Value) -> bool:
+        """For one that backward reads. A plan that repeats nothing does so in any step."""
+        if self._landmarks is None or self.guess is None or self.guess.plan.share:
+            return False
+        self._let_go.discard(value.index)
+        self._kept.append(weakref.ref(value))
+        return True
+
     def kept(self) -> list[Value]:
         return [x for reference in self._kept if (x := reference()) and x.tensor is not None]
 
@@ -120,6 +129,7 @@ class Forecast(Generic[Value]):
         if (guess := self.guess) is None:
             return
         needed = self.extra + int(self._growth * guess.needs[self._place + 1])
+        needed += self._largest_extra * (self.extra > guess.extra)
         while not fit.fits(fit.peak_of(alive() + needed), self.planner.goal.max_bytes):
             self.is_strained = True
             if not self._kept:

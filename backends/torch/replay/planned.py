@@ -87,6 +87,7 @@ class PlannedTape(Tape):
 
     def group_for(self, slot: Slot) -> Group:
         tick = self._note(slot)
+        self.recording.offer_saved(slot)
         if tick not in self._nodes:
             self._nodes[tick] = _Node(self.owners, self._leases, self.recording.hooks)
         return self._nodes[tick]

@@ -173,6 +173,16 @@ class PlannedRecording(Recording):
             self._needs_workspaces = False
             forecast.add_extra(costs.CUBLAS_WORKSPACES)
 
+    def offer_saved(self, slot: Slot) -> None:
+        """Autograd saves a value, which is still in the slot's witness."""
+        value = slot.entry.value
+        if value is None or value.tensor is not None or self.hooks:
+            return
+        if value.layout[3] is slot.layout[3] and self.forecast.keeps_if_saved(value):
+            with internals.without_dispatch_modes(), internals.without_functions():
+                value.tensor = slot.witness.as_strided(*value.layout[:3])
+            value.version = slot.entry.writes
+
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._has_budget:
             self.forecast.make_room(self._fullest_device)
