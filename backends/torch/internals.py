@@ -183,6 +183,11 @@ def hide_from_compiler(function: Callable[..., Any]) -> None:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
 
 
+def break_graph_at(function: Any) -> None:
+    """The compiler never traces into it, and lets its caller run as it is."""
+    function._torchdynamo_disable = True
+
+
 def skip_own_frame(function: Callable[..., Any]) -> None:
     """The compiler starts no graph in it. It may trace it from a caller, or compile callees."""
     frames: Any = torch._C._dynamo.eval_frame

@@ -1,12 +1,14 @@
 """Converted models under `torch.compile`, against plain code in float64."""
 
 import copy
+import functools
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import slimskip
 from slimskip import BudgetError, convert
@@ -296,6 +298,19 @@ def test_ddp_splits_the_graph(compiles_first, backend, process_group, monkeypatc
     assert backend.graphs > 1
     found = peak(call, lean, batch())
     assert found < 0.6 * peak(plain, plain, batch()) and found <= report(lean).plan.peak_bytes
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+def test_a_checkpoint_inside_the_graph_is_not_made_worse(backend):
+    def build():
+        model = Stack(MIDDLES["dropout"], 4)
+        for block in (*model.first, *model.second):
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        return model
+
+    plain, lean = (torch.compile(x, backend=backend) for x in (build(), convert(build())))
+    assert_trains_as(lean, lean, plain, (2048,))
+    assert peak(lean, lean, batch()) <= peak(plain, plain, batch())
 
 
 class Both(Stack):

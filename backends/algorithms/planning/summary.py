@@ -25,7 +25,7 @@ class Summary:
         plain_peak_bytes: what it would be with nothing recomputed.
         recomputed: the estimated work that backward repeats, in forward passes.
         kept: what could not be recomputed, as (reason, bytes), the largest first.
-        assumes: the sizes that were made up, if TensorFlow traced the step without knowing them.
+        assumes: the sizes that were made up, if the step was traced without knowing them.
         slabs: the stages that run in slabs, as (the layer that ends one, how many slabs).
         rows: the wide tensors that never exist whole, as (what makes them, their bytes).
         held_bytes: what stays in memory between forward and backward, or 0 if that is not known.

@@ -23,7 +23,7 @@ from slimskip.backends.torch.compiled.kernels import Step, returned
 from slimskip.backends.torch.compiled.planning import Order, plan_step
 from slimskip.backends.torch.compiled.recording import Forward, record_forward, saving_later
 from slimskip.backends.torch.compiled.rewriting import rewrite
-from slimskip.backends.torch.compiled.sizes import Sizes, depends_on_data, is_symbol
+from slimskip.backends.torch.compiled.sizes import Sizes, is_symbol
 from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 from slimskip.backends.torch.replay.watching.tape import Tape, active_tape
@@ -103,7 +103,7 @@ class CompiledGraph:
     def _plan(self, step: Step, goal: Goal, untrained: set[fx.Node]) -> Order:
         """A plan that is to serve other sizes, or to share a budget, takes as little as it can."""
         plan = partial(plan_step, step, is_part=self._is_part, untrained=untrained)
-        if goal.max_bytes is not None and any(map(depends_on_data, step.graphs[0].nodes)):
+        if goal.max_bytes is not None and step.has_unknown_sizes:
             warn(
                 "Some sizes in a compiled graph depend on the data, and `max_bytes` does not "
                 "count those tensors. Results are unchanged."

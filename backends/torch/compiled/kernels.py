@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from slimskip.backends.torch.compiled import internals, nodes
-from slimskip.backends.torch.compiled.sizes import Sizes, is_symbol, is_tensor
+from slimskip.backends.torch.compiled.sizes import Sizes, depends_on_data, is_symbol, is_tensor
 
 CHANGED = "it is made from an input that the graph changes"
 
@@ -45,6 +45,7 @@ class Step:
         saved: for each input of backward that forward provides, the node of forward.
         written: the inputs of forward that change during the step.
         results, gradients: the values that the two graphs return.
+        relaid: the inputs of which Inductor keeps a copy in another layout.
         tangents: the gradients that backward is given.
     """
 
@@ -61,6 +62,7 @@ class Step:
         self.written = {*map(self.owner, writes), *internals.inputs_written_later(forward)}
         self._expressions: dict[fx.Node, _Expression] = {}
         self.forward, self.backward = (list(self._kernels(graph)) for graph in self.graphs)
+        self.has_unknown_sizes = any(map(depends_on_data, filter(is_tensor, forward.nodes)))
         self.relaid = self._relaid_inputs()
         self.results = self._values(outputs[:count])
         self.gradients = self._values(returned(backward))

@@ -114,7 +114,8 @@ class Order:
         figures = usage.peak, plain.peak, usage.held, usage.given
         peak, plain_peak, held, left = (fit.peak_of(x + _workspaces(self.step)) for x in figures)
         share, reasons = self.repeated_cost / self.forward_cost, tuple((+kept).most_common())
-        return Summary(peak, plain_peak, share, reasons, held_bytes=held, left_bytes=left)
+        assumes = "a size of 1 wherever that depends on the data" * self.step.has_unknown_sizes
+        return Summary(peak, plain_peak, share, reasons, assumes, held_bytes=held, left_bytes=left)
 
 
 def _workspaces(step: Step) -> int:
@@ -124,14 +125,46 @@ def _workspaces(step: Step) -> int:
 
 def plan_step(step: Step, goal: Goal, is_part: bool, untrained: Collection[fx.Node]) -> Order:
     """If no order meets the budget, this is the one with the least peak."""
-    mirror = _Mirror(step, untrained)
+    copies = _copy_inputs(step, untrained)
+    forward = [Kernel(x, (), (x,), 0, 0, CHANGED, x.meta["val"].device) for x in copies.values()]
+    for kernel in step.forward:
+        reads = tuple(copies.get(each, each) for each in kernel.reads)
+        obstacle = kernel.obstacle if step.written.isdisjoint(reads) else CHANGED
+        forward.append(kernel._replace(reads=reads, obstacle=obstacle))
+    variants = {tuple(forward): None, _from_saved_only(step, forward): None}
+    orders = [_order(_Mirror(step, each, copies), goal, is_part) for each in variants]
+
+    def rank(order: Order) -> tuple[bool, int]:
+        plan = order.summary(step.sizes)
+        if goal.max_bytes is not None and plan.peak_bytes <= (goal.share_bytes or goal.max_bytes):
+            return False, order.repeated_cost
+        return True, plan.peak_bytes + plan.held_bytes * (is_part and goal.max_bytes is None)
+
+    return min([orders[0].plain(), *orders], key=rank)
+
+
+def _from_saved_only(step: Step, forward: list[Kernel]) -> tuple[Kernel, ...]:
+    """The planner keeps whatever a replay could need and cannot make, though torch may not save it.
+
+    So it gets a second try, in which no replay starts from a large value of that kind.
+    """
+    saved, lost, kernels = set(map(step.owner, step.saved.values())), dict[fx.Node, str](), []
+    for kernel in forward:
+        obstacle = kernel.obstacle or next((lost[x] for x in kernel.reads if x in lost), None)
+        kernels.append(kernel._replace(obstacle=obstacle))
+        for value in kernel.makes:
+            if obstacle and value not in saved and step.sizes.bytes_of(value.meta["val"]) > _SMALL:
+                lost[value] = obstacle
+    return tuple(kernels)
+
+
+def _order(mirror: "_Mirror", goal: Goal, is_part: bool) -> Order:
     for share in _TIGHTENINGS:
         budget = goal.max_bytes and max(1, int(goal.max_bytes * share))
         plan = make_plan(mirror.graph, goal._replace(max_bytes=budget), is_part=is_part)
-        order = Order(step, list(mirror.follow(plan)), mirror.copies)
-        if not fit.fits(plan.peak, budget):
-            break
-        if fit.fits(order.summary(step.sizes).peak_bytes, goal.max_bytes):
+        order = mirror.order_of(plan)
+        peak = order.summary(order.step.sizes).peak_bytes
+        if fit.fits(peak, goal.max_bytes) or not fit.fits(plan.peak, budget):
             break
     return order
 
@@ -139,23 +172,15 @@ def plan_step(step: Step, goal: Goal, is_part: bool, untrained: Collection[fx.No
 class _Mirror:
     """`graph` is the step for the planner, and `_kernels` has the kernel of each of its ops."""
 
-    def __init__(self, step: Step, untrained: Collection[fx.Node]) -> None:
-        self._step, self.copies = step, _copy_inputs(step, untrained)
+    def __init__(
+        self, step: Step, forward: Sequence[Kernel], copies: dict[fx.Node, fx.Node]
+    ) -> None:
+        self._step, self._copies = step, copies
         self._numbers: dict[fx.Node, int] = defaultdict(itertools.count().__next__)
-        copying = [
-            Kernel(copy, (), (copy,), 0, 0, CHANGED, copy.meta["val"].device)
-            for copy in self.copies.values()
-        ]
-        forward = [*copying, *map(self._reading_copies, step.forward)]
         self._makers = {value: kernel for kernel in forward for value in kernel.makes}
-        self._kernels = _interleaved(forward, step.backward)
+        self._kernels = _interleaved(list(forward), step.backward)
         self._places = {kernel.node: at for at, kernel in enumerate(self._kernels)}
         self.graph = self._describe()
-
-    def _reading_copies(self, kernel: Kernel) -> Kernel:
-        reads = tuple(self.copies.get(each, each) for each in kernel.reads)
-        is_steady = self._step.written.isdisjoint(reads)
-        return kernel._replace(reads=reads, obstacle=kernel.obstacle if is_steady else CHANGED)
 
     def _is_forward(self, kernel: Kernel) -> bool:
         return kernel.node.graph is self._step.graphs[0]
@@ -198,7 +223,10 @@ class _Mirror:
     def _number(self, values: Sequence[fx.Node]) -> tuple[int, ...]:
         return tuple(self._numbers[each] for each in values)
 
-    def follow(self, plan: Plan) -> Iterator[Kernel]:
+    def order_of(self, plan: Plan) -> Order:
+        return Order(self._step, list(self._follow(plan)), self._copies)
+
+    def _follow(self, plan: Plan) -> Iterator[Kernel]:
         """Backward's kernels, each after the kernels of forward that make what it lacks."""
         values, end = list(self._numbers), len(self.graph.ops)
         leases = {values[at]: held for at, held in plan.leases.items() if at < len(values)}

@@ -197,3 +197,6 @@ def _on_op(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with thread_state(defers=False, is_busy=True):  # autograd knows nothing of these aliases
             result = op(*given[0], **given[1])
         return next((each for each in own if plain[id(each)] is result), result)
+
+
+internals.break_graph_at(_on_call)
