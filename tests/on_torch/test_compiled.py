@@ -2,10 +2,14 @@
 
 import copy
 import functools
+import gc
+import weakref
 
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -311,6 +315,27 @@ def test_a_checkpoint_inside_the_graph_is_not_made_worse(backend):
     plain, lean = (torch.compile(x, backend=backend) for x in (build(), convert(build())))
     assert_trains_as(lean, lean, plain, (2048,))
     assert peak(lean, lean, batch()) <= peak(plain, plain, batch())
+
+
+def test_blocks_that_are_compiled_and_then_sharded(backend, process_group):
+    plain, lean = Stack(), SPELLINGS["blocks after"](Stack(), {}, backend=backend)
+    mesh = init_device_mesh("cpu", (1,))
+    for module in (*lean.first, *lean.second, lean):
+        fully_shard(module, mesh=mesh)
+    for seed in range(2):
+        result, gradients, _ = step(lean, lean, batch(seed=seed))
+        found = result, [each.full_tensor() for each in gradients]
+        assert_same(found, step(plain, plain, batch(seed=seed))[:2])
+    assert backend.runs == 2 * 6 and report(lean).plan.recomputed > 0.3
+
+
+def test_compiled_code_holds_no_batch(backend):
+    lean, x = torch.compile(convert(Stack(depth=2)), backend=backend), batch()
+    step(lean, lean, x)
+    storage = weakref.ref(x.untyped_storage())
+    del x
+    gc.collect()
+    assert storage() is None
 
 
 class Both(Stack):

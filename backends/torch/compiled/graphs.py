@@ -1,7 +1,7 @@
 """One graph on its way through AOTAutograd, and then as it runs.
 
-torch caches what AOTAutograd makes only for its own compilers, so a graph is planned in every
-process. The plan is the same each time, so Inductor finds the kernels in its cache.
+AOTAutograd's cache knows nothing of plans, so it is off, and a graph is planned in every process.
+The plan is the same each time, so Inductor finds the kernels in its own cache.
 """
 
 import contextlib
@@ -63,7 +63,8 @@ class CompiledGraph:
         self.order: Order | None = None
         self.has_backward = False
         self.on_plan: Callable[[Summary], None] | None = None
-        self._fuses = False
+        self._fuses = self._is_replayable = False
+        self._symbols: list[fx.Node] = []
         self._reread: list[int] = []  # the inputs that backward's copies of kernels read
         self._call = _Call()
         self._figures = functools.lru_cache(_REMEMBERED_SIZES)(self._find_figures)
@@ -71,20 +72,22 @@ class CompiledGraph:
     def compile(self, aot: Any, module: Any, inputs: Any, **options: Any) -> Callable[..., Any]:
         """In place of `aot(module, inputs, **options)`."""
         partition = options.get("partition_fn") or internals.default_partition.get()
-        self._fuses, self._is_replayable = internals.is_inductor(partition), False
+        self._fuses = internals.is_inductor(partition)
+        untrained = list(map(_is_untrained, inputs))  # the inputs themselves must not be held
         options |= {
-            "partition_fn": partial(self._partition, partition, inputs),
+            "partition_fn": partial(self._partition, partition, untrained),
             "fw_compiler": partial(self._compile_forward, options["fw_compiler"]),
             "bw_compiler": partial(self._compile_backward, options["bw_compiler"]),
             "inference_compiler": partial(self._compile_forward, options["inference_compiler"]),
         }
-        compiled = aot(module, inputs, **options)
+        with internals.without_aot_cache():
+            compiled = aot(module, inputs, **options)
         if self._goal is None and self.has_backward and not self._is_replayable:
             return module.forward  # type: ignore[no-any-return]  # the tape replays what it can
         return partial(self._run, compiled)
 
     def _partition(
-        self, partition: Any, arguments: Any, joint: Any, inputs: Any, **options: Any
+        self, partition: Any, is_untrained: list[bool], joint: Any, inputs: Any, **options: Any
     ) -> Any:
         forward, backward = partition(joint, inputs, **options)
         if not isinstance(inputs, tuple):  # the body of a higher-order op
@@ -94,7 +97,7 @@ class CompiledGraph:
         if self._goal is None:
             return forward, backward
         given = forward.graph.find_nodes(op="placeholder")
-        untrained = {x for x in given if _is_untrained(internals.argument_of(x, arguments))}
+        untrained = {x for x in given if internals.argument_of(x, is_untrained)}
         self.order = self._plan(step, self._goal, untrained)
         read = {each for kernel in self.order.repeated for each in kernel.reads}
         self._reread = _positions(forward.graph, read)
@@ -181,9 +184,9 @@ class CompiledGraph:
 
     def _sealed(self, results: Any) -> Any:
         """A fused optimiser moves no version counter, and backward must not replay its weights."""
-        tensors = (
-            [each for each in results if isinstance(each, Tensor)] if self._call.reread else []
-        )
+        if not self._call.reread:
+            return results
+        tensors = [each for each in results if isinstance(each, Tensor)]
         for each in (*tensors, *filter(_requires_grad, map(core.base, tensors))):
             if each.grad_fn is not None and each.grad_fn.name() == internals.BACKWARD_NODE:
                 seal_for_backward(each, "a compiled graph", self._call.reread, ())
@@ -196,9 +199,8 @@ def _requires_grad(value: object) -> bool:
 
 
 def _is_untrained(value: object) -> bool:
-    return isinstance(value, Tensor) and not (
-        value.requires_grad or isinstance(value, nn.Parameter)
-    )
+    is_weight = isinstance(value, nn.Parameter)
+    return isinstance(value, Tensor) and not (value.requires_grad or is_weight)
 
 
 def _symbols(step: Step) -> list[fx.Node]:

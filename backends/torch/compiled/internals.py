@@ -101,6 +101,10 @@ def compiling_with(replacement: Callable[..., Any]) -> Iterator[None]:
         compile_aot.set(backends, original)
 
 
+def without_aot_cache() -> Any:
+    return core.patch_fake_config(enable_autograd_cache=False, enable_remote_autograd_cache=False)
+
+
 def is_inductor(partition: object) -> bool:
     return getattr(partition, "__module__", "").startswith("torch._inductor")
 
@@ -144,7 +148,7 @@ def _whole(description: Any) -> Any:
 
 
 def argument_of(placeholder: fx.Node, arguments: Sequence[Any]) -> Any:
-    """That of the traced graph from which an input of forward comes, if any."""
+    """Among the traced graph's arguments, the one from which an input of forward comes, if any."""
     description = _whole(placeholder.meta.get("desc"))
     return arguments[description.idx] if type(description).__name__ == "PlainAOTInput" else None
 

@@ -65,6 +65,9 @@ class Step:
         self.has_unknown_sizes = any(map(depends_on_data, filter(is_tensor, forward.nodes)))
         self.relaid = self._relaid_inputs()
         self.results = self._values(outputs[:count])
+        self.saved_values = set(map(self.owner, saved))
+        made = (each for each in self.results if each.op == "call_function")
+        self.unsaved_results = set(made) - self.saved_values
         self.gradients = self._values(returned(backward))
 
     def owner(self, node: fx.Node) -> fx.Node:

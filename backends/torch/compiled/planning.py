@@ -97,11 +97,11 @@ class Order:
         copying = start._replace(makes=tuple(set(self.copies.values()).intersection(kept)))
         forward = memory_profile([copying, *step.forward], [*step.results, *kept], size, scratch)
         results, tangents = total(step.results), sum(map(size, step.tangents))
-        relaid = sum(map(size, step.relaid))
+        copies = sum(map(size, (*step.relaid, *step.unsaved_results.intersection(self.kept))))
         return Usage(
-            max(forward) + relaid,
-            max(backward) + relaid + results + tangents,
-            relaid + results + total(kept),
+            max(forward) + copies,
+            max(backward) + copies + results + tangents,
+            copies + results + total(kept),
             tangents + total(step.gradients),
         )
 
@@ -148,7 +148,7 @@ def _from_saved_only(step: Step, forward: list[Kernel]) -> tuple[Kernel, ...]:
 
     So it gets a second try, in which no replay starts from a large value of that kind.
     """
-    saved, lost, kernels = set(map(step.owner, step.saved.values())), dict[fx.Node, str](), []
+    saved, lost, kernels = step.saved_values, dict[fx.Node, str](), []
     for kernel in forward:
         obstacle = kernel.obstacle or next((lost[x] for x in kernel.reads if x in lost), None)
         kernels.append(kernel._replace(obstacle=obstacle))
@@ -205,14 +205,12 @@ class _Mirror:
                 op = Op((), self._number(last), 0, False, reads, makes)
                 op = op._replace(backward_scratch=kernel.scratch)
             ops.append(op._replace(device=kernel.device))
-        # Any kernel may have to make a result again, so the caller's tensor is another value.
-        shared = set(map(step.owner, step.saved.values()))
-        outliving = [x for x in step.results if x in self._makers]
-        for value in filter(shared.__contains__, outliving):
-            del dropped[value]
+        # A replay never starts from the caller's tensor, so an unsaved result counts twice.
+        for value in step.saved_values.intersection(step.results):
+            dropped.pop(value, None)
         tangents = self._number(step.tangents)
         sizes = [step.sizes.bytes_of(value.meta["val"]) for value in self._numbers]
-        returned = sum(sizes[self._numbers[each]] for each in outliving if each not in shared)
+        returned = sum(step.sizes.bytes_of(x.meta.get("val")) for x in step.unsaved_results)
         device = next((kernel.device for kernel in step.backward), None)
         ops.append(Op((), (len(sizes),), 0, False, device=device))
         ops.append(Op((), (), 0, False, gradients=tangents, device=device))
@@ -261,7 +259,7 @@ def _is_leased(leases: Sequence[tuple[int, int]], due: int) -> bool:
 
 def _copy_inputs(step: Step, untrained: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
     """Those that the step changes, and small ones that the caller may change before backward."""
-    saved, copies = set(map(step.owner, step.saved.values())), {}
+    saved, copies = step.saved_values, {}
     largest = max(
         (step.sizes.bytes_of(x.meta["val"]) for k in step.forward for x in k.makes), default=0
     )

@@ -20,7 +20,7 @@ def rewrite(order: Order, forward: fx.GraphModule, backward: fx.GraphModule) -> 
     graph = rewriter.finish()
     for each in (forward.graph, graph):
         each.eliminate_dead_code()
-        each.lint()  # type: ignore[no-untyped-call]
+        each.lint()
     forward.recompile()
     constants = {
         name: operator.attrgetter(name)(module)
@@ -110,10 +110,7 @@ class _Rewriter:
 
     def _private(self, node: fx.Node) -> fx.Node:
         """A result that only a replay reads is copied, since the caller may edit it."""
-        step = self._step
-        if node not in step.results or node in map(step.owner, step.saved.values()):
-            return node
-        if node.op == "placeholder":
+        if node not in self._step.unsaved_results:
             return node
         with self._forward.inserting_before(self._forward.output_node()):
             copy = self._forward.call_function(torch.ops.aten.clone.default, (node,))

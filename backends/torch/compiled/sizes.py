@@ -38,7 +38,7 @@ class Sizes:
     def __init__(self, inputs: Sequence[fx.Node] = (), arguments: Sequence[Any] = ()) -> None:
         given = zip((each.meta.get("val") for each in inputs), arguments, strict=True)
         self._given = {x.node.expr: number for x, number in given if isinstance(x, torch.SymInt)}
-        self._numbers: dict[Any, int] = {}
+        self._numbers: dict[Any, Any] = {}
         self._examples: dict[Any, Tensor] = {}
 
     def number(self, size: Any) -> Any:
