@@ -14,6 +14,7 @@ TOPICS = (
     "dense",
     "planning",
     "skips",
+    "quantised",
     "rows",
     "loss",
     "decoder",

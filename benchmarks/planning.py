@@ -13,6 +13,7 @@ TITLES = {
     "vit": "ViT-tiny, batch 16 of 224x224",
     "skips": "Gated skip graph as a plain loop",
 }
+TINY = {"tiny-llama": "A Llama of 16 layers", "tiny-resnet": "16 ResNet bottlenecks"}
 KERAS_TITLES = {
     "unet": "U-Net, 128x128",
     "resnet": "ResNet50, 224x224",
@@ -49,21 +50,27 @@ def budgets() -> Table:
 
 
 def host() -> Table:
+    rows = []
+    for family, title in TINY.items():
+        cases = {kind: case(family, kind) for kind in ("plain", "checkpoint", "lean")}
+        rows.append([title, *_mean_milliseconds(cases)])
     sizes = {"batch": 2, "steps": 100, "classes": 10, "width": 8, "positions": 4}
     cases = {
         name: Case("benchmarks.decoder_torch:loss", {"method": method, **sizes})
         for name, method in {"plain": "stack", "lean": "lean"}.items()
     }
-    plain, lean = (sum(each) / len(each) for each in step_samples(cases, rounds=41).values())
-    rows = [
-        [
-            "A tiny `Decoder` of 100 steps",
-            f"{plain * 1e3:.0f}",
-            f"{lean * 1e3:.0f}",
-            f"{lean / plain:.1f}",
-        ]
-    ]
-    return Table("Where only the host counts", ["", "Plain ms", "Lean ms", "Ratio"], rows)
+    plain, lean = _mean_milliseconds(cases)
+    rows.append(["A `Decoder` of 100 steps", plain, "", lean])
+    columns = ["", "Plain", "`checkpoint`", "lean"]
+    return Table(
+        "Milliseconds for a step on tiny tensors, where only the host counts", columns, rows
+    )
+
+
+def _mean_milliseconds(cases: dict[str, Case]) -> list[str]:
+    """A median would leave out the steps in which Python collects its garbage."""
+    samples = step_samples(cases, rounds=41).values()
+    return [f"{1e3 * sum(each) / len(each):.1f}" for each in samples]
 
 
 def planning_time() -> Table:

@@ -99,6 +99,25 @@ def _vit() -> nn.Module:
     return timm.create_model("vit_tiny_patch16_224")
 
 
+class TinyLlama(nn.Module):
+    def __init__(self) -> None:
+        from transformers import LlamaConfig, LlamaModel
+
+        super().__init__()
+        sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 16}
+        config = LlamaConfig(vocab_size=32, num_attention_heads=2, use_cache=False, **sizes)
+        self.trunk = LlamaModel(config)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.trunk(inputs_embeds=x).last_hidden_state
+
+
+def _tiny_resnet() -> nn.Module:
+    from torchvision.models.resnet import Bottleneck
+
+    return nn.Sequential(*(Bottleneck(16, 4) for _ in range(16)))
+
+
 # Each has a builder, a batch's shape, whether channels go last, and the classes of its blocks.
 FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], bool, tuple[str, ...]]] = {
     "resnet": (_resnet, (8, 3, 224, 224), True, ("Bottleneck",)),
@@ -106,6 +125,8 @@ FAMILIES: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...], bool, tuple[
     "unet": (_unet_plus_plus, (4, 3, 192, 192), True, ("BasicBlock", "DecoderBlock")),
     "vit": (_vit, (16, 3, 224, 224), False, ("Block",)),
     "skips": (GatedLoop, (4, 5, 56, 56), False, ("GatedNode",)),
+    "tiny-llama": (TinyLlama, (2, 8, 16), False, ("LlamaDecoderLayer",)),
+    "tiny-resnet": (_tiny_resnet, (2, 16, 4, 4), False, ("Bottleneck",)),
 }
 
 

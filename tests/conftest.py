@@ -7,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+# On some CPUs bitsandbytes, which PEFT imports, would fetch a kernel from the Hub and run it.
+os.environ.setdefault("HF_HUB_OFFLINE", "1")
 
 settings.register_profile(
     "seeded",

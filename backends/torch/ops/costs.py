@@ -17,7 +17,7 @@ from slimskip.backends.torch.ops.traits import Traits
 # backward has a thread of its own.
 CUBLAS_WORKSPACES = 2 * 33 * 2**20
 
-_UNPACKED_COPIES = 4  # in float32, counting the indices that a table lookup makes
+_SPARE_MATRICES = 4  # that a budget allows a kernel, for the indices of a table lookup
 
 _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_": 8}
 
@@ -80,8 +80,9 @@ def _kernel(read: Sequence[Tensor], made: Any, time: int) -> OpCost:
     results, matrix = sum(each.nbytes for each in made), 0
     if any(2 * each.nbytes >= inner * width for each in read[1:]):
         time += 2 * made[0].numel() * inner * _per_flop(read[0])
-        matrix = _UNPACKED_COPIES * inner * width * 4
-    return OpCost(time, 2 * results + matrix, 2 * max(results, read[0].nbytes) + matrix)
+        matrix = inner * width * 4
+    backward = 2 * max(results, read[0].nbytes) + matrix
+    return OpCost(time, results + matrix, backward, allowance=results + _SPARE_MATRICES * matrix)
 
 
 def _per_flop(factor: Tensor, is_convolution: bool = False) -> int:

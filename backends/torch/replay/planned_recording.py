@@ -56,7 +56,7 @@ class PlannedRecording(Recording):
         self._outside: set[int] = set()
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
-        self._function_bytes = 0  # the most that an op of the present custom function has taken
+        self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
         self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
         self._alive = Counter[
             torch.device
@@ -109,8 +109,9 @@ class PlannedRecording(Recording):
         with internals.without_functions():
             tracked = tuple(entry.index for entry, x in given.items() if x.requires_grad)
         device = next((entry.device for entry in given), None)
-        scratch, self._function_bytes = self._function_bytes, 0
-        self._add(Op((), (), 0, False, (), tracked, backward_scratch=scratch, device=device))
+        (scratch, allowance), self._function_needs = self._function_needs, (0, 0)
+        op = Op((), (), 0, False, (), tracked, backward_scratch=scratch, device=device)
+        self._add(op._replace(allowance=allowance))
 
     def note_inner_plan(self, plan: InnerPlan) -> None:
         self.inner_plans.append(plan)
@@ -160,8 +161,11 @@ class PlannedRecording(Recording):
         self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, *cost[1:], device, is_inner))
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
-            taken = cost.scratch + 2 * sum(entry.size for entry in made)
-            self._function_bytes = max(self._function_bytes, taken)
+            made_bytes, (scratch, allowance) = sum(x.size for x in made), self._function_needs
+            self._function_needs = (
+                max(scratch, cost.scratch + made_bytes),
+                max(allowance, cost.allowance + 2 * made_bytes),
+            )
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
         for entry in made:

@@ -106,14 +106,15 @@ class _Call:
         with Paused(self._tape) as pause:
             if not pause.is_alone:
                 return []
-            if obstacle := kernels.why_kept(recording, kernel, inputs, kwargs):
+            read, unusual = recording.look_at(inputs, kwargs)
+            if obstacle := unusual or kernels.why_kept(recording, kernel, read):
                 self._state.exposure = obstacle
                 return []
             again = Again(self._function, inputs, None, takes_context)
             replay = partial(conditions.under_autocast, internals.autocast_now(), again)
-            given = self._entries([inputs, kwargs])
+            given = {entry: tensor for *_, tensor, entry in read}
             traits = Traits(kernel.name, replay, is_foreign=True)
-            kernels.record(recording, kernel, traits, inputs, kwargs, run)
+            kernels.record(recording, kernel, traits, (inputs, kwargs), read, run)
         self._end(given, returned[0])
         return returned
 

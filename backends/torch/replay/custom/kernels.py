@@ -5,6 +5,7 @@ change its ways later. So at every step each replay must give the checksum that 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,18 +89,16 @@ def record_library_op(
 ) -> Any:
     name = traits.pure_op.name()
     kernel = _library_ops.setdefault(name, Kernel(name))
-    obstacle = recording.untracked_reason() or why_kept(recording, kernel, args, kwargs)
-    if obstacle:
-        return recording.record(traits._replace(obstacle=obstacle), args, kwargs)
-    return record(recording, kernel, traits, args, kwargs, lambda: traits.run(*args, **kwargs))
-
-
-def why_kept(
-    recording: Recording, kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]
-) -> str | None:
     given, unusual = recording.look_at(args, kwargs)
-    if obstacle := kernel.obstacle or unusual:
-        return obstacle
+    if obstacle := recording.untracked_reason() or unusual or why_kept(recording, kernel, given):
+        return recording.record(traits._replace(obstacle=obstacle), args, kwargs)
+    run = partial(traits.run, *args, **kwargs)
+    return record(recording, kernel, traits, (args, kwargs), given, run)
+
+
+def why_kept(recording: Recording, kernel: Kernel, given: Sequence[Given]) -> str | None:
+    if kernel.obstacle:
+        return kernel.obstacle
     if not are_exact(recording.hooks):
         return f"a replay of `{kernel.name}` cannot be checked under hooks that may round"
     if not given or not can_seal(first := given[0][2]):
@@ -111,16 +110,19 @@ def record(
     recording: Recording,
     kernel: Kernel,
     traits: Traits,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
+    arguments: tuple[Sequence[Any], dict[str, Any]],
+    given: Sequence[Given],
     run: Callable[[], Any],
 ) -> Any:
     """`run()`, as one op. A replay calls `traits.run`, which must give the same tensors."""
-    given, _ = recording.look_at(args, kwargs)
+    args, kwargs = arguments
     recording.keep_if_varying(given)  # or the replay's checksum could differ for that reason
     call = recording.call_of(traits.run, list(args), kwargs, given)
     is_trial, device = kernel.needs_trial(given), given[0][2].device
-    watched = [(x, entry.value) for *_, x, entry in given if entry.value or is_trial]
+    # A probation by checksums shows a write to an argument too.
+    is_watched = recording.probation is not None and compares_in_forward(given[0][2])
+    is_watched = is_watched and traits.pure_op is not None and recording.in_visible_function()
+    watched = [(x, y.value) for *_, x, y in given if is_trial or (y.value and not is_watched)]
     before, state = [Proof(x, kernel) for x, _ in watched], random_state(device, is_trial)
     result = run()
     if random_state(device, is_trial) != state:
