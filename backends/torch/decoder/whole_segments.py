@@ -26,8 +26,7 @@ from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused
-
-UNUSUAL_TENSORS = "it has sharded or quantised tensors"
+from slimskip.backends.torch.rows.tensor import Deferred
 
 
 class TorchRecurrence:
@@ -42,7 +41,7 @@ class TorchRecurrence:
         return not is_masked and any(x.is_cuda for x in weights)
 
     def obstacle(self, tensors: Sequence[Tensor]) -> str | None:
-        return None if all(map(guards.is_ordinary, tensors)) else UNUSUAL_TENSORS
+        return obstacle(tensors)
 
     def scan(
         self, cell: Any, advance: Advance, carry: Nest, context: Nest, columns: Named
@@ -57,25 +56,37 @@ def will_differentiate(tensors: Sequence[Tensor]) -> bool:
     return any(x.requires_grad for x in tensors) and not any(x.is_meta for x in tensors)
 
 
-def scan(
-    advance: Advance, carry: Nest, context: Nest, columns: Named, *, axis: int = 1
-) -> tuple[Nest, Named]:
-    """`advance` takes many steps of `columns` at once, and gives them on this `axis`."""
+def obstacle(tensors: Sequence[Tensor]) -> str | None:
+    """Ours are the subclasses that stand for a tensor which is yet to be made."""
+    if all(
+        guards.is_ordinary(x) or isinstance(x, Deferred) or internals.is_fake(x) for x in tensors
+    ):
+        return None
+    return "it has tensors of a subclass, such as sharded or quantised ones"
+
+
+def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[Nest, Named]:
+    """`advance` takes many steps at once. They are on axis 1, but come first in memory."""
     tensors = flatten((carry, context, columns))[0]
     if has_torch_function(tensors):  # a script for slabs holds all of this as one call
-        return handle_torch_function(scan, tensors, advance, carry, context, columns, axis=axis)  # type: ignore[no-any-return]
+        return handle_torch_function(scan, tensors, advance, carry, context, columns)  # type: ignore[no-any-return]
     if not will_differentiate(tensors) or any(map(internals.is_fake, tensors)):
         return advance(carry, context, columns)
-    # A stateful layer overwrites its first state before backward.
+    # Fused loops make these copies too. So callers overwrite a first state, or add to an input.
+    columns = {name: x.transpose(0, 1).contiguous().transpose(0, 1) for name, x in columns.items()}
     states, rebuild = flatten(carry)
     carry, ops = rebuild([x.clone() for x in states]), TorchDecoderOps(None, None, "lean", None)
     shared, length = flatten(context)[0], segments.square_root(columns["tokens"].shape[1])
-    whole = segments.WholeSegments(partial(torch.split, dim=1), partial(torch.cat, dim=axis))
+    whole = segments.WholeSegments(partial(torch.split, dim=1), _joined)
     reruns = _Reruns(shared)
     carry, outputs = segments.scan(ops, advance, carry, context, columns, reruns, length, whole)
     inputs = [*columns.values(), *(x for x in shared if not x.is_leaf)]
     seal_for_backward(flatten(carry)[0][0], "a recurrent layer", shared, inputs)
     return carry, outputs
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat([piece.transpose(0, 1) for piece in pieces]).transpose(0, 1)
 
 
 class _Reruns:

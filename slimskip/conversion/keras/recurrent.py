@@ -149,9 +149,7 @@ def _by_step(layer: Any, columns: Named, states: Nest, training: bool | None) ->
 
     repeats = "mask" in columns and not layer.zero_output_for_mask
     carries_output = repeats or not layer.return_sequences
-    # A plan of its own for a block of the cell would get in the way of the scan's replay.
-    blocks = {each: own_method(each) for each in internals.flatten_layers(cell)}
-    with StandIns({x: f for x, f in blocks.items() if internals.sublayers(x)}, prevails=True):
+    with _unplanned(cell):
         # Keras too learns the output's shape from a spare call, which may draw or count.
         output, _ = step(columns["tokens"][:, 0], tuple(states))
         carry = tuple(states), ops.zeros_like(output) if carries_output else None
@@ -175,6 +173,7 @@ def _by_segment(layer: Any, columns: Named, states: Nest, training: bool | None)
         with contextlib.ExitStack() as stack:
             stack.enter_context(keras.StatelessScope(list(zip(variables, weights, strict=True))))
             stack.enter_context(scope.autocast_as(autocast))
+            stack.enter_context(_unplanned(layer.cell))
             for (cell, name), drawn in zip(getters, dropout_masks, strict=True):
                 stack.enter_context(StandIns({cell: _giving(drawn)}, name))
             _, outputs, states = loop(given["tokens"], states, given.get("mask"), training)
@@ -190,6 +189,12 @@ def _by_segment(layer: Any, columns: Named, states: Nest, training: bool | None)
         layer.cell, advance, (list(states), None), context, columns
     )
     return last, outputs["features"], states
+
+
+def _unplanned(cell: Any) -> StandIns:
+    """Where no plan reaches, as in a loop's body, a block would get one for each call."""
+    blocks = filter(internals.sublayers, internals.flatten_layers(cell))
+    return StandIns({block: own_method(block) for block in blocks}, prevails=True)
 
 
 def _giving(result: Any) -> Callable[[Any], Any]:

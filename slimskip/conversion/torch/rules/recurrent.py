@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from slimskip.backends.interrupts import Undoing
 from slimskip.backends.protocols.decoder import Named
 from slimskip.backends.torch import guards
 from slimskip.backends.torch.decoder import whole_segments
@@ -36,7 +37,8 @@ class RecurrentRule(Rule):
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
         if guards.traced() or not torch.is_grad_enabled():
             return run_original(module, *args, **kwargs)
-        with _InSegments(module):
+        segmenting = _InSegments(module)
+        with Undoing(segmenting.switch_off), segmenting:
             return run_original(module, *args, **kwargs)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
@@ -45,8 +47,8 @@ class RecurrentRule(Rule):
 
 
 def _obstacle(module: Any, tensors: Sequence[Tensor], steps: int | None) -> str | None:
-    if not all(map(guards.is_ordinary, tensors)):
-        return whole_segments.UNUSUAL_TENSORS
+    if obstacle := whole_segments.obstacle(tensors):
+        return obstacle
     is_fused = any(not x.is_cpu and (torch.backends.cudnn.enabled or x.is_mps) for x in tensors)
     if is_fused and module.training and module.dropout and module.num_layers > 1:
         return "cuDNN draws its dropout in a way that no other code can"
@@ -58,8 +60,12 @@ class _InSegments(TorchFunctionMode):
         super().__init__()
         self._module = module
 
+    def switch_off(self) -> None:
+        """An interrupt may leave it on torch's stack, where it must reach no other module."""
+        self._module = None
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in _FUSED or kwargs:
+        if func not in _FUSED or kwargs or self._module is None:
             return func(*args, **kwargs or {})
         is_packed = not isinstance(args[3], bool)
         if is_packed:
@@ -118,13 +124,13 @@ class _Layer:
 
     def scan(self, x: Tensor, state: State, weights: list[Tensor]) -> tuple[Tensor, State]:
         columns = {"tokens": x.transpose(0, 1)}
-        state, outputs = whole_segments.scan(self._advance, state, weights, columns, axis=0)
-        return outputs["features"], state
+        state, outputs = whole_segments.scan(self._advance, state, weights, columns)
+        return outputs["features"].transpose(0, 1), state
 
     def _advance(self, state: State, weights: Any, columns: Named) -> tuple[State, Named]:
         x = columns["tokens"].transpose(0, 1)
         y, *state = self._fused(x, *self._arguments(state, weights), False)
-        return state, {"features": y}
+        return state, {"features": y.transpose(0, 1)}
 
     def _arguments(self, state: State, weights: list[Tensor]) -> tuple[Any, ...]:
         """A single layer has no dropout, so its `train` only has cuDNN prepare for backward."""
@@ -151,8 +157,8 @@ class _Packed(_Layer):
 
     def scan(self, x: Tensor, state: State, weights: list[Tensor]) -> tuple[Tensor, State]:
         columns = {"tokens": self._starts[None], "sizes": self._sizes[None]}
-        state, outputs = whole_segments.scan(self._advance, state, (x, weights), columns, axis=0)
-        return outputs["features"], state
+        state, outputs = whole_segments.scan(self._advance, state, (x, weights), columns)
+        return outputs["features"][0], state
 
     def _advance(self, state: State, context: Any, columns: Named) -> tuple[State, Named]:
         (x, weights), sizes = context, columns["sizes"][0]
@@ -160,4 +166,4 @@ class _Packed(_Layer):
         first = [each[:, :running] for each in state]
         y, *last = self._fused(rows, sizes, *self._arguments(first, weights))
         pairs = zip(last, state, strict=True)
-        return [torch.cat([new, old[:, running:]], 1) for new, old in pairs], {"features": y}
+        return [torch.cat([new, old[:, running:]], 1) for new, old in pairs], {"features": y[None]}
