@@ -47,6 +47,7 @@ def random_case(seed):
     module = kind(3, 4, depth, **options).double().train(pick([True, True, False]))
     next(module.parameters()).requires_grad_(pick([True, False]))
     steps, form = pick([8, 9, 11, 17]), pick(["batch", "packed", "unbatched"])
+    steps *= 2 if form == "unbatched" else 1
     batch = () if form == "unbatched" else (4,)
     shape = (*batch, steps) if module.batch_first else (steps, *batch)
     x = torch.randn(*shape, 3, dtype=torch.float64, requires_grad=pick([True, False]))
@@ -104,10 +105,15 @@ def test_the_peak_falls_and_keeps_to_the_least_budget(kind, options):
 
 @pytest.mark.parametrize(
     ("options", "steps", "reason"),
-    [({"bitwise": True}, 12, "bitwise"), ({"mode": "fast"}, 12, "fast"), ({}, 7, "fewer than 8")],
+    [
+        ({"bitwise": True}, 12, "bitwise"),
+        ({"mode": "fast"}, 12, "fast"),
+        ({}, 7, "fewer than 8"),
+        ({}, 8, "beside its weights"),
+    ],
 )
 def test_a_layer_that_is_not_segmented_gives_the_same_bits_and_a_reason(options, steps, reason):
-    model, x = Tagger(dropout=0.2), sequences(steps).float()
+    model, x = Tagger(width=8, dropout=0.2), sequences(steps).float()
     lean = slimskip.convert(model, **options)
     assert_same(step(lean, x), step(model, x), None)
     assert paths(lean) == ["planned"] and reason in report(lean).findings[0].reason

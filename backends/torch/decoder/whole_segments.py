@@ -4,6 +4,7 @@ That loop is far faster than a step at a time. To autograd and to a plan a segme
 backward runs it again. So `advance` must be pure: the framework's code, and never a user's.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -65,8 +66,19 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
     return "it has tensors of a subclass, such as sharded or quantised ones"
 
 
+def segment_length(steps: int, weight_bytes: int, state_bytes: int) -> int:
+    """Each segment pays for a gradient of the weights, so its activations should outweigh that.
+
+    A step's activations are about eight times its state.
+    """
+    return max(segments.square_root(steps), math.ceil(2 * weight_bytes / (8 * state_bytes)))
+
+
 def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[Nest, Named]:
-    """`advance` takes many steps at once. They are on axis 1, but come first in memory."""
+    """`advance` takes many steps at once. They are on axis 1, but come first in memory.
+
+    `context` is a pair: the weights, and whatever else the steps share.
+    """
     tensors = flatten((carry, context, columns))[0]
     if has_torch_function(tensors):  # a script for slabs holds all of this as one call
         return handle_torch_function(scan, tensors, advance, carry, context, columns)  # type: ignore[no-any-return]
@@ -76,12 +88,14 @@ def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[
     columns = {name: x.transpose(0, 1).contiguous().transpose(0, 1) for name, x in columns.items()}
     states, rebuild = flatten(carry)
     carry, ops = rebuild([x.clone() for x in states]), TorchDecoderOps(None, None, "lean", None)
-    shared, length = flatten(context)[0], segments.square_root(columns["tokens"].shape[1])
+    weights = flatten(context[0])[0]
+    size = sum(x.nbytes for x in weights)
+    length = segment_length(columns["tokens"].shape[1], size, sum(x.nbytes for x in states))
     whole = segments.WholeSegments(partial(torch.split, dim=1), _joined)
-    reruns = _Reruns(shared)
+    reruns = _Reruns(weights)
     carry, outputs = segments.scan(ops, advance, carry, context, columns, reruns, length, whole)
-    inputs = [*columns.values(), *(x for x in shared if not x.is_leaf)]
-    seal_for_backward(flatten(carry)[0][0], "a recurrent layer", shared, inputs)
+    inputs = [*columns.values(), *flatten(context[1])[0]]
+    seal_for_backward(flatten(carry)[0][0], "a recurrent layer", weights, inputs)
     return carry, outputs
 
 
@@ -103,8 +117,11 @@ class _Reruns:
                 with Paused(tape):
                     self._activations = _saved_bytes(run, tensors)
             size = self._activations
-            # Backward holds the activations, and their gradients may be as large.
-            cost = OpCost(self._time(size, tensors), size, 2 * size, is_fused=True)
+            # Gradients may be as large as the activations. A fused kernel also copies the weights
+            # into a layout of its own, for each pass and for their gradient.
+            copies = sum(x.nbytes for x in self._weights)
+            scratches = size + copies, 2 * size + 2 * copies
+            cost = OpCost(self._time(size, tensors), *scratches, is_fused=True)
             tape.recording.note_inner_plan(InnerPlan(size, 0, cost.time))
         results = functions.apply(_Rerun, run, *tensors, cost=cost)
         return run.rebuild(results)
@@ -112,7 +129,7 @@ class _Reruns:
     def _time(self, activations: int, tensors: Sequence[Tensor]) -> int:
         """The last of `tensors` is a column, and each of its positions meets every weight."""
         batch, steps = tensors[-1].shape[:2]
-        work = 2 * batch * steps * sum(x.numel() for x in self._weights if x.is_leaf)
+        work = 2 * batch * steps * sum(x.numel() for x in self._weights)
         return prices(tensors[0].is_cpu).of(2 * activations, steps) + work
 
 

@@ -23,6 +23,7 @@ from slimskip.conversion.torch.rules.rule import Rule, run_original
 from slimskip.layers.checks import Mode
 
 _FUSED = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
+_LARGE_WEIGHTS = "its activations are too small beside its weights for segments to lower the peak"
 
 State = list[Tensor]  # the hidden state, and an LSTM's cell state
 
@@ -78,7 +79,14 @@ class _InSegments(TorchFunctionMode):
         if not x.numel() or not whole_segments.will_differentiate(tensors):
             return func(*args)
         steps = len(batch_sizes) if is_packed else x.shape[batch_first]
-        _latest_reasons[self._module] = reason = _obstacle(self._module, tensors, steps)
+        reason = _obstacle(self._module, tensors, steps)
+        # A plan sees the other kinds step by step, which is slower than even a single segment.
+        if not reason and func is torch.lstm:
+            sizes = (sum(x.nbytes for x in each) for each in (weights, state))
+            reason = (
+                _LARGE_WEIGHTS if 2 * whole_segments.segment_length(steps, *sizes) > steps else None
+            )
+        _latest_reasons[self._module] = reason
         if reason:
             return func(*args)
         layer = _Packed(func, has_bias, batch_sizes) if is_packed else _Layer(func, has_bias)
@@ -124,12 +132,12 @@ class _Layer:
 
     def scan(self, x: Tensor, state: State, weights: list[Tensor]) -> tuple[Tensor, State]:
         columns = {"tokens": x.transpose(0, 1)}
-        state, outputs = whole_segments.scan(self._advance, state, weights, columns)
+        state, outputs = whole_segments.scan(self._advance, state, (weights, None), columns)
         return outputs["features"].transpose(0, 1), state
 
-    def _advance(self, state: State, weights: Any, columns: Named) -> tuple[State, Named]:
+    def _advance(self, state: State, context: Any, columns: Named) -> tuple[State, Named]:
         x = columns["tokens"].transpose(0, 1)
-        y, *state = self._fused(x, *self._arguments(state, weights), False)
+        y, *state = self._fused(x, *self._arguments(state, context[0]), False)
         return state, {"features": y.transpose(0, 1)}
 
     def _arguments(self, state: State, weights: list[Tensor]) -> tuple[Any, ...]:
@@ -157,11 +165,11 @@ class _Packed(_Layer):
 
     def scan(self, x: Tensor, state: State, weights: list[Tensor]) -> tuple[Tensor, State]:
         columns = {"tokens": self._starts[None], "sizes": self._sizes[None]}
-        state, outputs = whole_segments.scan(self._advance, state, (x, weights), columns)
+        state, outputs = whole_segments.scan(self._advance, state, (weights, x), columns)
         return outputs["features"][0], state
 
     def _advance(self, state: State, context: Any, columns: Named) -> tuple[State, Named]:
-        (x, weights), sizes = context, columns["sizes"][0]
+        (weights, x), sizes = context, columns["sizes"][0]
         rows, running = x.narrow(0, int(columns["tokens"][0, 0]), int(sizes.sum())), int(sizes[0])
         first = [each[:, :running] for each in state]
         y, *last = self._fused(rows, sizes, *self._arguments(first, weights))
