@@ -18,6 +18,7 @@ TOPICS = (
     "rows",
     "loss",
     "decoder",
+    "recurrent",
     "readiness",
     "convert",
     "profiler",
