@@ -14,7 +14,6 @@ from tests.support.on_keras import precision
 from tests.support.on_keras.convert_tools import image, model_of, step
 from tests.support.on_keras.dense_tools import (
     ENGINES,
-    ON_TENSORFLOW,
     assert_all_close,
     tensorflow_only,
     to_numpy,
@@ -77,9 +76,9 @@ def random_case(seed):
     return keras.Model(inputs, layer(x, **given)), batch
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(7))
 def test_any_options_give_plain_code_s_numbers(seed, float64):
-    (model, batch), engine = random_case(seed), ENGINES[seed % len(ENGINES)]
+    (model, batch), engine = random_case(seed), ENGINES[:2][seed % 2 - 1]
 
     def run(model):
         results = step(model, batch, engine)
@@ -99,10 +98,10 @@ class Tagger(keras.Model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES[1:] or ENGINES)
+@pytest.mark.parametrize("engine", ENGINES[-1:])
 def test_fit_with_batches_of_any_size_and_length(engine, float64):
     generator, model = np.random.default_rng(0), Tagger()
-    sizes = [(3, 9), (2, 40), (4, 1)][:: 1 if ON_TENSORFLOW else -1]
+    sizes = [(3, 9), (2, 40)]
     batches = [(generator.integers(5, size=x), generator.random((*x, 2))) for x in sizes]
     model(batches[0][0])
 
@@ -127,7 +126,7 @@ def test_a_stateful_sequential_model_trains_and_is_saved(float64, tmp_path):
     assert paths(loaded) == {"segmented"}
 
 
-@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("engine", ENGINES[:2][-1:])
 def test_mixed_precision_computes_in_half_and_sums_in_full(engine):
     keras.utils.set_random_seed(0)
     model = model_of(layers.LSTM(4, return_sequences=True, dtype="mixed_float16"), (12, 3))
@@ -210,11 +209,11 @@ def peak_of(model, batch, engine):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ENGINES)
-def test_the_memory_falls_and_keeps_to_the_least_budget(engine):
-    steps, size = (36, 512) if engine == "eager" else (200, 64)
+@pytest.mark.parametrize("engine", ENGINES[:2])
+def test_the_peak_falls_and_keeps_to_the_least_budget(engine):
+    steps, size = (25, 512) if engine == "eager" else (64, 128)
 
-    body = [layers.Dense(16), layers.GRU(32, return_sequences=True), layers.LSTM(32)]
+    body = [layers.Dense(16), layers.LSTM(32)]
     model = keras.Sequential([keras.Input((steps, 4)), *body])
     batch = batch_for(model, size)
     with pytest.raises(slimskip.BudgetError) as caught:

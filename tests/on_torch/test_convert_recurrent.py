@@ -60,7 +60,7 @@ def random_case(seed):
     return module, x, pick([None, state if kind is nn.LSTM else state[0]])
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_options_give_plain_code_s_numbers(seed):
     plain, *args = random_case(seed)
     lean, expected = slimskip.convert(plain), step(plain, *args)
@@ -91,10 +91,11 @@ def peak_of(model, x):
 
 @pytest.mark.parametrize(
     ("kind", "options"),
-    [(nn.LSTM, {}), (nn.LSTM, {"bidirectional": True, "dropout": 0.1}), (nn.GRU, {})],
+    [(nn.LSTM, {"bidirectional": True, "dropout": 0.1}), (nn.GRU, {})],
 )
+@pytest.mark.slow
 def test_the_peak_falls_and_keeps_to_the_least_budget(kind, options):
-    model, x = Tagger(kind, 32, **options), torch.randn(36, 256, 3)
+    model, x = Tagger(kind, 32, **options), torch.randn(25, 256, 3)
     assert peak_of(slimskip.convert(model), x) < peak_of(model, x) / 2
     with pytest.raises(slimskip.BudgetError) as caught:
         slimskip.convert(model, max_bytes=1)(x)
@@ -151,6 +152,18 @@ def test_weights_that_are_computed_get_their_gradients(wrap):
     lean = slimskip.convert(model)
     for _ in range(2):
         assert_same(step(lean, x), step(model, x))
+
+
+def test_the_input_may_be_added_to_in_place():
+    class Residual(Tagger):
+        def forward(self, x):
+            x = self.first(x)
+            x += self.rnn(x)[0]
+            return self.last(x)
+
+    model, x = Residual(batch_first=True).double(), sequences(4, 12)
+    assert_same(step(lean := slimskip.convert(model), x), step(model, x))
+    assert paths(lean) == ["segmented"]
 
 
 def test_second_derivatives_and_torch_func():

@@ -27,7 +27,6 @@ from slimskip.backends.tensorflow.planning.own_passes import (
     ShapeOf,
     bytes_of,
     declare,
-    saved_by,
 )
 from slimskip.backends.tensorflow.tensors import differentiable, flatten, move_first_axis, stopped
 
@@ -187,7 +186,7 @@ class _LeanScan:
         scan, step, size = self.scan, self.step, functools.partial(bytes_of, shape_of=shape_of)
         steps = shape_of(scan.columns["tokens"])[1]
         length = self.length if isinstance(self.length, int) else _root(steps)
-        activations = size(saved_by((op.type, op.inputs, op.outputs) for op in step.ops))
+        activations = size(step.activations())
         held = math.ceil(steps / length) * size(self.start) + steps * size(step.unrepeatable)
         # A loop writes with the steps first, so what it makes is then copied in another order.
         scratch = held + steps * size(scan.first) + 2 * activations

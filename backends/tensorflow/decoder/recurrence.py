@@ -18,7 +18,8 @@ from slimskip.backends.protocols.types import Nest, Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.decoder.ops import TensorFlowDecoderOps
 from slimskip.backends.tensorflow.gradients import attach
-from slimskip.backends.tensorflow.planning import eager, own_passes
+from slimskip.backends.tensorflow.ops import traits
+from slimskip.backends.tensorflow.planning import eager
 from slimskip.backends.tensorflow.planning.own_passes import Footprint, bytes_of
 from slimskip.backends.tensorflow.tensors import flatten
 
@@ -81,20 +82,17 @@ class _Reruns:
         self._kinds: set[str] = set()
 
     def __call__(self, function: Callable[..., Nest], *tensors: Tensor) -> Nest:
-        seen: list[Any] = []
-
-        def note(kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-            seen.append((tf.compat.as_str(kind), list(inputs), list(outputs or ())))
-
-        watching = contextlib.nullcontext() if self._count else internals.op_callback(note)
+        watching = contextlib.nullcontext() if self._count else internals.op_callback(self._note)
         with internals.pause_tape(), watching:
             results, rebuild = flatten(function(*tensors))
-        if not self._count:
-            self._activations = bytes_of(own_passes.saved_by(seen))
-            self._kinds = {kind for kind, *_ in seen}
         self._count += 1
         backward = functools.partial(_gradients, function)
         return rebuild(attach(results, tensors, backward, tensors, has_second_derivative=True))
+
+    def _note(self, kind: Any, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
+        """An eager tape keeps nearly every result, even where no gradient reads it."""
+        self._kinds.add(kind := tf.compat.as_str(kind))
+        self._activations += 0 if kind in traits.VIEWS else bytes_of(outputs or ())
 
     def footprint(self, result: tuple[Nest, Named]) -> Footprint:
         state, outputs = (bytes_of(flatten(each)[0]) for each in result)
@@ -103,8 +101,8 @@ class _Reruns:
         weights = (segments.square_root(steps) + 2) * bytes_of(self.shared)
         return Footprint(
             self._count * state + inputs,
-            outputs + 2 * self._activations,
-            outputs + inputs + 2 * self._activations + weights,
+            outputs + self._activations,
+            outputs + inputs + self._activations + weights,
             self._count * (self._activations + weights),
             self._kinds,
         )

@@ -73,6 +73,16 @@ class TracedStep:
         handles = [x for x in op.inputs if x.dtype == tf.resource]
         return _only_reads(op) and all(id(x) in self._unchanged for x in handles)
 
+    def activations(self) -> list[Tensor]:
+        """What the step makes and its gradient reads."""
+        saved: list[Tensor] = [
+            x
+            for op in self.ops
+            for x in traits.saved_by(op.type, op.inputs, op.outputs, [True] * len(op.inputs))
+        ]
+        made = (x for x in saved if x.op.inputs and x.op.type != "ReadVariableOp")
+        return list({id(x): x for x in made}.values())
+
     def obstacle(self) -> str | None:
         """Why no replay could give the gradient."""
         for op in self._run_once:

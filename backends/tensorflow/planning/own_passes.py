@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from slimskip.backends.protocols.types import Tensor
-from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.values import is_numeric
 
 _MARK = "_slimskip_own_pass"  # an attribute of an op, so that it goes with its graph
@@ -47,13 +46,3 @@ def without_inner_ops(ops: Sequence[Any]) -> list[Any]:
 
 def bytes_of(tensors: Iterable[Tensor], shape_of: ShapeOf = lambda x: x.shape) -> int:
     return sum(math.prod(shape_of(x)) * x.dtype.size for x in tensors if is_numeric(x.dtype))
-
-
-def saved_by(ops: Iterable[tuple[str, Sequence[Tensor], Sequence[Tensor]]]) -> list[Tensor]:
-    """What these ops make and their gradients read. Each has a kind, inputs and results."""
-    made, saved = set[int](), {}
-    for kind, inputs, outputs in ops:
-        if inputs and kind != "ReadVariableOp":
-            made.update(map(id, outputs))
-        saved |= {id(x): x for x in traits.saved_by(kind, inputs, outputs, [True] * len(inputs))}
-    return [x for key, x in saved.items() if key in made]
