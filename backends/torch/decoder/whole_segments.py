@@ -66,12 +66,15 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
     return "it has tensors of a subclass, such as sharded or quantised ones"
 
 
-def segment_length(steps: int, weight_bytes: int, state_bytes: int) -> int:
-    """Each segment pays for a gradient of the weights, so its activations should outweigh that.
+def segment_length(
+    steps: int, weights: Sequence[Tensor], states: Sequence[Tensor], inputs: Sequence[Tensor]
+) -> int:
+    """Each segment pays for a gradient of the weights, so its activations should be twice that.
 
-    A step's activations are about eight times its state.
+    A step's activations are about eight times its state, and twice its input.
     """
-    return max(segments.square_root(steps), math.ceil(2 * weight_bytes / (8 * state_bytes)))
+    weight, state, given = (sum(x.nbytes for x in each) for each in (weights, states, inputs))
+    return max(segments.square_root(steps), math.ceil(2 * weight / (8 * state + 2 * given / steps)))
 
 
 def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[Nest, Named]:
@@ -79,22 +82,24 @@ def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[
 
     `context` is a pair: the weights, and whatever else the steps share.
     """
-    tensors = flatten((carry, context, columns))[0]
+    tensors, refill = flatten((carry, context, columns))
     if has_torch_function(tensors):  # a script for slabs holds all of this as one call
-        return handle_torch_function(scan, tensors, advance, carry, context, columns)  # type: ignore[no-any-return]
+        return handle_torch_function(scan, tensors, advance, carry, context, columns)
     if not will_differentiate(tensors) or any(map(internals.is_fake, tensors)):
         return advance(carry, context, columns)
+    # A wide tensor that was put off is made once, and not by each segment that reads a part of it.
+    carry, context, columns = refill(
+        [torch.alias_copy(x) if isinstance(x, Deferred) else x for x in tensors]
+    )
     # Fused loops make these copies too. So callers overwrite a first state, or add to an input.
     columns = {name: x.transpose(0, 1).contiguous().transpose(0, 1) for name, x in columns.items()}
     states, rebuild = flatten(carry)
     carry, ops = rebuild([x.clone() for x in states]), TorchDecoderOps(None, None, "lean", None)
-    weights = flatten(context[0])[0]
-    size = sum(x.nbytes for x in weights)
-    length = segment_length(columns["tokens"].shape[1], size, sum(x.nbytes for x in states))
+    weights, inputs = flatten(context[0])[0], flatten((columns, context[1]))[0]
+    length = segment_length(columns["tokens"].shape[1], weights, states, inputs)
     whole = segments.WholeSegments(partial(torch.split, dim=1), _joined)
     reruns = _Reruns(weights)
     carry, outputs = segments.scan(ops, advance, carry, context, columns, reruns, length, whole)
-    inputs = [*columns.values(), *flatten(context[1])[0]]
     seal_for_backward(flatten(carry)[0][0], "a recurrent layer", weights, inputs)
     return carry, outputs
 
@@ -187,6 +192,8 @@ def _saved_bytes(run: _Segment, tensors: Sequence[Tensor]) -> int:
     """What autograd saves in a run, besides `tensors`. No shape shows a fused kernel's reserve."""
     saved = set[torch.UntypedStorage]()
     inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.add(x.untyped_storage()), id):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda x: saved.add(x.untyped_storage()), lambda x: x
+    ):
         run(*inputs)
     return sum(each.nbytes() for each in saved - {x.untyped_storage() for x in tensors})

@@ -36,15 +36,18 @@ class RecurrentRule(Rule):
     runs_all_children = False
 
     def run(self, module: Any, mode: Mode, /, *args: Any, **kwargs: Any) -> Any:
-        if guards.traced() or not torch.is_grad_enabled():
-            return run_original(module, *args, **kwargs)
-        segmenting = _InSegments(module)
-        with Undoing(segmenting.switch_off), segmenting:
-            return run_original(module, *args, **kwargs)
+        # `torch.compile` leaves these modules to eager mode anyway.
+        return guards.uncompiled(_run)(module, *args, **kwargs)
 
     def explain(self, module: Any, mode: Mode) -> tuple[Path, str]:
         reason = _obstacle(module, list(module.parameters()), None) or _latest_reasons.get(module)
         return ("planned", reason) if reason else ("segmented", "")
+
+
+def _run(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    segmenting = _InSegments(module)
+    with Undoing(segmenting.switch_off), segmenting:
+        return run_original(module, *args, **kwargs)
 
 
 def _obstacle(module: Any, tensors: Sequence[Tensor], steps: int | None) -> str | None:
@@ -82,10 +85,8 @@ class _InSegments(TorchFunctionMode):
         reason = _obstacle(self._module, tensors, steps)
         # A plan sees the other kinds step by step, which is slower than even a single segment.
         if not reason and func is torch.lstm:
-            sizes = (sum(x.nbytes for x in each) for each in (weights, state))
-            reason = (
-                _LARGE_WEIGHTS if 2 * whole_segments.segment_length(steps, *sizes) > steps else None
-            )
+            length = whole_segments.segment_length(steps, weights, state, [x])
+            reason = _LARGE_WEIGHTS if 2 * length > steps else None
         _latest_reasons[self._module] = reason
         if reason:
             return func(*args)
