@@ -167,9 +167,9 @@ def test_the_input_may_be_added_to_in_place():
 
 
 def test_a_wide_input_that_was_put_off_is_made_once():
-    model, x = Tagger(nn.RNN, 64, batch_first=True), torch.randn(256, 64, 3)
+    model = nn.Sequential(nn.Linear(4, 64), nn.RNN(64, 64, batch_first=True))
     with pytest.raises(slimskip.BudgetError) as caught:
-        slimskip.convert(model, max_bytes=1)(x)
+        slimskip.convert(model, max_bytes=1)(torch.randn(256, 64, 4))
     assert caught.value.least_bytes < 14 * 256 * 64 * 64 * 4  # so many of its sequences
 
 
