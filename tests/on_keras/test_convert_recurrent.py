@@ -14,6 +14,7 @@ from tests.support.on_keras import precision
 from tests.support.on_keras.convert_tools import image, model_of, step
 from tests.support.on_keras.dense_tools import (
     ENGINES,
+    ON_TENSORFLOW,
     assert_all_close,
     tensorflow_only,
     to_numpy,
@@ -201,6 +202,15 @@ def test_a_gradient_penalty_is_plain_code_s(engine, float64):
         return
     with pytest.warns(slimskip.SlimskipWarning, match="second derivative"):
         assert_same_numbers(model, tf.function(penalty, autograph=False), "planned")
+
+
+@pytest.mark.skipif(ON_TENSORFLOW, reason="only torch puts tensors off")
+def test_a_wide_input_that_was_put_off_is_made_once():
+    body = [layers.Dense(64), layers.SimpleRNN(64, return_sequences=True)]
+    model = keras.Sequential([keras.Input((64, 4)), *body])
+    with pytest.raises(slimskip.BudgetError) as caught:
+        trained(convert(model, max_bytes=1), batch_for(model, 256), "eager")
+    assert caught.value.least_bytes < 14 * 256 * 64 * 64 * 4  # so many of its sequences
 
 
 def peak_of(model, batch, engine):

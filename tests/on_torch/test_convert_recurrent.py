@@ -166,13 +166,6 @@ def test_the_input_may_be_added_to_in_place():
     assert paths(lean) == ["segmented"]
 
 
-def test_a_wide_input_that_was_put_off_is_made_once():
-    model = nn.Sequential(nn.Linear(4, 64), nn.RNN(64, 64, batch_first=True))
-    with pytest.raises(slimskip.BudgetError) as caught:
-        slimskip.convert(model, max_bytes=1)(torch.randn(256, 64, 4))
-    assert caught.value.least_bytes < 14 * 256 * 64 * 64 * 4  # so many of its sequences
-
-
 def test_second_derivatives_and_torch_func():
     model, x = Tagger(nn.GRU).double(), sequences()
 
