@@ -18,6 +18,7 @@ KERAS_TITLES = {
     "unet": "U-Net, 128x128",
     "resnet": "ResNet50, 224x224",
     "inception": "InceptionV3, 224x224",
+    "efficientnet": "EfficientNetB0, 224x224",
     "densenet": "DenseNet121, 224x224",
 }
 
@@ -122,5 +123,6 @@ TABLES = {
     "keras-resnet": partial(in_keras, "resnet", "graph"),
     "keras-resnet-torch": partial(in_keras, "resnet", "torch"),
     "keras-inception": partial(in_keras, "inception", "graph"),
+    "keras-efficientnet": partial(in_keras, "efficientnet", "graph"),
     "keras-first": first_keras_steps,
 }

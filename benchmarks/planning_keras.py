@@ -11,6 +11,7 @@ from benchmarks.harness import Step
 from slimskip.conversion import convert
 
 BATCH = 8
+_EFFICIENT_ENDS = r"block\d(a_project_bn|._add)"
 
 
 class Rematerialised(keras.Layer):
@@ -59,6 +60,7 @@ FAMILIES = {
     "unet": u_net,
     "resnet": lambda remat: application("ResNet50", r"pool1_pool|.*_out", remat),
     "inception": lambda remat: application("InceptionV3", r"mixed\d+", remat),
+    "efficientnet": lambda remat: application("EfficientNetB0", _EFFICIENT_ENDS, remat),
     "densenet": lambda remat: application("DenseNet121", r"pool\d_pool", remat),
 }
 
