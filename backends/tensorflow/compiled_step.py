@@ -20,6 +20,8 @@ class CompiledStep:
     """`step(data)`, traced as a function of its own."""
 
     def __init__(self, step: Callable[[Any], Any], data: Any) -> None:
+        # AutoGraph converts the step if it would have done so here.
+        step = internals.with_autograph(step, internals.autograph_status(), False)
         function = tf.function(lambda data: step(data), jit_compile=True, autograph=False)
         self._function, self._data = function.get_concrete_function(data), data
 

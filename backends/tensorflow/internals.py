@@ -80,6 +80,8 @@ handle_data = Internal(_PYTHON + "ops.handle_data_util:get_resource_handle_data"
 copy_handle_data = Internal(_PYTHON + "ops.handle_data_util:copy_handle_data")
 anonymous_name = Internal(_PYTHON + "eager.context:anonymous_name")
 
+autograph_status = Internal(_PYTHON + "autograph.core.ag_ctx:control_status_ctx")
+with_autograph = Internal(_PYTHON + "autograph.impl.api:tf_convert")
 compiled_program = Internal("tensorflow.compiler.xla.service.hlo_pb2:HloProto")
 profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
 gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
@@ -336,7 +338,9 @@ def compiled_blocks(function: Any, specs: Sequence[Any], device: str) -> Sequenc
         captured_inputs=function.captured_inputs,
         stage="optimized_hlo_proto_serialized",
     )
-    return compiled_program.get().FromString(program).buffer_assignment.buffer_allocations  # type: ignore[attr-defined,no-any-return]
+    parsed = compiled_program()
+    parsed.ParseFromString(program)
+    return list(parsed.buffer_assignment.buffer_allocations)
 
 
 def custom_entry_of(name: str) -> tuple[Any, int]:

@@ -70,6 +70,12 @@ def cost_of(
 
 def with_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
     """For a budget. `values` are the op's inputs and results."""
+    is_expanded = kind.startswith("Depthwise") and internals.compiling_with_xla()
+    if is_expanded and not tf.config.get_visible_devices("GPU"):
+        # XLA finds the kernel's gradient for each pair of channels, and then masks that.
+        kernel = values[1]
+        pairs = 2 * kernel.size * kernel.shape[-2]
+        return cost._replace(backward_scratch=cost.backward_scratch + pairs)
     if kind in traits.CONTRACTIONS or kind in recurrent.KINDS or kind == traits.HIDDEN:
         return cost
     if kind in _TEMPORARIES:

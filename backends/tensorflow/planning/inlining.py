@@ -36,7 +36,6 @@ class _Step(NamedTuple):
 
 def inlining_calls(is_recording: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
     """Inline the functions that this thread calls meanwhile, whenever `is_recording()`."""
-
     is_compiled = internals.compiling_with_xla()
 
     def call(stock: Any, function: Any, tensor_inputs: Any, captured_inputs: Any) -> Any:
@@ -110,7 +109,8 @@ class _Body:
             self.needs_xla = self.needs_xla or body.needs_xla
             return _Step(body.run, op.inputs, op)
         is_repeatable = op.type in traits.READS | _EFFECTS or not traits.why_not_pure(op.type)
-        if custom_gradients.is_custom(op) or not is_repeatable:
+        is_own_op = op.type == "IdentityN" and internals.own_gradient(op)  # of a skip layer
+        if custom_gradients.is_custom(op) or is_own_op or not is_repeatable:
             raise _Opaque
         return _Step(_ordinary_op(op), op.inputs, op)
 
