@@ -17,6 +17,7 @@ from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.guards import is_intercepted, is_ordinary, traced
 from slimskip.backends.torch.loss import head_ops
 from slimskip.backends.torch.replay.regions import Recomputer
+from slimskip.backends.torch.replay.watching.collector import CollectorAtRest
 
 # Autograd's nodes, by the start of their names.
 _IS_SOFTMAX = {"Softmax": True, "LogSoftmax": False, "Addmm": False}
@@ -60,7 +61,7 @@ class TorchDecoderOps:
 
         # Autograd cannot keep a tensor that was made under `inference_mode`.
         columns = {name: x.clone() if x.is_inference() else x for name, x in columns.items()}
-        with contextlib.closing(recomputer):
+        with CollectorAtRest(layers[0]), contextlib.closing(recomputer):
             length = self.segment_steps
             return segments.scan(self, advance, carry, context, columns, replayed, length)
 

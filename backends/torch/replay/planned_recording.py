@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence, Set
 from functools import partial
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,19 +21,13 @@ from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.prices import Prices
 from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
-from slimskip.backends.torch.replay.storages import Entry, is_weight, storage_of
+from slimskip.backends.torch.replay.storages import Entry, is_weight
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 _LARGE_WEIGHT = 1 << 20  # bytes
-
-
-class _Price(NamedTuple):
-    """What an op's calls on the same layouts have in common. `shares` has a flag for each read."""
-
-    cost: costs.OpCost
-    shares: Sequence[bool]
 
 
 class PlannedRecording(Recording):
@@ -61,7 +55,7 @@ class PlannedRecording(Recording):
         self._alive = Counter[
             torch.device
         ]()  # under a budget, the bytes of the step's own storages
-        self._prices: dict[Hashable, _Price] = {}
+        self._prices = Prices()
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
         entry.index = index = self.forecast.number(kind, size)
@@ -141,15 +135,8 @@ class PlannedRecording(Recording):
         is_inner = not is_tracked and self.in_visible_function()
         is_tracked = is_tracked or (in_custom_function() and not is_inner)
         tracked = [is_tracked and each[2].requires_grad and each[3].usual for each in given]
-        if call is not None and made and made[0].value is not None:
-            key = traits.run, call.holes, made[0].value.layout, device, *tracked
-            if (price := self._prices.get(key)) is None:
-                price = self._prices[key] = _price_of(traits, args, given, tracked, result)
-        else:
-            price = _price_of(traits, args, given, tracked, result)
-        cost, shares = price
-        if shares:
-            shares = [x for x in compress(reads, shares) if x not in self._outside]
+        cost, sharing = self._prices.of(traits, args, given, tracked, made, result, call)
+        shares = [x for x in compress(reads, sharing) if x not in self._outside] if sharing else ()
         overwrites, makes = None, []
         for entry in made:
             if entry.index >= 0:
@@ -287,20 +274,3 @@ class PlannedRecording(Recording):
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
         kept = unreplayable_bytes(self.ops, self.forecast.sizes, own, (x for _, x in self._saves))
         return kept + Counter({UNREADABLE: self._kept_draws})
-
-
-def _price_of(
-    traits: Traits, args: Sequence[Any], given: Sequence[Given], tracked: list[bool], result: Any
-) -> _Price:
-    results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
-    shares = [
-        is_tracked and bool(results) and costs.shares_gradient(traits, each[2], results[0])
-        for each, is_tracked in zip(given, tracked, strict=True)
-    ]
-    read = [each[2] for each in given if each[3].usual]
-    own: costs.OpCost | None = getattr(traits.run, "cost", None)
-    return _Price(own or costs.cost_of(traits, args, read, results), shares * any(shares))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return storage_of(tensor) is not None and not tensor.is_nested

@@ -1,8 +1,7 @@
 """Writing ops down as they run, and deciding which of their results can be made again."""
 
 import weakref
-from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +23,7 @@ from slimskip.backends.torch.ops.traits import (
     argument,
 )
 from slimskip.backends.torch.replay import conditions, storages
+from slimskip.backends.torch.replay.custom.calls import FunctionCall
 from slimskip.backends.torch.replay.draws import Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
@@ -78,27 +78,6 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
     if entry.value is not None or table.nbytes < _LARGE_TABLE:
         return False
     return sum(index.numel() for *_, index, _ in indices) < _FEW_ROWS * len(table)
-
-
-@dataclass
-class FunctionCall:
-    """The call of a custom autograd function that is under way, or else the latest.
-
-    Attributes:
-        obstacle: why none of its ops is replayed, if so.
-        exposure: why a tensor is kept that it has touched with no op.
-        checked: the storages that it has left behind, and that are as the tape has them.
-        last_node: autograd's count when its `forward` returned. It is None until then.
-    """
-
-    obstacle: str | None
-    exposure: str
-    checked: Set[Entry] = frozenset()
-    last_node: int | None = None
-
-    @property
-    def is_open(self) -> bool:
-        return self.last_node is None
 
 
 class Recording(StorageFollower[Entry]):

@@ -21,10 +21,11 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops.traits import BLANK, CHECKPOINT, CUSTOM, Traits
 from slimskip.backends.torch.replay import conditions
 from slimskip.backends.torch.replay.custom import kernels
+from slimskip.backends.torch.replay.custom.calls import FunctionCall
 from slimskip.backends.torch.replay.custom.kernels import Kernel
 from slimskip.backends.torch.replay.custom.second_run import Again
 from slimskip.backends.torch.replay.holding.probation import Probation
-from slimskip.backends.torch.replay.recording import FunctionCall, Recording
+from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.storages import Entry
 from slimskip.backends.torch.replay.values import results_of
 from slimskip.backends.torch.replay.watching.watcher import Paused, watchers
@@ -134,9 +135,9 @@ class _Call:
         finally:
             if own is not None:
                 recording.probation = None
-                for entry in map(recording.entries.get, own.end()):
-                    if entry not in self._state.checked:  # it lives on where we do not look
-                        recording.pin(entry, CUSTOM)
+                for survivor in map(recording.entries.get, own.end()):
+                    if survivor not in self._state.checked:  # it lives on where we do not look
+                        recording.pin(survivor, CUSTOM)
 
     def _end(self, given: dict[Entry, Tensor], result: Any) -> None:
         recording, state, context = self._recording, self._state, self._context

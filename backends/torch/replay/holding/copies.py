@@ -1,6 +1,7 @@
 """Private copies of small tensors, which code may change at any time and by any way."""
 
 import ctypes
+import functools
 
 import torch
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ def most_bytes(tensor: Tensor) -> int:
     return SMALL_BYTES // 4 if tensor.requires_grad else SMALL_BYTES
 
 
+@functools.lru_cache(maxsize=1024)
 def window_round(layout: Layout) -> Window:
     """It starts early enough for a copy to have the same alignment."""
     start, width = layout[2] * layout[3].itemsize, layout[3].itemsize

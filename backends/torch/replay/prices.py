@@ -1,0 +1,63 @@
+"""The costs of a step's ops. Layers repeat, so each is worked out once for each set of layouts."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from slimskip.backends.torch.ops import costs
+from slimskip.backends.torch.ops.traits import Traits
+from slimskip.backends.torch.replay.recording import Given
+from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.replay.values import RecordedOp, results_of
+
+
+class Price(NamedTuple):
+    """`sharing` flags the reads that get a view of the incoming gradient. It is empty for none."""
+
+    cost: costs.OpCost
+    sharing: Sequence[bool]
+
+
+class Prices:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Price] = {}
+
+    def of(
+        self,
+        traits: Traits,
+        args: Sequence[Any],
+        given: Sequence[Given],
+        tracked: Sequence[bool],
+        made: Sequence[Entry],
+        result: Any,
+        call: RecordedOp | None,
+    ) -> Price:
+        """`tracked` flags the reads that get a gradient."""
+        if call is None or not made or made[0].value is None:
+            return _worked_out(traits, args, given, tracked, result)
+        key = traits.run, call.holes, made[0].value.layout, made[0].device, *tracked
+        if (price := self._known.get(key)) is None:
+            price = self._known[key] = _worked_out(traits, args, given, tracked, result)
+        return price
+
+
+def _worked_out(
+    traits: Traits,
+    args: Sequence[Any],
+    given: Sequence[Given],
+    tracked: Sequence[bool],
+    result: Any,
+) -> Price:
+    results = [x for x in results_of(result) if isinstance(x, Tensor) and _is_dense(x)]
+    sharing = [
+        is_tracked and bool(results) and costs.shares_gradient(traits, each[2], results[0])
+        for each, is_tracked in zip(given, tracked, strict=True)
+    ]
+    read = [each[2] for each in given if each[3].usual]
+    own: costs.OpCost | None = getattr(traits.run, "cost", None)
+    return Price(own or costs.cost_of(traits, args, read, results), sharing if any(sharing) else ())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return storage_of(tensor) is not None and not tensor.is_nested
