@@ -100,5 +100,7 @@ def test_the_least_leak_would_show(name, growths):
 
 if __name__ == "__main__":
     steps = [(name, training(make())) for name, make in MODELS.items()]
+    for _ in range(40):  # each shape gets its plan only after it has come a few times
+        dict(steps)["planned, changing shapes"]()
     steps += [(name, training(build("StepBuffer"), keep)) for name, keep in LEAKS.items()]
     leaks.print_growths(steps)

@@ -165,6 +165,7 @@ class Forecast(Generic[Value]):
         step = self.kinds, self.sizes, structure, self.extra
         if guess is None or not self.kept():
             return self.plan_for(structure, describe)
+        planner.note_use(guess)  # of several plans that serve, it is the one that was followed
         if planner.find(*step) is None and (found := self._make_do(guess, structure, describe)):
             self.follow(found)
             return found, False
@@ -180,9 +181,8 @@ class Forecast(Generic[Value]):
         """None if the step is worth a plan of its own."""
         planner, scale = self.planner, Scale.of(self.kinds, self.sizes)
         mark = structure if planner.goal.max_bytes is None else (structure, *self.sizes)
-        has_come_again, was_poor = mark == planner.carried_over, planner.fared_poorly
-        planner.carried_over, planner.fared_poorly = mark, False
-        if has_come_again or not scale.is_near(guess.scale):
+        was_poor, planner.fared_poorly = planner.fared_poorly, False
+        if planner.is_frequent(mark) or not scale.is_near(guess.scale):
             return None
         growth = max(1, scale.total / max(1, guess.scale.total))
         found = self._carry_over(guess, describe(), growth)

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from slimskip.backends.algorithms.planning.landmarks import Landmarks, Name, is_
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 
 MOST_PLANS = 16
+_OFTEN = 3
 _SMALL = 1 << 16  # bytes; such a value may shrink by any factor without calling for a new plan
 
 
@@ -64,15 +66,14 @@ class Planner:
     """A plan serves every step with the same ops, down to half the size.
 
     Under a budget no value may be larger than planned. Without one, the step may be twice as large.
-    `carried_over` marks the latest step that had no plan of its own, and made do with another's.
-    `fared_poorly` says that it had to repeat much more work for that.
+    `fared_poorly`: the latest step that made do with another's plan repeated much more work.
     """
 
     def __init__(self, goal: Goal, *, is_part: bool = False) -> None:
         self.goal, self.is_part = goal, is_part
         self.known: list[Known] = []  # the most recent first
-        self.carried_over: Hashable = None
         self.fared_poorly = False
+        self._unplanned = deque[Hashable](maxlen=MOST_PLANS)
 
     def suits(self, known: Known, value: int, kind: Hashable, size: int) -> bool:
         if value >= len(known.kinds):
@@ -137,8 +138,18 @@ class Planner:
             step = kinds, sizes, structure, kept_by(plan, graph), extra, Scale.of(kinds, sizes)
             places = dict(zip(map(Landmarks().name, kinds), range(len(kinds)), strict=True))
             found = Known(plan, *step, places, _needs(graph))
-        self.known = [found, *(k for k in self.known if k is not found)][:MOST_PLANS]
+        self.note_use(found)
         return found._replace(plan=found.plan._replace(peak=found.peak_with(extra))), is_new
+
+    def note_use(self, known: Known) -> None:
+        self.known = [known, *(k for k in self.known if k is not known)][:MOST_PLANS]
+
+    def is_frequent(self, step: Hashable) -> bool:
+        """Call it for each step that no plan serves. One of many rare kinds is not worth a plan."""
+        recent = self._unplanned
+        is_frequent = (bool(recent) and recent[-1] == step) or recent.count(step) >= _OFTEN
+        recent.append(step)
+        return is_frequent
 
     def fits(self, known: Known, extra: int) -> bool:
         return fit.fits(known.peak_with(extra), self.goal.max_bytes)
