@@ -29,6 +29,9 @@ from slimskip.backends.torch.replay.watching.tape import active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused
 from slimskip.backends.torch.rows.tensor import Deferred
 
+_WORTH_A_CALL = 1 << 22  # bytes of activations
+_FEW_SEGMENTS = 16
+
 
 class TorchRecurrence:
     """For Keras's layers."""
@@ -69,12 +72,15 @@ def obstacle(tensors: Sequence[Tensor]) -> str | None:
 def segment_length(
     steps: int, weights: Sequence[Tensor], states: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> int:
-    """Each segment pays for a gradient of the weights, so its activations should be twice that.
+    """√steps, or more where a segment's own price would count for too much.
 
-    A step's activations are about eight times its state, and twice its input.
+    It pays for a gradient of the weights, so its activations should be twice that. It also costs
+    the host a millisecond or two. A step keeps about eight times its state, and twice its input.
     """
     weight, state, given = (sum(x.nbytes for x in each) for each in (weights, states, inputs))
-    return max(segments.square_root(steps), math.ceil(2 * weight / (8 * state + 2 * given / steps)))
+    per_step = 8 * state + 2 * given / steps
+    for_the_host = min(_WORTH_A_CALL / per_step, steps / _FEW_SEGMENTS)
+    return math.ceil(max(segments.square_root(steps), 2 * weight / per_step, for_the_host))
 
 
 def scan(advance: Advance, carry: Nest, context: Nest, columns: Named) -> tuple[Nest, Named]:
