@@ -2,7 +2,12 @@
 
 A block keeps one feature store and each channel's batch statistics, measured once when the channel
 is written. Every layer reads a prefix of the store in place and appends to it. Backward walks the
-layers in reverse with one gradient store, and recomputes the bottleneck unless it was kept.
+layers in reverse with one gradient store, and recomputes the bottleneck unless it was kept. What
+the norms owe through the mean and variance is summed over all readers and paid once.
+
+Two cheaper formulas are not used. Finding γ's gradient from the kernel's divides by γ, which
+training drives to zero. Folding a norm's scale into the kernel makes the product cancel large
+terms.
 
 Sharing statistics between layers is right for batch norm, not for group or layer norm. There is a
 first derivative only.

@@ -39,7 +39,7 @@ class PackedView:
         self._handle = hooks[0](tensor)
 
     def unpack(self) -> Tensor:
-        """Hooks may give back any layout, and a replay needs the one that its op had."""
+        """Hooks may give back any layout, and the layout decides how CUDA's dropout draws."""
         tensor = self._unpack(self._handle).detach()
         if (found := layout_of(tensor)) == self._layout:
             return tensor
