@@ -358,3 +358,37 @@ def test_what_a_function_holds_on_its_context_is_reported_and_planned_for():
 def test_only_a_function_s_class_can_be_registered(wrong):
     with pytest.raises(TypeError, match=r"subclass of `torch\.autograd\.Function`"):
         register_replayable(wrong)
+
+
+class Destroying(Function):
+    """Its backward writes the gradient over what it saved, as Liger's kernels do."""
+
+    @staticmethod
+    def forward(ctx, x, write):
+        ctx.save_for_backward(x)
+        ctx.write = write
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,) = ctx.saved_tensors
+        ctx.write(x, gradient * x.cos())
+        return x, None
+
+
+OVERWRITES = {
+    "raw": lambda x, new: np.copyto(raw(x), raw(new)),
+    "data": lambda x, new: x.data.copy_(new),
+}
+
+
+@quietly
+@pytest.mark.parametrize("write", OVERWRITES)
+@pytest.mark.parametrize("options", [{}, {"mode": "fast"}, {"max_bytes": 45 * ACTIVATION}])
+@pytest.mark.parametrize("surround", [contextlib.nullcontext, save_on_cpu])
+def test_a_backward_that_overwrites_what_it_saved_spoils_no_replay(write, options, surround):
+    def make(_):
+        return lambda x: Destroying.apply(x, OVERWRITES[write])
+
+    found = train(make, lambda model: convert(model, **options), surround=surround)
+    assert_same(found, train(make, lambda x: x), None)

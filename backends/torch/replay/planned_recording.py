@@ -105,7 +105,9 @@ class PlannedRecording(Recording):
         device = next((entry.device for entry in given), None)
         (scratch, allowance), self._function_needs = self._function_needs, (0, 0)
         op = Op((), (), 0, False, (), tracked, backward_scratch=scratch, device=device)
-        self._add(op._replace(allowance=allowance))
+        # Its backward gets a copy of a saved tensor that the plan goes on holding.
+        copies = sum(entry.size for entry in given if entry.value is not None)
+        self._add(op._replace(allowance=allowance + copies))
 
     def note_inner_plan(self, plan: InnerPlan) -> None:
         self.inner_plans.append(plan)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from slimskip.backends import allocator
 from slimskip.backends.torch.internals import cpu_bytes, version_of
-from slimskip.backends.torch.replay.holding.layouts import Layout, view_of, viewed
+from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, view_of, viewed
 from slimskip.backends.torch.replay.holding.seals import Owners, described, modified
 from slimskip.backends.torch.replay.holding.streams import Streams
 from slimskip.backends.torch.replay.storages import Entry, storage_of
@@ -18,11 +18,14 @@ from slimskip.backends.torch.replay.values import Fixed, Replay, Value
 
 
 class Slot:
-    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions."""
+    """`witness` is the tensor itself if `group` is None, and otherwise only counts its versions.
+
+    `is_custom`: a custom function saved it, whose backward may write over it unseen.
+    """
 
     __slots__ = (
-        *("__weakref__", "entry", "fixed", "group", "is_checkpointed", "layout", "owners"),
-        *("streams", "tensor", "version", "witness"),
+        *("__weakref__", "entry", "fixed", "group", "is_checkpointed", "is_custom", "layout"),
+        *("owners", "streams", "tensor", "version", "witness"),
     )
     entry: Entry
     is_checkpointed: bool
@@ -32,7 +35,8 @@ class Slot:
     version: int
     witness: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, is_custom: bool = False) -> None:
+        self.is_custom = is_custom
         self.group: Group | None = None
         self.fixed: Fixed | None = None
         self.tensor: Tensor | None = None
@@ -97,4 +101,6 @@ def _tensor_of(slot: Slot) -> Tensor:
         group.fill(slot.streams)
     tensor, slot.tensor = slot.tensor, None
     assert tensor is not None
+    if slot.is_custom and slot.entry.is_held_by_plan_alone():
+        return view_of(tensor.untyped_storage().clone(), layout_of(tensor))
     return tensor

@@ -114,6 +114,11 @@ class Entry:
         storage, is_kept = self.storage(), self.value and isinstance(self.value.tensor, Tensor)
         return storage is not None and _holders_of(storage) > bool(is_kept)
 
+    def is_held_by_plan_alone(self) -> bool:
+        """Then a later replay may start from it, and no seal would show an edit."""
+        value = self.value
+        return value is not None and value.tensor is not None and value.seal is self.kept is None
+
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
         value, storage = self.value, self.storage()

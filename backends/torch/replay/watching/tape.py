@@ -78,9 +78,9 @@ class Tape(Watcher):
         if self.deferred is not None:
             self.deferred.append((slot := Slot(), tensor))
             return slot
-        if not internals.inside_an_op():
+        if is_custom := not internals.inside_an_op():
             self.recording.keep_unless_checked(tensor, CHECKPOINT if _is_checkpointing() else None)
-        return self.place(Slot(), tensor)
+        return self.place(Slot(is_custom), tensor)
 
     def place(self, slot: Slot, tensor: Tensor) -> Slot:
         entry, hooks = self.recording.entry_of(tensor), self.recording.hooks
