@@ -242,6 +242,21 @@ def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
         assert max(peak(lean) for _ in range(3)) <= budget
 
 
+@pytest.mark.parametrize(
+    ("convolution", "shape"),
+    [
+        (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96)),
+        (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48)),  # in slabs
+    ],
+)
+def test_the_least_budget_counts_a_kernel_that_is_filled_up_to_whole_blocks(convolution, shape):
+    model, x = nn.Sequential(convolution(), nn.Tanh(), nn.AdaptiveAvgPool2d(1)), torch.randn(shape)
+    with pytest.raises(BudgetError) as refusal:
+        convert(model, max_bytes=1)(x)
+    lean = convert(model, max_bytes=refusal.value.least_bytes)
+    assert peak(lambda _: lean(x)) <= refusal.value.least_bytes
+
+
 def test_a_budget_learns_from_a_card_what_its_plan_did_not_count(monkeypatch):
     class Card:
         """It has counted three more activations than the plan, somewhere in backward."""

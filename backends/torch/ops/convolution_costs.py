@@ -12,6 +12,7 @@ from slimskip.backends.algorithms.slabs.program import Scratch
 FEWEST_FOR_ONEDNN = 20480
 _BLOCK = 16  # channels, in the layouts of oneDNN
 _FEW_CHANNELS = 4
+_WIDEST_DIRECT = 8  # oneDNN may have no special path for a wider kernel over so few channels
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -57,14 +58,7 @@ class ConvolutionCosts(NamedTuple):
         else:
             forward = max(wide_x + wide_y, 2 * wide_y * self.is_transposed)
             backward = max(forward, 2 * wide_x * (max(self.strides) > 1 or x.ndim > 4))
-        kernels = 2 * kernel.nbytes
-        if x.is_cpu and max(self.dilations) > 1:  # each thread sums a gradient of its own
-            kernels *= 2 * torch.get_num_threads()
-        if x.is_cpu and self.groups > 1 and kernel.shape[-1] > 3 and y.stride(1) == 1:
-            # Each group is filled up to whole blocks.
-            pairs = self.groups * _filled(kernel.shape[0] // self.groups) * _filled(kernel.shape[1])
-            kernels += pairs * math.prod(kernel.shape[2:]) * kernel.itemsize
-        return kernel.nbytes + forward, kernels + backward
+        return kernel.nbytes + forward, self._kernel_copies(y.stride(1) == 1) + backward
 
     def most_in_a_tile(self, is_padded: bool) -> int:
         """A bound for forward, whichever layout and algorithm the library chooses."""
@@ -85,12 +79,28 @@ class ConvolutionCosts(NamedTuple):
 
     def most_in_a_slab(self) -> Scratch:
         """A bound for both passes. `slabs.convolution` sends even a thin slab to oneDNN."""
-        x, kernel, y = self[:3]
+        x, _, y = self[:3]
         per_result = 2 * _BLOCK / self._channels(y) * y.dtype.itemsize
         is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
         if self.is_transposed or not is_direct:
             per_result += self._unfolded / max(math.prod(y.shape), 1)
-        return Scratch(1.5, per_result, 2 * kernel.nbytes)
+        return Scratch(1.5, per_result, self._kernel_copies(is_channels_last=True))
+
+    def _kernel_copies(self, is_channels_last: bool) -> int:
+        """What backward takes for the kernel and its gradient, in the library's layouts."""
+        kernel = self.kernel
+        copies: int = 2 * kernel.nbytes
+        if self.x.device.type != "cpu":
+            return copies
+        if max(self.dilations) > 1:  # each thread sums a gradient of its own
+            copies *= 2 * torch.get_num_threads()
+        is_grouped = self.groups > 1 and kernel.shape[-1] > 3 and is_channels_last
+        is_patches = self._channels(self.x) < _FEW_CHANNELS and kernel.shape[-1] > _WIDEST_DIRECT
+        if is_grouped or is_patches:
+            # Each group is filled up to whole blocks.
+            pairs = self.groups * _filled(kernel.shape[0] // self.groups) * _filled(kernel.shape[1])
+            copies += pairs * math.prod(kernel.shape[2:]) * kernel.dtype.itemsize
+        return copies
 
     @property
     def _positions(self) -> Any:
