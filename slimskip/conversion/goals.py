@@ -15,6 +15,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Avoidable, Summary
 from slimskip.backends.frameworks import warn
+from slimskip.backends.interrupts import Undoing
 from slimskip.backends.protocols.memory import Memory
 from slimskip.backends.sizes import format_bytes, parse_bytes
 from slimskip.conversion.shared_steps import PlannedCall, combined, joint_peak, shared_step
@@ -161,11 +162,11 @@ class Scope:
             call = partial(memory.measure, layer, call, self._note_peak)
         failed = True
         try:
-            _thread.is_in_call = True
-            self.gather_plans()
-            result, failed = call(), False
+            with Undoing(partial(setattr, _thread, "is_in_call", not is_outermost)):
+                _thread.is_in_call = True
+                self.gather_plans()
+                result, failed = call(), False
         finally:
-            _thread.is_in_call = not is_outermost
             self.end_call(failed)
         if self.plan is not None and self.plan is not before:
             if caches := memory.caches_in(result):
