@@ -28,11 +28,16 @@ def free_bytes() -> int:
     if allocator.hole_bytes() > _WORTH_A_TRIM * free:
         allocator.trim()
         free = _unused_pages()
-    if (addresses := min(_left_by_process_limits(), default=free)) < free:
+    if (addresses := free_addresses()) is not None and addresses < free:
         # These limits count holes even after a trim, so new tensors must not leave any.
         allocator.map_most_blocks()
         free = min(free, addresses + allocator.hole_bytes())
     return max(0, free)
+
+
+def free_addresses() -> int | None:
+    """What the process's own limits leave, if it has any. They also count untouched memory."""
+    return min(_left_by_process_limits(), default=None) if (PROC / "self/limits").exists() else None
 
 
 def _unused_pages() -> int:

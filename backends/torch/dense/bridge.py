@@ -9,10 +9,12 @@ from torch import Tensor
 
 from slimskip.backends.algorithms import dense
 from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.torch.chunks import chunk_elements
 from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
+from slimskip.backends.torch.dense.whole_ops import WORKSPACE_ELEMENTS
 from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.internals import untracked_views
@@ -69,6 +71,18 @@ class _Dense(torch.autograd.Function):
         stages = (stage for layer in config.layers for stage in layer)
         weights = sum(s.in_channels * s.out_channels * math.prod(s.kernel_size) for s in stages)
         return 2 * weights * x.numel() // config.in_channels
+
+    @staticmethod
+    def allowance(
+        config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
+    ) -> int:
+        """A bound on a pass's bottleneck, its gradient, and the chunks that it works on."""
+        stages = [stage for layer in config.layers for stage in layer]
+        positions, itemsize = x.numel() // config.in_channels, max(4, x.itemsize)
+        bottleneck = max((s.out_channels for layer in config.layers for s in layer[:-1]), default=0)
+        widest = max(max(s.in_channels, s.out_channels * math.prod(s.kernel_size)) for s in stages)
+        most = 2 * chunk_elements(x.device) if x.is_cpu else WORKSPACE_ELEMENTS
+        return (2 * bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
 
     @staticmethod
     def forward(

@@ -62,9 +62,9 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         return OpCost(time, 0, 5 * outputs[0] + expanded_gradients(read))
     if "rnn" in name:
         return _recurrent(name, args, read, made, time)
-    if work := getattr(getattr(traits.run, "function", None), "work", None):
-        time += work(*args) * _per_flop(made[0], is_convolution=True)
-        return OpCost(time, 0, 2 * largest, True)
+    if hasattr(function := getattr(traits.run, "function", None), "work"):
+        time += function.work(*args) * _per_flop(made[0], is_convolution=True)
+        return OpCost(time, 0, 2 * largest, True, function.allowance(*args))
     if name.startswith("max_pool"):
         return OpCost(time, outputs[-1], 0)
     forward, backward, allowance = temporaries(name, read, made)
