@@ -8,13 +8,14 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends import host_memory
+from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.devices import default_device, is_gpu, short_name
 
 
 def free_bytes(layer: Any) -> int:
     """TensorFlow reserves the card, so what counts is the unused part of its allocator."""
     if not is_gpu(device := default_device()):
-        return host_memory.free_bytes()
+        return _free_on_host()
     used = tf.config.experimental.get_memory_info(device)["current"]
     return max(0, int(_allocator_limits()[device] - used))
 
@@ -34,6 +35,17 @@ def measure(layer: Any, call: Callable[[], Any], note: Callable[[int], None]) ->
 
 def caches_in(result: Any) -> dict[str, int]:
     return {}
+
+
+def _free_on_host() -> int:
+    """With oneDNN, large tensors come from a pool that never shrinks, and grows by doubling."""
+    free = host_memory.free_bytes()
+    if not internals.uses_onednn():
+        return free
+    if (addresses := host_memory.free_addresses()) is not None:
+        free = max(0, min(free, addresses // 2))
+    pool = tf.config.experimental.get_memory_info("CPU:0")
+    return free + int(pool["peak"] - pool["current"])
 
 
 @functools.cache

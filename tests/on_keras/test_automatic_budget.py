@@ -8,8 +8,10 @@ import pytest
 from slimskip.backends import host_memory
 from slimskip.conversion import convert, report, steering
 from slimskip.layers.keras import Recompute
-from tests.support.on_keras.dense_tools import ENGINES, tensorflow_only
+from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, tensorflow_only
 from tests.support.on_keras.families import batch_for
+
+EMPTY = {"current": 0, "peak": 0}
 
 
 def stack(depth):
@@ -36,6 +38,8 @@ def test_each_fit_follows_the_free_memory(engine, in_blocks, monkeypatch):
         blocks = [Recompute(stack(8), max_bytes="auto") for _ in range(2)]
         lean = keras.Sequential([keras.Input((16,)), *blocks])
     x, y = batch_for(lean, 4096)
+    if ON_TENSORFLOW:  # what earlier tests have left in its pool would count as free
+        monkeypatch.setattr("tensorflow.config.experimental.get_memory_info", lambda _: EMPTY)
     monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
     for free, saves in ((2**34, False), (14 * x.nbytes, True)):
         monkeypatch.setattr(host_memory, "free_bytes", lambda free=free: free)
@@ -68,3 +72,19 @@ def test_on_a_card_the_unused_part_of_the_allocator_is_free(monkeypatch):
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda device: used)
     whole, used["current"] = memory.free_bytes(None), 1000
     assert memory.free_bytes(None) == whole - 1000 > 0
+
+
+@tensorflow_only
+@pytest.mark.parametrize(("addresses", "expected"), [(None, 1000 + 70), (1000, 500 + 70)])
+def test_on_a_cpu_the_pool_of_onednn_is_allowed_for(addresses, expected, monkeypatch):
+    import tensorflow as tf
+
+    from slimskip.backends.tensorflow import internals, memory
+
+    pool = {"current": 30, "peak": 100}
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda device: pool)
+    monkeypatch.setattr(internals, "uses_onednn", lambda: True)
+    monkeypatch.setattr(memory, "is_gpu", lambda device: False)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: 1000)
+    monkeypatch.setattr(host_memory, "free_addresses", lambda: addresses)
+    assert memory.free_bytes(None) == expected

@@ -16,7 +16,7 @@ from slimskip.backends import host_memory
 from slimskip.backends.algorithms.planning import search
 from slimskip.backends.torch import memory
 from slimskip.conversion import report, steering
-from slimskip.layers.torch import Recompute
+from slimskip.layers.torch import DenseBlock, Recompute
 from tests.support.comparing import assert_same
 from tests.support.on_torch.random_programs import RandomProgram
 
@@ -227,12 +227,18 @@ def test_a_step_with_more_calls_than_before_says_that_a_second_try_may_fit():
 def test_the_report_describes_all_the_calls_of_the_latest_step():
     lean = convert(Autoencoder())
     both = CALLS["in turn"](lean)
-    for call, rows in ((lean, 8192), (both, 8192), (lean.encoder, 1024), (lean, 1024)):
+    for call, rows in (
+        (lean, 8192),
+        (lean, 4200),
+        (both, 8192),
+        (lean.encoder, 1024),
+        (lean, 13000),
+    ):
         measured = max(peak(call, rows), peak(call, rows))
         assert measured <= report(lean).plan.peak_bytes <= 1.5 * measured
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [*range(5), 24])
 def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
     model = RandomProgram(seed)
     least, plain = least_budget(model, lambda lean: lean), peak(model)
@@ -243,14 +249,15 @@ def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
 
 
 @pytest.mark.parametrize(
-    ("convolution", "shape"),
+    ("layer", "shape"),
     [
+        (lambda: DenseBlock(16, 3, 8), (4, 16, 24, 24)),
         (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96)),
         (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48)),  # in slabs
     ],
 )
-def test_the_least_budget_counts_a_kernel_that_is_filled_up_to_whole_blocks(convolution, shape):
-    model, x = nn.Sequential(convolution(), nn.Tanh(), nn.AdaptiveAvgPool2d(1)), torch.randn(shape)
+def test_the_least_budget_counts_the_buffers_of_convolutions(layer, shape):
+    model, x = nn.Sequential(layer(), nn.Tanh(), nn.AdaptiveAvgPool2d(1)), torch.randn(shape)
     with pytest.raises(BudgetError) as refusal:
         convert(model, max_bytes=1)(x)
     lean = convert(model, max_bytes=refusal.value.least_bytes)

@@ -40,6 +40,8 @@ class Op(NamedTuple):
     backward_scratch: int = 0
     is_fused: bool = False  # its own backward already repeats much of its work
     allowance: int = 0  # what a budget adds to both kinds of scratch, if those are only guessed
+    permutes: bool = False  # it reads a transposed view, and so gives a transposed gradient
+    dense_copies: int = 0  # the bytes that its backward copies, if it gets such a gradient
     device: Hashable = None  # whose memory its results and its scratch take
     is_inner: bool = False  # it is part of a custom function, whose backward a later op stands for
 

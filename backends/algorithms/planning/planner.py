@@ -139,7 +139,10 @@ class Planner:
             places = dict(zip(map(Landmarks().name, kinds), range(len(kinds)), strict=True))
             found = Known(plan, *step, places, _needs(graph))
         self.note_use(found)
-        return found._replace(plan=found.plan._replace(peak=found.peak_with(extra))), is_new
+        plan = found.plan._replace(peak=found.peak_with(extra))
+        if self.goal.max_bytes is None and found.sizes != sizes:  # a budget needs the bound
+            plan = _scaled(plan, Scale.of(kinds, sizes).total / max(1, found.scale.total))
+        return found._replace(plan=plan), is_new
 
     def note_use(self, known: Known) -> None:
         self.known = [known, *(k for k in self.known if k is not known)][:MOST_PLANS]
@@ -153,6 +156,14 @@ class Planner:
 
     def fits(self, known: Known, extra: int) -> bool:
         return fit.fits(known.peak_with(extra), self.goal.max_bytes)
+
+
+def _scaled(plan: Plan, growth: float) -> Plan:
+    """Its figures for a step of another size. `left` is mostly gradients, which do not grow."""
+    peak, plain = (
+        x + int((growth - 1) * max(0, x - plan.left)) for x in (plan.peak, plan.plain_peak)
+    )
+    return plan._replace(peak=peak, plain_peak=plain, held=int(growth * plan.held))
 
 
 def kept_by(plan: Plan, graph: Graph) -> frozenset[int]:

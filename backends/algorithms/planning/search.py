@@ -122,12 +122,13 @@ def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
 
 def _with_allowances(graph: Graph) -> Graph:
     """Without a budget they would only do harm: a plan keeps more if its peak cannot be lowered."""
-    ops = [
-        op._replace(scratch=op.scratch + more, backward_scratch=op.backward_scratch + more)
-        if (more := op.allowance)
-        else op
-        for op in graph.ops
-    ]
+    ops, permuted = list(graph.ops), set[int]()
+    for at, op in reversed(list(enumerate(ops))):
+        gets_permuted = not permuted.isdisjoint(op.makes)
+        permuted.update(op.gradients if op.permutes else op.shares if gets_permuted else ())
+        if more := op.allowance + op.dense_copies * gets_permuted:
+            scratch = op.scratch + op.allowance
+            ops[at] = op._replace(scratch=scratch, backward_scratch=op.backward_scratch + more)
     return graph._replace(ops=ops)
 
 

@@ -76,13 +76,13 @@ class _Dense(torch.autograd.Function):
     def allowance(
         config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> int:
-        """A bound on a pass's bottleneck, its gradient, and the chunks that it works on."""
+        """A bound on a pass's bottleneck and the chunks that it works on."""
         stages = [stage for layer in config.layers for stage in layer]
         positions, itemsize = x.numel() // config.in_channels, max(4, x.itemsize)
         bottleneck = max((s.out_channels for layer in config.layers for s in layer[:-1]), default=0)
         widest = max(max(s.in_channels, s.out_channels * math.prod(s.kernel_size)) for s in stages)
         most = 2 * chunk_elements(x.device) if x.is_cpu else WORKSPACE_ELEMENTS
-        return (2 * bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
+        return (bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
 
     @staticmethod
     def forward(

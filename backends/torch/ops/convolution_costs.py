@@ -12,7 +12,7 @@ from slimskip.backends.algorithms.slabs.program import Scratch
 FEWEST_FOR_ONEDNN = 20480
 _BLOCK = 16  # channels, in the layouts of oneDNN
 _FEW_CHANNELS = 4
-_WIDEST_DIRECT = 8  # oneDNN may have no special path for a wider kernel over so few channels
+_WIDEST_DIRECT = 8
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -84,7 +84,7 @@ class ConvolutionCosts(NamedTuple):
         is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
         if self.is_transposed or not is_direct:
             per_result += self._unfolded / max(math.prod(y.shape), 1)
-        return Scratch(1.5, per_result, self._kernel_copies(is_channels_last=True))
+        return Scratch(1.5, per_result, self._kernel_copies(True) + self.allowance)
 
     def _kernel_copies(self, is_channels_last: bool) -> int:
         """What backward takes for the kernel and its gradient, in the library's layouts."""
@@ -94,13 +94,23 @@ class ConvolutionCosts(NamedTuple):
             return copies
         if max(self.dilations) > 1:  # each thread sums a gradient of its own
             copies *= 2 * torch.get_num_threads()
-        is_grouped = self.groups > 1 and kernel.shape[-1] > 3 and is_channels_last
-        is_patches = self._channels(self.x) < _FEW_CHANNELS and kernel.shape[-1] > _WIDEST_DIRECT
-        if is_grouped or is_patches:
-            # Each group is filled up to whole blocks.
-            pairs = self.groups * _filled(kernel.shape[0] // self.groups) * _filled(kernel.shape[1])
-            copies += pairs * math.prod(kernel.shape[2:]) * kernel.dtype.itemsize
+        if self.groups > 1 and kernel.shape[-1] > 3 and is_channels_last:
+            copies += self._kernel_in_blocks
         return copies
+
+    @property
+    def allowance(self) -> int:
+        """oneDNN may fill up the few channels of a kernel that is as wide as a ViT's patches."""
+        is_wide = self._channels(self.x) < _FEW_CHANNELS and self.kernel.shape[-1] > _WIDEST_DIRECT
+        is_filled = is_wide and self.x.device.type == "cpu"
+        return max(0, self._kernel_in_blocks - 2 * self.kernel.nbytes) if is_filled else 0
+
+    @property
+    def _kernel_in_blocks(self) -> int:
+        """Its bytes, with each group's channels filled up to whole blocks."""
+        outputs, inputs, *window = self.kernel.shape
+        pairs = self.groups * _filled(outputs // self.groups) * _filled(inputs)
+        return int(pairs * math.prod(window) * self.kernel.dtype.itemsize)
 
     @property
     def _positions(self) -> Any:

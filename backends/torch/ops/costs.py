@@ -9,8 +9,9 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.ops import scratch
 from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
-from slimskip.backends.torch.ops.scratch import SHARING, expanded_gradients, temporaries
+from slimskip.backends.torch.ops.scratch import SHARING, expanded_gradients
 from slimskip.backends.torch.ops.traits import Traits
 
 # cuBLAS and cuBLASLt take up to 33 MiB from torch's allocator at a thread's first product, and
@@ -36,6 +37,8 @@ class OpCost(NamedTuple):
     backward_scratch: int
     is_fused: bool = False
     allowance: int = 0
+    permutes: bool = False
+    dense_copies: int = 0
 
 
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> OpCost:
@@ -47,7 +50,7 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     if not made or not read or not inputs[0] or (not all(inputs) and "rnn" not in name):
         return OpCost(time, 0, 0)
     if name in ("convolution", "_convolution"):
-        return _convolution(args, made[0], time)
+        return _convolution(args, made[0], time)._replace(permutes=scratch.permutes(read))
     if traits.is_foreign:
         return _kernel(read, made, time)
     if name in _PRODUCTS:
@@ -67,8 +70,9 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         return OpCost(time, 0, 2 * largest, True, function.allowance(*args))
     if name.startswith("max_pool"):
         return OpCost(time, outputs[-1], 0)
-    forward, backward, allowance = temporaries(name, read, made)
-    return OpCost(time, forward, backward, allowance=allowance)
+    forward, backward, allowance = scratch.temporaries(name, read, made)
+    layouts = scratch.permutes(read), scratch.dense_copies(name, made[0])
+    return OpCost(time, forward, backward, False, allowance, *layouts)
 
 
 def _kernel(read: Sequence[Tensor], made: Any, time: int) -> OpCost:
@@ -114,7 +118,8 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> OpCost:
     x, kernel, _, strides, _, dilations, transposed, _, groups = args[:9]
     costs = ConvolutionCosts(x, kernel, y, strides, dilations, transposed, groups)
     unfolds = internals.convolution_backend(*args[:9]).name.startswith("Slow")
-    return OpCost(time + costs.work * _per_flop(x, is_convolution=True), *costs.scratch(unfolds))
+    time += costs.work * _per_flop(x, is_convolution=True)
+    return OpCost(time, *costs.scratch(unfolds), allowance=costs.allowance)
 
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:

@@ -115,6 +115,17 @@ def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int
     return _ALLOWANCE
 
 
+def permutes(read: Sequence[Tensor]) -> bool:
+    tracked = (x for x in read if x.requires_grad and not _is_dense(x))
+    steps = ([s for s, n in zip(x.stride(), x.shape, strict=True) if s and n > 1] for x in tracked)
+    return any(each != sorted(each, reverse=True) for each in steps)
+
+
+def dense_copies(name: str, result: Tensor) -> int:
+    """What backward takes to give a transposed gradient the layout of the result."""
+    return result.nbytes * (2 if name == "gelu" and result.is_cpu else name in _DENSE)
+
+
 def expanded_gradients(read: Sequence[Tensor]) -> int:
     """By how much an op's gradients exceed the storages that it reads, for which a plan allows.
 
