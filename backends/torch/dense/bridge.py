@@ -85,6 +85,11 @@ class _Dense(torch.autograd.Function):
         return (bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
 
     @staticmethod
+    def forward_bytes(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Any) -> int:
+        channels = config.in_channels + sum(layer[-1].out_channels for layer in config.layers)
+        return x.nbytes // config.in_channels * channels + _Dense.allowance(config, saved, x)
+
+    @staticmethod
     def forward(
         ctx: Any, config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> Any:

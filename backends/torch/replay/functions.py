@@ -27,6 +27,7 @@ def apply(
     """`function.apply(*args)`, for a function that is pure, or that writes only its first argument.
 
     The function may have a method `work(*args)` that counts its multiplications and additions.
+    It then has `allowance` and `forward_bytes` too, which bound its scratch and all that it takes.
 
     Args:
         edges: last arguments that it does not read, and only may send gradients to.
@@ -39,6 +40,8 @@ def apply(
     with Paused(tape) as pause:
         if not pause.is_alone:
             return function.apply(*args, *edges)
+        if hasattr(function, "forward_bytes"):
+            tape.expect(lambda: function.forward_bytes(*args), args)
         recording, again = tape.recording, Again(function, args, cost)
         given, unusual = recording.look_at(args, {})
         obstacle = obstacle or unusual

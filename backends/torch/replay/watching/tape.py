@@ -4,6 +4,7 @@ import inspect
 import itertools
 import traceback
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -106,6 +107,9 @@ class Tape(Watcher):
             emptied(slot.witness)
         self.note_kept(slot)
         return slot
+
+    def expect(self, nbytes: Callable[[], int], args: Any) -> None:
+        """One of our own functions is about to take so much memory, in ops that no tape sees."""
 
     def before_unpack(self, slot: Slot) -> None:
         """Backward has begun while the tape still records."""

@@ -111,6 +111,10 @@ class TrialTape(DeferringTape):
         self._check_room(device, 0)  # some ops cannot be foreseen
         return result
 
+    def expect(self, nbytes: Callable[[], int], args: Any) -> None:
+        if self.is_in_a_call and not self.obstacle:
+            self._check_room(_device_of(real_tensors(args)), nbytes())
+
     def check_unseen_writes(self) -> None:
         if self._probation and self._probation.has_found_write:
             self.refuse("it writes into a tensor out of torch's sight")
