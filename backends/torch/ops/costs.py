@@ -65,7 +65,8 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         return OpCost(time, 0, 5 * outputs[0] + expanded_gradients(read))
     if "rnn" in name:
         return _recurrent(name, args, read, made, time)
-    if hasattr(function := getattr(traits.run, "function", None), "work"):
+    function: Any = getattr(traits.run, "function", None)
+    if hasattr(function, "work"):
         time += function.work(*args) * _per_flop(made[0], is_convolution=True)
         return OpCost(time, 0, 2 * largest, True, function.allowance(*args))
     if name.startswith("max_pool"):
