@@ -146,8 +146,8 @@ class PlannedRecording(Recording):
             elif self._has_budget:
                 self._alive[entry.device] += entry.size
             makes.append(self._number(entry, traits.name, entry.size))
-        flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites
-        self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, *cost[1:], device, is_inner))
+        flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites, *cost[1:]
+        self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, device, is_inner))
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
             made_bytes, (scratch, allowance) = sum(x.size for x in made), self._function_needs
