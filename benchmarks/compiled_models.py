@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slimskip
 from benchmarks import planning_torch, rows
-from benchmarks.compiling import compiled, with_memory_budget
+from benchmarks.compiling import compiled, let_checkpoints_compile, with_memory_budget
 from benchmarks.harness import Step
 
 
@@ -58,22 +58,23 @@ def _family(name: str) -> Workload:
 BUILDERS = {"trunk": _llama_trunk, "llama": _llama, "resnet18": _resnet18}
 
 
-def build(name: str, kind: str, max_bytes: float | None = None) -> Workload:
+def build(name: str, kind: str) -> Workload:
     torch.manual_seed(0)
     workload = BUILDERS[name]() if name in BUILDERS else _family(name)
     if kind == "checkpoint":
+        let_checkpoints_compile()
         for block in workload.model.modules():
             if type(block).__name__ in workload.blocks:
                 block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     elif kind == "lean":
-        return workload._replace(model=slimskip.convert(workload.model, max_bytes=max_bytes))
+        return workload._replace(model=slimskip.convert(workload.model))
     return workload
 
 
 def training_step(name: str, kind: str, memory_budget: float = 1.0) -> Step:
     """`kind` is "plain", "checkpoint" or "lean". `memory_budget` is `activation_memory_budget`."""
     model, batch, loss, _ = build(name, kind)
-    call = compiled(lambda: model(**batch))
+    call = compiled(lambda: model(**batch), fullgraph=True)
 
     def step() -> None:
         loss(call()).backward()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import slimskip
+from benchmarks.compiling import let_checkpoints_compile
 from benchmarks.gpu import models
 from benchmarks.gpu.budgets import convert_and_check
 from benchmarks.gpu.figures import DRY_RUN, case
@@ -56,6 +57,7 @@ def _run_once(name: str, kind: str) -> None:
 
 def _compiled_step(name: str, kind: str) -> Step:
     torch.compiler.reset()
+    let_checkpoints_compile()
     workload = models.build(name, checkpointed=kind == "checkpoint")
     model = slimskip.convert(workload.model) if kind == "lean" else workload.model
     return workload.step(compile_model(model))
