@@ -115,8 +115,8 @@ backward_pass = Internal("torch:_C._current_graph_task_id")
 after_backward = Internal("torch.autograd:Variable._execution_engine.queue_callback")
 assert_on_device = Internal("torch:_assert_async")
 
-# There `is_exporting()` is true under `torch.compile` too, which would lose the saving.
-_COMPILES_AS_EXPORT = frameworks.version_of(torch) < (2, 11)
+# There `is_exporting()` may be true under `torch.compile` too, which would lose the saving.
+_COMPILES_AS_EXPORT = frameworks.version_of(torch) < (2, 14)
 
 
 def under_export() -> bool:

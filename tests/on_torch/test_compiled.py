@@ -18,6 +18,7 @@ import slimskip
 from slimskip import BudgetError, convert
 from slimskip.backends import host_memory, layer_calls
 from slimskip.backends.torch.compiled import callbacks
+from slimskip.backends.torch.compiled import internals as compiler_internals
 from slimskip.conversion import report
 from slimskip.layers.torch import Decoder, Recompute
 from tests.support.comparing import assert_same
@@ -242,6 +243,7 @@ MIDDLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("middle", MIDDLES)
 @pytest.mark.parametrize("spelling", ["compile(convert)", "blocks after"])
 def test_masks_stay_and_statistics_move_once(middle, spelling, backend):
@@ -384,6 +386,7 @@ class Language(nn.Module):
             return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten()), logits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True])
 def test_the_logits_are_not_made_whole(mixed, backend):
     plain = Language(mixed).to(torch.float32 if mixed else torch.float64)
@@ -454,7 +457,9 @@ def test_a_backend_that_only_runs_the_ops_gets_the_eager_plan():
 
 
 def test_without_the_compilers_hooks_the_model_runs_uncompiled(backend, monkeypatch):
-    monkeypatch.setattr(callbacks, "_install", lambda: False)
+    assert compiler_internals.has_hooks()
+    monkeypatch.setattr(compiler_internals.present_tracer, "found", None)
+    monkeypatch.setattr(callbacks, "_install", callbacks._install.__wrapped__)
     plain, lean = Stack(), torch.compile(convert(Stack()), backend=backend)
     with pytest.warns(slimskip.SlimskipWarning, match="runs uncompiled"):
         assert_trains_as(lean, lean, plain)
