@@ -26,7 +26,10 @@ def run(arguments: argparse.Namespace) -> int:
     source: Path = arguments.file
     output: Path = arguments.output or source
     if arguments.output and output.exists() and not arguments.overwrite:
-        raise FileExistsError(f"{output}: It exists. Pass --overwrite to replace it.")
+        raise FileExistsError(
+            f"{output}: It exists, and --overwrite would replace it with a shrunk copy of "
+            f"{source}. To shrink files in place, run the command on one file at a time."
+        )
     # Checksums are verified, or damaged data would come out with fresh, valid ones.
     survey, before = Survey(source, verify=True), source.stat().st_size
     if survey.rewrite is None:

@@ -39,11 +39,16 @@ def save(obj: object, path: PathLike) -> None:
         contents.write(path, as_safetensors=path.suffix.lower() == ".safetensors")
 
 
-def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
+def load(
+    path: PathLike, *, framework: FrameworkName | None = None, skip_unknown: bool = False
+) -> Any:
     """Read a `.pt` or `.safetensors` file, without running any code from it.
 
     Tensors come back on the CPU as NumPy arrays, or as those of `framework`: "torch",
     "tensorflow" or "keras". Only torch's can have attributes.
+
+    An object that is neither a dense tensor nor a plain value is an error. With `skip_unknown`,
+    it is left out, or becomes None in a list or a tuple, and a warning names it.
     """
     target = resolve_framework(framework)
     make_tensor, made = TensorMaker(target), dict[int, object]()
@@ -65,7 +70,7 @@ def load(path: PathLike, *, framework: FrameworkName | None = None) -> Any:
         except ValueError as error:
             raise _at(trail, error) from None
 
-    tree = read_views(Path(path), mapped=False, verify=True)
+    tree = read_views(Path(path), mapped=False, verify=True, skip_unknown=skip_unknown)
     with files.naming(path):
         return trees.map_leaves(tree, convert)
 

@@ -9,16 +9,21 @@ import numpy as np
 from slimskip import files
 from slimskip.backends.buffers import Bytes
 from slimskip.storage import trees
-from slimskip.storage.formats import archives, arrays, pt, safetensors
+from slimskip.storage.formats import archives, arrays, legacy_pt, pt, safetensors
 from slimskip.storage.formats.pickles.reading import Pickle, as_leaf
+from slimskip.storage.skipping import without_foreign
 
 
-def read_views(path: Path, *, mapped: bool, verify: bool = False) -> Any:
+def read_views(
+    path: Path, *, mapped: bool, verify: bool = False, skip_unknown: bool = False
+) -> Any:
     """The tree, read into memory or mapped read-only. It is within the limits of size."""
     found = read_unchecked(path, mapped=mapped, verify=verify)
     tree = found.tree if isinstance(found, Pickle) else found
     with files.naming(path):
         trees.check_size(tree)
+        if skip_unknown:
+            tree = without_foreign(tree, path)
         return trees.map_with_attributes(tree, lambda leaf, _: as_leaf(leaf))
 
 
@@ -35,6 +40,8 @@ def read_unchecked(path: Path, *, mapped: bool, verify: bool) -> Any:
             fetch = functools.partial(_slice, np.memmap(file, np.uint8, "r"))
         if kind == "pt":
             return pt.read(file, fetch, verify=verify)
+        if kind == "legacy_pt":
+            return legacy_pt.read(file, fetch)
         return safetensors.read(file, fetch, path)
 
 
@@ -54,9 +61,11 @@ def format_of(file: IO[bytes]) -> str:
     if start.startswith(arrays.MAGIC):
         return "npy"
     if start.startswith(b"\x80"):
+        if legacy_pt.MAGIC in start + file.read(legacy_pt.MAGIC_END - len(start)):
+            return "legacy_pt"
         raise ValueError(
-            "This is a bare pickle, as torch wrote before 1.6. If you trust it, open it with "
-            "torch.load and save it again."
+            "This is a pickle that torch.save did not write, or it is truncated. If you trust it, "
+            "open it with the library that wrote it."
         )
     raise ValueError(
         f"This is not a .pt or .safetensors file, or it is truncated. Received: it starts {start!r}"

@@ -28,6 +28,7 @@ MAX_INTEGER_BITS = 2039  # the most that torch.load(weights_only=True) reads
 
 Trail = tuple[object, ...]  # the keys and indices that lead to a value
 _PLAIN: tuple[type, ...] = (bool, int, float, complex, str, bytes)
+_HOW_TO_SKIP = "To take all the rest, pass `skip_unknown=True` to `load`. "
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,9 @@ class Foreign:
         return ValueError(
             "Only dense tensors and plain values are read, so that no file can run code. If you "
             "trust this one, open it with the library that wrote it. "
-            f"Received: {self.name!r:.200}" + (f" at {name_of(trail)!r}" if trail else "")
+            + _HOW_TO_SKIP * bool(trail)  # without a trail, this object is all that the file holds
+            + f"Received: {self.name!r:.200}"
+            + (f" at {name_of(trail)!r}" if trail else "")
         )
 
 
@@ -165,7 +168,8 @@ def plain_key(key: object) -> Any:
     except ValueError:
         raise ValueError(
             "A key or a member of a set must be a plain value, or a tuple of at most 32 of them. "
-            f"Received: a {key.name if isinstance(key, Foreign) else type(key).__name__:.200}"
+            + _HOW_TO_SKIP * isinstance(key, Foreign)
+            + f"Received: a {key.name if isinstance(key, Foreign) else type(key).__name__:.200}"
         ) from None
 
 

@@ -231,6 +231,52 @@ def test_shrink_and_inspect_carry_any_other_object_through(tmp_path, capsys, pro
     assert "torch.nn.modules.container.Sequential' at 'model'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_unknown_objects_are_left_out_on_request_and_named(tmp_path, protocol, is_zip):
+    path, day, weight = tmp_path / "a.pt", datetime.date(2020, 1, 2), torch.rand(3)
+    weight.made, weight.unit = day, "m"
+    state = nn.BatchNorm1d(2).state_dict()
+    checkpoint = {
+        "state": state,
+        "model": nn.Linear(1, 1),
+        "weights": (weight, [day, 2, nn.ReLU, bytearray(b"a")], weight),
+        "config": argparse.Namespace(lr=0.1, split=Split.TRAIN),
+        "sizes": {Split.TRAIN: 9, (1, 2): {3, day}},
+    }
+    options = {"pickle_protocol": protocol, "_use_new_zipfile_serialization": is_zip}
+    torch.save(everyday() | checkpoint, path, **options)
+    with pytest.raises(ValueError, match="skip_unknown=True"):
+        load(path)
+    with pytest.warns(SlimskipWarning, match="left out") as caught:
+        found = load(path, framework="torch", skip_unknown=True)
+    (warning,) = caught
+    places = ["'weights.0.made'", *(f"'weights.1.{index}'" for index in (0, 2, 3))]
+    places += ["'model' ('torch.nn.modules.linear.Linear')", "'config.split'"]
+    places += ["an entry of 'sizes'", "a member of 'sizes.(1, 2)'"]
+    assert [place for place in places if place not in str(warning.message)] == []
+    assert warning.filename == __file__
+    assert_everyday(found)
+    torch.testing.assert_close(found["state"], state, rtol=0, atol=0)
+    assert found["state"]._metadata == state._metadata and "model" not in found
+    first, items, again = found["weights"]
+    assert torch.equal(first, weight) and first is again and vars(first) == {"unit": "m"}
+    assert items == [None, 2, None, None]
+    assert found["config"] == argparse.Namespace(lr=0.1) and found["sizes"] == {(1, 2): {3}}
+
+
+@pytest.mark.filterwarnings("error")
+def test_skipping_is_silent_if_nothing_is_unknown_and_refuses_if_everything_is(tmp_path):
+    torch.save(everyday(), path := tmp_path / "a.pt")
+    assert_everyday(load(path, framework="torch", skip_unknown=True))
+    torch.save(nn.Linear(1, 1), path)
+    with pytest.raises(ValueError, match=r"wrote it\. Received: .*Linear'$"):
+        load(path, skip_unknown=True)
+    torch.save({Split.TRAIN: 1}, path)
+    with pytest.raises(ValueError, match=r"skip_unknown=True.*Split"):
+        load(path)
+
+
 @pytest.mark.filterwarnings("ignore:.*(TypedStorage|quantiz)")
 def test_a_storage_that_something_else_uses_stays_whole(tmp_path):
     path, data = tmp_path / "a.pt", torch.arange(100, dtype=torch.uint8)

@@ -207,13 +207,15 @@ def test_inspect_finds_bloat_and_shrink_removes_it(tmp_path, capsys):
     assert "nothing to gain" in capsys.readouterr().out
 
 
-def test_shrink_leaves_alone_a_file_of_the_old_format(tmp_path, capsys):
-    path = tmp_path / "a.pt"
-    torch.save(torch.ones(1000)[:1], path, _use_new_zipfile_serialization=False)
-    before = path.read_bytes()
-    assert main(["shrink", str(path)]) == 1
-    assert "before 1.6" in capsys.readouterr().err
-    assert path.read_bytes() == before
+def test_shrink_says_what_overwriting_would_replace(tmp_path, capsys):
+    first, second = tmp_path / "a.pt", tmp_path / "b.pt"
+    torch.save(torch.ones(1000)[:1], first)
+    torch.save(torch.zeros(1000)[:1], second)
+    before = second.read_bytes()
+    assert main(["shrink", str(first), str(second)]) == 1
+    message = capsys.readouterr().err
+    assert f"{second}: It exists" in message and f"with a shrunk copy of {first}" in message
+    assert second.read_bytes() == before
 
 
 def test_shrink_keeps_the_device_that_a_file_names(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from slimskip import files
 from slimskip.backends.buffers import Bytes
 from slimskip.storage import checks
 from slimskip.storage.dtypes import BYTE
-from slimskip.storage.formats import archives
+from slimskip.storage.formats import archives, legacy_pt
 from slimskip.storage.formats.layout import Block, Layout, lay_out
 from slimskip.storage.formats.pickles import writing
 from slimskip.storage.formats.pickles.nodes import FunctionCall, Name, StorageId
@@ -50,6 +50,7 @@ class Rewrite:
     """A .pt file with its tensors' bytes laid out anew, and all else in its pickle as it was.
 
     `whole` has the storages that something other than a dense tensor uses. They stay as they are.
+    So does the format, since a pickle from before torch 1.6 may hold what a zip file cannot.
     """
 
     def __init__(self, pickled: Pickle) -> None:
@@ -66,14 +67,20 @@ class Rewrite:
         for key, blocks in records.items():
             size = _size(blocks)
             places |= {view: (key, size, at) for view, at in _arrangements(blocks)}
+        counts = {storage.id.key: storage.id.count for storage in reversed(self._pickled.storages)}
         for storage, view in self.views.items():
             assert storage.span and storage.dtype
             key, size, arrangement = places[view]
             moved = replace(storage.id, key=key, count=size // storage.dtype.size)
             changes[storage.span] = (moved, *arrangement)
+            counts[key] = moved.count
         for key, buffer in self.whole.items():
             records[key] = [Block(stored_view(buffer, BYTE, 0, [len(buffer)], [1]), {})]
-        _write_archive(file, writing.spliced(self._pickled, changes), records)
+        pickled = writing.spliced(self._pickled, changes)
+        if self._pickled.is_legacy:
+            legacy_pt.write(file, pickled, records, counts)
+        else:
+            _write_archive(file, pickled, records)
 
 
 def _records(layout: Layout, taken: Collection[str] = ()) -> dict[str, list[Block]]:

@@ -74,7 +74,8 @@ def _choose_generation(folder: Path, overwrite: bool, resumes: bool) -> int:
     generations = [generation for generation, _ in _shard_files(folder).values()]
     if not overwrite and ((folder / INDEX_NAME).exists() or (generations and not resumes)):
         raise FileExistsError(
-            f"{folder}: It already holds {'a shard set' if generations else INDEX_NAME}. Choose "
-            "another folder, or pass overwrite=True (--overwrite) to replace it."
+            f"{folder}: It already holds {'a shard set' if generations else INDEX_NAME}, which "
+            "overwrite=True (--overwrite) would replace with shards of the new data alone. To keep "
+            "it, choose another folder."
         )
     return max(generations, default=-1) + 1

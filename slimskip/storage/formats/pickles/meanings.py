@@ -41,8 +41,25 @@ def of_key(key: object) -> object:
         return Foreign(key.name if isinstance(key, Foreign) else type(key).__name__, [key])
 
 
+def of_python_2_string(data: bytes) -> str | bytes:
+    """Python 2 had one type for text and for bytes. As in torch.load, UTF-8 is taken for text."""
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _binary(data: Any) -> Any:
+    """NumPy's data from Python 2 may have been taken for text."""
+    return data.encode() if isinstance(data, str) else data
+
+
+def name_of_function(function: object) -> str:
+    return function.dotted if isinstance(function, Name) else "a computed function"
+
+
 def of_call(function: object, arguments: object) -> object:
-    name = function.dotted if isinstance(function, Name) else "a computed function"
+    name = name_of_function(function)
     found = (
         _of_tensor(name, arguments) if name.startswith("torch._") else _of_value(name, arguments)
     )
@@ -53,6 +70,11 @@ def _of_value(name: str, arguments: object) -> Any:
     match name, arguments:
         case "collections.OrderedDict", ():
             return OrderedDict()
+        case "collections.OrderedDict", (list(pairs),):  # as Python 2 wrote it
+            if all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs):
+                return OrderedDict((of_key(key), value) for key, value in pairs)
+        case "torch.nn.parameter.Parameter", (View() as view, bool(learns)):  # torch 0.4
+            return replace(view, parameter=True, requires_grad=learns)
         case "collections.defaultdict", () | (Name(),):
             return {}
         case "collections.Counter", (dict(items),):
@@ -73,8 +95,8 @@ def _of_value(name: str, arguments: object) -> Any:
             return TorchValue("Size", expect_counts(sizes, "A torch.Size"))
         case "torch.device", ((str(),) | (str(), int())) as parts:
             return TorchValue("device", ":".join(map(str, parts)))
-        case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes(data)):
-            if len(data) == dtype.itemsize:
+        case "numpy.core.multiarray.scalar", (np.dtype() as dtype, bytes() | str() as given):
+            if len(data := _binary(given)) == dtype.itemsize:
                 return np.frombuffer(data, dtype).item() if data else dtype.type().item()
         case "numpy.core.numeric._frombuffer", (data, dtype, shape, "C" | "F" as order):
             return _array(shape, dtype, order == "F", data)
@@ -87,6 +109,8 @@ def _of_value(name: str, arguments: object) -> Any:
 
 def _of_tensor(name: str, arguments: object) -> View | None:
     match name.removeprefix("torch._utils."), arguments:
+        case "_rebuild_tensor", (Storage() as storage, offset, shape, strides):  # before torch 0.4
+            return _tensor(storage, storage.dtype, [offset, shape, strides, False, None], [])
         case "_rebuild_tensor_v2", (Storage() as storage, *rest) if len(rest) >= 5:
             return _tensor(storage, storage.dtype, rest[:5], rest[5:])
         case "_rebuild_tensor_v3", (Storage() as storage, *rest) if len(rest) >= 6:
@@ -108,7 +132,7 @@ def _tensor(storage: Storage, dtype: Any, arguments: list[Any], lazy: list[Any])
     if storage.dtype not in (dtype, BYTE) or dtype is None:
         return None
     offset, shape, strides, requires_grad, _ = arguments
-    view = stored_view(storage.buffer, dtype, offset, shape, strides)
+    view = replace(stored_view(storage.part, dtype, offset, shape, strides), owner=storage.buffer)
     storage.view = replace(view, requires_grad=requires_grad is True, location=storage.id.location)
     return None if any(lazy) else storage.view  # conjugated or negated as it is read
 
@@ -132,7 +156,7 @@ def of_state(target: object, state: object) -> object:
             is_known = NUMPY_CODE.fullmatch(order + code) or order + code in ("|O4", "|O8")
             target.meaning = np.dtype(order + code) if is_known else None
         case Foreign(_, [(Name("numpy.ndarray"), _, _)]), (1, shape, dtype, bool(fortran), data):
-            target.meaning = _array(shape, dtype, fortran, data)
+            target.meaning = _array(shape, dtype, fortran, _binary(data))
         case Foreign(), _:
             target.meaning = _generator(target, state)
             target.parts.append(state)

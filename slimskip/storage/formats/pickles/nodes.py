@@ -24,6 +24,7 @@ class StorageId:
     key: str
     location: str
     count: int
+    is_legacy: bool = False  # of the format from before torch 1.6
 
 
 @dataclass(eq=False)
@@ -31,11 +32,13 @@ class Storage:
     """One mention of a storage. `dtype` is None for a kind that we do not know.
 
     If it is the storage of a tensor, `view` is that tensor, and `span` is the part of the pickle
-    that gives the storage, the offset, the shape and the strides.
+    that gives the storage, the offset, the shape and the strides. `part` is the bytes of `buffer`
+    that are meant, since a storage could be a slice of another until torch 0.4.
     """
 
     id: StorageId
     buffer: Bytes
     dtype: DType | None
+    part: Bytes
     view: View | None = None
     span: tuple[int, int] | None = None

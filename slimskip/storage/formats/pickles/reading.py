@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from slimskip.backends.buffers import Bytes
-from slimskip.storage.checks import expect
+from slimskip.storage.checks import expect, expect_count
 from slimskip.storage.dtypes import BYTE, DTYPES
 from slimskip.storage.formats.pickles import meanings
 from slimskip.storage.formats.pickles.nodes import Name, Storage, StorageId
@@ -15,11 +15,12 @@ from slimskip.storage.trees import Foreign, plain_leaf
 
 PUTS, GETS = {"BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"BINGET", "LONG_BINGET"}
 
-_STORAGE_DTYPES = {f"torch.{d.torch_storage}": d for d in DTYPES.values() if d.torch_storage}
-_STORAGE_DTYPES["torch.storage.UntypedStorage"] = BYTE
+STORAGE_DTYPES = {f"torch.{d.torch_storage}": d for d in DTYPES.values() if d.torch_storage}
+STORAGE_DTYPES["torch.storage.UntypedStorage"] = BYTE
 _SCALAR_TYPES = {f"numpy.{name}": d for name, d in DTYPES.items() if hasattr(np, name)}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT", "BINUNICODE"}
-_LITERALS |= {"SHORT_BINUNICODE", "SHORT_BINBYTES", "BINBYTES", "BYTEARRAY8"}
+_LITERALS |= {"SHORT_BINUNICODE", "SHORT_BINBYTES", "BINBYTES", "BYTEARRAY8", "INT"}
+_PYTHON_2_STRINGS = {"SHORT_BINSTRING", "BINSTRING"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _CONTAINERS = {"EMPTY_LIST": list, "EMPTY_DICT": dict, "EMPTY_SET": set}
 # How many values each takes from the stack. None stands for all since the last mark.
@@ -27,20 +28,26 @@ _COMBINING: dict[str, int | None] = {
     **dict.fromkeys(["TUPLE1", "BINPERSID"], 1),
     **dict.fromkeys(["TUPLE2", "STACK_GLOBAL", "REDUCE", "NEWOBJ", "BUILD"], 2),
     **dict.fromkeys(["TUPLE3", "NEWOBJ_EX"], 3),
-    **dict.fromkeys(["TUPLE", "FROZENSET"]),
+    **dict.fromkeys(["TUPLE", "FROZENSET", "OBJ"]),
 }
 _CONSUMING: dict[str, int | None] = {
     **{"APPEND": 1, "POP": 1, "SETITEM": 2},
     **dict.fromkeys(["APPENDS", "SETITEMS", "ADDITEMS", "POP_MARK"]),
 }
 _MOST_COPIES = 3  # an array's bytes are decoded and then aligned
+_NO_SUCH_STORAGE = "The pickle inside describes a storage that the file does not hold."
 
 
 class Pickle:
-    """`tree` has views as its tensors. It may be too deep, hold itself, or hold foreign objects."""
+    """`tree` has views as its tensors. It may be too deep, hold itself, or hold foreign objects.
 
-    def __init__(self, data: bytes, storage_bytes: Callable[[str], Bytes]) -> None:
-        self.data, self._storage_bytes = data, storage_bytes
+    Without `storage_bytes`, the storages are only listed, and their tensors stay foreign.
+    """
+
+    def __init__(
+        self, data: bytes, storage_bytes: Callable[[str], Bytes] | None, *, is_legacy: bool = False
+    ) -> None:
+        self.data, self._storage_bytes, self.is_legacy = data, storage_bytes, is_legacy
         self.storages: list[Storage] = []
         self.memo: dict[int, Any] = {}
         self._stack: list[Any] = []
@@ -57,6 +64,8 @@ class Pickle:
     def _follow(self, name: str, argument: Any, position: int) -> None:
         if name in _LITERALS:
             self._push(argument, position)
+        elif name in _PYTHON_2_STRINGS:
+            self._push(meanings.of_python_2_string(argument.encode("latin1")), position)
         elif name in PUTS:
             if isinstance(self._stack[-1], Storage):
                 raise ValueError("The pickle inside is damaged (it shares a storage's mention).")
@@ -73,8 +82,8 @@ class Pickle:
             self._marks.append((len(self._stack), position))
         elif name in _COMBINING:
             items, starts, start = self._take(_COMBINING[name])
-            if name == "TUPLE" and len(items) > 4 and isinstance(items[0], Storage):
-                items[0].span = starts[0], starts[4]
+            if name == "TUPLE" and len(items) >= 4 and isinstance(items[0], Storage):
+                items[0].span = starts[0], [*starts, position][4]
             self._push(self._combine(name, items), start)
         elif name in _CONSUMING:
             items, _, _ = self._take(_CONSUMING[name])
@@ -99,14 +108,13 @@ class Pickle:
         if name.startswith("TUPLE"):
             return tuple(items)
         if name == "BINPERSID":
-            self.storages.append(self._storage(*items))
-            return self.storages[-1]
+            return self._persistent(*items)
         if name == "STACK_GLOBAL":
             return meanings.of_name(".".join(expect(each, str, "A name") for each in items))
         if name == "FROZENSET":
             return Foreign("builtins.frozenset", items)
-        if name == "NEWOBJ_EX":
-            return meanings.of_call(items[0], items[1:])
+        if name in ("NEWOBJ_EX", "OBJ"):
+            return Foreign(meanings.name_of_function(items[0]), [items[1:]])
         found = (meanings.of_state if name == "BUILD" else meanings.of_call)(*items)
         if not isinstance(found, Foreign):  # converting one large value again and again blows it up
             given = items[1] if isinstance(items[1], tuple) else items[1:]
@@ -115,13 +123,30 @@ class Pickle:
                 raise ValueError("The pickle inside expands to much more than its own size.")
         return found
 
-    def _storage(self, identifier: object) -> Storage:
+    def _persistent(self, identifier: object) -> Storage | Name:
         match identifier:
-            case ("storage", Name(kind), str(key), str(location), int(count)):
-                buffer, dtype = self._storage_bytes(key), _STORAGE_DTYPES.get(kind)
-                if dtype is None or len(buffer) == count * dtype.size:
-                    return Storage(StorageId(kind, key, location, count), buffer, dtype)
-        raise ValueError("The pickle inside describes a storage that the file does not hold.")
+            case ("module", Name() as layer_class, _, _) if self.is_legacy:  # with its source code
+                return layer_class
+            case ("storage", Name(kind), str(key), str(location), int(count), *sliced):
+                if len(sliced) == (1 if self.is_legacy else 0):
+                    named = StorageId(kind, key, location, count, self.is_legacy)
+                    self.storages.append(self._storage(named, *sliced))
+                    return self.storages[-1]
+        raise ValueError(_NO_SUCH_STORAGE)
+
+    def _storage(self, named: StorageId, sliced: object = None) -> Storage:
+        if self._storage_bytes is None:
+            return Storage(named, nothing := np.empty(0, np.uint8), None, nothing)
+        buffer, dtype = self._storage_bytes(named.key), STORAGE_DTYPES.get(named.kind)
+        if dtype is None:
+            return Storage(named, buffer, None, buffer)
+        match ("", 0, named.count) if sliced is None else sliced:
+            case (_, first, count) if len(buffer) == named.count * dtype.size:
+                start = expect_count(first, "A storage's offset") * dtype.size
+                end = start + expect_count(count, "A storage's size") * dtype.size
+                if end <= len(buffer):
+                    return Storage(named, buffer, dtype, buffer[start:end])
+        raise ValueError(_NO_SUCH_STORAGE)
 
 
 def _add(opcode: str, items: list[Any], target: object) -> None:
@@ -147,4 +172,6 @@ def as_leaf(leaf: object) -> object:
         return Foreign(f"the class {leaf.dotted}" if isinstance(leaf, Name) else "a bare storage")
     if isinstance(leaf, np.dtype) and leaf.kind == "O":
         return Foreign("numpy.dtype")
+    if isinstance(leaf, bytearray):
+        return Foreign("builtins.bytearray")
     return plain_leaf(leaf)

@@ -99,8 +99,9 @@ class _Writer:
             case FunctionCall(function, arguments):
                 self.put(Name(function))
                 self._put_marked(arguments, pickle.TUPLE + pickle.REDUCE)
-            case StorageId(kind, key, location, count):
-                self._put_marked(["storage", Name(kind), key, location, count], pickle.TUPLE)
+            case StorageId(kind, key, location, count, is_legacy):
+                fields = ["storage", Name(kind), key, location, count]
+                self._put_marked([*fields, None] if is_legacy else fields, pickle.TUPLE)
                 self.out += pickle.BINPERSID
             case TorchValue("dtype", name):
                 self.put(Name(f"torch.{name}"))
