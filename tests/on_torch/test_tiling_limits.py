@@ -84,6 +84,36 @@ def test_refusal_names_the_layer_and_changes_nothing(name):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def in_windows(attend, x, size=4):
+    batch, channels, height, width = x.shape
+    grid = x.view(batch, channels, height // size, size, width // size, size)
+    grid = grid.permute(0, 2, 4, 3, 5, 1)
+    heads = grid.reshape(-1, size * size, 2, channels // 2).transpose(1, 2)
+    return attend(heads).transpose(1, 2).reshape(grid.shape).permute(0, 5, 1, 3, 2, 4).reshape_as(x)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize(
+    "attend",
+    [lambda x: (x @ x.mT).softmax(-1) @ x, lambda x: F.scaled_dot_product_attention(x, x, x)],
+)
+def test_window_attention_is_refused_for_its_windows_and_runs_with_a_halo(attend, batch):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), Apply(lambda x: in_windows(attend, x))).double()
+    x = torch.randn(batch, 3, 32, 32, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"halo=.*layer '1'.*cannot follow such tokens or windows"):
+        tiled(model, x, tile_size=16)
+    with pytest.warns(UserWarning, match="unverified"):
+        torch.testing.assert_close(tiled(model, x, tile_size=16, halo=4), model(x))
+
+
+def test_windows_are_not_blamed_once_they_are_an_image_again():
+    windows = Apply(lambda x: in_windows(lambda x: (x @ x.mT).softmax(-1) @ x, x))
+    model = nn.Sequential(windows, nn.Conv2d(4, 256, 1), Apply(lambda x: x.flip(-1)))
+    with pytest.raises(ValueError, match=r"layer '2'.*moves"):
+        tiled(model, torch.zeros(1, 4, 32, 32), tile_size=16)
+
+
 class Constrained(nn.Conv2d):
     def forward(self, x):
         self.weight.data = self.constrain(self.weight.data)

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 from slimskip.backends.algorithms.slabs.geometry import AxisLine, Reads
 from slimskip.backends.algorithms.slabs.program import Link, Program, Scratch, SlabNode
-from slimskip.backends.algorithms.tracing.trace import ImageTrace, Lines, Refusal, TraceValue
+from slimskip.backends.algorithms.tracing.trace import (
+    FLATTENS,
+    ImageTrace,
+    Lines,
+    Refusal,
+    TraceValue,
+)
 
 Rule = Callable[[ImageTrace, list[TraceValue], TraceValue], Lines]
 Axes = Mapping[int, int]  # the image's axis, by the tensor's dimension
@@ -36,6 +42,8 @@ class Builder:
         self.image: dict[int, int] = {}  # the first image's length along each axis
         self._derived: set[SlabNode] = set()
         self._patterns: dict[int, list[Axes]] = {}  # by rank, the latest last
+        self._batch_sizes: set[int] = set()
+        self._flattened: dict[SlabNode, str] = {}  # tokens and windows, with the op that made them
 
     def given(
         self, shape: Sequence[int], itemsize: int, dtype: Any, axes: Collection[int]
@@ -43,6 +51,7 @@ class Builder:
         """An input, with the `axes` of an image or with none; or a weight."""
         node = SlabNode(tuple(shape), itemsize, dtype, "the input")
         self.image = {axis: shape[axis] for axis in axes if shape[axis] > 1} | self.image
+        self._batch_sizes.update(shape[:1] if axes else ())
         self._place(node, {axis: axis for axis in axes})
         self.add(node)
         self._derived.update([node] if axes else ())
@@ -56,6 +65,7 @@ class Builder:
             self._derived.add(node)
             if node.is_whole:
                 self._guess_axes(node)
+            self._blame_flattening(node)
         if len(node.lines) == len(self.image):
             earlier = self._patterns.get(len(node.shape), [])
             pattern = _axes_of(node)
@@ -93,6 +103,18 @@ class Builder:
             if max(scales) <= _MOST_SKEW * min(scales):
                 return self._place(node, axes)
         return None
+
+    def _blame_flattening(self, node: SlabNode) -> None:
+        """The axes of tokens and windows are guesses, so what is refused along them may be local.
+
+        Until they are an image again, the true cause is the op that flattened the image.
+        """
+        cause = next(filter(None, map(self._flattened.get, node.inputs)), None)
+        if node.refusal and (cause or node.refusal.endswith(FLATTENS)):
+            node.refusal = cause = cause or node.refusal
+        has_every_axis = bool(node.lines) and len(node.lines) == len(self.image)
+        if cause and not (has_every_axis and node.shape[0] in self._batch_sizes):
+            self._flattened[node] = cause
 
     def _place(self, node: SlabNode, axes: Axes) -> None:
         node.lines = {

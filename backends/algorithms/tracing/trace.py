@@ -23,6 +23,10 @@ Lines = dict[int, AxisLine]  # by the tensor's dimension
 
 WHOLE_IMAGE = "reads the whole image, as global pooling and statistics of the input do"
 MOVES = "moves or picks positions along an axis of the image"
+FLATTENS = (
+    "flattens the image or cuts it into windows, and slimskip cannot follow such tokens or windows "
+    "through attention or a dense head"
+)
 RANDOM = "draws random numbers; a model in training mode needs `model.eval()`"
 _LARGEST_RESIZE_TERM = 8
 _REASONS = (
@@ -231,7 +235,7 @@ class ImageTrace:
             target = starts.get(math.prod(x.shape[:dim]))
             length = 0 if target is None else output.shape[target]
             if target is None or (length % line.length and line.length % length):
-                raise Refusal("flattens the image, as attention and dense heads do")
+                raise Refusal(FLATTENS)
             if length == line.length:
                 placed[target] = line
             elif length > line.length:
