@@ -117,7 +117,8 @@ class Entry:
     def is_held_by_plan_alone(self) -> bool:
         """Then a later replay may start from it, and no seal would show an edit."""
         value = self.value
-        return value is not None and value.tensor is not None and value.seal is self.kept is None
+        is_held = value is not None and value.tensor is not None and value.seal is None
+        return is_held and self.kept is None
 
     def hand_over(self, hooks: Hooks | None) -> None:
         """The forward pass has ended. What the user's code still holds, it may edit unseen."""
