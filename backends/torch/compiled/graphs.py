@@ -32,8 +32,8 @@ from slimskip.backends.torch.replay.watching.watcher import Paused
 # Inductor would compute a shared sum again in each reader, and keep all of its terms for that.
 # It would hold a dead buffer until the next of its size is needed.
 _BOTH_PASSES = {"realize_reads_threshold": 1, "allow_buffer_reuse": False}
-# It would also fuse a kernel's copy with others that read the same tensor, and so run it early.
-_BACKWARD = {"score_fusion_memory_threshold": 1 << 62, "reorder_for_peak_memory": False}
+# Backward must run in the planned order.
+_BACKWARD = {"reorder_for_peak_memory": False}
 _REMEMBERED_SIZES = 1024
 
 
@@ -156,7 +156,9 @@ class CompiledGraph:
         return internals.mark_boxed(run)
 
     def _compile_backward(self, compiler: Any, module: Any, inputs: Any) -> Any:
-        with self._settings(_BOTH_PASSES, _BACKWARD):
+        is_fused_plan = self._fuses and self._goal is not None
+        fusing = internals.fusing_only_neighbours if is_fused_plan else contextlib.nullcontext
+        with self._settings(_BOTH_PASSES, _BACKWARD), fusing():
             return compiler(module, inputs)
 
     def _find_figures(self, numbers: tuple[Any, ...]) -> _Figures:

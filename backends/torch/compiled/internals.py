@@ -1,6 +1,8 @@
 """The private names of torch's compiler. Importing this module imports the compiler."""
 
+import bisect
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,6 +31,7 @@ callback_of_call, compile_aot = (
     Attribute("aot_module_simplified"),
 )
 BACKWARD_NODE = "CompiledFunctionBackward"
+raises_peak = Attribute("can_fusion_increase_peak_memory")
 graph_backend = Attribute("compiler_fn")
 wrapped_backend = Attribute("_torchdynamo_orig_backend")
 clone_with_backend = Attribute("_clone_with_backend")
@@ -125,6 +128,32 @@ def inductor_settings(settings: dict[str, Any]) -> Iterator[None]:
             undo.callback(setattr, scheduler, "MAX_FUSED_KERNEL_ARGS_NUM", most)
             scheduler.MAX_FUSED_KERNEL_ARGS_NUM = 0
         yield
+
+
+@contextlib.contextmanager
+def fusing_only_neighbours() -> Iterator[None]:
+    """Inductor fuses no two loops that have a product or another library's kernel between them.
+
+    It would run the later one early, and hold its result for all that time.
+    """
+    kind = Internal("torch._inductor.scheduler:Scheduler").get()
+    original = raises_peak(kind)
+
+    @functools.lru_cache(1)
+    def barriers(scheduler: Any) -> list[int]:
+        return sorted(node.min_order for node in scheduler.nodes if node.is_extern())
+
+    def is_refused(scheduler: Any, *pair: Any) -> Any:
+        first, last = min(x.min_order for x in pair), max(x.max_order for x in pair)
+        places = barriers(scheduler)
+        is_apart = bisect.bisect_right(places, first) < bisect.bisect_left(places, last)
+        return is_apart or original(scheduler, *pair)
+
+    try:
+        raises_peak.set(kind, is_refused)
+        yield
+    finally:
+        raises_peak.set(kind, original)
 
 
 def captures_cuda_graphs() -> bool:
