@@ -263,7 +263,7 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
         return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.3)), 4)
 
     expected = step(torch.compile(plain := build()), plain, batch())
-    plans, counts = [], torch._dynamo.utils.counters["inductor"]
+    plans, counts = [], torch._dynamo.utils.counters
     for _ in range(2):
         torch.compiler.reset()
         counts.clear()
@@ -271,7 +271,7 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
         assert_same(step(lean, lean, batch()), expected)
         assert peak(lean, lean, batch()) <= 5 * 2**20 < report(lean).plan.plain_peak_bytes
         plans.append(report(lean).plan)
-    assert plans[0] == plans[1] and counts["fxgraph_cache_hit"] == 2
+    assert plans[0] == plans[1] and counts["inductor"]["fxgraph_cache_hit"] == 2
 
 
 def test_an_automatic_budget(backend, monkeypatch):

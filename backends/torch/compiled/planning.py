@@ -21,6 +21,8 @@ from slimskip.backends.torch.compiled.sizes import Sizes
 from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
 
 _SMALL = 1 << 16  # bytes; such an input is copied, so that the caller may change it
+# A compiled `checkpoint` repeats less than a whole pass, and a model's plan should be no slower.
+_SLOWDOWN = 1.5
 _TIGHTENINGS = (1.0, 0.95, 0.85, 0.0)  # of a budget, if following its plan takes more than planned
 
 
@@ -159,9 +161,10 @@ def _from_saved_only(step: Step, forward: list[Kernel]) -> tuple[Kernel, ...]:
 
 
 def _order(mirror: "_Mirror", goal: Goal, is_part: bool) -> Order:
+    graph = mirror.graph._replace(slowdown=1.0 if is_part else _SLOWDOWN)
     for share in _TIGHTENINGS:
         budget = goal.max_bytes and max(1, int(goal.max_bytes * share))
-        plan = make_plan(mirror.graph, goal._replace(max_bytes=budget), is_part=is_part)
+        plan = make_plan(graph, goal._replace(max_bytes=budget), is_part=is_part)
         order = mirror.order_of(plan)
         peak = order.summary(order.step.sizes).peak_bytes
         if fit.fits(peak, goal.max_bytes) or not fit.fits(plan.peak, budget):
