@@ -10,6 +10,7 @@ from torch import nn
 import slimskip
 from slimskip import BudgetError, convert
 from slimskip.backends.algorithms.planning import planner
+from slimskip.backends.torch import memory
 from tests.support.comparing import assert_same
 
 WIDTH, ROWS, DEPTH = 16, 1024, 12
@@ -65,6 +66,14 @@ def gradients(model, x, seed):
     return torch.autograd.grad(model(x).sum(), list(model.parameters()), allow_unused=True)
 
 
+def repeated_products(model, x, seed):
+    random.seed(seed)
+    loss = model(x).sum()
+    with torch.profiler.profile() as profiler:
+        loss.backward()
+    return sum(event.name == "aten::addmm" for event in profiler.events())
+
+
 def peak(model, x, seed):
     return slimskip.profile(lambda: gradients(model, x, seed)).peak_bytes
 
@@ -97,14 +106,9 @@ def test_after_warm_up_at_most_one_step_in_ten_is_planned(kind, share, monkeypat
 def test_a_step_of_a_new_kind_takes_no_further_forward_pass(kind):
     model, x = built(kind)
 
-    def products(call, seed):
-        with torch.profiler.profile() as profiler:
-            gradients(call, x, seed)
-        return sum(event.name == "aten::addmm" for event in profiler.events())
-
     lean = convert(model, "fast")
-    first, *later = (products(lean, seed) / products(model, seed) for seed in range(4))
-    assert max(later) < first - 0.6
+    first, *later = (repeated_products(lean, x, seed) for seed in range(4))
+    assert max(later) < 0.3 * first
 
 
 class Hoarding(LayerDrop):
@@ -169,3 +173,28 @@ def test_where_all_fits_no_later_step_recomputes(kind):
         assert_same(gradients(lean, x, seed), gradients(model, x, seed), None)
         assert slimskip.conversion.report(lean).plan.recomputed == 0
     assert peak(lean, x, 7) <= 1.1 * peak(model, x, 7)
+
+
+@pytest.mark.parametrize(("free", "repeats"), [(1 << 34, False), (72 << 20, True)])
+def test_with_ample_memory_even_the_first_step_repeats_nothing(free, repeats, monkeypatch):
+    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    model, x = built(Lengths)
+    lean = convert(model, max_bytes="auto")
+    assert bool(repeated_products(lean, x, 0)) == repeats
+    assert_same(gradients(lean, x, 1), gradients(model, x, 1), None)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [lambda x: x[..., 0] + x[..., 1], lambda x: x.unbind(-1)[3], lambda x: x[..., :2].sum(-1)],
+)
+def test_the_least_budget_holds_for_a_slice_of_an_expanded_view(cut):
+    class Expanding(LayerDrop):
+        def forward(self, x):
+            return cut(super().forward(x, chance=0)[..., None].expand(-1, -1, 64)).sin()
+
+    model, x = built(Expanding)
+    with pytest.raises(BudgetError) as refusal:
+        convert(model, max_bytes=1)(x)
+    lean = convert(model, max_bytes=refusal.value.least_bytes)
+    assert max(peak(lean, x, 0) for _ in range(3)) <= refusal.value.least_bytes

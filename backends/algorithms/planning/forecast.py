@@ -21,6 +21,7 @@ from slimskip.backends.algorithms.planning.search import carry_over
 # One walk does worse than a search. Without a budget it may aim this much higher, and end up there.
 _HIGHER_AIM, _HIGHER_PEAK = 1.1, 1.15
 _MORE_WORK = 0.3  # forward passes; a walk that repeats so much more than its plan fares poorly
+_AMPLE = 0.1  # of an automatic budget, which a step without a plan may fill with what it keeps
 _SIGNIFICANT = 0.1  # of the largest value; the growth of a smaller one says little of the rest
 
 _structure_of = attrgetter("reads", "makes", "replayable", "saves", "gradients", "device")
@@ -42,6 +43,7 @@ class Forecast(Generic[Value]):
         self.is_strained = False  # whether the step has held more than its plan allowed for
         self._may_stray = is_guarded or planner.goal.max_bytes is None
         self._landmarks: Landmarks | None = None  # once the step has strayed from every plan
+        self._is_ample = planner.goal.is_automatic  # until the step shows otherwise
         self._weights_by_size: dict[int, Hashable] = {}
         self._place = -1  # in the guess, of the latest value that it has
         self._wanted: set[int] = set()  # the values whose counterparts the guess keeps
@@ -115,7 +117,10 @@ class Forecast(Generic[Value]):
 
     def keeps_if_saved(self, value: Value) -> bool:
         """For one that backward reads. A plan that repeats nothing does so in any step."""
-        if self._landmarks is None or self.guess is None or self.guess.plan.share:
+        if self.guess is None:
+            if not self._is_ample:
+                return False
+        elif self._landmarks is None or self.guess.plan.share:
             return False
         self._let_go.discard(value.index)
         self._kept.append(weakref.ref(value))
@@ -126,11 +131,15 @@ class Forecast(Generic[Value]):
 
     def make_room(self, alive: Callable[[], int]) -> None:
         """Let go of kept values until the next op fits. The latest are the easiest to remake."""
+        goal = self.planner.goal
         if (guess := self.guess) is None:
+            if self._is_ample and alive() > _AMPLE * (goal.share_bytes or goal.max_bytes or 0):
+                self._is_ample = False
+                self.follow(None)
             return
         needed = self.extra + int(self._growth * guess.needs[self._place + 1])
         needed += self._largest_extra * (self.extra > guess.extra)
-        while not fit.fits(fit.peak_of(alive() + needed), self.planner.goal.max_bytes):
+        while not fit.fits(fit.peak_of(alive() + needed), goal.max_bytes):
             self.is_strained = True
             if not self._kept:
                 break

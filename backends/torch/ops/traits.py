@@ -50,6 +50,7 @@ _COMPOSED = {
     "linalg_matrix_exp": "linalg_matrix_exp",
 }
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select"}
+_SLICES = {"select", "slice", "split", "split_with_sizes", "unbind", "diagonal", "unfold"}
 _UNSAFE_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
 
@@ -62,6 +63,7 @@ class Traits(NamedTuple):
     obstacle: str | None = None  # why its results are kept
     is_view: bool = False
     is_plain_view: bool = False  # it is none of the kinds of view below, and changes no tensor
+    is_slice: bool = False  # a view whose backward makes a gradient for all of its argument
     is_pointwise: bool = False
     is_simple: bool = False  # it is pure, and makes new tensors
     is_odd_view: bool = False  # a layout cannot describe its result
@@ -118,6 +120,7 @@ def traits_of(op: Any) -> Traits:
         run,
         obstacle,
         is_plain_view=op.is_view and not (writes or is_odd_view or name in _UNSAFE_VIEWS),
+        is_slice=name in _SLICES,
         is_pointwise=torch.Tag.pointwise in op.tags,
         is_view=op.is_view or reshapes or name in _UNSAFE_VIEWS or name == "record_stream",
         counts_anew=name in _UNSAFE_VIEWS,

@@ -75,6 +75,7 @@ class PlannedTape(Tape):
             allocator.forget_peak()
         self.owners = [] if owner is None else [weakref.ref(owner)]
         self.goal, self._on_plan = planner.goal, on_plan
+        self.watches_views |= planner.goal.max_bytes is not None
         self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
         self._collector = CollectorAtRest(planner)

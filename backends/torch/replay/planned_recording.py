@@ -112,6 +112,14 @@ class PlannedRecording(Recording):
     def note_inner_plan(self, plan: InnerPlan) -> None:
         self.inner_plans.append(plan)
 
+    def note_slice(self, tensor: Tensor) -> None:
+        """A plan sizes a gradient by its storage, but that of an expanded view is larger."""
+        if not (self._has_budget and torch.is_grad_enabled() and tensor.requires_grad):
+            return
+        if (entry := self.entry_of(tensor)) and entry.usual and tensor.nbytes > entry.size:
+            op = Op((), (), 0, False, (), (entry.index,), device=entry.device)
+            self._add(op._replace(backward_scratch=2 * tensor.nbytes))
+
     def note_emptied(self, entry: Entry) -> None:
         self._outside.add(entry.index)
 

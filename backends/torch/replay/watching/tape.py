@@ -64,6 +64,8 @@ class Tape(Watcher):
             return self.recording.record(traits, args, kwargs)
         if traits.writes or traits.is_odd_view or not torch.is_grad_enabled():
             self.recording.look_at_view(traits, args[0])
+        if traits.is_slice:
+            self.recording.note_slice(args[0])
         result = traits.run(*args, **kwargs) if kwargs else traits.run(*args)
         if traits.counts_anew:
             self.recording.follow_counters(args[0], result)
