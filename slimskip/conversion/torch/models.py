@@ -221,7 +221,8 @@ def _obstacle(module: nn.Module, key: type | str) -> str | None:
         return "its `forward` is patched"
     if parametrize.is_parametrized(module):
         return "it is parametrised, and so changes its own class"
-    if overrides_forward(type(module), key) and not RULES[key].runs_own_forward:
+    runs_own_forward = key in RULES and RULES[key].runs_own_forward
+    if overrides_forward(type(module), key) and not runs_own_forward:
         return f"{type(module).__name__} overrides `forward`; give it a rule of its own"
     if isinstance(module, Converted):
         return "its class is derived from a converted one"
