@@ -198,3 +198,19 @@ def test_the_least_budget_holds_for_a_slice_of_an_expanded_view(cut):
         convert(model, max_bytes=1)(x)
     lean = convert(model, max_bytes=refusal.value.least_bytes)
     assert max(peak(lean, x, 0) for _ in range(3)) <= refusal.value.least_bytes
+
+
+def test_a_later_step_that_returns_more_logged_tensors_is_refused():
+    class Logging(LayerDrop):
+        def forward(self, x, logs):
+            x = super().forward(x, chance=0)
+            with torch.no_grad():
+                return x, [each for n in range(8) for each in [x + n] * logs]
+
+    model, x = built(Logging)
+    with pytest.raises(BudgetError) as refusal:
+        convert(model, max_bytes=1)(x, False)
+    lean = convert(model, max_bytes=refusal.value.least_bytes)
+    lean(x, False)[0].sum().backward()
+    with pytest.raises(BudgetError):
+        lean(x, True)

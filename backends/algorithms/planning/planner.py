@@ -12,7 +12,7 @@ from slimskip.backends.algorithms.planning.landmarks import Landmarks, Name, is_
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 
 MOST_PLANS = 16
-_OFTEN = 3
+_OFTEN = 3  # among the last `MOST_PLANS` steps that had no plan
 _SMALL = 1 << 16  # bytes; such a value may shrink by any factor without calling for a new plan
 
 
@@ -113,11 +113,8 @@ class Planner:
             if known.sizes == sizes and (known.extra == extra or self.fits(known, extra)):
                 return known
             is_within = self.goal.max_bytes is None or all(map(operator.le, sizes, known.sizes))
-            if (
-                is_within
-                and self.fits(known, extra)
-                and Scale.of(kinds, sizes).is_near(known.scale)
-            ):
+            is_near = Scale.of(kinds, sizes).is_near(known.scale)
+            if is_within and is_near and self.fits(known, extra):
                 return known
         return None
 
@@ -171,13 +168,10 @@ def kept_by(plan: Plan, graph: Graph) -> frozenset[int]:
 
 
 def _needs(graph: Graph) -> list[int]:
-    own = {
-        op.makes[0]: op.scratch
-        + op.allowance
-        + (op.overwrites is None) * sum(graph.sizes[x] for x in op.makes)
-        for op in graph.ops
-        if op.makes
-    }
+    own = {}
+    for op in (op for op in graph.ops if op.makes):
+        results = sum(graph.sizes[x] for x in op.makes) if op.overwrites is None else 0
+        own[op.makes[0]] = results + op.scratch + op.allowance
     needs = [0] * (len(graph.sizes) + 1)
     for value in reversed(range(len(graph.sizes))):
         needs[value] = own.get(value, needs[value + 1])

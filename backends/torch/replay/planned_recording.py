@@ -52,9 +52,7 @@ class PlannedRecording(Recording):
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
         self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
-        self._alive = Counter[
-            torch.device
-        ]()  # under a budget, the bytes of the step's own storages
+        self._alive = Counter[torch.device]()  # under a budget: bytes of the step's own storages
         self._prices = Prices()
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
@@ -205,7 +203,7 @@ class PlannedRecording(Recording):
     def plan(self) -> tuple[Known, bool]:
         """The plan for what has been recorded, and whether it is new."""
         forecast, self._saves = self.forecast, self._saved_values()
-        # Only a look at each op shows what else a step holds, and for how long.
+        # A step that has held more than was planned is another step, although its ops are the same.
         lifetimes = tuple(self.dropped.items()) if forecast.is_strained else ()
         if self.hooks is not None:  # which may or may not hold the memory that they are given
             structure = forecast.structure(self.ops, *self._saves, lifetimes)
@@ -215,7 +213,8 @@ class PlannedRecording(Recording):
             self.note_copy(entry.copy_if_returned())
         alive = [entry for entry in self.entries.values() if entry.value is not None]
         returned = frozenset(entry.index for entry in alive if entry.is_held_by_user())
-        structure = forecast.structure(self.ops, *self._saves, lifetimes, returned)
+        fixed = frozenset(x.index for x in self.entries.values() if x.obstacle and not x.value)
+        structure = forecast.structure(self.ops, *self._saves, lifetimes, returned, fixed)
         only_ours = {entry.index for entry in alive} - returned
         return forecast.plan_from_kept(structure, partial(self._graph, self.dropped, only_ours))
 
@@ -235,10 +234,8 @@ class PlannedRecording(Recording):
 
     def sketch(self) -> Graph:
         """The step so far, as if it dropped all that it holds and ended here."""
-        ops, sizes = (
-            [*self._with_saves(self._saved_values()), Op((), (), 0)],
-            self.forecast.sizes.copy(),
-        )
+        ops = [*self._with_saves(self._saved_values()), Op((), (), 0)]
+        sizes = self.forecast.sizes.copy()
         dropped = [self.dropped.get(value, len(ops)) for value in range(len(sizes))]
         return Graph(self._own(ops), sizes, dropped, self.forecast.extra)
 
