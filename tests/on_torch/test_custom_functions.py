@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import slimskip
 from slimskip import SlimskipWarning, convert
+from slimskip.backends.algorithms.planning import forecast
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.custom import kernels
 from slimskip.backends.torch.replay.holding import seals
@@ -358,6 +359,24 @@ def test_what_a_function_holds_on_its_context_is_reported_and_planned_for():
 def test_only_a_function_s_class_can_be_registered(wrong):
     with pytest.raises(TypeError, match=r"subclass of `torch\.autograd\.Function`"):
         register_replayable(wrong)
+
+
+@quietly
+@pytest.mark.parametrize("start", [1, 9])
+def test_what_the_plan_keeps_of_a_function_s_insides_is_checked_and_stays_in_the_plan(start):
+    def make(clock):
+        def forward(ctx, x):
+            narrow = x @ torch.ones(WIDTH, 2) / WIDTH
+            result = narrow.sum(1, keepdim=True).expand(-1, WIDTH).contiguous()
+            raw(narrow)[:] *= 1 + (clock[0] >= start)
+            return result
+
+        return function_of(forward).apply
+
+    with mock.patch.object(forecast, "carry_over", wraps=forecast.carry_over) as carry_over:
+        found = train(make, lambda model: convert(model, "fast"))
+    assert_same(found, train(make, lambda x: x), None)
+    assert carry_over.called == (start == 1)  # which shows that a step differed from the first
 
 
 class Destroying(Function):

@@ -202,6 +202,8 @@ class PlannedRecording(Recording):
 
     def plan(self) -> tuple[Known, bool]:
         """The plan for what has been recorded, and whether it is new."""
+        if self.probation is not None:
+            self.check_held(self.probation.watched())
         forecast, self._saves = self.forecast, self._saved_values()
         # A step that has held more than was planned is another step, although its ops are the same.
         lifetimes = tuple(self.dropped.items()) if forecast.is_strained else ()

@@ -150,6 +150,17 @@ class Recording(StorageFollower[Entry]):
             return self.function.exposure
         return CUSTOM if in_custom_function() else EXPOSED
 
+    def check_held(self, keys: Sequence[int]) -> set[Entry]:
+        """Look for edits in those storages that only the plan holds, as no op reads them again."""
+        held = set()
+        for entry in filter(None, map(self.entries.get, keys)):
+            tensor = entry.value and entry.value.tensor
+            if isinstance(tensor, Tensor) and not entry.is_held_by_user():
+                with internals.without_functions():
+                    self.entry_of(tensor)
+                held.add(entry)
+        return held
+
     def in_visible_function(self) -> bool:
         """Whether a custom function is running whose ops are replayed."""
         function = self.function

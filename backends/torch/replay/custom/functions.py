@@ -131,6 +131,8 @@ class _Call:
             result = self._forward(*args, **kwargs)
             if self._tape.recording is recording:  # unless a backward pass has ended it
                 self._end(given, result)
+                if own is not None:
+                    self._state.checked |= recording.check_held(own.watched())
             return result
         finally:
             if own is not None:

@@ -60,9 +60,12 @@ class Probation:
         if (marked := self._marked.pop(key, None)) and (storage := marked()) is not None:
             storage.data_ptr()  # which takes the mark off
 
+    def watched(self) -> list[int]:
+        return [*self._seals, *self._marked]
+
     def end(self) -> list[int]:
         """Stop watching. Returns the storages that were still watched."""
-        keys = [*self._seals, *self._marked]
+        keys = self.watched()
         for key in keys:
             self.forget(key)
         return keys

@@ -5,6 +5,7 @@ optimisers. So a seal is a checksum. A CPU compares it at once. An accelerator w
 waited for, so there all seals are compared together when the backward pass ends.
 """
 
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -104,6 +105,7 @@ def _audit_of_this_pass() -> _Audit:
     return audit
 
 
+@functools.lru_cache(maxsize=1024)
 def described(shape: Sequence[int], dtype: torch.dtype) -> str:
     return f"a tensor of shape {tuple(shape)} and dtype {dtype}"
 
