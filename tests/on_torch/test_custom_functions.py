@@ -366,8 +366,8 @@ def test_only_a_function_s_class_can_be_registered(wrong):
 def test_what_the_plan_keeps_of_a_function_s_insides_is_checked_and_stays_in_the_plan(start):
     def make(clock):
         def forward(ctx, x):
-            narrow = x @ torch.ones(WIDTH, 2) / WIDTH
-            result = narrow.sum(1, keepdim=True).expand(-1, WIDTH).contiguous()
+            narrow = x @ torch.eye(WIDTH, 2)
+            result = narrow.repeat(1, WIDTH // 2)
             raw(narrow)[:] *= 1 + (clock[0] >= start)
             return result
 
