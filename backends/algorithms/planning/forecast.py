@@ -30,8 +30,8 @@ _structure_of = attrgetter("reads", "makes", "replayable", "saves", "gradients",
 class Forecast(Generic[Value]):
     """Numbers the values as they are made. `guess` is the plan that is being followed.
 
-    `is_guarded`: under a budget, the caller calls `make_room` after each op. Otherwise nothing is
-    kept once the step exceeds the planned one.
+    `is_guarded`: under a budget, the caller calls `make_room` before each op. Otherwise nothing
+    is kept once the step exceeds the planned one.
     """
 
     def __init__(self, planner: Planner, *, is_guarded: bool = False) -> None:

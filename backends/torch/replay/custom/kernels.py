@@ -119,19 +119,22 @@ def record(
     recording.keep_if_varying(given)  # or the replay's checksum could differ for that reason
     call = recording.call_of(traits.run, list(args), kwargs, given)
     is_trial, device = kernel.needs_trial(given), given[0][2].device
-    # A probation by checksums shows a write to an argument too.
-    is_watched = recording.probation is not None and compares_in_forward(given[0][2])
-    is_watched = is_watched and traits.pure_op is not None and recording.in_visible_function()
-    watched = [(x, y.value) for *_, x, y in given if is_trial or (y.value and not is_watched)]
-    before, state = [Proof(x, kernel) for x, _ in watched], random_state(device, is_trial)
+    watched = [(x, entry, entry.value) for *_, x, entry in given if entry.value or is_trial]
+    before = [None if _is_sealed(recording, x) else Proof(x, kernel) for x, *_ in watched]
+    state = random_state(device, is_trial)
     result = run()
     if random_state(device, is_trial) != state:
         kernel.refuse(DRAWS)
-    for (tensor, value), proof in zip(watched, before, strict=True):
-        if value is not None and not (is_trial or compares_in_forward(tensor)):
-            proof.after = checksums.checksum(tensor)
+    for (tensor, entry, value), proof in zip(watched, before, strict=True):
+        if proof is None:
+            recording.entry_of(tensor)  # which pins it if its seal is broken
+            is_written = entry.value is not value
+        elif is_trial or value is None or compares_in_forward(tensor):
+            is_written = proof.is_broken(tensor)
+        else:
+            proof.after, is_written = checksums.checksum(tensor), False
             value.checks += (proof,)
-        elif proof.is_broken(tensor):
+        if is_written:
             kernel.refuse(WRITES)
     _keep_buffers(recording, kernel, given, result)
     if is_trial and not kernel.obstacle:
@@ -146,6 +149,12 @@ def record(
         value.checks = (Proof(results_of(result)[value.position], kernel),)
     recording.note_op(traits, args, given, made, result, replayed)
     return result
+
+
+def _is_sealed(recording: Recording, tensor: Tensor) -> bool:
+    """Whether a probation has its checksum already."""
+    probation = recording.probation
+    return probation is not None and compares_in_forward(tensor) and probation.has_seal(tensor)
 
 
 def compares_in_forward(tensor: Tensor) -> bool:

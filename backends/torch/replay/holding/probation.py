@@ -46,6 +46,9 @@ class Probation:
         elif not is_captured(tensor):
             self._seals[id(storage)] = Seal(_whole(storage))
 
+    def has_seal(self, tensor: Tensor) -> bool:
+        return id(tensor.untyped_storage()) in self._seals
+
     def is_marked(self, key: int) -> bool:
         return key in self._marked
 
