@@ -12,7 +12,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.compiled.sizes import Sizes, depends_on_data, is_symbol, is_tensor
 from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import BLANK, WRITTEN, Traits, argument, traits_of
-from slimskip.backends.torch.replay.conditions import may_vary
+from slimskip.backends.torch.replay import conditions
 
 RANDOM = "it is random, and a compiled graph does not draw it again"
 UNKNOWN_SIZE = "its size depends on the data"
@@ -89,9 +89,7 @@ def results_of(node: fx.Node) -> list[fx.Node]:
 
 def draws(node: fx.Node) -> bool:
     found = traits(node)
-    if found is None or not found.draws:
-        return False
-    return found.dropout is None or bool(argument(found.dropout, node.args, dict(node.kwargs)))
+    return found is not None and conditions.draws(found, node.args, dict(node.kwargs))
 
 
 def impurity(node: fx.Node) -> str | None:
@@ -103,7 +101,11 @@ def impurity(node: fx.Node) -> str | None:
         return found.obstacle
     if found.writes:
         return WRITTEN
-    if found.may_vary and not (args := _values(node.args))[0].is_cpu and may_vary(found, args):
+    if (
+        found.may_vary
+        and not (args := _values(node.args))[0].is_cpu
+        and conditions.may_vary(found, args)
+    ):
         return None if "convolution" in found.name else f"`{found.name}` may round in another way"
     is_pure = found.is_foreign or found.obstacle is BLANK or found.name in _FUNCTIONAL_NORMS
     return None if is_pure else found.obstacle
