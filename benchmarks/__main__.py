@@ -31,9 +31,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     if unknown := [name for name in options.names if name not in (*known, *TOPICS)]:
         parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
-    asked = TOPICS if options.all else options.names or [*pages.HEADLINES, *pages.PROCESSES]
+    asked = TOPICS if options.all else options.names or pages.tables_in(pages.README)
     names = [name for name in known if name in asked or name.split(".")[0] in asked]
-    only_headlines = not (options.all or options.names or options.update_docs)
 
     machine = results.describe_machine()
     folder = options.output or Path(time.strftime("benchmarks-%Y%m%d-%H%M%S"))
@@ -47,10 +46,8 @@ def main(arguments: list[str] | None = None) -> int:
     failed = []
     for name in names:
         start = time.monotonic()
-        is_cut = only_headlines and name in pages.HEADLINES
-        rows = ["plain", *pages.HEADLINES[name][1:]] if is_cut else []
         try:
-            found[name] = dataclasses.replace(measure(name, rows), machine=machine)
+            found[name] = dataclasses.replace(measure(name), machine=machine)
         except Exception as error:  # the other tables are still worth having
             print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)

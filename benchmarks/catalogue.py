@@ -2,10 +2,10 @@
 
 import importlib
 import multiprocessing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
-from benchmarks.tables import Table, wanted_rows
+from benchmarks.tables import Table
 
 TOPICS = (
     "process",
@@ -31,14 +31,13 @@ def table_names() -> list[str]:
     return [f"{topic}.{table}" for topic in TOPICS for table in _tables_of(topic)]
 
 
-def measure(name: str, rows: Sequence[str] = ()) -> Table:
-    """All rows or those named, in a process of its own, since some tables load a framework."""
+def measure(name: str) -> Table:
+    """In a process of its own, since some tables load a framework."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_measure_here, name, rows).result()
+        return pool.submit(_measure_here, name).result()
 
 
-def _measure_here(name: str, rows: Sequence[str]) -> Table:
-    wanted_rows.set(rows)
+def _measure_here(name: str) -> Table:
     topic, table = name.split(".")
     return _tables_of(topic)[table]()
 

@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks import decoder, dense, planning
 from benchmarks.harness import Case, tensor_figures
-from benchmarks.tables import Table, race, wanted_rows
+from benchmarks.tables import Table, race
 
 BUDGET = 0.2  # `activation_memory_budget`
 BUDGETS_TRIED = (0.05, 0.15, 0.3, 0.5)
@@ -32,10 +32,9 @@ def converted(name: str) -> Table:
         return Case("benchmarks.compiled_models:training_step", options)
 
     cases = {"plain": case("plain"), "`checkpoint`": case("checkpoint"), "lean": case("lean")}
-    if not (wanted := wanted_rows.get()) or "torch's budget" in wanted:
-        tried = {str(budget): case("plain", budget) for budget in BUDGETS_TRIED}
-        peaks, _ = tensor_figures(tried, rounds=0)
-        cases["torch's budget"] = tried[min(peaks, key=peaks.__getitem__)]
+    tried = {str(budget): case("plain", budget) for budget in BUDGETS_TRIED}
+    peaks, _ = tensor_figures(tried, rounds=0)
+    cases["torch's budget"] = tried[min(peaks, key=peaks.__getitem__)]
     return race(f"{CONVERTED[name]}, compiled", cases, rounds=5)
 
 

@@ -4,7 +4,7 @@ import time
 from functools import partial
 
 from benchmarks.harness import Case, first_seconds, step_samples, tensor_figures
-from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race, wanted_rows
+from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race
 
 TITLES = {
     "resnet": "ResNet-50, batch 8 of 224x224",
@@ -36,10 +36,8 @@ def modes(family: str) -> Table:
         "lean": case(family, "lean"),
         "fast": case(family, "fast"),
     }
-    wanted = wanted_rows.get()
-    if not wanted or "same budget" in wanted:  # finding its budget takes a measurement
-        peaks, _ = tensor_figures({"peer": peer}, rounds=0)
-        cases["same budget"] = case(family, "lean", peaks["peer"] * 2**20)
+    peaks, _ = tensor_figures({"peer": peer}, rounds=0)
+    cases["same budget"] = case(family, "lean", peaks["peer"] * 2**20)
     return race(TITLES[family], cases)
 
 

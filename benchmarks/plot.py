@@ -12,9 +12,8 @@ from matplotlib.patheffects import withStroke
 from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
-from benchmarks.tables import Table
+from benchmarks.tables import Table, is_ours
 
-OURS = ("lean", "fast", "tiled", "slabs", "budget", "same budget")
 OUR_STYLE = {"color": "#0b6fb8", "marker": "o"}
 PEER_STYLE = {"color": "#5c5c5c", "marker": "s"}
 COLUMNS = 3
@@ -37,7 +36,7 @@ def draw(races: Sequence[Table], path: Path) -> None:
 
 
 def _style(name: str) -> dict[str, str]:
-    return OUR_STYLE if name.startswith(OURS) else PEER_STYLE
+    return OUR_STYLE if is_ours(name) else PEER_STYLE
 
 
 def _draw_points(panel: Axes, table: Table) -> None:
@@ -61,7 +60,7 @@ def _name_points(panel: Axes, table: Table) -> None:
     centres = [panel.transData.transform((ratio, peak)) for peak, ratio in table.points.values()]
     taken = [Bbox([centre - 6, centre + 6]) for centre in centres]
     for name, (peak, ratio) in table.points.items():
-        text = f"slimskip, {name}" if name.startswith(OURS) else name.replace("`", "")
+        text = f"slimskip, {name}" if is_ours(name) else name.replace("`", "")
         options = {"textcoords": "offset points", "va": "center", "fontsize": 8.5}
         label = panel.annotate(text, (ratio, peak), (0, 0), color=_style(name)["color"], **options)
         label.set_path_effects([withStroke(linewidth=3, foreground="white")])

@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +15,8 @@ ENGINES = {
     "torch": "Keras on torch",
 }
 RACE_COLUMNS = ["", "Peak MiB", "Smaller by", "Step ms", "Time", "Middle half"]
-# When not empty, races leave out every other row.
-wanted_rows: ContextVar[Sequence[str]] = ContextVar("wanted_rows", default=())
+# How the names of slimskip's rows begin. All other rows are peers.
+OURS = ("lean", "fast", "tiled", "slabs", "budget", "same budget")
 
 
 @dataclass
@@ -48,16 +47,12 @@ class Table:
 
 def race(title: str, cases: Mapping[str, Case], *, rounds: int = 5, **settings: Any) -> Table:
     """The tensors of all cases against the first's. `settings` are `threads` and `env`."""
-    return race_table(title, *tensor_figures(_wanted(cases), rounds=rounds, **settings))
+    return race_table(title, *tensor_figures(cases, rounds=rounds, **settings))
 
 
 def race_of_processes(title: str, cases: Mapping[str, Case], **settings: Any) -> Table:
     """As `race`, for whole processes with the allocator as it ships."""
-    return race_table(title, *process_figures(_wanted(cases), rounds=5, **settings))
-
-
-def _wanted(cases: Mapping[str, Case]) -> dict[str, Case]:
-    return {name: cases[name] for name in wanted_rows.get() or cases}
+    return race_table(title, *process_figures(cases, rounds=5, **settings))
 
 
 def race_table(
@@ -77,6 +72,10 @@ def race_table(
         winner, at = table.rows[values.index(min(values))], RACE_COLUMNS.index(column)
         winner[at] = f"**{winner[at]}**"
     return table
+
+
+def is_ours(row: str) -> bool:
+    return row.startswith(OURS)
 
 
 def saving(table: Table, rival: str) -> str:

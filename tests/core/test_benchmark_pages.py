@@ -3,13 +3,12 @@
 import os
 import subprocess
 import sys
-from contextvars import copy_context
 from dataclasses import replace
 
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, harness, pages, results, tables
+from benchmarks import catalogue, harness, headlines, pages, results, tables
 from benchmarks.harness import ROOT
 from benchmarks.tables import Table, race_table
 
@@ -52,6 +51,24 @@ def test_races_in_one_region_share_a_table():
     ]
 
 
+@pytest.mark.parametrize(
+    ("rivals", "strongest"),
+    [
+        ({"small": (10, 2.0), "quick": (11, 0.5)}, "small"),
+        ({"small": (10, 2.0), "as small": (10.4, 1.5), "quick": (11, 0.5)}, "as small"),
+        ({"useless": (100, 1.1)}, "plain"),
+    ],
+)
+def test_a_headline_stands_beside_the_smallest_peer_and_of_equals_the_fastest(rivals, strongest):
+    points = {"plain": (100, 1.0), **rivals, "lean": (5, 1.25), "fast": (8, 0.9)}
+    found = {"planning.unet": Table("", [], [], points)}
+    peak, time = points[strongest]
+    peer = f"{100 / peak:.1f}x at {time:.2f} | {strongest}"
+    assert f"| U-Net++ | 100 | 20.0x at 1.25 | `convert` | {peer} |" in headlines.headlines(found)
+    cells = f"100 MiB | {peak:.0f} MiB, {time:.2f} | **5.0 MiB**, 1.25"
+    assert headlines.first_screen(found).endswith(f"| U-Net++ | {cells} |")
+
+
 def filling(mebibytes):
     """A case that must not inherit the allocator's settings."""
     assert "MALLOC_MMAP_THRESHOLD_" not in os.environ
@@ -78,16 +95,13 @@ def measured(monkeypatch):
     def race(name):
         return lambda: tables.race(name, dict.fromkeys(PEAKS))
 
-    def measure(*asked):
-        return copy_context().run(catalogue._measure_here, *asked)
-
     races = {"broken": broken, "a": race("dense.a"), "b": race("skips.b")}
     monkeypatch.setattr(catalogue, "_tables_of", lambda topic: races)
     monkeypatch.setattr(
         tables, "tensor_figures", lambda cases, rounds: ({x: PEAKS[x] for x in cases}, SAMPLES)
     )
     monkeypatch.setattr(command, "table_names", lambda: ["dense.broken", "dense.a", "skips.b"])
-    monkeypatch.setattr(command, "measure", measure)
+    monkeypatch.setattr(command, "measure", catalogue._measure_here)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -101,16 +115,13 @@ class TestCommand:
         assert table.markdown() in (tmp_path / "new/tables.md").read_text()
         assert (tmp_path / "new/memory-and-time.png").read_bytes().startswith(b"\x89PNG")
 
-    def test_only_the_readmes_rows_are_measured_by_default(self, tmp_path, monkeypatch):
-        monkeypatch.setattr(pages, "HEADLINES", {"skips.b": ("Skips", "lean")})
-        for flags, rows in [
-            ([], {"skips.b": ["plain", "lean"]}),
-            (["skips"], {"skips.b": [*PEAKS]}),
-            (["--all"], {"dense.a": [*PEAKS], "skips.b": [*PEAKS]}),
-        ]:
+    def test_the_readmes_tables_are_measured_by_default(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(pages, "README", tmp_path / "README.md")
+        pages.README.write_text("<!-- figures: headlines -->\n<!-- end -->")
+        monkeypatch.setattr(headlines, "HEADLINES", {"skips.b": headlines.Headline("Skips")})
+        for flags, names in [([], ["skips.b"]), (["--all"], ["dense.a", "skips.b"])]:
             command.main([*flags, "--output", str(folder := tmp_path / f"run{flags}")])
-            found = results.read(folder / "results.json")
-            assert {name: [*table.points] for name, table in found.items()} == rows
+            assert [*results.read(folder / "results.json")] == names
 
     def test_bad_arguments_are_refused_before_anything_is_written(self, tmp_path, capsys):
         for arguments, message in [
@@ -140,10 +151,9 @@ class TestCommand:
 def test_the_docs_show_every_measured_table_as_it_was_measured():
     listing = "from benchmarks.catalogue import table_names; print(*table_names())"
     names = subprocess.check_output([sys.executable, "-c", listing], cwd=ROOT, text=True).split()
-    found, shown = results.read(pages.RESULTS), set()
+    found = results.read(pages.RESULTS)
     for page in pages.PAGES:
         text = page.read_text(encoding="utf-8")
         assert pages.fill(text, found) == text, f"{page.name} was edited inside a marked region"
-        shown |= {name for _, names, _ in pages.REGION.findall(text) for name in names.split()}
-    assert set(found) == set(names) == shown - {"machine", "headlines"}
-    assert {*pages.PLOTTED} <= {*pages.HEADLINES} <= set(found)
+    assert set(found) == set(names) == set().union(*map(pages.tables_in, pages.PAGES))
+    assert {*pages.PLOTTED} <= pages.tables_in(pages.README)
