@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from diffusers.models.autoencoders.vae import DecoderOutput
 from torch import nn
+from torchvision.models.swin_transformer import SwinTransformerBlock, SwinTransformerBlockV2
+from torchvision.ops import Permute
 from torchvision.transforms import Normalize
 from transformers.modeling_outputs import BaseModelOutput
 
@@ -107,10 +109,25 @@ def test_window_attention_is_refused_for_its_windows_and_runs_with_a_halo(attend
         torch.testing.assert_close(tiled(model, x, tile_size=16, halo=4), model(x))
 
 
-def test_windows_are_not_blamed_once_they_are_an_image_again():
+@pytest.mark.parametrize("kind", [SwinTransformerBlock, SwinTransformerBlockV2])
+def test_shifted_windows_are_blamed_though_a_write_into_a_mask_or_a_bias_stops_the_trace(kind):
+    torch.manual_seed(0)
+    block = kind(8, 2, window_size=[4, 4], shift_size=[2, 2])
+    model = nn.Sequential(Permute([0, 2, 3, 1]), block, Permute([0, 3, 1, 2])).double().eval()
+    x = torch.randn(1, 8, 32, 32, dtype=torch.float64)
+    with pytest.raises(ValueError, match=r"halo=.*'1.attn'.*cannot follow such tokens or windows"):
+        tiled(model, x, tile_size=16)
+    with pytest.warns(UserWarning, match="unverified"):
+        torch.testing.assert_close(tiled(model, x, tile_size=16, halo=4), model(x))
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"), [(lambda x: x.flip(-1), "moves"), (write_border, "changed through another")]
+)
+def test_windows_are_not_blamed_once_they_are_an_image_again(last, reason):
     windows = Apply(lambda x: in_windows(lambda x: (x @ x.mT).softmax(-1) @ x, x))
-    model = nn.Sequential(windows, nn.Conv2d(4, 256, 1), Apply(lambda x: x.flip(-1)))
-    with pytest.raises(ValueError, match=r"layer '2'.*moves"):
+    model = nn.Sequential(windows, nn.Conv2d(4, 256, 1), Apply(last))
+    with pytest.raises(ValueError, match=f"Received: layer '2'.*{reason}"):
         tiled(model, torch.zeros(1, 4, 32, 32), tile_size=16)
 
 

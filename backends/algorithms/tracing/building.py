@@ -116,6 +116,12 @@ class Builder:
         if cause and not (has_every_axis and node.shape[0] in self._batch_sizes):
             self._flattened[node] = cause
 
+    def obstacle(self, reason: str) -> Unstageable:
+        """For a trace that cannot go on. If it stops among tokens or windows, they come first."""
+        latest = next((node for node in reversed(self.nodes) if node in self._derived), None)
+        cause = latest and self._flattened.get(latest)
+        return Unstageable(f"{cause}. After that, {reason}" if cause else reason)
+
     def _place(self, node: SlabNode, axes: Axes) -> None:
         node.lines = {
             dim: AxisLine(axis, node.shape[dim], Fraction(node.shape[dim], self.image[axis]))

@@ -32,7 +32,7 @@ class ProgramWriter:
             self._give(tensor, (), self._trains and tensor.real.requires_grad)
         node, writes = self._known.get(tensor, (None, 0))
         if node is None or writes != self._writes[tensor.memory]:
-            raise Unstageable(
+            raise self._builder.obstacle(
                 f"{self._where} reads a tensor that was changed through another one, or that "
                 "cannot be followed"
             )
