@@ -11,12 +11,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs" / "recipes.md"  # it needs other libraries, and has tests of its own
 
 
-def blocks_of(page):
+def blocks_in(text):
     """Yield (framework, code). A block that names none goes with the block before it."""
     framework = "numpy"
-    for code in re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M):
+    for code in re.findall(r"^```python\n(.*?)^```", text, re.S | re.M):
         if re.search(r"\btf\.|import tensorflow", code):
             framework = "tensorflow"
         elif re.search(r"\bkeras\b", code):
@@ -26,8 +27,13 @@ def blocks_of(page):
         yield framework, code
 
 
+def blocks_of(page):
+    return blocks_in(page.read_text(encoding="utf-8"))
+
+
 def pages_for(*frameworks):
-    return [page for page in PAGES if any(kind in frameworks for kind, _ in blocks_of(page))]
+    pages = (page for page in PAGES if page != RECIPES)
+    return [page for page in pages if any(kind in frameworks for kind, _ in blocks_of(page))]
 
 
 def run_page(page, *frameworks):
@@ -42,7 +48,7 @@ def run_page(page, *frameworks):
 
 if __name__ == "__main__":
     for page in pages_for(*sys.argv[1:]) or sys.exit(__doc__):
-        if page.name in ("recipes.md", "wide.md"):  # they need other libraries
+        if page.name == "wide.md":  # it needs transformers
             continue
         print(f"Running {page.name}", flush=True)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
