@@ -21,6 +21,8 @@ _ROWS = "the rows of `features`"
 class LinearCrossEntropy(keras.Layer):
     """The sparse cross-entropy of `head(features)`, a few rows of logits at a time.
 
+    Heads are judged as by the torch layer of this name. One that adds a loss also runs whole.
+
     Args:
         head: maps each row of features to its logits. A `Dense` and a `ReversibleEmbedding` take
             the fastest path. Any other layer is called on chunks of rows, and recomputed. If that

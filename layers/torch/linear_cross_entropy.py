@@ -19,6 +19,14 @@ from slimskip.layers.torch.skip_sum import check_tensor
 class LinearCrossEntropy(nn.Module):
     """`cross_entropy(head(features), targets)`, a few rows of logits at a time.
 
+    Chunks would change a head that mixes rows, reads a row's position or the number of rows,
+    shares a dropout mask between rows, keeps a tensor or updates its own state. A head also runs
+    whole if that cannot be ruled out: it has an op that cannot be followed, branches on its
+    features' values, or has a backward hook or a gradient of your own.
+
+    A head whose own code ends in a softmax is refused. Where only the values can show that, as
+    under `torch.compile`, a one-hot row or a single row of two or three classes passes for logits.
+
     Args:
         head: maps each row of features to its logits. An `nn.Linear` takes the fastest path. Any
             other module is called on chunks of rows, and recomputed. If that would change its

@@ -44,7 +44,8 @@ def profile(
         name: What legends call this run. Defaults to the callable's name.
         warmup: Unrecorded calls to make first, to leave out tracing and an optimizer's state.
         device: The device to report, as in "cpu", "cuda:1" or "gpu:0". Defaults to the
-            accelerator with the highest peak, or else the CPU.
+            accelerator with the highest peak, or else the CPU. "meta" counts torch's tensors
+            without data.
         max_seconds: Stop recording, but not the step, this long after its first layer call.
     """
     if not callable(step):

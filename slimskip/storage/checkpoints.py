@@ -24,9 +24,12 @@ PT_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".tar")
 def save(obj: object, path: PathLike) -> None:
     """Write nested dicts, lists and tuples of tensors and plain values to `path`.
 
+    Sets and `argparse.Namespace` objects are containers too. Plain values are numbers, strings,
+    bytes, paths, dtypes, devices, arrays of text, random generators and None.
+
     Only the bytes in use are written, and tensors that share memory still do after `load`. The
-    suffix chooses the format: `.safetensors`, or `.pt` (also `.pth`, `.pth.tar`, `.ckpt` and
-    `.bin`). An existing file is replaced in one step, once the new one is complete.
+    suffix chooses the format: `.safetensors`, or `.pt` (also `.pth`, `.pth.tar`, `.tar`, `.ckpt`
+    and `.bin`). An existing file is replaced in one step, once the new one is complete.
     """
     path = Path(path)
     with files.naming(path):

@@ -75,7 +75,7 @@ def test_environment_variables():
     assert all(name in text for name in listed)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.S)
     links = re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose)
