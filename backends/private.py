@@ -21,8 +21,11 @@ class MissingInternal(RuntimeError):
 class Internal:
     """The function or class at "module:name". Without it, a call uses `fallback` or else raises.
 
-    `loss` says what the fallback gives up, and becomes a warning.
+    `loss` says what the fallback gives up, and becomes a warning. `call` is for code that runs at
+    every op: it does what a call of this object does, with no frame of Python in between.
     """
+
+    call: Callable[..., Any]
 
     def __init__(self, path: str, fallback: Callable[..., Any] | None = None, loss: str = ""):
         self.path, self.fallback, self.loss = path, fallback, loss
@@ -30,6 +33,11 @@ class Internal:
             self.found: Any = pkgutil.resolve_name(path)
         except (ImportError, AttributeError):
             self.found = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name == "found":
+            super().__setattr__("call", self.__call__ if value is None else value)
 
     def get(self) -> Any:
         if self.found is not None:

@@ -98,7 +98,7 @@ _AUTOCAST = {
 }
 FIRST_KEY_OF_MODES = "PythonTLSSnapshot"  # and of subclasses; other calls never reach it
 VIEW_TRACKING = torch.DispatchKey.ADInplaceOrView
-LAZY_SIGNS = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
+CONJUGATE, NEGATIVE = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
 forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
 next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
@@ -281,7 +281,7 @@ def precisions(library: str, *ops: str) -> list[Setting]:
 def inside_an_op() -> bool:
     """Whether the dispatcher is at work on an op. It is not while a custom function saves."""
     try:
-        with _dispatch_state.get()():
+        with _dispatch_state.call():
             return True
     except MissingInternal:
         raise
@@ -299,7 +299,7 @@ def autocast_inside(op_name: str | None) -> dict[str, torch.dtype]:
     """In a mode: what `autocast_now` would give in this op's kernel without the mode."""
     if op_name is None or not inside_an_op():
         return {}
-    with _dispatch_state.get()():
+    with _dispatch_state.call():
         found = autocast_now()
     return {kind: x for kind, x in found.items() if not _has_kernel(op_name, _AUTOCAST[kind])}
 

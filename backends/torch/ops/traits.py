@@ -61,6 +61,7 @@ class Traits(NamedTuple):
     name: str
     run: Any
     obstacle: str | None = None  # why its results are kept
+    takes_tensors: tuple[bool, ...] = ()  # for each argument, whether it may; empty if not known
     is_view: bool = False
     is_plain_view: bool = False  # it is none of the kinds of view below, and changes no tensor
     is_slice: bool = False  # a view whose backward makes a gradient for all of its argument
@@ -119,6 +120,7 @@ def traits_of(op: Any) -> Traits:
         name,
         run,
         obstacle,
+        takes_tensors=tuple("Tensor" in str(each.type) for each in schema.arguments),
         is_plain_view=op.is_view and not (writes or is_odd_view or name in _UNSAFE_VIEWS),
         is_slice=name in _SLICES,
         is_pointwise=torch.Tag.pointwise in op.tags,

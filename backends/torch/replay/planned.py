@@ -97,7 +97,7 @@ class PlannedTape(Tape):
         self._note(slot)
 
     def _note(self, slot: Slot) -> int:
-        tick: int = internals.next_node_number.get()()
+        tick: int = internals.next_node_number.call()
         self.recording.slots.append((tick, weakref.ref(slot)))
         return tick
 

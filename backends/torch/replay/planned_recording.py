@@ -21,7 +21,7 @@ from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
-from slimskip.backends.torch.replay.prices import Prices
+from slimskip.backends.torch.replay.prices import price_of
 from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, is_weight
@@ -53,7 +53,6 @@ class PlannedRecording(Recording):
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
         self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
         self._alive = Counter[torch.device]()  # under a budget: bytes of the step's own storages
-        self._prices = Prices()
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:
         entry.index = index = self.forecast.number(kind, size)
@@ -68,7 +67,7 @@ class PlannedRecording(Recording):
         if self._dead:
             self.forget_dead()
         self.ops.append(op)
-        self.ticks.append(internals.next_node_number.get()())
+        self.ticks.append(internals.next_node_number.call())
 
     def forget(self, entry: Entry) -> None:
         super().forget(entry)
@@ -143,7 +142,7 @@ class PlannedRecording(Recording):
         is_inner = not is_tracked and self.in_visible_function()
         is_tracked = is_tracked or (in_custom_function() and not is_inner)
         tracked = [is_tracked and each[2].requires_grad and each[3].usual for each in given]
-        cost, sharing = self._prices.of(traits, args, given, tracked, made, result, call)
+        cost, sharing = price_of(traits, args, given, tracked, made, result, call)
         shares = [x for x in compress(reads, sharing) if x not in self._outside] if sharing else ()
         overwrites, makes = None, []
         for entry in made:

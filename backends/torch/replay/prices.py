@@ -1,4 +1,4 @@
-"""The costs of a step's ops. Layers repeat, so each is worked out once for each set of layouts."""
+"""The costs of ops. Layers and steps repeat, so each is worked out once for each set of layouts."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ from slimskip.backends.torch.replay.recording import Given
 from slimskip.backends.torch.replay.storages import Entry, storage_of
 from slimskip.backends.torch.replay.values import RecordedOp, results_of
 
+_MOST_KNOWN = 4096
+
 
 class Price(NamedTuple):
     """`sharing` flags the reads that get a view of the incoming gradient. It is empty for none."""
@@ -19,27 +21,27 @@ class Price(NamedTuple):
     sharing: Sequence[bool]
 
 
-class Prices:
-    def __init__(self) -> None:
-        self._known: dict[Hashable, Price] = {}
+_known: dict[Hashable, Price] = {}
 
-    def of(
-        self,
-        traits: Traits,
-        args: Sequence[Any],
-        given: Sequence[Given],
-        tracked: Sequence[bool],
-        made: Sequence[Entry],
-        result: Any,
-        call: RecordedOp | None,
-    ) -> Price:
-        """`tracked` flags the reads that get a gradient."""
-        if call is None or not made or made[0].value is None:
-            return _worked_out(traits, args, given, tracked, result)
-        key = traits.run, call.holes, made[0].value.layout, made[0].device, *tracked
-        if (price := self._known.get(key)) is None:
-            price = self._known[key] = _worked_out(traits, args, given, tracked, result)
-        return price
+
+def price_of(
+    traits: Traits,
+    args: Sequence[Any],
+    given: Sequence[Given],
+    tracked: Sequence[bool],
+    made: Sequence[Entry],
+    result: Any,
+    call: RecordedOp | None,
+) -> Price:
+    """`tracked` flags the reads that get a gradient."""
+    if not traits.takes_tensors or not made or (value := made[0].value) is None or call is None:
+        return _worked_out(traits, args, given, tracked, result)
+    key = traits.run, call.holes, call.settings, value.layout, made[0].device, *tracked
+    if (price := _known.get(key)) is None:
+        if len(_known) >= _MOST_KNOWN:
+            _known.clear()
+        price = _known[key] = _worked_out(traits, args, given, tracked, result)
+    return price
 
 
 def _worked_out(

@@ -1,7 +1,8 @@
 """Writing ops down as they run, and deciding which of their results can be made again."""
 
+import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -45,13 +46,14 @@ Given = tuple[Any, int, Tensor, Entry]
 
 _LARGE_TABLE = 1 << 26  # bytes
 _FEW_ROWS = 1 / 16
+_WORTH_REPORTING = 1 << 16  # bytes of new tensors, to the allocator
 _NO_TENSORS = {int, float, bool, type(None)}
 _NO_OPTIONS: dict[str, Any] = {}
 
 
 def is_usual(tensor: Tensor) -> bool:
     """Whether a storage and a layout say all there is to say of it."""
-    lazy = tensor.is_conj() or tensor.is_neg() or internals.is_lazy_zero.get()(tensor)
+    lazy = tensor.is_conj() or tensor.is_neg() or internals.is_lazy_zero.call(tensor)
     return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
 
 
@@ -91,7 +93,7 @@ class Recording(StorageFollower[Entry]):
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._refilled: set[Entry] = set()  # written while a replay had yet to read them
         self._may_vary = False  # whether any call so far may
-        self._allocated = 0  # on a CPU, by the latest op
+        self._allocated = 0  # on a CPU, since the allocator was last told
 
     def entry_of(self, tensor: Tensor) -> Entry | None:
         if (storage := storage_of(tensor)) is None:
@@ -191,10 +193,10 @@ class Recording(StorageFollower[Entry]):
             value.counters += tuple((each, version_of(each)) for each in counters)
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self._allocated:
+        if self._allocated >= _WORTH_REPORTING:
             allocator.make_room(self._allocated)
             self._allocated = 0
-        given, obstacle = self.look_at(args, kwargs)
+        given, obstacle = self.look_at(args, kwargs, traits.takes_tensors)
         if self._may_vary and conditions.needs_exact_input(traits, args):
             self.keep_if_varying(given)
         run, template, target = traits.run, list(args), None
@@ -218,7 +220,7 @@ class Recording(StorageFollower[Entry]):
         call = None if obstacle else self.call_of(run, template, kwargs, given, traits.is_pointwise)
         if call and traits.may_vary and conditions.may_vary(traits, args):
             call.may_vary = self._may_vary = True
-        result = run(*args, **kwargs)
+        result = run(*args, **kwargs) if kwargs else run(*args)
         if self._refilled and call and not target and self._is_worth_keeping(result, given):
             call, obstacle = None, REFILLED
         made = self.take_results(result, call, obstacle, target, given)
@@ -291,17 +293,22 @@ class Recording(StorageFollower[Entry]):
         self.prepare_writes(args if traits.writes_all else places, obstacle)
         return None, obstacle
 
-    def look_at(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Given], Any]:
+    def look_at(
+        self, args: Sequence[Any], kwargs: dict[str, Any], takes_tensors: Sequence[bool] = ()
+    ) -> tuple[list[Given], str | None]:
         """The tensors among the arguments, and an obstacle if one of them is unusual."""
         given: list[Any] = []
-        for place, each in [*enumerate(args), *kwargs.items()] if kwargs else enumerate(args):
+        placed: Iterable[tuple[Any, Any]] = enumerate(args)
+        if takes_tensors:
+            placed = itertools.compress(placed, takes_tensors)
+        for place, each in (*placed, *kwargs.items()) if kwargs else placed:
             kind = type(each)
-            if kind is list or kind is tuple:
-                for inner, item in enumerate(each):
-                    if type(item) not in _NO_TENSORS and isinstance(item, Tensor):
-                        given.append((place, inner, item, self.entry_of(item)))
-            elif kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
+            if kind is Tensor or (kind not in _NO_TENSORS and isinstance(each, Tensor)):
                 given.append((place, -1, each, self.entry_of(each)))
+            elif kind is list or kind is tuple:
+                for inner, item in enumerate(each):
+                    if isinstance(item, Tensor):
+                        given.append((place, inner, item, self.entry_of(item)))
         if self._may_vary:
             self.keep_if_varying([each for each in given if _is_discrete(each[2])])
         for each in given:

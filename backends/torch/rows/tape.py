@@ -51,8 +51,7 @@ class DeferringTape(PlannedTape):
                 return self._defer(op, site, args, kwargs)
         return self.run_op(traits, args, kwargs)
 
-    def run_op(self, traits: Traits, args: Any, kwargs: dict[str, Any]) -> Any:
-        return super().watch(traits, args, kwargs)
+    run_op = PlannedTape.watch
 
     def _site_of(self, name: str, args: Any) -> Site | None:
         """None if the op is to run at once."""
@@ -140,6 +139,6 @@ def _place(tape_reference: weakref.ref[DeferringTape], slot_reference: weakref.r
     if tape is not None and tape.is_on and slot is not None:
         assert isinstance(slot.witness, Deferred)
         version = slot.version
-        with internals.excluding.get()(internals.VIEW_TRACKING, False):  # to share its counter
+        with internals.excluding.call(internals.VIEW_TRACKING, False):  # to share its counter
             tape.place(slot, slot.witness.plain(None))
         slot.version = version

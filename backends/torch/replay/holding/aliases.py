@@ -13,7 +13,7 @@ def alias_of(tensor: Tensor) -> Tensor:
     if internals.is_fake(tensor):
         with internals.without_dispatch_modes():
             return tensor.detach()
-    with internals.without_dispatch.get()():
+    with internals.without_dispatch.call():
         if type(tensor) is Tensor or type(tensor) is nn.Parameter:
             return tensor.detach()
         with internals.without_functions():
@@ -22,7 +22,7 @@ def alias_of(tensor: Tensor) -> Tensor:
 
 def alias_in_op(tensor: Tensor) -> Tensor:
     """`alias_of` inside a dispatch mode, where views are otherwise not tracked."""
-    with internals.excluding.get()(internals.VIEW_TRACKING, False):
+    with internals.excluding.call(internals.VIEW_TRACKING, False):
         return alias_of(tensor)
 
 

@@ -10,7 +10,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.layouts import (
     ALIGNMENT,
     Layout,
-    covers_storage,
+    is_dense,
     span_of,
     view_of,
 )
@@ -42,10 +42,10 @@ class Copy:
     def __init__(self, tensor: Tensor, layout: Layout, window: Window) -> None:
         """`tensor` lies in the window, with that layout."""
         self._window, (start, stop) = window, window
-        with internals.without_dispatch.get()():
+        with internals.without_dispatch.call():
             is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
             # Most are whole weights, which take one op.
-            if is_plain and not layout[2] and stop == tensor.nbytes and covers_storage(tensor):
+            if is_plain and not layout[2] and stop == tensor.nbytes and is_dense(layout):
                 self._layout, self._copy = layout, tensor.detach().clone()
             else:
                 self._layout = (stop - start,), (1,), start, torch.uint8

@@ -125,7 +125,7 @@ def _is_checkpointing() -> bool:
 
 
 def _unpack(slot: Slot) -> Tensor:
-    if not internals.mode_count.get()() or (tape := innermost_tape()) is None:
+    if not internals.mode_count.call() or (tape := innermost_tape()) is None:
         return slots.unpack(slot)
     with Paused(tape):
         tape.before_unpack(slot)

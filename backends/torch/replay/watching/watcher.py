@@ -89,9 +89,8 @@ internals.hide_from_compiler(Watcher.__torch_dispatch__)
 
 def _restore_lazy_signs() -> None:
     """torch turns them off inside a mode, but kernels such as `pinv` count on them."""
-    set_excluded = internals.set_excluded.get()
-    for key in internals.LAZY_SIGNS:
-        set_excluded(key, False)
+    internals.set_excluded.call(internals.CONJUGATE, False)
+    internals.set_excluded.call(internals.NEGATIVE, False)
 
 
 @functools.cache
