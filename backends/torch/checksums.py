@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.layouts import order_of
+from slimskip.backends.torch.layouts import is_dense, order_of
 
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}
 _ROW_STEPS_TRIED = 64
@@ -23,16 +23,16 @@ def checksum(tensor: Tensor) -> Tensor:
     """For a strided tensor with data. No mode sees its ops."""
     with internals.without_dispatch(), internals.without_functions():
         words = _words_of(tensor.detach())
-        if not len(words):
+        if not (count := words.numel()):
             return words.long()
-        rows, columns, step = _table(len(words))
+        rows, columns, step = _table(count)
         table = words.as_strided((rows, columns), (step, 1))
         # Summing into a wider type would first copy the table.
         return torch.cat([table.sum(axis, dtype=words.dtype) for axis in (0, 1)]).long()
 
 
 def _words_of(tensor: Tensor) -> Tensor:
-    if not tensor.is_contiguous():
+    if not is_dense(tensor.shape, tensor.stride()):
         once = tuple(slice(None if step else 1) for step in tensor.stride())  # if it is expanded
         tensor = tensor[once].permute(order_of(tensor.stride())).contiguous()
     flat = tensor.as_strided((tensor.numel(),), (1,))

@@ -1,5 +1,6 @@
 """The order of a tensor's dimensions in memory, and giving it to another tensor."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,17 @@ from torch import Tensor
 def order_of(strides: Sequence[int]) -> list[int]:
     """The dimensions, the outermost in memory first."""
     return sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
+
+
+@functools.lru_cache(maxsize=1024)
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Whether the elements leave no gaps and share no memory, in whichever order they lie."""
+    span = 1
+    for step, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and step != span:
+            return 0 in shape
+        span *= size
+    return True
 
 
 def order_in(array: Any) -> list[int]:

@@ -4,16 +4,18 @@ import weakref
 from typing import Any, Generic, Protocol, TypeVar
 
 
-class _Keyed(Protocol):
-    key: int  # the id of its storage
+class StorageReference(weakref.ref[Any]):
+    """`key` is the id that the storage has, or had."""
+
+    __slots__ = ("key",)
+    key: int
 
 
-Entry = TypeVar("Entry", bound=_Keyed)
+class _Followed(Protocol):
+    storage: StorageReference
 
 
-class _Death(weakref.ref[Any]):
-    __slots__ = ("entry",)
-    entry: Any
+Entry = TypeVar("Entry", bound=_Followed)
 
 
 class StorageFollower(Generic[Entry]):
@@ -25,8 +27,7 @@ class StorageFollower(Generic[Entry]):
 
     def __init__(self) -> None:
         self.entries: dict[int, Entry] = {}
-        self._deaths: dict[int, _Death] = {}
-        self._dead: list[_Death] = []
+        self._dead: list[StorageReference] = []
         self._on_death = self._dead.append
 
     def known_entry(self, storage: object) -> Entry | None:
@@ -34,19 +35,18 @@ class StorageFollower(Generic[Entry]):
             self.forget_dead()
         return self.entries.get(id(storage))
 
-    def follow(self, storage: object, entry: Entry) -> None:
-        death = _Death(storage, self._on_death)
-        death.entry, self._deaths[entry.key], self.entries[entry.key] = entry, death, entry
+    def follow(self, storage: object) -> StorageReference:
+        """The reference that the storage's new entry must hold."""
+        reference = StorageReference(storage, self._on_death)
+        reference.key = id(storage)
+        return reference
 
     def forget_dead(self) -> None:
         while self._dead:
-            self.forget(self._dead.pop().entry)
+            dead = self._dead.pop()
+            if (entry := self.entries.get(dead.key)) is not None and entry.storage is dead:
+                self.forget(entry)
 
     def forget(self, entry: Entry) -> None:
-        if self.entries.get(entry.key) is entry:
-            del self.entries[entry.key], self._deaths[entry.key]
-
-    def forget_all(self) -> None:
-        self._deaths.clear()
-        self._dead.clear()
-        self.entries.clear()
+        """For one of `entries`."""
+        del self.entries[entry.storage.key]

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import linecache
 import random
 import signal
 import sys
@@ -37,6 +38,9 @@ def interrupted(step, at=None):
     def trace(frame, event, _):
         if not is_ours(frame.f_code):
             return None
+        # torch's guards are left by C++, and Python looks for no signal on the way there.
+        if "with internals." in linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0):
+            return trace
         # Closing a generator counts as a call too, but Python looks for no signal there.
         if event == "line" or (event == "call" and not frame.f_code.co_flags & CO_GENERATOR):
             line = frame.f_code.co_filename, frame.f_lineno, event

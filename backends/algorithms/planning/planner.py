@@ -12,7 +12,7 @@ from slimskip.backends.algorithms.planning.landmarks import Landmarks, Name, is_
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 
 MOST_PLANS = 16
-_OFTEN = 3  # among the last `MOST_PLANS` steps that had no plan
+_OFTEN = 8  # among the last `MOST_PLANS` steps that had no plan; a search costs 30 walks
 _SMALL = 1 << 16  # bytes; such a value may shrink by any factor without calling for a new plan
 
 

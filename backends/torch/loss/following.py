@@ -25,7 +25,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import traced
 from slimskip.backends.torch.ops.operation import Operation, traced_in
 from slimskip.backends.torch.ops.reach import name_of
-from slimskip.backends.torch.replay.recording import in_custom_function
+from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.tracing.constants import storage_or_self
 from slimskip.backends.torch.tracing.proof import trace_of
 from slimskip.backends.torch.tracing.recorder import OpRecorder, without_data

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.structures import flatten
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.backends.torch.ops import reach
 from slimskip.backends.torch.ops.traits import Traits
 
@@ -17,7 +18,7 @@ from slimskip.backends.torch.ops.traits import Traits
 class Memory:
     """Stands for a storage. One that `is_given` is a real tensor's, such as a weight's."""
 
-    key: int  # the storage's id
+    storage: StorageReference
     number: int  # as a value of the run's graph
     is_given: bool
 

@@ -111,7 +111,6 @@ class PlannedTape(Tape):
 
     def end(self, failed: bool) -> None:
         super().end(failed)
-        self._collector.end(failed)
         try:
             if not failed:
                 self._plan()
@@ -119,6 +118,7 @@ class PlannedTape(Tape):
                     self._probation.finish()
         finally:
             self.recording.close()
+            self._collector.end(failed)  # only now, as the step's account has been freed
 
     def before_plan(self) -> None:
         """For a subclass, which may have more to tell the recording."""

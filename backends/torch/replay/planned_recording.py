@@ -22,9 +22,10 @@ from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.prices import price_of
-from slimskip.backends.torch.replay.recording import Given, Recording, in_custom_function
+from slimskip.backends.torch.replay.recording import Given, Recording
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, is_weight
+from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 _LARGE_WEIGHT = 1 << 20  # bytes

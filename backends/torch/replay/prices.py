@@ -21,7 +21,7 @@ class Price(NamedTuple):
     sharing: Sequence[bool]
 
 
-_known: dict[Hashable, Price] = {}
+_known: dict[Hashable, tuple[Any, Price]] = {}  # each with the arguments that are no tensors
 
 
 def price_of(
@@ -37,11 +37,12 @@ def price_of(
     if not traits.takes_tensors or not made or (value := made[0].value) is None or call is None:
         return _worked_out(traits, args, given, tracked, result)
     key = traits.run, call.holes, call.settings, value.layout, made[0].device, *tracked
-    if (price := _known.get(key)) is None:
+    known = _known.get(key)
+    if known is None or known[0] != call.args:
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        price = _known[key] = _worked_out(traits, args, given, tracked, result)
-    return price
+        known = _known[key] = call.args, _worked_out(traits, args, given, tracked, result)
+    return known[1]
 
 
 def _worked_out(

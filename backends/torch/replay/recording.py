@@ -13,29 +13,23 @@ from slimskip.backends import allocator
 from slimskip.backends.algorithms.planning.summary import InnerPlan
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.internals import version_of
-from slimskip.backends.torch.lifetimes import StorageFollower
 from slimskip.backends.torch.ops.traits import (
     BLANK,
-    CUSTOM,
-    UNTRACKED,
     UNUSUAL,
     WRITTEN,
     Traits,
     argument,
 )
 from slimskip.backends.torch.replay import conditions, storages
-from slimskip.backends.torch.replay.custom.calls import FunctionCall
 from slimskip.backends.torch.replay.draws import Draw, KeptDraw
-from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, layout_of, shared
 from slimskip.backends.torch.replay.holding.packing import Hooks
-from slimskip.backends.torch.replay.holding.probation import Probation
 from slimskip.backends.torch.replay.holding.streams import Streams, card_of
 from slimskip.backends.torch.replay.storages import Entry, storage_of
+from slimskip.backends.torch.replay.tracking import StorageTracker, in_custom_function
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 SHARDED = "it crosses the border of a unit whose weights are freed between the passes"
-EXPOSED = "NumPy shares it, or it was written out of torch's sight"
 CHOICE = "an index, a mask or a maximum depends on its last bits, which a GPU may not repeat"
 MOVED = "it was copied from another device"
 REFILLED = "it was made from a buffer that is read and written in turn"
@@ -49,16 +43,6 @@ _FEW_ROWS = 1 / 16
 _WORTH_REPORTING = 1 << 16  # bytes of new tensors, to the allocator
 _NO_TENSORS = {int, float, bool, type(None)}
 _NO_OPTIONS: dict[str, Any] = {}
-
-
-def is_usual(tensor: Tensor) -> bool:
-    """Whether a storage and a layout say all there is to say of it."""
-    lazy = tensor.is_conj() or tensor.is_neg() or internals.is_lazy_zero.call(tensor)
-    return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
-
-
-def in_custom_function() -> bool:
-    return not torch.is_grad_enabled() and not internals.forward_mode_enabled()
 
 
 def _is_discrete(tensor: Tensor) -> bool:
@@ -82,115 +66,14 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
     return sum(index.numel() for *_, index, _ in indices) < _FEW_ROWS * len(table)
 
 
-class Recording(StorageFollower[Entry]):
-    """`hooks` are the saved-tensor hooks round it, through which whatever it keeps has to go."""
-
+class Recording(StorageTracker):
     def __init__(self, hooks: Hooks | None) -> None:
-        super().__init__()
-        self.hooks, self.streams = hooks, Streams()
-        self.probation: Probation | None = None
-        self.function: FunctionCall | None = None
+        super().__init__(hooks)
+        self.streams = Streams()
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._refilled: set[Entry] = set()  # written while a replay had yet to read them
         self._may_vary = False  # whether any call so far may
         self._allocated = 0  # on a CPU, since the allocator was last told
-
-    def entry_of(self, tensor: Tensor) -> Entry | None:
-        if (storage := storage_of(tensor)) is None:
-            return None
-        entry = self.known_entry(storage)
-        if entry is None:
-            entry = self.new_entry(storage, tensor)
-            self.note_input(entry, tensor)
-        elif entry.value is None:
-            if tensor.is_conj() or tensor.is_neg():
-                entry.usual = False
-        elif (
-            version_of(tensor) > entry.writes
-            or not storage.resizable()
-            or (self.probation and self.probation.finds_write(tensor))
-        ):
-            self.pin(entry, self._exposure())
-        return entry
-
-    def new_entry(self, storage: torch.UntypedStorage, tensor: Tensor) -> Entry:
-        key, entry = id(storage), Entry(storage)
-        entry.key, entry.size, entry.saved, entry.index = key, storage.nbytes(), False, -1
-        entry.writes, entry.usual = version_of(tensor), is_usual(tensor)
-        entry.value = entry.obstacle = entry.views = entry.copies = None
-        entry.device = tensor.device
-        self.follow(storage, entry)
-        return entry
-
-    def forget(self, entry: Entry) -> None:
-        entry.copies = None
-        if self.probation and self.entries.get(entry.key) is entry:
-            self.probation.forget(entry.key)
-        super().forget(entry)
-
-    def pin(self, entry: Entry | None, obstacle: str) -> None:
-        """From here on the storage may hold anything. Earlier readers still get what they got."""
-        if entry is not None and entry.value is not None and entry.storage() is not None:
-            entry.overwrite(None, self.hooks)
-            entry.obstacle = obstacle
-            if self.probation:
-                self.probation.forget(entry.key)
-            self.note_pin(entry)
-
-    def expose(self, tensor: Tensor, is_for_numpy: bool) -> None:
-        """Code that runs no op is about to get the tensor's address, and may write there."""
-        if (storage := storage_of(tensor)) is None:
-            return
-        if (entry := self.known_entry(storage)) is not None:
-            self.pin(entry, self._exposure())
-            entry.views = None
-        if is_for_numpy:
-            self.note_copy(storages.copy_before_numpy(storage))
-
-    def _exposure(self) -> str:
-        if self.function is not None and self.function.is_open:
-            return self.function.exposure
-        return CUSTOM if in_custom_function() else EXPOSED
-
-    def check_held(self, keys: Sequence[int]) -> set[Entry]:
-        """Look for edits in those storages that only the plan holds, as no op reads them again."""
-        held = set()
-        for entry in filter(None, map(self.entries.get, keys)):
-            tensor = entry.value and entry.value.tensor
-            if isinstance(tensor, Tensor) and not entry.is_held_by_user():
-                with internals.without_functions():
-                    self.entry_of(tensor)
-                held.add(entry)
-        return held
-
-    def in_visible_function(self) -> bool:
-        """Whether a custom function is running whose ops are replayed."""
-        function = self.function
-        return function is not None and function.is_open and not function.obstacle
-
-    def untracked_reason(self) -> str | None:
-        """Why an op that runs now is not replayed, if that is for want of gradients."""
-        if torch.is_grad_enabled():
-            return None
-        if not in_custom_function() or torch.is_inference_mode_enabled():
-            return UNTRACKED
-        return self.function.obstacle if self.function and self.function.is_open else CUSTOM
-
-    def keep_unless_checked(self, tensor: Tensor, obstacle: str | None = None) -> None:
-        """For a tensor that a custom function saves or passes on."""
-        entry, function = self.entry_of(tensor), self.function
-        if function is None or function.last_node not in (None, internals.next_node_number()):
-            self.pin(entry, obstacle or CUSTOM)
-        elif obstacle := obstacle or function.obstacle:
-            self.pin(entry, obstacle)
-        elif not function.is_open and entry not in function.checked:
-            self.pin(entry, CUSTOM)
-
-    def follow_counters(self, tensor: Tensor, views: Any) -> None:
-        """An edit of one of `views` would not move the counter of the tensor that is held."""
-        if (entry := self.entry_of(tensor)) and (value := entry.value) and value.tensor is not None:
-            counters = (emptied(alias_in_op(view)) for view in results_of(views))
-            value.counters += tuple((each, version_of(each)) for each in counters)
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._allocated >= _WORTH_REPORTING:
@@ -232,23 +115,6 @@ class Recording(StorageFollower[Entry]):
         copied = sum(entry.size for *_, entry in given if entry in self._refilled)
         made = (x.nbytes for x in results_of(result) if isinstance(x, Tensor) and storage_of(x))
         return copied > 0 and self.function is None and sum(made) < copied
-
-    def look_at_view(self, traits: Traits, tensor: Tensor) -> None:
-        """A view needs no replay, as its readers note their layouts. But it may give access."""
-        if (entry := self.entry_of(tensor)) is None:
-            return
-        if traits.is_odd_view:
-            self.pin(entry, UNUSUAL)
-        elif in_custom_function():
-            self.keep_unless_checked(tensor)
-        if (
-            traits.name == "record_stream"
-            and self.probation
-            and self.probation.is_marked(entry.key)
-        ):
-            self.pin(entry, EXPOSED)  # CUDA's allocator would not know the memory for its own
-        entry.usual &= not traits.is_odd_view
-        entry.writes += bool(traits.writes)  # a change of shape counts as a version
 
     def _find_obstacle(
         self, traits: Traits, args: Sequence[Any], given: Sequence[Given], obstacle: str | None
@@ -391,13 +257,11 @@ class Recording(StorageFollower[Entry]):
                     self.pin(entry, UNUSUAL)
                 continue
             known = self.known_entry(storage)
-            if not internals.is_fake(tensor):
-                if (card := card_of(tensor)) is not None:
-                    self.streams.note(card)
-                elif known is None and tensor.is_cpu:
-                    self._allocated += storage.nbytes()
+            if (card := card_of(tensor)) is not None and not internals.is_fake(tensor):
+                self.streams.note(card)
             if known is None:
                 entry = self.new_entry(storage, tensor)
+                self._allocated += internals.cpu_bytes(tensor)
                 if call is not None and entry.usual:
                     entry.value = Value(call, position, layout_of(tensor))
                 else:
@@ -430,15 +294,7 @@ class Recording(StorageFollower[Entry]):
             self.pin(entry, SHARDED)
 
     def close(self) -> None:
-        self.forget_dead()
-        for entry in self.entries.values():
-            entry.views = entry.copies = None
-            storages.note_survivor(entry)
-            entry.hand_over(self.hooks)
-            if self.probation:
-                self.probation.forget(entry.key)
-        self.probation = self.function = None
-        self.forget_all()
+        super().close()
         self._refilled.clear()
         self._weights.clear()
 
@@ -464,12 +320,6 @@ class Recording(StorageFollower[Entry]):
 
     def note_inner_plan(self, plan: InnerPlan) -> None: ...
 
-    def note_input(self, entry: Entry, tensor: Tensor) -> None: ...
-
-    def note_pin(self, entry: Entry) -> None: ...
-
     def note_fresh(self, entry: Entry) -> None: ...
 
     def note_emptied(self, entry: Entry) -> None: ...
-
-    def note_copy(self, size: int) -> None: ...

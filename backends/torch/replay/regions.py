@@ -16,9 +16,9 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, laid_out, layout_of
 from slimskip.backends.torch.replay.holding.probation import probation_of
-from slimskip.backends.torch.replay.recording import Recording, is_usual
+from slimskip.backends.torch.replay.recording import Recording
 from slimskip.backends.torch.replay.slots import Group, Slot
-from slimskip.backends.torch.replay.storages import Entry, note_survivor
+from slimskip.backends.torch.replay.storages import Entry, is_usual, note_survivor
 from slimskip.backends.torch.replay.values import Value
 from slimskip.backends.torch.replay.watching.tape import Tape, active_tape
 from slimskip.backends.torch.replay.watching.writes import watching_writes

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.internals import version_of
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.backends.torch.replay.holding import copies
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.copies import Copy, Window
@@ -48,11 +50,18 @@ def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
         return None
 
 
+def is_usual(tensor: Tensor) -> bool:
+    """Whether a storage and a layout say all there is to say of it."""
+    lazy = tensor.is_conj() or tensor.is_neg() or internals.is_lazy_zero.call(tensor)
+    return not (lazy or tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+
+
 class Entry:
     """A storage as a recording knows it.
 
     Attributes:
-        storage: a weak reference to it.
+        storage: a weak reference to it, and `key` its id.
+        index: the number of its present version in a planned step.
         value: its present version, if that can be made again.
         obstacle: otherwise why not. None for a storage from outside.
         writes: the most that a version counter can show, if every write has been seen.
@@ -68,21 +77,16 @@ class Entry:
         *("copies", "device", "index", "kept", "key", "obstacle", "saved", "size", "storage"),
         *("usual", "value", "views", "writes", "__weakref__"),
     )
-    copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None
-    device: torch.device
-    index: int
-    kept: torch.UntypedStorage | PackedStorage | None
-    key: int
-    obstacle: str | None
-    saved: bool
-    size: int
-    usual: bool
-    value: Value | None
-    views: dict[Layout, Callable[[], Fixed | None]] | None
-    writes: int
 
-    def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.storage, self.kept = weakref.ref(storage), None
+    def __init__(self, reference: StorageReference, size: int, tensor: Tensor) -> None:
+        self.storage, self.key, self.size = reference, reference.key, size
+        self.device, self.writes, self.usual = tensor.device, version_of(tensor), is_usual(tensor)
+        self.index, self.saved = -1, False
+        self.value: Value | None = None
+        self.obstacle: str | None = None
+        self.kept: torch.UntypedStorage | PackedStorage | None = None
+        self.views: dict[Layout, Callable[[], Fixed | None]] | None = None
+        self.copies: dict[Window, tuple[Copy | None, dict[Layout, Fixed]]] | None = None
 
     def overwrite(self, value: Value | None, hooks: Hooks | None = None) -> None:
         """`value` is the next version, or None if that cannot be made again."""

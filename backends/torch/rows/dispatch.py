@@ -18,7 +18,7 @@ from slimskip.backends.torch import guards, internals
 from slimskip.backends.torch.ops.traits import traits_of
 from slimskip.backends.torch.replay.holding.layouts import layout_of
 from slimskip.backends.torch.replay.holding.packing import are_of_checkpoint
-from slimskip.backends.torch.replay.recording import in_custom_function
+from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.replay.watching.tape import Tape
 from slimskip.backends.torch.rows import calls, rules
 from slimskip.backends.torch.rows.nodes import thread, thread_state

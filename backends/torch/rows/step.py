@@ -26,7 +26,8 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.holding.seals import name_of
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.planned_recording import PlannedRecording
-from slimskip.backends.torch.replay.recording import Recording, in_custom_function
+from slimskip.backends.torch.replay.recording import Recording
+from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.replay.watching.tape import innermost_tape
 from slimskip.backends.torch.rows import sources
 from slimskip.backends.torch.rows.nodes import DeferredMemory

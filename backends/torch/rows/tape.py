@@ -17,8 +17,8 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.planned import PlannedTape
 from slimskip.backends.torch.replay.planned_recording import PlannedRecording
-from slimskip.backends.torch.replay.recording import in_custom_function
 from slimskip.backends.torch.replay.slots import Slot
+from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.rows import rules
 from slimskip.backends.torch.rows.dispatch import DeferredTensor, watch_assignments
 from slimskip.backends.torch.rows.nodes import DeferredMemory, thread

@@ -47,7 +47,8 @@ class _Memories(StorageFollower[Memory]):
 
     def of(self, tensor: Tensor) -> Memory:
         if (memory := self.known_entry(storage := storage_or_self(tensor))) is None:
-            self.follow(storage, memory := Memory(id(storage), len(self), not is_fake(tensor)))
+            memory = Memory(self.follow(storage), len(self), not is_fake(tensor))
+            self.entries[id(storage)] = memory
             self._sizes.append(0)
             self._dropped.append(None)
         if storage is not tensor:  # an op may have resized it

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.layouts import is_dense
 from slimskip.backends.torch.replay.holding.layouts import (
     ALIGNMENT,
     Layout,
-    is_dense,
     span_of,
     view_of,
 )
@@ -45,7 +45,7 @@ class Copy:
         with internals.without_dispatch.call():
             is_plain = type(tensor) is Tensor or type(tensor) is nn.Parameter
             # Most are whole weights, which take one op.
-            if is_plain and not layout[2] and stop == tensor.nbytes and is_dense(layout):
+            if is_plain and not layout[2] and stop == tensor.nbytes and is_dense(*layout[:2]):
                 self._layout, self._copy = layout, tensor.detach().clone()
             else:
                 self._layout = (stop - start,), (1,), start, torch.uint8

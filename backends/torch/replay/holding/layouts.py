@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch.layouts import is_dense
+
 Layout = tuple[Any, tuple[int, ...], int, torch.dtype]  # shape, strides, offset, dtype
 
 # Equal tuples share one object, since the garbage collector's work grows with a tape's objects.
@@ -33,18 +35,8 @@ def viewed(tensor: Tensor, own: Layout, layout: Layout) -> Tensor:
 
 
 def covers_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and is_dense(layout_of(tensor))
-
-
-@functools.lru_cache(maxsize=1024)
-def is_dense(layout: Layout) -> bool:
-    """Whether its elements leave no gaps and share no memory."""
-    span = 1
-    for step, size in sorted(zip(layout[1], layout[0], strict=True)):
-        if size > 1 and step != span:
-            return 0 in layout[0]
-        span *= size
-    return True
+    is_as_large = tensor.nbytes == tensor.untyped_storage().nbytes()
+    return is_as_large and is_dense(tensor.shape, tensor.stride())
 
 
 def span_of(layout: Layout) -> int:

@@ -1,6 +1,6 @@
 """Sparing a forward pass the work of Python's cyclic collector.
 
-A recording makes about 20 objects for each op, which all live until backward. They set off
+A recording makes about ten objects for each op, which all live until backward. They set off
 collections of the whole heap, at a fifth of a step's time on the host. A model that makes cycles of
 its own needs the collector, however, or those would hold its tensors.
 """

@@ -19,7 +19,7 @@ from slimskip.backends.algorithms.rows.expression import (
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import conditions
 from slimskip.backends.torch.replay.holding.layouts import Layout, covers_storage, layout_of
-from slimskip.backends.torch.replay.recording import is_usual
+from slimskip.backends.torch.replay.storages import is_usual
 from slimskip.backends.torch.replay.values import results_of
 from slimskip.backends.torch.rows.nodes import ChainOwner, DeferredMemory, DeferredOp, DeferredRead
 from slimskip.backends.torch.rows.sources import Held, Source
