@@ -6,7 +6,7 @@ import functools
 import operator
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -57,6 +57,10 @@ forward_mode_level = Attribute("_current_level")
 is_profiling = Internal("torch:_C._autograd._profiler_enabled")
 # Unlike `record_function` this is no op, so a dispatch mode or a tracer never sees it.
 profiler_scope = Internal("torch:_C._profiler._RecordFunctionFast", torch.profiler.record_function)
+# The older profiler belongs to one thread, so it can run beside any other.
+_start_profiler = Internal("torch.autograd:_enable_profiler_legacy")
+_stop_profiler = Internal("torch.autograd:_disable_profiler_legacy")
+_profiler_options = Internal("torch:_C._profiler._ExperimentalConfig")
 
 COMPILER, FAKE_TENSORS = "torch._dynamo", "torch._subclasses.fake_tensor"
 _fake_tensor, _fake_mode = (Internal(f"{FAKE_TENSORS}:FakeTensor{end}") for end in ("", "Mode"))
@@ -144,6 +148,19 @@ def version_of(tensor: Tensor) -> int:
         return 0
     except AttributeError as error:
         raise MissingInternal(error.name) from None
+
+
+@contextlib.contextmanager
+def profiled_thread() -> Iterator[list[str | int]]:
+    """The list then gets the names of ops and scopes, and the bytes that the CPU took or freed."""
+    events: list[str | int] = []
+    state, flags = torch.autograd.ProfilerState.CPU, (False, True, False, False, False)
+    _start_profiler(torch.autograd.ProfilerConfig(state, *flags, _profiler_options()))
+    try:
+        yield events
+    finally:
+        found = (x for thread in _stop_profiler() for x in thread if x.kind() != "pop")
+        events += [x.name() or x.cpu_memory_usage() for x in found]
 
 
 def fake_mode(**options: bool) -> Any:

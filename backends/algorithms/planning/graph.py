@@ -1,9 +1,12 @@
 """A forward pass as the planner sees it. Values and ops are numbered in the order of making."""
 
 from collections.abc import Container, Hashable, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 _SCALAR_BYTES = 8
+
+# Of the gradients that an op's backward gives. "given" is that of the gradient that it gets.
+GradientLayout = Literal["contiguous", "given", "permuted", "unknown"]
 
 
 class Prices(NamedTuple):
@@ -40,8 +43,9 @@ class Op(NamedTuple):
     backward_scratch: int = 0
     is_fused: bool = False  # its own backward already repeats much of its work
     allowance: int = 0  # what a budget adds to both kinds of scratch, if those are only guessed
-    permutes: bool = False  # it reads a transposed view, and so gives a transposed gradient
-    dense_copies: int = 0  # the bytes that its backward copies, if it gets such a gradient
+    gradient_layout: GradientLayout = "unknown"
+    dense_copies: int = 0  # the bytes that its backward copies, if it gets a permuted gradient
+    strided_copies: int = 0  # likewise, unless that gradient is known to be contiguous
     device: Hashable = None  # whose memory its results and its scratch take
     is_inner: bool = False  # it is part of a custom function, whose backward a later op stands for
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from slimskip.backends.algorithms.planning.allowances import with_allowances
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
 from slimskip.backends.algorithms.planning.fit import fits, peak_of, room_in
 from slimskip.backends.algorithms.planning.graph import Graph, results_beside_a_loss
@@ -104,7 +105,7 @@ def carry_over(graph: Graph, goal: Goal, aim: int) -> Plan | None:
 
 
 def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
-    graphs = graphs_by_device(graph if goal.max_bytes is None else _with_allowances(graph))
+    graphs = graphs_by_device(graph if goal.max_bytes is None else with_allowances(graph))
     plans = [_plan_one_device(each, goal, is_part) for each in graphs]
     if len(plans) == 1:
         return plans[0]
@@ -118,18 +119,6 @@ def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
         max(plan.held for plan in plans),
         max(plan.left for plan in plans),
     )
-
-
-def _with_allowances(graph: Graph) -> Graph:
-    """Without a budget they would only do harm: a plan keeps more if its peak cannot be lowered."""
-    ops, permuted = list(graph.ops), set[int]()
-    for at, op in reversed(list(enumerate(ops))):
-        gets_permuted = not permuted.isdisjoint(op.makes)
-        permuted.update(op.gradients if op.permutes else op.shares if gets_permuted else ())
-        if more := op.allowance + op.dense_copies * gets_permuted:
-            scratch = op.scratch + op.allowance
-            ops[at] = op._replace(scratch=scratch, backward_scratch=op.backward_scratch + more)
-    return graph._replace(ops=ops)
 
 
 def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:

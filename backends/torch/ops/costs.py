@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slimskip.backends.algorithms.planning.graph import prices
+from slimskip.backends.algorithms.planning.graph import GradientLayout, prices
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import scratch
 from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
@@ -32,13 +32,16 @@ _PRODUCTS = {
 
 
 class OpCost(NamedTuple):
+    """The planner's `Op` has the same fields, and describes them."""
+
     time: int
     scratch: int
     backward_scratch: int
     is_fused: bool = False
     allowance: int = 0
-    permutes: bool = False
+    gradient_layout: GradientLayout = "unknown"
     dense_copies: int = 0
+    strided_copies: int = 0
 
 
 def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: Any) -> OpCost:
@@ -50,13 +53,17 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     if not made or not read or not inputs[0] or (not all(inputs) and "rnn" not in name):
         return OpCost(time, 0, 0)
     if name in ("convolution", "_convolution"):
-        return _convolution(args, made[0], time)._replace(permutes=scratch.permutes(read))
+        layout = scratch.gradient_layout(read, made, "contiguous")
+        return _convolution(args, made[0], time)._replace(gradient_layout=layout)
     if traits.is_foreign:
         return _kernel(read, made, time)
     if name in _PRODUCTS:
         left = args[_PRODUCTS[name]]
         time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
-        return OpCost(time, 0, expanded_gradients(read))
+        # A matrix gets its gradient in its own layout, but a batch of them does not.
+        is_plain = all(each.ndim < 3 or each.is_contiguous() for each in read)
+        layout = "contiguous" if is_plain else "unknown"
+        return OpCost(time, 0, expanded_gradients(read), gradient_layout=layout)
     if "scaled_dot_product" in name:
         time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
         if args[0].is_cpu:
@@ -70,10 +77,21 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         time += function.work(*args) * _per_flop(made[0], is_convolution=True)
         return OpCost(time, 0, 2 * largest, True, function.allowance(*args))
     if name.startswith("max_pool"):
-        return OpCost(time, outputs[-1], 0)
+        layout = "contiguous" if read[0].is_contiguous() else "unknown"
+        return OpCost(time, outputs[-1], 0, gradient_layout=layout)
     forward, backward, allowance = scratch.temporaries(name, read, made)
-    layouts = scratch.permutes(read), scratch.dense_copies(name, made[0])
-    return OpCost(time, forward, backward, False, allowance, *layouts)
+    is_known = not allowance and name not in ("cat", "stack")  # which give slices
+    layout = scratch.gradient_layout(read, made, "given" if is_known else "unknown")
+    copies = scratch.dense_copies(name, made[0])
+    return OpCost(time, forward, backward, False, allowance, layout, copies)
+
+
+def is_guessed(traits: Traits) -> bool:
+    """Whether the op is torch's own, and its scratch is not plain from what it computes."""
+    name = traits.name
+    is_plain = name in _PRODUCTS or name in SHARING or name.startswith("max_pool")
+    is_layer = "scaled_dot_product" in name or "rnn" in name or hasattr(traits.run, "function")
+    return not (traits.is_foreign or is_plain or is_layer)
 
 
 def _kernel(read: Sequence[Tensor], made: Any, time: int) -> OpCost:

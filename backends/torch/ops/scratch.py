@@ -2,15 +2,18 @@
 
 Most come from the op's backward, which is a formula of other ops. The ops named here have been
 measured. No such table is ever complete, so any other op also gets an allowance, which only a
-budget counts.
+budget counts, and only until `measuring` has found the op's own figures.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from slimskip.backends.algorithms.planning.graph import GradientLayout
 
 # Their backward hands on the gradient that it gets, or slices of it.
 SHARING = {"add", "add_", "clone", "cat", "stack", "_Accumulate"}
@@ -25,19 +28,8 @@ _FRUGAL = {
     *("relu", "leaky_relu", "gelu", "silu", "sigmoid", "tanh", "hardtanh", "hardswish", "elu"),
     *("celu", "mish", "softplus", "hardsigmoid", "glu", "mul", "sub", "rsub", "neg", "exp", "log"),
     *("_to_copy", "embedding", "constant_pad_nd", "nll_loss_forward", "nll_loss2d_forward"),
-    *(
-        "gather",
-        "mean",
-        "sum",
-        "masked_fill",
-        "flip",
-        "tril",
-        "triu",
-        "pixel_shuffle",
-        "pixel_unshuffle",
-    ),
-    *SHARING,
-    *_DENSE,
+    *("gather", "mean", "sum", "masked_fill", "flip", "tril", "triu"),
+    *("pixel_shuffle", "pixel_unshuffle", *SHARING, *_DENSE),
 }
 # Their backward takes up to two more tensors of the largest size.
 _MODEST = {
@@ -51,18 +43,8 @@ _MODEST = {
     *("upsample_nearest1d", "upsample_bicubic2d", "mse_loss", "smooth_l1_loss", "_ctc_loss"),
     *("binary_cross_entropy", "binary_cross_entropy_with_logits", "select_backward"),
 }
-# How the names of more frugal ops start.
-_WITHOUT_BACKWARD = (
-    "empty",
-    "zeros",
-    "ones",
-    "full",
-    "new_",
-    "rand_",
-    "randn",
-    "bernoulli",
-    "argm",
-)
+# These have no backward, and so are frugal too.
+_WITHOUT_BACKWARD = re.compile("empty|zeros|ones|full|new_|rand_|randn|bernoulli|argm")
 _NEVER_CAST = {"where", "masked_fill", "_to_copy", "copy", "clone"}
 _ALLOWANCE = 6  # with the two of a modest op, it covers every elementwise op that torch has
 _ALLOWANCE_FOR_MATRICES = {"linalg_matrix_exp": 48}
@@ -95,7 +77,10 @@ def temporaries(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> Te
     if name == "_trilinear":  # for each row, backward holds the products of two factors
         widths = sorted(each.shape[-1] for each in (*read, result))
         backward += max(each.nbytes for each in (read[0], read[-1], result)) * widths[-1]
-    if name in _FRUGAL or name.startswith(_WITHOUT_BACKWARD):
+    if name == "_safe_softmax":  # it masks its result
+        return Temporaries(copies + result.nbytes + result.numel(), backward)
+    # The backward of a complex op also makes conjugates.
+    if (name in _FRUGAL and not result.is_complex()) or _WITHOUT_BACKWARD.match(name):
         return Temporaries(copies, backward)
     return Temporaries(copies, backward + 2 * largest, _allowance(name, read, made) * largest)
 
@@ -115,10 +100,15 @@ def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int
     return _ALLOWANCE
 
 
-def permutes(read: Sequence[Tensor]) -> bool:
+def gradient_layout(
+    read: Sequence[Tensor], made: Sequence[Tensor], usual: GradientLayout
+) -> GradientLayout:
+    """`usual` is what the op gives if all its tensors are contiguous."""
+    if all(each.is_contiguous() for each in (*read, *made)):
+        return usual
     tracked = (x for x in read if x.requires_grad and not _is_dense(x))
     steps = ([s for s, n in zip(x.stride(), x.shape, strict=True) if s and n > 1] for x in tracked)
-    return any(each != sorted(each, reverse=True) for each in steps)
+    return "permuted" if any(each != sorted(each, reverse=True) for each in steps) else "unknown"
 
 
 def dense_copies(name: str, result: Tensor) -> int:

@@ -52,6 +52,7 @@ class PlannedRecording(Recording):
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
+        self._goal = planner.goal
         self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
         self._alive = Counter[torch.device]()  # under a budget: bytes of the step's own storages
 
@@ -143,7 +144,7 @@ class PlannedRecording(Recording):
         is_inner = not is_tracked and self.in_visible_function()
         is_tracked = is_tracked or (in_custom_function() and not is_inner)
         tracked = [is_tracked and each[2].requires_grad and each[3].usual for each in given]
-        cost, sharing = price_of(traits, args, given, tracked, made, result, call)
+        cost, sharing = price_of(self._goal, traits, args, given, tracked, made, result, call)
         shares = [x for x in compress(reads, sharing) if x not in self._outside] if sharing else ()
         overwrites, makes = None, []
         for entry in made:

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from slimskip.backends.torch.ops import costs
+from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch.ops import costs, measuring
 from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.recording import Given
 from slimskip.backends.torch.replay.storages import Entry, storage_of
@@ -25,6 +26,7 @@ _known: dict[Hashable, tuple[Any, Price]] = {}  # each with the arguments that a
 
 
 def price_of(
+    goal: Goal,
     traits: Traits,
     args: Sequence[Any],
     given: Sequence[Given],
@@ -36,12 +38,22 @@ def price_of(
     """`tracked` flags the reads that get a gradient."""
     if not traits.takes_tensors or not made or (value := made[0].value) is None or call is None:
         return _worked_out(traits, args, given, tracked, result)
-    key = traits.run, call.holes, call.settings, value.layout, made[0].device, *tracked
+    key = (
+        traits.run,
+        call.holes,
+        call.settings,
+        value.layout,
+        made[0].device,
+        goal.max_bytes,
+        *tracked,
+    )
     known = _known.get(key)
-    if known is None or known[0] != call.args:
+    if known is None or known[0] != (call.args, call.kwargs):
         if len(_known) >= _MOST_KNOWN:
             _known.clear()
-        known = _known[key] = call.args, _worked_out(traits, args, given, tracked, result)
+        cost, sharing = _worked_out(traits, args, given, tracked, result)
+        cost = measuring.corrected(cost, goal, traits, args, call.kwargs, result)
+        known = _known[key] = (call.args, call.kwargs), Price(cost, sharing)
     return known[1]
 
 

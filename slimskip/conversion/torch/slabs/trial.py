@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.planner import Planner
+from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.structures import flatten, map_leaves
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.ops import costs
+from slimskip.backends.torch.ops import costs, measuring
 from slimskip.backends.torch.ops.traits import Traits, argument
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, storage_of
@@ -106,7 +107,7 @@ class TrialTape(DeferringTape):
         if traits.is_view:
             return super().run_op(traits, args, kwargs)
         device = torch.device(kwargs.get("device") or _device_of(given))
-        self._check_room(device, _foresee(traits, args, kwargs, given))
+        self._check_room(device, _foresee(self.goal, traits, args, kwargs, given))
         result = super().run_op(traits, args, kwargs)
         self._check_room(device, 0)  # some ops cannot be foreseen
         return result
@@ -155,7 +156,9 @@ def _is_made(entry: Entry) -> bool:
     return entry.value is not None or entry.obstacle is not None
 
 
-def _foresee(traits: Traits, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> int:
+def _foresee(
+    goal: Goal, traits: Traits, args: Any, kwargs: dict[str, Any], given: list[Tensor]
+) -> int:
     """The bytes that an op is about to take, from a run on tensors without data. 0 if unknown."""
     if traits.is_foreign or len(given) != sum(map(torch.is_tensor, flatten((args, kwargs)))):
         return 0  # such an op or tensor may have effects even without data
@@ -171,7 +174,8 @@ def _foresee(traits: Traits, args: Any, kwargs: dict[str, Any], given: list[Tens
             made = list(filter(torch.is_tensor, flatten(traits.run(*blanks, **options))))
             old = {x.untyped_storage() for x in flatten((blanks, options)) if torch.is_tensor(x)}
             new = {x.untyped_storage() for x in made} - old
-            scratch = costs.cost_of(traits, blanks, given, made).scratch
+            cost = costs.cost_of(traits, blanks, given, made)
+        scratch = measuring.corrected(cost, goal, traits, args, kwargs, made).scratch
     except Exception:  # it needs data, or else the real op has the better message
         return 0
     return scratch + sum(each.nbytes() for each in new)

@@ -1,0 +1,26 @@
+"""The scratch memory that only a budget counts, since an op may or may not take it.
+
+Without a budget it would only do harm: a plan keeps more if its peak cannot be lowered.
+"""
+
+from slimskip.backends.algorithms.planning.graph import Graph, tracked_results
+
+
+def with_allowances(graph: Graph) -> Graph:
+    """Follows the layouts of the gradients through backward, for the kernels that copy them."""
+    ops = list(graph.ops)
+    # The values whose gradients are known to be permuted, and those whose gradients may be strided.
+    permuted, strided = set[int](), tracked_results(graph)
+    for at, op in reversed(list(enumerate(ops))):
+        gets_permuted, gets_strided = (not x.isdisjoint(op.makes) for x in (permuted, strided))
+        if op.gradient_layout == "permuted":
+            permuted.update(op.gradients)
+        elif gets_permuted:
+            permuted.update(op.shares)
+        if op.gradient_layout != "contiguous" and (gets_strided or op.gradient_layout != "given"):
+            strided.update(op.gradients)
+        copies = max(op.dense_copies * gets_permuted, op.strided_copies * gets_strided)
+        if op.allowance or copies:
+            backward = op.backward_scratch + op.allowance + copies
+            ops[at] = op._replace(scratch=op.scratch + op.allowance, backward_scratch=backward)
+    return graph._replace(ops=ops)
