@@ -156,6 +156,12 @@ def fusing_only_neighbours() -> Iterator[None]:
         raises_peak.set(kind, original)
 
 
+def write_to_buffer() -> Any:
+    """An op that returns its argument, which Inductor then cannot compute in a later loop."""
+    Internal("torch._inductor.test_operators").get()
+    return Internal("torch:ops._inductor_test.realize.default").get()
+
+
 def captures_cuda_graphs() -> bool:
     return bool(inductor_config.get().triton.cudagraphs)
 

@@ -4,6 +4,7 @@ A value is a node that owns memory. A view owns none. Neither does an elementwis
 computes inside its readers' loops, so such a node counts as a part of each kernel that reads it.
 """
 
+import itertools
 import operator
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
@@ -47,6 +48,7 @@ class Step:
         results, gradients: the values that the two graphs return.
         relaid: the inputs of which Inductor keeps a copy in another layout.
         tangents: the gradients that backward is given.
+        early_sums: nodes of backward that Inductor would inline, and must not.
     """
 
     def __init__(self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool) -> None:
@@ -61,6 +63,9 @@ class Step:
         )
         self.written = {*map(self.owner, writes), *internals.inputs_written_later(forward)}
         self._expressions: dict[fx.Node, _Expression] = {}
+        self.early_sums: set[fx.Node] = set()
+        counts = itertools.accumulate(map(nodes.is_library_call, backward.nodes))
+        self._library_calls_until = dict(zip(backward.nodes, counts, strict=True))
         self.forward, self.backward = (list(self._kernels(graph)) for graph in self.graphs)
         self.has_unknown_sizes = any(map(depends_on_data, filter(is_tensor, forward.nodes)))
         self.relaid = self._relaid_inputs()
@@ -99,8 +104,10 @@ class Step:
                 continue
             expression = self._expression(node)
             if self._inlines(node, expression):
-                self._expressions[node] = expression
-                continue
+                if not self._would_hold_terms(node, expression):
+                    self._expressions[node] = expression
+                    continue
+                self.early_sums.add(node)
             is_write = bool(nodes.written_by(node))
             makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
             cost, scratch = nodes.cost_of(node, expression.reads, self.sizes)
@@ -126,6 +133,18 @@ class Step:
         is_small = expression.length <= _MOST_OPS and len(expression.reads) <= most_reads
         is_steady = self.written.isdisjoint(expression.reads)
         return bool(readers) and is_small and is_steady and all(map(nodes.is_loop, readers))
+
+    def _would_hold_terms(self, node: fx.Node, expression: _Expression) -> bool:
+        """Whether gradients of over twice its size would wait for a reader in another layer.
+
+        A skip's gradient has a term from each layer that reads it, often a slice of a wide tensor.
+        """
+        calls = self._library_calls_until
+        if node not in calls or all(calls[x] == calls[node] for x in _readers(node)):
+            return False
+        terms = (x for x in expression.reads if x in calls and x.op == "call_function")
+        held = sum(self.sizes.bytes_of(each.meta["val"]) for each in terms)
+        return held > 2 * self.sizes.bytes_of(node.meta["val"])
 
     def copy_input(self, node: fx.Node) -> fx.Node | None:
         """A copy that forward makes before all else. None if it would have other strides."""

@@ -72,6 +72,11 @@ def is_loop(node: fx.Node) -> bool:
     return is_elementwise(node) or name_of(node) in _LOOPS
 
 
+def is_library_call(node: fx.Node) -> bool:
+    """As a product or a convolution. Backward fuses no loops that have one between them."""
+    return traits(node) is not None and not (is_symbol(node) or is_view(node) or is_loop(node))
+
+
 def written_by(node: fx.Node) -> list[fx.Node]:
     found, written = traits(node), list[fx.Node]()
     for place in found.writes if found else ():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from slimskip.backends.torch.compiled import nodes
+from slimskip.backends.torch.compiled import internals, nodes
 from slimskip.backends.torch.compiled.kernels import Kernel, returned
 from slimskip.backends.torch.compiled.planning import Order
 from slimskip.backends.torch.compiled.sizes import is_symbol, is_tensor
@@ -61,7 +61,11 @@ class _Rewriter:
     def run(self, kernel: Kernel) -> None:
         self._scratch.clear()
         is_replay = kernel.node.graph is self._forward
-        self._define(kernel.node, self._copy(kernel.node, is_replay))
+        copy = self._copy(kernel.node, is_replay)
+        if kernel.node in self._step.early_sums:
+            copy = self._graph.call_function(internals.write_to_buffer(), (copy,))
+            copy.meta["val"] = kernel.node.meta["val"].clone()
+        self._define(kernel.node, copy)
 
     def _define(self, node: fx.Node, copy: fx.Node) -> None:
         self._latest[node] = copy
