@@ -19,6 +19,14 @@ class Holder(Protocol):
 Value = TypeVar("Value", bound=Holder)
 
 
+def end_of_lease(leases: Iterable[tuple[int, int]], due: int) -> int | None:
+    """The last op of the lease that holds a value beyond the op `due`, if it has one."""
+    for first, last in leases:
+        if last < due <= first:
+            return last
+    return None
+
+
 class Leases(Generic[Value]):
     """The values that backward holds, each until the op that the plan names."""
 
@@ -41,11 +49,10 @@ class Leases(Generic[Value]):
         return [x for reference in references if (x := reference()) and x.tensor is None]
 
     def grant(self, value: Value, due: int) -> bool:
-        for first, last in self._plan.leases.get(value.index, ()) if self._plan else ():
-            if last < due <= first:
-                heapq.heappush(self._ending, (-last, next(self._count), weakref.ref(value)))
-                return True
-        return False
+        last = end_of_lease(self._plan.leases.get(value.index, ()) if self._plan else (), due)
+        if last is not None:
+            heapq.heappush(self._ending, (-last, next(self._count), weakref.ref(value)))
+        return last is not None
 
     def end(self, due: int) -> None:
         while self._ending and -self._ending[0][0] >= due:

@@ -29,11 +29,6 @@ from slimskip.backends.torch.replay.rereading import seal_for_backward
 from slimskip.backends.torch.replay.watching.tape import Tape, active_tape
 from slimskip.backends.torch.replay.watching.watcher import Paused
 
-# Inductor would compute a shared sum again in each reader, and keep all of its terms for that.
-# It would hold a dead buffer until the next of its size is needed.
-_BOTH_PASSES = {"realize_reads_threshold": 1, "allow_buffer_reuse": False}
-# Backward must run in the planned order.
-_BACKWARD = {"reorder_for_peak_memory": False}
 _REMEMBERED_SIZES = 1024
 
 
@@ -117,10 +112,9 @@ class CompiledGraph:
         fits = fit.fits(least.summary(step.sizes).peak_bytes, goal.max_bytes)
         return least if fits or not self._is_alone else plan(goal)
 
-    def _settings(self, *tables: dict[str, Any]) -> contextlib.AbstractContextManager[object]:
-        if not (self._fuses and self.has_backward and self._goal):
-            return contextlib.nullcontext()
-        return internals.inductor_settings({k: v for table in tables for k, v in table.items()})
+    def _as_planned(self) -> contextlib.AbstractContextManager[object]:
+        is_planned = self._fuses and self.has_backward and self._goal is not None
+        return internals.inductor_as_planned() if is_planned else contextlib.nullcontext()
 
     def _compile_forward(self, compiler: Any, module: Any, inputs: Any) -> Any:
         graph = module.graph
@@ -140,7 +134,7 @@ class CompiledGraph:
         )
         self._symbols = _symbols(step)
         symbol_places = _positions(graph, set(self._symbols))
-        with self._settings(_BOTH_PASSES):
+        with self._as_planned():
             forward = Forward(internals.as_boxed(compiler(module, inputs)), *facts)
 
         def run(args: list[Any]) -> Any:
@@ -156,9 +150,7 @@ class CompiledGraph:
         return internals.mark_boxed(run)
 
     def _compile_backward(self, compiler: Any, module: Any, inputs: Any) -> Any:
-        is_fused_plan = self._fuses and self._goal is not None
-        fusing = internals.fusing_only_neighbours if is_fused_plan else contextlib.nullcontext
-        with self._settings(_BOTH_PASSES, _BACKWARD), fusing():
+        with self._as_planned():
             return compiler(module, inputs)
 
     def _find_figures(self, numbers: tuple[Any, ...]) -> _Figures:

@@ -5,6 +5,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -13,13 +14,26 @@ from slimskip.backends import frameworks
 from slimskip.backends.private import Attribute, Internal, MissingInternal
 from slimskip.backends.torch import internals as core
 
-_DYNAMO = "torch._dynamo."
+_DYNAMO, _INDUCTOR = "torch._dynamo.", "torch._inductor."
+_UNPLANNED = "a compiled step may take more memory than its plan says"
+_SETTINGS = {
+    "realize_reads_threshold": 1,  # or each reader computes a shared sum, and keeps all its terms
+    "allow_buffer_reuse": False,  # or a dead buffer is held until the next of its size is needed
+    "reorder_for_peak_memory": False,
+}
+
 present_tracer = Internal(_DYNAMO + "symbolic_convert:InstructionTranslator.current_tx")
 frame_callback = Internal(_DYNAMO + "convert_frame:CatchErrorsWrapper")
 frames = Internal(_DYNAMO + "eval_frame")
 aot_backends = Internal(_DYNAMO + "backends.common")
-inductor_config = Internal("torch._inductor.config")
-_patch_inductor = Internal("torch._inductor.config:patch")
+inductor_config = Internal(_INDUCTOR + "config")
+_patch_inductor = Internal(_INDUCTOR + "config:patch")
+# An op that returns its argument, which Inductor then cannot compute inside a later loop.
+write_to_buffer = Internal(
+    _INDUCTOR + "test_operators:torch.ops._inductor_test.realize.default",
+    torch.ops.aten.clone.default,
+    _UNPLANNED,
+)
 default_partition = Internal("torch._functorch.partitioners:default_partition")
 enter_autocast = Internal("torch.amp.autocast_mode:_enter_autocast")
 exit_autocast = Internal("torch.amp.autocast_mode:_exit_autocast")
@@ -31,7 +45,6 @@ callback_of_call, compile_aot = (
     Attribute("aot_module_simplified"),
 )
 BACKWARD_NODE = "CompiledFunctionBackward"
-raises_peak = Attribute("can_fusion_increase_peak_memory")
 graph_backend = Attribute("compiler_fn")
 wrapped_backend = Attribute("_torchdynamo_orig_backend")
 clone_with_backend = Attribute("_clone_with_backend")
@@ -109,35 +122,40 @@ def without_aot_cache() -> Any:
 
 
 def is_inductor(partition: object) -> bool:
-    return getattr(partition, "__module__", "").startswith("torch._inductor")
+    return getattr(partition, "__module__", "").startswith(_INDUCTOR)
 
 
 @contextlib.contextmanager
-def inductor_settings(settings: dict[str, Any]) -> Iterator[None]:
-    """Those that this version has. A CPU also gets a function for each kernel, as a GPU does.
+def inductor_as_planned() -> Iterator[None]:
+    """Meanwhile Inductor makes and frees its buffers in the graph's order, which a plan counts on.
 
-    Inductor would join all loops between two products into one, and free nothing until that ends.
+    Its cache knows nothing of the patches, but the settings keep this code apart from all other.
     """
     config = inductor_config.get()
-    scheduler = Internal("torch._inductor.codegen.cpp:CppScheduling").found
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(
-            _patch_inductor({k: v for k, v in settings.items() if hasattr(config, k)})
-        )
-        if most := getattr(scheduler, "MAX_FUSED_KERNEL_ARGS_NUM", None):
-            undo.callback(setattr, scheduler, "MAX_FUSED_KERNEL_ARGS_NUM", most)
-            scheduler.MAX_FUSED_KERNEL_ARGS_NUM = 0
+    settings = {name: value for name, value in _SETTINGS.items() if hasattr(config, name)}
+    with (
+        _patch_inductor(settings),
+        # A CPU would join all loops between two products into one function, which frees nothing.
+        _patched("codegen.cpp:CppScheduling", "MAX_FUSED_KERNEL_ARGS_NUM", lambda most: 0),
+        _patched("scheduler:Scheduler", "can_fusion_increase_peak_memory", _fusing_neighbours),
+        _patched("ir:ConcatKernel", "realize_into", _copying_parts),
+    ):
         yield
 
 
-@contextlib.contextmanager
-def fusing_only_neighbours() -> Iterator[None]:
-    """Inductor fuses no two loops that have a product or another library's kernel between them.
+def _patched(path: str, name: str, replace: Callable[[Any], Any]) -> Any:
+    owner = Internal(_INDUCTOR + path).found
+    if not hasattr(owner, name):
+        frameworks.warn(f"Inductor has no `{name}`. Results are unchanged, but {_UNPLANNED}.")
+        return contextlib.nullcontext()
+    return mock.patch.object(owner, name, replace(getattr(owner, name)))
 
-    It would run the later one early, and hold its result for all that time.
+
+def _fusing_neighbours(refuses: Any) -> Any:
+    """Refuses to fuse two loops that have a product or another library's kernel between them.
+
+    The later loop would run early, and its result would be held for all that time.
     """
-    kind = Internal("torch._inductor.scheduler:Scheduler").get()
-    original = raises_peak(kind)
 
     @functools.lru_cache(1)
     def barriers(scheduler: Any) -> list[int]:
@@ -147,19 +165,20 @@ def fusing_only_neighbours() -> Iterator[None]:
         first, last = min(x.min_order for x in pair), max(x.max_order for x in pair)
         places = barriers(scheduler)
         is_apart = bisect.bisect_right(places, first) < bisect.bisect_left(places, last)
-        return is_apart or original(scheduler, *pair)
+        return is_apart or refuses(scheduler, *pair)
 
-    try:
-        raises_peak.set(kind, is_refused)
-        yield
-    finally:
-        raises_peak.set(kind, original)
+    return is_refused
 
 
-def write_to_buffer() -> Any:
-    """An op that returns its argument, which Inductor then cannot compute in a later loop."""
-    Internal("torch._inductor.test_operators").get()
-    return Internal("torch:ops._inductor_test.realize.default").get()
+def _copying_parts(write_part: Any) -> Any:
+    """A concatenation copies its parts, where Inductor would make each in its final place.
+
+    The whole result would then exist from when its first part is made until the last is freed.
+    """
+    tensor, clone = (Internal(_INDUCTOR + x).get() for x in ("ir:TensorBox", "lowering:clone"))
+    return staticmethod(
+        lambda part, place: write_part(clone(part) if isinstance(part, tensor) else part, place)
+    )
 
 
 def captures_cuda_graphs() -> bool:

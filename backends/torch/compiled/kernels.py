@@ -1,4 +1,4 @@
-"""A compiled step as two lists of kernels, and the memory that such lists take.
+"""A compiled step as two lists of kernels.
 
 A value is a node that owns memory. A view owns none. Neither does an elementwise op that Inductor
 computes inside its readers' loops, so such a node counts as a part of each kernel that reads it.
@@ -6,7 +6,7 @@ computes inside its readers' loops, so such a node counts as a part of each kern
 
 import itertools
 import operator
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -168,27 +168,3 @@ def returned(graph: fx.Graph) -> list[fx.Node]:
 def _readers(node: fx.Node) -> Iterator[fx.Node]:
     for user in node.users:
         yield from _readers(user) if nodes.is_view(user) else [user]
-
-
-def memory_profile(
-    kernels: Sequence[Kernel],
-    lasting: Collection[fx.Node],
-    size: Callable[[fx.Node], int],
-    scratch: Callable[[Kernel], int],
-) -> list[int]:
-    """For each kernel, the bytes that are in use while it runs.
-
-    A kernel reads the latest result of its kind. `lasting` values stay until the end.
-    """
-    made = {value for kernel in kernels for value in kernel.makes}
-    alive = made.intersection(lasting)
-    taken, profile = sum(map(size, alive)), []
-    for kernel in reversed(kernels):
-        unused = sum(size(each) for each in kernel.makes if each not in alive)
-        read = [each for each in kernel.reads if each in made and each not in alive]
-        alive.update(read)
-        taken += sum(map(size, read))
-        profile.append(taken + unused + scratch(kernel))
-        taken -= sum(size(each) for each in kernel.makes if each in alive)
-        alive.difference_update(kernel.makes)
-    return profile[::-1]

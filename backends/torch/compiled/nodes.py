@@ -73,7 +73,7 @@ def is_loop(node: fx.Node) -> bool:
 
 
 def is_library_call(node: fx.Node) -> bool:
-    """As a product or a convolution. Backward fuses no loops that have one between them."""
+    """As a product or a convolution. No two loops with one between them are fused."""
     return traits(node) is not None and not (is_symbol(node) or is_view(node) or is_loop(node))
 
 

@@ -7,16 +7,18 @@ reads, and its gradients are the kernel's results.
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import fx
 
+from slimskip.backends.algorithms.liveness import Stay, loads
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.leases import end_of_lease
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.torch.compiled.kernels import CHANGED, Kernel, Step, memory_profile
+from slimskip.backends.torch.compiled.kernels import CHANGED, Kernel, Step
 from slimskip.backends.torch.compiled.sizes import Sizes
 from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
 
@@ -95,14 +97,14 @@ class Order:
         # Backward's inputs are made by a kernel before its own. The caller holds the tangents.
         kept = tuple(x for x in self.kept if x.op == "call_function" and x not in step.results)
         start = Kernel(step.graphs[1].output_node(), (), kept, 0, 0, None, device)
-        backward = memory_profile([start, *self.backward], step.gradients, size, scratch)
+        backward = _peak([start, *self.backward], step.gradients, size, scratch)
         copying = start._replace(makes=tuple(set(self.copies.values()).intersection(kept)))
-        forward = memory_profile([copying, *step.forward], [*step.results, *kept], size, scratch)
+        forward = _peak([copying, *step.forward], [*step.results, *kept], size, scratch)
         results, tangents = total(step.results), sum(map(size, step.tangents))
         copies = sum(map(size, (*step.relaid, *step.unsaved_results.intersection(self.kept))))
         return Usage(
-            max(forward) + copies,
-            max(backward) + copies + results + tangents,
+            forward + copies,
+            backward + copies + results + tangents,
             copies + results + total(kept),
             tangents + total(step.gradients),
         )
@@ -118,6 +120,22 @@ class Order:
         share, reasons = self.repeated_cost / self.forward_cost, tuple((+kept).most_common())
         assumes = "a size of 1 wherever that depends on the data" * self.step.has_unknown_sizes
         return Summary(peak, plain_peak, share, reasons, assumes, held_bytes=held, left_bytes=left)
+
+
+def _peak(
+    kernels: Sequence[Kernel],
+    lasting: Collection[fx.Node],
+    size: Callable[[fx.Node], int],
+    scratch: Callable[[Kernel], int],
+) -> int:
+    """A value that is made twice is read from its latest maker. `lasting` ones stay to the end."""
+    stays, needed_until = list[Stay](), dict.fromkeys(lasting, len(kernels))
+    for at, kernel in reversed(list(enumerate(kernels))):
+        stays.append((scratch(kernel), at, at + 1))
+        stays += [(size(each), at, needed_until.pop(each, at + 1)) for each in kernel.makes]
+        for each in kernel.reads:
+            needed_until.setdefault(each, at + 1)
+    return max(loads(stays, len(kernels)))
 
 
 def _workspaces(step: Step) -> int:
@@ -244,7 +262,7 @@ class _Mirror:
                 yield again
             if not self._is_forward(kernel):
                 yield kernel
-                present = {x for x in present if _is_leased(leases.get(x, ()), due)}
+                present = {x for x in present if end_of_lease(leases.get(x, ()), due) is not None}
 
     def _missing(self, wanted: list[fx.Node], present: set[fx.Node]) -> list[Kernel]:
         found: dict[fx.Node, Kernel] = {}
@@ -254,10 +272,6 @@ class _Mirror:
                 found[maker.node] = maker
                 wanted += maker.reads
         return sorted(found.values(), key=lambda kernel: self._places[kernel.node])
-
-
-def _is_leased(leases: Sequence[tuple[int, int]], due: int) -> bool:
-    return any(last < due <= first for first, last in leases)
 
 
 def _copy_inputs(step: Step, untrained: Collection[fx.Node]) -> dict[fx.Node, fx.Node]:
