@@ -2,7 +2,10 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Hashable
+from types import FrameType
+from typing import cast
 
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
@@ -30,16 +33,22 @@ def recompute(
     Raises:
         BudgetError: at the end of the block, if no plan fits. It names the least budget that does.
     """
-    goal, torch = check_goal(mode, max_bytes, bitwise), require("torch")
-    caller = None if torch.compiler.is_compiling() else inspect.currentframe().f_back  # type: ignore[union-attr]
-    return Recomputation(goal, caller and (caller.f_code.co_filename, caller.f_lineno))
+    if "torch" in sys.modules:  # the compiler can trace neither `require` nor `check_goal`
+        from slimskip.conversion.torch.compiled_code import InCompiledCode, is_compiler_on
+
+        if is_compiler_on():
+            options = mode, max_bytes, bitwise
+            return cast(Recomputation, InCompiledCode(Recomputation, options, _SUBJECT))
+    goal = check_goal(mode, max_bytes, bitwise)
+    require("torch")
+    return Recomputation(goal, inspect.currentframe().f_back)  # type: ignore[union-attr]
 
 
 class Recomputation(Temporary):
     """What `recompute` returns. Each place in the code remembers its own plans."""
 
-    def __init__(self, goal: Goal, place: Hashable) -> None:
-        self._goal, self._place = goal, place
+    def __init__(self, goal: Goal, caller: FrameType | None) -> None:
+        self._goal, self._place = goal, caller and (caller.f_code.co_filename, caller.f_lineno)
         self._steps: dict[int, Temporary] = {}  # by depth, as it may be entered inside itself
         self._scope: Scope | None = None
 

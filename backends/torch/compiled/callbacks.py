@@ -15,7 +15,7 @@ from slimskip.backends.torch.replay.watching.tape import active_tape
 
 _under_tape: "weakref.WeakKeyDictionary[Any, dict[Goal | None, Any]]" = weakref.WeakKeyDictionary()
 _swapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
-_set_callback = internals.set_frame_callback.get()  # a frame of Python here would be compiled
+set_callback = internals.set_frame_callback.get()  # a frame of Python here would be compiled
 
 
 def can_plan_graphs() -> bool:
@@ -61,22 +61,27 @@ def _for_tape(callback: Any) -> Any:
 
 def without_compiler(function: Callable[..., Any], *args: Any) -> Any:
     """`function(callback, *args)`, with the compiler's callback, if any, taken off."""
-    callback = _set_callback(None)
+    callback = set_callback(None)
     try:
         return function(callback, *args)
     finally:
-        _set_callback(callback)
+        set_callback(callback)
+
+
+def callback_for_now(callback: Any) -> Any:
+    """What to set in its place. Under a tape, frames are compiled only if they can be planned."""
+    if active_tape() is None:
+        return callback
+    return _for_tape(callback) if can_plan_graphs() else None
 
 
 def with_compiler(callback: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Inside `without_compiler`: a call whose frames are compiled again if they can be planned."""
-    if active_tape() is not None:
-        callback = _for_tape(callback) if can_plan_graphs() else None
+    """Inside `without_compiler`: a call whose frames are compiled again."""
     try:
-        _set_callback(callback)
+        set_callback(callback_for_now(callback))
         return function(*args, **kwargs)
     finally:
-        _set_callback(None)
+        set_callback(None)
 
 
 internals.skip_own_frame(without_compiler)

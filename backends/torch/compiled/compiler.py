@@ -54,16 +54,17 @@ internals.expect_a_mode_for(UnderTape)
 
 @dataclass
 class Claimed:
-    """For one graph, which holds whole calls of converted models."""
+    """For one graph, which holds whole calls of converted models.
+
+    Without a `backend` the graph's ops run one by one, under the same plan as uncompiled code.
+    """
 
     backend: Any
     owner: Owner
 
     def __call__(self, module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        owner, places = (
-            self.owner,
-            [at for at, x in enumerate(inputs) if isinstance(x, nn.Parameter)],
-        )
+        owner = self.owner
+        places = [at for at, each in enumerate(inputs) if isinstance(each, nn.Parameter)]
         goal = owner.goal_for([inputs[at] for at in places])
         compiled, whole = _compile(self.backend, module, inputs, goal, owner)
         if whole is not None and whole.has_backward:
@@ -82,6 +83,8 @@ def _compile(
 
     DDP splits a graph into several, and a backend that only runs the ops gives none.
     """
+    if backend is None:
+        return module.forward, None
     if module not in _tails:  # torch may compile a graph again, for special sizes
         _tails[module] = None if goal is None or goal.bitwise else split_at_head(module)
     tail = _tails[module]
@@ -101,12 +104,13 @@ def _compile(
     return lambda *args: tail(*args, *compiled(*args)), None
 
 
-def owner_of_traced_graph(new_owner: Callable[[], Owner]) -> Owner | None:
+def owner_of_traced_graph(new_owner: Callable[[], Owner], compiles: bool) -> Owner | None:
     """Of the graph that is being traced now. None if it is part of a taped step."""
     graph = internals.present_tracer().output
     backend = internals.graph_backend(graph)
     if isinstance(internals.innermost_backend(backend), UnderTape):
         return None
     if not isinstance(backend, Claimed):
-        internals.graph_backend.set(graph, backend := Claimed(backend, new_owner()))
+        backend = Claimed(backend if compiles else None, new_owner())
+        internals.graph_backend.set(graph, backend)
     return backend.owner

@@ -53,12 +53,13 @@ clone_with_backend = Attribute("_clone_with_backend")
 def has_hooks() -> bool:
     """Whether this version of torch has the names without which no graph can be planned."""
     try:
-        for each in (present_tracer, inductor_config, enter_autocast, exit_autocast):
+        for each in (frame_callback, inductor_config, _patch_inductor, default_partition):
             each.get()
-        set_grad_enabled.get()
+        for each in (enter_autocast, exit_autocast, set_grad_enabled):
+            each.get()
         callback_of_call(frames.get())
         compile_aot(aot_backends.get())
-        frame_callback.get()
+        clone_with_backend(Internal(_DYNAMO + "convert_frame:ConvertFrame").get())
     except MissingInternal:
         return False
     return True

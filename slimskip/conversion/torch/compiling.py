@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
+from slimskip.backends.private import MissingInternal
 from slimskip.backends.torch import internals, memory
 from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
@@ -102,7 +103,7 @@ def _joint_goal(claims: Sequence[Claim]) -> Goal:
 def _owner() -> Any:
     from slimskip.backends.torch.compiled.compiler import owner_of_traced_graph
 
-    return owner_of_traced_graph(_GraphOwner)
+    return owner_of_traced_graph(_GraphOwner, compiles=can_plan_graphs())
 
 
 def name_of(claim: Claim) -> str:
@@ -112,17 +113,21 @@ def name_of(claim: Claim) -> str:
 
 
 def begin_claim(name: str) -> bool:
-    """False if this version of torch cannot plan a graph."""
-    if not can_plan_graphs():
+    """False if this version of torch hides the traced graph, so that the caller has to break it."""
+    claim, owner, is_found = _claims[name], None, True
+    try:
+        owner = _owner()
+    except MissingInternal:
+        is_found = False
+    if not (is_found and can_plan_graphs()):
         warn(
-            "slimskip cannot plan the graphs of this version of torch, so "
-            f"{_claims[name].subject} runs uncompiled. Results and the saving are unchanged."
+            f"slimskip cannot plan the graphs of this version of torch, so {claim.subject} runs "
+            "uncompiled. Results and the saving are unchanged."
         )
-        return False
-    if (owner := _owner()) is not None:
-        owner.claims += [_claims[name]] * (owner.depth == 0)
+    if owner is not None:
+        owner.claims += [claim] * (owner.depth == 0)
         owner.depth += 1
-    return True
+    return is_found
 
 
 def end_claim() -> bool:
