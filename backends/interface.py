@@ -89,6 +89,8 @@ class Backend:
     is_traced: Callable[[Any], bool] = lambda value: False  # a graph's tensor, of unknown value
     is_hooked: Callable[[Any], bool] = lambda layer: False
     uncompiled: Callable[[Any], Any] = lambda function: function
+    # (a planned forward pass, its layer's name) -> that function, uncompiled if it is to train
+    between_graphs: Callable[[Any, str], Any] = lambda function, name: function
     has_values: Callable[[Tensor], bool] = lambda features: True  # and not only a shape
     as_tensor: Callable[[Any], Tensor] = lambda stored_value: stored_value
     own_layout: Callable[[Tensor], Tensor] = lambda keras_kernel: keras_kernel

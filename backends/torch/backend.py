@@ -14,7 +14,7 @@ from slimskip.backends.torch.decoder.step_buffer import StepBufferBase
 from slimskip.backends.torch.decoder.whole_segments import TorchRecurrence
 from slimskip.backends.torch.dense import bridge
 from slimskip.backends.torch.loss.following import follow_head, has_values
-from slimskip.backends.torch.replay.admission import can_plan
+from slimskip.backends.torch.replay.admission import between_graphs, can_plan
 from slimskip.backends.torch.replay.regions import recompute
 from slimskip.backends.torch.replay.watching.writes import watching_writes
 from slimskip.backends.torch.rows.tape import tape_for
@@ -66,6 +66,7 @@ BACKEND = Backend(
     exporting=guards.exporting,
     is_hooked=lambda layer: internals.has_global_hooks() or guards.is_intercepted(layer),
     uncompiled=guards.uncompiled,
+    between_graphs=between_graphs,
     own_layout=lambda kernel: kernel.movedim((-1, -2), (0, 1)),
     float64_of=lambda weight: float64_of(weight.device),
 )

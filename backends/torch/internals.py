@@ -8,13 +8,15 @@ import sys
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from slimskip.backends import frameworks
 from slimskip.backends.private import Attribute, Internal, MissingInternal
+
+_Callable = TypeVar("_Callable", bound=Callable[..., Any])
 
 # A module's own tables. Unlike `children()` and the rest, they keep repeats and can be written to.
 children, parameters, buffers = map(Attribute, ("_modules", "_parameters", "_buffers"))
@@ -193,11 +195,19 @@ def bare_op(op: Any) -> Any:
     return getattr(op, "_op", op)
 
 
-def hide_from_compiler(function: Callable[..., Any]) -> None:
+def hide_from_compiler(function: _Callable) -> _Callable:
     """As `torch.compiler.disable`, but with no cost for each call and no import of the compiler."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class AutogradFunction(torch.autograd.Function):
+    """A compiled function may call `backward()`, and the compiler would then take up our passes."""
+
+    def __init_subclass__(cls) -> None:
+        hide_from_compiler(cls.backward)
 
 
 def break_graph_at(function: Any) -> None:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ def follow_backward(result: Any) -> Callable[[], Backward] | None:
         return None
     has_begun = False
 
+    @internals.hide_from_compiler
     def begin(gradients: Any) -> None:
         nonlocal has_begun
         has_begun = True
@@ -53,12 +55,14 @@ def measure(layer: Any, call: Callable[[], Any], note: Callable[[int], None]) ->
     if end.record > start.record:
         note(end.record - start.bytes)
 
+    @internals.hide_from_compiler
     def begin(gradients: Any) -> None:
         nonlocal has_begun
         if not has_begun:
             has_begun, before = True, _usage_of(card)
-            internals.after_backward(lambda: finish(before))
+            internals.after_backward(partial(finish, before))
 
+    @internals.hide_from_compiler
     def finish(before: _Usage) -> None:
         outside = max(0, before.bytes - end.bytes)  # what the caller's own code has added since
         if (record := _usage_of(card).record) > before.record:

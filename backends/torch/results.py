@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from slimskip.backends.structures import flatten
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.storages import storage_of
 from slimskip.backends.torch.rows.tensor import Deferred
 
@@ -21,6 +22,7 @@ def require_dropped(result: Any, nbytes: int, refusal: Callable[[], Exception]) 
     if not losses or sum(sizes.values()) < nbytes:  # the model has put them somewhere else
         raise refusal()
 
+    @internals.hide_from_compiler
     def check(gradients: object) -> None:
         if sum(size for storage, size in sizes.items() if storage() is None) < nbytes:
             raise refusal()

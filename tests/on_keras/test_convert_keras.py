@@ -1,6 +1,7 @@
 import copy
 import json
 import zipfile
+from functools import partial
 
 import keras
 import numpy as np
@@ -451,3 +452,27 @@ def test_a_models_training_meets_a_layers_own_as_in_this_version_of_keras(traini
         return layers.Add()([x, layers.Dropout(0.3, seed=3)(stage(x, 7)), stage(x, 7, 1)])
 
     assert_same_step(*pair(body), training=training)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(ON_TENSORFLOW, reason="needs `torch.compile`")
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_jit_compile_on_torch_keeps_the_plan(monkeypatch):
+    import torch
+
+    def trained(is_lean):
+        keras.utils.set_random_seed(0)
+        middle = (layers.Activation("tanh") for _ in range(16))
+        model = keras.Sequential([keras.Input((8,)), layers.Dense(64), *middle, layers.Dense(8)])
+        model = convert(model) if is_lean else model
+        model.compile("sgd", "mse", jit_compile=is_lean)
+        for _ in range(2):
+            model.train_on_batch(x, x)
+        return model
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    x = np.random.default_rng(0).normal(size=(1024, 8)).astype("float32")
+    with pytest.warns(SlimskipWarning, match="runs uncompiled in training"):
+        lean = trained(True)
+    assert_all_close(lean.get_weights(), trained(False).get_weights(), 1e-6)
+    assert report(lean).plan.peak_bytes < 0.5 * report(lean).plan.plain_peak_bytes

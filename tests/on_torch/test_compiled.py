@@ -127,6 +127,16 @@ def in_a_function(lean, **options):
     return type("Trainer", (nn.Sequential,), {"forward": lambda _, x: call(x)})(lean)
 
 
+def in_a_with_statement(model, goal, **options):
+    @torch.compile(**options)
+    def call(x):
+        with slimskip.recompute(**goal):
+            return model(x + 0) * 1
+
+    return type("Trainer", (nn.Sequential,), {"forward": lambda _, x: call(x)})(model)
+
+
+ROUND_CODE = {"recompute()": in_a_with_statement}
 SPELLINGS = {
     "compile(convert)": lambda m, goal, **o: torch.compile(convert(m, **goal), **o),
     "convert().compile()": lambda m, goal, **o: in_place(convert(m, **goal), **o),
@@ -164,6 +174,32 @@ def test_a_graph_break(spelling, backend):
     assert backend.runs >= 3 * 2
     found = peak(lean, lean, batch())
     assert found < 0.5 * peak(plain, plain, batch()) and found <= report(lean).plan.peak_bytes
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_recompute_inside_a_compiled_function(breaks, backend):
+    def build(**goal):
+        model = Stack(depth=4, breaks=breaks)
+        return in_a_with_statement(model, goal, backend=backend, fullgraph=not breaks)
+
+    plain, lean = Stack(depth=4), build()
+    assert_trains_as(lean, lean, plain)
+    assert backend.runs == 3 * (1 + breaks)
+    assert peak(lean, lean, batch()) < 0.5 * peak(plain, plain, batch())
+    with pytest.raises(BudgetError):
+        build(max_bytes="1MiB")(batch())
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_compiled_function_that_also_runs_backward(breaks, backend):
+    plain, lean = Stack(depth=4), convert(Stack(depth=4, breaks=breaks))
+
+    def train(model, x):
+        model(x).square().mean().backward()
+        return [each.grad for each in model.parameters()]
+
+    assert_same(torch.compile(train, backend=backend)(lean, batch()), train(plain, batch()))
+    assert report(lean).plan.recomputed > 0.3
 
 
 @pytest.mark.parametrize("case", ["whole", "break", "blocks"])
@@ -235,6 +271,11 @@ class Drifting(nn.Module):
         return result
 
 
+class Halves(nn.Module):
+    def forward(self, x):
+        return torch.cat([x[:, 32:], x[:, :32].tanh()], 1)
+
+
 MIDDLES = {
     "dropout": lambda: nn.Dropout(0.3),
     "batch norm": lambda: nn.BatchNorm1d(64),
@@ -260,7 +301,7 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
     """Inductor draws other masks than eager code, but the same ones with and without a plan."""
 
     def build():
-        return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(0.3)), 4)
+        return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), Halves(), nn.Dropout(0.3)), 4)
 
     expected = step(torch.compile(plain := build()), plain, batch())
     plans, counts = [], torch._dynamo.utils.counters
@@ -272,6 +313,34 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
         assert peak(lean, lean, batch()) <= 5 * 2**20 < report(lean).plan.plain_peak_bytes
         plans.append(report(lean).plan)
     assert plans[0] == plans[1] and counts["inductor"]["fxgraph_cache_hit"] == 2
+
+
+class DenseSkips(nn.Module):
+    """Each layer reads all before it, as in a U-Net++."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.ModuleList(nn.Linear(8 * at, 8) for at in range(1, 9)).double()
+
+    def forward(self, x):
+        features = [x]
+        for layer in self.layers:
+            features.append(layer(torch.cat(features, 1)).relu())
+        return features[-1]
+
+
+@pytest.mark.slow
+def test_inductor_holds_neither_concatenations_nor_their_gradients(monkeypatch):
+    """The loops take a minute to compile and allocate nothing, so here they do nothing."""
+    from torch._inductor import async_compile, config
+
+    monkeypatch.setattr(async_compile.AsyncCompile, "cpp_pybinding", lambda *_: lambda *_: None)
+    monkeypatch.setattr(config, "fx_graph_cache", False)
+    lean, x = convert(DenseSkips()), batch(8192)
+    found = peak(torch.compile(lean, fullgraph=True), lean, x)
+    all_concatenations = sum(range(2, 9)) * x.nbytes
+    assert found <= report(lean).plan.peak_bytes < all_concatenations
 
 
 def test_an_automatic_budget(backend, monkeypatch):
@@ -456,11 +525,32 @@ def test_a_backend_that_only_runs_the_ops_gets_the_eager_plan():
     assert peak(lean, lean, batch()) < 0.5 * peak(plain, plain, batch())
 
 
-def test_without_the_compilers_hooks_the_model_runs_uncompiled(backend, monkeypatch):
+@pytest.fixture
+def hook(request, monkeypatch):
+    """Takes this private name of the compiler away."""
     assert compiler_internals.has_hooks()
-    monkeypatch.setattr(compiler_internals.present_tracer, "found", None)
+    monkeypatch.setattr(getattr(compiler_internals, request.param), "found", None)
     monkeypatch.setattr(callbacks, "_install", callbacks._install.__wrapped__)
-    plain, lean = Stack(), torch.compile(convert(Stack()), backend=backend)
+    monkeypatch.setattr(callbacks, "_for_tape", lambda callback: callback)  # if it was installed
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("hook", "spelling"),
+    [("aot_backends", x) for x in ("compile(convert)", "blocks after", "recompute()")]
+    + [("present_tracer", x) for x in ("compile(convert)", "recompute()")],
+    indirect=["hook"],
+)
+def test_without_the_compilers_hooks_the_model_runs_uncompiled(hook, spelling, backend):
+    def build():
+        return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), Drifting(), nn.Dropout(0.3)), 4)
+
+    options = {"backend": backend, "fullgraph": hook != "present_tracer"}
+    plain, lean = (
+        build(),
+        (SPELLINGS | ROUND_CODE)[spelling](build(), {"max_bytes": "9MiB"}, **options),
+    )
     with pytest.warns(slimskip.SlimskipWarning, match="runs uncompiled"):
         assert_trains_as(lean, lean, plain)
-    assert not backend.runs and peak(lean, lean, batch()) < 0.5 * peak(plain, plain, batch())
+    assert not backend.runs
+    assert peak(lean, lean, batch()) <= 9 * 2**20 < 0.5 * peak(plain, plain, batch())

@@ -170,6 +170,18 @@ def test_torch_compile(name):
     assert_same(step(model, features(), compiled), step(build(name, "plain"), features()))
 
 
+@pytest.mark.parametrize("name", ["SkipGraph", "Decoder", "converted"], indirect=True)
+def test_backward_inside_a_compiled_function(name):
+    def train(model, backward):
+        torch.manual_seed(0)
+        backward(model(features()).square().sum())
+        return gradients(model)
+
+    torch.compiler.reset()
+    compiled = torch.compile(lambda loss: loss.backward(), backend="aot_eager")
+    assert_same(train(build(name), compiled), train(build(name, "plain"), torch.Tensor.backward))
+
+
 @pytest.mark.parametrize(
     ("mode", "layout"), [("lean", torch.channels_last), ("fast", torch.contiguous_format)]
 )

@@ -149,6 +149,7 @@ class CompiledGraph:
 
         return internals.mark_boxed(run)
 
+    @core.hide_from_compiler
     def _compile_backward(self, compiler: Any, module: Any, inputs: Any) -> Any:
         with self._as_planned():
             return compiler(module, inputs)

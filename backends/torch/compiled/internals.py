@@ -55,7 +55,7 @@ def has_hooks() -> bool:
     try:
         for each in (frame_callback, inductor_config, _patch_inductor, default_partition):
             each.get()
-        for each in (enter_autocast, exit_autocast, set_grad_enabled):
+        for each in (present_tracer, enter_autocast, exit_autocast, set_grad_enabled):
             each.get()
         callback_of_call(frames.get())
         compile_aot(aot_backends.get())

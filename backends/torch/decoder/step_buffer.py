@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms import step_checks
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import traced
 from slimskip.backends.torch.internals import version_of
 
 
-class _Join(torch.autograd.Function):
+class _Join(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, store: Tensor, axis: int, *slots: Tensor) -> Tensor:
         ctx.axis = axis

@@ -164,7 +164,7 @@ class _Segment:
         return results
 
 
-class _Rerun(torch.autograd.Function):
+class _Rerun(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, run: _Segment, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.run = run

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms import dense
 from slimskip.backends.protocols.dense import Moments
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.chunks import chunk_elements
 from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
@@ -65,7 +66,7 @@ def _name_of(config: PassConfig) -> str:
     return "Transition" if config.is_transition else "DenseBlock"
 
 
-class _Dense(torch.autograd.Function):
+class _Dense(internals.AutogradFunction):
     @staticmethod
     def work(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None) -> int:
         stages = (stage for layer in config.layers for stage in layer)

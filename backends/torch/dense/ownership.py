@@ -40,7 +40,7 @@ def count_holders(gradient: Tensor) -> Holders | None:
         return None
 
 
-class _Probe(torch.autograd.Function):
+class _Probe(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, x: Tensor, seen: list[Holders | None]) -> Tensor:
         ctx.seen = seen

@@ -95,7 +95,7 @@ def _in_dtype_of(features: Tensor, weight: Tensor, bias: Tensor | None) -> Itera
         yield Head(weight.to(features.dtype), None if bias is None else bias.to(features.dtype))
 
 
-class _Losses(torch.autograd.Function):
+class _Losses(internals.AutogradFunction):
     """Each row's loss. Backward projects again, as it alone knows each row's scale."""
 
     @staticmethod
@@ -127,7 +127,7 @@ class _Losses(torch.autograd.Function):
         return *found, None, None, None, None
 
 
-class _TotalLoss(torch.autograd.Function):
+class _TotalLoss(internals.AutogradFunction):
     """Σ scale·loss. Forward finds the gradients too, and backward only multiplies them."""
 
     @staticmethod
@@ -159,7 +159,7 @@ class _TotalLoss(torch.autograd.Function):
         return *scaled, None, None, None, None
 
 
-class _LogProbs(torch.autograd.Function):
+class _LogProbs(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
         dtype = statistics_dtype(features.dtype)

@@ -1,5 +1,7 @@
 """Whether code can run under a plan here, and a warning where it cannot."""
 
+from typing import Any
+
 import torch
 
 from slimskip.backends.frameworks import warn
@@ -33,6 +35,17 @@ def can_plan(mode: str, subject: str, warns: bool) -> bool:
     return False
 
 
+def between_graphs(function: Any, name: str) -> Any:
+    """For the forward pass of a Keras model, which keeps its plan by leaving the compiler.
+
+    Keras traces backward into the same graph, so that there would be no two passes to plan.
+    """
+    if not torch.compiler.is_compiling() or not torch.is_grad_enabled() or internals.under_export():
+        return function
+    _warn_of_graph_break(name)
+    return guards.uncompiled(function)
+
+
 def _warn_of(subject: str, cause: str) -> None:
     warn(
         f"Under {cause}, {subject} follows no plan, so it loses its saving and any budget. Results "
@@ -44,4 +57,12 @@ def _warn_once_compiled(subject: str) -> None:
     _warn_of(subject, "`torch.compile`")
 
 
-internals.run_while_compiling(_warn_once_compiled)
+def _warn_of_graph_break(name: str) -> None:
+    warn(
+        f"To follow its plan, `{name}` runs uncompiled in training, and only the rest of the step "
+        "is compiled. Results and the saving are unchanged."
+    )
+
+
+for _function in (_warn_once_compiled, _warn_of_graph_break):
+    internals.run_while_compiling(_function)

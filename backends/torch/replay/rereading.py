@@ -75,6 +75,7 @@ def _if_alive(reference: weakref.ref[torch.UntypedStorage], layout: Layout) -> T
         return view_of(storage, layout)
 
 
+@internals.hide_from_compiler
 def _verify(sealed: list[tuple[Seal, Reader]], gradients: object) -> None:
     for seal, read in sealed:
         if (tensor := read()) is not None:

@@ -27,7 +27,7 @@ from slimskip.backends.torch.rows.tensor import Deferred
 FOUND_EARLY = "it is a gradient that the loss has found in the forward pass"
 
 
-class _Product(torch.autograd.Function):
+class _Product(internals.AutogradFunction):
     @staticmethod
     def forward(
         ctx: Any, total: Tensor | None, is_read: bool, rows: Tensor, weight: Tensor, bias: Any
@@ -109,7 +109,7 @@ def _finish_backward(job: RowPass, owner: ChainOwner) -> None:
     owner.after_backward()
 
 
-class _Rows(torch.autograd.Function):
+class _Rows(internals.AutogradFunction):
     """Its last argument is the same result as a deferred tensor, which leads to the plain nodes."""
 
     @staticmethod
@@ -152,7 +152,7 @@ class _Rows(torch.autograd.Function):
         return *found, None
 
 
-class _TotalLoss(torch.autograd.Function):
+class _TotalLoss(internals.AutogradFunction):
     """Σ scale·loss. Forward finds the gradients too, and backward only multiplies them."""
 
     @staticmethod

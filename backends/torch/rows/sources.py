@@ -105,7 +105,7 @@ class Held:
         return self._tensor
 
 
-class _StandIn(torch.autograd.Function):
+class _StandIn(internals.AutogradFunction):
     """The numbers of `data`, with a gradient that goes where that of `tensor` would go now."""
 
     @staticmethod

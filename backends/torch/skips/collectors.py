@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.skips.layout import memory_format_of
 
 
@@ -92,7 +93,7 @@ class BufferCollector(ListCollector):
         )
 
 
-class _Write(torch.autograd.Function):
+class _Write(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, piece: Tensor, slot: Tensor) -> Tensor:
         # Slots are disjoint and written once, so a write must not count against the earlier ones.
@@ -104,7 +105,7 @@ class _Write(torch.autograd.Function):
         return gradient, None
 
 
-class _Adopt(torch.autograd.Function):
+class _Adopt(internals.AutogradFunction):
     """Declares the filled buffer to be the concatenation of its pieces."""
 
     @staticmethod

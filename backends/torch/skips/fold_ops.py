@@ -12,6 +12,7 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.skip_fold import float64_of_card
 from slimskip.backends.protocols.skips import Float64
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import cast, statistics_dtype
 from slimskip.backends.torch.skips.layout import memory_format_of
 
@@ -68,7 +69,7 @@ def _centred(planes: Tensor, centre: Tensor | None, dtype: torch.dtype) -> Tenso
     return cast(planes if centre is None else planes - centre.unsqueeze(1), dtype)
 
 
-class Moments(torch.autograd.Function):
+class Moments(internals.AutogradFunction):
     """Channel mean, and covariance in float64, a chunk at a time: no wide copy of x exists."""
 
     @staticmethod
@@ -110,7 +111,7 @@ class Moments(torch.autograd.Function):
         return _unplanes(gradient, x.shape, *ctx.layout), None
 
 
-class OutputMoments(torch.autograd.Function):
+class OutputMoments(internals.AutogradFunction):
     """Wμ, which takes no gradient, and diag(WΣWᵀ), which is found in float64."""
 
     @staticmethod
@@ -135,7 +136,7 @@ class OutputMoments(torch.autograd.Function):
         return of_matrix, None, wide.T.mm(weighted) if wanted[2] else None
 
 
-class Projection(torch.autograd.Function):
+class Projection(internals.AutogradFunction):
     """scale * matrix · (x − centre) + offset along `axis`, computed in `dtype`."""
 
     @staticmethod

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import statistics_dtype
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.skips.gate_kernels import add_scaled, gate_gradients
@@ -38,7 +39,7 @@ def _holds(total: Tensor, dtype: torch.dtype) -> bool:
     return total.dtype == dtype or torch.promote_types(total.dtype, dtype) == total.dtype
 
 
-class Gated(torch.autograd.Function):
+class Gated(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, term: Tensor, gate: Tensor) -> Tensor:
         ctx.save_for_backward(gate, *([term] if ctx.needs_input_grad[1] else []))
@@ -55,7 +56,7 @@ class Gated(torch.autograd.Function):
         return of_term if ctx.needs_input_grad[0] else None, of_gate
 
 
-class _Accumulate(torch.autograd.Function):
+class _Accumulate(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, total: Tensor | None, term: Tensor, gate: Tensor) -> Tensor:
         if total is None:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay import functions
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -31,7 +32,7 @@ def in_format(tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
     return functions.apply(_Reformat, tensor, memory_format)  # type: ignore[no-any-return]
 
 
-class _Reformat(torch.autograd.Function):
+class _Reformat(internals.AutogradFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, memory_format: torch.memory_format) -> Tensor:
         ctx.original = memory_format_of(tensor)

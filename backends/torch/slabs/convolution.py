@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from slimskip.backends.algorithms.slabs.program import NodePart, SlabNode
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops.convolution_costs import FEWEST_FOR_ONEDNN, has_onednn
 from slimskip.backends.torch.ops.operation import Operation
 from slimskip.backends.torch.ops.reach import is_transposed, per_axis
@@ -20,7 +21,7 @@ def _is_direct(x: Tensor) -> bool:
     return has_onednn(x.device, x.dtype) and x.ndim in _LAYOUTS
 
 
-class _Convolution(torch.autograd.Function):
+class _Convolution(internals.AutogradFunction):
     """Without `is_read` the result is a blank, so backward need not run a stage's last op again."""
 
     @staticmethod

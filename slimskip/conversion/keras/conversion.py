@@ -52,6 +52,9 @@ class Conversion:
         """The model's forward pass, under a plan."""
         if not self._is_lean():
             return stock(model, *args, **kwargs)
+        return backend.between_graphs(self._lean_call, model.name)(model, stock, args, kwargs)
+
+    def _lean_call(self, model: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         run = partial(self._through_graph if stock is Functional.call else stock, model)
         scope = self._scope_of(model, is_outermost=True)
         with self.inside(model):
@@ -195,7 +198,8 @@ class Conversion:
 
     def _planned(self, layer: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         scope = self._scope_of(layer, is_outermost=False)
-        return run_step(scope, backend, layer, call, args, kwargs)
+        run = backend.between_graphs(run_step, layer.name)
+        return run(scope, backend, layer, call, args, kwargs)
 
     def _scope_of(self, layer: Any, *, is_outermost: bool) -> Scope:
         scope = self._scopes.get(layer)

@@ -84,6 +84,7 @@ class _Audit:
                 found = torch.where(found == seal.expected, self._found[seal][0], found)
         self._found[seal] = found, owners
 
+    @internals.hide_from_compiler
     def finish(self) -> None:
         seals, found = list(self._found), [each for each, _ in self._found.values()]
         for at in checksums.differing([seal.expected for seal in seals], found):

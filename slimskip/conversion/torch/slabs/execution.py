@@ -86,7 +86,7 @@ def _may_be_saved(program: Program, output: SlabNode) -> bool:
     return not source.work or any(readers)
 
 
-class _InSlabs(torch.autograd.Function):
+class _InSlabs(internals.AutogradFunction):
     @staticmethod
     def forward(
         ctx: Any,
