@@ -4,11 +4,11 @@ The layers are in `slimskip.layers.torch` and `slimskip.layers.keras`. Importing
 loads no framework.
 """
 
+from slimskip.backends.algorithms.planning.fit import BudgetError as BudgetError
 from slimskip.backends.frameworks import SlimskipWarning as SlimskipWarning
 from slimskip.conversion import convert as convert
 from slimskip.conversion import recompute as recompute
 from slimskip.conversion import verify as verify
-from slimskip.conversion.goals import BudgetError as BudgetError
 from slimskip.profiling import profile as profile
 from slimskip.storage import ShardLoader as ShardLoader
 from slimskip.storage import load as load

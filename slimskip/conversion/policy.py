@@ -24,7 +24,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.interface import Backend
 from slimskip.backends.interrupts import Temporary
 from slimskip.conversion.findings import BITWISE, COMPILED
-from slimskip.conversion.goals import Scope
+from slimskip.conversion.scope import Scope
 
 _LEAST_STEPS = 8
 

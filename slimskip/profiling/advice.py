@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.rows.choice import LEAST_BYTES
 from slimskip.backends.sizes import format_bytes
-from slimskip.conversion.goals import LEAST_SAVING
+from slimskip.conversion.shortfalls import LEAST_SAVING
 from slimskip.profiling.records import OPTIMIZER, REPLAYED, XLA_OP, Allocation
 from slimskip.profiling.subject import Subject
 

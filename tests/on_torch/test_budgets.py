@@ -216,7 +216,7 @@ def test_calls_whose_backward_is_over_or_dropped_take_no_budget():
 
 def test_a_step_with_more_calls_than_before_says_that_a_second_try_may_fit():
     model, call = Autoencoder(), CALLS["in turn"]
-    lean = convert(model, max_bytes=(budget := 2 * least_budget(model, call)))
+    lean = convert(model, max_bytes=(budget := 3 * least_budget(model, call) // 2))
     for _ in range(2):
         lean.encoder(batch()).sum().backward()
     with pytest.raises(BudgetError, match=r"with the calls before it.*Try again"):

@@ -26,7 +26,7 @@ from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.conversion import report
-from slimskip.conversion.goals import Scope
+from slimskip.conversion.scope import Scope
 from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 from slimskip.conversion.torch.slabs.training import schedule_for
 from slimskip.layers.torch import DenseBlock, SkipConcat, SkipSum, Transition

@@ -4,8 +4,21 @@ A strategy counts the bytes that it can see. Its *peak* is that count with a mar
 users are told and what a budget is compared with. A `max_bytes` of None is no budget.
 """
 
+import re
+
 SAVING = 0.2  # without a budget, the share of the peak that is worth another order of the sums
 _MARGIN = 103  # per cent, for what no count sees
+
+
+class BudgetError(ValueError):
+    """No plan fits in `max_bytes`. `least_bytes` is the least budget for which one was found."""
+
+    __module__ = "slimskip"  # for tracebacks
+
+    @property
+    def least_bytes(self) -> int:
+        # Keras raises a new error of this class, which keeps only the message.
+        return int(found[1]) if (found := re.search(r"at least max_bytes=(\d+)", str(self))) else 0
 
 
 def peak_of(counted: int) -> int:

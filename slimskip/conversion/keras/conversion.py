@@ -17,7 +17,6 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.interface import CompiledStep
 from slimskip.backends.keras import internals
 from slimskip.conversion.findings import BITWISE, PLAIN_MODE, Finding, Path
-from slimskip.conversion.goals import Scope
 from slimskip.conversion.keras import traced_budget
 from slimskip.conversion.keras.graph import Functional, functional_of
 from slimskip.conversion.keras.heads.planner import HeadPlanner
@@ -27,6 +26,7 @@ from slimskip.conversion.keras.lean_graph import LeanGraph
 from slimskip.conversion.keras.recurrent import RecurrentLayers, is_recurrent
 from slimskip.conversion.keras.stand_ins import StandIns, overridden, own_method
 from slimskip.conversion.policy import run_step
+from slimskip.conversion.scope import Scope
 from slimskip.layers.checks import Mode
 from slimskip.layers.keras.dispatch import backend, keras, runs_lean, shortfall
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from slimskip.backends.algorithms.planning import fit
+from slimskip.backends.algorithms.planning.fit import BudgetError
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS
 from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.conversion.goals import BudgetError
 from slimskip.layers.keras.dispatch import keras
 
 # A budget of so many times plain code's expected peak is not worth a second compilation.

@@ -20,8 +20,9 @@ from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.compiled.callbacks import with_compiler, without_compiler
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.replay.watching.writes import watching_writes
-from slimskip.conversion.goals import Scope, check_goal
+from slimskip.conversion.goals import check_goal
 from slimskip.conversion.policy import run_step
+from slimskip.conversion.scope import Scope
 from slimskip.conversion.torch.compiling import (
     Claim,
     begin_claim,

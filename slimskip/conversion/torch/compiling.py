@@ -17,8 +17,8 @@ from slimskip.backends.torch import internals, memory
 from slimskip.backends.torch.backend import BACKEND
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.conversion.findings import COMPILED
-from slimskip.conversion.goals import Scope
 from slimskip.conversion.policy import run_step
+from slimskip.conversion.scope import Scope
 
 
 class Claim(NamedTuple):

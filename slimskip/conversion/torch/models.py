@@ -13,7 +13,7 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.torch import internals
 from slimskip.conversion.findings import BITWISE, LONGEST_STEM, PLAIN_MODE, Finding, Path
-from slimskip.conversion.goals import Scope
+from slimskip.conversion.scope import Scope
 from slimskip.conversion.torch import classes
 from slimskip.conversion.torch.copying import copy_modules
 from slimskip.conversion.torch.rules import blocks, dense, stem

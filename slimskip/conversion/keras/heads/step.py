@@ -10,7 +10,6 @@ from typing import Any
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import dtype_name, warn
 from slimskip.conversion.findings import BITWISE, Finding
-from slimskip.conversion.goals import Scope
 from slimskip.conversion.keras.graph import functional_of
 from slimskip.conversion.keras.heads import compiled
 from slimskip.conversion.keras.heads.capture import Capture
@@ -20,6 +19,7 @@ from slimskip.conversion.keras.heads.search import Head, NoHead, find_head
 from slimskip.conversion.keras.heads.sizes import Sizes
 from slimskip.conversion.keras.stand_ins import overridden
 from slimskip.conversion.policy import run_step
+from slimskip.conversion.scope import Scope
 from slimskip.layers.keras.dispatch import backend, keras
 
 _thread = threading.local()

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from slimskip.backends.algorithms.planning import fit
+from slimskip.backends.algorithms.planning.fit import BudgetError
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS, Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.algorithms.slabs.program import Program
@@ -21,7 +22,8 @@ from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.admission import can_plan
 from slimskip.backends.torch.tracing.rehearsal import plan_of
-from slimskip.conversion.goals import LEAST_SAVING, BudgetError, Scope
+from slimskip.conversion.scope import Scope
+from slimskip.conversion.shortfalls import LEAST_SAVING
 from slimskip.conversion.torch.rules.rule import is_replaced
 from slimskip.conversion.torch.slabs.execution import SlabStep, is_image
 from slimskip.conversion.torch.slabs.forward_pass import ForwardPass

@@ -12,7 +12,8 @@ from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import require
 from slimskip.backends.interrupts import Temporary
 from slimskip.conversion import policy
-from slimskip.conversion.goals import Scope, check_goal
+from slimskip.conversion.goals import check_goal
+from slimskip.conversion.scope import Scope
 from slimskip.layers.checks import Mode
 
 _SUBJECT = "the code in `recompute()`"
