@@ -138,6 +138,12 @@ def has_hooks(module: nn.Module) -> bool:
         raise MissingInternal(error.name) from None
 
 
+def has_gradient_hook(weight: Tensor) -> bool:
+    """Whether code runs when its gradient is complete, as an optimiser's step in backward does."""
+    whole = weight if (viewed := base(weight)) is None else viewed
+    return bool(getattr(whole, "_post_accumulate_grad_hooks", None))
+
+
 def has_global_hooks() -> bool:
     """Whether hooks are registered for all modules, so that every child must really be called."""
     return any(table(nn.modules.module) for table in _GLOBAL_HOOKS)

@@ -411,3 +411,15 @@ def test_a_backward_that_overwrites_what_it_saved_spoils_no_replay(write, option
 
     found = train(make, lambda model: convert(model, **options), surround=surround)
     assert_same(found, train(make, lambda x: x), None)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_function_that_works_in_numpy_is_kept_with_a_warning_that_says_so(way):
+    def in_numpy(ctx, x):
+        return torch.from_numpy(np.sin(x.detach().numpy()))
+
+    def make(_):
+        return WAYS[way](in_numpy)
+
+    with pytest.warns(SlimskipWarning, match="shares it with NumPy"):
+        assert_same(train(make, convert), train(make, lambda x: x), None)

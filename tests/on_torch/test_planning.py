@@ -176,6 +176,52 @@ def test_a_block_among_many_keeps_little_while_the_others_run():
     assert max(peak(lean), peak(lean)) < 0.6 * peak(nn.Sequential(*blocks))
 
 
+def wide_blocks(activation=nn.Tanh, width=WIDTH):
+    torch.manual_seed(0)
+    return [
+        nn.Sequential(nn.Linear(width, 8 * width), activation(), nn.Linear(8 * width, width))
+        for _ in range(DEPTH)
+    ]
+
+
+@pytest.mark.parametrize("activation", [nn.Tanh, nn.GELU])
+def test_a_block_does_not_keep_what_its_last_op_reads(activation):
+    blocks = wide_blocks(activation)
+    plain, lean = nn.Sequential(*blocks), nn.Sequential(*map(Recompute, blocks))
+
+    def checkpointed(x):
+        for block in blocks:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x
+
+    for _ in range(3):
+        assert_same(gradients(lean), gradients(plain), None)
+    assert peak(lean) <= 1.05 * peak(checkpointed)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_gradients_that_a_hook_frees_do_not_hide_the_saving(is_tied):
+    """They would outweigh the activations here, so that recomputing seemed to gain nothing."""
+
+    def trained(wrap):
+        blocks = wide_blocks(width=128)
+        model = wrap(nn.Sequential(*blocks, *blocks[:1] * is_tied))
+        for weight in model.parameters():
+            weight.register_post_accumulate_grad_hook(update)
+        peaks = [slimskip.profile(lambda: model(x).sum().backward()).peak_bytes for _ in range(3)]
+        return list(model.parameters()), max(peaks)
+
+    def update(weight):
+        with torch.no_grad():
+            weight -= 0.01 * weight.grad
+        weight.grad = None
+
+    x = torch.linspace(-1, 1, 192 * 128).view(192, 128)
+    (weights, lean), (expected, plain) = trained(convert), trained(lambda model: model)
+    assert_same(weights, expected, None)
+    assert lean < 0.5 * plain
+
+
 def test_a_method_other_than_forward_saves_too():
     assert saves(convert(Network()).features)
     assert saves(convert(Network()).forward)

@@ -1,6 +1,6 @@
 """A forward pass as the planner sees it. Values and ops are numbered in the order of making."""
 
-from collections.abc import Container, Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence, Set
 from typing import Literal, NamedTuple
 
 _SCALAR_BYTES = 8
@@ -61,6 +61,7 @@ class Graph(NamedTuple):
         slowdown: how many times its share of a step a replay takes, beyond what the costs say.
         defers_sums: backward holds all the terms of a value's gradient until it reaches its maker.
         kept: what the forward pass has kept, if a plan can no longer choose that.
+        stepped: the weights whose gradient is used and freed as soon as it is complete.
     """
 
     ops: Sequence[Op]
@@ -70,6 +71,7 @@ class Graph(NamedTuple):
     slowdown: float = 1.0
     defers_sums: bool = False
     kept: Container[int] | None = None
+    stepped: Set[int] = frozenset()
 
 
 def tracked_results(graph: Graph) -> set[int]:

@@ -131,13 +131,18 @@ class _Gradients:
 
 
 def _gradient_bytes(graph: Graph) -> tuple[list[int], list[int]]:
-    """Before and during each op's backward. Any result may get a gradient; a weight's stays."""
+    """Before and during each op's backward. Any result may get a gradient; most weights' stay."""
     gradients = _Gradients(graph)
     for value in tracked_results(graph):
         gradients.of[value] = gradients.new(value)
+    ops = list(enumerate(graph.ops))[::-1]
+    last_terms = {value: at for at, op in ops for value in op.gradients if value in graph.stepped}
     before, during = [], []
-    for op in reversed(graph.ops):
+    for at, op in ops:
         before.append(gradients.alive)
         gradients.run_backward(op)
         during.append(gradients.most)
+        for value in op.gradients if last_terms else ():
+            if last_terms.get(value) == at and value in gradients.of:
+                gradients.release(gradients.of.pop(value))
     return before[::-1], during[::-1]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from slimskip.backends.algorithms.planning.allowances import with_allowances
 from slimskip.backends.algorithms.planning.devices import graphs_by_device
 from slimskip.backends.algorithms.planning.fit import fits, peak_of, room_in
-from slimskip.backends.algorithms.planning.graph import Graph, results_beside_a_loss
+from slimskip.backends.algorithms.planning.graph import Graph, Op, results_beside_a_loss
 from slimskip.backends.algorithms.planning.problem import Problem
 from slimskip.backends.algorithms.planning.schedule import Schedule
 from slimskip.backends.algorithms.planning.sweep import Sweeper
@@ -124,8 +124,8 @@ def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
 def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
     search = _Search(graph)
     best = _best(search, goal, is_part)
-    leases = _leases(best)
-    sizes = best.peak, search.plain.peak, *_lasting_bytes(best.problem, leases)
+    leases = _leases(best, len(graph.ops))
+    sizes = best.peak, search.plain.peak, *_lasting_bytes(search.sweeper.problem, leases)
     peak, plain, held, left = map(peak_of, sizes)
     return Plan(leases, peak, plain, best.share, held, left)
 
@@ -173,17 +173,16 @@ def _lasting_bytes(
     results = {value for value in made if graph.dropped[value] is None}
     kept = {value for value in made - problem.optional if problem.users[value]}
     kept |= {value for value, held in leases.items() if held[0][0] == len(graph.ops)}
-    outside = {value for op in graph.ops for value in op.gradients} - made
+    outside = {value for op in graph.ops for value in op.gradients} - made - graph.stepped
     held, left = (sum(graph.sizes[x] for x in results | each) for each in (kept, outside))
     return graph.extra + held, left
 
 
 def _keeping_less(graph: Graph, mode: str, others: int) -> Schedule:
-    """The least peak if `others` more bytes were taken as forward ends. The result omits them."""
-    *ops, last = graph.ops
-    crowded = graph._replace(ops=[*ops, last._replace(scratch=last.scratch + others)])
-    best = _Search(crowded).least(*_limits(graph, mode))
-    best.profile[[at for at, e in enumerate(best.events) if len(ops) in (at, e.repeats)]] -= others
+    """The least peak if one more op took `others` bytes after forward. The result omits them."""
+    between = Op((), (), 0, False, scratch=others)
+    best = _Search(graph._replace(ops=[*graph.ops, between])).least(*_limits(graph, mode))
+    best.profile[len(graph.ops)] -= others
     return best
 
 
@@ -263,14 +262,15 @@ class _Search:
         return zip(parts, itertools.cycle(_PATIENCES))
 
 
-def _leases(schedule: Schedule) -> dict[int, list[tuple[int, int]]]:
+def _leases(schedule: Schedule, ops: int) -> dict[int, list[tuple[int, int]]]:
+    """`ops` counts the step's own. The schedule may have one more."""
     events, problem = schedule.events, schedule.problem
     leases = {}
     for value, lives in schedule.lives.items():
         stretches = [(events[life.start].time, events[life.end].time) for life in lives]
-        if held := [(first, last) for first, last in stretches if last < first]:
+        if held := [(min(first, ops), last) for first, last in stretches if last < first]:
             leases[value] = held
     for value in problem.maker:
         if problem.users[value] and problem.graph.dropped[value] is None:  # alive anyway
-            leases[value] = [(len(problem.reads), problem.users[value][0])]
+            leases[value] = [(ops, problem.users[value][0])]
     return leases

@@ -49,6 +49,7 @@ class PlannedRecording(Recording):
         self.graph: Graph | None = None  # once its plan has needed it
         self._saves: list[tuple[int, int]] = []  # once it has ended
         self._outside: set[int] = set()
+        self._stepped: set[int] = set()
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
@@ -78,7 +79,11 @@ class PlannedRecording(Recording):
             self._alive[entry.device] -= entry.size
 
     def note_input(self, entry: Entry, tensor: Tensor) -> None:
-        self._outside.add(self._number(entry, entry.key if is_weight(tensor) else None, entry.size))
+        kind = entry.key if is_weight(tensor) else None
+        self._outside.add(self._number(entry, kind, entry.size))
+        # Such a hook nearly always frees the gradient, but a budget cannot count on that.
+        if kind and not self._has_budget and internals.has_gradient_hook(tensor):
+            self._stepped.add(entry.index)
 
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
@@ -208,8 +213,9 @@ class PlannedRecording(Recording):
         forecast, self._saves = self.forecast, self._saved_values()
         # A step that has held more than was planned is another step, although its ops are the same.
         lifetimes = tuple(self.dropped.items()) if forecast.is_strained else ()
+        marks = *self._saves, lifetimes, len(self._stepped)
         if self.hooks is not None:  # which may or may not hold the memory that they are given
-            structure = forecast.structure(self.ops, *self._saves, lifetimes)
+            structure = forecast.structure(self.ops, *marks)
             return forecast.plan_for(structure, self._graph_after_letting_go)
         self.forget_dead()
         for entry in list(self.entries.values()):
@@ -217,7 +223,7 @@ class PlannedRecording(Recording):
         alive = [entry for entry in self.entries.values() if entry.value is not None]
         returned = frozenset(entry.index for entry in alive if entry.is_held_by_user())
         fixed = frozenset(x.index for x in self.entries.values() if x.obstacle and not x.value)
-        structure = forecast.structure(self.ops, *self._saves, lifetimes, returned, fixed)
+        structure = forecast.structure(self.ops, *marks, returned, fixed)
         only_ours = {entry.index for entry in alive} - returned
         return forecast.plan_from_kept(structure, partial(self._graph, self.dropped, only_ours))
 
@@ -240,7 +246,7 @@ class PlannedRecording(Recording):
         ops = [*self._with_saves(self._saved_values()), Op((), (), 0)]
         sizes = self.forecast.sizes.copy()
         dropped = [self.dropped.get(value, len(ops)) for value in range(len(sizes))]
-        return Graph(self._own(ops), sizes, dropped, self.forecast.extra)
+        return Graph(self._own(ops), sizes, dropped, self.forecast.extra, stepped=self._stepped)
 
     def _own(self, ops: Sequence[Op]) -> list[Op]:
         outside = self._outside
@@ -267,7 +273,8 @@ class PlannedRecording(Recording):
         dropped = [known.get(value) for value in range(len(sizes))]
         for value in only_ours | (self.obstacles.keys() & read) - known.keys():
             dropped[value] = last[value] + 1
-        self.graph = Graph(self._with_sums(self._own(ops)), sizes, dropped, self.forecast.extra)
+        ops = self._with_sums(self._own(ops))
+        self.graph = Graph(ops, sizes, dropped, self.forecast.extra, stepped=self._stepped)
         return self.graph
 
     def _with_sums(self, ops: list[Op]) -> list[Op]:

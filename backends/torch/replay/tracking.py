@@ -14,7 +14,7 @@ from slimskip.backends.torch.internals import version_of
 from slimskip.backends.torch.lifetimes import StorageFollower
 from slimskip.backends.torch.ops.traits import CUSTOM, UNTRACKED, UNUSUAL, Traits
 from slimskip.backends.torch.replay import storages
-from slimskip.backends.torch.replay.custom.calls import FunctionCall
+from slimskip.backends.torch.replay.custom.calls import FunctionCall, shared_with_numpy
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op, emptied
 from slimskip.backends.torch.replay.holding.packing import Hooks
 from slimskip.backends.torch.replay.holding.probation import Probation
@@ -78,6 +78,8 @@ class StorageTracker(StorageFollower[Entry]):
         """Code that runs no op is about to get the tensor's address, and may write there."""
         if (storage := storage_of(tensor)) is None:
             return
+        if is_for_numpy and self.function is not None and self.in_visible_function():
+            self.function.exposure = shared_with_numpy(self.function.name)
         if (entry := self.known_entry(storage)) is not None:
             self.pin(entry, self._exposure())
             entry.views = None

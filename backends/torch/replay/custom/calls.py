@@ -3,7 +3,15 @@
 from collections.abc import Set
 from dataclasses import dataclass
 
+from slimskip.backends.algorithms.planning.summary import Avoidable
 from slimskip.backends.torch.replay.storages import Entry
+
+
+def shared_with_numpy(name: str) -> str:
+    return Avoidable(
+        f"`{name}` shares it with NumPy, which may write it at any time. Use torch's ops there, "
+        "or give a kernel the address from `data_ptr()`"
+    )
 
 
 @dataclass
@@ -17,6 +25,7 @@ class FunctionCall:
         last_node: autograd's count when its `forward` returned. It is None until then.
     """
 
+    name: str
     obstacle: str | None
     exposure: str
     checked: Set[Entry] = frozenset()

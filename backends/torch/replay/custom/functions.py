@@ -78,7 +78,8 @@ class _Call:
         self._recording: Recording = tape.recording
         module = function.__module__
         obstacle = next((why for start, why in _OPAQUE.items() if module.startswith(start)), None)
-        self._state = FunctionCall(obstacle, obstacle or _advice(function.__name__))
+        name = function.__name__
+        self._state = FunctionCall(name, obstacle, obstacle or _advice(name))
 
     def run(self, args: Any, kwargs: dict[str, Any]) -> Any:
         recording, state, kernel = self._recording, self._state, _registered.get(self._function)

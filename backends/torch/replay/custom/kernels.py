@@ -13,6 +13,7 @@ from torch import Tensor
 
 from slimskip.backends.torch import checksums, internals
 from slimskip.backends.torch.ops.traits import UNTRACKED, Traits
+from slimskip.backends.torch.replay.custom.calls import shared_with_numpy
 from slimskip.backends.torch.replay.custom.purity import (
     DRAWS,
     WRITES,
@@ -125,6 +126,9 @@ def record(
     result = run()
     if random_state(device, is_trial) != state:
         kernel.refuse(DRAWS)
+    # A storage that has gone to NumPy can no longer be resized.
+    if any(value and not x.untyped_storage().resizable() for x, _, value in watched):
+        kernel.obstacle = kernel.obstacle or shared_with_numpy(kernel.name)
     for (tensor, entry, value), proof in zip(watched, before, strict=True):
         if proof is None:
             recording.entry_of(tensor)  # which pins it if its seal is broken
