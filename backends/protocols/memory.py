@@ -1,6 +1,6 @@
 """What a budget has to know of a framework's memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Literal, Protocol
 
 # Where a call's backward pass stands. One that is "dropped" can no longer run.
@@ -13,6 +13,9 @@ class Memory(Protocol):
 
     def trained_bytes(self, layer: Any) -> int:
         """The size of the layer's trainable weights."""
+
+    def present_trace(self) -> Hashable:
+        """What stands for the graph that is being traced, on one device. None if ops run now."""
 
     def follow_backward(self, result: Any) -> Callable[[], Backward] | None:
         """What tells where the backward pass of `result` stands. None if that cannot be seen."""

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import tensorflow as tf
@@ -22,6 +23,15 @@ def free_bytes(layer: Any) -> int:
 
 def trained_bytes(layer: Any) -> int:
     return sum(math.prod(x.shape) * tf.as_dtype(x.dtype).size for x in layer.trainable_weights)
+
+
+def present_trace() -> Hashable:
+    if not tf.inside_function():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while graph.outer_graph is not None and graph.outer_graph.building_function:
+        graph = graph.outer_graph
+    return weakref.ref(graph), default_device()
 
 
 def follow_backward(result: Any) -> None:

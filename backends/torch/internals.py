@@ -108,6 +108,7 @@ CONJUGATE, NEGATIVE = torch.DispatchKey.Conjugate, torch.DispatchKey.Negative
 # It is off inside the `forward` of a custom function, which `no_grad` alone does not show.
 forward_mode_enabled = Internal("torch:_C._is_fwd_grad_enabled")
 next_node_number = Internal("torch:_C._autograd._get_sequence_nr")
+node_number = Attribute("_sequence_nr")
 function_from_graph = Internal("torch:_C._create_function_from_graph")
 convolution_backend = Internal("torch:_C._select_conv_backend")
 _dispatch_state = Internal("torch:_C._RestorePythonTLSSnapshot")

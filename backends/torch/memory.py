@@ -21,13 +21,29 @@ def free_bytes(layer: Any) -> int:
     cards = {x.device for x in _weights(layer) if x.device.type not in ("cpu", "meta")}
     if not cards and not _weights(layer) and (card := _card_in_use()):
         cards = {card}
-    return min(map(_free_on, cards)) if cards else host_memory.free_bytes()
+    return min(map(free_on, cards or [torch.device("cpu")]))
+
+
+def free_on(device: torch.device) -> int:
+    if device.type == "cpu":
+        return host_memory.free_bytes()
+    if device.type == "mps":
+        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    module = torch.get_device_module(device)
+    free, total = module.mem_get_info(device)
+    share = getattr(module, "get_per_process_memory_fraction", lambda device: 1.0)(device)
+    most = min(free + module.memory_reserved(device), int(share * total))
+    return max(0, int(most - module.memory_allocated(device)))
 
 
 def trained_bytes(layer: Any) -> int:
     trained = (x for x in _weights(layer) if x.requires_grad)
     shards = (x.to_local() if hasattr(x, "to_local") else x for x in trained)
     return sum(x.numel() * x.itemsize for x in shards)
+
+
+def present_trace() -> None:
+    """A compiled graph is planned as one call."""
 
 
 def follow_backward(result: Any) -> Callable[[], Backward] | None:
@@ -118,13 +134,3 @@ def _card_in_use() -> torch.device | None:
     if kind.type == "mps":
         return kind if torch.mps.current_allocated_memory() else None
     return kind if torch.get_device_module(kind).memory_allocated() else None
-
-
-def _free_on(card: torch.device) -> int:
-    if card.type == "mps":
-        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
-    module = torch.get_device_module(card)
-    free, total = module.mem_get_info(card)
-    share = getattr(module, "get_per_process_memory_fraction", lambda card: 1.0)(card)
-    most = min(free + module.memory_reserved(card), int(share * total))
-    return max(0, int(most - module.memory_allocated(card)))

@@ -50,6 +50,7 @@ class Scope:
         self._plan: Summary | None = None
         self._planned_at = -1
         self.batch_size: int | None = None
+        self.is_alone = False  # whether the present call is known to be the only one of its step
         self.why_no_slabs = ""
         self._has_advised = False
         # While a call can check that results are dropped: their bytes, and what it raises if not.
@@ -89,12 +90,15 @@ class Scope:
 
     def begin_call(self, memory: Memory, layer: Any, is_outermost: bool = True) -> None:
         """Set the planner's goal. Only an outermost call counts as a part of the step."""
+        # The free memory shows nothing of what a traced call holds.
+        trace = memory.present_trace() if self.goal.is_automatic and not self.is_alone else None
+        is_repeated = False
         if (shared := self._shared) is not None:
-            self._call = shared.begin(self._number) if is_outermost else None
-            if self._call is not None and shared.is_repeated(self._call):
-                return
+            self._call = shared.begin(self._number, trace) if is_outermost else None
+            is_repeated = self._call is not None and shared.is_repeated(self._call)
         if self.goal.max_bytes is not None:
-            self._steering.look(memory, layer, is_outermost)
+            if not is_repeated:
+                self._steering.look(memory, layer, is_outermost, is_traced=trace is not None)
             self.planner = self._steering.aimed(self.planner)
 
     def gather_plans(self) -> None:

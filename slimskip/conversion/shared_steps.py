@@ -17,10 +17,14 @@ from slimskip.backends.protocols.memory import Backward
 
 @dataclass(eq=False)
 class PlannedCall:
-    """One call in a step. `caller` is the same for all calls of one module or piece of code."""
+    """One call in a step. `caller` is the same for all calls of one module or piece of code.
+
+    `trace` is the same for all calls that are traced into one graph, and None for any other.
+    """
 
     caller: Hashable
     has_share: bool
+    trace: Hashable = None
     plan: Summary | None = None
     backward: Callable[[], Backward] | None = None  # where the framework can tell
 
@@ -43,13 +47,13 @@ class SharedStep:
         self.calls: list[PlannedCall] = []
         self._shares: dict[Hashable, _Share] = {}
 
-    def begin(self, caller: Hashable) -> PlannedCall:
+    def begin(self, caller: Hashable, trace: Hashable) -> PlannedCall:
         calls = [call for call in self.calls if call.plan is not None]
-        if calls and _have_ended(calls, caller):
+        if calls and _have_ended(calls, caller, trace):
             if any(x.backward is None or x.stands("begun") for x in calls):
                 self._learn(calls)
             calls = []
-        call = PlannedCall(caller, caller in self._shares)
+        call = PlannedCall(caller, caller in self._shares, trace)
         self.calls = [*(x for x in calls if not x.stands("dropped")), call]
         return call
 
@@ -84,8 +88,10 @@ class SharedStep:
                 self._shares[caller] = _Share(sum(own) / len(own) / plain, plain, least)
 
 
-def _have_ended(calls: Sequence[PlannedCall], next_caller: Hashable) -> bool:
-    """Where backward cannot be seen, a step ends when one of its callers calls again."""
+def _have_ended(calls: Sequence[PlannedCall], next_caller: Hashable, trace: Hashable) -> bool:
+    """Where backward cannot be seen, a step ends with its graph, or when a caller calls again."""
+    if trace is not None or calls[0].trace is not None:
+        return calls[0].trace != trace
     is_again = any(x.backward is None and x.caller == next_caller for x in calls)
     return is_again or calls[0].stands("dropped") or any(x.stands("begun") for x in calls)
 

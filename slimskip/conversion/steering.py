@@ -57,14 +57,17 @@ class Steering:
         self.free_bytes = self.unseen_bytes = 0
         self._budget = goal.max_bytes or 0
         self._steady_budget, self._steady_share = SteadyFigure(), SteadyFigure()
-        self._has_stepped = False
+        self._has_stepped = self._is_traced = False
+        self._held_at_look = 0  # by the step's earlier calls, and so missing from `free_bytes`
         # Of the plans that the planner remembers: the highest peak, and whether any saves memory.
         self._highest_peak, self._has_saved = 0, False
 
-    def look(self, memory: Memory, layer: Any, is_outermost: bool) -> None:
+    def look(self, memory: Memory, layer: Any, is_outermost: bool, is_traced: bool) -> None:
         """In the midst of another call the free memory says little, so that looks only once."""
         if not self._goal.is_automatic or not (is_outermost or self._budget == UNTIL_MEASURED):
             return
+        self._is_traced = is_traced
+        self._held_at_look = 0 if is_traced or self._step is None else self._step.held_bytes()
         self.free_bytes = room = memory.free_bytes(layer)
         if not self._has_stepped:
             room -= _OPTIMISER_STATES * memory.trained_bytes(layer) + _FIRST_STEP_BYTES
@@ -99,11 +102,19 @@ class Steering:
     def _share_of(self, budget: int) -> int | None:
         if self._step is None:
             return None
+        if not self._goal.is_automatic:
+            share = self._step.share_of(self._caller, budget)
+            return 1 if share is None else self._steady(share, budget)
         # Round a part there may be code that no plan counts, and that needs free memory too.
-        usable = budget // 2 if self._goal.is_automatic and self._expects_others else budget
+        usable = budget // 2 if self._expects_others else budget
+        left = max(1, usable - max(0, self._step.held_bytes() - self._held_at_look))
         if (share := self._step.share_of(self._caller, usable)) is not None:
-            return None if share == budget else self._steady_share.follow(share)
-        if not self._expects_others:
-            return None
-        # A traced step is planned only once, so it has to keep everything if memory abounds.
-        return max(1, (usable - self._step.held_bytes()) // 4) if self._goal.is_automatic else 1
+            return left if left < share else self._steady(share, budget)
+        # Nobody knows yet how many calls follow. A traced step is planned only once, so it has to
+        # keep everything if memory abounds.
+        if self._expects_others:
+            return max(1, left // 4)
+        return max(1, left // 2) if left < usable or self._is_traced else None
+
+    def _steady(self, share: int, budget: int) -> int | None:
+        return None if share == budget else self._steady_share.follow(share)

@@ -7,6 +7,7 @@ import pytest
 
 from slimskip.backends import host_memory
 from slimskip.conversion import convert, report, steering
+from slimskip.conversion.goals import watch_goals
 from slimskip.layers.keras import Recompute
 from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW, tensorflow_only
 from tests.support.on_keras.families import batch_for
@@ -49,6 +50,29 @@ def test_each_fit_follows_the_free_memory(engine, in_blocks, monkeypatch):
         plan = report(blocks[0] if in_blocks else lean).plan
         assert (plan.recomputed > 0) == saves
         assert plan.peak_bytes <= plan.automatic_bytes <= free
+
+
+@tensorflow_only
+def test_the_calls_in_one_graph_share_the_free_memory(monkeypatch):
+    import tensorflow as tf
+
+    lean, x = convert(stack(8), max_bytes="auto"), tf.ones((4096, 16))
+    free, plans = 24 * 4096 * 16 * 4, []
+    monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda _: EMPTY)
+    monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: free)
+
+    @tf.function
+    def step():
+        with tf.GradientTape() as tape:
+            loss = sum(tf.reduce_sum(lean(x + at)) for at in range(3))
+        return tape.gradient(loss, lean.trainable_weights)
+
+    with watch_goals(lambda goal, plan: plans.append(plan)):
+        step()
+    *earlier, last = plans
+    assert len(plans) == 3 and last.plain_peak_bytes < free / 2
+    assert sum(plan.held_bytes for plan in earlier) + last.peak_bytes <= free
 
 
 def test_files_store_the_word(tmp_path):

@@ -106,18 +106,21 @@ def test_auto_allows_for_the_optimiser_and_refuses_only_what_cannot_fit(free):
     assert peak(lean) <= report(lean).plan.automatic_bytes <= 40 * ACTIVATION
     lean, free.bytes = convert(model, max_bytes="auto"), 20 * ACTIVATION
     assert peak(lean) <= free.bytes  # the optimiser may have no state
-    free.bytes = ACTIVATION
-    with pytest.raises(BudgetError, match=r"Free some memory.*'auto' \(128.0 KiB is free\)"):
+    free.bytes = 4 * ACTIVATION
+    with pytest.raises(BudgetError, match=r"Free some memory.*'auto' \(512.0 KiB is free\)"):
         lean(batch())
     free.bytes = 2**30
     lean(batch())
     assert report(lean).plan.recomputed == 0
 
 
-def test_two_calls_before_one_backward_share_the_free_memory(free):
-    lean, free.bytes = convert(Autoencoder(), max_bytes="auto"), 60 * ACTIVATION
-    peaks = [peak(lambda x: lean(x) * lean(x.flip(0))) for _ in range(4)]
-    assert max(peaks[1:]) <= free.bytes
+@pytest.mark.parametrize(("calls", "after_single_calls"), [(2, False), (3, False), (2, True)])
+def test_the_calls_before_one_backward_share_the_free_memory(calls, after_single_calls, free):
+    lean, free.bytes = convert(Autoencoder(), max_bytes="auto"), 80 * ACTIVATION
+    for _ in range(2 * after_single_calls):
+        peak(lean)
+    peaks = [peak(lambda x: sum(lean(x + at) for at in range(calls))) for _ in range(3)]
+    assert max(peaks) <= free.bytes
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -238,7 +241,7 @@ def test_the_report_describes_all_the_calls_of_the_latest_step():
         assert measured <= report(lean).plan.peak_bytes <= 1.5 * measured
 
 
-@pytest.mark.parametrize("seed", [*range(5), 24])
+@pytest.mark.parametrize("seed", [*range(3), 18, 24, 38])
 def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
     model = RandomProgram(seed)
     least, plain = least_budget(model, lambda lean: lean), peak(model)
@@ -262,6 +265,42 @@ def test_the_least_budget_counts_the_buffers_of_convolutions(layer, shape):
         convert(model, max_bytes=1)(x)
     lean = convert(model, max_bytes=refusal.value.least_bytes)
     assert peak(lambda _: lean(x)) <= refusal.value.least_bytes
+
+
+class Hoarding(nn.Linear):
+    """Its own code holds 40 activations, and counts how far it gets."""
+
+    def forward(self, x):
+        held = [super().forward(x)]
+        for self.turns in range(1, 41):
+            held.append(held[-1] + 1)
+        return held[-1]
+
+
+@pytest.mark.parametrize("is_trained", [True, False])
+@pytest.mark.parametrize("room", [30, 200])
+def test_forward_code_over_its_budget_goes_on_only_while_memory_is_to_spare(
+    room, is_trained, monkeypatch
+):
+    model, x = Hoarding(WIDTH, WIDTH).requires_grad_(is_trained), batch()
+    lean = convert(model, max_bytes=10 * ACTIVATION)
+    monkeypatch.setattr(host_memory, "free_bytes", lambda: (room - lean.turns) * ACTIVATION)
+    with pytest.raises(BudgetError) as refusal:
+        lean(x)
+    least = refusal.value.least_bytes
+    if room == 30:
+        assert "was stopped" in str(refusal.value) and 10 <= lean.turns <= 15
+        assert lean.turns * ACTIVATION <= least
+    else:
+        assert slimskip.profile(lambda: convert(model, max_bytes=least)(x)).peak_bytes <= least
+
+
+def test_a_frozen_network_keeps_to_its_budget_in_slabs():
+    model = nn.Sequential(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 1, 3)).requires_grad_(False)
+    x, results = torch.randn(2, 1, 256, 256), []
+    lean = convert(model, max_bytes="12MiB")
+    assert slimskip.profile(lambda: results.append(lean(x))).peak_bytes <= 12 * 2**20
+    torch.testing.assert_close(results[0], model(x))
 
 
 def test_a_budget_learns_from_a_card_what_its_plan_did_not_count(monkeypatch):

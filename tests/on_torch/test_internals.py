@@ -19,6 +19,7 @@ OWNERS = {
     "wrapped_module": torch.compile(nn.ReLU(), backend="eager"),
     "base use_count": torch.ones(1),
     "handle": torch.ones(1).untyped_storage(),
+    "node_number": torch.ones(1, requires_grad=True).sin().grad_fn,
     "forward_mode_level": torch.autograd.forward_ad,
     "function_of": torch.autograd.Function._backward_cls,
     "schema can_decompose": torch.ops.aten.relu.default,

@@ -30,6 +30,14 @@ def prices(on_cpu: bool) -> Prices:
     return _CPU if on_cpu else _GPU
 
 
+class View(NamedTuple):
+    """An op reads `value` through it. Its gradient joins the value's after the backward of `op`."""
+
+    value: int
+    op: int  # the first after it was taken
+    number: int  # tells it from the value's other views
+
+
 class Op(NamedTuple):
     reads: tuple[int, ...]
     makes: tuple[int, ...]
@@ -48,6 +56,7 @@ class Op(NamedTuple):
     strided_copies: int = 0  # likewise, unless that gradient is known to be contiguous
     device: Hashable = None  # whose memory its results and its scratch take
     is_inner: bool = False  # it is part of a custom function, whose backward a later op stands for
+    views: tuple[View, ...] = ()  # those that were taken before an earlier op
 
 
 class Graph(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from slimskip.backends.algorithms.liveness import loads
-from slimskip.backends.algorithms.planning.graph import Graph, Op, tracked_results
+from slimskip.backends.algorithms.planning.graph import Graph, Op, View, tracked_results
 
 
 class Problem:
@@ -80,7 +80,9 @@ class _Gradients:
         self.sizes = graph.sizes
         self.of: dict[int, _Buffer] = {}
         self.later_terms: dict[int, list[_Buffer]] | None = {} if graph.defers_sums else None
+        self.of_views: dict[int, dict[View, _Buffer]] = {}  # by `View.op`
         self.alive = self.most = 0
+        self.due = len(graph.ops)
 
     def new(self, value: int) -> _Buffer:
         self.alive += self.sizes[value]
@@ -102,8 +104,15 @@ class _Gradients:
         self.most = max(summing, self.alive + (op.backward_scratch if op.gradients else 0))
         for buffer in incoming:
             self.release(buffer)
+        self.due, views = self.due - 1, {view.value: view for view in op.views}
         for value, buffer in zip(op.gradients, outgoing, strict=True):
-            self._add(value, buffer)
+            if (view := views.get(value)) is None:
+                self._add(value, buffer)
+            else:
+                waiting = self.of_views.setdefault(view.op, {})
+                waiting[view] = self._sum(value, waiting.get(view), buffer)
+        for view, buffer in self.of_views.pop(self.due, {}).items():
+            self._add(view.value, buffer)
 
     def _sum_later_terms(self, value: int) -> int:
         """Returns the bytes that were alive meanwhile."""
@@ -116,18 +125,21 @@ class _Gradients:
         return alive
 
     def _add(self, value: int, buffer: _Buffer) -> None:
-        """A sum is taken in place, unless its first term is shared or is part of a larger one."""
-        earlier = self.of.get(value)
-        if earlier is None:
-            self.of[value] = buffer
-            return
-        if self.later_terms is not None:
+        if self.later_terms is not None and value in self.of:
             self.later_terms.setdefault(value, []).append(buffer)
-            return
+        else:
+            self.of[value] = self._sum(value, self.of.get(value), buffer)
+
+    def _sum(self, value: int, earlier: _Buffer | None, term: _Buffer) -> _Buffer:
+        """It is taken in place, unless the earlier term is shared or is part of a larger one."""
+        if earlier is None:
+            return term
+        total = earlier
         if earlier.holders > 1 or earlier.size != self.sizes[value]:
-            self.of[value] = self.new(value)
+            total = self.new(value)
             self.release(earlier)
-        self.release(buffer)
+        self.release(term)
+        return total
 
 
 def _gradient_bytes(graph: Graph) -> tuple[list[int], list[int]]:

@@ -11,6 +11,7 @@ from functools import partial
 from torch import Tensor
 
 from slimskip.backends import allocator
+from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise, with_inner_plans
@@ -138,12 +139,15 @@ class PlannedTape(Tape):
             {},
         )
         self.recording.probation = self._probation
+        saves, goal = any(slot() for _, slot in recording.slots), planner.goal
         try:
-            if not recording.ops or not any(slot() for _, slot in recording.slots):
+            if not recording.ops or not (saves or (goal.max_bytes and not goal.is_automatic)):
                 return
             known, is_new = recording.plan()
         finally:
             recording.close()
+        if not saves and fit.fits(known.plan.peak, goal.max_bytes):
+            return  # it was planned only to check its budget
         leases.follow(known.plan, filter(None, (reference() for reference in recording.values)))
         for tick, node in nodes.items():
             node.due = recording.op_at(tick)

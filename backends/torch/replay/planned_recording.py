@@ -3,7 +3,7 @@
 import bisect
 import weakref
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms.planning.forecast import Forecast
-from slimskip.backends.algorithms.planning.graph import Graph, Op
+from slimskip.backends.algorithms.planning.graph import Graph, Op, View
+from slimskip.backends.algorithms.planning.landmarks import is_made
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import InnerPlan, unreplayable_bytes
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import costs
 from slimskip.backends.torch.ops.traits import Traits
+from slimskip.backends.torch.overrun import Overrun
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
@@ -29,6 +31,10 @@ from slimskip.backends.torch.replay.tracking import in_custom_function
 from slimskip.backends.torch.replay.values import RecordedOp, Value, results_of
 
 _LARGE_WEIGHT = 1 << 20  # bytes
+
+
+def _has_data(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and not (argument.is_meta or internals.is_fake(argument))
 
 
 class PlannedRecording(Recording):
@@ -53,7 +59,7 @@ class PlannedRecording(Recording):
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
-        self._goal = planner.goal
+        self._goal, self._overrun = planner.goal, Overrun(planner.goal)
         self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
         self._alive = Counter[torch.device]()  # under a budget: bytes of the step's own storages
 
@@ -125,6 +131,7 @@ class PlannedRecording(Recording):
             self._add(op._replace(backward_scratch=2 * tensor.nbytes))
 
     def note_emptied(self, entry: Entry) -> None:
+        self._alive[entry.device] -= entry.size * (entry.index not in self._outside)
         self._outside.add(entry.index)
 
     def note_copy(self, size: int) -> None:
@@ -160,6 +167,8 @@ class PlannedRecording(Recording):
             makes.append(self._number(entry, traits.name, entry.size))
         flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites, *cost[1:]
         self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, device, is_inner))
+        if self._has_budget and (views := tuple(self._earlier_views(compress(given, tracked)))):
+            self.ops[-1] = self.ops[-1]._replace(views=views)
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
             made_bytes, (scratch, allowance) = sum(x.size for x in made), self._function_needs
@@ -178,6 +187,20 @@ class PlannedRecording(Recording):
             self._needs_workspaces = False
             forecast.add_extra(costs.CUBLAS_WORKSPACES)
 
+    def _earlier_views(self, given: Iterable[Given]) -> Iterator[View]:
+        """Of the latest op. A slice's gradient is within what a plan counts for the whole."""
+        for *_, tensor, entry in given:
+            with internals.without_functions():
+                if (base := internals.base(tensor)) is None or tensor.nbytes < entry.size:
+                    continue
+                node, end = tensor.grad_fn, base.grad_fn
+            while node is not None and node is not end and node.next_functions:
+                number = internals.node_number(node)()
+                if (at := bisect.bisect_right(self.ticks, number)) < len(self.ops) - 1:
+                    yield View(entry.index, at, number)
+                    break
+                node = node.next_functions[0][0]
+
     def offer_saved(self, slot: Slot) -> None:
         """Autograd saves a value, which is still in the slot's witness."""
         value = slot.entry.value
@@ -191,6 +214,9 @@ class PlannedRecording(Recording):
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._has_budget:
             self.forecast.make_room(self._fullest_device)
+            if self._fullest_device() > self._overrun.limit and args and _has_data(args[0]):
+                made = compress(self.forecast.sizes, map(is_made, self.forecast.kinds))
+                self._overrun.check(self._alive, max(made))
         return Recording.record(self, traits, args, kwargs)
 
     def _fullest_device(self) -> int:

@@ -17,7 +17,7 @@ from slimskip.backends.torch.tracing.recorder import TracedRun
 
 
 def plan_of(run: TracedRun, inputs: Sequence[Tensor], goal: Goal) -> Summary | None:
-    """The ops run under a tape, on fake tensors. None if they keep nothing for backward."""
+    """The ops run under a tape, on fake tensors. None if they save nothing, and fit."""
     mode, plans = internals.fake_mode(), []
     read = (each for op in run.operations for each in traced_in(op.given))
     given = {each: each.real for each in read if each.real is not None}

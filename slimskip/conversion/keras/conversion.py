@@ -57,8 +57,10 @@ class Conversion:
     def _lean_call(self, model: Any, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         run = partial(self._through_graph if stock is Functional.call else stock, model)
         scope = self._scope_of(model, is_outermost=True)
+        step = current_step(model)
+        scope.is_alone = step is not None and not overridden(model, step.method)
         with self.inside(model):
-            if step := current_step(model):
+            if step:
                 return step.forward(scope, run, args, kwargs)
             return run_step(scope, backend, model, run, args, kwargs)
 

@@ -59,7 +59,7 @@ class TrialTape(DeferringTape):
         """Put back the tensors that it changed, and forget its ops."""
         with internals.without_dispatch_modes():
             self._undo.close()
-            self.recording.slots.clear()  # so there is nothing to plan
+            self.recording.ops.clear()  # so there is nothing to plan
             self._plan()
         torch.clear_autocast_cache()  # or the weights' casts would not be made again
 
