@@ -8,11 +8,10 @@ from torch import Tensor
 
 from slimskip.backends.torch.dtypes import statistics_dtype
 
-# CPUs with AVX-512 also have a second-level cache of 1 MiB or more, which smaller chunks can use.
 WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 # Elements in a chunk. On a CPU a few chunks should stay in cache; elsewhere launches cost more than
 # memory traffic, so chunks only bound the workspace.
-CPU_ELEMENTS_PER_THREAD = (3 if WIDE_VECTORS else 4) << 17
+CPU_ELEMENTS_PER_THREAD = 1 << 19
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
 

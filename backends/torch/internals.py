@@ -41,6 +41,7 @@ below_autograd = Internal("torch:_C._AutoDispatchBelowADInplaceOrView")
 foreach_add_, foreach_lerp_ = Internal("torch:_foreach_add_"), Internal("torch:_foreach_lerp_")
 flatten_together = Internal("torch:_C._nn.flatten_dense_tensors")
 foreach_mul = Internal("torch:_foreach_mul")
+onednn_linear = Internal("torch:ops.mkldnn._linear_pointwise.default")
 raw_stream = Internal(
     "torch:_C._cuda_getCurrentRawStream", lambda card: torch.cuda.current_stream(card).cuda_stream
 )

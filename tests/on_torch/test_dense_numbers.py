@@ -297,3 +297,14 @@ def test_strips_of_a_second_stage_that_is_pointwise():
     expected = step(in_mode(block, "plain"), x)
     with tools.as_if_large(8):
         assert_same(step(block, x), expected)
+
+
+@pytest.mark.parametrize("shape", [(4, 4, 32, 32), (1, 4, 66, 48), (3, 4, 23, 23)])
+@pytest.mark.parametrize("mode", LEAN_MODES)
+def test_pointwise_convolutions_with_wide_vectors_in_float32(mode, shape):
+    model = network(mode=mode, bias=True)
+    x = torch.randn(shape).contiguous(memory_format=torch.channels_last)
+    exact = step(in_mode(model, "plain").double(), x.double())
+    with tools.as_if_large(1 << 14, wide_vectors=True):
+        found = step(model, x)
+    assert_same(*({name: x.double() for name, x in each.items()} for each in (found, exact)), 1e-3)

@@ -1,6 +1,7 @@
 """`LinearCrossEntropy` against torch's own cross-entropy, in float64."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from torch import nn
 
 from slimskip import SlimskipWarning, convert, profile
 from slimskip.backends.algorithms.loss import cross_entropy, scoring
+from slimskip.backends.torch import chunks, internals
 from slimskip.layers.torch import Decoder, LinearCrossEntropy
+from tests.support.comparing import assert_same
 
 WIDTH, CLASSES = 5, 11
 
@@ -139,6 +142,43 @@ def test_a_batch_norm_in_the_head_sees_the_whole_batch(small_chunks):
     with pytest.warns(SlimskipWarning, match="batch norm"):
         torch.testing.assert_close(LinearCrossEntropy(head)(x, y), F.cross_entropy(twin(x), y))
     torch.testing.assert_close(head.state_dict(), twin.state_dict())
+
+
+class WideHead(nn.Module):
+    def __init__(self, is_fused, is_transposed):
+        super().__init__()
+        self.trunk, head = nn.Sequential(nn.Linear(8, 16), nn.Tanh()), nn.Linear(16, 16_000)
+        if is_transposed:
+            head.weight.data = head.weight.data.t().contiguous().t()
+        self.head, self.is_fused = LinearCrossEntropy(head) if is_fused else head, is_fused
+
+    def forward(self, x, y):
+        if self.is_fused:
+            return self.head(self.trunk(x), y, reduction="none").sin().sum()
+        return F.cross_entropy(self.head(self.trunk(x)), y, reduction="none").sin().sum()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("way", ["layer", "converted layer", "converted"])
+def test_the_products_of_onednn_give_torchs_gradients(monkeypatch, way, is_transposed):
+    def step(model, x):
+        loss = model(x, y)
+        return [each.double() for each in (loss, *torch.autograd.grad(loss, [*model.parameters()]))]
+
+    monkeypatch.setattr(chunks, "WIDE_VECTORS", True)
+    spy = mock.Mock(wraps=internals.onednn_linear.found)
+    monkeypatch.setattr(internals.onednn_linear, "found", spy)
+    torch.manual_seed(0)
+    x, y = torch.randn(300, 8), torch.randint(16_000, (300,))
+    torch.manual_seed(0)
+    expected = step(WideHead(False, is_transposed).double(), x.double())
+    torch.manual_seed(0)
+    model = WideHead("layer" in way, is_transposed)
+    model = convert(model) if "converted" in way else model
+    for _ in range(3):
+        assert_same(step(model, x), expected, 1e-4)
+    assert spy.called
 
 
 X, Y = torch.zeros(2, 3, WIDTH), torch.zeros(2, 3, dtype=torch.long)

@@ -17,6 +17,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.loss import softmax
+from slimskip.backends.torch.loss.products import product
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 
 _PRODUCT_ELEMENTS = 1 << 24
@@ -42,8 +43,10 @@ class TorchChunkOps:
                 whole[start : start + rows] = part
         return joined, totals
 
-    linear = staticmethod(functional.linear)
-    matmul = staticmethod(torch.matmul)
+    def linear(self, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return product(rows, weight.t(), bias)
+
+    matmul = staticmethod(product)
     tanh = staticmethod(torch.tanh_)
     softmax_loss = softmax.softmax_loss
 

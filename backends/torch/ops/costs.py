@@ -26,7 +26,7 @@ _SLOW = {"max_pool2d_with_indices": 4, "max_pool3d_with_indices": 4, "bernoulli_
 _PRODUCTS = {
     **dict.fromkeys(("mm", "bmm", "mv", "linear", "matmul", "_int_mm", "_grouped_mm"), 0),
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2", "_scaled_grouped_mm"), 0),
-    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm"), 0),
+    **dict.fromkeys(("_weight_int4pack_mm", "_weight_int8pack_mm", "_linear_pointwise"), 0),
     **dict.fromkeys(("addmm", "baddbmm", "addmv", "_addmm_activation"), 1),
 }
 

@@ -52,6 +52,7 @@ _COMPOSED = {
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index", "index_select"}
 _SLICES = {"select", "slice", "split", "split_with_sizes", "unbind", "diagonal", "unfold"}
 _UNSAFE_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_ONEDNN_PRODUCT = "mkldnn::_linear_pointwise"  # it is as pure as `mm`
 _COLLECTIVES = {"c10d", "_c10d_functional", "c10d_functional"}
 
 
@@ -97,7 +98,7 @@ def traits_of(op: Any) -> Traits:
     places = {each.name: (at, each.name) for at, each in enumerate(schema.arguments)}
     writes = tuple(places[a.name] for a in schema.arguments if a.alias_info and a.is_write)
     run, draws = internals.bare_op(op), torch.Tag.nondeterministic_seeded in op.tags
-    if space != "aten":
+    if space != "aten" and schema.name != _ONEDNN_PRODUCT:
         why = f"`{schema.name}` is not known to be pure"
         foreign, writes_all = space != "prim", space in _COLLECTIVES
         own = Traits(name, run, why, is_foreign=foreign, writes=writes, writes_all=writes_all)

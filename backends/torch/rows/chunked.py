@@ -15,6 +15,7 @@ from slimskip.backends.algorithms.rows.passes import RowPass
 from slimskip.backends.algorithms.rows.program import ProgramInput
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.loss.head_ops import TorchChunkOps
+from slimskip.backends.torch.loss.products import product
 from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import UNTRACKED
 from slimskip.backends.torch.replay import functions
@@ -36,7 +37,7 @@ class _Product(internals.AutogradFunction):
         ctx.total, ctx.bias_shape = total, None if bias is None else bias.shape
         if not is_read:
             return rows.new_empty(()).expand(len(rows), weight.shape[1])
-        return rows @ weight if bias is None else torch.addmm(bias, rows, weight)
+        return product(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
@@ -45,7 +46,7 @@ class _Product(internals.AutogradFunction):
             _OPS.add_outer(ctx.total.T, upstream, rows)
         elif ctx.total is not None:
             _OPS.add_outer(ctx.total, rows, upstream)
-        d_rows = upstream @ weight.T if ctx.needs_input_grad[2] else None
+        d_rows = product(upstream, weight.T) if ctx.needs_input_grad[2] else None
         d_bias = upstream.sum_to_size(ctx.bias_shape) if ctx.needs_input_grad[4] else None
         return None, None, d_rows, None, d_bias
 

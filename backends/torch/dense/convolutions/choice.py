@@ -10,16 +10,18 @@ from slimskip.backends.torch.dense.convolutions.narrow import (
     Swapped,
     narrows,
 )
-from slimskip.backends.torch.dense.convolutions.pointwise import Pointwise
+from slimskip.backends.torch.dense.convolutions.pointwise import Pointwise, WidePointwise
 from slimskip.backends.torch.dense.convolutions.spatial import Spatial, geometry_of
 from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.ops.convolution_costs import has_onednn
 
 
 def convolution_for(stage: Stage, adjacent: bool, *, backward: bool = False) -> Convolution:
     """`adjacent` is the layout of the features that the stage reads."""
     spec, kernel = stage.spec, stage.weights.kernel
     if spec.pointwise:
-        return Pointwise(stage, adjacent)
+        is_wide = adjacent and chunks.WIDE_VECTORS and has_onednn(kernel.device, kernel.dtype)
+        return (WidePointwise if is_wide else Pointwise)(stage, adjacent)
     if not kernel.is_cpu or kernel.dtype != statistics_dtype(kernel.dtype):
         return Spatial(stage)
     if chunks.WIDE_VECTORS:
