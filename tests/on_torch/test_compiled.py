@@ -375,6 +375,17 @@ def test_ddp_splits_the_graph(compiles_first, backend, process_group, monkeypatc
     assert found < 0.6 * peak(plain, plain, batch()) and found <= report(lean).plan.peak_bytes
 
 
+@pytest.mark.parametrize("spelling", ["compile(convert)", "blocks after"])
+def test_ddp_round_graphs_that_are_parts_of_a_step(spelling, backend, process_group):
+    plain, lean = (
+        Stack(depth=4),
+        SPELLINGS[spelling](Stack(depth=4, breaks=True), {}, backend=backend),
+    )
+    ddp = DistributedDataParallel(lean)
+    assert_trains_as(ddp, lean, plain)
+    assert backend.runs and peak(ddp, lean, batch()) < 0.5 * peak(plain, plain, batch())
+
+
 @pytest.mark.filterwarnings("ignore:Recomputing saves less")
 def test_a_checkpoint_inside_the_graph_is_not_made_worse(backend):
     def build():
@@ -542,6 +553,9 @@ def hook(request, monkeypatch):
     indirect=["hook"],
 )
 def test_without_the_compilers_hooks_the_model_runs_uncompiled(hook, spelling, backend):
+    if "blocks" in spelling and torch.__version__ < "2.11":
+        pytest.skip("there the compiler's guards need one of the hooks to pass under a tape")
+
     def build():
         return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), Drifting(), nn.Dropout(0.3)), 4)
 

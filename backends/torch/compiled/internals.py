@@ -74,9 +74,20 @@ def innermost_backend(backend: Any) -> Any:
 
 def with_backend(callback: Any, wrap: Callable[[Any], Any]) -> Any:
     """A callback like this one, whose backend is `wrap(backend)`."""
-    converter = wrapped_backend(callback)
-    backend = wrap(wrapped_backend(converter))
-    return frame_callback(clone_with_backend(converter)(backend), callback.hooks)
+    original = wrapped_backend(callback)
+
+    def converter_for(backend: Any) -> Any:
+        converter = clone_with_backend(original)(backend)
+
+        @functools.wraps(converter, ())
+        def convert(*args: Any, **kwargs: Any) -> Any:
+            with core.without_dispatch_modes():  # under DDP torch would compile with the tape on
+                return converter(*args, **kwargs)
+
+        setattr(convert, clone_with_backend.name, converter_for)
+        return convert
+
+    return frame_callback(converter_for(wrap(wrapped_backend(original))), callback.hooks)
 
 
 class _Idle(core.DispatchMode):
