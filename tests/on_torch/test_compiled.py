@@ -121,22 +121,26 @@ def compiled_forward(module, **options):
     return module
 
 
+class Trainer(nn.Module):
+    """It compiles a step of its own."""
+
+    def __init__(self, model, function, **options):
+        super().__init__()
+        self.model, self.forward = model, torch.compile(function, **options)
+
+
 def in_a_function(lean, **options):
-    """As a trainer compiles a step of its own."""
-    call = torch.compile(lambda x: lean(x + 0) * 1, **options)
-    return type("Trainer", (nn.Sequential,), {"forward": lambda _, x: call(x)})(lean)
+    return Trainer(lean, lambda x: lean(x + 0) * 1, **options)
 
 
 def in_a_with_statement(model, goal, **options):
-    @torch.compile(**options)
     def call(x):
         with slimskip.recompute(**goal):
             return model(x + 0) * 1
 
-    return type("Trainer", (nn.Sequential,), {"forward": lambda _, x: call(x)})(model)
+    return Trainer(model, call, **options)
 
 
-ROUND_CODE = {"recompute()": in_a_with_statement}
 SPELLINGS = {
     "compile(convert)": lambda m, goal, **o: torch.compile(convert(m, **goal), **o),
     "convert().compile()": lambda m, goal, **o: in_place(convert(m, **goal), **o),
@@ -178,16 +182,14 @@ def test_a_graph_break(spelling, backend):
 
 @pytest.mark.parametrize("breaks", [False, True])
 def test_recompute_inside_a_compiled_function(breaks, backend):
-    def build(**goal):
-        model = Stack(depth=4, breaks=breaks)
-        return in_a_with_statement(model, goal, backend=backend, fullgraph=not breaks)
-
-    plain, lean = Stack(depth=4), build()
+    plain, model, goal = Stack(depth=4), Stack(depth=4, breaks=breaks), {"max_bytes": 7 * 2**20}
+    lean = in_a_with_statement(model, goal, backend=backend, fullgraph=not breaks)
     assert_trains_as(lean, lean, plain)
     assert backend.runs == 3 * (1 + breaks)
-    assert peak(lean, lean, batch()) < 0.5 * peak(plain, plain, batch())
+    assert peak(lean, lean, batch()) <= goal["max_bytes"] < 0.7 * peak(plain, plain, batch())
+    goal["max_bytes"] = 2**20
     with pytest.raises(BudgetError):
-        build(max_bytes="1MiB")(batch())
+        lean(batch())
 
 
 @pytest.mark.parametrize("breaks", [False, True])
@@ -559,10 +561,11 @@ def test_without_the_compilers_hooks_the_model_runs_uncompiled(hook, spelling, b
     def build():
         return Stack(lambda: nn.Sequential(nn.BatchNorm1d(64), Drifting(), nn.Dropout(0.3)), 4)
 
-    options = {"backend": backend, "fullgraph": hook != "present_tracer"}
+    spell = SPELLINGS.get(spelling, in_a_with_statement)
+    fullgraph = hook != "present_tracer"  # without that, the graph has to break
     plain, lean = (
         build(),
-        (SPELLINGS | ROUND_CODE)[spelling](build(), {"max_bytes": "9MiB"}, **options),
+        spell(build(), {"max_bytes": "9MiB"}, backend=backend, fullgraph=fullgraph),
     )
     with pytest.warns(slimskip.SlimskipWarning, match="runs uncompiled"):
         assert_trains_as(lean, lean, plain)

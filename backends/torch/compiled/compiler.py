@@ -14,6 +14,7 @@ from slimskip.backends.torch.compiled import internals
 from slimskip.backends.torch.compiled.graphs import CompiledGraph
 from slimskip.backends.torch.compiled.heads import split_at_head
 
+# For each traced graph, the uncompiled rest from its head on, or None if it has no head.
 _tails: "weakref.WeakKeyDictionary[fx.GraphModule, Any]" = weakref.WeakKeyDictionary()
 
 
@@ -94,7 +95,8 @@ def _compile(
         is_alone = owner is not None and tail is None and part is module
         is_part = owner is None or owner.is_part or not is_alone
         graph = CompiledGraph(goal, is_part=is_part, is_alone=is_alone)
-        whole.extend([graph] * is_alone)
+        if is_alone:
+            whole.append(graph)
         return graph.compile(aot, part, part_inputs, **options)
 
     with internals.compiling_with(compile_aot):

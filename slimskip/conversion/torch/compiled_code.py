@@ -16,7 +16,7 @@ from slimskip.backends.torch.compiled.callbacks import callback_for_now, set_cal
 from slimskip.conversion.goals import check_goal
 from slimskip.conversion.torch.compiling import Claim, begin_claim, end_claim, name_of
 
-Options = tuple[str, int | str | None, bool]
+Options = tuple[str, float | str | None, bool]
 
 
 def is_compiler_on() -> bool:
@@ -43,9 +43,17 @@ class InCompiledCode:
         is_lean = self._options[0] != "plain"
         return is_lean and torch.is_grad_enabled() and not internals.under_export()
 
+    def _name(self) -> str:
+        from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+        mode, max_bytes, bitwise = self._options
+        if isinstance(max_bytes, (int, float)):  # the compiler makes a symbol of one that changes
+            max_bytes = guard_scalar(max_bytes)
+        return _name_of((mode, max_bytes, bitwise), self._subject)
+
     def __enter__(self) -> Self:
         if torch.compiler.is_dynamo_compiling():
-            if self._claims() and not begin_claim(_name_of(self._options, self._subject)):
+            if self._claims() and not begin_claim(self._name()):
                 guards.uncompiled(is_compiler_on)()  # only to break the graph
             return self
         self._callback = set_callback(None)

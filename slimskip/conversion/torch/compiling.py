@@ -125,7 +125,8 @@ def begin_claim(name: str) -> bool:
             "uncompiled. Results and the saving are unchanged."
         )
     if owner is not None:
-        owner.claims += [claim] * (owner.depth == 0)
+        if owner.depth == 0:
+            owner.claims.append(claim)
         owner.depth += 1
     return is_found
 
