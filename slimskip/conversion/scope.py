@@ -53,7 +53,8 @@ class Scope:
         self.is_alone = False  # whether the present call is known to be the only one of its step
         self.why_no_slabs = ""
         self._has_advised = False
-        # While a call can check that results are dropped: their bytes, and what it raises if not.
+        # The bytes of results that the caller must drop, each with the error if it does not. It is
+        # None where that cannot be checked.
         self.drops: list[tuple[int, Callable[[], BudgetError]]] | None = None
         self._number, self._expects_others = next(_numbers), is_part or part_of is not None
         # All automatic budgets draw on the same memory.
@@ -90,7 +91,7 @@ class Scope:
 
     def begin_call(self, memory: Memory, layer: Any, is_outermost: bool = True) -> None:
         """Set the planner's goal. Only an outermost call counts as a part of the step."""
-        # The free memory shows nothing of what a traced call holds.
+        # Calls in one graph must be added up, since the free memory shows nothing of them.
         trace = memory.present_trace() if self.goal.is_automatic and not self.is_alone else None
         is_repeated = False
         if (shared := self._shared) is not None:
@@ -102,7 +103,7 @@ class Scope:
             self.planner = self._steering.aimed(self.planner)
 
     def gather_plans(self) -> None:
-        """Until `end_call`, the largest plan stands for the call, and warnings wait."""
+        """For a call that may make several. Until `end_call` the largest stands for them all."""
         self._pieces = []
 
     def end_call(self, failed: bool) -> None:
@@ -132,7 +133,7 @@ class Scope:
         return result
 
     def _note_peak(self, measured: int) -> None:
-        """The allocator's own count. Plans cannot foresee all the scratch of a card's libraries."""
+        """Given a card's own count, since no plan foresees all the scratch of its libraries."""
         steering, planned = self._steering, self.planner.goal.max_bytes or 0
         if self.plan is None or measured <= planned + steering.unseen_bytes:
             return
@@ -156,7 +157,7 @@ class Scope:
             self._call.plan, self._calls = self.plan, self._shared.calls
         tell_watchers(self.planner.goal, plan)
         if goal.is_automatic:
-            # Its allowances are guesses, so it refuses only what cannot fit at all.
+            # The room that it leaves is a precaution, so it refuses only what cannot fit at all.
             if plan.peak_bytes > max(plan.automatic_bytes or 0, steering.free_bytes):
                 raise self._refusal(plan, plan.peak_bytes)
         elif goal.max_bytes is not None:

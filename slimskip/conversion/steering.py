@@ -63,7 +63,7 @@ class Steering:
         self._highest_peak, self._has_saved = 0, False
 
     def look(self, memory: Memory, layer: Any, is_outermost: bool, is_traced: bool) -> None:
-        """In the midst of another call the free memory says little, so that looks only once."""
+        """Set an automatic budget. A call inside another finds little free, so it looks only once."""
         if not self._goal.is_automatic or not (is_outermost or self._budget == UNTIL_MEASURED):
             return
         self._is_traced = is_traced
@@ -81,8 +81,9 @@ class Steering:
         if goal == planner.goal:
             return planner
         old, new = (x.share_bytes or x.max_bytes or 0 for x in (planner.goal, goal))
-        is_too_high = self._highest_peak > (new if new < old else budget)
-        if is_too_high or (new > old and self._has_saved):
+        may_not_fit = self._highest_peak > (new if new < old else budget)
+        could_be_faster = new > old and self._has_saved
+        if may_not_fit or could_be_faster:
             is_part, planner = planner.is_part, type(planner)(goal)
             planner.is_part, self._highest_peak, self._has_saved = is_part, 0, False
         planner.goal = goal
@@ -100,18 +101,19 @@ class Steering:
             self._step.start_afresh()
 
     def _share_of(self, budget: int) -> int | None:
+        """`Goal.share_bytes`. None is the whole budget, and 1 is as little as possible."""
         if self._step is None:
             return None
         if not self._goal.is_automatic:
             share = self._step.share_of(self._caller, budget)
             return 1 if share is None else self._steady(share, budget)
-        # Round a part there may be code that no plan counts, and that needs free memory too.
+        # Between the parts of a model there may be code that no plan counts.
         usable = budget // 2 if self._expects_others else budget
         left = max(1, usable - max(0, self._step.held_bytes() - self._held_at_look))
         if (share := self._step.share_of(self._caller, usable)) is not None:
             return left if left < share else self._steady(share, budget)
-        # Nobody knows yet how many calls follow. A traced step is planned only once, so it has to
-        # keep everything if memory abounds.
+        # It is not known how many calls follow, so each leaves room for more. It does not keep as
+        # little as possible, since a traced step is planned only once.
         if self._expects_others:
             return max(1, left // 4)
         return max(1, left // 2) if left < usable or self._is_traced else None

@@ -96,6 +96,15 @@ def test_an_op_whose_scratch_depends_on_its_data_keeps_its_allowance(function, m
     assert peak(convert(model, max_bytes=budget), x) <= budget == least_budget(model, x)
 
 
+def test_no_miniature_has_the_even_sides_at_which_onednn_corrupts_memory(monkeypatch):
+    shapes = []
+    monkeypatch.setattr(measuring, "_run", lambda call: shapes.append(call.blanks[0].shape))
+    for batch in (2, 32):
+        x = torch.randn(batch, 8, 63, 63).contiguous(memory_format=torch.channels_last)
+        least_budget(nn.Conv2d(8, 16, 1, 2), x)
+    assert {shape[2:] for shape in shapes} == {(63, 63)}
+
+
 def test_without_the_profiler_the_allowance_stays(monkeypatch):
     model, _ = SHALLOW["sort"]()
     measured = least_budget(model, torch.randn(1000, 8))

@@ -172,9 +172,11 @@ def _miniatures(call: _Call, factor: float) -> list[_Call]:
 
 
 def _shorter_axes(call: _Call, factor: float) -> Iterator[dict[int, int]]:
-    """Ways to shrink the first operand. A convolution keeps its channels, and perhaps its batch."""
+    """Ways to shrink the first operand. A convolution keeps its channels, and may keep its batch."""
     shape = call.blanks[0].shape
     sides = range(2, len(shape))
+    if call.is_convolution and max(call.blanks[1].shape[2:]) == 1 < max(call.args[3]):
+        sides = range(0)  # oneDNN corrupts memory on some sizes of a pointwise one with a stride
     for axes in ([0, *sides], sides) if call.is_convolution else [range(len(shape))]:
         lengths, left = {}, factor
         for axis in axes:
