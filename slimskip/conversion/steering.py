@@ -63,7 +63,7 @@ class Steering:
         self._highest_peak, self._has_saved = 0, False
 
     def look(self, memory: Memory, layer: Any, is_outermost: bool, is_traced: bool) -> None:
-        """Set an automatic budget. A call inside another finds little free, so it looks only once."""
+        """Set an automatic budget. A call inside another finds little free, and looks once."""
         if not self._goal.is_automatic or not (is_outermost or self._budget == UNTIL_MEASURED):
             return
         self._is_traced = is_traced

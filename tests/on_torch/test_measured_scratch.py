@@ -91,7 +91,7 @@ def test_an_op_whose_scratch_depends_on_its_data_keeps_its_allowance(function, m
     model, shape = between_products(function)
     x = torch.randn(shape)
     budget = least_budget(model, x)
-    monkeypatch.setattr(measuring, "_peaks", lambda *_: None)
+    monkeypatch.setattr(measuring, "_measured", lambda *_: None)
     monkeypatch.setattr(prices, "_known", {})
     assert peak(convert(model, max_bytes=budget), x) <= budget == least_budget(model, x)
 

@@ -11,7 +11,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends import host_memory
+from slimskip.backends.algorithms.planning.graph import GradientLayout
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
@@ -70,6 +71,7 @@ class _Run(NamedTuple):
     """`changes` has the bytes that were allocated or freed: in forward, and in each backward."""
 
     sizes: list[int]  # of the operands, and then of the results
+    layout: GradientLayout
     changes: list[list[int]]
 
 
@@ -88,8 +90,9 @@ def corrected(
     if guess + made[0].nbytes < least or not (call := _described(traits, args, kwargs)):
         return cost
     sizes = tuple(each.nbytes for each in (*call.blanks, *made))
-    if (peaks := _peaks(call, sizes, guess)) is None:
+    if (measured := _measured(call, sizes, guess)) is None:
         return cost
+    peaks, layout = measured
     if call.is_convolution:
         peaks = [each + _BYTES_PER_THREAD * (torch.get_num_threads() - 1) for each in peaks]
     gradients = sum(each.nbytes for each in call.blanks if each.requires_grad)
@@ -101,6 +104,7 @@ def corrected(
         scratch=forward,
         backward_scratch=backward,
         allowance=0,
+        gradient_layout=cost.gradient_layout if layout == "unknown" else layout,
         strided_copies=max(0, strided - backward),
     )
 
@@ -137,8 +141,10 @@ def _hashable(x: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def _peaks(call: _Call, sizes: tuple[int, ...], guess: int) -> list[int] | None:
-    """Of forward, of backward, and of backward from a strided gradient, at the op's own size."""
+def _measured(
+    call: _Call, sizes: tuple[int, ...], guess: int
+) -> tuple[list[int], GradientLayout] | None:
+    """The peaks at the op's own size: of forward, and of backward from each kind of gradient."""
     if (host_memory.free_addresses() or math.inf) < _ADDRESSES_FOR_A_THREAD:
         return None
     factor = max(_LEAST_FACTOR, (guess + 2 * sum(sizes)) / _MOST_BYTES)
@@ -150,7 +156,7 @@ def _peaks(call: _Call, sizes: tuple[int, ...], guess: int) -> list[int] | None:
         for few, many in zip(small.changes, large.changes, strict=True):
             changes = (_grown(*sizes, growth) for sizes in zip(few, many, strict=True))
             peaks.append(math.ceil(max(itertools.accumulate(changes, initial=0))))
-        return peaks
+        return peaks, large.layout
     return None
 
 
@@ -172,7 +178,7 @@ def _miniatures(call: _Call, factor: float) -> list[_Call]:
 
 
 def _shorter_axes(call: _Call, factor: float) -> Iterator[dict[int, int]]:
-    """Ways to shrink the first operand. A convolution keeps its channels, and may keep its batch."""
+    """Ways to shrink the first operand. A convolution keeps its channels, and maybe its batch."""
     shape = call.blanks[0].shape
     sides = range(2, len(shape))
     if call.is_convolution and max(call.blanks[1].shape[2:]) == 1 < max(call.args[3]):
@@ -216,35 +222,45 @@ def _kernel_of(call: _Call) -> object:
 
 def _run(call: _Call) -> _Run:
     with internals.profiled_thread() as events:
-        sizes = _run_passes(call)
+        sizes, layout = _run_passes(call)
     if not _READS_OF_DATA.isdisjoint(events):
         raise ValueError("It may take another path on other data.")
     marks = [at for at, event in enumerate(events) if event == __name__]
     passes = (events[start:end] for start, end in zip(marks[::2], marks[1::2], strict=True))
-    return _Run(sizes, [[x for x in each if isinstance(x, int)] for each in passes])
+    return _Run(sizes, layout, [[x for x in each if isinstance(x, int)] for each in passes])
 
 
-def _run_passes(call: _Call) -> list[int]:
-    """Each stands between two marks. Returns the bytes of the operands and of the results."""
+def _run_passes(call: _Call) -> tuple[list[int], GradientLayout]:
+    """Forward, and backward from a dense and from a strided gradient. Each is between two marks."""
     args = [x.zeros() if isinstance(x, _Blank) else x for x in call.args]
     operands = list(filter(torch.is_tensor, args))
     with _marked():
         results = flatten(call.run(*args, **dict(call.options)))
     sources, tracked = ([x for x in each if x.requires_grad] for each in (operands, results))
-    for is_strided in (False, True):
-        # A plan counts the first result's gradient, and those of the others only if they are used.
-        first = [_gradient_for(each, is_strided) for each in tracked[:1]]
-        with _marked():
-            if tracked:
-                others = [_gradient_for(each, is_strided) for each in tracked[1:]]
-                torch.autograd.grad(tracked, sources, first + others, True, allow_unused=True)
-    return [each.nbytes for each in (*operands, *results)]
+    dense, strided = (
+        _run_backward(tracked, sources, make) for make in (torch.zeros_like, _strided)
+    )
+    layout: GradientLayout = "unknown"
+    if dense and all(each.is_contiguous() for each in (*operands, *results)):
+        layout = "contiguous" if strided else "given"
+    return [each.nbytes for each in (*operands, *results)], layout
 
 
-def _gradient_for(result: Tensor, is_strided: bool) -> Tensor:
-    if is_strided:
-        return result.new_zeros((*result.shape, 2))[..., 0]
-    return torch.zeros_like(result)
+def _run_backward(
+    results: list[Tensor], sources: list[Tensor], gradient_for: Callable[[Tensor], Tensor]
+) -> bool:
+    """Returns whether it gives contiguous gradients."""
+    # A plan counts the first result's gradient, and those of the others only if they are used.
+    given = [gradient_for(each) for each in results[:1]]
+    with _marked():
+        given += map(gradient_for, results[1:])
+        found = results and torch.autograd.grad(results, sources, given, True, allow_unused=True)
+    return all(each.is_contiguous() for each in flatten(found))
+
+
+def _strided(like: Tensor) -> Tensor:
+    """Zeros with gaps, and with the axes in the reverse order."""
+    return like.new_zeros((*like.shape[::-1], 2))[..., 0].permute([*range(like.ndim)][::-1])
 
 
 @contextlib.contextmanager

@@ -77,11 +77,10 @@ def temporaries(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> Te
     if name == "_trilinear":  # for each row, backward holds the products of two factors
         widths = sorted(each.shape[-1] for each in (*read, result))
         backward += max(each.nbytes for each in (read[0], read[-1], result)) * widths[-1]
-    if name == "_safe_softmax":  # it masks its result
-        return Temporaries(copies + result.nbytes + result.numel(), backward)
-    # The backward of a complex op also makes conjugates.
-    if (name in _FRUGAL and not result.is_complex()) or _WITHOUT_BACKWARD.match(name):
-        return Temporaries(copies, backward)
+    if name == "_safe_softmax":  # it makes a mask of its scores
+        return Temporaries(copies, backward, result.numel())
+    if name in _FRUGAL or _WITHOUT_BACKWARD.match(name):  # a complex one also makes conjugates
+        return Temporaries(copies, backward, 2 * largest * result.is_complex())
     return Temporaries(copies, backward + 2 * largest, _allowance(name, read, made) * largest)
 
 
