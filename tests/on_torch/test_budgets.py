@@ -377,6 +377,32 @@ def test_a_gradient_inside_a_step_neither_warns_nor_hides_the_plan(small_piece_f
     assert step.plan.peak_bytes < step.plan.plain_peak_bytes / 2 > 10 * ACTIVATION
 
 
+class Penalised(nn.Module):
+    """It takes a gradient midway: a critic's penalty, or the adaptive weight of a GAN's loss."""
+
+    def __init__(self, is_penalty):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.second, self.is_penalty = stack(6), stack(6), is_penalty
+
+    def forward(self, x):
+        y = self.first(x := x.detach().requires_grad_())
+        if self.is_penalty:
+            return y.mean() + torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().mean()
+        (slope,) = torch.autograd.grad(y.sum(), self.first[-2].weight, retain_graph=True)
+        return self.second(y).mean() / slope.norm()
+
+
+@pytest.mark.parametrize("is_penalty", [True, False])
+def test_the_pieces_round_a_gradient_inside_a_step_share_its_budget(is_penalty):
+    model = Penalised(is_penalty)
+    least, plain = least_budget(model, lambda lean: lean), peak(model)
+    for budget in (least, (least + plain) // 2, int(1.25 * plain)):
+        lean = convert(model, max_bytes=max(least, budget))
+        assert max(peak(lean) for _ in range(3)) <= max(least, budget)
+    assert least < 1.25 * plain
+
+
 @pytest.mark.slow
 def test_the_report_names_a_cache_that_is_filled_while_training():
     transformers = pytest.importorskip("transformers")

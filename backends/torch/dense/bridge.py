@@ -81,7 +81,11 @@ class _Dense(internals.AutogradFunction):
         stages = [stage for layer in config.layers for stage in layer]
         positions, itemsize = x.numel() // config.in_channels, max(4, x.itemsize)
         bottleneck = max((s.out_channels for layer in config.layers for s in layer[:-1]), default=0)
-        widest = max(max(s.in_channels, s.out_channels * math.prod(s.kernel_size)) for s in stages)
+        # A stage unfolds its outputs' windows only if they are under three times its input.
+        windows = (
+            min(s.out_channels * math.prod(s.kernel_size), 3 * s.in_channels) for s in stages
+        )
+        widest = max(*windows, *(max(s.in_channels, s.out_channels) for s in stages))
         most = 2 * chunk_elements(x.device) if x.is_cpu else WORKSPACE_ELEMENTS
         return (bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
 

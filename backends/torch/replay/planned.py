@@ -18,6 +18,7 @@ from slimskip.backends.algorithms.planning.summary import Summary, summarise, wi
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
+from slimskip.backends.torch.replay.holding.pieces import Pieces
 from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.holding.seals import Owners
 from slimskip.backends.torch.replay.holding.streams import Streams
@@ -79,6 +80,7 @@ class PlannedTape(Tape):
         self.watches_views |= planner.goal.max_bytes is not None
         self._leases = Leases[Value]()
         self._nodes: dict[int, _Node] = {}
+        self._pieces = Pieces()
         self._collector = CollectorAtRest(planner)
 
     @classmethod
@@ -104,7 +106,7 @@ class PlannedTape(Tape):
 
     def before_unpack(self, slot: Slot) -> None:
         if isinstance(slot.group, _Node) and slot.group.leases is self._leases:
-            self._plan()
+            self._plan(is_retained=internals.keeps_graph())
 
     def begin(self) -> None:
         self._collector.begin()
@@ -128,7 +130,7 @@ class PlannedTape(Tape):
         plan = with_inner_plans(known.plan, recording.ops, recording.inner_plans)
         return summarise(plan, recording.unreplayable_bytes())
 
-    def _plan(self) -> None:
+    def _plan(self, is_retained: bool = False) -> None:
         """Plan what has been recorded, and start a new recording for whatever follows."""
         self.before_plan()
         recording, leases, nodes = self.recording, self._leases, self._nodes
@@ -140,10 +142,11 @@ class PlannedTape(Tape):
         )
         self.recording.probation = self._probation
         saves, goal = any(slot() for _, slot in recording.slots), planner.goal
+        is_checked = goal.max_bytes is not None and not (goal.is_automatic or self._pieces.count)
         try:
-            if not recording.ops or not (saves or (goal.max_bytes and not goal.is_automatic)):
+            if not recording.ops or not (saves or is_checked):
                 return
-            known, is_new = recording.plan()
+            known, is_new = self._pieces.plan(recording, is_retained)
         finally:
             recording.close()
         if not saves and fit.fits(known.plan.peak, goal.max_bytes):
