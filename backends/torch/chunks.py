@@ -14,6 +14,7 @@ WIDE_VECTORS = torch.backends.cpu.get_cpu_capability() == "AVX512"
 CPU_ELEMENTS_PER_THREAD = 1 << 19
 CPU_MOST_THREADS = 8
 ACCELERATOR_ELEMENTS = 1 << 23
+LEAST_ROWS_PER_HALO = 8  # a thinner strip would be mostly halo
 
 
 def chunk_elements(device: torch.device) -> int:
@@ -31,7 +32,7 @@ class Chunking:
     def __init__(self, like: Tensor, channels: int, halo: int = 0) -> None:
         self.batch, height, *others, _ = like.shape
         rows = chunk_elements(like.device) // (channels * math.prod(others))
-        rows = max(2, rows - rows % 2, 8 * halo)  # a thin strip would be mostly halo
+        rows = max(2, rows - rows % 2, LEAST_ROWS_PER_HALO * halo)
         self.halo = halo
         self.samples = max(1, rows // height)
         # A last single row joins the strip before it.

@@ -255,12 +255,15 @@ def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
     ("layer", "shape"),
     [
         (lambda: DenseBlock(16, 3, 8), (4, 16, 24, 24)),
+        (lambda: DenseBlock(8, 2, 8, spatial_dims=3), (1, 8, 20, 20, 20)),
+        (lambda: DenseBlock(8, 2, 8, spatial_dims=3).double(), (1, 8, 12, 12, 12)),
         (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96)),
         (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48)),  # in slabs
     ],
 )
 def test_the_least_budget_counts_the_buffers_of_convolutions(layer, shape):
-    model, x = nn.Sequential(layer(), nn.Tanh(), nn.AdaptiveAvgPool2d(1)), torch.randn(shape)
+    model = nn.Sequential(layer(), nn.Tanh(), nn.Flatten(2), nn.AdaptiveAvgPool1d(1))
+    x = torch.randn(shape, dtype=next(model.parameters()).dtype)
     with pytest.raises(BudgetError) as refusal:
         convert(model, max_bytes=1)(x)
     lean = convert(model, max_bytes=refusal.value.least_bytes)

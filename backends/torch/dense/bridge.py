@@ -10,15 +10,17 @@ from torch import Tensor
 from slimskip.backends.algorithms import dense
 from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.chunks import chunk_elements
+from slimskip.backends.torch.chunks import LEAST_ROWS_PER_HALO, chunk_elements
 from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
+from slimskip.backends.torch.dense.convolutions.spatial import geometry_of
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
 from slimskip.backends.torch.dense.whole_ops import WORKSPACE_ELEMENTS
 from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.internals import untracked_views
+from slimskip.backends.torch.ops.convolution_costs import has_onednn
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 
@@ -86,13 +88,25 @@ class _Dense(internals.AutogradFunction):
             min(s.out_channels * math.prod(s.kernel_size), 3 * s.in_channels) for s in stages
         )
         widest = max(*windows, *(max(s.in_channels, s.out_channels) for s in stages))
-        most = 2 * chunk_elements(x.device) if x.is_cpu else WORKSPACE_ELEMENTS
-        return (bottleneck * positions + 3 * min(widest * positions, most)) * itemsize
+        most, chunks = WORKSPACE_ELEMENTS, 3
+        if x.is_cpu:
+            batch, height = x.movedim(config.channel_axis, -1).shape[:2]
+            halo = max(geometry_of(stage)[1][0] for stage in stages)
+            strip = (LEAST_ROWS_PER_HALO + 2) * halo * positions // max(1, batch * height)
+            most = max(2 * chunk_elements(x.device), widest * strip)
+            kernel = next(each for each in tensors if each is not None)
+            if not has_onednn(x.device, kernel.dtype):  # torch may then unfold a chunk
+                chunks += max(math.prod(stage.kernel_size) for stage in stages)
+            elif x.ndim == 5 and (batch == 1 or widest * positions > most):
+                chunks += 2  # a chunk of one thin volume is copied to oneDNN's layout
+        return (bottleneck * positions + chunks * min(widest * positions, most)) * itemsize
 
     @staticmethod
     def forward_bytes(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Any) -> int:
         channels = config.in_channels + sum(layer[-1].out_channels for layer in config.layers)
-        return x.nbytes // config.in_channels * channels + _Dense.allowance(config, saved, x)
+        return x.nbytes // config.in_channels * channels + _Dense.allowance(
+            config, saved, x, *tensors
+        )
 
     @staticmethod
     def forward(

@@ -1,6 +1,5 @@
 """A convolution that is given just the positions that it reads, and pads only at true borders."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from slimskip.backends.algorithms.slabs.program import NodePart, SlabNode
-from slimskip.backends.torch import internals
-from slimskip.backends.torch.ops.convolution_costs import FEWEST_FOR_ONEDNN, has_onednn
+from slimskip.backends.torch import internals, thin_convolutions
+from slimskip.backends.torch.ops.convolution_costs import has_onednn
 from slimskip.backends.torch.ops.operation import Operation
 from slimskip.backends.torch.ops.reach import is_transposed, per_axis
 
@@ -44,15 +43,17 @@ class _Convolution(internals.AutogradFunction):
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (x, kernel), (strides, padding, dilations, groups) = ctx.saved_tensors, ctx.settings
         (upstream,), wanted = gradients, list(ctx.needs_input_grad[:3])
-        is_thin = len(x) == 1 and math.prod(x.shape[:4]) <= FEWEST_FOR_ONEDNN
-        if is_thin and _is_direct(x):
-            x, upstream, kernel = x.to_mkldnn(), upstream.to_mkldnn(), kernel.contiguous()
         geometry = strides, padding, dilations, False, [0] * len(strides), groups
+        if thin_convolutions.is_thin(x):
+            return *thin_convolutions.backward(upstream, x, kernel, geometry, wanted), None, None
         found = torch.ops.aten.convolution_backward(
             upstream, x, kernel, [len(kernel)], *geometry, wanted
         )
-        pairs = zip(found, wanted, strict=True)
-        return *(each.to_dense() if wish else None for each, wish in pairs), None, None
+        return (
+            *(each if wish else None for each, wish in zip(found, wanted, strict=True)),
+            None,
+            None,
+        )
 
 
 def pad_only_at_borders(node: SlabNode, op: Operation) -> None:

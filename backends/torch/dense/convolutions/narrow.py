@@ -11,7 +11,8 @@ from slimskip.backends.torch.dense.convolutions.base import product_in
 from slimskip.backends.torch.dense.convolutions.spatial import (
     Spatial,
     channels_last,
-    convolution_backward,
+    convolve,
+    gradients_of,
 )
 from slimskip.backends.torch.dense.reductions import contract_rows
 from slimskip.backends.torch.dtypes import cast
@@ -49,10 +50,8 @@ class Swapped(Spatial):
 
     def _gradients(self, upstream: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         wanted = [False, not self.stage.frozen_kernel, False]
-        _, share, _ = convolution_backward(
-            source, upstream, self.mirrored, None, *self.geometry, wanted
-        )
-        return torch.convolution(upstream, self.mirrored, None, *self.geometry), share
+        _, share, _ = gradients_of(source, upstream, self.mirrored, self.geometry, wanted)
+        return convolve(upstream, self.mirrored, None, self.geometry), share
 
     def _as_kernel(self, total: Tensor) -> Tensor:
         return super()._as_kernel(_mirror(total))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.protocols.dense import Stage, StageSpec, StageWeights
+from slimskip.backends.torch import thin_convolutions
 from slimskip.backends.torch.dense.convolutions.base import Convolution
 from slimskip.backends.torch.dtypes import cast
 
@@ -15,6 +16,20 @@ convolution_backward = torch.ops.aten.convolution_backward.default
 # `movedim` takes the host twice as long as `permute` does.
 _CHANNELS_FIRST = {4: (0, 3, 1, 2), 5: (0, 4, 1, 2, 3)}
 _CHANNELS_LAST = {4: (0, 2, 3, 1), 5: (0, 2, 3, 4, 1)}
+
+
+def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None, geometry: Any) -> Tensor:
+    if x.ndim == 5 and thin_convolutions.is_thin(x):
+        return thin_convolutions.forward(x, kernel, bias, geometry)
+    return torch.convolution(x, kernel, bias, *geometry)
+
+
+def gradients_of(
+    upstream: Tensor, x: Tensor, kernel: Tensor, geometry: Any, wanted: list[bool]
+) -> Any:
+    if x.ndim == 5 and thin_convolutions.is_thin(x):
+        return thin_convolutions.backward(upstream, x, kernel, geometry, wanted)
+    return convolution_backward(upstream, x, kernel, None, *geometry, wanted)
 
 
 class Spatial(Convolution):
@@ -53,7 +68,7 @@ class Spatial(Convolution):
 
     def _gradients(self, upstream: Tensor, source: Tensor) -> tuple[Tensor, Tensor]:
         wanted = [True, not self.stage.frozen_kernel, False]
-        found = convolution_backward(upstream, source, self.kernel, None, *self.geometry, wanted)
+        found = gradients_of(upstream, source, self.kernel, self.geometry, wanted)
         return found[0], found[1]
 
     def _as_kernel(self, total: Tensor) -> Tensor:
@@ -61,7 +76,7 @@ class Spatial(Convolution):
 
     def _padded_alike(self, activated: Tensor) -> Tensor:
         source = self._to_torch(activated)
-        result = torch.convolution(source, self.kernel, self.stage.weights.bias, *self.geometry)
+        result = convolve(source, self.kernel, self.stage.weights.bias, self.geometry)
         return self._from_torch(result)
 
     def _own(self, result: Tensor, like: Tensor, margin: int) -> Tensor:
@@ -87,17 +102,17 @@ def whole_convolution(spec: StageSpec) -> Callable[[Tensor, Tensor, Tensor | Non
         return lambda x, kernel, bias: Spatial(Stage(spec, StageWeights(kernel, bias))).whole(x)
     first, last = _CHANNELS_FIRST[len(skips) + 2], _CHANNELS_LAST[len(skips) + 2]
 
-    def convolve(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-        result = torch.convolution(x.permute(first), channels_last(kernel), bias, *geometry)
+    def forward(x: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+        result = convolve(x.permute(first), channels_last(kernel), bias, geometry)
         return result.permute(last).contiguous()
 
-    return convolve
+    return forward
 
 
 def whole_backward(spec: StageSpec, frozen: bool) -> Callable[..., tuple[Tensor, Tensor | None]]:
     """The backward of `whole_convolution`, from the input, the kernel and the upstream gradient."""
     skips, _, geometry = geometry_of(spec)
-    settings = (None, *geometry, [True, not frozen, False])
+    wanted = [True, not frozen, False]
 
     def in_general(x: Tensor, kernel: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         convolution = Spatial(Stage(spec, StageWeights(kernel), frozen))
@@ -109,8 +124,8 @@ def whole_backward(spec: StageSpec, frozen: bool) -> Callable[..., tuple[Tensor,
 
     def backward(x: Tensor, kernel: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor | None]:
         upstream = cast(upstream.contiguous(), x.dtype).permute(first)
-        gradient, share, _ = convolution_backward(
-            upstream, x.permute(first), channels_last(kernel), *settings
+        gradient, share, _ = gradients_of(
+            upstream, x.permute(first), channels_last(kernel), geometry, wanted
         )
         return gradient.permute(last).contiguous(), share
 
