@@ -252,22 +252,32 @@ def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
 
 
 @pytest.mark.parametrize(
-    ("layer", "shape"),
+    ("layer", "shape", "bitwise"),
     [
-        (lambda: DenseBlock(16, 3, 8), (4, 16, 24, 24)),
-        (lambda: DenseBlock(8, 2, 8, spatial_dims=3), (1, 8, 20, 20, 20)),
-        (lambda: DenseBlock(8, 2, 8, spatial_dims=3).double(), (1, 8, 12, 12, 12)),
-        (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96)),
-        (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48)),  # in slabs
+        (lambda: DenseBlock(16, 3, 8), (4, 16, 24, 24), True),
+        (lambda: DenseBlock(8, 2, 8, spatial_dims=3), (1, 8, 20, 20, 20), True),
+        (lambda: DenseBlock(8, 2, 8, spatial_dims=3).double(), (1, 8, 12, 12, 12), True),
+        (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96), False),
+        (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48), False),  # in slabs
     ],
 )
-def test_the_least_budget_counts_the_buffers_of_convolutions(layer, shape):
+def test_the_least_budget_counts_the_buffers_of_convolutions(layer, shape, bitwise):
     model = nn.Sequential(layer(), nn.Tanh(), nn.Flatten(2), nn.AdaptiveAvgPool1d(1))
     x = torch.randn(shape, dtype=next(model.parameters()).dtype)
     with pytest.raises(BudgetError) as refusal:
-        convert(model, max_bytes=1)(x)
-    lean = convert(model, max_bytes=refusal.value.least_bytes)
+        convert(model, max_bytes=1, bitwise=bitwise)(x)
+    lean = convert(model, max_bytes=refusal.value.least_bytes, bitwise=bitwise)
     assert peak(lambda _: lean(x)) <= refusal.value.least_bytes
+
+
+def test_a_dense_block_does_not_unfold_one_thin_volume():
+    x = torch.randn(1, 8, 20, 20, 20)
+    lean, plain = (DenseBlock(8, 2, 8, spatial_dims=3, mode=mode) for mode in ("lean", "plain"))
+    plain.double().load_state_dict(lean.state_dict())
+    assert peak(lambda _: lean(x).square()) < 27 * 4 * x.nbytes
+    plain(x.double()).square().sum().backward()
+    for found, expected in zip(lean.parameters(), plain.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() < 1e-3 * expected.grad.norm()
 
 
 class Hoarding(nn.Linear):

@@ -3,14 +3,14 @@
 Without a budget it would only do harm: a plan keeps more if its peak cannot be lowered.
 """
 
-from slimskip.backends.algorithms.planning.graph import Graph, tracked_results
+from slimskip.backends.algorithms.planning.graph import Graph, losses, tracked_results
 
 
 def with_allowances(graph: Graph) -> Graph:
     """Follows the layouts of the gradients through backward, for the kernels that copy them."""
     ops = list(graph.ops)
     # The values whose gradients are known to be permuted, and those whose gradients may be strided.
-    permuted, strided = set[int](), tracked_results(graph)
+    permuted, strided = set[int](), tracked_results(graph) - losses(graph)
     for at, op in reversed(list(enumerate(ops))):
         gets_permuted, gets_strided = (not x.isdisjoint(op.makes) for x in (permuted, strided))
         if op.gradient_layout == "permuted":

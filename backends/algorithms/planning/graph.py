@@ -89,16 +89,19 @@ def tracked_results(graph: Graph) -> set[int]:
     return {value for op in tracked for value in op.makes if graph.dropped[value] is None}
 
 
+def losses(graph: Graph) -> set[int]:
+    return {value for value in tracked_results(graph) if graph.sizes[value] <= _SCALAR_BYTES}
+
+
 def results_beside_a_loss(graph: Graph) -> set[int]:
     """The results that a scalar result is made from and that backward does not read, as logits."""
     ops, results = graph.ops, tracked_results(graph)
-    losses = {value for value in results if graph.sizes[value] <= _SCALAR_BYTES}
-    sources = set(losses)
+    sources = losses(graph)
     for op in reversed(ops):
         if not sources.isdisjoint(op.makes):
             sources.update(op.gradients)
     needed = {x for op in ops for x in (*op.saves, *(() if op.replayable else op.makes))}
-    return (results & sources) - losses - needed
+    return (results & sources) - losses(graph) - needed
 
 
 def last_uses(ops: Sequence[Op], values: int, outliving: Container[int]) -> list[int | None]:

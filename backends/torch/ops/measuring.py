@@ -27,7 +27,7 @@ from slimskip.backends.torch.layouts import inverse
 from slimskip.backends.torch.ops.costs import OpCost, is_guessed
 from slimskip.backends.torch.ops.traits import Traits
 
-_LEAST_BYTES = 1 << 17  # of a result and its guessed scratch; a smaller op is not worth measuring
+_LEAST_BYTES = 1 << 17  # of an op's largest tensor and guessed scratch, to be worth measuring
 _SLIGHT = 1 / 64  # of an automatic budget, likewise
 _MOST_BYTES = 8 << 20  # that a miniature may take, going by the guess
 _LEAST_FACTOR = 4  # by which it is smaller than the op
@@ -87,7 +87,8 @@ def corrected(
     made = list(filter(torch.is_tensor, flatten(result)))
     guess = cost.backward_scratch + cost.allowance
     least = max(_LEAST_BYTES, _SLIGHT * goal.max_bytes * goal.is_automatic)
-    if guess + made[0].nbytes < least or not (call := _described(traits, args, kwargs)):
+    largest = max(each.nbytes for each in (*args, *made) if isinstance(each, Tensor))
+    if guess + largest < least or not (call := _described(traits, args, kwargs)):
         return cost
     sizes = tuple(each.nbytes for each in (*call.blanks, *made))
     if (measured := _measured(call, sizes, guess)) is None:
