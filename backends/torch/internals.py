@@ -63,6 +63,8 @@ profiler_scope = Internal("torch:_C._profiler._RecordFunctionFast", torch.profil
 # The older profiler belongs to one thread, so it can run beside any other.
 _start_profiler = Internal("torch.autograd:_enable_profiler_legacy")
 _stop_profiler = Internal("torch.autograd:_disable_profiler_legacy")
+_profiler_config = Internal("torch:_C._profiler.ProfilerConfig")
+_profiler_state = Internal("torch:_C._profiler.ProfilerState")
 _profiler_options = Internal("torch:_C._profiler._ExperimentalConfig")
 
 COMPILER, FAKE_TENSORS = "torch._dynamo", "torch._subclasses.fake_tensor"
@@ -164,8 +166,8 @@ def version_of(tensor: Tensor) -> int:
 def profiled_thread() -> Iterator[list[str | int]]:
     """The list then gets the names of ops and scopes, and the bytes that the CPU took or freed."""
     events: list[str | int] = []
-    state, flags = torch.autograd.ProfilerState.CPU, (False, True, False, False, False)
-    _start_profiler(torch.autograd.ProfilerConfig(state, *flags, _profiler_options()))
+    only_memory = False, True, False, False, False
+    _start_profiler(_profiler_config(_profiler_state.get().CPU, *only_memory, _profiler_options()))
     try:
         yield events
     finally:

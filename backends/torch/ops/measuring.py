@@ -84,13 +84,13 @@ def corrected(
     """
     if goal.max_bytes is None or not is_guessed(traits):
         return cost
-    made = list(filter(torch.is_tensor, flatten(result)))
+    made = [each for each in flatten(result) if isinstance(each, Tensor)]
     guess = cost.backward_scratch + cost.allowance
     least = max(_LEAST_BYTES, _SLIGHT * goal.max_bytes * goal.is_automatic)
     largest = max(each.nbytes for each in (*args, *made) if isinstance(each, Tensor))
     if guess + largest < least or not (call := _described(traits, args, kwargs)):
         return cost
-    sizes = tuple(each.nbytes for each in (*call.blanks, *made))
+    sizes = (*(each.nbytes for each in call.blanks), *(each.nbytes for each in made))
     if (measured := _measured(call, sizes, guess)) is None:
         return cost
     peaks, layout = measured
@@ -137,7 +137,7 @@ def _is_whole_on_cpu(x: Tensor) -> bool:
 def _hashable(x: Any) -> Any:
     if not isinstance(x, Tensor):
         return tuple(x) if isinstance(x, list) else x
-    order = sorted(range(x.ndim), key=lambda axis: (-x.stride(axis), -x.shape[axis]))
+    order = sorted(range(x.ndim), key=lambda axis: (-x.stride()[axis], -x.shape[axis]))
     return _Blank(tuple(x.shape), tuple(order), x.dtype, x.requires_grad)
 
 

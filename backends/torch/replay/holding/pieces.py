@@ -7,10 +7,15 @@ So it keeps to a share of the budget, and later pieces count what it still holds
 import weakref
 from typing import Any
 
+from torch import Tensor
+
 from slimskip.backends.algorithms.planning.fit import peak_of
+from slimskip.backends.algorithms.planning.landmarks import is_weight
 from slimskip.backends.algorithms.planning.planner import Known
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.replay.planned_recording import PlannedRecording
+from slimskip.backends.torch.replay.values import Value
 
 
 class Pieces:
@@ -18,9 +23,11 @@ class Pieces:
 
     def __init__(self) -> None:
         self.count = 0
-        self._peak = self._held = 0  # by the plans of the retained ones
-        self._own: list[weakref.ref[Any]] = []  # storages that those made
-        self._given: set[int] = set()  # the ids of those that they found
+        # Of the retained ones:
+        self._peak = 0
+        self._own: list[weakref.ref[Any]] = []  # the storages that they made
+        self._values: list[weakref.ref[Value]] = []
+        self._given: set[int] = set()  # the ids of the storages that the first one found
 
     def plan(self, recording: PlannedRecording, is_retained: bool) -> tuple[Known, bool]:
         """As `recording.plan`, with the peak of the whole step."""
@@ -37,8 +44,7 @@ class Pieces:
             planner.goal = goal
         # The earlier pieces' backward comes last, beside the gradients that this one sends them.
         peak = max(known.plan.peak, self._peak + peak_of(gradients))
-        if is_retained:
-            self._peak, self._held = peak, known.plan.held
+        self._peak = peak if is_retained else self._peak
         return known._replace(plan=known.plan._replace(peak=peak)), is_new
 
     def _note_storages(self, recording: PlannedRecording) -> int:
@@ -51,17 +57,23 @@ class Pieces:
         if self._peak:
             # What it reads beyond the first piece's inputs was kept or replayed for it.
             new = [x for x in inputs if x.storage.key not in self._given]
-            held = {id(x): x.nbytes() for each in self._own if (x := each()) is not None}
-            held |= {
-                x.storage.key: x.size for x in new if recording.forecast.kinds[x.index] is None
-            }
-            # A first step keeps nothing, but the gradient may have replayed what later ones keep.
-            recording.note_copy(max(self._held, sum(held.values())))
+            kinds, held = recording.forecast.kinds, self._held()
+            held |= {x.storage.key: x.size for x in new if not is_weight(kinds[x.index])}
+            recording.note_copy(sum(held.values()))
             gradients = sum(x.size for x in new if x.index in tracked)
         else:
             self._given = {x.storage.key for x in inputs}
         self._own += [x.storage for x in recording.entries.values() if x.index in made]
+        self._values += recording.values
         return gradients
+
+    def _held(self) -> dict[int, int]:
+        """The bytes of each storage that the earlier pieces made or replayed, and that is alive."""
+        tensors = (value.tensor for each in self._values if (value := each()))
+        with internals.without_functions():
+            storages = [x.untyped_storage() for x in tensors if isinstance(x, Tensor)]
+        storages += (x for each in self._own if (x := each()) is not None)
+        return {id(each): each.nbytes() for each in storages}
 
 
 def _leaving_room(goal: Goal) -> Goal:

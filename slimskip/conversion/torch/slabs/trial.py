@@ -49,7 +49,7 @@ class TrialTape(DeferringTape):
         self.obstacle, self.is_in_a_call, self.is_idle = "", False, False
         self.obstacles, self.first_states = set[str](), dict[Any, Tensor]()
         self.with_data: Callable[[Tensor], Tensor] = lambda tensor: tensor
-        self._max_bytes, self._undo = planner.goal.max_bytes, contextlib.ExitStack()
+        self._goal, self._undo = planner.goal, contextlib.ExitStack()
 
     def refuse(self, obstacle: str) -> None:
         self.obstacle = self.obstacle or obstacle
@@ -107,7 +107,7 @@ class TrialTape(DeferringTape):
         if traits.is_view:
             return super().run_op(traits, args, kwargs)
         device = torch.device(kwargs.get("device") or _device_of(given))
-        self._check_room(device, _foresee(self.goal, traits, args, kwargs, given))
+        self._check_room(device, _foresee(self._goal, traits, args, kwargs, given))
         result = super().run_op(traits, args, kwargs)
         self._check_room(device, 0)  # some ops cannot be foreseen
         return result
@@ -129,7 +129,7 @@ class TrialTape(DeferringTape):
         self.recording.forget_dead()
         made = filter(_is_made, self.recording.entries.values())
         held = self.recording.forecast.extra + sum(x.size for x in made if _is_on(device, x.device))
-        if not fit.fits(fit.peak_of(held + needed), self._max_bytes):
+        if not fit.fits(fit.peak_of(held + needed), self._goal.max_bytes):
             self.check_unseen_writes()
             if not self.obstacle:
                 raise OutOfRoom
