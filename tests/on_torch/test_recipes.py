@@ -5,7 +5,6 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 
 import slimskip
 from slimskip.backends import host_memory
-from slimskip.layers import torch as layers
 from tests.support.recipes import recipes_for, relative_error, run, take_slimskip_out
 
 RECIPES = recipes_for("torch")
@@ -31,7 +30,6 @@ def test_a_recipe_gives_plain_gradients_in_less_memory(title, tmp_path, monkeypa
     peak, gradients = peak_and_gradients(RECIPES[title])
 
     take_slimskip_out(monkeypatch)
-    monkeypatch.setattr(layers, "Recompute", lambda block: block)
     monkeypatch.setattr(torch, "compile", lambda model: model)
     plain_peak, expected = peak_and_gradients(RECIPES[title])
     assert relative_error(gradients, expected) < 1e-3
