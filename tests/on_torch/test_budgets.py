@@ -280,6 +280,18 @@ def test_a_dense_block_does_not_unfold_one_thin_volume():
         assert (found.grad - expected.grad).norm() < 1e-3 * expected.grad.norm()
 
 
+class Scaling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).mul_(self.bias)
+
+
+def test_a_budget_counts_the_copy_that_autograd_saves_for_an_op_in_place():
+    model = nn.Sequential(*(Scaling(WIDTH, WIDTH) for _ in range(6)), nn.Linear(WIDTH, 1))
+    least = least_budget(model, lambda lean: lean)
+    for budget in range(least, least + 6 * ACTIVATION, ACTIVATION):
+        assert peak(convert(model, max_bytes=budget)) <= budget
+
+
 class Hoarding(nn.Linear):
     """Its own code holds 40 activations, and counts how far it gets."""
 

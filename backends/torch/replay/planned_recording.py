@@ -178,6 +178,7 @@ class PlannedRecording(Recording):
             )
         if overwrites is not None:
             self.dropped[overwrites] = len(self.ops)
+            self._pass_over_copy(overwrites)
         for entry in made:
             if (value := entry.value) and forecast.keeps(value):
                 tensor, hooks = results_of(result)[value.position], self.hooks
@@ -186,6 +187,13 @@ class PlannedRecording(Recording):
         if self._needs_workspaces and device is not None and device.type == "cuda":
             self._needs_workspaces = False
             forecast.add_extra(costs.CUBLAS_WORKSPACES)
+
+    def _pass_over_copy(self, overwritten: int) -> None:
+        """Autograd may clone a value for the op that overwrites it. The saves are that op's."""
+        ops, ticks = self.ops, self.ticks
+        follows = len(ops) > 2 and ticks[-2] == ticks[-1] and ops[-2].reads == (overwritten,)
+        if follows and [self.forecast.kinds[each] for each in ops[-2].makes] == ["clone"]:
+            ticks[-2] = ticks[-3]
 
     def _earlier_views(self, given: Iterable[Given]) -> Iterator[View]:
         """Of the latest op. A slice's gradient is within what a plan counts for the whole."""
