@@ -1,5 +1,6 @@
 """Budgets that need no number, that several calls share, and that hold for any op."""
 
+import contextlib
 import copy
 import pickle
 import subprocess
@@ -290,6 +291,29 @@ def test_a_budget_counts_the_copy_that_autograd_saves_for_an_op_in_place():
     least = least_budget(model, lambda lean: lean)
     for budget in range(least, least + 6 * ACTIVATION, ACTIVATION):
         assert peak(convert(model, max_bytes=budget)) <= budget
+
+
+class WritingASlice(nn.Module):
+    def forward(self, x):
+        x[:, :8].mul_(2)
+        return x
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nn.InstanceNorm2d(32), nn.LeakyReLU(inplace=True)],  # the norm returns a view
+        [nn.Flatten(2), nn.ReLU(inplace=True), nn.Unflatten(2, (64, 64))],
+        [WritingASlice()],
+    ],
+)
+def test_a_budget_counts_the_gradients_of_a_write_through_a_view(layers):
+    model = nn.Sequential(nn.Conv2d(1, 32, 1), *layers, nn.Conv2d(32, 1, 1))
+    x = torch.randn(1, 1, 64, 64)
+    budget = peak(lambda _: model(x)) - 1  # so it must be refused, or else be kept to
+    with contextlib.suppress(BudgetError):
+        lean = convert(model, max_bytes=budget)
+        assert peak(lambda _: lean(x)) <= budget
 
 
 class Hoarding(nn.Linear):

@@ -23,7 +23,7 @@ from slimskip.backends.torch.overrun import Overrun
 from slimskip.backends.torch.replay.draws import UNREADABLE, Draw, KeptDraw
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
-from slimskip.backends.torch.replay.prices import price_of
+from slimskip.backends.torch.replay.prices import price_of, with_copies_of_a_view
 from slimskip.backends.torch.replay.recording import Given, Recording
 from slimskip.backends.torch.replay.slots import Slot
 from slimskip.backends.torch.replay.storages import Entry, is_weight
@@ -157,6 +157,8 @@ class PlannedRecording(Recording):
         is_tracked = is_tracked or (in_custom_function() and not is_inner)
         tracked = [is_tracked and each[2].requires_grad and each[3].usual for each in given]
         cost, sharing = price_of(self._goal, traits, args, given, tracked, made, result, call)
+        if self._has_budget and traits.writes and any(tracked):
+            cost = with_copies_of_a_view(cost, args[0])
         shares = [x for x in compress(reads, sharing) if x not in self._outside] if sharing else ()
         overwrites, makes = None, []
         for entry in made:

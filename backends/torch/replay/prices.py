@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from slimskip.backends.algorithms.planning.search import Goal
+from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import costs, measuring
 from slimskip.backends.torch.ops.traits import Traits
 from slimskip.backends.torch.replay.recording import Given
@@ -55,6 +56,14 @@ def price_of(
         cost = measuring.corrected(cost, goal, traits, args, call.kwargs, result)
         known = _known[key] = (call.args, call.kwargs), Price(cost, sharing)
     return known[1]
+
+
+def with_copies_of_a_view(cost: costs.OpCost, written: Any) -> costs.OpCost:
+    """For a write through a view, backward copies the base's gradient, and twice the view's."""
+    if not isinstance(written, Tensor) or (base := internals.base(written)) is None:
+        return cost
+    copies = base.nbytes + 2 * written.nbytes
+    return cost._replace(backward_scratch=cost.backward_scratch + copies)
 
 
 def _worked_out(
