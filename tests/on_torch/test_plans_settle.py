@@ -1,5 +1,6 @@
 """Steps whose ops or sizes depend on data: plans carry over, and budgets still hold."""
 
+import contextlib
 import gc
 import random
 
@@ -109,6 +110,23 @@ def test_a_step_of_a_new_kind_takes_no_further_forward_pass(kind):
     lean = convert(model, "fast")
     first, *later = (repeated_products(lean, x, seed) for seed in range(4))
     assert max(later) < 0.3 * first
+
+
+@pytest.mark.filterwarnings("ignore:Recomputing saves less")
+def test_a_step_may_stray_from_a_long_plan_to_one_that_has_already_ended():
+    x = torch.linspace(-1, 1, 64, requires_grad=True)
+
+    def gradient(surround, turns, copies, function):
+        with surround:
+            y = x
+            for _ in range(turns):
+                y = y.sin()
+            y = function(y.expand(copies, -1)).tanh()
+        return torch.autograd.grad(y.sum(), x)
+
+    for step in (0, 1024, torch.cos), (12, 1, torch.cos), (12, 2048, torch.exp):
+        lean = gradient(slimskip.recompute(max_bytes="1GiB"), *step)
+        assert_same(lean, gradient(contextlib.nullcontext(), *step), None)
 
 
 class Hoarding(LayerDrop):

@@ -88,8 +88,9 @@ class Forecast(Generic[Value]):
             self.guess = other
         else:
             self.guess, self._landmarks = self.planner.nearest(self.kinds, self.sizes), Landmarks()
+            self._place = -1
             for kind, size in zip(self.kinds[:-1], self.sizes, strict=False):
-                self._name(kind, size)
+                self._place = self.guess.places.get(self._name(kind, size), self._place)
 
     def _name(self, kind: Hashable, size: int) -> Name:
         """A weight that the plan lacks, as an idle expert's, passes for the last of its size."""
