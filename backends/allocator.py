@@ -158,6 +158,18 @@ _trimmer = _Trimmer()
 make_room, forget_peak = _trimmer.make_room, _trimmer.forget_peak
 
 
+class Headroom:
+    """`make_room` for one step, which may allocate `spare` bytes before its holes matter."""
+
+    def __init__(self, spare: int = 0) -> None:
+        self._spare = spare
+
+    def make_room(self, size: int) -> None:
+        self._spare -= size
+        if self._spare < 0:
+            make_room(size)
+
+
 class _Mapper:
     """Has glibc map each large block on its own, so that freeing it gives it back.
 

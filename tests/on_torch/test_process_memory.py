@@ -64,3 +64,15 @@ def test_the_allocator_is_touched_only_by_a_step_that_saves_on_a_cpu(monkeypatch
     asked.assert_not_called()
     lean(x)
     asked.assert_called()
+
+
+@pytest.mark.parametrize(("max_bytes", "is_touched"), [("1GiB", False), ("24MiB", True)])
+def test_a_step_far_below_its_budget_leaves_the_allocator_alone(max_bytes, is_touched, monkeypatch):
+    """Giving memory back would only cost page faults there."""
+    monkeypatch.setattr(allocator, "make_room", asked := mock.Mock())
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(16)))
+    lean, x = slimskip.convert(model, max_bytes=max_bytes), torch.randn(1 << 15, 8)
+    for _ in range(2):  # the first step has no plan yet, and so recomputes
+        asked.reset_mock()
+        lean(x).sum().backward()
+    assert asked.called == is_touched

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from slimskip.backends import allocator
 from slimskip.backends.algorithms.planning.forecast import Forecast
 from slimskip.backends.algorithms.planning.graph import Graph, Op, View
 from slimskip.backends.algorithms.planning.landmarks import is_made
@@ -44,7 +45,7 @@ class PlannedRecording(Recording):
 
     def __init__(self, planner: Planner, hooks: Hooks | None) -> None:
         super().__init__(hooks)
-        self.forecast = Forecast[Value](planner, is_guarded=True)
+        self.forecast, goal = Forecast[Value](planner, is_guarded=True), planner.goal
         self.ops: list[Op] = []
         self.ticks: list[int] = []
         self.dropped: dict[int, int] = {}
@@ -59,8 +60,9 @@ class PlannedRecording(Recording):
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
-        self._goal, self._overrun = planner.goal, Overrun(planner.goal)
-        self._has_budget = self._needs_workspaces = planner.goal.max_bytes is not None
+        self._goal, self._overrun = goal, Overrun(goal)
+        self._has_budget = self._needs_workspaces = goal.max_bytes is not None
+        self.headroom = allocator.Headroom((goal.share_bytes or goal.max_bytes or 0) // 2)
         self._alive = Counter[torch.device]()  # under a budget: bytes of the step's own storages
 
     def _number(self, entry: Entry, kind: Hashable, size: int) -> int:

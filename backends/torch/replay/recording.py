@@ -69,7 +69,7 @@ def _is_sparse_lookup(given: Sequence[Given]) -> bool:
 class Recording(StorageTracker):
     def __init__(self, hooks: Hooks | None) -> None:
         super().__init__(hooks)
-        self.streams = Streams()
+        self.streams, self.headroom = Streams(), allocator.Headroom()
         self._weights: dict[int, Entry] = {}  # read since the last border
         self._refilled: set[Entry] = set()  # written while a replay had yet to read them
         self._may_vary = False  # whether any call so far may
@@ -77,7 +77,7 @@ class Recording(StorageTracker):
 
     def record(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self._allocated >= _WORTH_REPORTING:
-            allocator.make_room(self._allocated)
+            self.headroom.make_room(self._allocated)
             self._allocated = 0
         given, obstacle = self.look_at(args, kwargs, traits.takes_tensors)
         if self._may_vary and conditions.needs_exact_input(traits, args):

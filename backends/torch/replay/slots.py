@@ -8,7 +8,7 @@ import weakref
 
 from torch import Tensor
 
-from slimskip.backends import allocator
+from slimskip.backends.allocator import Headroom
 from slimskip.backends.torch.internals import cpu_bytes, version_of
 from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, view_of, viewed
 from slimskip.backends.torch.replay.holding.seals import Owners, described, modified
@@ -25,9 +25,10 @@ class Slot:
 
     __slots__ = (
         *("__weakref__", "entry", "fixed", "group", "is_checkpointed", "is_custom", "layout"),
-        *("owners", "streams", "tensor", "version", "witness"),
+        *("headroom", "owners", "streams", "tensor", "version", "witness"),
     )
     entry: Entry
+    headroom: Headroom
     is_checkpointed: bool
     layout: Layout
     owners: Owners
@@ -82,7 +83,7 @@ def unpack(slot: Slot) -> Tensor:
     tensor = _tensor_of(slot)
     if slot.group is not None or slot.fixed is not None:
         slot.streams.borrow(tensor)
-        allocator.make_room(cpu_bytes(tensor))  # for the gradients, which are about as large
+        slot.headroom.make_room(cpu_bytes(tensor))  # for the gradients, which are about as large
     return tensor
 
 

@@ -95,7 +95,7 @@ class Tape(Watcher):
         # What comes from outside is no result of the node that saves it, so it makes no cycle.
         as_it_is = entry.value is None and entry.obstacle is None and hooks is None
         slot.entry, slot.witness = entry, tensor if as_it_is else alias_of(tensor)
-        entry.saved = True
+        entry.saved, slot.headroom = True, self.recording.headroom
         if entry.value is not None:
             slot.layout = layout_of(tensor)
             slot.group = group = self.group_for(slot)
