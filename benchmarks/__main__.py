@@ -1,7 +1,7 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-On two cores, allow half an hour for the README's figures and two hours for all tables. The machine
-must be idle, and run Linux.
+On two cores, allow 45 minutes for the README's figures and 100 for all tables. The machine must be
+idle, and run Linux.
 """
 
 import argparse
@@ -23,6 +23,9 @@ def main(arguments: list[str] | None = None) -> int:
         "names", nargs="*", metavar="NAME", help="a topic or a table; by default the README's"
     )
     parser.add_argument("--all", action="store_true", help="measure every table")
+    parser.add_argument(
+        "--no-compile", action="store_true", help="leave out the compiled rivals and tables"
+    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--output", type=Path, help="a new folder; benchmarks-<time> by default")
     where.add_argument(
@@ -33,6 +36,8 @@ def main(arguments: list[str] | None = None) -> int:
         parser.error(f"expected topics or tables that --help lists. Received: {' '.join(unknown)}")
     asked = TOPICS if options.all else options.names or pages.tables_in(pages.README)
     names = [name for name in known if name in asked or name.split(".")[0] in asked]
+    if options.no_compile:
+        names = [name for name in names if not name.startswith("compiler.")]
 
     machine = results.describe_machine()
     folder = options.output or Path(time.strftime("benchmarks-%Y%m%d-%H%M%S"))
@@ -47,7 +52,9 @@ def main(arguments: list[str] | None = None) -> int:
     for name in names:
         start = time.monotonic()
         try:
-            found[name] = dataclasses.replace(measure(name), machine=machine)
+            found[name] = dataclasses.replace(
+                measure(name, not options.no_compile), machine=machine
+            )
         except Exception as error:  # the other tables are still worth having
             print(f"\n{name} failed: {error}", file=sys.stderr, flush=True)
             failed.append(name)

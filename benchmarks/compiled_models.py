@@ -1,17 +1,16 @@
 """Unchanged models under Inductor: plain, with `checkpoint` on each block, and converted."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 import slimskip
 from benchmarks import planning_torch, rows
-from benchmarks.compiling import compiled, let_checkpoints_compile, with_memory_budget
+from benchmarks.compiling import compiled, with_memory_budget
 from benchmarks.harness import Step
+from benchmarks.training import checkpoint_blocks, step_of
 
 
 class Workload(NamedTuple):
@@ -62,22 +61,21 @@ def build(name: str, kind: str) -> Workload:
     torch.manual_seed(0)
     workload = BUILDERS[name]() if name in BUILDERS else _family(name)
     if kind == "checkpoint":
-        let_checkpoints_compile()
-        for block in workload.model.modules():
-            if type(block).__name__ in workload.blocks:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        checkpoint_blocks(workload.model, workload.blocks)
     elif kind == "lean":
         return workload._replace(model=slimskip.convert(workload.model))
     return workload
 
 
 def training_step(name: str, kind: str, memory_budget: float = 1.0) -> Step:
-    """`kind` is "plain", "checkpoint" or "lean". `memory_budget` is `activation_memory_budget`."""
-    model, batch, loss, _ = build(name, kind)
+    """`kind` is "plain", "checkpoint", "lean" or, for the Llama, "chunked" (see `rows.llama`).
+
+    `memory_budget` is `activation_memory_budget`.
+    """
+    model, batch, loss, _ = build(name, "checkpoint" if kind == "chunked" else kind)
+    if kind == "chunked":
+        # torch's chunked loss cannot be part of a whole graph.
+        trunk = compiled(lambda: model.model(batch["input_ids"])[0], fullgraph=True)
+        return step_of(model, lambda: rows.chunked_next_token_loss(model, trunk(), batch["labels"]))
     call = compiled(lambda: model(**batch), fullgraph=True)
-
-    def step() -> None:
-        loss(call()).backward()
-        model.zero_grad()
-
-    return with_memory_budget(step, memory_budget)
+    return with_memory_budget(step_of(model, lambda: loss(call())), memory_budget)

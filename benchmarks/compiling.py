@@ -11,9 +11,10 @@ from benchmarks.harness import Step
 def compiled(function: Callable, fullgraph: bool = False) -> Callable:
     """Dynamo caches by code object, so rivals in one process would share the first one's graph."""
 
-    def call(*arguments):
-        return function(*arguments)
+    def call(*arguments, **options):
+        return function(*arguments, **options)
 
+    let_checkpoints_compile()
     own = types.FunctionType(call.__code__.replace(), globals(), closure=call.__closure__)
     return torch.compile(own, fullgraph=fullgraph)
 

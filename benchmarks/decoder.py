@@ -13,6 +13,8 @@ def torch_case(method: str, **options: object) -> Case:
 def in_torch() -> Table:
     cases = {"plain": torch_case("stack")}
     cases |= {method: torch_case(method) for method in ("hand-built", "lean", "fast")}
+    cases["compiled hand-built"] = torch_case("hand-built", compile_step=True)
+    cases["compiled lean"] = torch_case("lean", compile_step=True)
     return race(f"{TITLE}, torch", cases)
 
 

@@ -6,6 +6,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from benchmarks.harness import Step
+from benchmarks.training import chunked_loss
 from slimskip.layers.torch.decoder import Decoder
 
 
@@ -64,13 +65,7 @@ def loss(
         for tokens in problem.tokens.split(segment_steps or 20, 1):
             features, state = checkpoint(problem.run, tokens, state, use_reentrant=False)
             parts.append(features)
-        return functional.linear_cross_entropy(
-            torch.cat(parts, 1).flatten(0, 1),
-            head.weight,
-            targets.flatten(),
-            linear_bias=head.bias,
-            options=nn.LinearCrossEntropyOptions(),
-        )
+        return chunked_loss(head, torch.cat(parts, 1), targets)
 
     def decode():
         decoder = Decoder(problem.step, head, mode=method, segment_steps=segment_steps)

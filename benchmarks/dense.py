@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.harness import Case
-from benchmarks.tables import ENGINES, Table, backend_for, race
+from benchmarks.tables import COMPILED_PEER, ENGINES, Table, backend_for, race
 
 MODES = ("plain", "lean", "fast")
 TITLE = "DenseNet-BC-100, batch 32 of 32x32"
@@ -16,6 +16,7 @@ def densenet(kind: str, **options: object) -> Case:
 def in_torch() -> Table:
     cases = {kind: densenet(kind) for kind in MODES}
     cases |= {f"`{kind}`": densenet(kind) for kind in ("checkpoint", "memory_efficient")}
+    cases[COMPILED_PEER] = densenet("checkpoint", compiles=True)
     return race(TITLE, cases, rounds=11)
 
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models.densenet import _DenseBlock, _Transition
 
-from benchmarks.compiling import compiled, with_memory_budget
+from benchmarks.compiling import compiled
 from benchmarks.harness import Step
 from slimskip.layers.torch import DenseBlock, Transition
 
@@ -20,6 +20,12 @@ class CheckpointedBlock(_DenseBlock):
         for layer in self.values():
             features.append(checkpoint(layer, list(features), use_reentrant=False))
         return torch.cat(features, 1)
+
+
+def checkpoint_dense_layers(model: nn.Module) -> None:
+    for block in model.modules():
+        if type(block) is _DenseBlock:
+            block.__class__ = CheckpointedBlock
 
 
 def dense_block(kind: str, channels: int, layers: int, growth: int) -> nn.Module:
@@ -48,20 +54,19 @@ def training_step(
     batch: int = 32,
     size: int = 32,
     layers: int = 16,
-    memory_budget: float | None = None,
+    compiles: bool = False,
 ) -> Step:
-    """With a `memory_budget`, the model is compiled; 1 is the compiler's default."""
     torch.manual_seed(0)
     model = densenet_bc(kind, layers).to(memory_format=torch.channels_last)
     images = torch.randn(batch, 3, size, size).contiguous(memory_format=torch.channels_last)
     labels = torch.randint(10, (batch,))
-    call = model if memory_budget is None else compiled(model)
+    call = compiled(model) if compiles else model
 
     def step() -> None:
         model.zero_grad()
         nn.functional.cross_entropy(call(images), labels).backward()
 
-    return step if memory_budget is None else with_memory_budget(step, memory_budget)
+    return step
 
 
 def block_step(kind: str, layers: int = 16, batch: int = 16, training: bool = True) -> Step:

@@ -59,13 +59,19 @@ def peak_mib(case: Case, *, threads: int = 1, env: Mapping[str, str] | None = No
     return _in_fresh_process("peak", [case], 1, threads, {**RETURNING, **(env or {})})
 
 
-def peaks_mib(
-    cases: Mapping[str, Case], *, threads: int = 1, env: Mapping[str, str] | None = None
-) -> dict[str, float]:
-    """A peak needs no idle machine, so a few are measured at once."""
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_PROCESSES)) as pool:
-        peaks = pool.map(lambda case: peak_mib(case, threads=threads, env=env), cases.values())
-        return dict(zip(cases, peaks, strict=True))
+def peaks_mib(cases: Mapping[str, Case]) -> dict[str, float]:
+    return few_at_once(peak_mib, cases)
+
+
+def tensor_peaks(cases: Mapping[str, Case]) -> dict[str, float]:
+    """The peaks that `tensor_figures` would give."""
+    return few_at_once(lambda case: tensor_figures({"": case}, rounds=0)[0][""], cases)
+
+
+def few_at_once(measure: Callable[[Any], Any], jobs: Mapping[str, Any]) -> dict[str, Any]:
+    """For measures that start a process and need no idle machine, as peaks do not."""
+    with ThreadPoolExecutor(MOST_PROCESSES) as pool:
+        return dict(zip(jobs, pool.map(measure, jobs.values()), strict=True))
 
 
 def step_samples(

@@ -1,26 +1,32 @@
-"""The chunked loss on its own, beside each framework's, and in a language model."""
+"""The chunked loss on its own, beside each framework's, and in a Keras language model."""
 
 from functools import partial
 
 from benchmarks.harness import Case, Step
 from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, race
+from benchmarks.training import chunked_loss
 
 ROWS, WIDTH, CLASSES = 4096, 256, 32_000
+CHUNK_ROWS = 64  # for the peer that chunks by hand; as many as lean takes
 
 
 def _torch_loss(method: str, head, features, targets, smoothing: float):
     import torch.nn.functional as F
-    from torch import nn
+    from torch.utils.checkpoint import checkpoint
 
     from slimskip.layers.torch import LinearCrossEntropy
 
+    def total(rows, targets):
+        return F.cross_entropy(head(rows), targets, label_smoothing=smoothing, reduction="sum")
+
     if method in ("lean", "fast"):
         return LinearCrossEntropy(head, method)(features, targets, label_smoothing=smoothing)
-    features, targets = features.flatten(0, -2), targets.flatten()
+    if method == "own":
+        return chunked_loss(head, features, targets, smoothing)
     if method == "plain":
-        return F.cross_entropy(head(features), targets, label_smoothing=smoothing)
-    options = {"label_smoothing": smoothing, "options": nn.LinearCrossEntropyOptions()}
-    return F.linear_cross_entropy(features, head.weight, targets, **options)
+        return total(features, targets) / len(targets)
+    chunks = zip(features.split(CHUNK_ROWS), targets.split(CHUNK_ROWS), strict=True)
+    return sum(checkpoint(total, *chunk, use_reentrant=False) for chunk in chunks) / len(targets)
 
 
 def torch_step(method: str, smoothing: float) -> Step:
@@ -36,27 +42,6 @@ def torch_step(method: str, smoothing: float) -> Step:
     def step() -> None:
         _torch_loss(method, head, features, targets, smoothing).backward()
         head.weight.grad = features.grad = None
-
-    return step
-
-
-def language_model_step(body: str, method: str) -> Step:
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    from slimskip import convert
-
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
-    tokens = torch.randint(model.config.vocab_size, (4, 257))
-    if body == "checkpoint":
-        model.gradient_checkpointing_enable()
-    trunk = convert(model.transformer) if body == "lean" else model.transformer
-
-    def step() -> None:
-        features = trunk(tokens[:, :-1], use_cache=False).last_hidden_state
-        _torch_loss(method, model.lm_head, features, tokens[:, 1:], 0.0).backward()
-        model.zero_grad()
 
     return step
 
@@ -124,6 +109,8 @@ def keras_language_model_step(method: str, engine: str) -> Step:
 
 def in_torch(smoothing: float) -> Table:
     methods = {"plain": "plain", "`linear_cross_entropy`": "own", "lean": "lean", "fast": "fast"}
+    if smoothing:  # with which `linear_cross_entropy` saves nothing
+        methods["`checkpoint` by chunks"] = "checkpoint"
     cases = {
         name: Case(f"{__name__}:torch_step", {"method": method, "smoothing": smoothing})
         for name, method in methods.items()
@@ -155,19 +142,6 @@ def keras_language_model(engine: str) -> Table:
     return race(f"Keras language model, {ENGINES[engine]}", cases, rounds=3, env=ON_TENSORFLOW)
 
 
-def language_model() -> Table:
-    rivals = {
-        "plain": ("plain", "plain"),
-        "its checkpointing and `linear_cross_entropy`": ("checkpoint", "own"),
-        "`convert` and `LinearCrossEntropy`": ("lean", "lean"),
-    }
-    cases = {
-        name: Case(f"{__name__}:language_model_step", {"body": body, "method": method})
-        for name, (body, method) in rivals.items()
-    }
-    return race("distilgpt2, batch 4 of 256 tokens", cases, rounds=3)
-
-
 TABLES = {
     "torch": partial(in_torch, 0.1),
     "torch-unsmoothed": partial(in_torch, 0.0),
@@ -175,5 +149,4 @@ TABLES = {
     "keras-xla": partial(in_keras, "xla"),
     "keras-model-graph": partial(keras_language_model, "graph"),
     "keras-model-xla": partial(keras_language_model, "xla"),
-    "distilgpt2": language_model,
 }

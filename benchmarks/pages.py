@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks import headlines, plot, results
 from benchmarks.harness import ROOT
 from benchmarks.results import Results
-from benchmarks.tables import RACE_COLUMNS, side_by_side
+from benchmarks.tables import RACE_COLUMNS, Table, side_by_side
 
 RESULTS = ROOT / "docs" / "benchmarks.json"
 PICTURE = ROOT / "docs" / "memory-and-time.png"
@@ -17,6 +17,7 @@ PAGES = [README, ROOT / "docs" / "benchmarks.md"]
 REGION = re.compile(r"(<!-- figures: ([^\n]+) -->\n).*?(<!-- end -->)", re.S)
 
 PLOTTED = ["dense.torch", "planning.resnet", "slabs.basic"]
+DETAILS = ("Smaller by", "Step ms", "Middle half")  # columns that the docs leave to the JSON file
 
 
 def write_folder(found: Results, folder: Path) -> None:
@@ -50,21 +51,35 @@ def tables_in(page: Path) -> set[str]:
 
 
 def fill(text: str, found: Results) -> str:
-    return REGION.sub(lambda at: f"{at[1]}\n{_contents(at[2].split(), found)}\n\n{at[3]}", text)
+    """A page that lists the machines also says which one measured each table."""
+    numbered = _commonest_first(found) if "<!-- figures: machine -->" in text else []
+
+    def filled(region: re.Match[str]) -> str:
+        names = region[2].split()
+        summary = SUMMARIES.get(names[0])
+        contents = summary(found) if summary else _tables(names, found, numbered)
+        return f"{region[1]}\n{contents}\n\n{region[3]}"
+
+    return REGION.sub(filled, text)
 
 
-def _contents(names: list[str], found: Results) -> str:
+def _tables(names: list[str], found: Results, machines: list[str]) -> str:
     """A table that was not measured is left out, so that no figure outlives its run."""
-    if summary := SUMMARIES.get(names[0]):
-        return summary(found)
-    tables = [found[name] for name in names if name in found]
-    # The CPU of most tables goes unnamed. Another is named once, or else beside each figure.
-    cpus, usual = {table.cpu for table in tables}, _commonest_first(found)[0].partition(";")[0]
-    tables = [replace(x, machine="") if len(cpus) == 1 or x.cpu == usual else x for x in tables]
-    note = f"\n\nMeasured on {cpus.pop()}." if len(cpus) == 1 and usual not in cpus else ""
+    tables = [_with_superscript(found[name], machines) for name in names if name in found]
     if tables and all(table.points and table.columns == RACE_COLUMNS for table in tables):
-        return side_by_side(tables).grid() + note
-    return "\n\n".join(table.markdown() for table in tables) + note
+        return side_by_side(tables).grid()
+    return "\n\n".join(_without_details(table).markdown() for table in tables)
+
+
+def _with_superscript(table: Table, machines: list[str]) -> Table:
+    number = machines.index(table.machine) + 1 if machines else 1
+    return replace(table, title=table.title + f"<sup>{number}</sup>" * (number > 1), machine="")
+
+
+def _without_details(table: Table) -> Table:
+    kept = [at for at, column in enumerate(table.columns) if column not in DETAILS]
+    columns, *rows = ([row[at] for at in kept] for row in [table.columns, *table.rows])
+    return replace(table, columns=columns, rows=rows)
 
 
 def _commonest_first(found: Results) -> list[str]:
@@ -73,7 +88,7 @@ def _commonest_first(found: Results) -> list[str]:
 
 
 def machines(found: Results) -> str:
-    return "\n".join(f"- {each}." for each in _commonest_first(found))
+    return "\n".join(f"{at}. {each}." for at, each in enumerate(_commonest_first(found), 1))
 
 
 # The regions that name no table.

@@ -3,8 +3,8 @@
 import time
 from functools import partial
 
-from benchmarks.harness import Case, first_seconds, step_samples, tensor_figures
-from benchmarks.tables import ENGINES, ON_TENSORFLOW, Table, backend_for, race
+from benchmarks.harness import Case, first_seconds, step_samples, tensor_peaks
+from benchmarks.tables import COMPILED_PEER, ENGINES, ON_TENSORFLOW, Table, backend_for, race
 
 TITLES = {
     "resnet": "ResNet-50, batch 8 of 224x224",
@@ -28,6 +28,12 @@ def case(family: str, kind: str, budget: float | None = None) -> Case:
     return Case("benchmarks.planning_torch:training_step", options)
 
 
+def compiled_case(name: str, kind: str, memory_budget: float = 1.0) -> Case:
+    """Tables that share such a case compile it only once, thanks to Inductor's cache on disk."""
+    options = {"name": name, "kind": kind, "memory_budget": memory_budget}
+    return Case("benchmarks.compiled_models:training_step", options)
+
+
 def modes(family: str) -> Table:
     peer = case(family, "checkpoint")
     cases = {
@@ -36,8 +42,11 @@ def modes(family: str) -> Table:
         "lean": case(family, "lean"),
         "fast": case(family, "fast"),
     }
-    peaks, _ = tensor_figures({"peer": peer}, rounds=0)
-    cases["same budget"] = case(family, "lean", peaks["peer"] * 2**20)
+    cases["same budget"] = case(family, "lean", tensor_peaks({"peer": peer})["peer"] * 2**20)
+    if family != "skips":  # `skips.torch` has this rival
+        cases[COMPILED_PEER] = compiled_case(family, "checkpoint")
+    if family == "esrgan":  # where it has beaten `mode="fast"`
+        cases["compiled, torch's budget 0.2"] = compiled_case(family, "plain", 0.2)
     return race(TITLES[family], cases)
 
 
@@ -98,6 +107,8 @@ def keras_case(family: str, kind: str, engine: str = "graph") -> Case:
 def in_keras(family: str, engine: str) -> Table:
     kinds = {"plain": "plain", "`keras.remat`": "remat", "lean": "lean"}
     cases = {name: keras_case(family, kind, engine) for name, kind in kinds.items()}
+    if (family, engine) == ("unet", "graph"):
+        cases["compiled `keras.remat`"] = keras_case(family, "remat", "xla")
     title = f"{KERAS_TITLES[family]}, {ENGINES[engine]}"
     return race(title, cases, rounds=5 if family == "unet" else 3, env=backend_for(engine))
 

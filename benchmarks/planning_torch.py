@@ -1,20 +1,18 @@
 """Unchanged models of other libraries, plain, under a plan, and under the stock remedies."""
 
-import functools
 import math
 from collections.abc import Callable
 from unittest import mock
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import slimskip
 from benchmarks import skips_torch
-from benchmarks.compiling import compiled, with_memory_budget
 from benchmarks.decoder_torch import Problem
 from benchmarks.harness import Step
 from benchmarks.skips import STAGES
+from benchmarks.training import checkpoint_blocks, step_of
 from slimskip.backends.algorithms.planning import planner
 from slimskip.backends.algorithms.planning.graph import Graph
 
@@ -140,23 +138,12 @@ def build(family: str) -> tuple[nn.Module, torch.Tensor]:
 
 
 def training_step(family: str, kind: str, budget: float | None = None) -> Step:
-    """Forward and backward. The weights' gradients are made anew, and so count in the peak.
-
-    `budget` is `activation_memory_budget` for the kind "compile", and otherwise `max_bytes`.
-    """
     model, x = build(family)
     if kind == "checkpoint":
-        for block in (m for m in model.modules() if type(m).__name__ in FAMILIES[family][3]):
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    elif kind in ("lean", "fast"):
+        checkpoint_blocks(model, FAMILIES[family][3])
+    elif kind != "plain":
         model = slimskip.convert(model, kind, max_bytes=budget)
-    call = compiled(model) if kind == "compile" else model
-
-    def step() -> None:
-        call(x).square().mean().backward()
-        model.zero_grad()
-
-    return with_memory_budget(step, budget) if kind == "compile" else step
+    return step_of(model, lambda: model(x).square().mean())
 
 
 def recorded_loop(ops: int) -> Graph:

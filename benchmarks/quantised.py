@@ -5,9 +5,10 @@ import tempfile
 from functools import partial
 
 from benchmarks.harness import Case, Step
-from benchmarks.tables import Table, race
+from benchmarks.rows import RIVALS
+from benchmarks.tables import COMPILED_PEER, Table, race
+from benchmarks.training import step_of
 
-RIVALS = {"plain": "plain", "`checkpoint`": "checkpoint", "lean": "lean"}
 CLASSES = 256
 
 
@@ -32,25 +33,24 @@ def lora_model(bits: int, checkpoints: bool = False, width: int = 256, depth: in
     return peft.get_peft_model(model, adapters).train()
 
 
-def training_step(bits: int, method: str) -> Step:
+def training_step(bits: int, method: str, compiles: bool = False) -> Step:
     model = lora_model(bits, method == "checkpoint")
     import torch
 
     import slimskip
+    from benchmarks.compiling import compiled
 
     model = slimskip.convert(model) if method == "lean" else model
-    tokens = torch.randint(CLASSES, (4, 256))
-
-    def step() -> None:
-        model(tokens, labels=tokens).loss.backward()
-        model.zero_grad()
-
-    return step
+    call, tokens = compiled(model) if compiles else model, torch.randint(CLASSES, (4, 256))
+    return step_of(model, lambda: call(tokens, labels=tokens).loss)
 
 
 def lora(bits: int) -> Table:
     builder = "benchmarks.quantised:training_step"
     cases = {name: Case(builder, {"bits": bits, "method": each}) for name, each in RIVALS.items()}
+    if bits == 4:
+        options = {"bits": bits, "method": "checkpoint", "compiles": True}
+        cases[COMPILED_PEER] = Case(builder, options)
     return race(f"LoRA on a Llama in {bits} bits, 4x256 tokens", cases)
 
 

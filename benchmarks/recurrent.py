@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks.harness import Case, Step
 from benchmarks.tables import ENGINES, Table, backend_for, race
+from benchmarks.training import step_of
 
 BATCH, STEPS, FEATURES, WIDTH = 16, 1000, 16, 64
 
@@ -30,12 +31,7 @@ def torch_step(is_lean: bool, kind: str) -> Step:
     torch.manual_seed(0)
     model, x = getattr(torch.nn, kind)(FEATURES, WIDTH, 2), torch.randn(STEPS, BATCH, FEATURES)
     model = slimskip.convert(model) if is_lean else model
-
-    def step() -> None:
-        model(x)[0].mean().backward()
-        model.zero_grad()
-
-    return step
+    return step_of(model, lambda: model(x)[0].mean())
 
 
 def cases(builder: str, **options: str) -> dict[str, Case]:

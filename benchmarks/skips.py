@@ -3,7 +3,7 @@
 from functools import partial
 
 from benchmarks.harness import Case
-from benchmarks.tables import ON_TENSORFLOW, Table, race
+from benchmarks.tables import COMPILED_PEER, ON_TENSORFLOW, Table, race
 
 STAGES = [(32, 1)] * 3 + [(64, 2)] * 3 + [(128, 4)] * 4  # (width, stride) of each node
 
@@ -25,6 +25,8 @@ def torch_graph(pool: str) -> Table:
         "lean": graph(way="lean"),
         "fast": graph(way="fast"),
     }
+    if pool == "average":
+        cases[COMPILED_PEER] = graph(way="checkpoint", compiles=True)
     return race(f"Skip graph with {pool} pooling, torch", cases, rounds=7)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from benchmarks.compiling import compiled
 from benchmarks.skips import STAGES
 from slimskip.layers.torch.skip_concat import SkipConcat
 from slimskip.layers.torch.skip_graph import Edge, Node, SkipGraph
@@ -50,7 +51,9 @@ def training_step(module, forward):
     return step
 
 
-def graph(way, pool="average", stages=STAGES, batch=4, side=56, channels_last=False):
+def graph(
+    way, pool="average", stages=STAGES, batch=4, side=56, channels_last=False, compiles=False
+):
     torch.manual_seed(0)
     nodes = all_to_all(stages, pool)
     model = SkipGraph(["x"], [list(nodes)[-1]], nodes)
@@ -79,7 +82,8 @@ def graph(way, pool="average", stages=STAGES, batch=4, side=56, channels_last=Fa
         return values[name]
 
     if way in ("loop", "checkpoint"):
-        return training_step(model, lambda: loop(model.gates()))
+        run = compiled(loop) if compiles else loop
+        return training_step(model, lambda: run(model.gates()))
     model.mode = way
     return training_step(model, lambda: model(x))
 

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Case, Step, peaks_mib
-from benchmarks.tables import Table, mebibytes, race
+from benchmarks.tables import COMPILED_PEER, Table, mebibytes, race
 from benchmarks.tiling import race_with_errors
+from benchmarks.training import checkpoint_blocks, step_of
 from slimskip import convert, tiled
 
 MIB = 2**20
@@ -42,34 +43,31 @@ FAMILIES: dict[str, tuple[str, str, dict[str, Any], tuple[int, ...], int]] = {
 BLOCKS = ("TwoConv", "UnetBasicBlock", "ResBlock")
 
 
-def build(family: str, sizes: tuple[int, ...] = ()) -> tuple[Any, Any]:
+def build(family: str, sizes: tuple[int, ...] = (), kind: str = "plain") -> tuple[Any, Any]:
     import torch
     from monai.networks import nets
 
     _, name, arguments, shape, _ = FAMILIES[family]
     torch.manual_seed(0)
-    return getattr(nets, name)(**arguments), torch.randn(*shape[:2], *sizes or shape[2:])
-
-
-def training_step(family: str, kind: str) -> Step:
-    import torch
-    from torch.utils.checkpoint import checkpoint
-
-    model, x = build(family)
+    model, x = getattr(nets, name)(**arguments), torch.randn(*shape[:2], *sizes or shape[2:])
     if kind == "checkpoint":
-        for block in (m for m in model.modules() if type(m).__name__ in BLOCKS):
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    elif kind == "channels_last":
+        checkpoint_blocks(model, BLOCKS)
+    return model, x
+
+
+def training_step(family: str, kind: str, compiles: bool = False) -> Step:
+    import torch
+
+    from benchmarks.compiling import compiled
+
+    model, x = build(family, kind=kind)
+    if kind == "channels_last":
         layout = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
         model, x = (each.to(memory_format=layout) for each in (model, x))
-    elif kind != "plain":
+    elif kind in ("lean", "slabs"):
         model = convert(model, max_bytes=FAMILIES[family][-1] * MIB if kind == "slabs" else None)
-
-    def step() -> None:
-        model(x).square().mean().backward()
-        model.zero_grad()
-
-    return step
+    call = compiled(model) if compiles else model
+    return step_of(model, lambda: call(x).square().mean())
 
 
 def inference_step(kind: str, budget: int = 0, sizes: tuple[int, ...] = ()) -> Step:
@@ -106,6 +104,9 @@ def training(family: str) -> Table:
         name: Case("benchmarks.slabs:training_step", {"family": family, "kind": kind})
         for name, kind in kinds.items()
     }
+    if family == "basic":
+        options = {"family": family, "kind": "checkpoint", "compiles": True}
+        cases[COMPILED_PEER] = Case("benchmarks.slabs:training_step", options)
     return race(f"{title}, budget {budget} MiB", cases, rounds=3)
 
 

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ ENGINES = {
 RACE_COLUMNS = ["", "Peak MiB", "Smaller by", "Step ms", "Time", "Middle half"]
 # How the names of slimskip's rows begin. All other rows are peers.
 OURS = ("lean", "fast", "tiled", "slabs", "budget", "same budget")
+COMPILED_PEER = "compiled `checkpoint`"
+# When false, races leave out the rows whose names begin with "compiled".
+with_compiled_rivals = ContextVar("with_compiled_rivals", default=True)
 
 
 @dataclass
@@ -47,6 +51,8 @@ class Table:
 
 def race(title: str, cases: Mapping[str, Case], *, rounds: int = 5, **settings: Any) -> Table:
     """The tensors of all cases against the first's. `settings` are `threads` and `env`."""
+    if not with_compiled_rivals.get():
+        cases = {name: case for name, case in cases.items() if not name.startswith("compiled")}
     return race_table(title, *tensor_figures(cases, rounds=rounds, **settings))
 
 
@@ -75,7 +81,7 @@ def race_table(
 
 
 def is_ours(row: str) -> bool:
-    return row.startswith(OURS)
+    return row.removeprefix("compiled ").startswith(OURS)
 
 
 def saving(table: Table, rival: str) -> str:
@@ -89,7 +95,7 @@ def side_by_side(races: Sequence[Table]) -> Table:
     rivals = list(dict.fromkeys(name for table in races for name in list(table.points)[1:]))
     rows = [
         [
-            table.title + (table.cpu and f", on {table.cpu}"),
+            table.title,
             mebibytes(next(iter(table.points.values()))[0]),
             *(saving(table, name) if name in table.points else "" for name in rivals),
         ]

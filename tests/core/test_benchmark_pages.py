@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from benchmarks import __main__ as command
-from benchmarks import catalogue, harness, headlines, pages, results, tables
+from benchmarks import capacity, catalogue, harness, headlines, pages, results, tables
 from benchmarks.harness import ROOT
 from benchmarks.tables import Table, race_table
 
@@ -67,6 +67,23 @@ def test_a_headline_stands_beside_the_smallest_peer_and_of_equals_the_fastest(ri
     assert f"| U-Net++ | 100 | 20.0x at 1.25 | `convert` | {peer} |" in headlines.headlines(found)
     cells = f"100 MiB | {peak:.0f} MiB, {time:.2f} | **5.0 MiB**, 1.25"
     assert headlines.first_screen(found).endswith(f"| U-Net++ | {cells} |")
+
+
+@pytest.mark.parametrize(
+    ("need", "power", "most_tries"),
+    [
+        (lambda size: 100 + size, 1, 6),
+        (lambda size: 100 + size**3 / 900, 3, 6),
+        (lambda size: 100 + size**2 / 50, 1, 8),
+        (lambda size: 990 - size if size <= 64 else 2000, 3, 8),  # as under a budget
+        (lambda size: 1001 + size, 1, 2),
+    ],
+)
+def test_the_search_finds_the_largest_size_in_few_tries(need, power, most_tries):
+    tried = []
+    found = capacity.largest(lambda size: tried.append(size) or need(size), 1000, 8, 32, power)
+    assert found == max(size for size in range(0, 2000, 8) if not size or need(size) <= 1000)
+    assert found + 8 in tried and len(tried) <= most_tries
 
 
 def filling(mebibytes):
@@ -133,8 +150,8 @@ class TestCommand:
             assert message in capsys.readouterr().err
         assert not list(tmp_path.iterdir())
 
-    def test_a_table_from_another_cpu_names_it(self, tmp_path, monkeypatch):
-        page, regions = tmp_path / "page.md", ["old", "skips.b", "older skips.b"]
+    def test_a_table_from_another_machine_names_it(self, tmp_path, monkeypatch):
+        page, regions = tmp_path / "page.md", ["machine", "old", "older skips.b"]
         page.write_text("".join(f"<!-- figures: {x} -->\n<!-- end -->" for x in regions))
         monkeypatch.setattr(pages, "PAGES", [page])
         monkeypatch.setattr(pages, "RESULTS", tmp_path / "results.json")
@@ -142,10 +159,17 @@ class TestCommand:
         stored = {x: replace(example(x), machine="that CPU; 4 cores") for x in ("old", "older")}
         results.write(stored, pages.RESULTS)
         assert command.main(["skips", "--update-docs"]) == 0
-        usual, other, mixed, _ = page.read_text().split("<!-- end -->")
-        assert "CPU" not in usual
-        assert "| skips.b |" in other and "Measured on this CPU." in other
-        assert "| older |" in mixed and "| skips.b, on this CPU |" in mixed
+        machines, usual, mixed, _ = page.read_text().split("<!-- end -->")
+        assert "1. that CPU; 4 cores.\n2. this CPU; 2 cores." in machines
+        assert "| old |" in usual
+        assert "| older |" in mixed and "| skips.b<sup>2</sup> |" in mixed
+
+    def test_compiled_rivals_can_be_left_out(self, tmp_path, monkeypatch):
+        monkeypatch.setitem(PEAKS, "compiled peer", 4.0)
+        monkeypatch.setitem(SAMPLES, "compiled peer", SAMPLES["peer"])
+        for flags, count in [(["--no-compile"], 3), ([], 4)]:
+            command.main(["skips", *flags, "--output", str(folder := tmp_path / f"run{count}")])
+            assert [*results.read(folder / "results.json")["skips.b"].points] == [*PEAKS][:count]
 
 
 def test_the_docs_show_every_measured_table_as_it_was_measured():
