@@ -4,6 +4,7 @@ import math
 import multiprocessing
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import slimskip
@@ -33,6 +34,8 @@ def _volume(kind: str, size: int) -> Training:
     model, x = slabs.build("basic", (size,) * 3, kind)
     if kind == "budget":
         model = slimskip.convert(model, max_bytes=CAP - _lasting_bytes(model, x))
+    elif kind == "refused":
+        model = slimskip.convert(model, max_bytes=1)
     return model, x, lambda: model(x).square().mean()
 
 
@@ -56,7 +59,7 @@ QUESTIONS = {
 def largest(need: Callable[[int], float], cap: float, unit: int, first: int, power: int = 1) -> int:
     """A size that was seen to fit, while the next one was seen not to. It is 0 if none fits.
 
-    Each try is a training step, so the next is where a line through the last two meets the cap.
+    Tries are slow, so the next is where a line through the last two meets the cap.
     """
     fits, fails, size = 0, math.inf, first
     before = 0, 0.0
@@ -80,7 +83,7 @@ def _need(question: Question, kind: str, size: int) -> int:
     model, inputs, loss = question.build(kind, size)
     try:
         peak = slimskip.profile(step_of(model, loss)).peak_bytes
-    except slimskip.conversion.BudgetError as error:
+    except slimskip.BudgetError as error:
         peak = error.least_bytes
     return peak + _lasting_bytes(model, inputs)
 
@@ -89,7 +92,11 @@ def _answer(question: Question, kind: str) -> str:
     import torch
 
     torch.set_num_threads(1)
-    found = largest(lambda size: _need(question, kind, size), CAP, *question[2:])
+    # A step in slabs takes minutes, but a refusal names the least budget in seconds.
+    searched = "refused" if kind == "budget" else kind
+    found = largest(partial(_need, question, searched), CAP, *question[2:])
+    while kind == "budget" and _need(question, kind, found) > CAP:
+        found -= question.unit
     return f"{found:,}"
 
 
