@@ -70,9 +70,7 @@ def host() -> Table:
     plain, lean = _mean_milliseconds(cases)
     rows.append(["A `Decoder` of 100 steps", plain, "", lean])
     columns = ["", "Plain", "`checkpoint`", "lean"]
-    return Table(
-        "Milliseconds for a step on tiny tensors, where only the host counts", columns, rows
-    )
+    return Table("Milliseconds for a step on tiny tensors", columns, rows)
 
 
 def _mean_milliseconds(cases: dict[str, Case]) -> list[str]:

@@ -18,7 +18,7 @@ def accuracy() -> Table:
         for name, (ours, process) in peaks.items()
     ]
     columns = ["", "Profiler MiB", "Process MiB", "Difference"]
-    return Table("The peak of the dense benchmarks' steps", columns, rows)
+    return Table("The dense benchmarks' peaks", columns, rows)
 
 
 TABLES = {"accuracy": accuracy}

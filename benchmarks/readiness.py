@@ -79,9 +79,7 @@ def tensorflow_rows() -> list[Row]:
 
 def host() -> Table:
     rows = [*host_rows(), *rows_without_kernels(), *skip_rows(), *tensorflow_rows()]
-    return Table(
-        "What a GPU would be given, found without one", ["", "Plain", "Lean", "Ratio"], rows
-    )
+    return Table("Found without a GPU", ["", "Plain", "Lean", "Ratio"], rows)
 
 
 TABLES = {"host": host}

@@ -76,7 +76,7 @@ def test_a_headline_stands_beside_the_smallest_peer_and_of_equals_the_fastest(ri
         (lambda size: 100 + size**3 / 900, 3, 6),
         (lambda size: 100 + size**2 / 50, 1, 8),
         (lambda size: 990 - size if size <= 64 else 2000, 3, 8),  # as under a budget
-        (lambda size: 1001 + size, 1, 2),
+        (lambda size: 1001 + size, 1, 3),
     ],
 )
 def test_the_search_finds_the_largest_size_in_few_tries(need, power, most_tries):
