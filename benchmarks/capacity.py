@@ -49,10 +49,11 @@ class Question(NamedTuple):
     power: int = 1
 
 
+# The slowest search comes first, so that the others run beside it.
 QUESTIONS = {
-    "Batch of DenseNet-121, 224x224": Question(_batch, ("plain", "checkpoint", "lean"), 1, 2),
-    "Tokens of a Llama of width 512": Question(_sequence, ("plain", "chunked", "lean"), 256, 768),
     "Side of BasicUNet's cube": Question(_volume, ("plain", "checkpoint", "budget"), 8, 48, 3),
+    "Tokens of a Llama of width 512": Question(_sequence, ("plain", "chunked", "lean"), 256, 768),
+    "Batch of DenseNet-121, 224x224": Question(_batch, ("plain", "checkpoint", "lean"), 1, 2),
 }
 
 
