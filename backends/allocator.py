@@ -178,6 +178,7 @@ class _Mapper:
 
     def __init__(self) -> None:
         self._threshold = _USUAL_THRESHOLD
+        self._is_returning = False
 
     def map_large_blocks(self) -> None:
         """This lasts until the process ends, since we are not told when a traced graph runs."""
@@ -194,10 +195,12 @@ class _Mapper:
     def returning_memory(self) -> Iterator[None]:
         """Inside it, every block of 64 KiB or more is mapped on its own."""
         self._map_from(_SMALLEST_MAPPED)
+        was_returning, self._is_returning = self._is_returning, True
         try:
             yield
         finally:
-            self._map_from(self._threshold)
+            self._is_returning = was_returning
+            self._map_from(_SMALLEST_MAPPED if was_returning else self._threshold)
 
     def _map_from(self, size: int) -> None:
         if (glibc := _stock_glibc()) is not None:

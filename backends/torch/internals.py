@@ -122,6 +122,7 @@ count_compiled_frames = Internal(
 # The compiler's callback for new frames of Python. Setting it returns the one before.
 set_frame_callback = Internal("torch:_C._dynamo.eval_frame.set_eval_frame", lambda callback: None)
 backward_pass = Internal("torch:_C._current_graph_task_id")
+_run_backward = Internal("torch.autograd:Variable._execution_engine.run_backward")
 after_backward = Internal("torch.autograd:Variable._execution_engine.queue_callback")
 assert_on_device = Internal("torch:_assert_async")
 
@@ -173,6 +174,12 @@ def profiled_thread() -> Iterator[list[str | int]]:
     finally:
         found = (x for thread in _stop_profiler() for x in thread if x.kind() != "pop")
         events += [x.name() or x.cpu_memory_usage() for x in found]
+
+
+def gradients(results: list[Tensor], sources: list[Tensor], given: list[Tensor]) -> Any:
+    """As `autograd.grad`, with the graph retained. That would import sympy, which takes 30 MiB."""
+    options = {"allow_unreachable": True, "accumulate_grad": False}
+    return _run_backward(tuple(results), tuple(given), True, False, tuple(sources), **options)
 
 
 def fake_mode(**options: bool) -> Any:

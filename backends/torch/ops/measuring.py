@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from slimskip.backends import host_memory
+from slimskip.backends import allocator, host_memory
 from slimskip.backends.algorithms.planning.graph import GradientLayout
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.structures import flatten
@@ -150,7 +150,11 @@ def _measured(
         return None
     factor = max(_LEAST_FACTOR, (guess + 2 * sum(sizes)) / _MOST_BYTES)
     # Whatever fails, such as an op whose other arguments name its sizes, keeps its guess.
-    with contextlib.suppress(Exception), ThreadPoolExecutor(1) as thread:
+    with (
+        contextlib.suppress(Exception),
+        allocator.returning_memory(),  # or the thread's own heap would stay in the process
+        ThreadPoolExecutor(1) as thread,
+    ):
         small, large = thread.submit(lambda: [_run(x) for x in _miniatures(call, factor)]).result()
         growth = max(own / x for own, x in zip(sizes, large.sizes, strict=True) if x)
         peaks = []
@@ -255,7 +259,7 @@ def _run_backward(
     given = [gradient_for(each) for each in results[:1]]
     with _marked():
         given += map(gradient_for, results[1:])
-        found = results and torch.autograd.grad(results, sources, given, True, allow_unused=True)
+        found = results and internals.gradients(results, sources, given)
     return all(each.is_contiguous() for each in flatten(found))
 
 
