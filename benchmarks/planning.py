@@ -52,7 +52,7 @@ def modes(family: str) -> Table:
 
 def budgets() -> Table:
     cases = {"plain": case("resnet", "plain"), "`checkpoint`": case("resnet", "checkpoint")}
-    for size in (550, 400, 280, 215):
+    for size in (800, 550, 400, 280, 215):
         cases[f"budget {size}"] = case("resnet", "lean", size * 2**20)
     return race(f"{TITLES['resnet']}, under budgets in MiB", cases, rounds=3)
 
