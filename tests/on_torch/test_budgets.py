@@ -258,6 +258,7 @@ def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
         (lambda: DenseBlock(16, 3, 8), (4, 16, 24, 24), True),
         (lambda: DenseBlock(8, 2, 8, spatial_dims=3), (1, 8, 20, 20, 20), True),
         (lambda: DenseBlock(8, 2, 8, spatial_dims=3).double(), (1, 8, 12, 12, 12), True),
+        (lambda: DenseBlock(8, 2, 8, spatial_dims=3).double(), (1, 8, 12, 12, 12), False),
         (lambda: nn.Conv2d(3, 192, 16, 16), (2, 3, 96, 96), False),
         (lambda: nn.Conv2d(64, 64, 7, padding=3, groups=64), (2, 64, 48, 48), False),  # in slabs
     ],

@@ -83,10 +83,14 @@ def _run(
         sides = [part.padding.get(dim, usual) for dim, usual in enumerate(own, start=2)]
         if _is_direct(x):  # in any other layout, oneDNN copies twice
             x = x.contiguous(memory_format=_LAYOUTS[x.ndim])
-        # An op pads both ends alike. So the end gets the rest by hand, or results to spare.
-        if any(after > before for before, after in sides):
-            x = functional.pad(x, [n for a, b in reversed(sides) for n in (0, max(b - a, 0))])
-        settings = strides, [before for before, _ in sides], dilations, groups
+        # An op pads both ends alike. So an end gets the rest by hand, or results to spare. Those
+        # would take too much memory where torch unfolds the image.
+        unfolds = x.is_cpu and not _is_direct(x)
+        alike = [min(ends) if unfolds else ends[0] for ends in sides]
+        rest = [[max(n - done, 0) for n in ends] for ends, done in zip(sides, alike, strict=True)]
+        if any(map(any, rest)):
+            x = functional.pad(x, [n for ends in reversed(rest) for n in ends])
+        settings = strides, alike, dilations, groups
         result: Tensor = _Convolution.apply(x, kernel, bias, settings, part.is_read)
         return result if result.shape == part.shape else result[tuple(map(slice, part.shape))]
 
