@@ -67,9 +67,9 @@ def test_backward_repeats_no_more_than_was_planned(engine, monkeypatch):
     """A norm's mean has its backward pass before the ops that read it have theirs."""
     planned, repeated, leases, run = [], [], search._leases, values.Replay.run
 
-    def note_plan(schedule):
+    def note_plan(schedule, ops):
         planned.append(sum(event.repeats is not None for event in schedule.events))
-        return leases(schedule)
+        return leases(schedule, ops)
 
     def note_replay(replay, offer):
         results = (each() for call in replay.calls for each in call.results)
@@ -382,7 +382,7 @@ def test_a_sum_that_a_gpu_rounds_anew_changes_no_choice(name, engine, as_on_gpu,
         return deep(CHOICES[name](sums, w) + x, w)
 
     monkeypatch.setattr(values.RecordedOp, "__init__", unrepeatable)
-    monkeypatch.setattr(search, "_leases", lambda schedule: {})  # so backward replays all it can
+    monkeypatch.setattr(search, "_leases", lambda *_: {})  # so backward replays all it can
     assert_like_plain(choosing, gradients, engine, recomputes=False, tolerance=1e-9)
 
 

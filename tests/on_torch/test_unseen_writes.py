@@ -15,7 +15,7 @@ from torch import nn
 
 import slimskip
 from slimskip.backends.torch import checksums, internals
-from slimskip.backends.torch.replay import recording, values
+from slimskip.backends.torch.replay import recording, storages, values
 from slimskip.backends.torch.replay.holding import probation, seals
 from slimskip.conversion import report
 from slimskip.layers.torch import (
@@ -377,7 +377,8 @@ def test_a_large_mask_that_numpy_fills_again_and_again(wrapper):
     assert_as_plain(lambda: Model(run), WRAPPERS[wrapper], one_pass)
 
 
-def test_a_call_without_gradients_is_watched_only_while_a_backward_is_due():
+def test_a_call_without_gradients_is_watched_only_while_a_backward_is_due(monkeypatch):
+    monkeypatch.setattr(storages, "_all_readers", set())  # an earlier test's graph may live on
     modes = []
     model = Model(lambda m, x: (modes.append(internals.mode_count()), m.body(x))[1]).double()
     lean = slimskip.convert(model)

@@ -16,7 +16,7 @@ from slimskip.backends.frameworks import warn
 
 # For each mode: the most forward passes that it may recompute, and the share of the peak that one
 # of them has to save.
-_MODES = {"lean": (1.25, 0.25), "fast": (0.18, 1.0)}
+_MODES = {"lean": (1.25, 0.15), "fast": (0.18, 1.0)}
 _MOST_SHARE = 4.0  # under a budget
 _PATIENCES = (0.5, 1.0, 0.0, 0.75, 1.5)
 _EFFORT = 14_000  # ops swept in all, unless that would be too few sweeps
