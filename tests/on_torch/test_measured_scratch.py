@@ -12,15 +12,7 @@ from slimskip.backends.torch.ops import measuring
 from slimskip.backends.torch.replay import prices
 from slimskip.conversion import report
 from tests.support.comparing import assert_same
-
-
-class Apply(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
+from tests.support.on_torch.skip_models import Apply
 
 
 def between_products(function):

@@ -104,9 +104,8 @@ class _Dense(internals.AutogradFunction):
     @staticmethod
     def forward_bytes(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Any) -> int:
         channels = config.in_channels + sum(layer[-1].out_channels for layer in config.layers)
-        return x.nbytes // config.in_channels * channels + _Dense.allowance(
-            config, saved, x, *tensors
-        )
+        buffer = x.nbytes // config.in_channels * channels
+        return buffer + _Dense.allowance(config, saved, x, *tensors)
 
     @staticmethod
     def forward(

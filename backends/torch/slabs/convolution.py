@@ -49,11 +49,8 @@ class _Convolution(internals.AutogradFunction):
         found = torch.ops.aten.convolution_backward(
             upstream, x, kernel, [len(kernel)], *geometry, wanted
         )
-        return (
-            *(each if wish else None for each, wish in zip(found, wanted, strict=True)),
-            None,
-            None,
-        )
+        pairs = zip(found, wanted, strict=True)
+        return *(each if wish else None for each, wish in pairs), None, None
 
 
 def pad_only_at_borders(node: SlabNode, op: Operation) -> None:
