@@ -1,5 +1,6 @@
 """Unchanged models under Inductor: plain, with `checkpoint` on each block, and converted."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -51,7 +52,8 @@ def _resnet18() -> Workload:
 
 def _family(name: str) -> Workload:
     model, images = planning_torch.build(name)
-    return Workload(model, {"x": images}, _mean_square, planning_torch.FAMILIES[name][3])
+    argument, *_ = inspect.signature(model.forward).parameters
+    return Workload(model, {argument: images}, _mean_square, planning_torch.FAMILIES[name][3])
 
 
 BUILDERS = {"trunk": _llama_trunk, "llama": _llama, "resnet18": _resnet18}

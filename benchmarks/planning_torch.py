@@ -1,5 +1,6 @@
 """Unchanged models of other libraries, plain, under a plan, and under the stock remedies."""
 
+import itertools
 import math
 from collections.abc import Callable
 from unittest import mock
@@ -15,6 +16,8 @@ from benchmarks.skips import STAGES
 from benchmarks.training import checkpoint_blocks, step_of
 from slimskip.backends.algorithms.planning import planner
 from slimskip.backends.algorithms.planning.graph import Graph
+
+_recordings = itertools.count()
 
 
 class ResidualDense(nn.Module):
@@ -151,9 +154,10 @@ def recorded_loop(ops: int) -> Graph:
 
     def record(steps: int) -> Graph:
         problem = Problem(batch=8, steps=steps, classes=50, width=32, positions=20)
+        budget = 2**40 + next(_recordings)  # a goal of its own, so that no plan carries over
         with (
             mock.patch.object(planner, "make_plan", wraps=planner.make_plan) as spy,
-            slimskip.recompute(max_bytes=2**40 + ops),  # a goal of its own, so no plan is known
+            slimskip.recompute(max_bytes=budget),
         ):
             loss = problem.run(problem.tokens, problem.state, problem.head)[0].sum()
         loss.backward()
