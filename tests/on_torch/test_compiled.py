@@ -541,8 +541,11 @@ def test_a_backend_that_only_runs_the_ops_gets_the_eager_plan():
 @pytest.fixture
 def hook(request, monkeypatch):
     """Takes this private name of the compiler away."""
-    assert compiler_internals.has_hooks()
-    monkeypatch.setattr(getattr(compiler_internals, request.param), "found", None)
+    assert compiler_internals.has_hooks() and compiler_internals.has_aot_hooks()
+    if request.param == "compile_aot":
+        monkeypatch.setattr(compiler_internals.compile_aot, "name", "gone")
+    else:
+        monkeypatch.setattr(getattr(compiler_internals, request.param), "found", None)
     monkeypatch.setattr(callbacks, "_install", callbacks._install.__wrapped__)
     monkeypatch.setattr(callbacks, "_for_tape", lambda callback: callback)  # if it was installed
     return request.param
@@ -550,7 +553,7 @@ def hook(request, monkeypatch):
 
 @pytest.mark.parametrize(
     ("hook", "spelling"),
-    [("aot_backends", x) for x in ("compile(convert)", "blocks after", "recompute()")]
+    [("compile_aot", x) for x in ("compile(convert)", "blocks after", "recompute()")]
     + [("present_tracer", x) for x in ("compile(convert)", "recompute()")],
     indirect=["hook"],
 )

@@ -1,5 +1,7 @@
 """The whole process on a CPU, with the allocator as it ships."""
 
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -45,6 +47,22 @@ except slimskip.BudgetError:
 @pytest.mark.slow
 def test_a_budget_of_80_mib_grows_the_process_by_at_most_100(model):
     assert 40 * MIB < growth(STEP.format(model=model, budget=80)) <= 100 * MIB
+
+
+@pytest.mark.slow
+def test_an_uncompiled_step_loads_no_more_of_the_compiler():
+    """Libraries such as timm load the tracer. The rest would grow the process by 20 MiB."""
+    script = f"""
+import sys, torch._dynamo, slimskip
+from torch import nn
+{LAYERS}
+loaded = set(sys.modules)
+slimskip.convert(model)(x).sum().backward()
+print(*set(sys.modules) - loaded)
+"""
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert "slimskip.backends.torch.compiled.internals" in loaded
+    assert not {"torch._functorch.partitioners", "torch._inductor.lowering"}.intersection(loaded)
 
 
 def test_the_allocator_is_touched_only_by_a_step_that_saves_on_a_cpu(monkeypatch):

@@ -18,9 +18,16 @@ _swapped: "weakref.WeakSet[Any]" = weakref.WeakSet()
 set_callback = internals.set_frame_callback.get()  # a frame of Python here would be compiled
 
 
-def can_plan_graphs() -> bool:
-    """Whether the compiler is in use, and has the hooks that a plan needs."""
+def watch_compiled_calls() -> bool:
+    """False if the tracer is not loaded, or lacks the hooks. This loads no more of the compiler."""
     return internals.COMPILER in sys.modules and _install()
+
+
+def can_plan_graphs() -> bool:
+    """For code that is being compiled: whether the compiler has all the hooks that a plan needs."""
+    from slimskip.backends.torch.compiled import internals as compiler
+
+    return watch_compiled_calls() and compiler.has_aot_hooks()
 
 
 @functools.cache
@@ -54,6 +61,8 @@ def _for_tape(callback: Any) -> Any:
     goal = tape.goal and Goal(tape.goal.mode, tape.goal.max_bytes and 1, tape.goal.bitwise)
     known = _under_tape.setdefault(callback, {})
     if goal not in known:
+        if not can_plan_graphs():
+            return callback
         known[goal] = compiler.with_backend(callback, lambda backend: UnderTape(backend, goal))
         _swapped.add(known[goal])
     return known[goal]
@@ -70,7 +79,7 @@ def without_compiler(function: Callable[..., Any], *args: Any) -> Any:
 
 def callback_for_now(callback: Any) -> Any:
     """What to set in its place. Under a tape, frames are compiled only if they can be planned."""
-    if active_tape() is None:
+    if not callback or active_tape() is None:
         return callback
     return _for_tape(callback) if can_plan_graphs() else None
 

@@ -66,7 +66,7 @@ class CompiledGraph:
 
     def compile(self, aot: Any, module: Any, inputs: Any, **options: Any) -> Callable[..., Any]:
         """In place of `aot(module, inputs, **options)`."""
-        partition = options.get("partition_fn") or internals.default_partition.get()
+        partition = options.get("partition_fn") or internals.default_partition()
         self._fuses = internals.is_inductor(partition)
         untrained = list(map(_is_untrained, inputs))  # the inputs themselves must not be held
         options |= {

@@ -1,4 +1,8 @@
-"""The private names of torch's compiler. Importing this module imports the compiler."""
+"""The private names of torch's compiler.
+
+Uncompiled steps import this module too, once any library has loaded the tracer. So names that would
+load more of the compiler, which takes 20 MiB, are looked up only where they are used.
+"""
 
 import bisect
 import contextlib
@@ -25,16 +29,8 @@ _SETTINGS = {
 present_tracer = Internal(_DYNAMO + "symbolic_convert:InstructionTranslator.current_tx")
 frame_callback = Internal(_DYNAMO + "convert_frame:CatchErrorsWrapper")
 frames = Internal(_DYNAMO + "eval_frame")
-aot_backends = Internal(_DYNAMO + "backends.common")
 inductor_config = Internal(_INDUCTOR + "config")
 _patch_inductor = Internal(_INDUCTOR + "config:patch")
-# An op that returns its argument, which Inductor then cannot compute inside a later loop.
-write_to_buffer = Internal(
-    _INDUCTOR + "test_operators:torch.ops._inductor_test.realize.default",
-    torch.ops.aten.clone.default,
-    _UNPLANNED,
-)
-default_partition = Internal("torch._functorch.partitioners:default_partition")
 enter_autocast = Internal("torch.amp.autocast_mode:_enter_autocast")
 exit_autocast = Internal("torch.amp.autocast_mode:_exit_autocast")
 set_grad_enabled = Internal("torch:_C._set_grad_enabled")
@@ -51,18 +47,41 @@ clone_with_backend = Attribute("_clone_with_backend")
 
 
 def has_hooks() -> bool:
-    """Whether this version of torch has the names without which no graph can be planned."""
+    """Whether this version of torch has the tracer's names, without which no graph is planned."""
     try:
-        for each in (frame_callback, inductor_config, _patch_inductor, default_partition):
+        for each in (frame_callback, inductor_config, _patch_inductor):
             each.get()
         for each in (present_tracer, enter_autocast, exit_autocast, set_grad_enabled):
             each.get()
         callback_of_call(frames.get())
-        compile_aot(aot_backends.get())
         clone_with_backend(Internal(_DYNAMO + "convert_frame:ConvertFrame").get())
     except MissingInternal:
         return False
     return True
+
+
+def has_aot_hooks() -> bool:
+    """Likewise for the names of AOTAutograd, which this loads."""
+    try:
+        compile_aot(_aot_backends())
+        default_partition()
+    except MissingInternal:
+        return False
+    return True
+
+
+def _aot_backends() -> Any:
+    return Internal(_DYNAMO + "backends.common").get()
+
+
+def default_partition() -> Any:
+    return Internal("torch._functorch.partitioners:default_partition").get()
+
+
+def buffer_writing_op() -> Any:
+    """It returns its argument, which Inductor then cannot compute inside a later loop."""
+    path = _INDUCTOR + "test_operators:torch.ops._inductor_test.realize.default"
+    return Internal(path, torch.ops.aten.clone.default, _UNPLANNED).get()
 
 
 def innermost_backend(backend: Any) -> Any:
@@ -120,7 +139,7 @@ def expect_a_mode_for(kind: type) -> None:
 @contextlib.contextmanager
 def compiling_with(replacement: Callable[..., Any]) -> Iterator[None]:
     """Meanwhile AOT backends call `replacement(original, ...)`. Only one thread compiles."""
-    backends = aot_backends.get()
+    backends = _aot_backends()
     original = compile_aot(backends)
     try:
         compile_aot.set(backends, lambda *args, **kwargs: replacement(original, *args, **kwargs))

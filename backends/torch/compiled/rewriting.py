@@ -63,7 +63,7 @@ class _Rewriter:
         is_replay = kernel.node.graph is self._forward
         copy = self._copy(kernel.node, is_replay)
         if kernel.node in self._step.early_sums:
-            copy = self._graph.call_function(internals.write_to_buffer.get(), (copy,))
+            copy = self._graph.call_function(internals.buffer_writing_op(), (copy,))
             copy.meta["val"] = kernel.node.meta["val"].clone()
         self._define(kernel.node, copy)
 

@@ -16,7 +16,7 @@ from slimskip.backends.algorithms.planning.leases import Leases
 from slimskip.backends.algorithms.planning.planner import Known, Planner
 from slimskip.backends.algorithms.planning.summary import Summary, summarise, with_inner_plans
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
+from slimskip.backends.torch.compiled.callbacks import watch_compiled_calls
 from slimskip.backends.torch.replay.holding.packing import Hooks, PackedStorage
 from slimskip.backends.torch.replay.holding.pieces import Pieces
 from slimskip.backends.torch.replay.holding.probation import probation_of
@@ -86,7 +86,7 @@ class PlannedTape(Tape):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """Compiled parts stay compiled, and get plans of their own if they can."""
-        can_plan_graphs()
+        watch_compiled_calls()
         return True
 
     def group_for(self, slot: Slot) -> Group:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from slimskip.backends.frameworks import warn
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.compiled.callbacks import can_plan_graphs
+from slimskip.backends.torch.compiled.callbacks import watch_compiled_calls
 from slimskip.backends.torch.replay.holding.layouts import covers_storage, laid_out, layout_of
 from slimskip.backends.torch.replay.holding.probation import probation_of
 from slimskip.backends.torch.replay.recording import Recording
@@ -58,7 +58,7 @@ class _RegionTape(Tape):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         """A compiled part that could not be replayed as one op runs uncompiled."""
-        return can_plan_graphs() or internals.compiles_higher_order_op()
+        return watch_compiled_calls() or internals.compiles_higher_order_op()
 
     def begin(self) -> None:
         self._frame_count = internals.count_compiled_frames(0)
