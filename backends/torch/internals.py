@@ -34,6 +34,7 @@ base, use_count, handle = map(Attribute, ("_base", "_use_count", "_cdata"))
 address_of = Internal("torch:_C.TensorBase.data_ptr")  # which no recording takes for a write
 is_lazy_zero = Internal("torch:_C.TensorBase._is_zerotensor")  # it has a storage and no memory
 lazy_clone, is_copy_on_write = Internal("torch:_lazy_clone"), Internal("torch:_C._is_cow_tensor")
+take_ownership = Attribute("_fix_weakref")  # for a storage that a weak reference gave
 storage_use_count = Internal("torch:_C._storage_Use_Count")
 saved_tensor_hooks = Internal("torch:_C._autograd._top_saved_tensors_default_hooks")
 untracked_views = Internal("torch:_C._AutoDispatchBelowADInplaceOrView", contextlib.nullcontext)

@@ -3,12 +3,25 @@
 import weakref
 from typing import Any, Generic, Protocol, TypeVar
 
+import torch
+
+from slimskip.backends import frameworks
+from slimskip.backends.torch import internals
+
 
 class StorageReference(weakref.ref[Any]):
     """`key` is the id that the storage has, or had."""
 
     __slots__ = ("key",)
     key: int
+
+    if frameworks.version_of(torch) < (2, 11):
+
+        def __call__(self) -> Any:
+            """Older versions give an object that neither holds its memory nor counts as a user."""
+            if (storage := super().__call__()) is not None:
+                internals.take_ownership(storage)()
+            return storage
 
 
 class _Followed(Protocol):

@@ -7,6 +7,7 @@ from torch import nn
 import slimskip
 from slimskip.backends.private import Internal, MissingInternal
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.layers.torch import DenseBlock
 from tests.support import internals as checks
 from tests.support.comparing import assert_same
@@ -18,7 +19,7 @@ OWNERS = {
     "call_module compiled_call": nn.ReLU(),
     "wrapped_module": torch.compile(nn.ReLU(), backend="eager"),
     "base use_count": torch.ones(1),
-    "handle": torch.ones(1).untyped_storage(),
+    "handle take_ownership": torch.ones(1).untyped_storage(),
     "node_number": torch.ones(1, requires_grad=True).sin().grad_fn,
     "forward_mode_level": torch.autograd.forward_ad,
     "function_of": torch.autograd.Function._backward_cls,
@@ -44,6 +45,16 @@ def test_a_name_that_is_gone_fails_only_when_it_is_used(path):
     assert Internal(path, abs)(-1) == 1
     with pytest.raises(MissingInternal, match=path):
         Internal(path)()
+
+
+def test_a_storage_from_a_weak_reference_holds_its_memory():
+    x = torch.arange(4.0)
+    reference = StorageReference(x.untyped_storage())
+    storage = reference()
+    del x
+    assert torch.empty(0).set_(storage).tolist() == [0, 1, 2, 3]
+    del storage
+    assert reference() is None
 
 
 @pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
