@@ -10,7 +10,7 @@ from slimskip.backends.torch import internals
 
 
 class StorageReference(weakref.ref[Any]):
-    """`key` is the id that the storage has, or had."""
+    """Any weak reference that is to give its storage. A follower sets `key`, the storage's id."""
 
     __slots__ = ("key",)
     key: int

@@ -3,7 +3,6 @@
 A dense block, for one, makes its activations again from its weights and its output.
 """
 
-import weakref
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.guards import is_ordinary, traced
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.backends.torch.replay.holding.layouts import Layout, layout_of, view_of
 from slimskip.backends.torch.replay.holding.seals import Seal, can_seal
 from slimskip.backends.torch.replay.storages import is_weight
@@ -32,7 +32,8 @@ def seal_for_backward(
     own = [x for x in weights if x is not None and is_ordinary(x) and (x.is_leaf or is_weight(x))]
     readers: list[tuple[str, Reader]] = [("a weight", partial(_joined, x)) for x in _groups(own)]
     for each in filter(is_ordinary, activations):
-        storage, role = weakref.ref(each.untyped_storage()), "output" if each is result else "input"
+        storage = StorageReference(each.untyped_storage())
+        role = "output" if each is result else "input"
         readers.append((f"the {role}", partial(_if_alive, storage, layout_of(each))))
     verify_before_backward(result, ((f"{role} of {layer}", read) for role, read in readers))
 
@@ -67,7 +68,7 @@ def _joined(weights: list[Tensor]) -> Tensor:
         return internals.flatten_together(weights)  # type: ignore[no-any-return]
 
 
-def _if_alive(reference: weakref.ref[torch.UntypedStorage], layout: Layout) -> Tensor | None:
+def _if_alive(reference: StorageReference, layout: Layout) -> Tensor | None:
     """Otherwise backward reads a replay's result or a hook's copy, which no edit has reached."""
     if (storage := reference()) is None:
         return None

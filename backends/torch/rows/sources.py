@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.backends.torch.ops.traits import traits_of
 from slimskip.backends.torch.replay import storages
 from slimskip.backends.torch.replay.holding.aliases import alias_in_op
@@ -32,7 +33,7 @@ _TRANSPOSES = {"TBackward0", "PermuteBackward0", "TransposeBackward0"}
 
 _held_weights: set[weakref.ref["Held"]] = set()
 # The latest private copies of a recording's values, which two products of one input share.
-Copies = dict[tuple[Value, Layout], tuple[weakref.ref[torch.UntypedStorage], Layout]]
+Copies = dict[tuple[Value, Layout], tuple[StorageReference, Layout]]
 
 
 class Source:
@@ -161,7 +162,7 @@ def _guarded(
     else:
         copy = recording.record(_CLONE, (tensor,), {})
     if entry.value is not None:
-        copies[entry.value, layout] = weakref.ref(copy.untyped_storage()), layout_of(copy)
+        copies[entry.value, layout] = StorageReference(copy.untyped_storage()), layout_of(copy)
     made = recording.entry_of(copy)
     return (made and made.value) or Fixed(copy, layout_of(copy)), copy
 

@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.torch import internals
+from slimskip.backends.torch.lifetimes import StorageReference
 from slimskip.backends.torch.replay.holding.layouts import view_of
 from slimskip.backends.torch.replay.holding.seals import Seal, can_seal, is_captured
 
@@ -34,14 +35,14 @@ class Probation:
     def __init__(self, subject: object, uses_marks: bool) -> None:
         self._subject, self._uses_marks = subject, uses_marks
         self._seals: dict[int, Seal] = {}
-        self._marked: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+        self._marked: dict[int, StorageReference] = {}
 
     def watch(self, tensor: Tensor) -> None:
         """For a result that an op has just made."""
         if not can_seal(tensor) or not (storage := tensor.untyped_storage()).nbytes():
             return
         if self._uses_marks and takes_marks(tensor):
-            self._marked[id(storage)] = weakref.ref(storage)
+            self._marked[id(storage)] = StorageReference(storage)
             self.mark_again(tensor)
         elif not is_captured(tensor):
             self._seals[id(storage)] = Seal(_whole(storage))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from slimskip.backends.torch import checksums, internals
+from slimskip.backends.torch.lifetimes import StorageReference
 
 Owners = Sequence[Callable[[], Any]]  # weak references to the modules in which to look for a name
 
@@ -34,7 +35,7 @@ class Seal:
     def __init__(self, tensor: Tensor, subject: str = "") -> None:
         self.expected = checksums.checksum(tensor)
         self.subject = subject or described(tensor.shape, tensor.dtype)
-        self._source = weakref.ref(tensor.untyped_storage())
+        self._source = StorageReference(tensor.untyped_storage())
         self._address = internals.address_of(tensor)
 
     def covers(self, tensor: Tensor) -> bool:
