@@ -11,6 +11,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import measuring
 from slimskip.backends.torch.replay import prices
 from slimskip.conversion import report
+from slimskip.layers.torch import LinearCrossEntropy
 from tests.support.comparing import assert_same
 from tests.support.on_torch.skip_models import Apply
 
@@ -59,6 +60,41 @@ def test_a_budget_that_plain_code_meets_is_accepted_and_repeats_nothing(name):
     lean, state = convert(model, max_bytes=budget), torch.get_rng_state()
     assert max(peak(lean, x) for _ in range(2)) <= budget
     assert report(lean).plan.recomputed == 0 and torch.equal(torch.get_rng_state(), state)
+    assert_same([each.grad for each in model.parameters()], expected, None)
+
+
+class WithChunkedHead(nn.Module):
+    def __init__(self, cap=None, mode="lean", dtype=None, **options):
+        super().__init__()
+        self.trunk = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 64))
+        self.head = LinearCrossEntropy(nn.Linear(64, 8000), mode, logit_soft_cap=cap)
+        self.dtype, self.options = dtype, options
+
+    def forward(self, x):
+        with torch.autocast("cpu", self.dtype, enabled=self.dtype is not None):
+            result = self.head(self.trunk(x), torch.arange(len(x)), **self.options)
+        return result if result.ndim < 2 else result[:, 0].sum()
+
+
+@pytest.mark.parametrize(
+    ("options", "most"),
+    [
+        ({}, 1.2),
+        ({"mode": "fast", "label_smoothing": 0.1}, 1.2),
+        ({"cap": 5.0}, 1.2),
+        ({"reduction": "none"}, 1.2),
+        ({"returns": "log_probs"}, 1.6),
+        ({"dtype": torch.bfloat16}, 1.4),
+    ],
+    ids=str,
+)
+def test_a_chunked_head_needs_a_budget_near_its_peak(options, most):
+    torch.manual_seed(0)
+    model, x = WithChunkedHead(**options), torch.randn(600, 8)
+    plain, budget = peak(model, x), least_budget(model, x)
+    expected = [each.grad for each in model.parameters()]
+    lean = convert(model, max_bytes=budget)
+    assert max(peak(lean, x) for _ in range(3)) <= budget <= most * plain
     assert_same([each.grad for each in model.parameters()], expected, None)
 
 

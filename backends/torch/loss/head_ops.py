@@ -17,10 +17,13 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.dtypes import compute_dtype, statistics_dtype, without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.loss import softmax
+from slimskip.backends.torch.loss.head_costs import PRODUCT_ELEMENTS, HeadResult, head_cost
 from slimskip.backends.torch.loss.products import product
+from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 
-_PRODUCT_ELEMENTS = 1 << 24
+FOUND_EARLY = "it is a gradient that the loss has found in the forward pass"
+_FROM_THE_HEAD = "a chunked head has made it"
 _NAME = "The chunked head of a Decoder or a LinearCrossEntropy"
 
 
@@ -59,7 +62,7 @@ class TorchChunkOps:
         if _adds_widely(total.device, left.dtype):
             return _add_widely(total, left.T, right)
         # A few classes at a time, so that no product as large as the head exists.
-        step = max(1, _PRODUCT_ELEMENTS // total.shape[1])
+        step = max(1, PRODUCT_ELEMENTS // total.shape[1])
         for part, columns in zip(total.split(step), left.split(step, 1), strict=True):
             part.add_(columns.T @ right)
         return total
@@ -194,6 +197,25 @@ class _LogProbs(internals.AutogradFunction):
         return None if d_features is None else d_features.view_as(features), d_weight, d_bias
 
 
+_FUNCTIONS: dict[HeadResult, Any] = {
+    "total loss": _TotalLoss,
+    "losses": _Losses,
+    "log-probabilities": _LogProbs,
+}
+
+
+def _as_one_op(
+    result: HeadResult, *args: Any, is_capped: bool = False, is_fast: bool = False
+) -> Tensor:
+    """A plan is told the cost, since its guesses for each chunk's ops would be far too high."""
+    function, (features, weight, *_) = _FUNCTIONS[result], args
+    if torch.compiler.is_compiling():
+        return function.apply(*args)  # type: ignore[no-any-return]
+    cost = head_cost(result, features, weight, is_capped, is_fast)
+    obstacle = FOUND_EARLY if result == "total loss" else _FROM_THE_HEAD
+    return functions.apply(function, *args, cost=cost, obstacle=obstacle)  # type: ignore[no-any-return]
+
+
 def head_logits(features: Tensor, head: Head) -> Tensor:
     features = features.to(compute_dtype(features))
     with _in_dtype_of(features, *head) as cast:
@@ -211,19 +233,18 @@ def head_losses(
 ) -> Tensor:
     rows = features.to(compute_dtype(features)).flatten(0, -2)
     rest = targets.flatten().long(), smoothing, cap, TorchChunkOps(is_fast)
+    run = functools.partial(_as_one_op, is_capped=cap is not None, is_fast=is_fast)
     # In float16 the gradient must wait for the loss scale, without which it would underflow.
     if scales is not None and torch.is_grad_enabled() and rows.dtype != torch.float16:
-        total: Tensor = _TotalLoss.apply(rows, *head, scales.flatten(), *rest)
-        return total
-    losses: Tensor = _Losses.apply(rows, *head, *rest)
+        return run("total loss", rows, *head, scales.flatten(), *rest)
+    losses = run("losses", rows, *head, *rest)
     seal_for_backward(losses, "the head", head, [rows])
     losses = losses.view(targets.shape)
     return losses if scales is None else (losses * scales).sum()
 
 
 def head_log_probs(features: Tensor, head: Head) -> Tensor:
-    log_probs: Tensor = _LogProbs.apply(features.to(compute_dtype(features)), *head)
-    return log_probs
+    return _as_one_op("log-probabilities", features.to(compute_dtype(features)), *head)
 
 
 @torch.no_grad()

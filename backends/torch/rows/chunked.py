@@ -14,7 +14,7 @@ from slimskip.backends.algorithms.rows import passes
 from slimskip.backends.algorithms.rows.passes import RowPass
 from slimskip.backends.algorithms.rows.program import ProgramInput
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.loss.head_ops import TorchChunkOps
+from slimskip.backends.torch.loss.head_ops import FOUND_EARLY, TorchChunkOps
 from slimskip.backends.torch.loss.products import product
 from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import UNTRACKED
@@ -24,8 +24,6 @@ from slimskip.backends.torch.replay.watching.tape import innermost_tape
 from slimskip.backends.torch.rows.nodes import ChainOwner
 from slimskip.backends.torch.rows.sources import Held, Source
 from slimskip.backends.torch.rows.tensor import Deferred
-
-FOUND_EARLY = "it is a gradient that the loss has found in the forward pass"
 
 
 class _Product(internals.AutogradFunction):
