@@ -94,7 +94,8 @@ def test_a_chunked_head_needs_a_budget_near_its_peak(options, most):
     plain, budget = peak(model, x), least_budget(model, x)
     expected = [each.grad for each in model.parameters()]
     lean = convert(model, max_bytes=budget)
-    assert max(peak(lean, x) for _ in range(3)) <= budget <= most * plain
+    for_threads = (torch.get_num_threads() - 1) * 2**18
+    assert max(peak(lean, x) for _ in range(3)) <= budget <= most * plain + for_threads
     assert_same([each.grad for each in model.parameters()], expected, None)
 
 
