@@ -17,7 +17,7 @@ PUTS, GETS = {"BINPUT", "LONG_BINPUT", "MEMOIZE"}, {"BINGET", "LONG_BINGET"}
 
 STORAGE_DTYPES = {f"torch.{d.torch_storage}": d for d in DTYPES.values() if d.torch_storage}
 STORAGE_DTYPES["torch.storage.UntypedStorage"] = BYTE
-_SCALAR_TYPES = {f"numpy.{name}": d for name, d in DTYPES.items() if hasattr(np, name)}
+_SCALAR_TYPES = {f"numpy.{name}": d for name, d in DTYPES.items() if name in np.sctypeDict}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "LONG4", "BINFLOAT", "BINUNICODE"}
 _LITERALS |= {"SHORT_BINUNICODE", "SHORT_BINBYTES", "BINBYTES", "BYTEARRAY8", "INT"}
 _PYTHON_2_STRINGS = {"SHORT_BINSTRING", "BINSTRING"}
