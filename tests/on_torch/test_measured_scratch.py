@@ -113,8 +113,26 @@ def test_the_least_budget_allows_for_the_copy_of_a_strided_gradient(name):
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
 
 
+def pick_from_volumes(x):
+    volumes = x.view(4, 4, 4, 16, 64).half()
+    return volumes[volumes > -9].view_as(x).float()
+
+
+def fill_volumes(x):
+    volumes = x.view(4, 4, 4, 16, 64).half()
+    volumes[volumes > -9] = volumes.flatten() * 2
+    return volumes.view_as(x).float()
+
+
 @pytest.mark.parametrize(
-    "function", [lambda x: x.relu().cumprod(1), lambda x: x[x > -9].view_as(x)]
+    "function",
+    [
+        lambda x: x.relu().cumprod(1),
+        lambda x: x[x > -9].view_as(x),
+        lambda x: x * torch.isin(x.detach(), x.detach()[:16]),
+        pick_from_volumes,
+        fill_volumes,
+    ],
 )
 def test_an_op_whose_scratch_depends_on_its_data_keeps_its_allowance(function, monkeypatch):
     model, shape = between_products(function)

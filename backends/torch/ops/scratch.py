@@ -47,7 +47,7 @@ _MODEST = {
 _WITHOUT_BACKWARD = re.compile("empty|zeros|ones|full|new_|rand_|randn|bernoulli|argm")
 _NEVER_CAST = {"where", "masked_fill", "_to_copy", "copy", "clone"}
 _ALLOWANCE = 6  # with the two of a modest op, it covers every elementwise op that torch has
-_ALLOWANCE_FOR_MATRICES = {"linalg_matrix_exp": 48}
+_LARGER_ALLOWANCES = {"linalg_matrix_exp": 48, "cumprod": 12, "isin": 12}
 _ALLOWANCE_FOR_LINEAR_ALGEBRA = 14
 
 
@@ -81,7 +81,10 @@ def temporaries(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> Te
         return Temporaries(copies, backward, result.numel())
     if name in _FRUGAL or _WITHOUT_BACKWARD.match(name):  # a complex one also makes conjugates
         return Temporaries(copies, backward, 2 * largest * result.is_complex())
-    return Temporaries(copies, backward + 2 * largest, _allowance(name, read, made) * largest)
+    allowance = _allowance(name, read, made) * largest
+    if name in ("index", "index_put", "_index_put_impl"):
+        allowance += _indices_of_masks(read, result)
+    return Temporaries(copies, backward + 2 * largest, allowance)
 
 
 def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int:
@@ -95,8 +98,14 @@ def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int
     if _is_elementwise(name) and not has_backward:
         return 0
     if "linalg" in name and "norm" not in name:
-        return _ALLOWANCE_FOR_MATRICES.get(name, _ALLOWANCE_FOR_LINEAR_ALGEBRA)
-    return _ALLOWANCE
+        return _LARGER_ALLOWANCES.get(name, _ALLOWANCE_FOR_LINEAR_ALGEBRA)
+    return _LARGER_ALLOWANCES.get(name, _ALLOWANCE)
+
+
+def _indices_of_masks(read: Sequence[Tensor], result: Tensor) -> int:
+    """Indexing turns a mask into an int64 for each axis of each element that it picks."""
+    masks = (each for each in read[1:] if each.dtype == torch.bool)
+    return sum(8 * mask.ndim * min(mask.numel(), result.numel()) for mask in masks)
 
 
 def gradient_layout(
