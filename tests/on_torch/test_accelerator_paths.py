@@ -106,7 +106,7 @@ def test_a_large_heads_gradient_is_added_in_place_and_seldom():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_half_precision_product_is_added_a_few_classes_at_a_time(dtype, monkeypatch):
-    monkeypatch.setattr(head_ops, "_PRODUCT_ELEMENTS", 12)
+    monkeypatch.setattr(head_ops, "PRODUCT_ELEMENTS", 12)
     left, right = (torch.randint(-4, 5, (6, n)).to(dtype) for n in (11, 4))
     total = torch.full((4, 11), 1e5).T  # as Keras holds it; half precision could not add to this
     found = head_ops.TorchChunkOps().add_outer(total, left, right)
