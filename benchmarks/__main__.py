@@ -1,6 +1,6 @@
 """Run the CPU benchmarks against all their peers; write the tables and a plot of memory and time.
 
-On two cores, allow 45 minutes for the README's figures and 100 for all tables. The machine must be
+On two cores, allow 45 minutes for the README's figures and 140 for all tables. The machine must be
 idle, and run Linux.
 """
 
