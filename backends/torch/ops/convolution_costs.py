@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 
 from slimskip.backends.algorithms.slabs.program import Scratch
+from slimskip.backends.torch.ops.onednn_buffers import BLOCK, KernelGradient, for_further_threads
 
 # Up to this, in the first four dimensions of a batch of one, torch unfolds the image instead.
 FEWEST_FOR_ONEDNN = 20480
-_BLOCK = 16  # channels, in the layouts of oneDNN
 _FEW_CHANNELS = 4
 _WIDEST_DIRECT = 8
 
@@ -47,9 +47,9 @@ class ConvolutionCosts(NamedTuple):
         if unfolds:
             forward = backward = self._unfolded
         elif x.shape[1] < _FEW_CHANNELS and x.is_cpu and x.stride(1) == kernel.stride(1) == 1:
-            forward = backward = wide_x * (y.shape[1] < _BLOCK) + x.nbytes  # it reads them in place
+            forward = backward = wide_x * (y.shape[1] < BLOCK) + x.nbytes  # it reads them in place
         elif x.shape[1] < _FEW_CHANNELS:
-            forward = backward = (wide_x if y.shape[1] < _BLOCK else x.nbytes) + 2 * wide_y
+            forward = backward = (wide_x if y.shape[1] < BLOCK else x.nbytes) + 2 * wide_y
         elif y.stride(1) == 1:
             # Where layouts are mixed, the gradient may arrive in the other one too.
             forward = x.nbytes * (x.stride(1) != 1)
@@ -80,11 +80,30 @@ class ConvolutionCosts(NamedTuple):
     def most_in_a_slab(self) -> Scratch:
         """A bound for both passes. `slabs.convolution` sends even a thin slab to oneDNN."""
         x, _, y = self[:3]
-        per_result = 2 * _BLOCK / self._channels(y) * y.dtype.itemsize
+        per_result = 2 * BLOCK / self._channels(y) * y.dtype.itemsize
         is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
+        unfolded = self._unfolded / max(math.prod(y.shape), 1)
         if self.is_transposed or not is_direct:
-            per_result += self._unfolded / max(math.prod(y.shape), 1)
-        return Scratch(1.5, per_result, self._kernel_copies(True) + self.allowance)
+            per_result += unfolded
+        fixed = self._kernel_copies(True) + self._filled_channels
+        if has_onednn(x.device, x.dtype):
+            gradient = self._kernel_gradient
+            fixed += for_further_threads(self.kernel.nbytes)
+            # `slabs.convolution` pads by hand where that keeps to a direct routine.
+            if gradient.is_never_direct or self.is_transposed:
+                fixed += gradient.threads * gradient.sum_bytes
+            if gradient.is_never_direct:
+                per_result += unfolded * gradient.threads / (gradient.batch * self.groups)
+        return Scratch(1.5, per_result, fixed)
+
+    def allowance(self, unfolds: bool) -> int:
+        """What it may take beyond `scratch`. Only a budget counts this, until it is measured."""
+        if self.x.device.type != "cpu":
+            return 0
+        if unfolds:  # torch copies each group's input and result, and then joins the results
+            return int(self.x.nbytes + self.y.nbytes) * (self.groups > 1)
+        beyond = self._kernel_gradient.buffer_bytes - self._kernel_copies(False)
+        return max(self._filled_channels, beyond) + for_further_threads(self.kernel.nbytes)
 
     def _kernel_copies(self, is_channels_last: bool) -> int:
         """What backward takes for the kernel and its gradient, in the library's layouts."""
@@ -99,7 +118,17 @@ class ConvolutionCosts(NamedTuple):
         return copies
 
     @property
-    def allowance(self) -> int:
+    def _kernel_gradient(self) -> KernelGradient:
+        kernel, axes = self.kernel, self.kernel.ndim - 2
+        image = self.y if self.is_transposed else self.x
+        sides, positions = (each.shape[-axes:] for each in (image, self._positions))
+        batch, itemsize = math.prod(image.shape[: -axes - 1]), kernel.dtype.itemsize
+        return KernelGradient(
+            batch, sides, positions, kernel.shape, itemsize, self.dilations, self.groups
+        )
+
+    @property
+    def _filled_channels(self) -> int:
         """oneDNN may fill up the few channels of a kernel that is as wide as a ViT's patches."""
         is_wide = self._channels(self.x) < _FEW_CHANNELS and self.kernel.shape[-1] > _WIDEST_DIRECT
         is_filled = is_wide and self.x.device.type == "cpu"
@@ -131,4 +160,4 @@ class ConvolutionCosts(NamedTuple):
 
 
 def _filled(channels: int) -> int:
-    return -(-channels // _BLOCK) * _BLOCK
+    return -(-channels // BLOCK) * BLOCK

@@ -138,7 +138,7 @@ def _convolution(args: Sequence[Any], y: Tensor, time: int) -> OpCost:
     costs = ConvolutionCosts(x, kernel, y, strides, dilations, transposed, groups)
     unfolds = internals.convolution_backend(*args[:9]).name.startswith("Slow")
     time += costs.work * _per_flop(x, is_convolution=True)
-    return OpCost(time, *costs.scratch(unfolds), allowance=costs.allowance)
+    return OpCost(time, *costs.scratch(unfolds), allowance=costs.allowance(unfolds))
 
 
 def shares_gradient(traits: Traits, tensor: Tensor, result: Tensor) -> bool:

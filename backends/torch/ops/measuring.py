@@ -25,6 +25,7 @@ from slimskip.backends.structures import flatten
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.layouts import inverse
 from slimskip.backends.torch.ops.costs import OpCost, is_guessed
+from slimskip.backends.torch.ops.onednn_buffers import for_further_threads
 from slimskip.backends.torch.ops.traits import Traits
 
 _LEAST_BYTES = 1 << 17  # of an op's largest tensor and guessed scratch, to be worth measuring
@@ -33,7 +34,6 @@ _MOST_BYTES = 8 << 20  # that a miniature may take, going by the guess
 _LEAST_FACTOR = 4  # by which it is smaller than the op
 _SHORTEST, _SHORTEST_SIDE = 4, 16  # an axis of the larger miniature, and a side of its image
 _ADDRESSES_FOR_A_THREAD = 1 << 30  # with its heap, and the stacks of the threads that it starts
-_BYTES_PER_THREAD = 1 << 16  # of a convolution, whose miniature may leave threads idle
 _READS_OF_DATA = {"aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select"}
 
 
@@ -94,8 +94,8 @@ def corrected(
     if (measured := _measured(call, sizes, guess)) is None:
         return cost
     peaks, layout = measured
-    if call.is_convolution:
-        peaks = [each + _BYTES_PER_THREAD * (torch.get_num_threads() - 1) for each in peaks]
+    if call.is_convolution:  # its miniature may leave threads idle
+        peaks = [each + for_further_threads(call.blanks[1].nbytes) for each in peaks]
     gradients = sum(each.nbytes for each in call.blanks if each.requires_grad)
     forward = max(0, peaks[0] - sum(each.nbytes for each in made))
     backward, strided = (max(0, each - gradients) for each in peaks[1:])
@@ -153,7 +153,8 @@ def _measured(
     with (
         contextlib.suppress(Exception),
         allocator.returning_memory(),  # or the thread's own heap would stay in the process
-        ThreadPoolExecutor(1) as thread,
+        # A new thread learns of `set_num_threads` only by asking, and oneDNN does not ask.
+        ThreadPoolExecutor(1, initializer=torch.get_num_threads) as thread,
     ):
         small, large = thread.submit(lambda: [_run(x) for x in _miniatures(call, factor)]).result()
         growth = max(own / x for own, x in zip(sizes, large.sizes, strict=True) if x)

@@ -84,6 +84,11 @@ def _run(
         # would take too much memory where torch unfolds the image.
         unfolds = x.is_cpu and not _is_direct(x)
         alike = [min(ends) if unfolds else ends[0] for ends in sides]
+        if _is_direct(x):
+            # oneDNN too would unfold it, to pad a volume's depth or a side under the kernel's.
+            fits = [side >= size for side, size in zip(x.shape[2:], kernel.shape[2:], strict=True)]
+            fits[0] &= x.ndim < 5
+            alike = [amount * does_fit for amount, does_fit in zip(alike, fits, strict=True)]
         rest = [[max(n - done, 0) for n in ends] for ends, done in zip(sides, alike, strict=True)]
         if any(map(any, rest)):
             x = functional.pad(x, [n for ends in reversed(rest) for n in ends])

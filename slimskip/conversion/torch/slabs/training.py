@@ -131,7 +131,8 @@ def _plan_that_slabs_beat(scope: Scope, forward: ForwardPass, step: SlabStep) ->
     scheduler = Scheduler(step.program, on_cpu=step.on_cpu)
     request = SlabRequest(min(goal.max_bytes, worthwhile), _MOST_COST, True)
     is_short = not fit.fits(scheduler.schedule(request).peak, request.max_bytes)
-    if is_short and scheduler.least_bytes(request) > worthwhile:
+    # Still, a budget that they meet is accepted, since an earlier error may have named it.
+    if is_short and scheduler.least_bytes(request) > max(worthwhile, goal.max_bytes):
         raise Unstageable("they would save little more")
     return plan
 

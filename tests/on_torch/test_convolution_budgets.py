@@ -1,0 +1,75 @@
+"""Budgets hold where oneDNN has no direct routine, and takes large buffers for each thread."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import slimskip
+from slimskip import BudgetError, convert
+from slimskip.conversion import report
+from slimskip.conversion.torch.slabs import training
+from slimskip.layers.torch import DenseBlock
+
+
+@pytest.fixture(params=[1, 4])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def least_budget(model, x, **options):
+    with pytest.raises(BudgetError) as refusal:
+        convert(model, max_bytes=1, **options)(x)
+    return refusal.value.least_bytes
+
+
+def peak(model, x):
+    model.zero_grad()
+    return slimskip.profile(lambda: model(x).square().mean().backward()).peak_bytes
+
+
+LAYERS = {
+    "an image under the kernel": (lambda: nn.Conv2d(256, 256, 3, padding=1), (4, 256, 2, 2)),
+    "the same in a large batch": (lambda: nn.Conv2d(64, 64, 3, padding=1), (32, 64, 2, 2)),
+    "a padded volume": (lambda: nn.Conv3d(128, 128, 3, padding=1), (2, 128, 4, 4, 4)),
+    "odd groups": (lambda: nn.Conv2d(200, 200, 5, padding=2, groups=2), (2, 200, 8, 8)),
+    "a wide window": (lambda: nn.Conv1d(96, 96, 15, padding=7), (2, 96, 32)),
+    "transposed": (lambda: nn.ConvTranspose2d(192, 192, 3, padding=1), (2, 192, 2, 2)),
+    "a dense block": (lambda: DenseBlock(64, 3, 32, spatial_dims=3), (2, 64, 6, 6, 6)),
+}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_the_least_budget_holds(name, threads):
+    make, shape = LAYERS[name]
+    model, x = make(), torch.randn(shape)
+    budget = least_budget(model, x, bitwise=True)
+    assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
+
+
+def volume_network():
+    torch.manual_seed(0)
+    first, second = nn.Conv3d(1, 32, 3, padding=1), nn.Conv3d(32, 32, 3, padding=1)
+    model = nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), nn.Conv3d(32, 1, 1))
+    return model, torch.randn(2, 1, 24, 16, 16)
+
+
+def test_slabs_of_a_padded_volume_keep_to_the_budget(threads):
+    model, x = volume_network()
+    reference, budget = copy.deepcopy(model).double(), least_budget(model, x)
+    lean = convert(model, max_bytes=budget)
+    assert peak(lean, x) <= budget and report(lean).plan.slabs
+    reference(x.double()).square().mean().backward()
+    for found, expected in zip(model.parameters(), reference.parameters(), strict=True):
+        assert (found.grad - expected.grad).norm() < 1e-4 * expected.grad.norm()
+
+
+def test_a_budget_that_slabs_meet_is_accepted_however_little_they_save(monkeypatch):
+    model, x = volume_network()
+    budget = least_budget(model, x)
+    monkeypatch.setattr(training, "LEAST_SAVING", 0.99)
+    assert peak(convert(model, max_bytes=budget), x) <= budget
