@@ -108,6 +108,26 @@ def test_a_trace_for_any_batch_size_refuses_what_would_not_fit(engine):
         step(x)
 
 
+@pytest.mark.parametrize("loss", [tf.square, tf.identity])  # the latter's gradient is a constant
+def test_a_function_of_your_own_raises_the_budget_error_and_keeps_to_its_least(loss):
+    model, x = stack_of(layers.Dense(32, "tanh"), (256, 32)), tf.random.normal((512, 256, 32))
+
+    def step_under(budget):
+        lean = convert(model, max_bytes=budget)
+
+        def step(x):
+            with tf.GradientTape() as tape:
+                y = loss(lean(x))
+            return y, tape.gradient(y, model.trainable_weights)
+
+        return tf.function(step)
+
+    with pytest.raises(slimskip.BudgetError) as caught:
+        step_under(1)(x)
+    step, least = step_under(caught.value.least_bytes), caught.value.least_bytes
+    assert max(slimskip.profile(lambda: step(x)).peak_bytes for _ in range(5)) <= least
+
+
 def test_other_unknown_sizes_warn():
     lean = convert(keras.Sequential([keras.Input((None, 4)), layers.Dense(4)]), max_bytes="1GiB")
 

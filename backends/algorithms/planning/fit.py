@@ -14,6 +14,7 @@ class BudgetError(ValueError):
     """No plan fits in `max_bytes`. `least_bytes` is the least budget for which one was found."""
 
     __module__ = "slimskip"  # for tracebacks
+    ag_pass_through = True  # or a `tf.function` would raise an error of AutoGraph's in its place
 
     @property
     def least_bytes(self) -> int:

@@ -41,6 +41,10 @@ class ReplayingBackward:
         """Keep `replay` from starting before `incoming` exist. Returns those to go on with."""
         return incoming
 
+    def resume(self, made: Sequence[Tensor], incoming: list[Any]) -> list[Any]:
+        """Keep the gradient from starting before its replay has `made` these. Returns as `wait`."""
+        return incoming
+
     def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor | None:
         """What a gradient gets for a value that it was not expected to read, or None to make it."""
         raise NotImplementedError
@@ -63,6 +67,8 @@ class ReplayingBackward:
         if replay.calls:
             incoming = self.wait(replay, incoming)
         made = replay.run(functools.partial(self._offer, due))
+        if replay.calls:
+            incoming = self.resume(list(made.values()), incoming)
         made = {value: _tied_to_original(value, made[value]) for value in taped.saved}
 
         def fetch(value: Value) -> Tensor:

@@ -82,6 +82,15 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
     return incoming
 
 
+def after_tensors(gradients: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
+    """`gradients` again, such that none of their readers starts before `tensors` exist."""
+    if internals.compiling_with_xla():  # which runs one op at a time
+        return gradients
+    graph = tf.compat.v1.get_default_graph()
+    here = [x for x in tensors if tf.is_symbolic_tensor(x) and x.graph is graph]
+    return _after(gradients, [at for at, x in enumerate(gradients) if _is_dense(x)], here)
+
+
 def after_gradients(
     tensors: Sequence[Tensor], incoming: list[Any]
 ) -> tuple[list[Tensor], list[Any]]:
