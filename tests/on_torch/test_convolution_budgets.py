@@ -34,7 +34,7 @@ def peak(model, x):
 
 LAYERS = {
     "an image under the kernel": (lambda: nn.Conv2d(256, 256, 3, padding=1), (4, 256, 2, 2)),
-    "the same in a large batch": (lambda: nn.Conv2d(64, 64, 3, padding=1), (32, 64, 2, 2)),
+    "the same, with a miniature": (lambda: nn.Conv2d(96, 36, 3, padding=2), (16, 96, 2, 2)),
     "a padded volume": (lambda: nn.Conv3d(128, 128, 3, padding=1), (2, 128, 4, 4, 4)),
     "odd groups": (lambda: nn.Conv2d(200, 200, 5, padding=2, groups=2), (2, 200, 8, 8)),
     "a wide window": (lambda: nn.Conv1d(96, 96, 15, padding=7), (2, 96, 32)),
@@ -49,6 +49,24 @@ def test_the_least_budget_holds(name, threads):
     model, x = make(), torch.randn(shape)
     budget = least_budget(model, x, bitwise=True)
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_the_least_budget_holds_in_a_compiled_graph(is_whole, threads):
+    make, shape = LAYERS["an image under the kernel"]
+    x = torch.randn(shape)
+
+    def under(budget):
+        torch.compiler.reset()
+        model = nn.Sequential(nn.Sequential(make(), nn.Tanh()), nn.Tanh())
+        lean = convert(model, max_bytes=budget)
+        (lean if is_whole else lean[0]).compile(backend="aot_eager")
+        return lean
+
+    with pytest.raises(BudgetError) as refusal:
+        under(1)(x)
+    lean = under(refusal.value.least_bytes)
+    assert max(peak(lean, x) for _ in range(2)) <= refusal.value.least_bytes
 
 
 def volume_network():

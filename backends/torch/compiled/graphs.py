@@ -55,6 +55,7 @@ class CompiledGraph:
 
     def __init__(self, goal: Goal | None, *, is_part: bool, is_alone: bool) -> None:
         self._goal, self._is_part, self._is_alone = goal, is_part, is_alone
+        self._has_budget = goal is not None and goal.max_bytes is not None
         self.order: Order | None = None
         self.has_backward = False
         self.on_plan: Callable[[Summary], None] | None = None
@@ -87,7 +88,8 @@ class CompiledGraph:
         forward, backward = partition(joint, inputs, **options)
         if not isinstance(inputs, tuple):  # the body of a higher-order op
             return forward, backward
-        step = Step(forward.graph, backward.graph, options["num_fwd_outputs"], self._fuses)
+        count = options["num_fwd_outputs"]
+        step = Step(forward.graph, backward.graph, count, self._fuses, self._has_budget)
         self.order, self.has_backward = Order(step, step.backward, {}), True
         if self._goal is None:
             return forward, backward
@@ -120,7 +122,7 @@ class CompiledGraph:
         graph = module.graph
         if self.order is None:
             (nothing := fx.Graph()).output(())
-            step = Step(graph, nothing, len(returned(graph)), self._fuses)
+            step = Step(graph, nothing, len(returned(graph)), self._fuses, self._has_budget)
             self.order = Order(step, [], {})
         step = self.order.step
         is_pure = not any(nodes.impurity(x) for x in graph.nodes if not nodes.written_by(x))
@@ -160,6 +162,8 @@ class CompiledGraph:
         sizes = Sizes(self._symbols, numbers)
         usage, plain = order.usage(sizes), order.plain().usage(sizes)
         cost = OpCost(order.forward_cost, usage.forward_peak - usage.held, usage.backward_scratch)
+        allowance = max((kernel.allowance for kernel in order.backward), default=0)
+        cost = cost._replace(allowance=allowance + order.step.unforeseen(usage.peak))
         more_scratch = max(0, usage.backward_scratch - plain.backward_scratch)
         inner_plan = InnerPlan(plain.held - usage.held, more_scratch, order.repeated_cost)
         return _Figures(order.summary(sizes), cost, inner_plan)

@@ -19,6 +19,7 @@ CHANGED = "it is made from an input that the graph changes"
 
 # Inductor writes a buffer for an expression that is longer than this, or that reads more tensors.
 _MOST_OPS, _MOST_READS = 30, 8
+_UNFORESEEN = 0.05
 
 
 class Kernel(NamedTuple):
@@ -31,6 +32,7 @@ class Kernel(NamedTuple):
     scratch: int
     obstacle: str | None
     device: Hashable
+    allowance: int = 0
 
 
 class _Expression(NamedTuple):
@@ -43,6 +45,7 @@ class Step:
     """The graphs as torch has split them. Forward returns `count` results, then what it saves.
 
     Attributes:
+        has_budget: whether the kernels' scratch includes their allowances.
         saved: for each input of backward that forward provides, the node of forward.
         written: the inputs of forward that change during the step.
         results, gradients: the values that the two graphs return.
@@ -51,7 +54,10 @@ class Step:
         early_sums: nodes of backward that Inductor would inline, and must not.
     """
 
-    def __init__(self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool) -> None:
+    def __init__(
+        self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool, has_budget: bool
+    ) -> None:
+        self.has_budget = has_budget
         self.graphs, self.count, self.fuses, self.sizes = (forward, backward), count, fuses, Sizes()
         outputs, given = returned(forward), backward.find_nodes(op="placeholder")
         # Backward takes the sizes first, although forward returns them last.
@@ -90,6 +96,10 @@ class Step:
             x for x in images if self.fuses and self.sizes.example(x.meta["val"]).stride(1) != 1
         }
 
+    def unforeseen(self, counted: int) -> int:
+        """What a budget allows for buffers that Inductor writes where none was expected."""
+        return int(counted * _UNFORESEEN) * self.fuses
+
     def is_inlined(self, node: fx.Node) -> bool:
         return node in self._expressions
 
@@ -110,9 +120,11 @@ class Step:
                 self.early_sums.add(node)
             is_write = bool(nodes.written_by(node))
             makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
-            cost, scratch = nodes.cost_of(node, expression.reads, self.sizes)
+            cost, scratch, allowance = nodes.cost_of(node, expression.reads, self.sizes)
+            scratch += allowance * self.has_budget
             device = next((each.meta["val"].device for each in (*makes, *expression.reads)), None)
-            yield Kernel(node, expression.reads, makes, cost, scratch, expression.obstacle, device)
+            reads, _, obstacle = expression
+            yield Kernel(node, reads, makes, cost, scratch, obstacle, device, allowance)
 
     def _expression(self, node: fx.Node) -> _Expression:
         parts = []

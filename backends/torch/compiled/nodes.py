@@ -149,19 +149,19 @@ def _tensors(nodes: Sequence[fx.Node]) -> list[Tensor]:
     ]
 
 
-def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int, int]:
-    """The time and the scratch memory of the kernel that ends in `node`."""
+def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int, int, int]:
+    """Of the kernel that ends in `node`: its time, its scratch, and what a budget adds to that."""
     found = traits(node) or Traits("", None)
     args, made = sizes.example(_values(node.args)), sizes.example(_tensors([node]))
     read = sizes.example(_tensors(reads if is_loop(node) else node.all_input_nodes))
     if any(each.layout != torch.strided for each in (*read, *made)):
-        return 1, 0
+        return 1, 0, 0
     if is_loop(node) or "backward" not in found.name:
         cost = costs.cost_of(found, args, read, made)
-        return cost.time, cost.backward_scratch if _is_foreign(node) else cost.scratch
+        return cost.time, cost.backward_scratch if _is_foreign(node) else cost.scratch, 0
     # The costs of an op are stated with its forward, whose arguments follow the gradient.
     name, args = found.name.partition("_backward")[0].removesuffix("_dense"), args[1:]
     if name == "convolution":
         args[2], made = None, read[:1]  # it has only the sizes of the bias
     cost = costs.cost_of(found._replace(name=name), args, read[1:], made)
-    return cost.time, cost.backward_scratch
+    return cost.time, cost.backward_scratch, cost.allowance * (name == "convolution")

@@ -115,7 +115,10 @@ class Order:
         for kernel in self.step.forward:
             for value in filter(self.kept.__contains__, kernel.makes if kernel.obstacle else ()):
                 kept[kernel.obstacle or ""] += sizes.bytes_of(value.meta["val"])
-        figures = usage.peak, plain.peak, usage.held, usage.given
+        peaks = (
+            x + self.step.unforeseen(x) * self.step.has_budget for x in (usage.peak, plain.peak)
+        )
+        figures = *peaks, usage.held, usage.given
         peak, plain_peak, held, left = (fit.peak_of(x + _workspaces(self.step)) for x in figures)
         share, reasons = self.repeated_cost / self.forward_cost, tuple((+kept).most_common())
         assumes = "a size of 1 wherever that depends on the data" * self.step.has_unknown_sizes

@@ -76,7 +76,7 @@ def _run(
 ) -> Callable[[list[Tensor], NodePart], Tensor]:
     def run(inputs: list[Tensor], part: NodePart) -> Tensor:
         x, kernel, bias = (*inputs, None)[:3]
-        assert x is not None
+        assert x is not None and kernel is not None
         sides = [part.padding.get(dim, usual) for dim, usual in enumerate(own, start=2)]
         if _is_direct(x):  # in any other layout, oneDNN copies twice
             x = x.contiguous(memory_format=_LAYOUTS[x.ndim])
