@@ -146,3 +146,41 @@ def test_the_largest_batch_fits_and_is_nearly_the_largest(power, budget):
     largest = int(np.sum(peaks[1:] <= budget))
     found = largest_batch(lambda batch: int(peaks[batch]), budget) or 0
     assert {1: 0.98, 2: 0.5}[power] * largest <= found <= largest
+
+
+def penalty(model, x):
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            inner.watch(x)
+            y = model(x)
+        loss = tf.square(inner.gradient(y, x))
+    return outer.gradient(loss, model.trainable_weights)
+
+
+def two_gradients(model, x):
+    with tf.GradientTape(persistent=True) as tape:
+        y = model(x)
+        losses = y, tf.square(y)
+    return [tape.gradient(loss, model.trainable_weights) for loss in losses]
+
+
+def jacobian(model, x):
+    with tf.GradientTape() as tape:
+        y = model(x)
+    return tape.jacobian(y, model.trainable_weights)
+
+
+def in_a_condition(model, x):
+    with tf.GradientTape() as tape:
+        y = tf.cond(tf.reduce_max(x) > 0, lambda: model(x), lambda: x[:, 0, :1])
+    return tape.gradient(y, model.trainable_weights)
+
+
+@pytest.mark.parametrize("step", [penalty, two_gradients, jacobian, in_a_condition])
+def test_the_order_that_a_budget_imposes_on_a_graph_changes_no_gradient(step):
+    model = stack_of(lambda x: layers.Dense(32, "tanh")(x), (256, 32), 8)
+    x, lean = tf.random.stateless_normal((4, 256, 32), (0, 0)), convert(model, max_bytes="1MiB")
+    found = tf.function(lambda x: step(lean, x))(x)
+    assert report(lean).plan.recomputed > 0
+    for own, expected in zip(*map(tf.nest.flatten, (found, step(model, x))), strict=True):
+        assert np.linalg.norm(own - expected) <= 1e-4 * np.linalg.norm(expected)

@@ -84,7 +84,7 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
 
 def after_tensors(gradients: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
     """`gradients` again, such that none of their readers starts before `tensors` exist."""
-    if internals.compiling_with_xla():  # which runs one op at a time
+    if internals.compiling_with_xla():  # which ignores control dependencies
         return gradients
     graph = tf.compat.v1.get_default_graph()
     here = [x for x in tensors if tf.is_symbolic_tensor(x) and x.graph is graph]

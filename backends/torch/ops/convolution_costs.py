@@ -93,7 +93,7 @@ class ConvolutionCosts(NamedTuple):
             if gradient.is_never_direct or self.is_transposed:
                 fixed += gradient.threads * gradient.sum_bytes
             if gradient.is_never_direct:
-                per_result += unfolded * gradient.threads / (gradient.batch * self.groups)
+                per_result += unfolded * gradient.threads / max(gradient.batch * self.groups, 1)
         return Scratch(1.5, per_result, fixed)
 
     def allowance(self, unfolds: bool) -> int:
