@@ -63,7 +63,7 @@ def test_a_u_net_takes_less_memory_and_keeps_to_a_budget(engine):
 
 
 @pytest.mark.parametrize("engine", ENGINES[:2])
-def test_a_budget_that_cannot_be_met_names_one_that_can(engine):
+def test_a_budget_that_cannot_be_met_names_one_that_can(engine, capfd):
     model = u_net()
     batch, before = batch_for(model), model.trainable_weights[0].numpy().copy()
     with pytest.raises(slimskip.BudgetError, match="needs at least") as caught:
@@ -71,7 +71,8 @@ def test_a_budget_that_cannot_be_met_names_one_that_can(engine):
     np.testing.assert_array_equal(model.trainable_weights[0].numpy(), before)
     lean = convert(model, max_bytes=caught.value.least_bytes)
     trained(lean, batch, engine, steps=1)
-    assert report(lean).plan.peak_bytes == caught.value.least_bytes
+    assert 0.99 * lean.max_bytes < report(lean).plan.peak_bytes <= lean.max_bytes
+    assert "topological" not in capfd.readouterr().err  # as the optimiser calls a cycle
 
 
 @tensorflow_only

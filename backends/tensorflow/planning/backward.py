@@ -41,9 +41,8 @@ class ReplayingBackward:
         """Keep `replay` from starting before `incoming` exist. Returns those to go on with."""
         return incoming
 
-    def resume(self, made: Sequence[Tensor], incoming: list[Any]) -> list[Any]:
-        """Keep the gradient from starting before its replay has `made` these. Returns as `wait`."""
-        return incoming
+    def note_replayed(self, tensors: Sequence[Tensor]) -> None:
+        """Between a replay that has made `tensors`, and the gradient that it was run for."""
 
     def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor | None:
         """What a gradient gets for a value that it was not expected to read, or None to make it."""
@@ -68,7 +67,7 @@ class ReplayingBackward:
             incoming = self.wait(replay, incoming)
         made = replay.run(functools.partial(self._offer, due))
         if replay.calls:
-            incoming = self.resume(list(made.values()), incoming)
+            self.note_replayed(list(made.values()))
         made = {value: _tied_to_original(value, made[value]) for value in taped.saved}
 
         def fetch(value: Value) -> Tensor:

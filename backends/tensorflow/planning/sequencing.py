@@ -21,6 +21,14 @@ class BackwardSequence:
 
     def __init__(self) -> None:
         self._latest: list[Tensor] = []
+        self._awaited: list[tuple[int, list[Tensor]]] = []  # each for the ops from this number on
+
+    def wait_for(self, tensors: Sequence[Tensor]) -> None:
+        """What remains of the present gradient, or else the next one, starts once these exist."""
+        if not internals.compiling_with_xla():
+            graph = tf.compat.v1.get_default_graph()
+            here = [x for x in tensors if tf.is_symbolic_tensor(x) and x.graph is graph]
+            self._awaited.append((graph.num_operations(), here))
 
     def take(
         self, taped: TapedOp, given: Sequence[Any], gradient: Callable[[], list[Any]]
@@ -35,7 +43,10 @@ class BackwardSequence:
         found = gradient()
         if taped.kind == "BiasAdd" and internals.uses_onednn():
             found[1] = _unmergeable(found[1].op)
-        _start_after(graph.get_operations()[first:], self._latest)
+        ops = graph.get_operations()
+        for start, done in ((first, self._latest), *self._awaited):
+            _start_after(ops[start:], done)
+        self._awaited.clear()
         self._latest = [found[at] for at in _own_gradients(taped, given, found)] or self._latest
         return found
 
@@ -80,15 +91,6 @@ def hold_back(replay: Replay, incoming: list[Any]) -> list[Any]:
     incoming, waited = _tied(incoming, dense, [replay.at_hand[value] for value in roots])
     replay.at_hand.update(zip(roots, waited, strict=True))
     return incoming
-
-
-def after_tensors(gradients: list[Any], tensors: Sequence[Tensor]) -> list[Any]:
-    """`gradients` again, such that none of their readers starts before `tensors` exist."""
-    if internals.compiling_with_xla():  # which ignores control dependencies
-        return gradients
-    graph = tf.compat.v1.get_default_graph()
-    here = [x for x in tensors if tf.is_symbolic_tensor(x) and x.graph is graph]
-    return _after(gradients, [at for at, x in enumerate(gradients) if _is_dense(x)], here)
 
 
 def after_gradients(

@@ -185,9 +185,9 @@ class _PlannedBackward(GraphBackward):
         self._sequence = sequencing.BackwardSequence()
         self._has_budget = planning.planner.goal.max_bytes is not None
 
-    def resume(self, made: Sequence[Tensor], incoming: list[Any]) -> list[Any]:
-        """A second thread would find the input's gradient meanwhile, which no budget counts."""
-        return sequencing.after_tensors(incoming, made) if self._has_budget else incoming
+    def note_replayed(self, tensors: Sequence[Tensor]) -> None:
+        if self._has_budget:  # it does not count an input's gradient that is found meanwhile
+            self._sequence.wait_for(tensors)
 
     def begin(self, known: Known, places: Places, values: Sequence[Value]) -> None:
         """XLA would keep a sum's terms in place of the sum, if that were behind no barrier."""
@@ -274,7 +274,7 @@ class _PlannedBackward(GraphBackward):
             self._sequence = sequencing.BackwardSequence()
             self._restart()
             if self._has_budget:  # a gradient that does not depend on forward would start beside it
-                given = tuple(sequencing.after_tensors(list(given), self._traced[1]))
+                self._sequence.wait_for(self._traced[1])
         return self._sequence.take(taped, given, lambda: self.gradient(taped, scope, *given))
 
 
