@@ -5,6 +5,7 @@ users are told and what a budget is compared with. A `max_bytes` of None is no b
 """
 
 import re
+from typing import TYPE_CHECKING
 
 SAVING = 0.2  # without a budget, the share of the peak that is worth another order of the sums
 _MARGIN = 103  # per cent, for what no count sees
@@ -14,7 +15,8 @@ class BudgetError(ValueError):
     """No plan fits in `max_bytes`. `least_bytes` is the least budget for which one was found."""
 
     __module__ = "slimskip"  # for tracebacks
-    ag_pass_through = True  # or a `tf.function` would raise an error of AutoGraph's in its place
+    if not TYPE_CHECKING:  # by this AutoGraph knows that it may raise the class anew
+        __init__ = Exception.__init__
 
     @property
     def least_bytes(self) -> int:
