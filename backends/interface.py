@@ -25,6 +25,7 @@ class Planning(Protocol):
     plan: Summary | None
     subject: str
     batch_size: int | None  # the largest that is to come, if a trace will not show it
+    is_measured: bool  # whether the compiler will be asked for the step's peak
 
     def on_plan(self, plan: Summary, is_new: bool) -> None: ...
 

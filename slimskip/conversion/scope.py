@@ -51,6 +51,7 @@ class Scope:
         self._planned_at = -1
         self.batch_size: int | None = None
         self.is_alone = False  # whether the present call is known to be the only one of its step
+        self.is_measured = False  # whether the compiler will be asked for that step's peak
         self.why_no_slabs = ""
         self._has_advised = False
         # The bytes of results that the caller must drop, each with the error if it does not. It is

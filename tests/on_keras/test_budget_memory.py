@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 import slimskip
-from slimskip.conversion import convert, report
+from slimskip.conversion import convert, report, steering
 from tests.support.on_keras.dense_tools import ENGINES, ON_TENSORFLOW
 from tests.support.on_keras.families import batch_for
 
@@ -15,6 +15,8 @@ if not ON_TENSORFLOW:
 
 import tensorflow as tf
 
+from slimskip.backends.tensorflow import memory
+from slimskip.backends.tensorflow.compiled_step import CompiledStep
 from slimskip.backends.tensorflow.planning.batch_limit import largest_batch
 
 
@@ -103,13 +105,14 @@ def test_a_trace_for_any_batch_size_refuses_what_would_not_fit(engine):
     limit = int(report(lean).plan.assumes.split()[-1])
     x = tf.ones((limit + 1, 256, 32))
     fitting = x[:limit]
-    assert 2**21 < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
+    assert 2**20 < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"batch.of.at.most.{limit}"):
         step(x)
 
 
+@pytest.mark.parametrize("engine", ENGINES[1:])
 @pytest.mark.parametrize("loss", [tf.square, tf.identity])  # the latter's gradient is a constant
-def test_a_function_of_your_own_raises_the_budget_error_and_keeps_to_its_least(loss):
+def test_a_function_of_your_own_raises_the_budget_error_and_keeps_to_its_least(loss, engine):
     model, x = stack_of(layers.Dense(32, "tanh"), (256, 32)), tf.random.normal((512, 256, 32))
 
     def step_under(budget):
@@ -120,12 +123,53 @@ def test_a_function_of_your_own_raises_the_budget_error_and_keeps_to_its_least(l
                 y = loss(lean(x))
             return y, tape.gradient(y, model.trainable_weights)
 
-        return tf.function(step)
+        return tf.function(step, jit_compile=engine == "xla")
 
     with pytest.raises(slimskip.BudgetError) as caught:
         step_under(1)(x)
     step, least = step_under(caught.value.least_bytes), caught.value.least_bytes
     assert max(slimskip.profile(lambda: step(x)).peak_bytes for _ in range(5)) <= least
+
+
+def test_a_compiled_model_that_is_differentiated_from_outside_keeps_to_its_least():
+    model, x = stack_of(layers.Dense(32, "tanh"), (256, 32), 8), tf.random.normal((64, 256, 32))
+
+    def step_under(budget):
+        forward = tf.function(convert(model, max_bytes=budget), jit_compile=True)
+
+        def step():
+            with tf.GradientTape() as tape:
+                y = forward(x)
+            return tape.gradient(y, model.trainable_weights)
+
+        return step
+
+    with pytest.raises(slimskip.BudgetError) as caught:
+        step_under(1)()
+    least = caught.value.least_bytes
+    assert slimskip.profile(step_under(least)).peak_bytes <= least
+
+
+def test_a_step_whose_compiler_does_not_tell_its_peak_keeps_to_its_least(monkeypatch):
+    monkeypatch.setattr(CompiledStep, "measure", lambda self: None)
+    model = stack_of(layers.Dense(32, "tanh"), (256, 32))
+    batch = constant_batch(model, 64)
+    lean = compiled(model, least_budget(model, batch, "xla"), "xla")
+    assert peak_of(lean, batch) <= lean.max_bytes
+
+
+def test_an_automatic_budget_goes_by_the_compilers_own_count(monkeypatch):
+    model = stack_of(layers.Dense(32, "tanh"), (256, 32), 8)
+    batch = constant_batch(model, 64)
+    least = least_budget(model, batch, "xla")
+    monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
+    monkeypatch.setattr(memory, "free_bytes", lambda layer: int(1.25 * least))
+    lean = compiled(model, "auto", "xla")
+    peak, plan = peak_of(lean, batch), report(lean).plan
+    assert 0.9 * plan.peak_bytes < peak <= plan.peak_bytes <= plan.automatic_bytes
+    monkeypatch.setattr(memory, "free_bytes", lambda layer: int(0.9 * least))
+    with pytest.raises(slimskip.BudgetError, match="Free some memory"):
+        compiled(model, "auto", "xla").train_on_batch(*batch)
 
 
 def test_other_unknown_sizes_warn():

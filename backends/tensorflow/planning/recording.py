@@ -54,9 +54,12 @@ class TapedOp(NamedTuple):
 
 
 class Recording:
-    """With a budget, memory is counted by bounds. `has_budget` asks for that under any goal."""
+    """With a budget, memory is counted by bounds. `has_budget` asks for that under any goal.
 
-    def __init__(self, planner: Planner, has_budget: bool = False) -> None:
+    `headroom` is that of the planner's `Graph`, and likewise counts only for a budget.
+    """
+
+    def __init__(self, planner: Planner, has_budget: bool = False, headroom: int = 1) -> None:
         self.forecast = Forecast[Value](planner)
         self.values: list[weakref.ref[Value]] = []
         self.obstacles: dict[int, str] = {}
@@ -66,6 +69,7 @@ class Recording:
         self._bytes_on: Counter[str | None] = Counter()
         self._read: set[int] = set()
         self._has_budget = has_budget or planner.goal.max_bytes is not None
+        self._headroom = headroom if self._has_budget else 1
         self._fixed_scratch = self._vector_bytes = 0
         self._deaths: dict[int, int] = {}
         self._inner_plans: list[InnerPlan] = []
@@ -207,9 +211,10 @@ class Recording:
             dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
             _postpone(dropped, deaths, numbers)
             extra = self._fixed_scratch + self._vector_bytes
-            return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
+            graph = Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
+            return graph._replace(headroom=self._headroom)
 
-        known, is_new = forecast.plan_for(forecast.structure(ops), describe)
+        known, is_new = forecast.plan_for(forecast.structure(ops, self._headroom), describe)
         known = known._replace(plan=with_inner_plans(known.plan, ops, self._inner_plans))
         places = order.places_in_order(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)

@@ -36,6 +36,8 @@ from slimskip.backends.tensorflow.values import Replay, Value
 
 _CUSTOM = "a custom gradient holds it"
 MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting
+# XLA orders, fuses and places tensors as it likes. Steps have taken up to 1.62 times their plan.
+_XLA_HEADROOM = 2
 
 
 def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
@@ -184,6 +186,8 @@ class _PlannedBackward(GraphBackward):
         self._restart: Callable[[], None] | None = None
         self._sequence = sequencing.BackwardSequence()
         self._has_budget = planning.planner.goal.max_bytes is not None
+        is_guessed = internals.compiling_with_xla() and not planning.is_measured
+        self._headroom = _XLA_HEADROOM if is_guessed else 1
 
     def note_replayed(self, tensors: Sequence[Tensor]) -> None:
         if self._has_budget:  # it does not count an input's gradient that is found meanwhile
@@ -239,7 +243,8 @@ class _PlannedBackward(GraphBackward):
     ) -> tuple[Summary, bool] | None:
         """The plan that backward will now follow, and whether it is new."""
         ops, results, _ = self._traced
-        ops, recording = own_passes.without_inner_ops(ops), Recording(planner, has_budget)
+        ops = own_passes.without_inner_ops(ops)
+        recording = Recording(planner, has_budget, self._headroom)
         reader = GraphRecorder(recording, shapes, results, self._inert, taping)
         taped_ops = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))

@@ -5,7 +5,6 @@ for its thread.
 """
 
 import contextlib
-import dataclasses
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -78,10 +77,10 @@ class Conversion:
             self._heads[method] = list(step.findings.values())
             return result
 
-        is_measured = method == "train_step" and len(args) == 1 and self._has_fixed_budget()
-        if is_measured and (make := backend.compiled_step(args[0])):
-            return self._compiled_step(model, partial(make, run, args[0]))
-        return run(*args)
+        is_measured = method == "train_step" and len(args) == 1 and self.goal.max_bytes is not None
+        make = backend.compiled_step(args[0]) if is_measured else None
+        compiled = make and self._compiled_step(model, partial(make, run, args[0]))
+        return compiled.run() if compiled else run(*args)
 
     def make_train_function(self, model: Any, stock: Callable[..., Any], force: bool) -> None:
         is_new = force or model.train_function is None
@@ -91,10 +90,9 @@ class Conversion:
         if is_new and is_simple and self.goal.max_bytes is not None:
             traced_budget.trace_for_each_shape(model, partial(stock, model, True))
 
-    def _has_fixed_budget(self) -> bool:
-        return self.goal.max_bytes is not None and not self.goal.is_automatic
+    def _compiled_step(self, model: Any, make: Callable[[], CompiledStep]) -> CompiledStep | None:
+        """One that keeps the budget by the compiler's own count. None if that does not tell."""
 
-    def _compiled_step(self, model: Any, make: Callable[[], CompiledStep]) -> Any:
         def trace(aim: int) -> tuple[CompiledStep, Summary | None]:
             self._aim = aim
             try:
@@ -102,13 +100,18 @@ class Conversion:
             finally:
                 self._aim = None
 
-        budget = self.goal.max_bytes or 0
-        step, peak = traced_budget.compiled_within(budget, trace)
-        if peak is not None and (plan := self.plan()):
-            self._scopes.clear()
-            scope = self._scope_of(model, is_outermost=True)
-            scope.on_plan(dataclasses.replace(plan, peak_bytes=peak), False)
-        return step.run()
+        assert backend.memory is not None
+        scope = self._scope_of(model, is_outermost=True)
+        scope.is_alone = True
+        scope.begin_call(backend.memory, model)
+        self._scopes.clear()
+        found = traced_budget.compiled_within(scope.planner.goal.max_bytes or 0, trace)
+        self._scopes.clear()
+        if found is None:
+            return None
+        self._scopes[model] = scope
+        scope.on_plan(found[1], False)
+        return found[0]
 
     @contextlib.contextmanager
     def inside(self, model: Any) -> Iterator[None]:
@@ -205,7 +208,8 @@ class Conversion:
 
     def _scope_of(self, layer: Any, *, is_outermost: bool) -> Scope:
         scope = self._scopes.get(layer)
-        goal = self.goal._replace(max_bytes=self._aim or self.goal.max_bytes)
+        aim = self._aim
+        goal = self.goal if aim is None else self.goal._replace(max_bytes=aim, is_automatic=False)
         if scope is None or scope.goal != goal:
             warns = is_outermost and not self._saves_anyway(layer)
             is_model = is_outermost and not self._is_part
@@ -220,6 +224,7 @@ class Conversion:
             if is_model and backend.compiled_heads is not None:
                 scope.planner = HeadPlanner(goal)
         scope.batch_size = self._batch_size if is_outermost else None
+        scope.is_measured = aim is not None
         return scope
 
     def _saves_anyway(self, model: Any) -> bool:

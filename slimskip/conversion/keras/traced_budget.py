@@ -1,12 +1,14 @@
 """Keeping a budget in Keras's training step, where the backend traces that step."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from slimskip.backends.algorithms.planning import fit
 from slimskip.backends.algorithms.planning.fit import BudgetError
 from slimskip.backends.algorithms.planning.planner import MOST_PLANS
 from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.interface import CompiledStep
 from slimskip.layers.keras.dispatch import keras
 
 # A budget of so many times plain code's expected peak is not worth a second compilation.
@@ -36,12 +38,13 @@ def trace_for_each_shape(model: Any, make: Callable[[], object]) -> None:
 
 
 def compiled_within(
-    budget: int, trace: Callable[[int], tuple[Any, Summary | None]]
-) -> tuple[Any, int | None]:
-    """The step, and its peak by the compiler's own count. That exceeds `budget` only if none fits.
+    budget: int, trace: Callable[[int], tuple[CompiledStep, Summary | None]]
+) -> tuple[CompiledStep, Summary] | None:
+    """The step, and its plan with the compiler's own peak. That exceeds `budget` only if none fits.
 
     A compiler orders and fuses ops as it likes, so a plan can only guess. `trace(aim)` traces the
-    step with a plan for that many bytes. We lower the aim until the compiled step fits.
+    step with a plan for that many bytes. We lower the aim until the compiled step fits. The result
+    is None if the step has no plan, or if the compiler does not tell.
     """
     aim, corrections = budget, _CORRECTIONS
     while True:
@@ -49,11 +52,11 @@ def compiled_within(
             step, plan = trace(aim)
         except BudgetError as refusal:
             (step, plan), corrections = trace(refusal.least_bytes), -1
-        if plan is None or _AMPLE * plan.plain_peak_bytes <= budget:
-            return step, None
-        if (measured := step.measure()) is None:
-            return step, plan.peak_bytes
+        if plan is not None and _AMPLE * plan.plain_peak_bytes <= budget:
+            return step, plan
+        if plan is None or (measured := step.measure()) is None:
+            return None
         if (peak := fit.peak_of(measured)) <= budget or corrections < 0:
-            return step, peak
-        aim = fit.room_in(plan.peak_bytes * budget // peak) if corrections else 1
+            return step, replace(plan, peak_bytes=peak)
+        aim = max(1, fit.room_in(plan.peak_bytes * budget // peak)) if corrections else 1
         corrections -= 1
