@@ -317,6 +317,35 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
     assert plans[0] == plans[1] and counts["inductor"]["fxgraph_cache_hit"] == 2
 
 
+class Square(nn.Bilinear):
+    def forward(self, x):
+        return super().forward(x, x)
+
+
+class Exponential(nn.Linear):
+    def forward(self, x):
+        return torch.linalg.matrix_exp(super().forward(x))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: Square(64, 64, 64), (1024, 64)),
+        (lambda: Exponential(64, 64), (16, 64, 64)),
+        # Inductor fuses the sixteen terms of its gradient into one loop.
+        (lambda: nn.Upsample((128, 64), mode="bicubic"), (1, 8, 128, 64)),
+    ],
+    ids=["bilinear", "matrix_exp", "bicubic"],
+)
+def test_inductor_keeps_to_the_least_budget_with_unusual_ops(make, shape):
+    model, x = nn.Sequential(nn.Linear(64, 64), make(), nn.Tanh()), torch.randn(shape)
+    with pytest.raises(BudgetError) as refusal:
+        torch.compile(convert(model, max_bytes=1))(x)
+    lean = torch.compile(convert(model, max_bytes=refusal.value.least_bytes))
+    assert peak(lean, lean, x) <= refusal.value.least_bytes
+
+
 class DenseSkips(nn.Module):
     """Each layer reads all before it, as in a U-Net++."""
 

@@ -89,7 +89,7 @@ class CompiledGraph:
         if not isinstance(inputs, tuple):  # the body of a higher-order op
             return forward, backward
         count = options["num_fwd_outputs"]
-        step = Step(forward.graph, backward.graph, count, self._fuses, self._has_budget)
+        step = Step(forward.graph, backward.graph, count, self._fuses)
         self.order, self.has_backward = Order(step, step.backward, {}), True
         if self._goal is None:
             return forward, backward
@@ -111,7 +111,7 @@ class CompiledGraph:
         if goal.max_bytes is None or (self._is_alone and not _symbols(step)):
             return plan(goal)
         least = plan(Goal())
-        fits = fit.fits(least.summary(step.sizes).peak_bytes, goal.max_bytes)
+        fits = fit.fits(least.summary(step.sizes, has_budget=True).peak_bytes, goal.max_bytes)
         return least if fits or not self._is_alone else plan(goal)
 
     def _as_planned(self) -> contextlib.AbstractContextManager[object]:
@@ -122,7 +122,7 @@ class CompiledGraph:
         graph = module.graph
         if self.order is None:
             (nothing := fx.Graph()).output(())
-            step = Step(graph, nothing, len(returned(graph)), self._fuses, self._has_budget)
+            step = Step(graph, nothing, len(returned(graph)), self._fuses)
             self.order = Order(step, [], {})
         step = self.order.step
         is_pure = not any(nodes.impurity(x) for x in graph.nodes if not nodes.written_by(x))
@@ -162,11 +162,12 @@ class CompiledGraph:
         sizes = Sizes(self._symbols, numbers)
         usage, plain = order.usage(sizes), order.plain().usage(sizes)
         cost = OpCost(order.forward_cost, usage.forward_peak - usage.held, usage.backward_scratch)
-        allowance = max((kernel.allowance for kernel in order.backward), default=0)
-        cost = cost._replace(allowance=allowance + order.step.unforeseen(usage.peak))
+        most = order.usage(sizes, has_budget=True)
+        excess = most.forward_peak - usage.forward_peak, most.backward_peak - usage.backward_peak
+        cost = cost._replace(allowance=max(excess))
         more_scratch = max(0, usage.backward_scratch - plain.backward_scratch)
         inner_plan = InnerPlan(plain.held - usage.held, more_scratch, order.repeated_cost)
-        return _Figures(order.summary(sizes), cost, inner_plan)
+        return _Figures(order.summary(sizes, self._has_budget), cost, inner_plan)
 
     def _run(self, compiled: Callable[..., Any], *args: Any) -> Any:
         call, tape = self._call, active_tape()

@@ -6,7 +6,7 @@ computes inside its readers' loops, so such a node counts as a part of each kern
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,11 +19,13 @@ CHANGED = "it is made from an input that the graph changes"
 
 # Inductor writes a buffer for an expression that is longer than this, or that reads more tensors.
 _MOST_OPS, _MOST_READS = 30, 8
-_UNFORESEEN = 0.05
 
 
 class Kernel(NamedTuple):
-    """`reads` has the graph's inputs too. `obstacle` says why backward cannot run it again."""
+    """`reads` has the graph's inputs too. `obstacle` says why backward cannot run it again.
+
+    `allowance` is the scratch that it may take besides, which only a budget counts.
+    """
 
     node: fx.Node
     reads: tuple[fx.Node, ...]
@@ -45,7 +47,6 @@ class Step:
     """The graphs as torch has split them. Forward returns `count` results, then what it saves.
 
     Attributes:
-        has_budget: whether the kernels' scratch includes their allowances.
         saved: for each input of backward that forward provides, the node of forward.
         written: the inputs of forward that change during the step.
         results, gradients: the values that the two graphs return.
@@ -54,10 +55,7 @@ class Step:
         early_sums: nodes of backward that Inductor would inline, and must not.
     """
 
-    def __init__(
-        self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool, has_budget: bool
-    ) -> None:
-        self.has_budget = has_budget
+    def __init__(self, forward: fx.Graph, backward: fx.Graph, count: int, fuses: bool) -> None:
         self.graphs, self.count, self.fuses, self.sizes = (forward, backward), count, fuses, Sizes()
         outputs, given = returned(forward), backward.find_nodes(op="placeholder")
         # Backward takes the sizes first, although forward returns them last.
@@ -96,9 +94,24 @@ class Step:
             x for x in images if self.fuses and self.sizes.example(x.meta["val"]).stride(1) != 1
         }
 
-    def unforeseen(self, counted: int) -> int:
-        """What a budget allows for buffers that Inductor writes where none was expected."""
-        return int(counted * _UNFORESEEN) * self.fuses
+    def at_worst(self, kernels: Sequence[Kernel]) -> list[Kernel]:
+        """For a budget: each takes its allowance, and makes its results as early as it might."""
+        bounds = (each._replace(scratch=each.scratch + each.allowance) for each in kernels)
+        stretches = itertools.groupby(bounds, lambda x: self.fuses and nodes.may_be_fused(x.node))
+        return [x for fuses, some in stretches for x in (self._hoisted(some) if fuses else some)]
+
+    def _hoisted(self, loops: Iterable[Kernel]) -> list[Kernel]:
+        """Inductor may fuse a loop into an earlier one of its size that reads the same tensor."""
+        found: list[Kernel] = []
+        first_readers: dict[tuple[fx.Node, int], int] = {}
+        for at, loop in enumerate(loops):
+            size = sum(self.sizes.example(x.meta["val"]).numel() for x in loop.makes)
+            first = min((first_readers.setdefault((x, size), at) for x in loop.reads), default=at)
+            if first < at:
+                found[first] = found[first]._replace(makes=found[first].makes + loop.makes)
+                loop = loop._replace(reads=loop.reads + loop.makes, makes=())
+            found.append(loop)
+        return found
 
     def is_inlined(self, node: fx.Node) -> bool:
         return node in self._expressions
@@ -121,7 +134,6 @@ class Step:
             is_write = bool(nodes.written_by(node))
             makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
             cost, scratch, allowance = nodes.cost_of(node, expression.reads, self.sizes)
-            scratch += allowance * self.has_budget
             device = next((each.meta["val"].device for each in (*makes, *expression.reads)), None)
             reads, _, obstacle = expression
             yield Kernel(node, reads, makes, cost, scratch, obstacle, device, allowance)

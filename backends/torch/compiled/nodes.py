@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,6 +33,8 @@ _LOOPS = {
     *("sum", "mean", "var", "var_mean", "amax", "amin", "any", "prod", "cat"),
     *("prepare_softmax_online", "_low_memory_max_pool_with_offsets", "avg_pool2d"),
 }
+# Inductor may write loops for these too, but their arguments are planned as buffers.
+_SCATTERS = re.compile("scatter|index_put|index_add|index_copy|pool")
 # `aot_eager` has no op that writes statistics: these return the new ones.
 _FUNCTIONAL_NORMS = {"_native_batch_norm_legit_functional", "_batch_norm_with_update_functional"}
 
@@ -75,6 +78,10 @@ def is_loop(node: fx.Node) -> bool:
 def is_library_call(node: fx.Node) -> bool:
     """As a product or a convolution. No two loops with one between them are fused."""
     return traits(node) is not None and not (is_symbol(node) or is_view(node) or is_loop(node))
+
+
+def may_be_fused(node: fx.Node) -> bool:
+    return not is_library_call(node) or bool(_SCATTERS.search(name_of(node)))
 
 
 def written_by(node: fx.Node) -> list[fx.Node]:
@@ -158,10 +165,14 @@ def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int,
         return 1, 0, 0
     if is_loop(node) or "backward" not in found.name:
         cost = costs.cost_of(found, args, read, made)
-        return cost.time, cost.backward_scratch if _is_foreign(node) else cost.scratch, 0
+        if _is_foreign(node):
+            return cost.time, cost.backward_scratch, cost.allowance
+        # An op may serve as its own backward, as `bilinear` does.
+        allowance = cost.allowance + cost.backward_scratch if cost.allowance else 0
+        return cost.time, cost.scratch, allowance * (not may_be_fused(node))
     # The costs of an op are stated with its forward, whose arguments follow the gradient.
     name, args = found.name.partition("_backward")[0].removesuffix("_dense"), args[1:]
     if name == "convolution":
         args[2], made = None, read[:1]  # it has only the sizes of the bias
     cost = costs.cost_of(found._replace(name=name), args, read[1:], made)
-    return cost.time, cost.backward_scratch, cost.allowance * (name == "convolution")
+    return cost.time, cost.backward_scratch, cost.allowance

@@ -25,6 +25,7 @@ from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
 _SMALL = 1 << 16  # bytes; such an input is copied, so that the caller may change it
 # A compiled `checkpoint` repeats less than a whole pass, and a model's plan should be no slower.
 _SLOWDOWN = 1.5
+_UNFORESEEN = 0.05  # of the peak, for buffers that Inductor writes where none was expected
 _TIGHTENINGS = (1.0, 0.95, 0.85, 0.0)  # of a budget, if following its plan takes more than planned
 
 
@@ -71,13 +72,20 @@ class Order:
     def plain(self) -> "Order":
         return Order(self.step, self.step.backward, {})
 
-    def usage(self, sizes: Sizes) -> Usage:
-        step = self.step
-        devices = {kernel.device for kernel in (*step.forward, *self.backward)}
-        usages = (self._usage_on(device, sizes) for device in devices)
-        return max(usages, key=lambda each: each.peak, default=Usage(0, 0, 0, 0))
+    def usage(self, sizes: Sizes, has_budget: bool = False) -> Usage:
+        """What is expected, or for a budget what it may come to."""
+        step, passes = self.step, [self.step.forward, self.backward]
+        devices = {kernel.device for kernels in passes for kernel in kernels}
+        if has_budget:
+            passes = list(map(step.at_worst, passes))
+        usages = (self._usage_on(device, sizes, *passes) for device in devices)
+        usage = max(usages, key=lambda each: each.peak, default=Usage(0, 0, 0, 0))
+        margin = int(usage.peak * _UNFORESEEN) if has_budget and step.fuses else 0
+        return Usage(usage.forward_peak + margin, usage.backward_peak + margin, *usage[2:])
 
-    def _usage_on(self, device: object, sizes: Sizes) -> Usage:
+    def _usage_on(
+        self, device: object, sizes: Sizes, forward: list[Kernel], backward: list[Kernel]
+    ) -> Usage:
         step = self.step
 
         def size(value: fx.Node) -> int:
@@ -97,28 +105,25 @@ class Order:
         # Backward's inputs are made by a kernel before its own. The caller holds the tangents.
         kept = tuple(x for x in self.kept if x.op == "call_function" and x not in step.results)
         start = Kernel(step.graphs[1].output_node(), (), kept, 0, 0, None, device)
-        backward = _peak([start, *self.backward], step.gradients, size, scratch)
+        backward_peak = _peak([start, *backward], step.gradients, size, scratch)
         copying = start._replace(makes=tuple(set(self.copies.values()).intersection(kept)))
-        forward = _peak([copying, *step.forward], [*step.results, *kept], size, scratch)
+        forward_peak = _peak([copying, *forward], [*step.results, *kept], size, scratch)
         results, tangents = total(step.results), sum(map(size, step.tangents))
         copies = sum(map(size, (*step.relaid, *step.unsaved_results.intersection(self.kept))))
         return Usage(
-            forward + copies,
-            backward + copies + results + tangents,
+            forward_peak + copies,
+            backward_peak + copies + results + tangents,
             copies + results + total(kept),
             tangents + total(step.gradients),
         )
 
-    def summary(self, sizes: Sizes) -> Summary:
-        usage, plain = self.usage(sizes), self.plain().usage(sizes)
+    def summary(self, sizes: Sizes, has_budget: bool) -> Summary:
+        usage, plain = (order.usage(sizes, has_budget) for order in (self, self.plain()))
         kept = Counter[str]()
         for kernel in self.step.forward:
             for value in filter(self.kept.__contains__, kernel.makes if kernel.obstacle else ()):
                 kept[kernel.obstacle or ""] += sizes.bytes_of(value.meta["val"])
-        peaks = (
-            x + self.step.unforeseen(x) * self.step.has_budget for x in (usage.peak, plain.peak)
-        )
-        figures = *peaks, usage.held, usage.given
+        figures = usage.peak, plain.peak, usage.held, usage.given
         peak, plain_peak, held, left = (fit.peak_of(x + _workspaces(self.step)) for x in figures)
         share, reasons = self.repeated_cost / self.forward_cost, tuple((+kept).most_common())
         assumes = "a size of 1 wherever that depends on the data" * self.step.has_unknown_sizes
@@ -155,10 +160,10 @@ def plan_step(step: Step, goal: Goal, is_part: bool, untrained: Collection[fx.No
         obstacle = kernel.obstacle if step.written.isdisjoint(reads) else CHANGED
         forward.append(kernel._replace(reads=reads, obstacle=obstacle))
     variants = {tuple(forward): None, _from_saved_only(step, forward): None}
-    orders = [_order(_Mirror(step, each, copies), goal, is_part) for each in variants]
+    orders = [_order(_Mirror(step, each, copies, goal), goal, is_part) for each in variants]
 
     def rank(order: Order) -> tuple[bool, int]:
-        plan = order.summary(step.sizes)
+        plan = order.summary(step.sizes, goal.max_bytes is not None)
         if goal.max_bytes is not None and plan.peak_bytes <= (goal.share_bytes or goal.max_bytes):
             return False, order.repeated_cost
         return True, plan.peak_bytes + plan.held_bytes * (is_part and goal.max_bytes is None)
@@ -187,7 +192,7 @@ def _order(mirror: "_Mirror", goal: Goal, is_part: bool) -> Order:
         budget = goal.max_bytes and max(1, int(goal.max_bytes * share))
         plan = make_plan(graph, goal._replace(max_bytes=budget), is_part=is_part)
         order = mirror.order_of(plan)
-        peak = order.summary(order.step.sizes).peak_bytes
+        peak = order.summary(order.step.sizes, budget is not None).peak_bytes
         if fit.fits(peak, goal.max_bytes) or not fit.fits(plan.peak, budget):
             break
     return order
@@ -197,9 +202,10 @@ class _Mirror:
     """`graph` is the step for the planner, and `_kernels` has the kernel of each of its ops."""
 
     def __init__(
-        self, step: Step, forward: Sequence[Kernel], copies: dict[fx.Node, fx.Node]
+        self, step: Step, forward: Sequence[Kernel], copies: dict[fx.Node, fx.Node], goal: Goal
     ) -> None:
         self._step, self._copies = step, copies
+        self._has_budget = goal.max_bytes is not None
         self._numbers: dict[fx.Node, int] = defaultdict(itertools.count().__next__)
         self._makers = {value: kernel for kernel in forward for value in kernel.makes}
         self._kernels = _interleaved(list(forward), step.backward)
@@ -217,8 +223,9 @@ class _Mirror:
         for at, kernel in enumerate(self._kernels):
             own = [each for each in kernel.reads if each in self._makers]
             reads, makes = self._number(own), self._number(kernel.makes)
+            scratch = kernel.scratch + kernel.allowance * self._has_budget
             if self._is_forward(kernel):
-                op = Op(reads, makes, kernel.cost, not kernel.obstacle, scratch=kernel.scratch)
+                op = Op(reads, makes, kernel.cost, not kernel.obstacle, scratch=scratch)
                 dropped.update(dict.fromkeys((*own, *kernel.makes), at + 1))
             else:
                 is_gradient = (x for x in kernel.reads if x.graph is step.graphs[1])
@@ -226,8 +233,7 @@ class _Mirror:
                 freed.update(last)
                 dropped.update(dict.fromkeys(last, at))
                 makes = self._number([each for each in kernel.makes if each in freed])
-                op = Op((), self._number(last), 0, False, reads, makes)
-                op = op._replace(backward_scratch=kernel.scratch)
+                op = Op((), self._number(last), 0, False, reads, makes, backward_scratch=scratch)
             ops.append(op._replace(device=kernel.device))
         # A replay never starts from the caller's tensor, so an unsaved result counts twice.
         for value in step.saved_values.intersection(step.results):
