@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol
 
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.algorithms.loss.row_check import Followed, Shape
+from slimskip.backends.algorithms.planning.corrections import Measurable
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.decoder import DecoderOpsMaker, Recurrence
@@ -25,16 +26,15 @@ class Planning(Protocol):
     plan: Summary | None
     subject: str
     batch_size: int | None  # the largest that is to come, if a trace will not show it
+    batch_limit: int | None  # the largest that a budget allows, if none was known
     is_measured: bool  # whether the compiler will be asked for the step's peak
+    may_rehearse: bool  # whether the call may be traced once more, to find that peak
 
     def on_plan(self, plan: Summary, is_new: bool) -> None: ...
 
 
-class CompiledStep(Protocol):
+class CompiledStep(Measurable, Protocol):
     def run(self) -> Any: ...
-
-    def measure(self) -> int | None:
-        """Its peak, if the compiler tells."""
 
 
 CompiledStepMaker = Callable[[Callable[[Any], Any], Any], CompiledStep]  # (the step, its data)

@@ -5,7 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
+from slimskip.backends.tensorflow.values import is_numeric
 
 
 def can_measure(data: Any) -> bool:
@@ -28,14 +30,32 @@ class CompiledStep:
     def run(self) -> Any:
         return self._function(self._data)
 
-    def measure(self) -> int | None:
-        """What it allocates besides its arguments and variables. None if XLA does not tell."""
+    def measure(self, batch: int | None = None) -> int | None:
+        """What it allocates besides its arguments and variables. None if XLA does not tell.
+
+        `batch` is the first size of the tensors that it captures, where that is unknown.
+        """
         function = self._function
-        if any(map(tf.is_symbolic_tensor, function.captured_inputs)):
-            return None
         arguments = function.inputs[: len(function.inputs) - len(function.captured_inputs)]
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in arguments]
         with tf.init_scope():
-            blocks = internals.compiled_blocks(function, specs, tf.identity(0.0).device)
+            captured = [_example_of(x, batch) for x in function.captured_inputs]
+            if any(x is None for x in captured):
+                return None
+            try:
+                blocks = internals.compiled_blocks(function, specs, captured)
+            except (ValueError, tf.errors.OpError):  # such as for a size that a tensor decides
+                return None
         own = (x for x in blocks if not (x.is_entry_computation_parameter or x.is_constant))
         return sum(block.size for block in own) if blocks else None
+
+
+def _example_of(captured: Tensor, batch: int | None) -> Tensor | None:
+    if not tf.is_symbolic_tensor(captured):
+        return captured
+    if captured.shape.rank is None or not is_numeric(captured.dtype):
+        return None
+    if captured.dtype.is_integer and captured.shape.rank == 0:  # it may be a size or a count
+        return None
+    sizes = [batch if at == 0 and size is None else size for at, size in enumerate(captured.shape)]
+    return None if None in sizes else tf.zeros(sizes, captured.dtype)

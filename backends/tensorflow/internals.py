@@ -154,6 +154,15 @@ def exporting() -> bool:
     return False
 
 
+def tapes_of_trace() -> set[Any]:
+    """The open tapes of the function that is being traced. Only its local variables list them."""
+    frame, found = inspect.currentframe(), set[Any]()
+    while frame is not None and frame.f_code.co_name != "func_graph_from_py_func":
+        found.update(x for x in frame.f_locals.values() if issubclass(type(x), tf.GradientTape))
+        frame = frame.f_back
+    return {tape for tape in found if frame and getattr(tape, "_recording", False)}
+
+
 class Patch:
     """Replaces the function `name` of a module or a class, while any thread has a handler."""
 
@@ -216,12 +225,20 @@ def after_each_recording(callback: Callable[..., None]) -> contextlib.AbstractCo
 @contextlib.contextmanager
 def op_callback(callback: Callable[..., Any]) -> Iterator[None]:
     """In a graph, what it returns for an op replaces that op's results."""
+
+    def handing_on(
+        kind: Any, inputs: Any, attrs: Any, outputs: Any, *more: Any, **where: Any
+    ) -> Any:
+        """The next callback gets what this one returns, even if that is None."""
+        replaced = callback(kind, inputs, attrs, outputs, *more, **where)
+        return outputs if replaced is None and where.get("graph") is not None else replaced
+
     try:
-        add_callback(callback)
+        add_callback(handing_on)
         yield
     finally:
         with contextlib.suppress(KeyError):  # if an interrupt came before it was added
-            remove_callback(callback)
+            remove_callback(handing_on)
 
 
 @contextlib.contextmanager
@@ -328,14 +345,14 @@ def graph_called_by(op: Any) -> Any:
         return graph_of_definition(definition, input_shapes=shapes)
 
 
-def compiled_blocks(function: Any, specs: Sequence[Any], device: str) -> Sequence[Any]:
+def compiled_blocks(function: Any, specs: Sequence[Any], captured: Sequence[Any]) -> Sequence[Any]:
     """XLA's allocations for a concrete function with such arguments. This compiles it."""
     program = context().get_compiler_ir(
-        device_name=device,
+        device_name=tf.identity(0.0).device,
         platform_name=None,
         function_name=function.name,
         flat_args=list(specs),
-        captured_inputs=function.captured_inputs,
+        captured_inputs=list(captured),
         stage="optimized_hlo_proto_serialized",
     )
     parsed = compiled_program()

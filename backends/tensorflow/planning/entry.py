@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from slimskip.backends.interface import Planning
 from slimskip.backends.keras.internals import raw_value
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import eager, inlining, traced
+from slimskip.backends.tensorflow.planning.rehearsal import rehearsed
 
 _state = threading.local()
 
@@ -21,8 +23,11 @@ def under_plan(function: Callable[[], Any], planning: Planning, layer: Any) -> A
     place = current_graph()
     if recording_in(place) is not None or (place is None and not internals.is_taping()):
         return function()
+    frozen, again = frozen_handles([layer]), partial(under_plan, function, layer=layer)
     with recorded_by(planning):
-        return (eager if place is None else traced).run(function, planning, frozen_handles([layer]))
+        if place is None:
+            return eager.run(function, planning, frozen)
+        return traced.run(function, planning, frozen, partial(rehearsed, planning, again, layer))
 
 
 def current_graph() -> Any:

@@ -23,6 +23,7 @@ from slimskip.backends.tensorflow.planning import (
     batch_limit,
     copies,
     custom_gradients,
+    draws,
     own_passes,
     pooling,
     sequencing,
@@ -36,14 +37,23 @@ from slimskip.backends.tensorflow.values import Replay, Value
 
 _CUSTOM = "a custom gradient holds it"
 MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting
-# XLA orders, fuses and places tensors as it likes. Steps have taken up to 1.62 times their plan.
+# XLA orders, fuses and places tensors as it likes. This is for a step that is not measured.
 _XLA_HEADROOM = 2
 
 
-def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
-    """`frozen` has the ids of the handles of frozen variables."""
+def run(
+    function: Callable[[], Any],
+    planning: Planning,
+    frozen: set[int],
+    rehearsed: Callable[[Sequence[Any]], Planning],
+) -> Any:
+    """`frozen` has the ids of the handles of frozen variables.
+
+    `rehearsed(ops)` gives what stands in for `planning`, once the ops have been traced.
+    """
     call = TracedCall()
     result = call.run(function)
+    planning = rehearsed(call.ops)
     backward = _PlannedBackward(call.ops, call.results, call.captured(frozen), planning)
     plain = [op for op in call.ops if has_stock_gradient(op)]
     if internals.is_taping():
@@ -70,7 +80,7 @@ class TracedCall:
     def run(self, function: Callable[[], Any]) -> Any:
         first = len(self.graph.get_operations())
         noting_tapes = internals.after_each_recording(lambda *op: self.note_tapes(op[-1]))
-        with noting_tapes, shared_memory.copying_numpy_results():
+        with noting_tapes, shared_memory.copying_numpy_results(), draws.in_turn():
             result = function()
         self.ops = self.graph.get_operations()[first:]
         self.results = [x for x in tf.nest.flatten(result) if tf.is_symbolic_tensor(x)]
@@ -228,7 +238,7 @@ class _PlannedBackward(GraphBackward):
         def peak_at(batch: int) -> int:
             return plan.peak_bytes if (plan := plan_at(batch)) else 0
 
-        limit = batch_limit.largest_batch(peak_at, budget) or 1
+        planning.batch_limit = limit = batch_limit.largest_batch(peak_at, budget) or 1
         if plan := plan_at(limit):
             planning.on_plan(dataclasses.replace(plan, assumes=f"a batch of at most {limit}"), True)
             message = (

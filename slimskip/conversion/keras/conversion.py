@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, cast
 
+from slimskip.backends.algorithms.planning.corrections import compiled_within
 from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.frameworks import warn
@@ -58,6 +59,7 @@ class Conversion:
         scope = self._scope_of(model, is_outermost=True)
         step = current_step(model)
         scope.is_alone = step is not None and not overridden(model, step.method)
+        scope.may_rehearse = step is None  # a step notes what becomes of the heads
         with self.inside(model):
             if step:
                 return step.forward(scope, run, args, kwargs)
@@ -105,7 +107,7 @@ class Conversion:
         scope.is_alone = True
         scope.begin_call(backend.memory, model)
         self._scopes.clear()
-        found = traced_budget.compiled_within(scope.planner.goal.max_bytes or 0, trace)
+        found = compiled_within(scope.planner.goal.max_bytes or 0, trace)
         self._scopes.clear()
         if found is None:
             return None
