@@ -322,9 +322,17 @@ class Square(nn.Bilinear):
         return super().forward(x, x)
 
 
-class Exponential(nn.Linear):
+class TwoWarps(nn.Linear):
+    """Inductor writes out the indices that the two share, with one for each channel."""
+
+    def __init__(self):
+        super().__init__(64, 64)
+        self.register_buffer("grid", torch.rand(4, 64, 64, 2))
+
     def forward(self, x):
-        return torch.linalg.matrix_exp(super().forward(x))
+        options = {"grid": self.grid, "mode": "bicubic", "align_corners": False}
+        x = super().forward(nn.functional.grid_sample(x, **options))
+        return nn.functional.grid_sample(x, **options)
 
 
 @pytest.mark.slow
@@ -332,11 +340,11 @@ class Exponential(nn.Linear):
     ("make", "shape"),
     [
         (lambda: Square(64, 64, 64), (1024, 64)),
-        (lambda: Exponential(64, 64), (16, 64, 64)),
+        (TwoWarps, (4, 16, 64, 64)),
         # Inductor fuses the sixteen terms of its gradient into one loop.
         (lambda: nn.Upsample((128, 64), mode="bicubic"), (1, 8, 128, 64)),
     ],
-    ids=["bilinear", "matrix_exp", "bicubic"],
+    ids=["bilinear", "shared indices", "bicubic"],
 )
 def test_inductor_keeps_to_the_least_budget_with_unusual_ops(make, shape):
     model, x = nn.Sequential(nn.Linear(64, 64), make(), nn.Tanh()), torch.randn(shape)

@@ -11,6 +11,7 @@ from slimskip import BudgetError, convert
 from slimskip.conversion import report
 from slimskip.conversion.torch.slabs import training
 from slimskip.layers.torch import DenseBlock
+from tests.support.on_torch.budgets import least_budget
 
 
 @pytest.fixture(params=[1, 4])
@@ -19,12 +20,6 @@ def threads(request):
     torch.set_num_threads(request.param)
     yield
     torch.set_num_threads(before)
-
-
-def least_budget(model, x, **options):
-    with pytest.raises(BudgetError) as refusal:
-        convert(model, max_bytes=1, **options)(x)
-    return refusal.value.least_bytes
 
 
 def peak(model, x):

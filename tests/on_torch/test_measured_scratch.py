@@ -6,13 +6,14 @@ from torch import nn
 from torch.nn import functional as F
 
 import slimskip
-from slimskip import BudgetError, convert
+from slimskip import convert
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.ops import measuring
 from slimskip.backends.torch.replay import prices
 from slimskip.conversion import report
 from slimskip.layers.torch import LinearCrossEntropy
 from tests.support.comparing import assert_same
+from tests.support.on_torch.budgets import least_budget
 from tests.support.on_torch.skip_models import Apply
 
 
@@ -42,12 +43,6 @@ SHALLOW = {
 def peak(model, x):
     model.zero_grad()
     return slimskip.profile(lambda: model(x).sum().backward()).peak_bytes
-
-
-def least_budget(model, x):
-    with pytest.raises(BudgetError) as refusal:
-        convert(model, max_bytes=1, bitwise=True)(x)
-    return refusal.value.least_bytes
 
 
 @pytest.mark.parametrize("name", SHALLOW)
@@ -91,7 +86,7 @@ class WithChunkedHead(nn.Module):
 def test_a_chunked_head_needs_a_budget_near_its_peak(options, most):
     torch.manual_seed(0)
     model, x = WithChunkedHead(**options), torch.randn(600, 8)
-    plain, budget = peak(model, x), least_budget(model, x)
+    plain, budget = peak(model, x), least_budget(model, x, bitwise=True)
     expected = [each.grad for each in model.parameters()]
     lean = convert(model, max_bytes=budget)
     for_threads = (torch.get_num_threads() - 1) * 2**18
@@ -109,7 +104,7 @@ STRIDED = {
 @pytest.mark.parametrize("name", STRIDED)
 def test_the_least_budget_allows_for_the_copy_of_a_strided_gradient(name):
     model, x = nn.Sequential(nn.Conv2d(1, 16, 3), Apply(STRIDED[name])), torch.randn(16, 1, 32, 32)
-    budget = least_budget(model, x)
+    budget = least_budget(model, x, bitwise=True)
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
 
 
@@ -137,10 +132,11 @@ def fill_volumes(x):
 def test_an_op_whose_scratch_depends_on_its_data_keeps_its_allowance(function, monkeypatch):
     model, shape = between_products(function)
     x = torch.randn(shape)
-    budget = least_budget(model, x)
+    budget = least_budget(model, x, bitwise=True)
     monkeypatch.setattr(measuring, "_measured", lambda *_: None)
     monkeypatch.setattr(prices, "_known", {})
-    assert peak(convert(model, max_bytes=budget), x) <= budget == least_budget(model, x)
+    assert least_budget(model, x, bitwise=True) == budget
+    assert peak(convert(model, max_bytes=budget), x) <= budget
 
 
 def test_no_miniature_has_the_even_sides_at_which_onednn_corrupts_memory(monkeypatch):
@@ -148,15 +144,15 @@ def test_no_miniature_has_the_even_sides_at_which_onednn_corrupts_memory(monkeyp
     monkeypatch.setattr(measuring, "_run", lambda call: shapes.append(call.blanks[0].shape))
     for batch in (2, 32):
         x = torch.randn(batch, 8, 63, 63).contiguous(memory_format=torch.channels_last)
-        least_budget(nn.Conv2d(8, 16, 1, 2), x)
+        least_budget(nn.Conv2d(8, 16, 1, 2), x, bitwise=True)
     assert {shape[2:] for shape in shapes} == {(63, 63)}
 
 
 def test_without_the_profiler_the_allowance_stays(monkeypatch):
     model, _ = SHALLOW["sort"]()
-    measured = least_budget(model, torch.randn(1000, 8))
+    measured = least_budget(model, torch.randn(1000, 8), bitwise=True)
     monkeypatch.setattr(internals._start_profiler, "found", None)
-    assert least_budget(model, torch.randn(998, 8)) > 3 * measured
+    assert least_budget(model, torch.randn(998, 8), bitwise=True) > 3 * measured
 
 
 def test_a_miniature_takes_little_however_large_the_op(monkeypatch):

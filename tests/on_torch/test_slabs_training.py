@@ -5,7 +5,6 @@ import contextlib
 import copy
 import io
 import itertools
-import re
 import subprocess
 import sys
 from functools import partial
@@ -31,6 +30,7 @@ from slimskip.conversion.torch.slabs.forward_pass import ForwardPass
 from slimskip.conversion.torch.slabs.training import schedule_for
 from slimskip.layers.torch import DenseBlock, SkipConcat, SkipSum, Transition
 from tests.support.comparing import assert_same
+from tests.support.on_torch.budgets import least_budget
 from tests.support.on_torch.random_networks import random_case
 from tests.support.on_torch.skip_models import Apply
 from tests.support.on_torch.slab_tools import in_slabs, on_fakes
@@ -59,12 +59,6 @@ def plain_peak(model, x):
     lean = slimskip.convert(copy.deepcopy(model), max_bytes="1TiB")
     lean(x)
     return report(lean).plan.plain_peak_bytes
-
-
-def least_budget(model, x):
-    with pytest.raises(slimskip.BudgetError) as error:
-        slimskip.convert(copy.deepcopy(model), max_bytes=1)(x)
-    return int(re.search(r"at least max_bytes=(\d+)", str(error.value))[1])
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")

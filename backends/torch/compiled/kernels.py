@@ -6,7 +6,7 @@ computes inside its readers' loops, so such a node counts as a part of each kern
 
 import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ _MOST_OPS, _MOST_READS = 30, 8
 class Kernel(NamedTuple):
     """`reads` has the graph's inputs too. `obstacle` says why backward cannot run it again.
 
-    `allowance` is the scratch that it may take besides, which only a budget counts.
+    Only a budget counts the last two. `allowance` is more scratch. `shared` are the expressions
+    that it has in common with other layers, for which Inductor may write a buffer after all.
     """
 
     node: fx.Node
@@ -35,12 +36,14 @@ class Kernel(NamedTuple):
     obstacle: str | None
     device: Hashable
     allowance: int = 0
+    shared: tuple[fx.Node, ...] = ()
 
 
 class _Expression(NamedTuple):
     reads: tuple[fx.Node, ...]
     length: int = 0
     obstacle: str | None = None
+    shared: tuple[fx.Node, ...] = ()
 
 
 class Step:
@@ -68,8 +71,9 @@ class Step:
         self.written = {*map(self.owner, writes), *internals.inputs_written_later(forward)}
         self._expressions: dict[fx.Node, _Expression] = {}
         self.early_sums: set[fx.Node] = set()
-        counts = itertools.accumulate(map(nodes.is_library_call, backward.nodes))
-        self._library_calls_until = dict(zip(backward.nodes, counts, strict=True))
+        both = [*forward.nodes, *backward.nodes]
+        counts = itertools.accumulate(map(nodes.is_library_call, both))
+        self._library_calls_until = dict(zip(both, counts, strict=True))
         self.forward, self.backward = (list(self._kernels(graph)) for graph in self.graphs)
         self.has_unknown_sizes = any(map(depends_on_data, filter(is_tensor, forward.nodes)))
         self.relaid = self._relaid_inputs()
@@ -94,25 +98,6 @@ class Step:
             x for x in images if self.fuses and self.sizes.example(x.meta["val"]).stride(1) != 1
         }
 
-    def at_worst(self, kernels: Sequence[Kernel]) -> list[Kernel]:
-        """For a budget: each takes its allowance, and makes its results as early as it might."""
-        bounds = (each._replace(scratch=each.scratch + each.allowance) for each in kernels)
-        stretches = itertools.groupby(bounds, lambda x: self.fuses and nodes.may_be_fused(x.node))
-        return [x for fuses, some in stretches for x in (self._hoisted(some) if fuses else some)]
-
-    def _hoisted(self, loops: Iterable[Kernel]) -> list[Kernel]:
-        """Inductor may fuse a loop into an earlier one of its size that reads the same tensor."""
-        found: list[Kernel] = []
-        first_readers: dict[tuple[fx.Node, int], int] = {}
-        for at, loop in enumerate(loops):
-            size = sum(self.sizes.example(x.meta["val"]).numel() for x in loop.makes)
-            first = min((first_readers.setdefault((x, size), at) for x in loop.reads), default=at)
-            if first < at:
-                found[first] = found[first]._replace(makes=found[first].makes + loop.makes)
-                loop = loop._replace(reads=loop.reads + loop.makes, makes=())
-            found.append(loop)
-        return found
-
     def is_inlined(self, node: fx.Node) -> bool:
         return node in self._expressions
 
@@ -128,6 +113,8 @@ class Step:
             expression = self._expression(node)
             if self._inlines(node, expression):
                 if not self._would_hold_terms(node, expression):
+                    if len({self._library_calls_until[x] for x in _readers(node)}) > 1:
+                        expression = expression._replace(shared=(node,))
                     self._expressions[node] = expression
                     continue
                 self.early_sums.add(node)
@@ -135,8 +122,8 @@ class Step:
             makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
             cost, scratch, allowance = nodes.cost_of(node, expression.reads, self.sizes)
             device = next((each.meta["val"].device for each in (*makes, *expression.reads)), None)
-            reads, _, obstacle = expression
-            yield Kernel(node, reads, makes, cost, scratch, obstacle, device, allowance)
+            reads, _, obstacle, shared = expression
+            yield Kernel(node, reads, makes, cost, scratch, obstacle, device, allowance, shared)
 
     def _expression(self, node: fx.Node) -> _Expression:
         parts = []
@@ -147,7 +134,8 @@ class Step:
             parts.append(self._expressions.get(each) or _Expression((each,) * is_tensor(each)))
         reads = tuple({read: None for part in parts for read in part.reads})
         obstacles = filter(None, (nodes.obstacle(node), *(part.obstacle for part in parts)))
-        return _Expression(reads, 1 + sum(part.length for part in parts), next(obstacles, None))
+        shared = tuple({each: None for part in parts for each in part.shared})
+        return _Expression(reads, 1 + sum(x.length for x in parts), next(obstacles, None), shared)
 
     def _inlines(self, node: fx.Node, expression: _Expression) -> bool:
         if not (self.fuses and nodes.is_elementwise(node)) or nodes.written_by(node):
@@ -163,10 +151,10 @@ class Step:
 
         A skip's gradient has a term from each layer that reads it, often a slice of a wide tensor.
         """
-        calls = self._library_calls_until
-        if node not in calls or all(calls[x] == calls[node] for x in _readers(node)):
+        calls, backward = self._library_calls_until, self.graphs[1]
+        if node.graph is not backward or all(calls[x] == calls[node] for x in _readers(node)):
             return False
-        terms = (x for x in expression.reads if x in calls and x.op == "call_function")
+        terms = (x for x in expression.reads if x.graph is backward and x.op == "call_function")
         held = sum(self.sizes.bytes_of(each.meta["val"]) for each in terms)
         return held > 2 * self.sizes.bytes_of(node.meta["val"])
 

@@ -8,6 +8,7 @@ reads, and its gradients are the kernel's results.
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import fx
@@ -18,6 +19,7 @@ from slimskip.backends.algorithms.planning.graph import Graph, Op
 from slimskip.backends.algorithms.planning.leases import end_of_lease
 from slimskip.backends.algorithms.planning.search import Goal, Plan, make_plan
 from slimskip.backends.algorithms.planning.summary import Summary
+from slimskip.backends.torch.compiled import bounds
 from slimskip.backends.torch.compiled.kernels import CHANGED, Kernel, Step
 from slimskip.backends.torch.compiled.sizes import Sizes
 from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
@@ -25,7 +27,6 @@ from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
 _SMALL = 1 << 16  # bytes; such an input is copied, so that the caller may change it
 # A compiled `checkpoint` repeats less than a whole pass, and a model's plan should be no slower.
 _SLOWDOWN = 1.5
-_UNFORESEEN = 0.05  # of the peak, for buffers that Inductor writes where none was expected
 _TIGHTENINGS = (1.0, 0.95, 0.85, 0.0)  # of a budget, if following its plan takes more than planned
 
 
@@ -77,10 +78,10 @@ class Order:
         step, passes = self.step, [self.step.forward, self.backward]
         devices = {kernel.device for kernels in passes for kernel in kernels}
         if has_budget:
-            passes = list(map(step.at_worst, passes))
+            passes = list(map(partial(bounds.at_worst, step), passes, step.graphs))
         usages = (self._usage_on(device, sizes, *passes) for device in devices)
         usage = max(usages, key=lambda each: each.peak, default=Usage(0, 0, 0, 0))
-        margin = int(usage.peak * _UNFORESEEN) if has_budget and step.fuses else 0
+        margin = int(usage.peak * bounds.MARGIN) if has_budget and step.fuses else 0
         return Usage(usage.forward_peak + margin, usage.backward_peak + margin, *usage[2:])
 
     def _usage_on(

@@ -8,20 +8,16 @@ import torch
 from torch import Tensor
 
 from slimskip.backends.algorithms import dense
-from slimskip.backends.protocols.dense import Moments, StageSpec
+from slimskip.backends.protocols.dense import Moments
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.chunks import LEAST_ROWS_PER_HALO, chunk_elements
 from slimskip.backends.torch.dense import masks, passes
 from slimskip.backends.torch.dense.compiled import run_compiled
-from slimskip.backends.torch.dense.convolutions.spatial import geometry_of
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.ownership import count_holders, sole_holder
-from slimskip.backends.torch.dense.whole_ops import WORKSPACE_ELEMENTS
+from slimskip.backends.torch.dense.scratch import most_scratch
 from slimskip.backends.torch.dtypes import without_autocast
 from slimskip.backends.torch.guards import refuse_second_derivative
 from slimskip.backends.torch.internals import untracked_views
-from slimskip.backends.torch.ops.convolution_costs import has_onednn
-from slimskip.backends.torch.ops.onednn_buffers import KernelGradient, for_further_threads
 from slimskip.backends.torch.replay import functions
 from slimskip.backends.torch.replay.rereading import seal_for_backward
 
@@ -69,13 +65,6 @@ def _name_of(config: PassConfig) -> str:
     return "Transition" if config.is_transition else "DenseBlock"
 
 
-def _onednn_buffers(stage: StageSpec, batch: int, sides: Sequence[int]) -> int:
-    shape = (stage.out_channels, stage.in_channels, *stage.kernel_size)
-    gradient = KernelGradient(batch, sides, sides, shape, torch.float32.itemsize, stage.dilation)
-    own = 0 if stage.pointwise else gradient.buffer_bytes
-    return own + for_further_threads(math.prod(shape) * gradient.itemsize)
-
-
 class _Dense(internals.AutogradFunction):
     @staticmethod
     def work(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None) -> int:
@@ -87,31 +76,8 @@ class _Dense(internals.AutogradFunction):
     def allowance(
         config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Tensor | None
     ) -> int:
-        """A bound on a pass's bottleneck and the chunks that it works on."""
-        stages = [stage for layer in config.layers for stage in layer]
-        positions, itemsize = x.numel() // config.in_channels, max(4, x.itemsize)
-        bottleneck = max((s.out_channels for layer in config.layers for s in layer[:-1]), default=0)
-        # A stage unfolds its outputs' windows only if they are under three times its input.
-        windows = (
-            min(s.out_channels * math.prod(s.kernel_size), 3 * s.in_channels) for s in stages
-        )
-        widest = max(*windows, *(max(s.in_channels, s.out_channels) for s in stages))
-        most, chunks, buffers = WORKSPACE_ELEMENTS, 3, 0
-        if x.is_cpu:
-            batch, height, *others = x.movedim(config.channel_axis, -1).shape[:-1]
-            halo = max(geometry_of(stage)[1][0] for stage in stages)
-            strip = (LEAST_ROWS_PER_HALO + 2) * halo * positions // max(1, batch * height)
-            most = max(2 * chunk_elements(x.device), widest * strip)
-            kernel = next(each for each in tensors if each is not None)
-            if not has_onednn(x.device, kernel.dtype):  # torch may then unfold a chunk
-                chunks += max(math.prod(stage.kernel_size) for stage in stages)
-            else:
-                if x.ndim == 5 and (batch == 1 or widest * positions > most):
-                    chunks += 2  # a chunk of one thin volume is copied to oneDNN's layout
-                rows = min(height, most // max(1, widest * math.prod(others)))
-                buffers = max(_onednn_buffers(s, batch, (rows, *others)) for s in stages)
-        elements = bottleneck * positions + chunks * min(widest * positions, most)
-        return elements * itemsize + buffers
+        kernel = next(each for each in tensors if each is not None)
+        return most_scratch(config, x, kernel.dtype)
 
     @staticmethod
     def forward_bytes(config: PassConfig, saved: list[Tensor], x: Tensor, *tensors: Any) -> int:

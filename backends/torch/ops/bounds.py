@@ -27,9 +27,9 @@ def scratch_in_a_tile(op: Operation) -> int:
     return _scratch(op, result).bytes_for(moved, math.prod(result.shape))
 
 
-def scratch_in_a_slab(op: Operation, result: Traced) -> Scratch:
+def scratch_in_a_slab(op: Operation, result: Traced, trains: bool) -> Scratch:
     if reach.is_convolution(op.name):
-        return _convolution(op).most_in_a_slab()
+        return _convolution(op).most_in_a_slab(trains)
     scratch = _scratch(op, result)
     if op.takes_any_layout or all(each.is_contiguous for each in traced_in(op.given)):
         return scratch

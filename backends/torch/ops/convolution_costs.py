@@ -58,7 +58,8 @@ class ConvolutionCosts(NamedTuple):
         else:
             forward = max(wide_x + wide_y, 2 * wide_y * self.is_transposed)
             backward = max(forward, 2 * wide_x * (max(self.strides) > 1 or x.ndim > 4))
-        return kernel.nbytes + forward, self._kernel_copies(y.stride(1) == 1) + backward
+        copies = self._kernel_copies(y.stride(1) == 1) + self._dilated_sums
+        return kernel.nbytes + forward, copies + backward
 
     def most_in_a_tile(self, is_padded: bool) -> int:
         """A bound for forward, whichever layout and algorithm the library chooses."""
@@ -77,8 +78,8 @@ class ConvolutionCosts(NamedTuple):
         in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # some kernels widen half precision
         return most + max(self._unfolded, in_float32)
 
-    def most_in_a_slab(self) -> Scratch:
-        """A bound for both passes. `slabs.convolution` sends even a thin slab to oneDNN."""
+    def most_in_a_slab(self, trains: bool) -> Scratch:
+        """A bound for each pass. `slabs.convolution` sends even a thin slab to oneDNN."""
         x, _, y = self[:3]
         per_result = 2 * BLOCK / self._channels(y) * y.dtype.itemsize
         is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
@@ -88,9 +89,9 @@ class ConvolutionCosts(NamedTuple):
         fixed = self._kernel_copies(True) + self._filled_channels
         if has_onednn(x.device, x.dtype):
             gradient = self._kernel_gradient
-            fixed += for_further_threads(self.kernel.nbytes)
+            fixed += for_further_threads(self.kernel.nbytes) * trains
             # `slabs.convolution` pads by hand where that keeps to a direct routine.
-            if gradient.is_never_direct or self.is_transposed:
+            if trains and (gradient.is_never_direct or self.is_transposed):
                 fixed += gradient.threads * gradient.sum_bytes
             if gradient.is_never_direct:
                 per_result += unfolded * gradient.threads / max(gradient.batch * self.groups, 1)
@@ -102,7 +103,8 @@ class ConvolutionCosts(NamedTuple):
             return 0
         if unfolds:  # torch copies each group's input and result, and then joins the results
             return int(self.x.nbytes + self.y.nbytes) * (self.groups > 1)
-        beyond = self._kernel_gradient.buffer_bytes - self._kernel_copies(False)
+        counted = self._kernel_copies(False) + self._dilated_sums
+        beyond = self._kernel_gradient.buffer_bytes - counted
         return max(self._filled_channels, beyond) + for_further_threads(self.kernel.nbytes)
 
     def _kernel_copies(self, is_channels_last: bool) -> int:
@@ -111,11 +113,17 @@ class ConvolutionCosts(NamedTuple):
         copies: int = 2 * kernel.nbytes
         if self.x.device.type != "cpu":
             return copies
-        if max(self.dilations) > 1:  # each thread sums a gradient of its own
-            copies *= 2 * torch.get_num_threads()
         if self.groups > 1 and kernel.shape[-1] > 3 and is_channels_last:
             copies += self._kernel_in_blocks
         return copies
+
+    @property
+    def _dilated_sums(self) -> int:
+        """What each thread's own sum of such a kernel's gradient adds to the kernel's copies."""
+        if self.x.device.type != "cpu" or max(self.dilations) == 1:
+            return 0
+        sums = torch.get_num_threads() * self._kernel_gradient.sum_bytes
+        return int(sums - 2 * self.kernel.nbytes)
 
     @property
     def _kernel_gradient(self) -> KernelGradient:

@@ -26,6 +26,13 @@ def for_further_threads(kernel_bytes: int) -> int:
     return (torch.get_num_threads() - 1) * per_thread
 
 
+def pads_directly(sides: Sequence[int], window: Sequence[int]) -> list[bool]:
+    """For each axis of an image, whether a direct routine can pad it."""
+    first = len(window) - _PADDED_AXES.get(torch.backends.cpu.get_cpu_capability(), len(window))
+    pairs = enumerate(zip(sides, window, strict=True))
+    return [at >= first and side >= size for at, (side, size) in pairs]
+
+
 class KernelGradient(NamedTuple):
     """`sides` are those of the image that the kernel slides over, and `positions` of its stops."""
 
@@ -52,10 +59,7 @@ class KernelGradient(NamedTuple):
     @property
     def buffer_bytes(self) -> int:
         """An upper bound."""
-        window = self.kernel_shape[2:]
-        is_small = any(side < size for side, size in zip(self.sides, window, strict=True))
-        is_deep = len(window) > _PADDED_AXES.get(torch.backends.cpu.get_cpu_capability(), 0)
-        if not (self.is_never_direct or is_small or is_deep):
+        if not self.is_never_direct and all(pads_directly(self.sides, self.kernel_shape[2:])):
             return 0
         plane = math.prod(self.positions[-2:])
         unfolded = plane * math.prod(self.kernel_shape[1:])

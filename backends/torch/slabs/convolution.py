@@ -10,6 +10,7 @@ from torch.nn import functional
 from slimskip.backends.algorithms.slabs.program import NodePart, SlabNode
 from slimskip.backends.torch import internals, thin_convolutions
 from slimskip.backends.torch.ops.convolution_costs import has_onednn
+from slimskip.backends.torch.ops.onednn_buffers import pads_directly
 from slimskip.backends.torch.ops.operation import Operation
 from slimskip.backends.torch.ops.reach import is_transposed, per_axis
 
@@ -84,10 +85,8 @@ def _run(
         # would take too much memory where torch unfolds the image.
         unfolds = x.is_cpu and not _is_direct(x)
         alike = [min(ends) if unfolds else ends[0] for ends in sides]
-        if _is_direct(x):
-            # oneDNN too would unfold it, to pad a volume's depth or a side under the kernel's.
-            fits = [side >= size for side, size in zip(x.shape[2:], kernel.shape[2:], strict=True)]
-            fits[0] &= x.ndim < 5
+        if _is_direct(x):  # oneDNN too would unfold it, if it had to pad some axes
+            fits = pads_directly(x.shape[2:], kernel.shape[2:])
             alike = [amount * does_fit for amount, does_fit in zip(alike, fits, strict=True)]
         rest = [[max(n - done, 0) for n in ends] for ends, done in zip(sides, alike, strict=True)]
         if any(map(any, rest)):

@@ -106,7 +106,8 @@ class Translation(ProgramWriter):
             self._builder.link(node, _rule_of(op, number))
         if node.refusal and (found := expansions.reduction(self, op, number)):
             return found
-        node.work, node.scratch = bounds.work_of(op), bounds.scratch_in_a_slab(op, like)
+        node.work = bounds.work_of(op)
+        node.scratch = bounds.scratch_in_a_slab(op, like, self._trains)
         if reach.is_convolution(op.name):
             convolution.pad_only_at_borders(node, op)
         elif op.name == "expand" and not inputs[0].lines:
