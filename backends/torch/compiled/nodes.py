@@ -167,9 +167,10 @@ def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int,
         cost = costs.cost_of(found, args, read, made)
         if _is_foreign(node):
             return cost.time, cost.backward_scratch, cost.allowance
+        if may_be_fused(node) or found.name == "convolution" or not cost.allowance:
+            return cost.time, cost.scratch, 0
         # An op may serve as its own backward, as `bilinear` does.
-        allowance = cost.allowance + cost.backward_scratch if cost.allowance else 0
-        return cost.time, cost.scratch, allowance * (not may_be_fused(node))
+        return cost.time, cost.scratch, cost.allowance + cost.backward_scratch
     # The costs of an op are stated with its forward, whose arguments follow the gradient.
     name, args = found.name.partition("_backward")[0].removesuffix("_dense"), args[1:]
     if name == "convolution":
