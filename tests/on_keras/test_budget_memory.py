@@ -47,6 +47,38 @@ def depthwise(x):
     return layers.DepthwiseConv2D(5, padding="same", activation="tanh")(x)
 
 
+def noise(x):
+    """A graph would draw that of all layers at once."""
+    return layers.GaussianNoise(0.1)(layers.Dense(32, "relu")(x))
+
+
+def scaled_softmax(x):
+    """A graph's optimiser would scale a copy of the softmax's result in forward."""
+    return layers.Dense(32)(ops.softmax(layers.Dense(128)(x) * 0.3))
+
+
+def rms_norm(x):
+    return layers.RMSNormalization()(layers.Dense(32, "swish")(x)) * x
+
+
+def gather(x):
+    return ops.take(layers.Dense(32, "tanh")(x), np.arange(x.shape[1])[::-1].copy(), 1)
+
+
+def loop(x):
+    def rounds(x):
+        body = lambda at, x: (at + 1, tf.tanh(x) * x)  # noqa: E731
+        return tf.while_loop(lambda at, x: at < 6, body, (0, x), maximum_iterations=6)[1]
+
+    return layers.Lambda(rounds, output_shape=x.shape[1:])(layers.Dense(32)(x))
+
+
+def dense_layer(x):
+    """These become a fused block, which has a backward pass of its own."""
+    made = layers.Conv2D(8, 3, padding="same")(layers.ReLU()(layers.BatchNormalization()(x)))
+    return layers.Concatenate()([x, made])
+
+
 def compiled(model, budget, engine):
     lean = convert(model, max_bytes=budget)
     lean.compile("sgd", "mse", run_eagerly=engine == "eager", jit_compile=engine == "xla")
@@ -79,6 +111,36 @@ def test_an_eager_step_keeps_to_the_least_budget_and_to_that_of_plain_code(block
     ample = compiled(model, report(tight).plan.plain_peak_bytes, "eager")
     assert 1.5 * tight.max_bytes < ample.max_bytes
     assert peak_of(ample, batch) <= ample.max_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("block", "shape", "depth", "engine"),
+    [
+        (noise, (64, 32), 10, "graph"),
+        (scaled_softmax, (64, 32), 6, "graph"),
+        (rms_norm, (64, 32), 10, "graph"),
+        (loop, (64, 32), 3, "graph"),
+        (gather, (64, 32), 10, "eager"),
+        (dense_layer, (32, 32, 16), 4, "eager"),
+    ],
+)
+def test_budgets_hold_where_tensorflow_takes_more_than_the_ops_show(block, shape, depth, engine):
+    model = stack_of(block, shape, depth)
+    batch = constant_batch(model, 32)
+    tight = compiled(model, least_budget(model, batch, engine), engine)
+    assert peak_of(tight, batch) <= tight.max_bytes
+    ample = compiled(model, report(tight).plan.plain_peak_bytes, engine)
+    assert peak_of(ample, batch) <= ample.max_bytes
+
+
+def test_a_loop_of_unknown_length_warns():
+    def halve(x):
+        return tf.while_loop(lambda x: tf.reduce_max(x) > 1, lambda x: (tf.tanh(x) * x,), (x,))[0]
+
+    model = stack_of(lambda x: layers.Lambda(halve, (8, 32))(layers.Dense(32)(x)), (8, 32), 1)
+    with pytest.warns(slimskip.SlimskipWarning, match="maximum_iterations"):
+        compiled(model, "1GiB", "graph").train_on_batch(*constant_batch(model, 4))
 
 
 @pytest.mark.slow

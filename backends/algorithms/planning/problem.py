@@ -33,10 +33,14 @@ class Problem:
         before, during = _gradient_bytes(graph)
         self.before = [a + b for a, b in zip(backward, before, strict=True)]
         self.during = [a + b for a, b in zip(backward, during, strict=True)]
-        # A step without a plan repeats its forward while the results and their gradients are alive.
+        # A step without a plan repeats its forward for the first backward that lacks a value. The
+        # results are alive meanwhile, and so are the gradients that have been found until then.
         results = sum(graph.sizes[value] for value in self.maker if graph.dropped[value] is None)
-        results += before[-1] if ops else 0
-        self.forward = [a + results + op.scratch for a, op in zip(forward, ops, strict=True)]
+        first = max((at for at, saves in enumerate(self.saves) if saves), default=-1)
+        self.forward = [
+            forward[at] + results + max(before[-1], before[first] * (at <= first)) + op.scratch
+            for at, op in enumerate(ops)
+        ]
 
     def _optional(self, values: tuple[int, ...]) -> list[int]:
         return [value for value in dict.fromkeys(values) if value in self.optional]

@@ -32,7 +32,8 @@ _ELEMENTWISE = {
     *("Fill", "Shape", "IdentityN", "ResourceGather", "StatelessRandomUniformV2", "MaxPool3D"),
 }
 # For any other op, in tensors of its largest size: its scratch, and its gradient's temporaries.
-_ALLOWANCE = (2, 5)
+ALLOWANCE = (2, 5)
+_RUN_AHEAD = 2  # such tensors, since a graph starts each op as soon as its inputs exist
 
 
 class Cost(NamedTuple):
@@ -70,6 +71,16 @@ def cost_of(
 
 def with_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
     """For a budget. `values` are the op's inputs and results."""
+    cost = _with_own_allowance(cost, kind, values)
+    ahead = _RUN_AHEAD * max(x.size for x in values) if is_plain_graph() else 0
+    return cost._replace(scratch=cost.scratch + ahead)
+
+
+def is_plain_graph() -> bool:
+    return not (tf.executing_eagerly() or internals.compiling_with_xla())
+
+
+def _with_own_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
     is_expanded = kind.startswith("Depthwise") and internals.compiling_with_xla()
     if is_expanded and not tf.config.get_visible_devices("GPU"):
         # XLA finds the kernel's gradient for each pair of channels, and then masks that.
@@ -78,12 +89,14 @@ def with_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
         return cost._replace(backward_scratch=cost.backward_scratch + pairs)
     if kind in traits.CONTRACTIONS or kind in recurrent.KINDS or kind == traits.HIDDEN:
         return cost
-    if kind in _TEMPORARIES:
+    if kind == "GatherV2":  # along another axis than the first, its gradient transposes twice
+        forward, backward = 0, 3
+    elif kind in _TEMPORARIES:
         # An eager gradient gets a tensor even to read its shape, and a softmax's has temporaries.
         is_lean = kind in traits.SUMS or kind in traits.READ_RESULTS - _COPY_THEIR_INPUT
         forward, backward = 0, 0 if is_lean else 1
     else:
-        forward, backward = (0, 3) if kind in _ELEMENTWISE else _ALLOWANCE
+        forward, backward = (0, 3) if kind in _ELEMENTWISE else ALLOWANCE
     largest = max(value.size for value in values)
     most = max(cost.backward_scratch, backward * largest)
     return cost._replace(scratch=forward * largest, backward_scratch=most)

@@ -12,6 +12,7 @@ from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Value
 
 _INSIDE = "a loop, a condition or a function keeps its own activations"
+HOLDS_IT = "a custom gradient holds it"
 RECOMPUTES_ITSELF = (
     "a skip layer, a decoder or a recurrent layer keeps it, and recomputes the rest itself"
 )

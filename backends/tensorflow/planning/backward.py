@@ -44,6 +44,10 @@ class ReplayingBackward:
     def note_replayed(self, tensors: Sequence[Tensor]) -> None:
         """Between a replay that has made `tensors`, and the gradient that it was run for."""
 
+    def for_gradient(self, taped: TapedOp, value: Value, tensor: Tensor, incoming: Any) -> Tensor:
+        """What a gradient gets for a value that it reads, if `tensor` was kept or made for it."""
+        return _tied_to_original(value, tensor)
+
     def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor | None:
         """What a gradient gets for a value that it was not expected to read, or None to make it."""
         raise NotImplementedError
@@ -68,7 +72,7 @@ class ReplayingBackward:
         made = replay.run(functools.partial(self._offer, due))
         if replay.calls:
             self.note_replayed(list(made.values()))
-        made = {value: _tied_to_original(value, made[value]) for value in taped.saved}
+        made = {x: self.for_gradient(taped, x, made[x], incoming) for x in taped.saved}
 
         def fetch(value: Value) -> Tensor:
             if value not in made and (stand_in := self.unsaved(taped, value, incoming)) is not None:

@@ -1,10 +1,11 @@
-"""Making XLA draw random numbers in their turn.
+"""Making a graph draw random numbers in their turn.
 
-A dropout's bits depend on no activation. So XLA would draw those of all layers at the start of the
-step, and hold each until its layer runs.
+A dropout's bits depend on no activation. So those of all layers would be drawn at the start of the
+step, or of a replay, and each be held until its layer runs.
 """
 
 import contextlib
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -17,28 +18,47 @@ _KEY_OF_A_SEED = "StatelessRandomGetKeyCounter"
 
 
 def in_turn() -> contextlib.AbstractContextManager[None]:
-    """Meanwhile the key of each draw waits for the latest product, and keeps its value."""
-    if not (internals.compiling_with_xla() and internals.is_taping()):
+    """Meanwhile the key of each draw waits for the latest activation, and keeps its value."""
+    if not internals.is_taping():
         return contextlib.nullcontext()
-    graph, product = tf.compat.v1.get_default_graph(), None
+    graph, latest = tf.compat.v1.get_default_graph(), None
 
     def on_op(kind: Any, _: Any, __: Any, outputs: Any, *___: Any, **where: Any) -> Any:
-        nonlocal product
-        if where.get("graph") is not graph:
+        nonlocal latest
+        if where.get("graph") is not graph or not outputs:
             return None
-        if kind in traits.CONTRACTIONS and outputs[0].dtype.is_floating:
-            product = outputs[0]
-        if kind != _KEY_OF_A_SEED or product is None:
+        if _makes_an_activation(outputs[0].op):
+            latest = outputs[0]
+        if kind != _KEY_OF_A_SEED or latest is None:
             return None
         key, counter = outputs
-        return tf.bitwise.bitwise_xor(key, _zero_after(product, key.dtype)), counter
+        return _after(key, latest), counter
 
     return internals.op_callback(on_op)
 
 
-def _zero_after(tensor: Tensor, dtype: Any) -> Tensor:
-    """The barrier keeps XLA from seeing that it is zero."""
+def order_copies(ops: Sequence[Any]) -> None:
+    """The same for the ops of a replay, outside XLA."""
+    latest = None
+    for op in ops:
+        if latest is not None and traits.is_random(op.type):
+            internals.add_control_inputs(op)([latest])
+        if _makes_an_activation(op):
+            latest = op
+
+
+def _makes_an_activation(op: Any) -> bool:
+    if not (op.inputs and op.outputs) or op.type in traits.VIEWS or traits.why_not_pure(op.type):
+        return False
+    return bool(op.outputs[0].dtype.is_floating and (op.outputs[0].shape.rank or 0) > 1)
+
+
+def _after(key: Tensor, activation: Tensor) -> Tensor:
+    if not internals.compiling_with_xla():
+        with tf.control_dependencies([activation]):
+            return tf.identity(key)
     with internals.pause_tape():
-        first = tf.reshape(tf.stop_gradient(tensor), [-1])[:1]
-        (zero,) = internals.barrier(tf.zeros((), dtype))
-        return tf.bitwise.bitwise_and(tf.cast(tf.reduce_any(first > 0), dtype), zero)
+        first = tf.reshape(tf.stop_gradient(activation), [-1])[:1]
+        (zero,) = internals.barrier(tf.zeros((), key.dtype))  # XLA must not see that it is zero
+        bit = tf.cast(tf.reduce_any(first > 0), key.dtype)
+        return tf.bitwise.bitwise_xor(key, tf.bitwise.bitwise_and(bit, zero))

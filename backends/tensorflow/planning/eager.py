@@ -41,7 +41,8 @@ def as_own_pass(
     function: Callable[[], Any], inputs: Sequence[Tensor], footprint: Callable[[Any], Footprint]
 ) -> Any:
     """`function()`, which a recorder sees as one op. `footprint` is given the result."""
-    with internals.watching_taped_ops(lambda *_: None):
+    unseen = internals.other_entries.handled_by(lambda record, *entry, **how: record(*entry, **how))
+    with internals.watching_taped_ops(lambda *_: None), unseen:
         result = function()
     if (recorder := getattr(_state, "recorder", None)) is not None:
         recorder.see_own_pass(inputs, result, footprint(result))
@@ -123,6 +124,8 @@ class EagerRecorder:
 
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():
+            if self._recording.has_budget:
+                self._recording.note_untaped(kind)
             return
         heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))
@@ -138,6 +141,8 @@ class EagerRecorder:
         device = devices.short_name(outputs[0].device)
         run = traits.why_not_pure(kind) or again
         taped = self._recording.add(kind, attrs, read, made, wanted, run, device)
+        if run is not again and traits.runs_functions(kind):
+            self._recording.allow_for_unknown_gradient(taped)
         self._guard.add(taped, inputs, outputs)
         self.on_op(taped, inputs, outputs, is_taped and not internals.has_tangents(outputs))
 
@@ -147,6 +152,8 @@ class EagerRecorder:
         if len(entry) == 4 and tf.executing_eagerly() and internals.is_recorded(entry[2]):
             _, outputs, arguments, gradient = entry
             call = custom_gradients.call_on_tape(gradient, arguments, outputs)
+            if not call and self._recording.has_budget and internals.custom_gradient_of(gradient):
+                self._see_unknown_gradient(arguments, outputs)
         if call is None or internals.has_tangents(call.arguments):
             record(*entry, **options)
             return
@@ -165,6 +172,14 @@ class EagerRecorder:
         take_off_tapes(call.results)
         record(*entry, **options)
         self.on_op(taped, call.arguments, call.results, True)
+
+    def _see_unknown_gradient(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+        inputs = [x for x in arguments if isinstance(x, tf.Tensor)]
+        read, why = self._read(inputs), traits.HOLDS_IT
+        wanted, made = list(map(self._is_wanted, inputs, read)), list(map(self._new, results))
+        self._recording.pin(read, why)
+        taped = self._recording.add(traits.HIDDEN, (), read, made, wanted, why, None)
+        self._recording.allow_for_unknown_gradient(taped)
 
     def _read(self, inputs: Sequence[Tensor]) -> list[Value]:
         return [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]

@@ -68,9 +68,9 @@ class Recording:
         self._ops: dict[int, tuple[Op, costs.Cost]] = {}
         self._bytes_on: Counter[str | None] = Counter()
         self._read: set[int] = set()
-        self._has_budget = has_budget or planner.goal.max_bytes is not None
-        self._headroom = headroom if self._has_budget else 1
-        self._fixed_scratch = self._vector_bytes = 0
+        self.has_budget = has_budget or planner.goal.max_bytes is not None
+        self._headroom = headroom if self.has_budget else 1
+        self._fixed_scratch = self._vector_bytes = self._untaped_scratch = 0
         self._deaths: dict[int, int] = {}
         self._inner_plans: list[InnerPlan] = []
 
@@ -139,19 +139,48 @@ class Recording:
                 self.values.append(weakref.ref(value))
                 if not self.forecast.keeps(value):
                     value.tensor = None
-        if self._has_budget and not is_view:
+        if self.has_budget and not is_view:
             self._vector_bytes += sum(value.size for value in outputs if _is_vector(value))
-        if any(wanted) and self._has_budget:
+        if self.has_budget and kind == "Mul" and costs.is_plain_graph():
+            self._count_as_broadcast(inputs, outputs[0])
+        if self.has_budget and any(wanted):
             self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
+        elif self.has_budget:
+            self.note_untaped(kind)
         saved = traits.saved_by(kind, inputs, outputs, wanted)
         saved = list(custom.held_among(inputs)) if custom else saved
         taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted, custom)
         if not is_view and (made or _memories(inputs)):
             cost = costs.cost_of(kind, taped.named_attrs, inputs, outputs)
-            if self._has_budget:
+            if self.has_budget:
                 cost = costs.with_allowance(cost, kind, [*inputs, *outputs])
             self._ops[number] = _describe(taped, cost, _memories(made), callable(run), device), cost
         return taped
+
+    def _count_as_broadcast(self, factors: Sequence[Value], product: Value) -> None:
+        """A graph's optimiser multiplies small factors first, as soon as a replay has them.
+
+        So a norm's statistics, times its scale, may take as much as the norm's result.
+        """
+        sizes = self.forecast.sizes
+        for memory in _memories(x for x in factors if x.call and x.shape[-1:] == (1,)):
+            sizes[memory] = max(sizes[memory], product.size)
+
+    def note_untaped(self, kind: str) -> None:
+        """An op that no tape sees. A gradient that we cannot see into may still be for it."""
+        self._untaped_scratch = max(self._untaped_scratch, costs.fixed_scratch(kind))
+
+    def allow_for_unknown_gradient(self, taped: TapedOp, held: int = 0) -> None:
+        """A budget takes it to hold its arguments, its results and `held` bytes, and scratch."""
+        if not (self.has_budget and any(taped.wanted) and taped.number in self._ops):
+            return
+        op, cost = self._ops[taped.number]
+        largest = max(value.size for value in (*taped.inputs, *taped.outputs))
+        forward, backward = (times * largest for times in costs.ALLOWANCE)
+        makes = (*op.makes, self.forecast.number(traits.HIDDEN, held))
+        op = op._replace(makes=makes, saves=(*op.reads, *makes), replayable=False)
+        self._ops[taped.number] = op._replace(scratch=forward, backward_scratch=backward), cost
+        self._fixed_scratch = max(self._fixed_scratch, self._untaped_scratch)
 
     def add_own_pass(
         self,
@@ -174,7 +203,7 @@ class Recording:
             self._ops[taped.number] = op, cost
             repeated = footprint.repeats * cost.time(devices.is_gpu(device))
             self._inner_plans.append(InnerPlan(footprint.spared, 0, repeated))
-            if self._has_budget:
+            if self.has_budget:
                 scratches = map(costs.fixed_scratch, footprint.kinds)
                 self._fixed_scratch = max(self._fixed_scratch, *scratches)
         return taped
@@ -206,12 +235,12 @@ class Recording:
         ops = [self._as_planned(*self._ops[at], main, at in reached) for at in numbers]
 
         def describe() -> Graph:
-            deaths = dict(self._deaths) if self._has_budget else {}
+            deaths = dict(self._deaths) if self.has_budget else {}
             forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
             dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
             _postpone(dropped, deaths, numbers)
             extra = self._fixed_scratch + self._vector_bytes
-            graph = Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self._has_budget)
+            graph = Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self.has_budget)
             return graph._replace(headroom=self._headroom)
 
         known, is_new = forecast.plan_for(forecast.structure(ops, self._headroom), describe)

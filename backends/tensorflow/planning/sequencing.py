@@ -12,6 +12,7 @@ import tensorflow as tf
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
+from slimskip.backends.tensorflow.planning import draws
 from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import Replay, Value, is_numeric
 
@@ -44,6 +45,7 @@ class BackwardSequence:
         if taped.kind == "BiasAdd" and internals.uses_onednn():
             found[1] = _unmergeable(found[1].op)
         ops = graph.get_operations()
+        draws.order_copies(ops[first:])
         for start, done in ((first, self._latest), *self._awaited):
             _start_after(ops[start:], done)
         self._awaited.clear()
@@ -64,6 +66,16 @@ def _start_after(ops: Sequence[Any], done: Sequence[Tensor]) -> None:
         elif op.inputs and any(x.shape.rank != 0 for x in op.outputs):
             internals.add_control_inputs(op)([x.op for x in done])
             waiting.add(op)
+
+
+def read_in_turn(activation: Tensor, incoming: Sequence[Any]) -> Tensor:
+    """A kept one again, for a gradient that may multiply by it.
+
+    The graph's optimiser moves a constant factor of a later gradient to it. That gives a scaled
+    copy, which would be made in forward and held from then on. Unlike an identity, this op stays.
+    """
+    with tf.control_dependencies(list(filter(_is_dense, incoming))):
+        return tf.ensure_shape(activation, activation.shape)
 
 
 def _unmergeable(bias_gradient: Any) -> Tensor:

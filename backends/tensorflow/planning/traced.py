@@ -6,6 +6,7 @@ original, and the copy has to wait for its turn.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ from slimskip.backends.tensorflow.planning import (
     copies,
     custom_gradients,
     draws,
+    inner_graphs,
     own_passes,
     pooling,
     sequencing,
@@ -35,7 +37,6 @@ from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.tracing.graph import GraphReader
 from slimskip.backends.tensorflow.values import Replay, Value
 
-_CUSTOM = "a custom gradient holds it"
 MOST_OF_AN_ACTIVATION = 3  # its result, its argument and one setting
 # XLA orders, fuses and places tensors as it likes. This is for a step that is not measured.
 _XLA_HEADROOM = 2
@@ -173,6 +174,15 @@ class GraphBackward(ReplayingBackward):
     def unsaved(self, taped: TapedOp, value: Value, incoming: Sequence[Any]) -> Tensor:
         return value.identity
 
+    def for_gradient(self, taped: TapedOp, value: Value, tensor: Tensor, incoming: Any) -> Tensor:
+        is_factor = taped.kind not in (*traits.CONTRACTIONS, "Relu") and differentiable(value)
+        is_kept = tensor is value.identity and value.call is not None
+        # One that gets no gradient may be a constant, which must not wait.
+        wanted = (*itertools.compress(taped.inputs, taped.wanted), *taped.outputs)
+        if is_factor and is_kept and value in wanted and not internals.compiling_with_xla():
+            return sequencing.read_in_turn(tensor, incoming)
+        return super().for_gradient(taped, value, tensor, incoming)
+
     def wait(self, replay: Replay, incoming: list[Any]) -> list[Any]:
         return sequencing.hold_back(replay, incoming)
 
@@ -264,7 +274,11 @@ class _PlannedBackward(GraphBackward):
         reached = set(walk)
         taped_ops = {op: taped for op, taped in taped_ops.items() if taped.number in reached}
         for op in taped_ops:
-            if obstacle := _CUSTOM if is_unknown_custom(op) else traits.why_not_pure(op.type):
+            if (
+                obstacle := traits.HOLDS_IT
+                if is_unknown_custom(op)
+                else traits.why_not_pure(op.type)
+            ):
                 recording.pin(reader.held_by(op), obstacle)
         known, is_new, places, kept = recording.plan(walk, lambda: ends)
         values = [value for value in reader.values.values() if value.call]
@@ -378,7 +392,7 @@ class GraphRecorder(GraphReader):
         if kind == "IdentityN" and custom_gradients.is_custom(source):
             flowing = self.held_by(source)
             if len(inputs) > MOST_OF_AN_ACTIVATION:  # its ops may be many, or work in place
-                run, passed_on, inputs = _CUSTOM, inputs, flowing
+                run, passed_on, inputs = traits.HOLDS_IT, inputs, flowing
         wanted = [kind != "StopGradient" and x in flowing and x in self._wanted for x in inputs]
         for value in outputs if any(wanted) or kind == "Placeholder" else ():
             self._want(value)
@@ -388,7 +402,17 @@ class GraphRecorder(GraphReader):
         # An unplaced view is made where its tensor is.
         is_unplaced = kind in traits.VIEWS and not source.device
         device = None if is_unplaced else self._placement.of(source.device)
-        return self._recording.add(kind, attrs, inputs, outputs, wanted, run, device, passed_on)
+        taped = self._recording.add(kind, attrs, inputs, outputs, wanted, run, device, passed_on)
+        if is_unknown_custom(source):
+            self._recording.allow_for_unknown_gradient(taped)
+        elif traits.runs_functions(kind) and any(wanted) and self._recording.has_budget:
+            if (kept := inner_graphs.kept_bytes(source, self._shapes.of)) is None:
+                warn(
+                    f"`max_bytes` does not count what `{source.name}` keeps, since it is not known "
+                    "how long it runs. Give its loop a fixed `maximum_iterations`."
+                )
+            self._recording.allow_for_unknown_gradient(taped, kept or 0)
+        return taped
 
 
 def _custom_again(op: Any, arguments: int, results: int, inputs: list[Tensor]) -> Sequence[Tensor]:
