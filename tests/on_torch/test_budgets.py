@@ -473,15 +473,15 @@ def test_past_the_limit_on_ops_a_step_warns_and_still_saves(max_bytes, monkeypat
     assert max(first, peak(lean)) <= (max_bytes or 0.5 * peak(model))
 
 
-class NoisyStack(nn.Sequential):
+class Averaged(nn.Sequential):
     def forward(self, x):
         for layer in self:
-            x = layer(x).relu() + torch.randn(x.shape)
+            x = layer(x).relu() + x + x * 2
         return x.mean()  # its gradient exists before anything has been made again
 
 
 def test_a_first_step_keeps_to_the_least_budget_if_its_last_ops_save_nothing():
-    model, x = NoisyStack(*(nn.Linear(32, 32) for _ in range(10))), torch.randn(2048, 32)
+    model, x = Averaged(*(nn.Linear(32, 32) for _ in range(4))), torch.randn(2048, 32)
     with pytest.raises(BudgetError) as refusal:
         convert(model, max_bytes=1, bitwise=True)(x)
     lean = convert(model, max_bytes=refusal.value.least_bytes, bitwise=True)

@@ -33,7 +33,6 @@ _ELEMENTWISE = {
 }
 # For any other op, in tensors of its largest size: its scratch, and its gradient's temporaries.
 ALLOWANCE = (2, 5)
-_RUN_AHEAD = 2  # such tensors, since a graph starts each op as soon as its inputs exist
 
 
 class Cost(NamedTuple):
@@ -72,8 +71,10 @@ def cost_of(
 def with_allowance(cost: Cost, kind: str, values: Sequence[Value]) -> Cost:
     """For a budget. `values` are the op's inputs and results."""
     cost = _with_own_allowance(cost, kind, values)
-    ahead = _RUN_AHEAD * max(x.size for x in values) if is_plain_graph() else 0
-    return cost._replace(scratch=cost.scratch + ahead)
+    # A graph starts each op as soon as its inputs exist, and so may be ahead of the plan.
+    ahead = max(value.size for value in values) if is_plain_graph() else 0
+    forward, backward = cost.scratch + 2 * ahead, cost.backward_scratch + ahead
+    return cost._replace(scratch=forward, backward_scratch=backward)
 
 
 def is_plain_graph() -> bool:

@@ -162,9 +162,13 @@ class Recording:
 
         So a norm's statistics, times its scale, may take as much as the norm's result.
         """
-        sizes = self.forecast.sizes
-        for memory in _memories(x for x in factors if x.call and x.shape[-1:] == (1,)):
-            sizes[memory] = max(sizes[memory], product.size)
+        sizes, waiting = self.forecast.sizes, list(factors)
+        while waiting:
+            value = waiting.pop()
+            is_statistic = value.memory >= 0 and value.shape[-1:] == (1,)
+            if value.call and is_statistic and sizes[value.memory] < product.size:
+                sizes[value.memory] = product.size
+                waiting += value.call.inputs
 
     def note_untaped(self, kind: str) -> None:
         """An op that no tape sees. A gradient that we cannot see into may still be for it."""
