@@ -50,7 +50,7 @@ def rehearsed(
                 rehearsal.trace(call, watched)
             except Exception:  # such as for a result with no gradient, which the user never asks
                 return rehearsal, None
-        return rehearsal, rehearsal.plan
+        return rehearsal, rehearsal.checked_plan
 
     if (found := compiled_within(budget, trace)) is None:
         return planning
@@ -69,11 +69,12 @@ class _Rehearsal:
         goal = real.planner.goal._replace(max_bytes=aim)
         self.planner = Planner(goal, is_part=real.planner.is_part)
         self.plan: Summary | None = None
+        self.checked_plan: Summary | None = None  # there is none if sizes are unknown
         self.batch_limit: int | None = None
         self.measured_peak: int | None = None
 
     def on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.plan = plan
+        self.checked_plan = plan
         if self.measured_peak is not None:
             self._real.on_plan(dataclasses.replace(plan, peak_bytes=self.measured_peak), True)
 
