@@ -57,7 +57,7 @@ def test_the_calls_in_one_graph_share_the_free_memory(monkeypatch):
     import tensorflow as tf
 
     lean, x = convert(stack(8), max_bytes="auto"), tf.ones((4096, 16))
-    free, plans = 24 * 4096 * 16 * 4, []
+    free, plans = 28 * 4096 * 16 * 4, []
     monkeypatch.setattr(tf.config.experimental, "get_memory_info", lambda _: EMPTY)
     monkeypatch.setattr(steering, "_FIRST_STEP_BYTES", 0)
     monkeypatch.setattr(host_memory, "free_bytes", lambda: free)

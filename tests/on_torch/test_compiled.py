@@ -310,9 +310,9 @@ def test_inductor_keeps_to_a_budget_and_so_does_its_cached_code():
     for _ in range(2):
         torch.compiler.reset()
         counts.clear()
-        lean = torch.compile(convert(build(), max_bytes="5.5MiB"), fullgraph=True)
+        lean = torch.compile(convert(build(), max_bytes="6.25MiB"), fullgraph=True)
         assert_same(step(lean, lean, batch()), expected)
-        assert peak(lean, lean, batch()) <= 5.5 * 2**20 < report(lean).plan.plain_peak_bytes
+        assert peak(lean, lean, batch()) <= 6.25 * 2**20 < report(lean).plan.plain_peak_bytes
         plans.append(report(lean).plan)
     assert plans[0] == plans[1] and counts["inductor"]["fxgraph_cache_hit"] == 2
 

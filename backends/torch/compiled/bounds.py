@@ -22,12 +22,19 @@ def at_worst(step: Step, kernels: Sequence[Kernel], graph: fx.Graph) -> list[Ker
 
 
 def _hoisted(step: Step, loops: Iterable[Kernel]) -> list[Kernel]:
-    """A loop may be fused into an earlier one of its size that reads the same tensor."""
+    """A loop may be fused into an earlier one of its size that reads the same tensor.
+
+    It still comes after the loops of other sizes that it reads, such as sums.
+    """
     found: list[Kernel] = []
     first_readers: dict[tuple[fx.Node, int], int] = {}
+    makers: dict[fx.Node, tuple[int, int]] = {}  # each one's place and size
     for at, loop in enumerate(loops):
         size = sum(step.sizes.example(each.meta["val"]).numel() for each in loop.makes)
         first = min((first_readers.setdefault((x, size), at) for x in loop.reads), default=at)
+        sources = [makers[each] for each in loop.reads if each in makers]
+        first = max([first, *(place + (other != size) for place, other in sources)])
+        makers.update(dict.fromkeys(loop.makes, (first, size)))
         if first < at:
             found[first] = found[first]._replace(makes=found[first].makes + loop.makes)
             loop = loop._replace(reads=loop.reads + loop.makes, makes=())

@@ -113,7 +113,8 @@ class Step:
             expression = self._expression(node)
             if self._inlines(node, expression):
                 if not self._would_hold_terms(node, expression):
-                    if len({self._library_calls_until[x] for x in _readers(node)}) > 1:
+                    layers = {self._library_calls_until[x] for x in _readers(node)}
+                    if len(layers) > 1 and nodes.name_of(node) != "full":
                         expression = expression._replace(shared=(node,))
                     self._expressions[node] = expression
                     continue
