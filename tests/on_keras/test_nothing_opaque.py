@@ -145,7 +145,7 @@ def test_swish_takes_no_more_memory_than_when_it_is_written_out(engine):
     def peak(activation):
         stack = [layers.Dense(32, activation) for _ in range(12)]
         model = convert(keras.Sequential([keras.Input((32,)), *stack, layers.Dense(1)]))
-        batch = np.ones((8192, 32), "float32"), np.ones((8192, 1))
+        batch = keras.ops.ones((8192, 32)), keras.ops.ones((8192, 1))
         first = peak_of(model, batch, engine)
         # Under XLA a step now and then reads about one activation higher.
         later = (slimskip.profile(lambda: model.train_on_batch(*batch)) for _ in range(2))

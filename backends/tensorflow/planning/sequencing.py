@@ -74,8 +74,10 @@ def read_in_turn(activation: Tensor, incoming: Sequence[Any]) -> Tensor:
     The graph's optimiser moves a constant factor of a later gradient to it. That gives a scaled
     copy, which would be made in forward and held from then on. Unlike an identity, this op stays.
     """
-    with tf.control_dependencies(list(filter(_is_dense, incoming))):
-        return tf.ensure_shape(activation, activation.shape)
+    with tf.control_dependencies(list(filter(_is_dense, incoming))), internals.pause_tape():
+        same = tf.ensure_shape(activation, activation.shape)
+    internals.record_op("Identity", [same], [activation], lambda each: [each])
+    return same
 
 
 def _unmergeable(bias_gradient: Any) -> Tensor:
