@@ -95,6 +95,10 @@ def call_in_graph(op: Any) -> CustomCall | None:
     return call_on_tape(entry, op.inputs[count:], op.inputs[:count])
 
 
+def is_unknown(op: Any) -> bool:
+    return is_custom(op) and not call_in_graph(op)
+
+
 def _is_large(held: Sequence[Tensor], incoming: Any) -> bool:
     """Whether it can be cut, and is worth it."""
     if not isinstance(incoming, tf.Tensor) or incoming.shape.num_elements() < _CHUNKED_ELEMENTS:

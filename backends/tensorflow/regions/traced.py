@@ -19,7 +19,11 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals, shared_memory
-from slimskip.backends.tensorflow.planning import copies, sequencing, traced
+from slimskip.backends.tensorflow.planning import copies, custom_gradients, sequencing, traced
+from slimskip.backends.tensorflow.planning.graph_recorder import (
+    MOST_OF_AN_ACTIVATION,
+    GraphRecorder,
+)
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.regions.marks import Regions
 from slimskip.backends.tensorflow.regions.tape_order import TapeOrder
@@ -105,9 +109,7 @@ class TracedRegions(Regions):
         shapes = copies.LikelyShapes(self._call.ops, None)
         inert = self._call.captured(self._frozen)
         recording, tree = Recording(Planner(Goal())), self._tree
-        reader = traced.GraphRecorder(
-            recording, shapes, self._call.results, inert, order is not None
-        )
+        reader = GraphRecorder(recording, shapes, self._call.results, inert, order is not None)
         replaceable = set(self._call.replaceable(self._taken) if order else ())
         self._taped_ops = taped_ops = {}
         for at, op in enumerate([*self._call.ops, None]):
@@ -216,8 +218,8 @@ class _GraphRegionBackward(traced.GraphBackward):
 
 def _is_custom_activation(op: Any) -> bool:
     """Whether it is a user's `tf.custom_gradient` with few arguments."""
-    is_small = op.type == "IdentityN" and len(op.inputs) <= traced.MOST_OF_AN_ACTIVATION
-    return is_small and traced.is_unknown_custom(op)
+    is_small = op.type == "IdentityN" and len(op.inputs) <= MOST_OF_AN_ACTIVATION
+    return is_small and custom_gradients.is_unknown(op)
 
 
 def _custom_gradient(op: Any, inputs: Sequence[Tensor], incoming: Sequence[Any]) -> Any:
