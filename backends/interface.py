@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
+from slimskip.backends.algorithms.budget_corrections import Measurable
 from slimskip.backends.algorithms.dense import Layer
 from slimskip.backends.algorithms.loss.row_check import Followed, Shape
-from slimskip.backends.algorithms.planning.corrections import Measurable
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.protocols.decoder import DecoderOpsMaker, Recurrence

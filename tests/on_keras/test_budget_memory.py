@@ -17,7 +17,7 @@ import tensorflow as tf
 
 from slimskip.backends.tensorflow import memory
 from slimskip.backends.tensorflow.compiled_step import CompiledStep
-from slimskip.backends.tensorflow.planning.batch_limit import largest_batch
+from slimskip.backends.tensorflow.planning.graphs.batch_limit import largest_batch
 
 
 def stack_of(block, shape, depth=3):

@@ -11,8 +11,9 @@ import tensorflow as tf
 from slimskip.backends.interface import Planning
 from slimskip.backends.keras.internals import raw_value
 from slimskip.backends.tensorflow import internals
-from slimskip.backends.tensorflow.planning import eager, inlining, traced
-from slimskip.backends.tensorflow.planning.rehearsal import rehearsed
+from slimskip.backends.tensorflow.planning import eager, inlining
+from slimskip.backends.tensorflow.planning.graphs import traced
+from slimskip.backends.tensorflow.planning.graphs.rehearsal import rehearsed
 
 _state = threading.local()
 

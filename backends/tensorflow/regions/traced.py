@@ -19,8 +19,9 @@ from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.keras.internals import mask_of, set_mask
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals, shared_memory
-from slimskip.backends.tensorflow.planning import copies, custom_gradients, sequencing, traced
-from slimskip.backends.tensorflow.planning.graph_recorder import (
+from slimskip.backends.tensorflow.planning import copies, custom_gradients
+from slimskip.backends.tensorflow.planning.graphs import sequencing, traced
+from slimskip.backends.tensorflow.planning.graphs.graph_recorder import (
     MOST_OF_AN_ACTIVATION,
     GraphRecorder,
 )

@@ -20,17 +20,10 @@ from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals, shared_memory
 from slimskip.backends.tensorflow.ops import traits
-from slimskip.backends.tensorflow.planning import (
-    batch_limit,
-    copies,
-    custom_gradients,
-    draws,
-    own_passes,
-    pooling,
-    sequencing,
-)
+from slimskip.backends.tensorflow.planning import copies, custom_gradients, own_passes
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
-from slimskip.backends.tensorflow.planning.graph_recorder import GraphRecorder
+from slimskip.backends.tensorflow.planning.graphs import batch_limit, draws, pooling, sequencing
+from slimskip.backends.tensorflow.planning.graphs.graph_recorder import GraphRecorder
 from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable

@@ -12,8 +12,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from slimskip.backends.algorithms.budget_corrections import compiled_within
 from slimskip.backends.algorithms.loss.python_state import PythonState
-from slimskip.backends.algorithms.planning.corrections import compiled_within
 from slimskip.backends.algorithms.planning.planner import Planner
 from slimskip.backends.algorithms.planning.summary import Summary
 from slimskip.backends.interface import Planning

@@ -8,12 +8,8 @@ from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
-from slimskip.backends.tensorflow.planning import (
-    copies,
-    custom_gradients,
-    inner_graphs,
-    own_passes,
-)
+from slimskip.backends.tensorflow.planning import copies, custom_gradients, own_passes
+from slimskip.backends.tensorflow.planning.graphs import inner_graphs
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.tracing.graph import GraphReader

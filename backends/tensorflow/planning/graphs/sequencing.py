@@ -12,7 +12,7 @@ import tensorflow as tf
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
-from slimskip.backends.tensorflow.planning import draws
+from slimskip.backends.tensorflow.planning.graphs import draws
 from slimskip.backends.tensorflow.planning.recording import TapedOp
 from slimskip.backends.tensorflow.values import Replay, Value, is_numeric
 

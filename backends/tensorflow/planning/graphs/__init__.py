@@ -1,0 +1,1 @@
+"""Planning in a traced graph, with or without XLA."""
