@@ -167,7 +167,8 @@ def test_a_trace_for_any_batch_size_refuses_what_would_not_fit(engine):
     limit = int(report(lean).plan.assumes.split()[-1])
     x = tf.ones((limit + 1, 256, 32))
     fitting = x[:limit]
-    assert 2**20 < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
+    least = 2**20 if engine == "xla" else 2**21
+    assert least < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"batch.of.at.most.{limit}"):
         step(x)
 

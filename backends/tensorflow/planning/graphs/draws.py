@@ -55,8 +55,8 @@ def _makes_an_activation(op: Any) -> bool:
 
 def _after(key: Tensor, activation: Tensor) -> Tensor:
     if not internals.compiling_with_xla():
-        with tf.control_dependencies([activation]):
-            return tf.identity(key)
+        (waited,), _ = internals.after([key], [activation])
+        return waited
     with internals.pause_tape():
         first = tf.reshape(tf.stop_gradient(activation), [-1])[:1]
         (zero,) = internals.barrier(tf.zeros((), key.dtype))  # XLA must not see that it is zero
