@@ -26,9 +26,7 @@ class Planning(Protocol):
     plan: Summary | None
     subject: str
     batch_size: int | None  # the largest that is to come, if a trace will not show it
-    batch_limit: int | None  # the largest that a budget allows, if none was known
     is_measured: bool  # whether the compiler will be asked for the step's peak
-    may_rehearse: bool  # whether the call may be traced once more, to find that peak
 
     def on_plan(self, plan: Summary, is_new: bool) -> None: ...
 

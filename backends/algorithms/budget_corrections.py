@@ -21,6 +21,10 @@ class Measurable(Protocol):
 Step = TypeVar("Step", bound=Measurable)
 
 
+def is_ample(budget: int, plan: Summary) -> bool:
+    return _AMPLE * plan.plain_peak_bytes <= budget
+
+
 def compiled_within(
     budget: int, trace: Callable[[int], tuple[Step, Summary | None]]
 ) -> tuple[Step, Summary] | None:
@@ -36,7 +40,7 @@ def compiled_within(
             step, plan = trace(aim)
         except BudgetError as refusal:
             step, plan = trace(refusal.least_bytes)
-        if plan is not None and _AMPLE * plan.plain_peak_bytes <= budget:
+        if plan is not None and is_ample(budget, plan):
             return step, plan
         if plan is None or (measured := step.measure()) is None:
             return None

@@ -84,6 +84,7 @@ autograph_status = Internal(_PYTHON + "autograph.core.ag_ctx:control_status_ctx"
 with_autograph = Internal(_PYTHON + "autograph.impl.api:tf_convert")
 compiled_program = Internal("tensorflow.compiler.xla.service.hlo_pb2:HloProto")
 profile_space = Internal("tensorflow.tsl.profiler.protobuf.xplane_pb2:XSpace")
+gradients = Internal(_PYTHON + "ops.gradients_util:_GradientsHelper")  # of another graph's ops
 gradient_function = Internal(_PYTHON + "eager.backprop:_gradient_function")
 register_gradients = Internal(_PYTHON + "pywrap_tfe:TFE_Py_RegisterGradientFunction")
 
@@ -160,7 +161,7 @@ def tapes_of_trace() -> set[Any]:
     while frame is not None and frame.f_code.co_name != "func_graph_from_py_func":
         found.update(x for x in frame.f_locals.values() if issubclass(type(x), tf.GradientTape))
         frame = frame.f_back
-    return {tape for tape in found if frame and getattr(tape, "_recording", False)}
+    return {tape for tape in found if getattr(tape, "_recording", False)}
 
 
 class Patch:

@@ -50,9 +50,8 @@ class Scope:
         self._plan: Summary | None = None
         self._planned_at = -1
         self.batch_size: int | None = None
-        self.batch_limit: int | None = None
         self.is_alone = False  # whether the present call is known to be the only one of its step
-        self.is_measured, self.may_rehearse = False, True
+        self.is_measured = False
         self.why_no_slabs = ""
         self._has_advised = False
         # The bytes of results that the caller must drop, each with the error if it does not. It is

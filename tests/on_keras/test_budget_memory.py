@@ -134,13 +134,40 @@ def test_budgets_hold_where_tensorflow_takes_more_than_the_ops_show(block, shape
     assert peak_of(ample, batch) <= ample.max_bytes
 
 
-def test_a_loop_of_unknown_length_warns():
+def with_a_loop(loop):
+    def block(x):
+        return layers.Lambda(loop, (64, 32))(layers.Dense(32)(x))
+
+    return stack_of(block, (64, 32), 1)
+
+
+def test_a_budget_refuses_a_loop_of_unknown_length():
     def halve(x):
         return tf.while_loop(lambda x: tf.reduce_max(x) > 1, lambda x: (tf.tanh(x) * x,), (x,))[0]
 
-    model = stack_of(lambda x: layers.Lambda(halve, (8, 32))(layers.Dense(32)(x)), (8, 32), 1)
-    with pytest.warns(slimskip.SlimskipWarning, match="maximum_iterations"):
+    model = with_a_loop(halve)
+    with pytest.raises(ValueError, match="maximum_iterations"):
         compiled(model, "1GiB", "graph").train_on_batch(*constant_batch(model, 4))
+
+
+def test_a_loop_that_only_counts_needs_no_maximum():
+    def every_third_row(x):
+        def body(at, x):
+            return at + 3, tf.tanh(x) * x + 1
+
+        rows = tf.shape(x)[1]
+        return tf.while_loop(lambda at, _: at < rows, body, (0, x))[1]
+
+    def as_many_rounds(x):
+        return tf.while_loop(
+            lambda _: True, lambda x: (tf.tanh(x) * x + 1,), (x,), maximum_iterations=22
+        )[0]
+
+    model = with_a_loop(every_third_row)
+    batch = constant_batch(model, 16)
+    least = least_budget(model, batch, "graph")
+    assert least == pytest.approx(least_budget(with_a_loop(as_many_rounds), batch, "graph"), 0.01)
+    assert 22 * batch[0].numpy().nbytes < peak_of(compiled(model, least, "graph"), batch) <= least
 
 
 @pytest.mark.slow
@@ -167,8 +194,7 @@ def test_a_trace_for_any_batch_size_refuses_what_would_not_fit(engine):
     limit = int(report(lean).plan.assumes.split()[-1])
     x = tf.ones((limit + 1, 256, 32))
     fitting = x[:limit]
-    least = 2**20 if engine == "xla" else 2**21
-    assert least < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
+    assert 2**21 < slimskip.profile(lambda: step(fitting), warmup=0).peak_bytes <= 2**22
     with pytest.raises(tf.errors.InvalidArgumentError, match=f"batch.of.at.most.{limit}"):
         step(x)
 

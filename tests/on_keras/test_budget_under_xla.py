@@ -62,6 +62,70 @@ def test_the_least_budget_holds_where_the_plan_is_far_too_low(wrap):
     assert 0.75 * least < peak_of(step_of(wrap(model, max_bytes=least)), x) <= least
 
 
+def step_with_the_tape_outside(model, persistent=False, is_traced_ahead=False):
+    forward = tf.function(lambda x: model(x, training=True), jit_compile=True)
+    if is_traced_ahead:
+        forward.get_concrete_function(batch())
+
+    def step(x):
+        with tf.GradientTape(persistent) as tape:
+            loss = tf.reduce_mean(forward(x))
+        return tape.gradient(loss, model.trainable_weights)
+
+    return step
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"persistent": True, "is_traced_ahead": True}], ids=str)
+def test_so_it_does_with_the_tape_outside_the_function(options):
+    model, x = stack(sorting, 8), batch()
+    refused = step_with_the_tape_outside(convert(model, max_bytes=1), **options)
+    for _ in range(2):  # a second attempt must not follow the plan that was refused
+        with pytest.raises(slimskip.BudgetError) as caught:
+            refused(x)
+    least = caught.value.least_bytes
+    step = step_with_the_tape_outside(convert(model, max_bytes=least), **options)
+    assert 0.7 * least < peak_of(step, x) <= least
+    for own, expected in zip(step(x), step_with_the_tape_outside(model)(x), strict=True):
+        np.testing.assert_allclose(own, expected, 1e-4, 1e-6)
+
+
+@pytest.mark.slow
+def test_so_it_does_under_a_distribution_strategy():
+    strategy, x = tf.distribute.MirroredStrategy(["CPU:0"]), batch()
+    with strategy.scope():
+        model = stack(sorting, 8)
+    with pytest.raises(slimskip.BudgetError) as caught:
+        strategy.run(step_of(convert(model, max_bytes=1)), (x,))
+    least = caught.value.least_bytes
+    step = step_of(convert(model, max_bytes=least))
+    assert 0.75 * least < peak_of(lambda x: strategy.run(step, (x,)), x) <= least
+
+
+def test_a_peak_that_xla_cannot_tell_is_warned_of():
+    class Cropping(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body = stack(noisy, 2)
+
+        def call(self, x, rows):
+            return self.body(x)[:, :rows]
+
+    (model := Cropping())(x := batch(), rows=(rows := tf.constant(8)))
+    lean = convert(model, max_bytes="4MiB")
+
+    @tf.function(jit_compile=True)
+    def step(model, x, rows):
+        with tf.GradientTape() as tape:
+            y = tf.reshape(model(x, rows=rows), [-1])
+        return tape.gradient(y, model.trainable_weights)
+
+    with pytest.warns(slimskip.SlimskipWarning, match="only by an estimate"):
+        found = step(lean, x, rows)
+    for own, expected in zip(found, step(model, x, rows), strict=True):
+        np.testing.assert_allclose(own, expected, 1e-4, 1e-6)
+
+
 @pytest.mark.slow
 def test_so_does_a_budget_for_any_batch_size():
     lean = convert(stack(sorting, 12), max_bytes="4MiB")

@@ -71,7 +71,6 @@ class Graph(NamedTuple):
         defers_sums: backward holds all the terms of a value's gradient until it reaches its maker.
         kept: what the forward pass has kept, if a plan can no longer choose that.
         stepped: the weights whose gradient is used and freed as soon as it is complete.
-        headroom: how many times its count the step may take, if a compiler has the last word.
     """
 
     ops: Sequence[Op]
@@ -82,7 +81,6 @@ class Graph(NamedTuple):
     defers_sums: bool = False
     kept: Container[int] | None = None
     stepped: Set[int] = frozenset()
-    headroom: int = 1
 
 
 def tracked_results(graph: Graph) -> set[int]:

@@ -122,13 +122,12 @@ def _plan_all_devices(graph: Graph, goal: Goal, is_part: bool) -> Plan:
 
 
 def _plan_one_device(graph: Graph, goal: Goal, is_part: bool) -> Plan:
-    search, headroom = _Search(graph), graph.headroom
-    budget, share = (x and max(1, x // headroom) for x in (goal.max_bytes, goal.share_bytes))
-    best = _best(search, goal._replace(max_bytes=budget, share_bytes=share), is_part)
+    search = _Search(graph)
+    best = _best(search, goal, is_part)
     leases = _leases(best, len(graph.ops))
     sizes = best.peak, search.plain.peak, *_lasting_bytes(search.sweeper.problem, leases)
     peak, plain, held, left = map(peak_of, sizes)
-    return Plan(leases, headroom * peak, headroom * plain, best.share, held, left)
+    return Plan(leases, peak, plain, best.share, held, left)
 
 
 def _best(search: "_Search", goal: Goal, is_part: bool) -> Schedule:

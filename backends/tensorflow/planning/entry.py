@@ -3,7 +3,6 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +12,6 @@ from slimskip.backends.keras.internals import raw_value
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning import eager, inlining
 from slimskip.backends.tensorflow.planning.graphs import traced
-from slimskip.backends.tensorflow.planning.graphs.rehearsal import rehearsed
 
 _state = threading.local()
 
@@ -24,11 +22,10 @@ def under_plan(function: Callable[[], Any], planning: Planning, layer: Any) -> A
     place = current_graph()
     if recording_in(place) is not None or (place is None and not internals.is_taping()):
         return function()
-    frozen, again = frozen_handles([layer]), partial(under_plan, function, layer=layer)
+    run = eager.run if place is None else traced.run
+    frozen = frozen_handles([layer])
     with recorded_by(planning):
-        if place is None:
-            return eager.run(function, planning, frozen)
-        return traced.run(function, planning, frozen, partial(rehearsed, planning, again, layer))
+        return run(function, planning, frozen)
 
 
 def current_graph() -> Any:

@@ -112,10 +112,11 @@ class _Body:
         is_own_op = op.type == "IdentityN" and internals.own_gradient(op)  # of a skip layer
         if custom_gradients.is_custom(op) or is_own_op or not is_repeatable:
             raise _Opaque
-        return _Step(_ordinary_op(op), op.inputs, op)
+        return _Step(ordinary_op(op), op.inputs, op)
 
 
-def _ordinary_op(op: Any) -> Run:
+def ordinary_op(op: Any) -> Run:
+    """What runs a graph's op on other tensors, eagerly or in the default graph."""
     if op.type == "Const":
         value = tf.make_ndarray(op.get_attr("value"))
         return lambda _: [tf.constant(value, op.outputs[0].dtype)]

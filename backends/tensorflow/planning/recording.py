@@ -54,12 +54,9 @@ class TapedOp(NamedTuple):
 
 
 class Recording:
-    """With a budget, memory is counted by bounds. `has_budget` asks for that under any goal.
+    """With a budget, memory is counted by bounds. `has_budget` asks for that under any goal."""
 
-    `headroom` is that of the planner's `Graph`, and likewise counts only for a budget.
-    """
-
-    def __init__(self, planner: Planner, has_budget: bool = False, headroom: int = 1) -> None:
+    def __init__(self, planner: Planner, has_budget: bool = False) -> None:
         self.forecast = Forecast[Value](planner)
         self.values: list[weakref.ref[Value]] = []
         self.obstacles: dict[int, str] = {}
@@ -69,7 +66,6 @@ class Recording:
         self._bytes_on: Counter[str | None] = Counter()
         self._read: set[int] = set()
         self.has_budget = has_budget or planner.goal.max_bytes is not None
-        self._headroom = headroom if self.has_budget else 1
         self._fixed_scratch = self._vector_bytes = self._untaped_scratch = 0
         self._deaths: dict[int, int] = {}
         self._inner_plans: list[InnerPlan] = []
@@ -244,10 +240,9 @@ class Recording:
             dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
             _postpone(dropped, deaths, numbers)
             extra = self._fixed_scratch + self._vector_bytes
-            graph = Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self.has_budget)
-            return graph._replace(headroom=self._headroom)
+            return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self.has_budget)
 
-        known, is_new = forecast.plan_for(forecast.structure(ops, self._headroom), describe)
+        known, is_new = forecast.plan_for(forecast.structure(ops), describe)
         known = known._replace(plan=with_inner_plans(known.plan, ops, self._inner_plans))
         places = order.places_in_order(numbers, walk)
         return known, is_new, places, unreplayable_bytes(ops, forecast.sizes, self.obstacles)

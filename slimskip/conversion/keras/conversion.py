@@ -59,7 +59,6 @@ class Conversion:
         scope = self._scope_of(model, is_outermost=True)
         step = current_step(model)
         scope.is_alone = step is not None and not overridden(model, step.method)
-        scope.may_rehearse = step is None  # a step notes what becomes of the heads
         with self.inside(model):
             if step:
                 return step.forward(scope, run, args, kwargs)

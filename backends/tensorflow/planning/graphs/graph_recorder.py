@@ -4,7 +4,6 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from slimskip.backends.frameworks import warn
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
@@ -117,13 +116,16 @@ class GraphRecorder(GraphReader):
         if custom_gradients.is_unknown(source):
             self._recording.allow_for_unknown_gradient(taped)
         elif traits.runs_functions(kind) and any(wanted) and self._recording.has_budget:
-            if (kept := inner_graphs.kept_bytes(source, self._shapes.of)) is None:
-                warn(
-                    f"`max_bytes` does not count what `{source.name}` keeps, since it is not known "
-                    "how long it runs. Give its loop a fixed `maximum_iterations`."
-                )
-            self._recording.allow_for_unknown_gradient(taped, kept or 0)
+            self._recording.allow_for_unknown_gradient(taped, self._kept_inside(source))
         return taped
+
+    def _kept_inside(self, source: Any) -> int:
+        if (kept := inner_graphs.kept_bytes(source, self._shapes.of)) is None:
+            raise ValueError(
+                f"`max_bytes` cannot count what `{source.name}` keeps, since it is not known how "
+                "long its loop runs. Give it a fixed `maximum_iterations`, or drop the budget."
+            )
+        return kept
 
 
 def _custom_again(op: Any, arguments: int, results: int, inputs: list[Tensor]) -> Sequence[Tensor]:

@@ -1,30 +1,84 @@
 """A bound on what a loop, a condition or a function keeps for its own backward pass."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import traits
+from slimskip.backends.tensorflow.planning.inlining import ordinary_op
 from slimskip.backends.tensorflow.planning.own_passes import ShapeOf, bytes_of
+from slimskip.backends.tensorflow.values import is_numeric
 
 _LOOPS = ("While", "StatelessWhile")
+_MOST_COUNTED_ROUNDS = 10_000
+_DEEPEST_COUNTER = 100  # how many ops, one after another, may lead to a counter or its limit
 
 
 def kept_bytes(op: Any, shape_of: ShapeOf) -> int | None:
-    """All that its ops make, in every round. None for a loop with no `maximum_iterations`."""
-    rounds = tf.get_static_value(op.inputs[1]) if op.type in _LOOPS else 1
-    if rounds is None or rounds < 0:
+    """All that its ops make, in every round. None if a loop's length cannot be known."""
+    rounds = _most_rounds(op, shape_of) if op.type in _LOOPS else 1
+    if rounds is None:
         return None
     total = 0
     for name in internals.functions_of(op.node_def):
-        graph = getattr(internals.get_function(op.graph)(name), "graph", None)
-        if graph is None:
-            return None
-        for inner in graph.get_operations():
+        for inner in _graph_named(name, op).get_operations():
             own = kept_bytes(inner, shape_of) if traits.runs_functions(inner.type) else 0
             if own is None:
                 return None
             is_free = not inner.inputs or inner.type in (*traits.VIEWS, "ReadVariableOp")
             total += own + (0 if is_free else bytes_of(inner.outputs, shape_of))
-    return int(rounds) * total
+    return rounds * total
+
+
+def _graph_named(name: str, caller: Any) -> Any:
+    function = internals.get_function(caller.graph)(name)
+    if getattr(function, "graph", None) is not None:
+        return function.graph
+    return internals.graph_of_definition(function.cached_definition)
+
+
+def _most_rounds(loop: Any, shape_of: ShapeOf) -> int | None:
+    """Its `maximum_iterations`. Without one, its counters are run ahead, if they alone end it."""
+    condition, body = (_graph_named(loop.get_attr(x).name, loop) for x in ("cond", "body"))
+    with tf.init_scope(), internals.pause_tape():
+        state = _Counters({}, shape_of).of(loop.inputs)
+        if state[1] is not None and state[1] >= 0:
+            return int(state[1])
+        for rounds in range(_MOST_COUNTED_ROUNDS + 1):
+            (goes_on,) = _Counters.given(condition, state).of(condition.outputs)
+            if goes_on is None or not goes_on:
+                return None if goes_on is None else rounds
+            state = _Counters.given(body, state).of(body.outputs)
+    return None
+
+
+class _Counters:
+    """The values of the small tensors that follow from constants and shapes. Others are None."""
+
+    def __init__(self, known: dict[int, Tensor | None], shape_of: ShapeOf | None = None) -> None:
+        self._known, self._shape_of = known, shape_of
+
+    @classmethod
+    def given(cls, graph: Any, arguments: Sequence[Tensor | None]) -> "_Counters":
+        return cls(dict(zip(map(id, graph.inputs), arguments, strict=False)))
+
+    def of(self, tensors: Sequence[Tensor], depth: int = 0) -> list[Tensor | None]:
+        for tensor in tensors:
+            if id(tensor) not in self._known:
+                outputs = tensor.op.outputs
+                found = self._results_of(tensor.op, depth) or [None] * len(outputs)
+                self._known.update(zip(map(id, outputs), found, strict=True))
+        return [self._known[id(tensor)] for tensor in tensors]
+
+    def _results_of(self, op: Any, depth: int) -> Sequence[Tensor] | None:
+        if op.type == "Shape" and self._shape_of and op.inputs[0].shape.rank is not None:
+            return [tf.constant(self._shape_of(op.inputs[0]), op.outputs[0].dtype)]
+        is_small = all(x.shape.rank in (0, 1) and is_numeric(x.dtype) for x in op.outputs)
+        is_pure = op.type != "Placeholder" and not traits.why_not_pure(op.type)
+        if not (is_small and is_pure) or depth > _DEEPEST_COUNTER:
+            return None
+        inputs = self.of(op.inputs, depth + 1)
+        return None if any(x is None for x in inputs) else ordinary_op(op)(inputs)

@@ -1,94 +1,153 @@
-"""Keeping a budget in a user's own XLA function, which we can neither measure nor trace again.
+"""XLA's peak for a call inside a user's own function, which we cannot compile by itself.
 
-So the planned call is traced once more, with a backward pass, as a function of its own. XLA
-compiles that and tells its peak. It never runs.
+So the call's ops are copied, with a backward pass, into a function of their own. XLA compiles that
+and tells its peak. It never runs.
 """
 
 import contextlib
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
-from slimskip.backends.algorithms.budget_corrections import compiled_within
-from slimskip.backends.algorithms.loss.python_state import PythonState
-from slimskip.backends.algorithms.planning.planner import Planner
-from slimskip.backends.algorithms.planning.summary import Summary
-from slimskip.backends.interface import Planning
-from slimskip.backends.keras.internals import flatten_layers
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.compiled_step import CompiledStep
+from slimskip.backends.tensorflow.planning import copies
+from slimskip.backends.tensorflow.planning.own_passes import ShapeOf, bytes_of
 from slimskip.backends.tensorflow.tensors import differentiable
+from slimskip.backends.tensorflow.values import is_numeric
 
 _MARGIN = 1.1  # amid the user's own ops, XLA may order the call's in another way
 
 
-def rehearsed(
-    planning: Planning, call: Callable[[Planning], Any], layer: Any, ops: Sequence[Any]
-) -> Planning:
-    """What plans `ops` within the budget. `call(planning)` has traced them, and can do so again."""
-    budget, inside = planning.planner.goal.max_bytes, set(ops)
-    is_guessed = internals.compiling_with_xla() and not planning.is_measured
-    if not (budget and is_guessed and planning.may_rehearse) or tf.distribute.has_strategy():
-        return planning
-    # Without one, backward is compiled apart from forward, or as a loop of its own.
-    if not (tapes := internals.tapes_of_trace()):
-        return planning
-    inputs = (x for op in ops for x in op.inputs if x.op not in inside and differentiable(x))
-    watched = [x for x in inputs if internals.is_recorded([x])]
+class Rehearsal:
+    """`inert` has the ids of the inputs whose gradients nobody is expected to ask for."""
 
-    def trace(aim: int) -> tuple[_Rehearsal, Summary | None]:
-        rehearsal = _Rehearsal(planning, aim)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(PythonState(flatten_layers(layer)).restored())
-            for tape in tapes:
-                stack.enter_context(tape.stop_recording())
-            try:
-                rehearsal.trace(call, watched)
-            except Exception:  # such as for a result with no gradient, which the user never asks
-                return rehearsal, None
-        return rehearsal, rehearsal.checked_plan
-
-    if (found := compiled_within(budget, trace)) is None:
-        return planning
-    rehearsal, plan = found
-    rehearsal.measured_peak = plan.peak_bytes
-    return rehearsal
-
-
-class _Rehearsal:
-    """A `Planning` with another aim. Once it has been chosen, its plans go to the real one."""
-
-    is_measured, may_rehearse = True, False
-
-    def __init__(self, real: Planning, aim: int) -> None:
-        self._real, self.subject, self.batch_size = real, real.subject, real.batch_size
-        goal = real.planner.goal._replace(max_bytes=aim)
-        self.planner = Planner(goal, is_part=real.planner.is_part)
-        self.plan: Summary | None = None
-        self.checked_plan: Summary | None = None  # there is none if sizes are unknown
-        self.batch_limit: int | None = None
-        self.measured_peak: int | None = None
-
-    def on_plan(self, plan: Summary, is_new: bool) -> None:
-        self.checked_plan = plan
-        if self.measured_peak is not None:
-            self._real.on_plan(dataclasses.replace(plan, peak_bytes=self.measured_peak), True)
-
-    def trace(self, call: Callable[[Planning], Any], watched: Sequence[Tensor]) -> None:
-        def step(_: object) -> Any:
-            with keras.StatelessScope(), tf.GradientTape() as tape:
-                tape.watch(watched)
-                results = tf.nest.flatten(call(self))
-            results = [x for x in results if tf.is_symbolic_tensor(x) and differentiable(x)]
-            sources = [*watched, *tape.watched_variables()]
-            return results, tape.gradient(results, sources, results) if results else ()
-
-        self._step = CompiledStep(step, ())
+    def __init__(
+        self, ops: Sequence[Any], results: Sequence[Tensor], inert: set[int], shape_of: ShapeOf
+    ) -> None:
+        self._forward, self._shape_of = _computing(ops), shape_of
+        self._results, self._inert = list(results), inert
+        self._ends = list(filter(differentiable, results))
+        self._graph = ops[0].graph
+        self._tapes = internals.tapes_of_trace()
+        # If the tape is outside the function, TensorFlow compiles its backward pass apart.
+        self._is_apart = not self._tapes
 
     def measure(self) -> int | None:
-        measured = self._step.measure(self.batch_size or self.batch_limit)
-        return measured and int(_MARGIN * measured)
+        """The peak under the plan that backward follows now. None if XLA does not tell."""
+        sources = self._sources()
+        with contextlib.ExitStack() as stack:
+            for tape in self._tapes:
+                stack.enter_context(tape.stop_recording())
+            try:
+                step, lasting = self._joined(self._trace_backward(sources))
+            except Exception:  # if it is the user's fault, their own backward pass will raise it
+                return None
+        if (measured := step.measure()) is None:
+            return None
+        return int(_MARGIN * (measured + self._incoming_bytes(sources, lasting)))
+
+    def _incoming_bytes(self, sources: list[Tensor], lasting: list[Tensor]) -> int:
+        """The arguments of a backward pass that is compiled apart, besides what was kept."""
+        if not self._is_apart:
+            return 0
+        origins = _Origins(_with_outer_graphs(self._graph))
+        # For a persistent or a second tape, it also takes zeros for each kept tensor.
+        takes_all = internals.gradient_orders([*sources, *map(origins.of, sources)]) == 2
+        return bytes_of(
+            filter(differentiable, lasting) if takes_all else self._ends, self._shape_of
+        )
+
+    def _sources(self) -> list[Tensor]:
+        """A backward pass that is compiled apart finds every gradient, wanted or not."""
+        inputs = _inputs_of(self._forward)
+        inputs = [x for x in inputs if differentiable(x) or x.dtype == tf.resource]
+        if self._is_apart:
+            return inputs
+        return [x for x in inputs if id(x) not in self._inert and internals.is_recorded([x])]
+
+    def _trace_backward(self, sources: list[Tensor]) -> Any:
+        """Its graph. The user cannot ask for the gradient of a result that has none."""
+
+        def trace(ends: list[Tensor]) -> Any:
+            def backward() -> Any:
+                incoming = list(map(tf.identity, ends))
+                return internals.gradients(
+                    ends, sources, incoming, stop_gradients=sources, src_graph=self._graph
+                )
+
+            function = tf.function(backward, jit_compile=True, autograph=False)
+            with contextlib.suppress(LookupError):
+                return function.get_concrete_function().graph
+            return None
+
+        return trace(self._ends) or trace([x for x in self._ends if trace([x])])
+
+    def _joined(self, backward: Any) -> tuple[CompiledStep, list[Tensor]]:
+        """Copies of both passes in one function, and the tensors that last to its end."""
+        origins = _Origins([backward, *_with_outer_graphs(self._graph)])
+        later, inside = _computing(backward.get_operations()), set(self._forward)
+        given = map(origins.of, _inputs_of([*self._forward, *later]))
+        arguments = {id(x): x for x in given if tf.is_symbolic_tensor(x) and x.op not in inside}
+        handed_over = [
+            *self._results,
+            *map(origins.of, backward.internal_captures if self._is_apart else ()),
+        ]
+        lasting = {id(x): x for x in handed_over if _is_data(x)}
+
+        def step(stand_ins: dict[int, Tensor]) -> Any:
+            known = dict(stand_ins)
+
+            def copy_of(tensor: Tensor) -> Tensor:
+                origin = origins.of(tensor)
+                return known.get(id(origin), origin)
+
+            def copy(ops: Sequence[Any]) -> None:
+                for op in ops:
+                    again = copies.whole_copy_of(op, list(map(copy_of, op.inputs)))
+                    known.update(zip(map(id, op.outputs), again.outputs, strict=True))
+
+            copy(self._forward)
+            if self._is_apart:  # what one function hands to the other is made whole
+                whole = internals.barrier(*map(copy_of, lasting.values()))
+                known.update(zip(lasting, whole, strict=True))
+            copy(later)
+            return list(map(copy_of, (*lasting.values(), *backward.outputs)))
+
+        specs = {key: tf.TensorSpec(self._shape_of(x), x.dtype) for key, x in arguments.items()}
+        return CompiledStep(tf.autograph.experimental.do_not_convert(step), specs), list(
+            lasting.values()
+        )
+
+
+class _Origins:
+    """What the placeholders of these graphs have captured."""
+
+    def __init__(self, graphs: Sequence[Any]) -> None:
+        self._outer = {id(inner): outer for graph in graphs for outer, inner in graph.captures}
+
+    def of(self, tensor: Tensor) -> Tensor:
+        while id(tensor) in self._outer:
+            tensor = self._outer[id(tensor)]
+        return tensor
+
+
+def _with_outer_graphs(graph: Any) -> list[Any]:
+    return [graph, *_with_outer_graphs(graph.outer_graph)] if hasattr(graph, "captures") else []
+
+
+def _computing(ops: Sequence[Any]) -> list[Any]:
+    return [op for op in ops if op.type != "Placeholder"]
+
+
+def _inputs_of(ops: Sequence[Any]) -> list[Tensor]:
+    inside = set(ops)
+    return list({id(x): x for op in ops for x in op.inputs if x.op not in inside}.values())
+
+
+def _is_data(tensor: Tensor) -> bool:
+    """Shapes, axes and settings are not, since XLA may have to know them while it compiles."""
+    least_rank = 2 if tensor.dtype.is_integer else 1
+    return is_numeric(tensor.dtype) and (tensor.shape.rank or 0) >= least_rank

@@ -13,41 +13,30 @@ from typing import Any
 import tensorflow as tf
 
 from slimskip.backends.algorithms.planning.planner import Known, Planner
-from slimskip.backends.algorithms.planning.search import Goal
 from slimskip.backends.algorithms.planning.summary import Summary, summarise
-from slimskip.backends.frameworks import warn
 from slimskip.backends.interface import Planning
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import internals, shared_memory
 from slimskip.backends.tensorflow.ops import traits
 from slimskip.backends.tensorflow.planning import copies, custom_gradients, own_passes
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
-from slimskip.backends.tensorflow.planning.graphs import batch_limit, draws, pooling, sequencing
+from slimskip.backends.tensorflow.planning.graphs import budgets, draws, pooling, sequencing
 from slimskip.backends.tensorflow.planning.graphs.graph_recorder import GraphRecorder
+from slimskip.backends.tensorflow.planning.graphs.rehearsal import Rehearsal
 from slimskip.backends.tensorflow.planning.order import Places
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.values import Replay, Value
 
-# XLA orders, fuses and places tensors as it likes. This is for a step that is not measured.
-_XLA_HEADROOM = 2
 
-
-def run(
-    function: Callable[[], Any],
-    planning: Planning,
-    frozen: set[int],
-    rehearsed: Callable[[Sequence[Any]], Planning],
-) -> Any:
-    """`frozen` has the ids of the handles of frozen variables.
-
-    `rehearsed(ops)` gives what stands in for `planning`, once the ops have been traced.
-    """
+def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> Any:
+    """`frozen` has the ids of the handles of frozen variables."""
     call = TracedCall()
     result = call.run(function)
-    planning = rehearsed(call.ops)
     backward = _PlannedBackward(call.ops, call.results, call.captured(frozen), planning)
     plain = [op for op in call.ops if has_stock_gradient(op)]
+    for op in plain:  # for a function that is differentiated from outside, and for a rehearsal
+        internals.own_gradient.set(op, backward.gradient_of)
     if internals.is_taping():
         backward.plan(taping=True)
         for op in call.replaceable(plain):
@@ -55,8 +44,6 @@ def run(
                 inputs, outputs = ends_on_tape(backward.taped_ops[op])
                 gradient = functools.partial(backward.replayed_gradient, op)
                 internals.record_op(op.type, outputs, inputs, gradient)
-    for op in plain:  # for a function that is differentiated from outside, after it is traced
-        internals.own_gradient.set(op, backward.gradient_of)
     return result
 
 
@@ -187,7 +174,8 @@ class _PlannedBackward(GraphBackward):
         self, ops: Sequence[Any], results: Sequence[Tensor], inert: set[int], planning: Planning
     ) -> None:
         super().__init__()
-        self._traced, self._inert = (ops, results, planning), inert
+        self.ops, self._results, self._inert, self._planning = ops, results, inert, planning
+        self._is_taping = False
         self._hidden = {
             x
             for x in ops
@@ -197,8 +185,6 @@ class _PlannedBackward(GraphBackward):
         self._restart: Callable[[], None] | None = None
         self._sequence = sequencing.BackwardSequence()
         self._has_budget = planning.planner.goal.max_bytes is not None
-        is_guessed = internals.compiling_with_xla() and not planning.is_measured
-        self._headroom = _XLA_HEADROOM if is_guessed else 1
 
     def note_replayed(self, tensors: Sequence[Tensor]) -> None:
         if self._has_budget:  # it does not count an input's gradient that is found meanwhile
@@ -212,51 +198,26 @@ class _PlannedBackward(GraphBackward):
                 (value.tensor,), _ = sequencing.after_gradients([value.tensor], [])
 
     def plan(self, *, taping: bool) -> None:
-        ops, _, planning = self._traced
-        shapes = copies.LikelyShapes(own_passes.without_inner_ops(ops), planning.batch_size)
-        budget = planning.planner.goal.max_bytes
-        if budget is None or not shapes.guess:
-            if found := self._plan_with(planning.planner, shapes, taping):
-                planning.on_plan(*found)
-        elif shapes.open_batches:
-            self._plan_any_batch(budget, shapes.open_batches, taping)
-        elif found := self._plan_with(Planner(Goal()), shapes, taping):
-            planning.plan = found[0]
-            warn(
-                f"`max_bytes` cannot be checked, because {planning.subject} is traced for inputs "
-                'of unknown size. It runs as with mode="lean". Pad them to a few fixed sizes.'
-            )
+        self._is_taping = taping
+        try:
+            budgets.plan_call(self, self._planning)
+        except BaseException:
+            self._restart = None  # or a second attempt at backward would follow the refused plan
+            raise
 
-    def _plan_any_batch(self, budget: int, inputs: Sequence[Tensor], taping: bool) -> None:
-        """As with mode="lean", for the largest batch that then fits."""
-        ops, _, planning = self._traced
+    def shapes_at(self, batch: int | None) -> copies.LikelyShapes:
+        return copies.LikelyShapes(own_passes.without_inner_ops(self.ops), batch)
 
-        def plan_at(batch: int) -> Summary | None:
-            shapes = copies.LikelyShapes(own_passes.without_inner_ops(ops), batch)
-            found = self._plan_with(Planner(Goal()), shapes, taping, has_budget=True)
-            return found[0] if found else None
+    def rehearsal(self, shapes: copies.LikelyShapes) -> Rehearsal:
+        return Rehearsal(self.ops, self._results, self._inert, shapes.of)
 
-        def peak_at(batch: int) -> int:
-            return plan.peak_bytes if (plan := plan_at(batch)) else 0
-
-        planning.batch_limit = limit = batch_limit.largest_batch(peak_at, budget) or 1
-        if plan := plan_at(limit):
-            planning.on_plan(dataclasses.replace(plan, assumes=f"a batch of at most {limit}"), True)
-            message = (
-                f"{planning.subject} is traced for any batch size, and `max_bytes` then allows a "
-                f"batch of at most {limit}. Raise the budget, or fix the batch size. Received:"
-            )
-            if not planning.planner.goal.is_automatic:
-                batch_limit.refuse_larger(limit, inputs, ops, message)
-
-    def _plan_with(
-        self, planner: Planner, shapes: copies.LikelyShapes, taping: bool, has_budget: bool = False
+    def plan_with(
+        self, planner: Planner, shapes: copies.LikelyShapes, has_budget: bool = False
     ) -> tuple[Summary, bool] | None:
         """The plan that backward will now follow, and whether it is new."""
-        ops, results, _ = self._traced
-        ops = own_passes.without_inner_ops(ops)
-        recording = Recording(planner, has_budget, self._headroom)
-        reader = GraphRecorder(recording, shapes, results, self._inert, taping)
+        ops, results = own_passes.without_inner_ops(self.ops), self._results
+        recording = Recording(planner, has_budget)
+        reader = GraphRecorder(recording, shapes, results, self._inert, self._is_taping)
         taped_ops = {op: (reader.hide if op in self._hidden else reader.add)(op) for op in ops}
         ends = list(map(reader.value_of, results))
         self._restart = lambda: None
@@ -291,5 +252,5 @@ class _PlannedBackward(GraphBackward):
             self._sequence = sequencing.BackwardSequence()
             self._restart()
             if self._has_budget:  # a gradient that does not depend on forward would start beside it
-                self._sequence.wait_for(self._traced[1])
+                self._sequence.wait_for(self._results)
         return self._sequence.take(taped, given, lambda: self.gradient(taped, scope, *given))
