@@ -372,6 +372,13 @@ def custom_gradient_of(entry: Any) -> Any:
     return _closed_over(entry, "grad_fn")
 
 
+def held_by_call(entry: Any) -> list[tuple[Any, Any]] | None:
+    """For the entry of a call of a `tf.function`: its graph's tensors, each with the one held."""
+    if (held := _closed_over(entry, "remapped_captures")) is None:
+        return None
+    return list(zip(_closed_over(entry, "backward").captured_inputs, held, strict=True))
+
+
 def takes_variables(entry: Any) -> bool:
     """Whether that function also returns gradients for variables."""
     return bool(_closed_over(entry, "variables"))

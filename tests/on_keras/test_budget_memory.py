@@ -73,6 +73,28 @@ def loop(x):
     return layers.Lambda(rounds, output_shape=x.shape[1:])(layers.Dense(32)(x))
 
 
+def loop_in_a_function(x):
+    @tf.function
+    def rounds(x):
+        for _ in tf.range(8):
+            x = tf.tanh(x) * x
+        return x
+
+    return layers.Lambda(lambda x: rounds(x), output_shape=x.shape[1:])(layers.Dense(32)(x))
+
+
+def condition(x):
+    def branch(x):
+        return tf.cond(tf.reduce_max(x) > 0, lambda: tf.tanh(tf.sin(x) * x) * x, lambda: x)
+
+    return layers.Lambda(branch, output_shape=x.shape[1:])(layers.Dense(32)(x))
+
+
+def grouped(x):
+    """Keras runs it as an XLA function, which stays one op."""
+    return layers.Conv2D(16, 3, padding="same", groups=4, activation="relu")(x)
+
+
 def dense_layer(x):
     """These become a fused block, which has a backward pass of its own."""
     made = layers.Conv2D(8, 3, padding="same")(layers.ReLU()(layers.BatchNormalization()(x)))
@@ -121,6 +143,9 @@ def test_an_eager_step_keeps_to_the_least_budget_and_to_that_of_plain_code(block
         (scaled_softmax, (64, 32), 6, "graph"),
         (rms_norm, (64, 32), 10, "graph"),
         (loop, (64, 32), 3, "graph"),
+        (condition, (64, 32), 4, "graph"),
+        (grouped, (32, 32, 16), 2, "eager"),
+        (loop_in_a_function, (64, 32), 3, "eager"),
         (gather, (64, 32), 10, "eager"),
         (dense_layer, (32, 32, 16), 4, "eager"),
     ],

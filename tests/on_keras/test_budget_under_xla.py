@@ -76,9 +76,10 @@ def step_with_the_tape_outside(model, persistent=False, is_traced_ahead=False):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"persistent": True, "is_traced_ahead": True}], ids=str)
+@pytest.mark.parametrize("options", [{"persistent": True}, {"is_traced_ahead": True}], ids=str)
 def test_so_it_does_with_the_tape_outside_the_function(options):
-    model, x = stack(sorting, 8), batch()
+    padding = layers.ZeroPadding1D(1), layers.Conv1D(32, 3)
+    model, x = stack(lambda at: sorting(at) if at else padding, 6), batch()
     refused = step_with_the_tape_outside(convert(model, max_bytes=1), **options)
     for _ in range(2):  # a second attempt must not follow the plan that was refused
         with pytest.raises(slimskip.BudgetError) as caught:

@@ -19,6 +19,7 @@ from slimskip.backends.torch import memory
 from slimskip.conversion import report, steering
 from slimskip.layers.torch import DenseBlock, Recompute
 from tests.support.comparing import assert_same
+from tests.support.on_torch.budgets import least_budget
 from tests.support.on_torch.random_programs import RandomProgram
 
 WIDTH, ROWS = 16, 2048
@@ -182,7 +183,7 @@ CALLS = {
 }
 
 
-def least_budget(model, call):
+def least_over_calls(model, call):
     budget = 1
     while True:
         try:
@@ -199,7 +200,7 @@ def test_the_parts_of_a_model_share_its_budget(calls, in_dict):
     model, call = Autoencoder(), CALLS[calls]
     if in_dict:
         model = nn.ModuleDict(model.named_children())
-    least, plain = least_budget(model, call), peak(call(model))
+    least, plain = least_over_calls(model, call), peak(call(model))
     assert least < 0.6 * plain
     for budget in (least, plain, 2 * plain):
         lean = convert(model, max_bytes=budget)
@@ -209,7 +210,7 @@ def test_the_parts_of_a_model_share_its_budget(calls, in_dict):
 
 def test_calls_whose_backward_is_over_or_dropped_take_no_budget():
     model = Autoencoder()
-    budget = least_budget(model, CALLS["in turn"])
+    budget = least_over_calls(model, CALLS["in turn"])
     lean, other = (convert(model, max_bytes=budget) for _ in range(2))
     losses = []
     for _ in range(4):
@@ -220,7 +221,7 @@ def test_calls_whose_backward_is_over_or_dropped_take_no_budget():
 
 def test_a_step_with_more_calls_than_before_says_that_a_second_try_may_fit():
     model, call = Autoencoder(), CALLS["in turn"]
-    lean = convert(model, max_bytes=(budget := 3 * least_budget(model, call) // 2))
+    lean = convert(model, max_bytes=(budget := 3 * least_over_calls(model, call) // 2))
     for _ in range(2):
         lean.encoder(batch()).sum().backward()
     with pytest.raises(BudgetError, match=r"with the calls before it.*Try again"):
@@ -245,7 +246,7 @@ def test_the_report_describes_all_the_calls_of_the_latest_step():
 @pytest.mark.parametrize("seed", [*range(3), 18, 24, 38])
 def test_a_random_program_keeps_to_every_budget_that_it_accepts(seed):
     model = RandomProgram(seed)
-    least, plain = least_budget(model, lambda lean: lean), peak(model)
+    least, plain = least_over_calls(model, lambda lean: lean), peak(model)
     for share in (0, 0.25, 0.5, 0.75, 1):
         budget = least + int(share * max(0, plain - least))
         lean = convert(model, max_bytes=budget)
@@ -289,7 +290,7 @@ class Scaling(nn.Linear):
 
 def test_a_budget_counts_the_copy_that_autograd_saves_for_an_op_in_place():
     model = nn.Sequential(*(Scaling(WIDTH, WIDTH) for _ in range(6)), nn.Linear(WIDTH, 1))
-    least = least_budget(model, lambda lean: lean)
+    least = least_over_calls(model, lambda lean: lean)
     for budget in range(least, least + 6 * ACTIVATION, ACTIVATION):
         assert peak(convert(model, max_bytes=budget)) <= budget
 
@@ -446,7 +447,7 @@ class Penalised(nn.Module):
 @pytest.mark.parametrize("is_penalty", [True, False])
 def test_the_pieces_round_a_gradient_inside_a_step_share_its_budget(is_penalty):
     model = Penalised(is_penalty)
-    least, plain = least_budget(model, lambda lean: lean), peak(model)
+    least, plain = least_over_calls(model, lambda lean: lean), peak(model)
     for budget in (least, (least + plain) // 2, int(1.25 * plain)):
         lean = convert(model, max_bytes=max(least, budget))
         assert max(peak(lean) for _ in range(3)) <= max(least, budget)
@@ -482,7 +483,6 @@ class Averaged(nn.Sequential):
 
 def test_a_first_step_keeps_to_the_least_budget_if_its_last_ops_save_nothing():
     model, x = Averaged(*(nn.Linear(32, 32) for _ in range(4))), torch.randn(2048, 32)
-    with pytest.raises(BudgetError) as refusal:
-        convert(model, max_bytes=1, bitwise=True)(x)
-    lean = convert(model, max_bytes=refusal.value.least_bytes, bitwise=True)
-    assert slimskip.profile(lambda: lean(x).backward()).peak_bytes <= refusal.value.least_bytes
+    least = least_budget(model, x, bitwise=True)
+    lean = convert(model, max_bytes=least, bitwise=True)
+    assert slimskip.profile(lambda: lean(x).backward()).peak_bytes <= least

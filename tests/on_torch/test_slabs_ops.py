@@ -142,8 +142,8 @@ def test_a_budget_trains_through_an_lstm():
             self.first = nn.Sequential(
                 nn.Conv1d(1, 32, 5), nn.ELU(), nn.Conv1d(32, 32, 5), nn.ELU()
             )
-            self.down, self.lstm = nn.Conv1d(32, 8, 64, 64), nn.LSTM(8, 8)
-            self.up = nn.ConvTranspose1d(8, 32, 64, 64)
+            self.down, self.lstm = nn.Conv1d(32, 8, 500, 500), nn.LSTM(8, 8)
+            self.up = nn.ConvTranspose1d(8, 32, 500, 500)
             self.last = nn.Sequential(nn.ELU(), nn.Conv1d(32, 32, 5), nn.ELU(), nn.Conv1d(32, 1, 5))
 
         def forward(self, wave):
@@ -152,7 +152,7 @@ def test_a_budget_trains_through_an_lstm():
 
     torch.manual_seed(0)
     exact, wave = Denoiser(), torch.randn(1, 1, 32008)
-    lean = slimskip.convert(copy.deepcopy(exact), max_bytes="12MiB")
+    lean = slimskip.convert(copy.deepcopy(exact), max_bytes="16MiB")
     exact.double()
     for _ in range(3):
         found, expected = (

@@ -14,7 +14,7 @@ from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, heap, internals, shared_memory
 from slimskip.backends.tensorflow.gradients import backward_of
 from slimskip.backends.tensorflow.ops import traits
-from slimskip.backends.tensorflow.planning import custom_gradients
+from slimskip.backends.tensorflow.planning import custom_gradients, inner_graphs
 from slimskip.backends.tensorflow.planning.backward import ReplayingBackward
 from slimskip.backends.tensorflow.planning.own_passes import Footprint
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
@@ -152,8 +152,8 @@ class EagerRecorder:
         if len(entry) == 4 and tf.executing_eagerly() and internals.is_recorded(entry[2]):
             _, outputs, arguments, gradient = entry
             call = custom_gradients.call_on_tape(gradient, arguments, outputs)
-            if not call and self._recording.has_budget and internals.custom_gradient_of(gradient):
-                self._see_unknown_gradient(arguments, outputs)
+            if not call and self._recording.has_budget:
+                self._see_unknown_gradient(arguments, outputs, gradient)
         if call is None or internals.has_tangents(call.arguments):
             record(*entry, **options)
             return
@@ -173,13 +173,19 @@ class EagerRecorder:
         record(*entry, **options)
         self.on_op(taped, call.arguments, call.results, True)
 
-    def _see_unknown_gradient(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> None:
+    def _see_unknown_gradient(
+        self, arguments: Sequence[Any], results: Sequence[Tensor], entry: Any
+    ) -> None:
+        """Of a user's custom gradient, or of a function that stays one op."""
         inputs = [x for x in arguments if isinstance(x, tf.Tensor)]
+        held = inner_graphs.kept_by_call(entry, inputs)
+        if held is None and not internals.custom_gradient_of(entry):
+            return
         read, why = self._read(inputs), traits.HOLDS_IT
         wanted, made = list(map(self._is_wanted, inputs, read)), list(map(self._new, results))
         self._recording.pin(read, why)
         taped = self._recording.add(traits.HIDDEN, (), read, made, wanted, why, None)
-        self._recording.allow_for_unknown_gradient(taped)
+        self._recording.allow_for_unknown_gradient(taped, held or 0)
 
     def _read(self, inputs: Sequence[Tensor]) -> list[Value]:
         return [self._known(x) or self._recording.add_input(self._new(x)) for x in inputs]

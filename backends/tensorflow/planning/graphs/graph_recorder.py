@@ -7,8 +7,7 @@ from typing import Any
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices, internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
-from slimskip.backends.tensorflow.planning import copies, custom_gradients, own_passes
-from slimskip.backends.tensorflow.planning.graphs import inner_graphs
+from slimskip.backends.tensorflow.planning import copies, custom_gradients, inner_graphs, own_passes
 from slimskip.backends.tensorflow.planning.recording import Recording, TapedOp
 from slimskip.backends.tensorflow.tensors import differentiable
 from slimskip.backends.tensorflow.tracing.graph import GraphReader
@@ -116,16 +115,9 @@ class GraphRecorder(GraphReader):
         if custom_gradients.is_unknown(source):
             self._recording.allow_for_unknown_gradient(taped)
         elif traits.runs_functions(kind) and any(wanted) and self._recording.has_budget:
-            self._recording.allow_for_unknown_gradient(taped, self._kept_inside(source))
+            kept = inner_graphs.kept_bytes(source, self._shapes.of)
+            self._recording.allow_for_unknown_gradient(taped, kept)
         return taped
-
-    def _kept_inside(self, source: Any) -> int:
-        if (kept := inner_graphs.kept_bytes(source, self._shapes.of)) is None:
-            raise ValueError(
-                f"`max_bytes` cannot count what `{source.name}` keeps, since it is not known how "
-                "long its loop runs. Give it a fixed `maximum_iterations`, or drop the budget."
-            )
-        return kept
 
 
 def _custom_again(op: Any, arguments: int, results: int, inputs: list[Tensor]) -> Sequence[Tensor]:

@@ -16,9 +16,9 @@ from slimskip.backends.tensorflow.compiled_step import CompiledStep
 from slimskip.backends.tensorflow.planning import copies
 from slimskip.backends.tensorflow.planning.own_passes import ShapeOf, bytes_of
 from slimskip.backends.tensorflow.tensors import differentiable
-from slimskip.backends.tensorflow.values import is_numeric
 
 _MARGIN = 1.1  # amid the user's own ops, XLA may order the call's in another way
+_SETTINGS = 256  # bytes; shapes, axes and paddings have fewer, and XLA must see their values
 
 
 class Rehearsal:
@@ -31,7 +31,8 @@ class Rehearsal:
         self._results, self._inert = list(results), inert
         self._ends = list(filter(differentiable, results))
         self._graph = ops[0].graph
-        self._tapes = internals.tapes_of_trace()
+        is_being_traced = self._graph is tf.compat.v1.get_default_graph()
+        self._tapes = internals.tapes_of_trace() if is_being_traced else set()
         # If the tape is outside the function, TensorFlow compiles its backward pass apart.
         self._is_apart = not self._tapes
 
@@ -56,9 +57,8 @@ class Rehearsal:
         origins = _Origins(_with_outer_graphs(self._graph))
         # For a persistent or a second tape, it also takes zeros for each kept tensor.
         takes_all = internals.gradient_orders([*sources, *map(origins.of, sources)]) == 2
-        return bytes_of(
-            filter(differentiable, lasting) if takes_all else self._ends, self._shape_of
-        )
+        given = filter(differentiable, lasting) if takes_all else self._ends
+        return bytes_of(given, self._shape_of)
 
     def _sources(self) -> list[Tensor]:
         """A backward pass that is compiled apart finds every gradient, wanted or not."""
@@ -91,12 +91,11 @@ class Rehearsal:
         later, inside = _computing(backward.get_operations()), set(self._forward)
         given = map(origins.of, _inputs_of([*self._forward, *later]))
         arguments = {id(x): x for x in given if tf.is_symbolic_tensor(x) and x.op not in inside}
-        handed_over = [
-            *self._results,
-            *map(origins.of, backward.internal_captures if self._is_apart else ()),
-        ]
-        lasting = {id(x): x for x in handed_over if _is_data(x)}
+        kept = map(origins.of, backward.internal_captures if self._is_apart else ())
+        handed_over = (*self._results, *kept)
+        lasting = {id(x): x for x in handed_over if bytes_of([x], self._shape_of) > _SETTINGS}
 
+        @tf.autograph.experimental.do_not_convert
         def step(stand_ins: dict[int, Tensor]) -> Any:
             known = dict(stand_ins)
 
@@ -110,16 +109,15 @@ class Rehearsal:
                     known.update(zip(map(id, op.outputs), again.outputs, strict=True))
 
             copy(self._forward)
-            if self._is_apart:  # what one function hands to the other is made whole
+            if self._is_apart and lasting:  # what one function hands to the other is made whole
                 whole = internals.barrier(*map(copy_of, lasting.values()))
                 known.update(zip(lasting, whole, strict=True))
             copy(later)
             return list(map(copy_of, (*lasting.values(), *backward.outputs)))
 
         specs = {key: tf.TensorSpec(self._shape_of(x), x.dtype) for key, x in arguments.items()}
-        return CompiledStep(tf.autograph.experimental.do_not_convert(step), specs), list(
-            lasting.values()
-        )
+        compiled = CompiledStep(step, specs)
+        return compiled, list(lasting.values())
 
 
 class _Origins:
@@ -145,9 +143,3 @@ def _computing(ops: Sequence[Any]) -> list[Any]:
 def _inputs_of(ops: Sequence[Any]) -> list[Tensor]:
     inside = set(ops)
     return list({id(x): x for op in ops for x in op.inputs if x.op not in inside}.values())
-
-
-def _is_data(tensor: Tensor) -> bool:
-    """Shapes, axes and settings are not, since XLA may have to know them while it compiles."""
-    least_rank = 2 if tensor.dtype.is_integer else 1
-    return is_numeric(tensor.dtype) and (tensor.shape.rank or 0) >= least_rank

@@ -33,6 +33,8 @@ def run(function: Callable[[], Any], planning: Planning, frozen: set[int]) -> An
     """`frozen` has the ids of the handles of frozen variables."""
     call = TracedCall()
     result = call.run(function)
+    if not call.ops:
+        return result
     backward = _PlannedBackward(call.ops, call.results, call.captured(frozen), planning)
     plain = [op for op in call.ops if has_stock_gradient(op)]
     for op in plain:  # for a function that is differentiated from outside, and for a rehearsal

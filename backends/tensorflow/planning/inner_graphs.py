@@ -1,6 +1,7 @@
 """A bound on what a loop, a condition or a function keeps for its own backward pass."""
 
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -15,22 +16,45 @@ from slimskip.backends.tensorflow.values import is_numeric
 _LOOPS = ("While", "StatelessWhile")
 _MOST_COUNTED_ROUNDS = 10_000
 _DEEPEST_COUNTER = 100  # how many ops, one after another, may lead to a counter or its limit
+# By a loop's condition and its counters' first values, since eager mode asks at every step.
+_counted = weakref.WeakKeyDictionary[Any, dict[Hashable, int | None]]()
 
 
-def kept_bytes(op: Any, shape_of: ShapeOf) -> int | None:
-    """All that its ops make, in every round. None if a loop's length cannot be known."""
+def kept_bytes(op: Any, shape_of: ShapeOf) -> int:
+    """All that its ops make, in every round. It raises if a loop's length cannot be known."""
     rounds = _most_rounds(op, shape_of) if op.type in _LOOPS else 1
     if rounds is None:
-        return None
+        raise ValueError(
+            f"`max_bytes` cannot count what `{op.name}` keeps, since it is not known how long this "
+            "loop runs. Give it a fixed `maximum_iterations`, or drop the budget."
+        )
     total = 0
     for name in internals.functions_of(op.node_def):
         for inner in _graph_named(name, op).get_operations():
             own = kept_bytes(inner, shape_of) if traits.runs_functions(inner.type) else 0
-            if own is None:
-                return None
             is_free = not inner.inputs or inner.type in (*traits.VIEWS, "ReadVariableOp")
             total += own + (0 if is_free else bytes_of(inner.outputs, shape_of))
     return rounds * total
+
+
+def kept_by_call(entry: Any, arguments: Sequence[Tensor]) -> int | None:
+    """The same for a tape's entry, if an eager call of a `tf.function` has made it. Else None."""
+    if (held := internals.held_by_call(entry)) is None:
+        return None
+    shapes = [x.shape for x in arguments if is_numeric(x.dtype) and x.shape.rank]
+    longest = max(map(max, shapes), default=1)
+
+    def shape_of(tensor: Tensor) -> list[int]:
+        """A size that the trace leaves open is the arguments' first one, or else their longest."""
+        sizes = tensor.shape.as_list() if tensor.shape.rank else []
+        first = shapes[0][0] if shapes else 1
+        return [(longest if at else first) if x is None else x for at, x in enumerate(sizes)]
+
+    # A loop or a condition hands over what it keeps in lists, whose sizes do not show. The call
+    # makes zeros like each of them.
+    inner = {x.op for x, tensor in held if tensor.dtype == tf.variant and tf.is_symbolic_tensor(x)}
+    in_lists = sum(kept_bytes(op, shape_of) for op in inner)
+    return 2 * in_lists + bytes_of(tensor for _, tensor in held)
 
 
 def _graph_named(name: str, caller: Any) -> Any:
@@ -47,11 +71,18 @@ def _most_rounds(loop: Any, shape_of: ShapeOf) -> int | None:
         state = _Counters({}, shape_of).of(loop.inputs)
         if state[1] is not None and state[1] >= 0:
             return int(state[1])
-        for rounds in range(_MOST_COUNTED_ROUNDS + 1):
-            (goes_on,) = _Counters.given(condition, state).of(condition.outputs)
-            if goes_on is None or not goes_on:
-                return None if goes_on is None else rounds
-            state = _Counters.given(body, state).of(body.outputs)
+        start = tuple(None if x is None else x.numpy().tobytes() for x in state)
+        if start not in (counted := _counted.setdefault(condition, {})):
+            counted[start] = _count_rounds(condition, body, state)
+    return counted[start]
+
+
+def _count_rounds(condition: Any, body: Any, state: Sequence[Tensor | None]) -> int | None:
+    for rounds in range(_MOST_COUNTED_ROUNDS + 1):
+        (goes_on,) = _Counters.given(condition, state).of(condition.outputs)
+        if goes_on is None or not goes_on:
+            return None if goes_on is None else rounds
+        state = _Counters.given(body, state).of(body.outputs)
     return None
 
 
