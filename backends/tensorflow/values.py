@@ -26,6 +26,7 @@ class Value:
         index: its number in the plan. A view and a vector have none.
         memory: the `index` of the value whose memory it takes.
         is_inert: whether a tape watches it only because of frozen weights.
+        is_piece: whether an op that overwrote it would keep a larger tensor alive.
         maker: the number of the op that made it, if that was recorded.
         device: whose memory it takes. None if that is unknown, or of no account.
         may_be_shared: whether its memory may be an array's, which could be refilled.
@@ -33,8 +34,9 @@ class Value:
     """
 
     __slots__ = (
-        *("__weakref__", "call", "device", "dtype", "identity", "index", "is_inert", "maker"),
-        *("may_be_shared", "may_vary", "memory", "original", "position", "shape", "size", "tensor"),
+        *("__weakref__", "call", "device", "dtype", "identity", "index", "is_inert", "is_piece"),
+        *("maker", "may_be_shared", "may_vary", "memory", "original", "position", "shape", "size"),
+        "tensor",
     )
 
     def __init__(self, tensor: Tensor, shape: Sequence[int], identity: Any) -> None:
@@ -44,6 +46,7 @@ class Value:
         self.size: int = math.prod(shape) * self.dtype.size if is_numeric(self.dtype) else 0
         self.call: RecordedOp | None = None
         self.position, self.is_inert = 0, False
+        self.is_piece = False
         self.index = self.memory = self.maker = -1
         self.device: str | None = None
         self.may_be_shared, self.may_vary = True, False

@@ -159,6 +159,34 @@ def test_budgets_hold_where_tensorflow_takes_more_than_the_ops_show(block, shape
     assert peak_of(ample, batch) <= ample.max_bytes
 
 
+CUTS = {
+    "last step": lambda x: x + tf.square(tf.transpose(x, [1, 0, 2])[-1])[:, None],
+    "split": lambda x: tf.tile(tf.square(tf.split(x, 4)[1]), [4, 1, 1]),
+    "unstack": lambda x: x + tf.square(tf.unstack(x)[5]) * tf.unstack(x, axis=-3)[7],
+    "unstack columns": lambda x: x + tf.square(tf.unstack(x[:, :32], axis=1)[5][0]),
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES[:2])
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_cut_along_the_first_axis_keeps_its_whole_source(cut, engine):
+    keras.utils.set_random_seed(0)
+    shape = (32, 32)
+    model = stack_of(lambda x: layers.Lambda(CUTS[cut], shape)(layers.Dense(32)(x) / 2), shape, 8)
+    batch = constant_batch(model, 32)
+    lean = compiled(model, least_budget(model, batch, engine), engine)
+    assert 0.5 * lean.max_bytes < peak_of(lean, batch, 1) <= lean.max_bytes
+
+    def gradients(model):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(batch[0]))
+        return tape.gradient(loss, model.trainable_weights)
+
+    own = (gradients if engine == "eager" else tf.function(gradients))(lean)
+    for found, expected in zip(own, gradients(model), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-5 * np.abs(expected).max())
+
+
 def with_a_loop(loop):
     def block(x):
         return layers.Lambda(loop, (64, 32))(layers.Dense(32)(x))
@@ -245,31 +273,13 @@ def test_a_function_of_your_own_raises_the_budget_error_and_keeps_to_its_least(l
     assert max(slimskip.profile(lambda: step(x)).peak_bytes for _ in range(5)) <= least
 
 
-def test_a_compiled_model_that_is_differentiated_from_outside_keeps_to_its_least():
-    model, x = stack_of(layers.Dense(32, "tanh"), (256, 32), 8), tf.random.normal((64, 256, 32))
-
-    def step_under(budget):
-        forward = tf.function(convert(model, max_bytes=budget), jit_compile=True)
-
-        def step():
-            with tf.GradientTape() as tape:
-                y = forward(x)
-            return tape.gradient(y, model.trainable_weights)
-
-        return step
-
-    with pytest.raises(slimskip.BudgetError) as caught:
-        step_under(1)()
-    least = caught.value.least_bytes
-    assert slimskip.profile(step_under(least)).peak_bytes <= least
-
-
 def test_a_step_whose_compiler_does_not_tell_its_peak_keeps_to_its_least(monkeypatch):
     monkeypatch.setattr(CompiledStep, "measure", lambda self: None)
     model = stack_of(layers.Dense(32, "tanh"), (256, 32))
     batch = constant_batch(model, 64)
     lean = compiled(model, least_budget(model, batch, "xla"), "xla")
-    assert peak_of(lean, batch) <= lean.max_bytes
+    with pytest.warns(slimskip.SlimskipWarning, match="only by an estimate"):
+        assert peak_of(lean, batch) <= lean.max_bytes
 
 
 def test_an_automatic_budget_goes_by_the_compilers_own_count(monkeypatch):

@@ -113,7 +113,7 @@ def test_a_peak_that_xla_cannot_tell_is_warned_of():
             return self.body(x)[:, :rows]
 
     (model := Cropping())(x := batch(), rows=(rows := tf.constant(8)))
-    lean = convert(model, max_bytes="4MiB")
+    lean = convert(model, max_bytes="8MiB")
 
     @tf.function(jit_compile=True)
     def step(model, x, rows):

@@ -16,7 +16,7 @@ from slimskip.backends.algorithms.planning.summary import (
 )
 from slimskip.backends.protocols.types import Tensor
 from slimskip.backends.tensorflow import devices
-from slimskip.backends.tensorflow.ops import costs, recurrent, traits
+from slimskip.backends.tensorflow.ops import costs, pieces, recurrent, traits
 from slimskip.backends.tensorflow.planning import order
 from slimskip.backends.tensorflow.planning.custom_gradients import CustomGradient
 from slimskip.backends.tensorflow.planning.own_passes import Footprint
@@ -67,6 +67,7 @@ class Recording:
         self._read: set[int] = set()
         self.has_budget = has_budget or planner.goal.max_bytes is not None
         self._fixed_scratch = self._vector_bytes = self._untaped_scratch = 0
+        self._row_gradients = 0  # the most bytes of those of one cut's results
         self._deaths: dict[int, int] = {}
         self._inner_plans: list[InnerPlan] = []
 
@@ -118,31 +119,32 @@ class Recording:
         if callable(run) and may_vary and traits.is_choice(kind, outputs):
             run = _VARIES
         may_vary = may_vary or (devices.is_gpu(device) and traits.varies_on_gpu(kind))
-        made = [value for value in outputs if not is_view and not _is_vector(value)]
+        shared = inputs[0] if is_view else None  # whose memory the results have
+        if self.has_budget and callable(run) and not is_view:
+            shared = pieces.source_of(kind, inputs, outputs)
+        made = [value for value in outputs if shared is None and not _is_vector(value)]
         for value in made:
             value.index = value.memory = self.forecast.number(kind, value.size)
             value.device = device
             self._bytes_on[device] += value.size
             if isinstance(run, str):
                 self.obstacles[value.index] = run
-        if is_view:
-            outputs[0].memory, outputs[0].device = inputs[0].memory, inputs[0].device
-        remade = outputs if is_view and inputs[0].call else made
+        if shared is not None:
+            for value in outputs[:1] if is_view else outputs:
+                value.memory, value.device = shared.memory, shared.device
+                value.is_piece = shared.is_piece if is_view else kind != "Unpack"
+        remade = outputs if shared is not None and shared.call else made
         if callable(run):
             call = RecordedOp(run, inputs, number, [weakref.ref(value) for value in remade])
             for value in remade:
+                if kind == "Unpack" and shared is not None:
+                    call = pieces.call_for_one(value, inputs[0], _named(attrs)["axis"])
                 value.call, value.may_vary = call, may_vary and differentiable(value)
                 self.values.append(weakref.ref(value))
                 if not self.forecast.keeps(value):
                     value.tensor = None
         if self.has_budget and not is_view:
-            self._vector_bytes += sum(value.size for value in outputs if _is_vector(value))
-        if self.has_budget and kind == "Mul" and costs.is_plain_graph():
-            self._count_as_broadcast(inputs, outputs[0])
-        if self.has_budget and any(wanted):
-            self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
-        elif self.has_budget:
-            self.note_untaped(kind)
+            self._count_for_budget(kind, inputs, outputs, any(wanted), is_cut=shared is not None)
         saved = traits.saved_by(kind, inputs, outputs, wanted)
         saved = list(custom.held_among(inputs)) if custom else saved
         taped = TapedOp(number, kind, attrs, inputs, outputs, saved, wanted, custom)
@@ -150,8 +152,34 @@ class Recording:
             cost = costs.cost_of(kind, taped.named_attrs, inputs, outputs)
             if self.has_budget:
                 cost = costs.with_allowance(cost, kind, [*inputs, *outputs])
-            self._ops[number] = _describe(taped, cost, _memories(made), callable(run), device), cost
+            op = _describe(taped, cost, _memories(made), callable(run), device)
+            if self.has_budget:
+                op = pieces.without_gradients_of_rows(op, inputs, self.forecast.sizes)
+            self._ops[number] = op, cost
         return taped
+
+    def _count_for_budget(
+        self,
+        kind: str,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        is_taped: bool,
+        is_cut: bool,
+    ) -> None:
+        """What an op takes beyond its results and its own scratch."""
+        if not is_cut:
+            self._vector_bytes += sum(value.size for value in outputs if _is_vector(value))
+        elif is_taped:
+            self._row_gradients = max(self._row_gradients, sum(value.size for value in outputs))
+        if costs.is_plain_graph() and not is_cut and kind not in traits.CONTRACTIONS:
+            made = [value for value in outputs if not _is_vector(value)]
+            pieces.count_as_overwritten(inputs, made, self.forecast.sizes)
+        if costs.is_plain_graph() and kind == "Mul":
+            self._count_as_broadcast(inputs, outputs[0])
+        if is_taped:
+            self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
+        else:
+            self.note_untaped(kind)
 
     def _count_as_broadcast(self, factors: Sequence[Value], product: Value) -> None:
         """A graph's optimiser multiplies small factors first, as soon as a replay has them.
@@ -239,7 +267,7 @@ class Recording:
             forecast.follow(None)  # or what we hold ourselves would seem to outlive the pass
             dropped = last_uses(ops, len(forecast.sizes), set(_memories(outliving())))
             _postpone(dropped, deaths, numbers)
-            extra = self._fixed_scratch + self._vector_bytes
+            extra = self._fixed_scratch + self._vector_bytes + self._row_gradients
             return Graph(ops, forecast.sizes, dropped, extra, _SLOWDOWN, self.has_budget)
 
         known, is_new = forecast.plan_for(forecast.structure(ops), describe)

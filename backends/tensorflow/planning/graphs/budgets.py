@@ -17,6 +17,9 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.planning.copies import LikelyShapes
 from slimskip.backends.tensorflow.planning.graphs import batch_limit
 
+# XLA orders, fuses and places tensors as it likes. This is for a call whose peak it does not tell.
+_XLA_HEADROOM = 2
+
 
 class PlannableCall(Protocol):
     ops: Sequence[Any]
@@ -61,7 +64,7 @@ def _plan_by_rehearsal(
     if found := compiled_within(budget, trace):
         planning.on_plan(found[1], True)
     elif least := trace(1)[1]:
-        planning.on_plan(least, True)
+        planning.on_plan(_as_guessed(least), True)
         _warn_of_unknown_peak(planning)
 
 
@@ -80,7 +83,7 @@ def _plan_any_batch(
             return found[0] if found else None
         if (measured := measured_at(batch)) is None:
             _warn_of_unknown_peak(planning)
-            return found[0]
+            return _as_guessed(found[0])
         return dataclasses.replace(found[0], peak_bytes=fit.peak_of(measured))
 
     def peak_at(batch: int) -> int:
@@ -95,6 +98,11 @@ def _plan_any_batch(
         )
         if not planning.planner.goal.is_automatic:
             batch_limit.refuse_larger(limit, inputs, call.ops, message)
+
+
+def _as_guessed(plan: Summary) -> Summary:
+    peak, plain_peak = (_XLA_HEADROOM * x for x in (plan.peak_bytes, plan.plain_peak_bytes))
+    return dataclasses.replace(plan, peak_bytes=peak, plain_peak_bytes=plain_peak)
 
 
 def _warn_of_unknown_peak(planning: Planning) -> None:
