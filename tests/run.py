@@ -21,7 +21,8 @@ INTERPRET = {"TRITON_INTERPRET": "1"}
 # Both frameworks allocate and convolve in other ways on other CPUs. Memory tests run on both.
 ONEDNN, NO_ONEDNN = {"TF_ENABLE_ONEDNN_OPTS": "1"}, {"TF_ENABLE_ONEDNN_OPTS": "0"}
 AVX2 = {"ONEDNN_MAX_CPU_ISA": "AVX2", "ATEN_CPU_CAPABILITY": "avx2"}
-MEMORY = "test_profile or _memory or test_verify_passes"
+# XLA has an allocator and kernels of its own, so its cases run only once.
+MEMORY = "(test_profile or _memory or test_verify_passes) and not xla"
 
 # The longest come first, so that the cores finish together.
 SUITES = {
