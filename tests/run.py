@@ -52,8 +52,6 @@ QUICK = {
 def run_suite(name, flags, is_quick):
     folder, variables, *selection = SUITES[name]
     selection += [f"--sample={QUICK.get(name, 1)}"] if is_quick else []
-    # Many tests start a process, and each would otherwise compile the sources again.
-    variables = variables | {"PYTHONDONTWRITEBYTECODE": ""}
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"], "1")
     start = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
