@@ -60,6 +60,30 @@ def test_each_thread_may_copy_a_sample_to_undo_a_stride(bitwise, threads):
     assert peak(convert(model, max_bytes=budget, bitwise=bitwise), x) <= budget
 
 
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.ConvTranspose2d(4, 1, 3, 2, 1), (1, 4, 2, 2)),
+        (nn.Conv2d(12, 1, 3, 2, 1), (2, 12, 8, 8)),
+        (nn.Conv1d(3, 4, 4, 2, 2, dilation=2), (2, 3, 32)),
+        (nn.Conv2d(64, 64, 5, 2, 1, groups=4), (4, 64, 4, 4)),
+        (nn.Conv3d(1, 128, 7, 2, 3), (4, 1, 8, 8, 8)),
+    ],
+    ids=str,
+)
+def test_a_small_image_with_a_gradient_keeps_to_the_least_budget(layer, shape, threads):
+    x = torch.randn(shape, requires_grad=True)
+    budget = least_budget(layer, x)
+    assert peak(convert(layer, max_bytes=budget), x) <= budget
+
+
+@pytest.mark.parametrize("threads", [16], indirect=True)
+def test_the_try_at_recomputing_stops_before_the_buffers_of_many_threads(threads):
+    layer, x = nn.ConvTranspose2d(8, 12, 7, 2, dilation=2), torch.randn(2, 8, 32, 32)
+    budget = least_budget(layer, x)
+    assert peak(convert(layer, max_bytes=budget), x) <= budget < peak(layer, x)
+
+
 @pytest.mark.parametrize("name", ["an image under the kernel", "a padded volume"])
 def test_no_buffers_are_counted_where_this_cpu_has_a_direct_routine(name, threads):
     make, shape = LAYERS[name]

@@ -15,12 +15,15 @@ class Overheads:
 
     def __init__(self, sizes: list[int]) -> None:
         self._sizes = sizes
-        self._fixed_scratch = self._untaped_scratch = self._vector_bytes = 0
+        self._vector_bytes = 0
+        self._kinds_with_gradient: set[str] = set()
+        self._untaped_kinds: set[str] = set()
         self._row_gradients = 0  # the most bytes of those of one cut's results
 
     def total(self, op_count: int) -> int:
         tracing = costs.bytes_of_trace(_OPS_PER_FORWARD_OP * op_count) * tf.inside_function()
-        return int(self._fixed_scratch + self._vector_bytes + self._row_gradients + tracing)
+        fixed_scratch = max(map(costs.fixed_scratch, self._kinds_with_gradient), default=0)
+        return int(fixed_scratch + self._vector_bytes + self._row_gradients + tracing)
 
     def note_op(
         self,
@@ -45,14 +48,14 @@ class Overheads:
             self.note_untaped(kind)
 
     def note_gradient(self, kind: str) -> None:
-        self._fixed_scratch = max(self._fixed_scratch, costs.fixed_scratch(kind))
+        self._kinds_with_gradient.add(kind)
 
     def note_untaped(self, kind: str) -> None:
         """An op that no tape sees. A gradient that we cannot see into may still be for it."""
-        self._untaped_scratch = max(self._untaped_scratch, costs.fixed_scratch(kind))
+        self._untaped_kinds.add(kind)
 
     def note_unknown_gradient(self) -> None:
-        self._fixed_scratch = max(self._fixed_scratch, self._untaped_scratch)
+        self._kinds_with_gradient |= self._untaped_kinds
 
     def _count_as_broadcast(self, factors: Sequence[Value], product: Value) -> None:
         """A graph's optimiser multiplies small factors first, as soon as a replay has them.

@@ -12,7 +12,11 @@ from slimskip.backends.torch.dense.convolutions.spatial import geometry_of
 from slimskip.backends.torch.dense.operands import PassConfig
 from slimskip.backends.torch.dense.whole_ops import WORKSPACE_ELEMENTS
 from slimskip.backends.torch.ops.convolution_costs import has_onednn
-from slimskip.backends.torch.ops.onednn_buffers import KernelGradient, for_further_threads
+from slimskip.backends.torch.ops.onednn_buffers import (
+    WORKSPACE,
+    KernelGradient,
+    for_further_threads,
+)
 
 _CHUNKS = 3  # that exist at once
 
@@ -57,4 +61,4 @@ def _onednn_buffers(stage: StageSpec, batch: int, sides: Sequence[int]) -> int:
     shape = (stage.out_channels, stage.in_channels, *stage.kernel_size)
     gradient = KernelGradient(batch, sides, sides, shape, torch.float32.itemsize, stage.dilation)
     own = 0 if stage.pointwise else gradient.buffer_bytes([n // 2 for n in stage.kernel_size])
-    return own + for_further_threads(math.prod(shape) * gradient.itemsize)
+    return own + WORKSPACE + for_further_threads(math.prod(shape) * gradient.itemsize)

@@ -10,6 +10,7 @@ from slimskip.backends.algorithms.slabs.program import Scratch
 from slimskip.backends.torch.ops.onednn_buffers import (
     BLOCK,
     FEW_CHANNELS,
+    WORKSPACE,
     KernelGradient,
     for_further_threads,
 )
@@ -17,7 +18,7 @@ from slimskip.backends.torch.ops.onednn_buffers import (
 # Up to this, in the first four dimensions of a batch of one, torch unfolds the image instead.
 FEWEST_FOR_ONEDNN = 20480
 _WIDEST_DIRECT = 8
-_WORKSPACE = 1 << 18  # bytes that oneDNN may take on one thread, however small the op
+_GENERATOR_STATES = 16 << 10  # bytes that a try at slabs holds; `WORKSPACE` has room for them too
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
@@ -87,8 +88,11 @@ class ConvolutionCosts(NamedTuple):
         in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # some kernels widen half precision
         return most + max(self._unfolded, in_float32)
 
-    def most_in_a_slab(self, trains: bool) -> Scratch:
-        """A bound for each pass. `slabs.convolution` sends even a thin slab to oneDNN."""
+    def most_in_a_slab(self, trains: bool, padding: Sequence[int] | None) -> Scratch:
+        """A bound for each pass. `slabs.convolution` sends even a thin slab to oneDNN.
+
+        `padding` is None if that module pads by hand wherever this keeps to a direct routine.
+        """
         x, _, y = self[:3]
         per_result = 2 * BLOCK / self._channels(y) * y.dtype.itemsize
         is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
@@ -102,11 +106,11 @@ class ConvolutionCosts(NamedTuple):
             # The halo and the padding of those copies do not shrink with the slab.
             border = (max(self.kernel.shape[2:]) - 1) / max(min(gradient.positions), 1)
             fixed += int(self._strided_copies * min(border, 1))
-            fixed += for_further_threads(self.kernel.nbytes) * trains
-            # `slabs.convolution` pads by hand where that keeps to a direct routine.
-            if trains and (gradient.is_never_direct or self.is_transposed):
+            fixed += (WORKSPACE + for_further_threads(self.kernel.nbytes)) * trains
+            may_unfold = gradient.is_never_direct or (padding and gradient.buffer_bytes(padding))
+            if trains and (may_unfold or self.is_transposed):
                 fixed += gradient.threads * gradient.sum_bytes
-            if gradient.is_never_direct:
+            if may_unfold:
                 per_result += unfolded * gradient.threads / max(gradient.batch * self.groups, 1)
         return Scratch(1.5, per_result, fixed)
 
@@ -115,10 +119,10 @@ class ConvolutionCosts(NamedTuple):
         if self.x.device.type != "cpu":
             return 0
         if unfolds:  # torch copies each group's input and result, and then joins the results
-            return int(self.x.nbytes + self.y.nbytes) * (self.groups > 1)
+            return int(self.x.nbytes + self.y.nbytes) * (self.groups > 1) + _GENERATOR_STATES
         counted = self._kernel_copies(False) + self._dilated_sums
         beyond = self._kernel_gradient.buffer_bytes(padding) - counted
-        for_threads = _WORKSPACE + for_further_threads(self.kernel.nbytes)
+        for_threads = WORKSPACE + for_further_threads(self.kernel.nbytes)
         strided = 0 if self.is_transposed else self._strided_copies  # `scratch` has forward's
         return max(self._filled_channels, beyond, strided) + for_threads
 
@@ -163,11 +167,12 @@ class ConvolutionCosts(NamedTuple):
 
     @property
     def _filled_channels(self) -> int:
-        """oneDNN fills up a kernel's channels. It spares a first layer's, unless as in a ViT."""
+        """oneDNN fills up a kernel's channels. It may spare those of a first layer."""
         if self.x.device.type != "cpu":
             return 0
         if self._channels(self.x) < FEW_CHANNELS:
-            is_filled = self.is_transposed or self.kernel.shape[-1] > _WIDEST_DIRECT
+            has_gradient = getattr(self.x, "requires_grad", True)  # a description does not say
+            is_filled = has_gradient or self.is_transposed or self.kernel.shape[-1] > _WIDEST_DIRECT
         else:
             is_filled = self.groups == 1
         return max(0, self._kernel_in_blocks - 2 * self.kernel.nbytes) * is_filled

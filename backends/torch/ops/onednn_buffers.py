@@ -16,6 +16,7 @@ _WIDEST_WINDOW = 13
 _KNOWN_CPUS = ("AVX512", "AVX2")
 _POSITIONS_PER_THREAD = 256  # of a plane; with fewer, each thread takes whole samples
 _KERNELS_PER_THREAD = 4
+WORKSPACE = 1 << 18  # bytes that it may take on one thread, however small the op
 _LEAST_PER_THREAD = 1 << 16
 _MOST_PER_THREAD = 1 << 19  # threads divide a larger kernel among them by its channels
 

@@ -107,11 +107,11 @@ class Translation(ProgramWriter):
         if node.refusal and (found := expansions.reduction(self, op, number)):
             return found
         node.work = bounds.work_of(op)
-        node.scratch = bounds.scratch_in_a_slab(op, like, self._trains)
         if reach.is_convolution(op.name):
             convolution.pad_only_at_borders(node, op)
         elif op.name == "expand" and not inputs[0].lines:
             self._builder.spread(node)
+        node.scratch = bounds.scratch_in_a_slab(op, like, self._trains, node.pads_itself)
         return self._add(node, None)
 
 

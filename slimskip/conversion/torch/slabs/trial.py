@@ -175,10 +175,10 @@ def _foresee(
             old = {x.untyped_storage() for x in flatten((blanks, options)) if torch.is_tensor(x)}
             new = {x.untyped_storage() for x in made} - old
             cost = costs.cost_of(traits, blanks, given, made)
-        scratch = measuring.corrected(cost, goal, traits, args, kwargs, made).scratch
+        cost = measuring.corrected(cost, goal, traits, args, kwargs, made)
     except Exception:  # it needs data, or else the real op has the better message
         return 0
-    return scratch + sum(each.nbytes() for each in new)
+    return cost.scratch + cost.allowance + sum(each.nbytes() for each in new)
 
 
 def _device_of(given: list[Tensor]) -> torch.device:
