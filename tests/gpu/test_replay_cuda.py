@@ -87,7 +87,7 @@ def train_both(build, shape, context=contextlib.nullcontext):
     torch.manual_seed(0)
     expected = train(build(), shape, context)
     torch.manual_seed(0)
-    lean = slimskip.convert(build())
+    lean = slimskip.convert(build(), bitwise=DRY_RUN)  # a CPU would run an LSTM in segments
     return train(lean, shape, context), expected, plan_of(lean)
 
 

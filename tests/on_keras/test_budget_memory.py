@@ -399,3 +399,23 @@ def test_the_order_that_a_budget_imposes_on_a_graph_changes_no_gradient(step):
     assert report(lean).plan.recomputed > 0
     for own, expected in zip(*map(tf.nest.flatten, (found, step(model, x))), strict=True):
         assert np.linalg.norm(own - expected) <= 1e-4 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_an_eager_step_does_not_copy_a_table_that_has_had_a_sparse_update(is_frozen):
+    def model_after_a_step():
+        keras.utils.set_random_seed(0)
+        embedding = layers.Embedding(20_000, 64)
+        model = keras.Sequential([keras.Input((8,), dtype="int32"), embedding, layers.Dense(1)])
+        model.compile("sgd", "mse", run_eagerly=True)
+        model.train_on_batch(*batch)
+        embedding.trainable = not is_frozen
+        model.compile("sgd", "mse", run_eagerly=True)
+        return model
+
+    batch = [tf.reshape(tf.range(64), (8, 8)), tf.ones((8, 8, 1))]
+    plain, model = model_after_a_step(), model_after_a_step()
+    lean = compiled(model, least_budget(model_after_a_step(), batch, "eager"), "eager")
+    assert peak_of(lean, batch, 3) <= min(lean.max_bytes, peak_of(plain, batch, 3) // 10)
+    for found, expected in zip(lean.get_weights(), plain.get_weights(), strict=True):
+        np.testing.assert_array_equal(found, expected)

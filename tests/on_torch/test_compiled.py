@@ -322,6 +322,11 @@ class Square(nn.Bilinear):
         return super().forward(x, x)
 
 
+class MatrixExponential(nn.Module):
+    def forward(self, x):
+        return torch.linalg.matrix_exp(x)
+
+
 class TwoWarps(nn.Linear):
     """Inductor writes out the indices that the two share, with one for each channel."""
 
@@ -343,8 +348,9 @@ class TwoWarps(nn.Linear):
         (TwoWarps, (4, 16, 64, 64)),
         # Inductor fuses the sixteen terms of its gradient into one loop.
         (lambda: nn.Upsample((128, 64), mode="bicubic"), (1, 8, 128, 64)),
+        (MatrixExponential, (16, 64, 64)),
     ],
-    ids=["bilinear", "shared indices", "bicubic"],
+    ids=["bilinear", "shared indices", "bicubic", "matrix_exp"],
 )
 def test_inductor_keeps_to_the_least_budget_with_unusual_ops(make, shape):
     model, x = nn.Sequential(nn.Linear(64, 64), make(), nn.Tanh()), torch.randn(shape)

@@ -374,6 +374,17 @@ def test_max_bytes_is_kept(dtype, budget):
     torch.testing.assert_close(results[0], model(x))
 
 
+def test_max_bytes_counts_each_thread_s_copy_of_a_tile_to_undo_a_stride():
+    model, x = nn.ConvTranspose3d(64, 6, 4, 2, 1), torch.randn(1, 64, 16, 16, 16)
+    before = torch.get_num_threads()
+    torch.set_num_threads(64)
+    try:
+        peak = profile(lambda: tiled(model, x, max_bytes=20 * MIB)).peak_bytes
+    finally:
+        torch.set_num_threads(before)
+    assert peak <= 20 * MIB
+
+
 def test_max_bytes_counts_a_float32_copy_of_half_precision():
     model, x = nn.Conv2d(16, 1, 1).bfloat16(), torch.randn(1, 16, 256, 256).bfloat16()
     assert profile(lambda: tiled(model, x, max_bytes=4 * MIB)).peak_bytes <= 4 * MIB

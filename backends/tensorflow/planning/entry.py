@@ -24,6 +24,8 @@ def under_plan(function: Callable[[], Any], planning: Planning, layer: Any) -> A
         return function()
     run = eager.run if place is None else traced.run
     frozen = frozen_handles([layer])
+    if place is None:
+        _read_tables_in_place(layer)
     with recorded_by(planning):
         return run(function, planning, frozen)
 
@@ -55,8 +57,21 @@ def _is_recording() -> bool:
 
 def frozen_handles(layers: Iterable[Any]) -> set[int]:
     """A tape watches frozen weights too, but nobody is expected to ask for their gradients."""
-    found = set()
-    for variable in (each for layer in layers for each in layer.non_trainable_weights):
+    return {id(x) for layer in layers for x in _handles(layer.non_trainable_weights)}
+
+
+def _read_tables_in_place(layer: Any) -> None:
+    """After a sparse update, as of an embedding, each read of a variable would copy all of it.
+
+    The next such update switches that on again, once it has the only reference to the memory.
+    """
+    for handle in _handles(each for each in layer.weights if len(each.shape) > 1):
+        tf.raw_ops.DisableCopyOnRead(resource=handle)
+
+
+def _handles(variables: Iterable[Any]) -> list[Any]:
+    found = []
+    for variable in variables:
         with contextlib.suppress(AttributeError, ValueError):  # not made yet, or on no replica
-            found.add(id(raw_value(variable).handle))
+            found.append(raw_value(variable).handle)
     return found
