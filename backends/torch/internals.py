@@ -43,6 +43,9 @@ foreach_add_, foreach_lerp_ = Internal("torch:_foreach_add_"), Internal("torch:_
 flatten_together = Internal("torch:_C._nn.flatten_dense_tensors")
 foreach_mul = Internal("torch:_foreach_mul")
 onednn_linear = Internal("torch:ops.mkldnn._linear_pointwise.default")
+onednn_takes_bfloat16 = Internal("torch:ops.mkldnn._is_mkldnn_bf16_supported", lambda: True)
+onednn_takes_float16 = Internal("torch:ops.mkldnn._is_mkldnn_fp16_supported", lambda: True)
+cpu_has_bfloat16 = Internal("torch:cpu._is_avx512_bf16_supported", lambda: False)
 raw_stream = Internal(
     "torch:_C._cuda_getCurrentRawStream", lambda card: torch.cuda.current_stream(card).cuda_stream
 )

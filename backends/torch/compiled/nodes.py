@@ -167,7 +167,9 @@ def cost_of(node: fx.Node, reads: Sequence[fx.Node], sizes: Sizes) -> tuple[int,
         cost = costs.cost_of(found, args, read, made)
         if _is_foreign(node):
             return cost.time, cost.backward_scratch, cost.allowance
-        if may_be_fused(node) or found.name == "convolution" or not cost.allowance:
+        if found.name == "convolution":
+            return cost.time, cost.scratch, cost.allowance
+        if may_be_fused(node) or not cost.allowance:
             return cost.time, cost.scratch, 0
         # An op may serve as its own backward, as `bilinear` does.
         return cost.time, cost.scratch, cost.allowance + cost.backward_scratch

@@ -14,11 +14,14 @@ from slimskip.backends.torch.dense.whole_ops import WORKSPACE_ELEMENTS
 from slimskip.backends.torch.ops.convolution_costs import has_onednn
 from slimskip.backends.torch.ops.onednn_buffers import (
     WORKSPACE,
-    KernelGradient,
+    Buffers,
     for_further_threads,
+    uses_onednn,
 )
+from slimskip.backends.torch.ops.product_buffers import for_chunk
 
 _CHUNKS = 3  # that exist at once
+_CPU = torch.device("cpu")
 
 
 def most_scratch(config: PassConfig, x: Tensor, kernel_dtype: torch.dtype) -> int:
@@ -28,7 +31,7 @@ def most_scratch(config: PassConfig, x: Tensor, kernel_dtype: torch.dtype) -> in
     positions, itemsize = math.prod(shape), max(4, x.itemsize)
     bottleneck = max((s.out_channels for layer in config.layers for s in layer[:-1]), default=0)
     if x.is_cpu:
-        chunks = _chunks_on_cpu(stages, shape, itemsize, has_onednn(x.device, kernel_dtype))
+        chunks = _chunks_on_cpu(stages, shape, itemsize, kernel_dtype)
     else:
         chunks = _CHUNKS * min(_widest(stages) * positions, WORKSPACE_ELEMENTS) * itemsize
     return bottleneck * positions * itemsize + chunks
@@ -41,24 +44,29 @@ def _widest(stages: Sequence[StageSpec]) -> int:
 
 
 def _chunks_on_cpu(
-    stages: Sequence[StageSpec], shape: Sequence[int], itemsize: int, uses_onednn: bool
+    stages: Sequence[StageSpec], shape: Sequence[int], itemsize: int, kernel_dtype: torch.dtype
 ) -> int:
     """In bytes. `shape` is the input's, without its channels."""
     batch, height, *others = shape
     row = _widest(stages) * math.prod(others)
     halo = max(geometry_of(stage)[1][0] for stage in stages)
-    most = max(2 * chunk_elements(torch.device("cpu")), (LEAST_ROWS_PER_HALO + 2) * halo * row)
+    most = max(2 * chunk_elements(_CPU), (LEAST_ROWS_PER_HALO + 2) * halo * row)
     chunk = min(batch * height * row, most) * itemsize
-    if not uses_onednn:  # torch may then unfold a chunk
-        return chunk * (_CHUNKS + max(math.prod(stage.kernel_size) for stage in stages))
-    # A chunk of one thin volume is copied to oneDNN's layout.
-    copies = 2 if len(others) == 2 and (batch == 1 or batch * height * row > most) else 0
+    if has_onednn(_CPU, kernel_dtype):
+        # A chunk of one thin volume is copied to oneDNN's layout.
+        copies = 2 if len(others) == 2 and (batch == 1 or batch * height * row > most) else 0
+    else:  # torch may unfold a chunk
+        copies = max(math.prod(stage.kernel_size) for stage in stages)
     sides = (min(height, most // max(1, row)), *others)
-    return chunk * (_CHUNKS + copies) + max(_onednn_buffers(s, batch, sides) for s in stages)
+    return chunk * (_CHUNKS + copies) + max(_buffers(s, batch, sides, kernel_dtype) for s in stages)
 
 
-def _onednn_buffers(stage: StageSpec, batch: int, sides: Sequence[int]) -> int:
+def _buffers(stage: StageSpec, batch: int, sides: Sequence[int], dtype: torch.dtype) -> int:
+    """What the threads take for a stage's norm, and for its convolution or product."""
     shape = (stage.out_channels, stage.in_channels, *stage.kernel_size)
-    gradient = KernelGradient(batch, sides, sides, shape, torch.float32.itemsize, stage.dilation)
-    own = 0 if stage.pointwise else gradient.buffer_bytes([n // 2 for n in stage.kernel_size])
-    return own + WORKSPACE + for_further_threads(math.prod(shape) * gradient.itemsize)
+    most = WORKSPACE + for_further_threads(math.prod(shape) * dtype.itemsize)
+    if stage.pointwise:
+        return most + for_chunk(batch * math.prod(sides), shape[:2], _CPU, dtype)
+    buffers = Buffers(batch, sides, sides, shape, dtype.itemsize, stage.dilation)
+    padding = [size // 2 for size in stage.kernel_size]
+    return most + buffers.most_bytes(padding) * uses_onednn(_CPU, dtype)

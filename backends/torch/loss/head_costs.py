@@ -8,6 +8,7 @@ from torch import Tensor
 from slimskip.backends.algorithms.loss.cross_entropy import chunk_rows
 from slimskip.backends.algorithms.planning.graph import prices
 from slimskip.backends.torch.dtypes import statistics_dtype
+from slimskip.backends.torch.ops import product_buffers
 from slimskip.backends.torch.ops.costs import OpCost
 
 HeadResult = Literal["total loss", "losses", "log-probabilities"]
@@ -34,9 +35,10 @@ def head_cost(
     product = 2 * count * classes * width
     moved = _OPS_ON_A_CHUNK * count * classes * wide_size
     time = prices(features.is_cpu).of(moved, _OPS_ON_A_CHUNK * count // rows)
+    buffers = product_buffers.for_chunk(rows, weight.shape, features.device, features.dtype)
     if result == "total loss":  # whose forward finds the gradients too
-        return OpCost(time + 3 * product, with_gradients, 0)
-    return OpCost(time + product, scratch, with_gradients)
+        return OpCost(time + 3 * product, with_gradients, 0, allowance=buffers)
+    return OpCost(time + product, scratch, with_gradients, allowance=buffers)
 
 
 def _bytes_for_a_logit(result: HeadResult, features: Tensor, is_capped: bool) -> int:

@@ -29,7 +29,8 @@ def scratch_in_a_tile(op: Operation) -> int:
 
 def scratch_in_a_slab(op: Operation, result: Traced, trains: bool, pads_itself: bool) -> Scratch:
     if reach.is_convolution(op.name):
-        return _convolution(op).most_in_a_slab(trains, None if pads_itself else _padding(op))
+        padding = None if pads_itself else [max(ends) for ends in reach.padding_of(op.arguments)]
+        return _convolution(op).most_in_a_slab(trains, padding)
     scratch = _scratch(op, result)
     if op.takes_any_layout or all(each.is_contiguous for each in traced_in(op.given)):
         return scratch
@@ -54,10 +55,3 @@ def _convolution(op: Operation) -> ConvolutionCosts:
     x, kernel, transposed = a["input"], a["weight"], reach.is_transposed(op.name, a)
     steps = a["stride"], a["dilation"]
     return ConvolutionCosts(x, kernel, op.results[0], *steps, transposed, int(a["groups"]))
-
-
-def _padding(op: Operation) -> list[int]:
-    given, window = op.arguments["padding"], op.arguments["weight"].shape[2:]
-    if isinstance(given, str):
-        return [side // 2 * (given == "same") for side in window]
-    return reach.per_axis(given, len(window))

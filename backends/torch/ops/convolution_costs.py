@@ -10,20 +10,22 @@ from slimskip.backends.algorithms.slabs.program import Scratch
 from slimskip.backends.torch.ops.onednn_buffers import (
     BLOCK,
     FEW_CHANNELS,
+    SUM_ITEMSIZE,
     WORKSPACE,
-    KernelGradient,
+    Buffers,
+    filled,
     for_further_threads,
+    uses_onednn,
 )
+from slimskip.backends.torch.ops.scratch import SUNDRIES
 
 # Up to this, in the first four dimensions of a batch of one, torch unfolds the image instead.
 FEWEST_FOR_ONEDNN = 20480
 _WIDEST_DIRECT = 8
-_GENERATOR_STATES = 16 << 10  # bytes that a try at slabs holds; `WORKSPACE` has room for them too
 
 
 def has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
-    is_on = torch.backends.mkldnn.is_available() and bool(torch.backends.mkldnn.enabled)
-    return is_on and device.type == "cpu" and dtype == torch.float32
+    return dtype == torch.float32 and uses_onednn(device, dtype)
 
 
 class ConvolutionCosts(NamedTuple):
@@ -72,7 +74,7 @@ class ConvolutionCosts(NamedTuple):
     def most_in_a_tile(self, is_padded: bool) -> int:
         """A bound for forward, whichever layout and algorithm the library chooses."""
         x, kernel, y = self[:3]
-        wider = math.prod(_filled(n) / n for n in map(self._channels, (x, y)))
+        wider = math.prod(filled(n) / n for n in map(self._channels, (x, y)))
         # The kernel is first copied to the input's layout, and from there to the blocked one.
         most = self._in_blocks(x) + self._in_blocks(y) + int(kernel.nbytes * (1 + wider))
         if is_padded or max(self.strides) > 1:
@@ -83,10 +85,10 @@ class ConvolutionCosts(NamedTuple):
             most += self._strided_copies
         is_usual = self.groups == 1 and max(self.dilations) == 1 and not self.is_transposed
         is_large = math.prod(x.shape[:4]) > FEWEST_FOR_ONEDNN
-        if is_usual and is_large and has_onednn(x.device, x.dtype):
+        if is_usual and is_large and has_onednn(x.device, y.dtype):
             return most
         in_float32 = 2 * x.nbytes * (x.dtype.itemsize < 4)  # some kernels widen half precision
-        return most + max(self._unfolded, in_float32)
+        return most + max(self._unfolded, in_float32) + self._buffers.widened_samples
 
     def most_in_a_slab(self, trains: bool, padding: Sequence[int] | None) -> Scratch:
         """A bound for each pass. `slabs.convolution` sends even a thin slab to oneDNN.
@@ -95,36 +97,57 @@ class ConvolutionCosts(NamedTuple):
         """
         x, _, y = self[:3]
         per_result = 2 * BLOCK / self._channels(y) * y.dtype.itemsize
-        is_direct = x.device.type != "cpu" or (has_onednn(x.device, x.dtype) and x.ndim > 3)
-        unfolded = self._unfolded / max(math.prod(y.shape), 1)
+        is_direct = x.device.type != "cpu" or (has_onednn(x.device, y.dtype) and x.ndim > 3)
+        results = max(math.prod(y.shape), 1)
         if self.is_transposed or not is_direct:
-            per_result += unfolded
-        fixed = self._kernel_copies(True) + self._filled_channels
-        if has_onednn(x.device, x.dtype):
-            gradient = self._kernel_gradient
-            per_result += self._strided_copies / max(math.prod(y.shape), 1)
+            per_result += (self._unfolded + self._widened(y.nbytes)) / results
+        fixed = self._kernel_copies(True) + self._filled_channels + SUNDRIES
+        if uses_onednn(x.device, y.dtype):
+            buffers = self._buffers
+            copies = self._strided_copies + buffers.widened_samples
+            per_result += (copies + self._beyond_in_forward(True)) / results
             # The halo and the padding of those copies do not shrink with the slab.
-            border = (max(self.kernel.shape[2:]) - 1) / max(min(gradient.positions), 1)
-            fixed += int(self._strided_copies * min(border, 1))
+            border = (max(self.kernel.shape[2:]) - 1) / max(min(buffers.positions), 1)
+            fixed += int(copies * min(border, 1)) + buffers.widened_kernels
             fixed += (WORKSPACE + for_further_threads(self.kernel.nbytes)) * trains
-            may_unfold = gradient.is_never_direct or (padding and gradient.buffer_bytes(padding))
+            may_unfold = buffers.may_unfold(padding)
             if trains and (may_unfold or self.is_transposed):
-                fixed += gradient.threads * gradient.sum_bytes
+                fixed += buffers.threads * buffers.sum_bytes
             if may_unfold:
-                per_result += unfolded * gradient.threads / max(gradient.batch * self.groups, 1)
+                summed = max(self._unfolded, self._widened(self._unfolded)) / results
+                per_result += summed * buffers.threads / max(buffers.batch * self.groups, 1)
         return Scratch(1.5, per_result, fixed)
 
     def allowance(self, unfolds: bool, padding: Sequence[int]) -> int:
         """What it may take beyond `scratch`. Only a budget counts this, until it is measured."""
         if self.x.device.type != "cpu":
             return 0
-        if unfolds:  # torch copies each group's input and result, and then joins the results
-            return int(self.x.nbytes + self.y.nbytes) * (self.groups > 1) + _GENERATOR_STATES
-        counted = self._kernel_copies(False) + self._dilated_sums
-        beyond = self._kernel_gradient.buffer_bytes(padding) - counted
-        for_threads = WORKSPACE + for_further_threads(self.kernel.nbytes)
+        x, kernel, y = self[:3]
+        if unfolds:
+            # torch copies each group's images, or those in another layout, and joins the results.
+            is_copied = self.groups > 1 or self.is_transposed or x.stride(-1) != 1
+            return int(x.nbytes + y.nbytes) * is_copied + self._widened(y.nbytes)
+        buffers = self._buffers.most_bytes(padding)
+        backward = buffers - self._kernel_copies(False) - self._dilated_sums
         strided = 0 if self.is_transposed else self._strided_copies  # `scratch` has forward's
-        return max(self._filled_channels, beyond, strided) + for_threads
+        forward = self._beyond_in_forward(y.stride(1) == 1) + buffers * self.is_transposed
+        forward += kernel.nbytes * (y.stride(1) == 1 != kernel.stride(1))  # reordered twice
+        for_threads = WORKSPACE + for_further_threads(kernel.nbytes)
+        return max(self._filled_channels + strided, backward, forward) + for_threads
+
+    def _beyond_in_forward(self, is_channels_last: bool) -> int:
+        """A transposed one sums its whole result apart."""
+        x, _, y = self[:3]
+        if not self.is_transposed:
+            return 0
+        wide_x, wide_y = self._in_blocks(x), self._in_blocks(y)
+        copies = int(y.nbytes) + wide_y if is_channels_last else min(wide_x, wide_y)
+        return copies + self._widened(wide_y)
+
+    def _widened(self, nbytes: int) -> int:
+        """The bytes of a copy in float32, which is made only from half precision."""
+        itemsize = self.y.dtype.itemsize
+        return int(nbytes // itemsize * SUM_ITEMSIZE * (itemsize < SUM_ITEMSIZE))
 
     def _kernel_copies(self, is_channels_last: bool) -> int:
         """What backward takes for the kernel and its gradient, in the library's layouts."""
@@ -141,7 +164,7 @@ class ConvolutionCosts(NamedTuple):
         """What each thread's own sum of such a kernel's gradient adds to the kernel's copies."""
         if self.x.device.type != "cpu" or max(self.dilations) == 1:
             return 0
-        sums = torch.get_num_threads() * self._kernel_gradient.sum_bytes
+        sums = torch.get_num_threads() * self._buffers.sum_bytes
         return int(sums - 2 * self.kernel.nbytes)
 
     @property
@@ -149,21 +172,20 @@ class ConvolutionCosts(NamedTuple):
         """To undo a stride, each thread pads its own copy of a sample. One image is counted."""
         if max(self.strides) == 1 or self.x.device.type != "cpu":
             return 0
-        gradient, image = self._kernel_gradient, self.y if self.is_transposed else self.x
-        axes = zip(gradient.positions, self.kernel.shape[2:], strict=True)
+        buffers, image = self._buffers, self.y if self.is_transposed else self.x
+        axes = zip(buffers.positions, self.kernel.shape[2:], strict=True)
         padded = math.prod(side + (window - 1) // 2 * 2 for side, window in axes)
-        sample = padded * _filled(self._channels(self._positions)) * gradient.itemsize
+        sample = padded * filled(self._channels(self._positions)) * buffers.itemsize
         return max(0, int(torch.get_num_threads() * sample) - self._in_blocks(image))
 
     @property
-    def _kernel_gradient(self) -> KernelGradient:
+    def _buffers(self) -> Buffers:
         kernel, axes = self.kernel, self.kernel.ndim - 2
         image = self.y if self.is_transposed else self.x
         sides, positions = (each.shape[-axes:] for each in (image, self._positions))
-        batch, itemsize = math.prod(image.shape[: -axes - 1]), kernel.dtype.itemsize
-        return KernelGradient(
-            batch, sides, positions, kernel.shape, itemsize, self.dilations, self.groups
-        )
+        batch, itemsize = math.prod(image.shape[: -axes - 1]), self.y.dtype.itemsize
+        steps = self.dilations, self.groups, max(self.strides) > 1
+        return Buffers(batch, sides, positions, kernel.shape, itemsize, *steps)
 
     @property
     def _filled_channels(self) -> int:
@@ -181,7 +203,7 @@ class ConvolutionCosts(NamedTuple):
     def _kernel_in_blocks(self) -> int:
         """Its bytes, with each group's channels filled up to whole blocks."""
         outputs, inputs, *window = self.kernel.shape
-        pairs = self.groups * _filled(outputs // self.groups) * _filled(inputs)
+        pairs = self.groups * filled(outputs // self.groups) * filled(inputs)
         return int(pairs * math.prod(window) * self.kernel.dtype.itemsize)
 
     @property
@@ -199,8 +221,4 @@ class ConvolutionCosts(NamedTuple):
 
     def _in_blocks(self, image: Any) -> int:
         """Its bytes, with the channels filled up to whole blocks."""
-        return int(image.nbytes // self._channels(image) * _filled(self._channels(image)))
-
-
-def _filled(channels: int) -> int:
-    return -(-channels // BLOCK) * BLOCK
+        return int(image.nbytes // self._channels(image) * filled(self._channels(image)))

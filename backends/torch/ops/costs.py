@@ -9,8 +9,9 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.graph import GradientLayout, prices
 from slimskip.backends.torch import internals
-from slimskip.backends.torch.ops import scratch
+from slimskip.backends.torch.ops import product_buffers, scratch
 from slimskip.backends.torch.ops.convolution_costs import ConvolutionCosts
+from slimskip.backends.torch.ops.onednn_buffers import WORKSPACE, for_further_threads
 from slimskip.backends.torch.ops.reach import per_axis
 from slimskip.backends.torch.ops.scratch import SHARING, expanded_gradients
 from slimskip.backends.torch.ops.traits import Traits
@@ -59,16 +60,18 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
     if traits.is_foreign:
         return _kernel(read, made, time)
     if name in _PRODUCTS:
-        left = args[_PRODUCTS[name]]
+        left, right = args[_PRODUCTS[name] :][:2]
         time += 2 * made[0].numel() * left.shape[-1] * _per_flop(left)
         # A matrix gets its gradient in its own layout, but a batch of them does not.
         is_plain = all(each.ndim < 3 or each.is_contiguous() for each in read)
         layout = "contiguous" if is_plain else "unknown"
-        return OpCost(time, 0, expanded_gradients(read), gradient_layout=layout)
+        buffers = product_buffers.for_product(left, right)
+        return OpCost(time, 0, expanded_gradients(read), allowance=buffers, gradient_layout=layout)
     if "scaled_dot_product" in name:
         time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
         if args[0].is_cpu:
-            return OpCost(time, 0, max(outputs[0], expanded_gradients(read)))
+            backward = max(outputs[0], expanded_gradients(read))
+            return OpCost(time, 0, backward, allowance=product_buffers.for_attention(*args[:3]))
         # A GPU's backward also sums the queries' gradient in float32, and repeats shared keys.
         return OpCost(time, 0, 5 * outputs[0] + expanded_gradients(read))
     if "rnn" in name:
@@ -81,7 +84,8 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         layout = "contiguous" if read[0].is_contiguous() else "unknown"
         return OpCost(time, outputs[-1], 0, gradient_layout=layout)
     forward, backward, allowance = scratch.temporaries(name, read, made)
-    is_known = not allowance and name not in ("cat", "stack")  # which give slices
+    gives_slices = name in ("cat", "stack")
+    is_known = (not allowance or scratch.is_frugal(name)) and not gives_slices
     layout = scratch.gradient_layout(read, made, "given" if is_known else "unknown")
     copies = scratch.dense_copies(name, made[0])
     return OpCost(time, forward, backward, False, allowance, layout, copies)
@@ -126,7 +130,9 @@ def _recurrent(
         2 * positions * sum(each.numel() for each in weights) * _per_flop(x, is_convolution=True)
     )
     if name not in ("_cudnn_rnn", "miopen_rnn"):
-        return OpCost(time, largest, largest)
+        kernels = sum(each.nbytes for each in weights)
+        buffers = (WORKSPACE + for_further_threads(kernels) + 2 * kernels) * x.is_cpu
+        return OpCost(time, largest, largest, allowance=buffers)
     # The reserve is a result, with each layer's gates and states. Both passes take a workspace of
     # up to its size, and backward copies it if the graph is retained.
     gates = positions * sum(each.shape[0] for each in weights) * x.itemsize

@@ -26,6 +26,7 @@ from slimskip.backends.torch import internals
 from slimskip.backends.torch.layouts import inverse
 from slimskip.backends.torch.ops.costs import OpCost, is_guessed
 from slimskip.backends.torch.ops.onednn_buffers import for_further_threads
+from slimskip.backends.torch.ops.scratch import SUNDRIES
 from slimskip.backends.torch.ops.traits import Traits
 
 _LEAST_BYTES = 1 << 17  # of an op's largest tensor and guessed scratch, to be worth measuring
@@ -82,8 +83,16 @@ def corrected(
 
     The size of a fixed budget has no say in it, since the least one that an error names must work.
     """
-    if goal.max_bytes is None or not is_guessed(traits):
+    if goal.max_bytes is None:
         return cost
+    if is_guessed(traits):
+        cost = _corrected(cost, goal, traits, args, kwargs, result)
+    return cost._replace(allowance=cost.allowance + SUNDRIES)
+
+
+def _corrected(
+    cost: OpCost, goal: Goal, traits: Traits, args: Any, kwargs: Any, result: Any
+) -> OpCost:
     made = [each for each in flatten(result) if isinstance(each, Tensor)]
     guess = cost.backward_scratch + cost.allowance
     least = max(_LEAST_BYTES, _SLIGHT * goal.max_bytes * goal.is_automatic)

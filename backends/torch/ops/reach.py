@@ -97,6 +97,16 @@ def _dropout(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines
     return dict(values_in(a)[0].lines)
 
 
+def padding_of(convolution: Arguments) -> list[tuple[int, int]]:
+    """What it adds before and after the image, along each axis."""
+    padding, sizes = convolution["padding"], convolution["weight"].shape[2:]
+    if padding != "same":
+        return [(n, n) for n in per_axis(0 if padding == "valid" else padding, len(sizes))]
+    dilations = per_axis(convolution["dilation"], len(sizes))
+    reaches = [(size - 1) * gap for size, gap in zip(sizes, dilations, strict=True)]
+    return [(reach // 2, reach - reach // 2) for reach in reaches]
+
+
 @_rule(_CONVOLUTIONS)
 def _convolution(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> Lines:
     x, sizes = a["input"], a["weight"].shape[2:]
@@ -104,11 +114,7 @@ def _convolution(trace: ImageTrace, op: str, a: Arguments, out: TraceValue) -> L
     count = len(sizes)
     dims = _last(x, count)
     strides, dilations = per_axis(a["stride"], count), per_axis(a["dilation"], count)
-    if isinstance(a["padding"], str):
-        reaches = [(size - 1) * gap for size, gap in zip(sizes, dilations, strict=True)]
-        paddings = [reach // 2 if a["padding"] == "same" else 0 for reach in reaches]
-    else:
-        paddings = per_axis(a["padding"], count)
+    paddings = [before for before, _ in padding_of(a)]
     kind = geometry.transposed if is_transposed(op, a) else geometry.window
     reads = dict(zip(dims, map(kind, sizes, strides, dilations, paddings), strict=True))
     return trace.slide(x, out, reads, mixes=[dims[0] - 1])

@@ -6,6 +6,7 @@ budget counts, and only until `measuring` has found the op's own figures.
 """
 
 import functools
+import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,11 +16,14 @@ from torch import Tensor
 
 from slimskip.backends.algorithms.planning.graph import GradientLayout
 
+SUNDRIES = 1 << 14  # bytes that a budget allows beside any op, for generators' states and checksums
+
 # Their backward hands on the gradient that it gets, or slices of it.
 SHARING = {"add", "add_", "clone", "cat", "stack", "_Accumulate"}
+_NORMS = {"native_batch_norm", "native_layer_norm", "native_group_norm"}
 # Their kernels take dense tensors, and copy any other.
 _DENSE = {
-    *("native_batch_norm", "cudnn_batch_norm", "native_layer_norm", "native_group_norm"),
+    *(*_NORMS, "cudnn_batch_norm"),
     *("_softmax", "_safe_softmax", "_log_softmax", "avg_pool2d", "avg_pool3d"),
     *("upsample_nearest2d", "upsample_nearest3d", "upsample_bilinear2d"),
 }
@@ -61,30 +65,39 @@ def temporaries(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> Te
     """`read` and `made` are not empty."""
     name, result = name.removesuffix("_"), made[0]
     largest = max(each.nbytes for each in (*read, *made))
-    copies, broadcast = 0, 0
+    copies, broadcast, widened = 0, 0, 0
     if _is_elementwise(name):
         copies = 0 if name in _NEVER_CAST or not result.is_cpu else _casts(read, result)
-        if name != "add":  # an operand that was broadcast gets a whole gradient first
-            smaller = [x for x in read if x.requires_grad and x.numel() < result.numel()]
-            broadcast = len(smaller) * result.nbytes
+        smaller = [x for x in read if x.requires_grad and x.numel() < result.numel()]
+        # An operand that was broadcast gets a whole gradient first.
+        broadcast = len(smaller) * result.nbytes * (name != "add")
+        widened = 4 * result.numel() * any(_is_summed_in_a_copy(x, result) for x in smaller)
     elif name in _DENSE and not _is_dense(read[0]):
         copies = read[0].nbytes
     elif name in ("sum", "mean") and result.is_cpu and read[0].itemsize < max(4, result.itemsize):
         copies = read[0].numel() * max(4, result.itemsize)
     backward = copies + broadcast + expanded_gradients(read)
-    if name == "native_batch_norm" and result.is_cpu:  # its gradient is allocated twice
-        return Temporaries(copies, backward + read[0].nbytes)
+    if name in _NORMS and result.is_cpu:
+        twice = read[0].nbytes * (name == "native_batch_norm")  # its gradient is allocated twice
+        return Temporaries(copies, backward + twice, _sums_of_threads(name, read[0]))
     if name == "_trilinear":  # for each row, backward holds the products of two factors
         widths = sorted(each.shape[-1] for each in (*read, result))
         backward += max(each.nbytes for each in (read[0], read[-1], result)) * widths[-1]
     if name == "_safe_softmax":  # it makes a mask of its scores
         return Temporaries(copies, backward, result.numel())
-    if name in _FRUGAL or _WITHOUT_BACKWARD.match(name):  # a complex one also makes conjugates
-        return Temporaries(copies, backward, 2 * largest * result.is_complex())
-    allowance = _allowance(name, read, made) * largest
+    if is_frugal(name):  # a complex one also makes conjugates
+        return Temporaries(copies, backward, 2 * largest * result.is_complex() + widened)
+    is_tracked = any(each.requires_grad for each in read)
+    # In half precision on a CPU, temporaries may still be in float32, or counts in int64.
+    widest = max(each.numel() * max(each.itemsize, 4 * each.is_cpu) for each in (*read, *made))
+    allowance = _allowance(name, read, made) * widest + 3 * (widest - largest) * is_tracked
     if name in ("index", "index_put", "_index_put_impl"):
         allowance += _indices_of_masks(read, result)
     return Temporaries(copies, backward + 2 * largest, allowance)
+
+
+def is_frugal(name: str) -> bool:
+    return name.removesuffix("_") in _FRUGAL or bool(_WITHOUT_BACKWARD.match(name))
 
 
 def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int:
@@ -100,6 +113,18 @@ def _allowance(name: str, read: Sequence[Tensor], made: Sequence[Tensor]) -> int
     if "linalg" in name and "norm" not in name:
         return _LARGER_ALLOWANCES.get(name, _ALLOWANCE_FOR_LINEAR_ALGEBRA)
     return _LARGER_ALLOWANCES.get(name, _ALLOWANCE)
+
+
+def _is_summed_in_a_copy(operand: Tensor, result: Tensor) -> bool:
+    """A CPU widens half precision first, unless it only has to add up whole rows."""
+    is_row = result.is_contiguous() and operand.numel() == math.prod(operand.shape[-1:]) > 1
+    return result.is_cpu and result.itemsize < 4 and not is_row
+
+
+def _sums_of_threads(name: str, x: Tensor) -> int:
+    """Each thread of a norm may have two sums of its own for each channel, in float32 at least."""
+    channels = x.shape[-1 if name == "native_layer_norm" else 1]
+    return 2 * torch.get_num_threads() * channels * max(4, x.itemsize)
 
 
 def _indices_of_masks(read: Sequence[Tensor], result: Tensor) -> int:

@@ -92,6 +92,9 @@ class PlannedRecording(Recording):
         # Such a hook nearly always frees the gradient, but a budget cannot count on that.
         if kind and not self._has_budget and internals.has_gradient_hook(tensor):
             self._stepped.add(entry.index)
+        if self._has_budget and not kind and _is_permuted_leaf(tensor):
+            # Its gradient may arrive in another layout, and is then copied to its own.
+            self._add(Op((), (), 0, False, (), (entry.index,), device=entry.device))
 
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
@@ -329,3 +332,9 @@ class PlannedRecording(Recording):
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
         kept = unreplayable_bytes(self.ops, self.forecast.sizes, own, (x for _, x in self._saves))
         return kept + Counter({UNREADABLE: self._kept_draws})
+
+
+def _is_permuted_leaf(tensor: Tensor) -> bool:
+    with internals.without_functions():
+        is_leaf = tensor.requires_grad and tensor.is_leaf
+        return is_leaf and tensor.layout == torch.strided and not tensor.is_contiguous()

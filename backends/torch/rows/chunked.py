@@ -16,6 +16,7 @@ from slimskip.backends.algorithms.rows.program import ProgramInput
 from slimskip.backends.torch import internals
 from slimskip.backends.torch.loss.head_ops import FOUND_EARLY, TorchChunkOps
 from slimskip.backends.torch.loss.products import product
+from slimskip.backends.torch.ops import product_buffers
 from slimskip.backends.torch.ops.costs import OpCost
 from slimskip.backends.torch.ops.traits import UNTRACKED
 from slimskip.backends.torch.replay import functions
@@ -200,7 +201,8 @@ def rows(job: RowPass, result: Deferred, targets: Tensor | None = None) -> Tenso
     with torch.enable_grad():  # or the tape would see the ops of each chunk
         tensors = _inputs(job, result.memory.held) + ([] if targets is None else [targets])
         tensors = tensors if result.requires_grad else [each.detach() for each in tensors]
-        cost = OpCost(job.time, job.scratch, job.scratch + _wider_sums(job, tensors))
+        backward = job.scratch + _wider_sums(job, tensors)
+        cost = OpCost(job.time, job.scratch, backward, allowance=_allowance(job, tensors))
         made: Tensor = functions.apply(
             _Rows,
             job,
@@ -224,7 +226,7 @@ def total_loss(job: RowPass, losses: Deferred, targets: Tensor, scales: Tensor) 
     if is_half or not losses.requires_grad or not owner.allows_early_gradient():
         return (rows(job, losses, targets) * scales).sum()
     tensors = [*_inputs(job, losses.memory.held), targets]
-    cost = OpCost(3 * job.time, job.scratch, 0)
+    cost = OpCost(3 * job.time, job.scratch, 0, allowance=_allowance(job, tensors))
     total: Tensor = functions.apply(
         _TotalLoss, job, owner, scales, *tensors, edges=[losses], cost=cost, obstacle=FOUND_EARLY
     )
@@ -245,6 +247,15 @@ def _wider_sums(job: RowPass, tensors: Sequence[Tensor]) -> int:
     pairs = zip(job.program.inputs.values(), tensors, strict=False)
     summed = (x for given, x in pairs if given.rows is None and x.requires_grad)
     return sum(4 * x.numel() for x in summed if x.itemsize < 4)
+
+
+def _allowance(job: RowPass, tensors: Sequence[Tensor]) -> int:
+    """In half precision, a CPU's products take buffers, and its sums copy a chunk to float32."""
+    lines, inputs = job.program.lines, dict(zip(job.program.inputs, tensors, strict=False))
+    weights = [inputs[line.reads[1]] for line in lines if line.flops]
+    sizes = (product_buffers.for_chunk(job.rows, x.shape, x.device, x.dtype) for x in weights)
+    is_half = any(x.is_cpu and x.itemsize < 4 for x in weights)
+    return max(sizes, default=0) + 2 * job.scratch // job.copies * is_half
 
 
 def _inputs(job: RowPass, held: Mapping[Source, Held]) -> list[Tensor]:

@@ -12,7 +12,7 @@ from slimskip.backends.torch import internals, thin_convolutions
 from slimskip.backends.torch.ops.convolution_costs import has_onednn
 from slimskip.backends.torch.ops.onednn_buffers import pads_directly
 from slimskip.backends.torch.ops.operation import Operation
-from slimskip.backends.torch.ops.reach import is_transposed, per_axis
+from slimskip.backends.torch.ops.reach import is_transposed, padding_of, per_axis
 
 _LAYOUTS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -63,11 +63,7 @@ def pad_only_at_borders(node: SlabNode, op: Operation) -> None:
     count = kernel.ndim - 2
     strides, dilations = (per_axis(arguments[name], count) for name in ("stride", "dilation"))
     reaches = [(size - 1) * gap for size, gap in zip(kernel.shape[2:], dilations, strict=True)]
-    if arguments["padding"] == "same":
-        own = [(reach // 2, reach - reach // 2) for reach in reaches]
-    else:
-        amounts = 0 if arguments["padding"] == "valid" else arguments["padding"]
-        own = [(amount, amount) for amount in per_axis(amounts, count)]
+    own = padding_of(arguments)
     if all(after <= reach for (_, after), reach in zip(own, reaches, strict=True)):
         node.pads_itself, node.run = True, _run(strides, own, dilations, arguments["groups"])
 
