@@ -11,15 +11,13 @@ from slimskip import BudgetError, convert
 from slimskip.conversion import report
 from slimskip.conversion.torch.slabs import training
 from slimskip.layers.torch import DenseBlock
-from tests.support.on_torch.budgets import least_budget
+from tests.support.on_torch.budgets import least_budget, on_threads
 
 
 @pytest.fixture(params=[1, 4])
 def threads(request):
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(before)
+    with on_threads(request.param):
+        yield
 
 
 def peak(model, x):

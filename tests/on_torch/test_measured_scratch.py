@@ -108,6 +108,32 @@ def test_the_least_budget_allows_for_the_copy_of_a_strided_gradient(name):
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
 
 
+def test_the_least_budget_allows_for_the_sum_of_a_shared_weight_s_gradients():
+    model, x = nn.Sequential(nn.GRU(64, 128, 2), Apply(lambda y: y[0])), torch.randn(8, 1, 64)
+    budget = least_budget(model, x, bitwise=True)
+    lean = convert(model, max_bytes=budget, bitwise=True)
+    assert slimskip.profile(lambda: lean(x).sum().backward(), warmup=0).peak_bytes <= budget
+
+
+def test_the_least_budget_allows_for_the_gradient_of_an_input_with_its_channels_last():
+    x = torch.randn(4, 16, 32, 32).contiguous(memory_format=torch.channels_last).requires_grad_()
+    model = nn.AdaptiveAvgPool2d(1)
+    budget = least_budget(model, x, bitwise=True)
+    lean = convert(model, max_bytes=budget, bitwise=True)
+    assert slimskip.profile(lambda: lean(x).sum().backward(), warmup=0).peak_bytes <= budget
+
+
+@pytest.mark.parametrize(
+    "head",
+    [lambda y: y[:, 0] + 1, lambda y: y[:, 0].clone()],
+    ids=["add", "clone"],
+)
+def test_the_least_budget_allows_for_the_whole_gradient_of_a_sliced_tensor(head):
+    model, x = nn.Sequential(nn.Linear(512, 512), Apply(head)), torch.randn(8, 64, 512)
+    budget = least_budget(model, x, bitwise=True)
+    assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
+
+
 def pick_from_volumes(x):
     volumes = x.view(4, 4, 4, 16, 64).half()
     return volumes[volumes > -9].view_as(x).float()

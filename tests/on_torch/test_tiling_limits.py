@@ -20,6 +20,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from slimskip import SlimskipWarning
 from slimskip.profiling import profile
 from slimskip.tiling import results, tiled
+from tests.support.on_torch.budgets import on_threads
 from tests.support.on_torch.skip_models import Apply
 
 MIB = 2**20
@@ -376,12 +377,8 @@ def test_max_bytes_is_kept(dtype, budget):
 
 def test_max_bytes_counts_each_thread_s_copy_of_a_tile_to_undo_a_stride():
     model, x = nn.ConvTranspose3d(64, 6, 4, 2, 1), torch.randn(1, 64, 16, 16, 16)
-    before = torch.get_num_threads()
-    torch.set_num_threads(64)
-    try:
+    with on_threads(64):
         peak = profile(lambda: tiled(model, x, max_bytes=20 * MIB)).peak_bytes
-    finally:
-        torch.set_num_threads(before)
     assert peak <= 20 * MIB
 
 

@@ -1,8 +1,10 @@
-"""Finding the least budget of a torch model."""
+"""Finding the least budget of a torch model, on any number of threads."""
 
+import contextlib
 import copy
 
 import pytest
+import torch
 
 from slimskip import BudgetError, convert
 
@@ -12,3 +14,13 @@ def least_budget(model, x, **options):
     with pytest.raises(BudgetError) as refusal:
         convert(copy.deepcopy(model), max_bytes=1, **options)(x)
     return refusal.value.least_bytes
+
+
+@contextlib.contextmanager
+def on_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
