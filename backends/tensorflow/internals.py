@@ -60,6 +60,10 @@ concrete_function = Internal(
 variable_accessed = Internal(_PYTHON + "ops.resource_variable_ops:variable_accessed")
 run_op = Internal(_PYTHON + "eager.execute:quick_execute")
 uses_onednn = Internal(_PYTHON + "util._pywrap_util_port:IsMklEnabled", lambda: False)
+onednn_takes = Internal(
+    _PYTHON + "util._pywrap_utils:IsDataTypeSupportedByOneDNNOnThisCPU",
+    lambda dtype: dtype == tf.float32,
+)
 op_definition = Internal(_PYTHON + "framework.op_def_registry:get")
 look_up_gradient = Internal(_PYTHON + "framework.ops:gradient_registry.lookup")
 own_gradient, tensor_number = Attribute("_gradient_function"), Attribute("_id")

@@ -419,3 +419,14 @@ def test_an_eager_step_does_not_copy_a_table_that_has_had_a_sparse_update(is_fro
     assert peak_of(lean, batch, 3) <= min(lean.max_bytes, peak_of(plain, batch, 3) // 10)
     for found, expected in zip(lean.get_weights(), plain.get_weights(), strict=True):
         np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("engine", ["eager", "graph"])
+@pytest.mark.parametrize("dtype", ["mixed_float16", "mixed_bfloat16", "float64"])
+def test_a_convolution_in_a_dtype_that_onednn_may_lack_keeps_to_the_least_budget(dtype, engine):
+    convolutions = [layers.Conv2D(4, 3, activation="tanh", dtype=dtype) for _ in range(2)]
+    model = keras.Sequential([keras.Input((16, 16, 3)), *convolutions])
+    model.add(layers.GlobalAveragePooling2D())
+    batch = constant_batch(model, 16)
+    lean = compiled(model, least_budget(model, batch, engine), engine)
+    assert peak_of(lean, batch) <= lean.max_bytes

@@ -123,13 +123,18 @@ def test_the_least_budget_allows_for_the_gradient_of_an_input_with_its_channels_
     assert slimskip.profile(lambda: lean(x).sum().backward(), warmup=0).peak_bytes <= budget
 
 
-@pytest.mark.parametrize(
-    "head",
-    [lambda y: y[:, 0] + 1, lambda y: y[:, 0].clone()],
-    ids=["add", "clone"],
-)
-def test_the_least_budget_allows_for_the_whole_gradient_of_a_sliced_tensor(head):
-    model, x = nn.Sequential(nn.Linear(512, 512), Apply(head)), torch.randn(8, 64, 512)
+SLICED = {
+    "and added to": lambda y: y[:, 0] + 1,
+    "and cloned": lambda y: y[:, 0].clone(),
+    "after a permutation": lambda y: y.view(8, 64, 4, -1).permute(2, 0, 1, 3)[1].relu().sum(),
+    "by a split": lambda y: y.split([1, 63], 1)[0].sum(),
+    "row by row": lambda y: torch.stack([y[row] + 1 for row in range(8)]).sum(),
+}
+
+
+@pytest.mark.parametrize("name", SLICED)
+def test_the_least_budget_allows_for_the_whole_gradient_of_a_sliced_tensor(name):
+    model, x = nn.Sequential(nn.Linear(128, 128), Apply(SLICED[name])), torch.randn(8, 64, 128)
     budget = least_budget(model, x, bitwise=True)
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
 

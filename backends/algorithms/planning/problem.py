@@ -136,9 +136,6 @@ class _Gradients:
 
     def _sum(self, value: int, earlier: _Buffer | None, term: _Buffer) -> _Buffer:
         """It is taken in place, unless the earlier term is shared or is part of a larger one."""
-        if term.size < self.sizes[value]:  # that of a slice, which is copied into zeros
-            part, term = term, self.new(value)
-            self.release(part)
         if earlier is None:
             return term
         total = earlier

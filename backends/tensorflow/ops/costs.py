@@ -13,7 +13,8 @@ from slimskip.backends.tensorflow import internals
 from slimskip.backends.tensorflow.ops import recurrent, traits
 from slimskip.backends.tensorflow.values import Value
 
-# Without oneDNN, each of a convolution's two gradients unfolds images into a buffer of this size.
+# Without oneDNN, or in a dtype that it lacks, each of a convolution's two gradients unfolds images
+# into a buffer of this size.
 _UNFOLDED_BYTES = 30 << 20
 # Eigen packs both sides of a product into panels that fit the caches.
 _PANEL_BYTES = 2 << 20
@@ -122,11 +123,11 @@ def most_scratch(
     return Scratch(1, patches, _PANEL_BYTES + weights)
 
 
-def fixed_scratch(kind: str) -> int:
+def fixed_scratch(kind: str, dtype: tf.DType = tf.float32) -> int:
     """What an op's gradient takes whatever its sizes. Only a budget has to allow for it."""
     if kind not in traits.CONTRACTIONS or internals.compiling_with_xla():
         return 0
-    if internals.uses_onednn():
+    if internals.uses_onednn() and internals.onednn_takes(dtype):
         return _threads() * _PRODUCT_BYTES_PER_THREAD
     unfolds = kind not in traits.MATRIX_PRODUCTS and not tf.config.get_visible_devices("GPU")
     return 2 * _UNFOLDED_BYTES * unfolds

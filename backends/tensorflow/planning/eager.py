@@ -125,7 +125,7 @@ class EagerRecorder:
     def _see(self, kind: str, inputs: Any, attrs: Any, outputs: Any) -> None:
         if not outputs or not internals.is_taping():
             if self._recording.has_budget:
-                self._recording.overheads.note_untaped(kind)
+                self._recording.overheads.note_untaped(kind, outputs or ())
             return
         heap.make_room(outputs)
         is_taped = bool(internals.is_recorded(outputs))

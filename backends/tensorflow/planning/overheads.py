@@ -16,13 +16,13 @@ class Overheads:
     def __init__(self, sizes: list[int]) -> None:
         self._sizes = sizes
         self._vector_bytes = 0
-        self._kinds_with_gradient: set[str] = set()
-        self._untaped_kinds: set[str] = set()
+        self._kinds_with_gradient: set[tuple[str, tf.DType]] = set()
+        self._untaped_kinds: set[tuple[str, tf.DType]] = set()
         self._row_gradients = 0  # the most bytes of those of one cut's results
 
     def total(self, op_count: int) -> int:
         tracing = costs.bytes_of_trace(_OPS_PER_FORWARD_OP * op_count) * tf.inside_function()
-        fixed_scratch = max(map(costs.fixed_scratch, self._kinds_with_gradient), default=0)
+        fixed_scratch = max((costs.fixed_scratch(*x) for x in self._kinds_with_gradient), default=0)
         return int(fixed_scratch + self._vector_bytes + self._row_gradients + tracing)
 
     def note_op(
@@ -43,16 +43,16 @@ class Overheads:
         if costs.is_plain_graph() and kind == "Mul":
             self._count_as_broadcast(inputs, outputs[0])
         if is_taped:
-            self.note_gradient(kind)
+            self.note_gradient(kind, outputs)
         else:
-            self.note_untaped(kind)
+            self.note_untaped(kind, outputs)
 
-    def note_gradient(self, kind: str) -> None:
-        self._kinds_with_gradient.add(kind)
+    def note_gradient(self, kind: str, outputs: Sequence[Value]) -> None:
+        self._kinds_with_gradient |= _with_dtypes(kind, outputs)
 
-    def note_untaped(self, kind: str) -> None:
+    def note_untaped(self, kind: str, outputs: Sequence[Value | tf.Tensor]) -> None:
         """An op that no tape sees. A gradient that we cannot see into may still be for it."""
-        self._untaped_kinds.add(kind)
+        self._untaped_kinds |= _with_dtypes(kind, outputs)
 
     def note_unknown_gradient(self) -> None:
         self._kinds_with_gradient |= self._untaped_kinds
@@ -69,3 +69,7 @@ class Overheads:
             if value.call and is_statistic and sizes[value.memory] < product.size:
                 sizes[value.memory] = product.size
                 waiting += value.call.inputs
+
+
+def _with_dtypes(kind: str, outputs: Sequence[Value | tf.Tensor]) -> set[tuple[str, tf.DType]]:
+    return {(kind, value.dtype) for value in outputs if value.dtype.is_floating}

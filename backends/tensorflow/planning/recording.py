@@ -193,7 +193,7 @@ class Recording:
             self._inner_plans.append(InnerPlan(footprint.spared, 0, repeated))
             if self.has_budget:
                 for kind in footprint.kinds:
-                    self.overheads.note_gradient(kind)
+                    self.overheads.note_gradient(kind, outputs)
         return taped
 
     def _as_read(self, value: Value, kind: str, device: str | None) -> Value:

@@ -38,6 +38,9 @@ def _has_data(argument: Any) -> bool:
     return isinstance(argument, Tensor) and not (argument.is_meta or internals.is_fake(argument))
 
 
+Indices = tuple[int, ...]
+
+
 class PlannedRecording(Recording):
     """Autograd numbers its nodes, and runs them from the last to the first. `ticks` has that number
     for each op, which ties a saved tensor to the op whose backward will read it.
@@ -127,13 +130,21 @@ class PlannedRecording(Recording):
     def note_inner_plan(self, plan: InnerPlan) -> None:
         self.inner_plans.append(plan)
 
-    def note_slice(self, tensor: Tensor) -> None:
-        """A plan sizes a gradient by its storage, but that of an expanded view is larger."""
+    def note_slice(self, traits: Traits, tensor: Tensor) -> None:
+        """A plan counts one gradient of the size of the storage. Backward may take more.
+
+        That of an expanded view is larger, and that of a permuted one is copied. A split joins its
+        parts, with zeros for those that were not used.
+        """
         if not (self._has_budget and torch.is_grad_enabled() and tensor.requires_grad):
             return
-        if (entry := self.entry_of(tensor)) and entry.usual and tensor.nbytes > entry.size:
-            op = Op((), (), 0, False, (), (entry.index,), device=entry.device)
+        if not (entry := self.entry_of(tensor)) or not entry.usual:
+            return
+        op = Op((), (), 0, False, (), (entry.index,), device=entry.device)
+        if tensor.nbytes > entry.size:
             self._add(op._replace(backward_scratch=2 * tensor.nbytes))
+        elif "split" in traits.name or (tensor.nbytes == entry.size and not tensor.is_contiguous()):
+            self._add(op)
 
     def note_emptied(self, entry: Entry) -> None:
         self._alive[entry.device] -= entry.size * (entry.index not in self._outside)
@@ -164,7 +175,9 @@ class PlannedRecording(Recording):
         cost, sharing = price_of(self._goal, traits, args, given, tracked, made, result, call)
         if self._has_budget and traits.writes and any(tracked):
             cost = with_copies_of_a_view(cost, args[0])
-        shares = [x for x in compress(reads, sharing) if x not in self._outside] if sharing else ()
+        gradients, shares = tuple(compress(reads, tracked)), ()
+        if sharing:
+            gradients, shares = self._shared(gradients, compress(given, sharing))
         overwrites, makes = None, []
         for entry in made:
             if entry.index >= 0:
@@ -172,7 +185,7 @@ class PlannedRecording(Recording):
             elif self._has_budget:
                 self._alive[entry.device] += entry.size
             makes.append(self._number(entry, traits.name, entry.size))
-        flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites, *cost[1:]
+        flow = (), gradients, shares, overwrites, *cost[1:]
         self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, device, is_inner))
         if self._has_budget and (views := tuple(self._earlier_views(compress(given, tracked)))):
             self.ops[-1] = self.ops[-1]._replace(views=views)
@@ -194,6 +207,19 @@ class PlannedRecording(Recording):
         if self._needs_workspaces and device is not None and device.type == "cuda":
             self._needs_workspaces = False
             forecast.add_extra(costs.CUBLAS_WORKSPACES)
+
+    def _shared(self, gradients: Indices, sharing: Iterable[Given]) -> tuple[Indices, Indices]:
+        """`Op.gradients` and `Op.shares`. A slice's gradient is copied into zeros."""
+        shares, sliced = [], set[int]()
+        for *_, tensor, entry in sharing:
+            if entry.index not in self._outside:
+                shares.append(entry.index)
+                if tensor.nbytes < entry.size:
+                    sliced.add(entry.index)
+        if not sliced:
+            return gradients, tuple(shares)
+        whole = (x for x in gradients if x not in sliced)
+        return (*whole, *sliced), tuple(x for x in shares if x not in sliced)
 
     def _pass_over_copy(self, overwritten: int) -> None:
         """Autograd may clone a value for the op that overwrites it. The saves are that op's."""
