@@ -139,6 +139,40 @@ def test_the_least_budget_allows_for_the_whole_gradient_of_a_sliced_tensor(name)
     assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
 
 
+def test_the_least_budget_allows_for_slices_that_wait_beside_another_gradient():
+    def regroup(y):
+        return torch.cat([torch.cat(y.chunk(4, 2)[::-1], 2)[:, 0], y[:, 0]])
+
+    model, x = nn.Sequential(nn.Linear(64, 64), Apply(regroup)), torch.randn(32, 64, 64)
+    budget = least_budget(model, x, bitwise=True)
+    assert peak(convert(model, max_bytes=budget, bitwise=True), x) <= budget
+
+
+def multiply_in_place(y):
+    """Autograd saves `y` before it clones the other factor, and then saves the clone."""
+    row = y.clone().mul_(y)[:, :1].expand_as(y).clone()
+    return row.diagonal(0, 1, 2)[..., None] * y + row
+
+
+def add_to_a_filled_buffer(y):
+    buffer, made = torch.zeros_like(y), y.sin()
+    for start in range(0, 64, 16):
+        buffer[:, start : start + 16] = made[:, start : start + 16] + 1
+    return (buffer[:, :1] + y).square()
+
+
+@pytest.mark.parametrize("tail", [multiply_in_place, add_to_a_filled_buffer])
+def test_a_wide_tensor_is_made_again_only_where_the_plan_has_room_for_it(tail):
+    narrow = Apply(lambda wide: wide.unflatten(2, (4, 64)).sum(2))
+    layers = nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 256), narrow, Apply(tail), Apply(torch.sum)
+    model, x = nn.Sequential(*layers), torch.randn(32, 64, 64)
+    budget = least_budget(model, x, bitwise=True)
+    lean = convert(model, max_bytes=budget, bitwise=True)
+    for _ in range(2):
+        model.zero_grad()
+        assert slimskip.profile(lambda: lean(x).backward(), warmup=0).peak_bytes <= budget
+
+
 def pick_from_volumes(x):
     volumes = x.view(4, 4, 4, 16, 64).half()
     return volumes[volumes > -9].view_as(x).float()

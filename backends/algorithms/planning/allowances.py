@@ -35,7 +35,7 @@ def _sums_out_of_place(graph: Graph) -> dict[int, int]:
     sums, has_term = dict[int, int](), set[int]()
     for at, op in reversed(list(enumerate(graph.ops))) if not graph.defers_sums else ():
         weights = [value for value in op.gradients if value not in made]
-        if sizes := [graph.sizes[value] for value in weights if value in has_term]:
+        if sizes := [graph.sizes[value] for value in weights if value in has_term and op.reads]:
             sums[at] = max(sizes)
         has_term.update(weights)
     return sums

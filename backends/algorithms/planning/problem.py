@@ -34,13 +34,16 @@ class Problem:
         self.before = [a + b for a, b in zip(backward, before, strict=True)]
         self.during = [a + b for a, b in zip(backward, during, strict=True)]
         # A step without a plan repeats its forward for the first backward that lacks a value. The
-        # results are alive meanwhile, and so are the gradients that have been found until then.
+        # results are alive meanwhile, and so are the gradients that have been found until then, and
+        # whatever later ops made that cannot be made again.
         results = sum(graph.sizes[value] for value in self.maker if graph.dropped[value] is None)
         first = max((at for at, saves in enumerate(self.saves) if saves), default=-1)
-        self.forward = [
-            forward[at] + results + max(before[-1], before[first] * (at <= first)) + op.scratch
-            for at, op in enumerate(ops)
-        ]
+        self.forward = []
+        for at, op in enumerate(ops):
+            load = forward[at] + results + before[-1]
+            if at <= first:
+                load = max(load, forward[at] + results + before[first], self.before[first])
+            self.forward.append(load + op.scratch)
 
     def _optional(self, values: tuple[int, ...]) -> list[int]:
         return [value for value in dict.fromkeys(values) if value in self.optional]
@@ -108,11 +111,14 @@ class _Gradients:
         self.most = max(summing, self.alive + (op.backward_scratch if op.gradients else 0))
         for buffer in incoming:
             self.release(buffer)
-        self.due, views = self.due - 1, {view.value: view for view in op.views}
+        self.due, views = self.due - 1, dict[int, list[View]]()
+        for view in op.views:
+            views.setdefault(view.value, []).append(view)
         for value, buffer in zip(op.gradients, outgoing, strict=True):
-            if (view := views.get(value)) is None:
+            if not views.get(value):
                 self._add(value, buffer)
             else:
+                view = views[value].pop()
                 waiting = self.of_views.setdefault(view.op, {})
                 waiting[view] = self._sum(value, waiting.get(view), buffer)
         for view, buffer in self.of_views.pop(self.due, {}).items():

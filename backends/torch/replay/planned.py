@@ -152,8 +152,13 @@ class PlannedTape(Tape):
         if not saves and fit.fits(known.plan.peak, goal.max_bytes):
             return  # it was planned only to check its budget
         leases.follow(known.plan, filter(None, (reference() for reference in recording.values)))
+        first_nodes = dict[int, _Node]()
         for tick, node in nodes.items():
             node.due = recording.op_at(tick)
+            # An op in place saves on both sides of autograd's clone, and one replay serves both.
+            if (first := first_nodes.setdefault(node.due, node)) is not node:
+                first.slots += node.slots
+                node.slots = first.slots
         for value in recording.forecast.kept():
             leases.grant(value, len(recording.ops))
         self._on_plan(self.summary_of(recording, known, is_new), is_new)

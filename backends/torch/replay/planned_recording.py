@@ -38,9 +38,6 @@ def _has_data(argument: Any) -> bool:
     return isinstance(argument, Tensor) and not (argument.is_meta or internals.is_fake(argument))
 
 
-Indices = tuple[int, ...]
-
-
 class PlannedRecording(Recording):
     """Autograd numbers its nodes, and runs them from the last to the first. `ticks` has that number
     for each op, which ties a saved tensor to the op whose backward will read it.
@@ -60,6 +57,7 @@ class PlannedRecording(Recording):
         self._saves: list[tuple[int, int]] = []  # once it has ended
         self._outside: set[int] = set()
         self._stepped: set[int] = set()
+        self._copied: set[int] = set()  # inputs that may hold a shared gradient until the end
         self._kept_draws = 0  # bytes
         self._lasting: list[int] = []  # values that the graph holds until it is freed
         self._function_needs = 0, 0  # the most scratch and allowance of the present function's ops
@@ -95,9 +93,15 @@ class PlannedRecording(Recording):
         # Such a hook nearly always frees the gradient, but a budget cannot count on that.
         if kind and not self._has_budget and internals.has_gradient_hook(tensor):
             self._stepped.add(entry.index)
-        if self._has_budget and not kind and _is_permuted_leaf(tensor):
-            # Its gradient may arrive in another layout, and is then copied to its own.
-            self._add(Op((), (), 0, False, (), (entry.index,), device=entry.device))
+        if self._has_budget and not kind:
+            with internals.without_functions():
+                is_tracked = tensor.requires_grad
+            if (
+                is_tracked
+            ):  # its gradient is copied at the end, if it is shared or in another layout
+                self._add_copy_of_gradient(entry)
+                self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1  # it saves nothing
+                self._copied.add(entry.index)
 
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
@@ -130,21 +134,17 @@ class PlannedRecording(Recording):
     def note_inner_plan(self, plan: InnerPlan) -> None:
         self.inner_plans.append(plan)
 
-    def note_slice(self, traits: Traits, tensor: Tensor) -> None:
-        """A plan counts one gradient of the size of the storage. Backward may take more.
-
-        That of an expanded view is larger, and that of a permuted one is copied. A split joins its
-        parts, with zeros for those that were not used.
-        """
+    def note_slice(self, tensor: Tensor) -> None:
+        """Its backward copies the slice's gradient, which may be a shared one, into zeros."""
         if not (self._has_budget and torch.is_grad_enabled() and tensor.requires_grad):
             return
-        if not (entry := self.entry_of(tensor)) or not entry.usual:
-            return
+        if (entry := self.entry_of(tensor)) and entry.usual:
+            # A plan sizes a gradient by its storage, but that of an expanded view is larger.
+            self._add_copy_of_gradient(entry, 2 * tensor.nbytes * (tensor.nbytes > entry.size))
+
+    def _add_copy_of_gradient(self, entry: Entry, scratch: int = 0) -> None:
         op = Op((), (), 0, False, (), (entry.index,), device=entry.device)
-        if tensor.nbytes > entry.size:
-            self._add(op._replace(backward_scratch=2 * tensor.nbytes))
-        elif "split" in traits.name or (tensor.nbytes == entry.size and not tensor.is_contiguous()):
-            self._add(op)
+        self._add(op._replace(backward_scratch=scratch))
 
     def note_emptied(self, entry: Entry) -> None:
         self._alive[entry.device] -= entry.size * (entry.index not in self._outside)
@@ -175,9 +175,7 @@ class PlannedRecording(Recording):
         cost, sharing = price_of(self._goal, traits, args, given, tracked, made, result, call)
         if self._has_budget and traits.writes and any(tracked):
             cost = with_copies_of_a_view(cost, args[0])
-        gradients, shares = tuple(compress(reads, tracked)), ()
-        if sharing:
-            gradients, shares = self._shared(gradients, compress(given, sharing))
+        shares = list(filter(self._may_share, compress(reads, sharing))) if sharing else ()
         overwrites, makes = None, []
         for entry in made:
             if entry.index >= 0:
@@ -185,9 +183,10 @@ class PlannedRecording(Recording):
             elif self._has_budget:
                 self._alive[entry.device] += entry.size
             makes.append(self._number(entry, traits.name, entry.size))
-        flow = (), gradients, shares, overwrites, *cost[1:]
+        flow = (), tuple(compress(reads, tracked)), tuple(shares), overwrites, *cost[1:]
         self._add(Op(reads, tuple(makes), cost[0], bool(call), *flow, device, is_inner))
-        if self._has_budget and (views := tuple(self._earlier_views(compress(given, tracked)))):
+        views = self._has_budget and tuple(self._earlier_views(compress(given, tracked), shares))
+        if views:
             self.ops[-1] = self.ops[-1]._replace(views=views)
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
             self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
@@ -208,18 +207,8 @@ class PlannedRecording(Recording):
             self._needs_workspaces = False
             forecast.add_extra(costs.CUBLAS_WORKSPACES)
 
-    def _shared(self, gradients: Indices, sharing: Iterable[Given]) -> tuple[Indices, Indices]:
-        """`Op.gradients` and `Op.shares`. A slice's gradient is copied into zeros."""
-        shares, sliced = [], set[int]()
-        for *_, tensor, entry in sharing:
-            if entry.index not in self._outside:
-                shares.append(entry.index)
-                if tensor.nbytes < entry.size:
-                    sliced.add(entry.index)
-        if not sliced:
-            return gradients, tuple(shares)
-        whole = (x for x in gradients if x not in sliced)
-        return (*whole, *sliced), tuple(x for x in shares if x not in sliced)
+    def _may_share(self, value: int) -> bool:
+        return value not in self._outside or value in self._copied
 
     def _pass_over_copy(self, overwritten: int) -> None:
         """Autograd may clone a value for the op that overwrites it. The saves are that op's."""
@@ -228,11 +217,12 @@ class PlannedRecording(Recording):
         if follows and [self.forecast.kinds[each] for each in ops[-2].makes] == ["clone"]:
             ticks[-2] = ticks[-3]
 
-    def _earlier_views(self, given: Iterable[Given]) -> Iterator[View]:
-        """Of the latest op. A slice's gradient is within what a plan counts for the whole."""
+    def _earlier_views(self, given: Iterable[Given], shares: Sequence[int]) -> Iterator[View]:
+        """Of the latest op. A slice's own gradient is within what a plan counts for the whole."""
         for *_, tensor, entry in given:
             with internals.without_functions():
-                if (base := internals.base(tensor)) is None or tensor.nbytes < entry.size:
+                is_small = tensor.nbytes < entry.size and entry.index not in shares
+                if (base := internals.base(tensor)) is None or is_small:
                     continue
                 node, end = tensor.grad_fn, base.grad_fn
             while node is not None and node is not end and node.next_functions:
@@ -358,9 +348,3 @@ class PlannedRecording(Recording):
         own = {value: why for value, why in self.obstacles.items() if value not in self._outside}
         kept = unreplayable_bytes(self.ops, self.forecast.sizes, own, (x for _, x in self._saves))
         return kept + Counter({UNREADABLE: self._kept_draws})
-
-
-def _is_permuted_leaf(tensor: Tensor) -> bool:
-    with internals.without_functions():
-        is_leaf = tensor.requires_grad and tensor.is_leaf
-        return is_leaf and tensor.layout == torch.strided and not tensor.is_contiguous()

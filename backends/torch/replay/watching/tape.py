@@ -65,7 +65,7 @@ class Tape(Watcher):
         if traits.writes or traits.is_odd_view or not torch.is_grad_enabled():
             self.recording.look_at_view(traits, args[0])
         if traits.is_slice:
-            self.recording.note_slice(traits, args[0])
+            self.recording.note_slice(args[0])
         result = traits.run(*args, **kwargs) if kwargs else traits.run(*args)
         if traits.counts_anew:
             self.recording.follow_counters(args[0], result)
