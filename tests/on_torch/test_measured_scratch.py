@@ -154,18 +154,24 @@ def multiply_in_place(y):
     return row.diagonal(0, 1, 2)[..., None] * y + row
 
 
+def branch_off(y):
+    """The first replay of a step without a plan does not lead through the softmax."""
+    scores, weight = y.softmax(-1), torch.eye(64, requires_grad=True)
+    return torch.cat([(scores @ weight + y @ weight)[:, 0], scores[:, 0]])
+
+
 def add_to_a_filled_buffer(y):
-    buffer, made = torch.zeros_like(y), y.sin()
+    buffer, made = torch.zeros_like(y), y * 2
     for start in range(0, 64, 16):
         buffer[:, start : start + 16] = made[:, start : start + 16] + 1
     return (buffer[:, :1] + y).square()
 
 
-@pytest.mark.parametrize("tail", [multiply_in_place, add_to_a_filled_buffer])
+@pytest.mark.parametrize("tail", [multiply_in_place, branch_off, add_to_a_filled_buffer])
 def test_a_wide_tensor_is_made_again_only_where_the_plan_has_room_for_it(tail):
     narrow = Apply(lambda wide: wide.unflatten(2, (4, 64)).sum(2))
-    layers = nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 256), narrow, Apply(tail), Apply(torch.sum)
-    model, x = nn.Sequential(*layers), torch.randn(32, 64, 64)
+    layers = Apply(torch.neg), nn.Linear(64, 256), narrow, Apply(tail), Apply(torch.sum)
+    model, x = nn.Sequential(nn.Linear(64, 64), *layers), torch.randn(32, 64, 64)
     budget = least_budget(model, x, bitwise=True)
     lean = convert(model, max_bytes=budget, bitwise=True)
     for _ in range(2):

@@ -3,7 +3,7 @@
 import heapq
 import itertools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
 from slimskip.backends.algorithms.planning.search import Plan
@@ -33,6 +33,7 @@ class Leases(Generic[Value]):
     def __init__(self) -> None:
         self._plan: Plan | None = None
         self._starting: dict[int, list[weakref.ref[Value]]] = {}
+        self._overdue: list[weakref.ref[Value]] = []
         self._ending: list[tuple[int, int, weakref.ref[Value]]] = []
         self._count = itertools.count()
 
@@ -44,9 +45,24 @@ class Leases(Generic[Value]):
 
     def starting(self, due: int) -> list[Value]:
         """What the plan wants made now, while what it is made from is still held."""
-        if (references := self._starting.get(due)) is None:
-            return []
+        references = self._starting.get(due, [])
+        if self._overdue:
+            references, self._overdue = [*references, *self._still_leased(due)], []
         return [x for reference in references if (x := reference()) and x.tensor is None]
+
+    def catch_up(self, values: Iterable[Value]) -> None:
+        """The plan counts on these, which forward did not keep. The first replay makes them all.
+
+        Made one by one, they would repeat ops at times for which the plan has no room.
+        """
+        self._overdue = list(map(weakref.ref, values))
+
+    def _still_leased(self, due: int) -> Iterator[weakref.ref[Value]]:
+        assert self._plan is not None
+        for reference in self._overdue:
+            value = reference()
+            if value and end_of_lease(self._plan.leases.get(value.index, ()), due) is not None:
+                yield reference
 
     def grant(self, value: Value, due: int) -> bool:
         last = end_of_lease(self._plan.leases.get(value.index, ()) if self._plan else (), due)

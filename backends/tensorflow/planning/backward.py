@@ -30,6 +30,10 @@ class ReplayingBackward:
             is_kept = self._leases.grant(value, places.length)
             value.tensor = self.to_keep(value) if is_kept else None
 
+    def catch_up(self, known: Known, values: Sequence[Value]) -> None:
+        """After `begin`, for a budget: the first replay makes what forward should have kept."""
+        self._leases.catch_up(x for x in values if x.tensor is None and x.index in known.kept)
+
     def to_keep(self, value: Value) -> Tensor | None:
         """The tensor of the forward pass, if it still exists."""
         return value.original()

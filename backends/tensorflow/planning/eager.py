@@ -247,7 +247,10 @@ class _PlanningRecorder(EagerRecorder):
             )
         finally:
             alive.clear()
-        backward.begin(known, places, [value for each in recording.values if (value := each())])
+        values = [value for each in recording.values if (value := each())]
+        backward.begin(known, places, values)
+        if recording.has_budget:
+            backward.catch_up(known, values)
         self._planning.on_plan(summarise(known.plan, kept), is_new)
 
 

@@ -87,6 +87,10 @@ def corrected(
         return cost
     if is_guessed(traits):
         cost = _corrected(cost, goal, traits, args, kwargs, result)
+    return with_sundries(cost)
+
+
+def with_sundries(cost: OpCost) -> OpCost:
     return cost._replace(allowance=cost.allowance + SUNDRIES)
 
 

@@ -151,7 +151,11 @@ class PlannedTape(Tape):
             recording.close()
         if not saves and fit.fits(known.plan.peak, goal.max_bytes):
             return  # it was planned only to check its budget
-        leases.follow(known.plan, filter(None, (reference() for reference in recording.values)))
+        values = list(filter(None, (reference() for reference in recording.values)))
+        leases.follow(known.plan, values)
+        if goal.max_bytes is not None:
+            let_go = (x for x in values if x.tensor is None and x.index in recording.dropped)
+            leases.catch_up(x for x in let_go if x.index in known.kept)
         first_nodes = dict[int, _Node]()
         for tick, node in nodes.items():
             node.due = recording.op_at(tick)

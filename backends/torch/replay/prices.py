@@ -38,7 +38,8 @@ def price_of(
 ) -> Price:
     """`tracked` flags the reads that get a gradient."""
     if not traits.takes_tensors or not made or (value := made[0].value) is None or call is None:
-        return _worked_out(traits, args, given, tracked, result)
+        cost, sharing = _worked_out(traits, args, given, tracked, result)
+        return Price(cost if goal.max_bytes is None else measuring.with_sundries(cost), sharing)
     key = (
         traits.run,
         call.holes,
