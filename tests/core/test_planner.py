@@ -64,6 +64,18 @@ def test_a_plan_does_what_it_says_and_the_least_budget_works(seed):
     assert make_plan(graph, Goal(max_bytes=least.plain_peak)).share == 0
 
 
+def test_a_first_replay_runs_beside_what_later_ops_made_and_cannot_make_again():
+    wide, pinned = 8000, 3000
+    ops = [
+        Op((0,), (1,), 1),
+        Op((1,), (2,), 1),
+        Op((), (3,), 1, replayable=False),
+        Op((2, 3), (4,), 1, saves=(2, 3), gradients=(2,)),
+    ]
+    graph = Graph(ops, [10, wide, 10, pinned, 4], [None, 2, 4, 4, None])
+    assert make_plan(graph, Goal(max_bytes=1)).peak >= wide + pinned
+
+
 def test_a_long_chain_needs_memory_near_its_square_root_and_no_recursion():
     plan = make_plan(chain(2500), Goal())
     assert plan.plain_peak > 2500 * 1000
