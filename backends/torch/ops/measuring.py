@@ -86,7 +86,8 @@ def corrected(
     if goal.max_bytes is None:
         return cost
     if is_guessed(traits):
-        cost = _corrected(cost, goal, traits, args, kwargs, result)
+        least = max(_LEAST_BYTES, _SLIGHT * goal.max_bytes * goal.is_automatic)
+        cost = _corrected(cost, least, traits, args, kwargs, result)
     return with_sundries(cost)
 
 
@@ -95,11 +96,10 @@ def with_sundries(cost: OpCost) -> OpCost:
 
 
 def _corrected(
-    cost: OpCost, goal: Goal, traits: Traits, args: Any, kwargs: Any, result: Any
+    cost: OpCost, least: float, traits: Traits, args: Any, kwargs: Any, result: Any
 ) -> OpCost:
     made = [each for each in flatten(result) if isinstance(each, Tensor)]
     guess = cost.backward_scratch + cost.allowance
-    least = max(_LEAST_BYTES, _SLIGHT * goal.max_bytes * goal.is_automatic)
     largest = max(each.nbytes for each in (*args, *made) if isinstance(each, Tensor))
     if guess + largest < least or not (call := _described(traits, args, kwargs)):
         return cost
