@@ -31,11 +31,14 @@ def _sums_out_of_place(graph: Graph) -> dict[int, int]:
 
     A term that came through a view, such as a transposition, cannot be added to in place.
     """
+    if graph.defers_sums:  # which are counted anyway
+        return {}
     made = {value for op in graph.ops for value in op.makes}
     sums, has_term = dict[int, int](), set[int]()
-    for at, op in reversed(list(enumerate(graph.ops))) if not graph.defers_sums else ():
+    for at, op in reversed(list(enumerate(graph.ops))):
         weights = [value for value in op.gradients if value not in made]
-        if sizes := [graph.sizes[value] for value in weights if value in has_term and op.reads]:
+        sizes = [graph.sizes[value] for value in weights if value in has_term]
+        if sizes and op.reads:  # an op that reads nothing only stands for a copy
             sums[at] = max(sizes)
         has_term.update(weights)
     return sums

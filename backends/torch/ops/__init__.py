@@ -4,6 +4,6 @@
 positions of its input each position of its result reads. `costs` has the time and the scratch
 memory of the kernels that a real step runs, and `bounds` the most that an op of a trace may take.
 Both get a convolution's from `convolution_costs`. For a budget, `onednn_buffers` adds what oneDNN
-may take for one, `product_buffers` does so for products and attention, and `measuring`
-corrects the guesses.
+may take for one, `product_buffers` does so for products and attention, and `measuring` corrects
+the guesses.
 """

@@ -66,8 +66,9 @@ def cost_of(traits: Traits, args: Sequence[Any], read: Sequence[Tensor], made: A
         is_plain = all(each.ndim < 3 or each.is_contiguous() for each in read)
         layout = "contiguous" if is_plain else "unknown"
         buffers = product_buffers.for_product(left, right)
+        cost = OpCost(time, 0, expanded_gradients(read), allowance=buffers, gradient_layout=layout)
         # The result may be viewed in more dimensions, and that view's backward copies too.
-        return OpCost(time, 0, expanded_gradients(read), False, buffers, layout, outputs[0])
+        return cost._replace(dense_copies=outputs[0])
     if "scaled_dot_product" in name:
         time += 4 * args[0].numel() * args[1].shape[-2] * _per_flop(args[0])
         if args[0].is_cpu:

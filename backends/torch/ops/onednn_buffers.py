@@ -120,7 +120,7 @@ class Buffers(NamedTuple):
 
     @property
     def widened_kernels(self) -> int:
-        """In half precision, threads that share samples each sum the whole gradient in float32."""
+        """In half precision, the kernel's whole gradient is first summed in float32."""
         if not self._is_half:
             return 0
         outputs, inputs, *window = self.kernel_shape

@@ -94,20 +94,25 @@ class PlannedRecording(Recording):
         if kind and not self._has_budget and internals.has_gradient_hook(tensor):
             self._stepped.add(entry.index)
         if self._has_budget and not kind:
-            with internals.without_functions():
-                is_tracked = tensor.requires_grad
-            if (
-                is_tracked
-            ):  # its gradient is copied at the end, if it is shared or in another layout
-                self._add_copy_of_gradient(entry)
-                self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1  # it saves nothing
-                self._copied.add(entry.index)
+            self._note_argument(entry, tensor)
+
+    def _note_argument(self, entry: Entry, tensor: Tensor) -> None:
+        """Its gradient is copied at the end, if that is shared or comes in another layout."""
+        with internals.without_functions():
+            if not tensor.requires_grad:
+                return
+        self._copied.add(entry.index)
+        self._add_copy_of_gradient(entry)
+        self._leave_saves_to_a_later_op()
+
+    def _leave_saves_to_a_later_op(self) -> None:
+        self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
 
     def note_pin(self, entry: Entry) -> None:
         old = entry.index
         new, passed = self._number(entry, "pin", entry.size), (old,)
         self._add(Op(passed, (new,), 0, False, (), passed, passed, old, device=entry.device))
-        self.ticks[-1] = self.ticks[-2]  # it saves nothing itself
+        self._leave_saves_to_a_later_op()
         self.dropped[old] = len(self.ops)
 
     def note_fresh(self, entry: Entry) -> None:
@@ -189,7 +194,7 @@ class PlannedRecording(Recording):
         if views:
             self.ops[-1] = self.ops[-1]._replace(views=views)
         if is_inner:  # what the function saves belongs to the op that `note_function` adds
-            self.ticks[-1] = self.ticks[-2] if len(self.ticks) > 1 else -1
+            self._leave_saves_to_a_later_op()
             made_bytes, (scratch, allowance) = sum(x.size for x in made), self._function_needs
             self._function_needs = (
                 max(scratch, cost.scratch + made_bytes),
