@@ -30,6 +30,20 @@ def test_the_gradient_of_an_input_with_its_channels_last():
     assert_least_budget_holds(nn.AdaptiveAvgPool2d(1), x.requires_grad_())
 
 
+def test_the_permuted_gradient_of_a_compiled_graph_s_input():
+    x = torch.randn(32, 64, 64, requires_grad=True)
+
+    def under(budget):
+        torch.compiler.reset()
+        model = Apply(lambda x: x.permute(2, 1, 0).reshape(x.shape)[0, 0, 0].clone())
+        return torch.compile(convert(model, max_bytes=budget), backend="aot_eager")
+
+    with pytest.raises(slimskip.BudgetError) as refusal:
+        under(1)(x)
+    lean = under(budget := refusal.value.least_bytes)
+    assert slimskip.profile(lambda: lean(x).backward(), warmup=0).peak_bytes <= budget
+
+
 def regroup(y):
     return torch.cat([torch.cat(y.chunk(4, 2)[::-1], 2)[:, 0], y[:, 0]])
 

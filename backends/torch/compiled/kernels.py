@@ -53,6 +53,7 @@ class Step:
         saved: for each input of backward that forward provides, the node of forward.
         written: the inputs of forward that change during the step.
         results, gradients: the values that the two graphs return.
+        permuted_gradients: those that autograd may copy to the layout of their tensor.
         relaid: the inputs of which Inductor keeps a copy in another layout.
         tangents: the gradients that backward is given.
         early_sums: nodes of backward that Inductor would inline, and must not.
@@ -82,6 +83,7 @@ class Step:
         made = (each for each in self.results if each.op == "call_function")
         self.unsaved_results = set(made) - self.saved_values
         self.gradients = self._values(returned(backward))
+        self.permuted_gradients = list(filter(self._is_permuted, returned(backward)))
 
     def owner(self, node: fx.Node) -> fx.Node:
         """The node of which it is a view, or else itself."""
@@ -100,6 +102,12 @@ class Step:
 
     def is_inlined(self, node: fx.Node) -> bool:
         return node in self._expressions
+
+    def _is_permuted(self, output: object) -> bool:
+        if not isinstance(output, fx.Node) or not is_tensor(output):
+            return False
+        tensor = self.sizes.example(output.meta["val"])
+        return tensor.layout == torch.strided and not tensor.is_contiguous()
 
     def _values(self, outputs: Sequence[object]) -> list[fx.Node]:
         return list({self.owner(each): None for each in outputs if isinstance(each, fx.Node)})

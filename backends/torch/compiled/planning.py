@@ -23,6 +23,7 @@ from slimskip.backends.torch.compiled import bounds
 from slimskip.backends.torch.compiled.kernels import CHANGED, Kernel, Step
 from slimskip.backends.torch.compiled.sizes import Sizes
 from slimskip.backends.torch.ops.costs import CUBLAS_WORKSPACES
+from slimskip.backends.torch.ops.scratch import SUNDRIES
 
 _SMALL = 1 << 16  # bytes; such an input is copied, so that the caller may change it
 # A compiled `checkpoint` repeats less than a whole pass, and a model's plan should be no slower.
@@ -81,8 +82,13 @@ class Order:
             passes = list(map(partial(bounds.at_worst, step), passes, step.graphs))
         usages = (self._usage_on(device, sizes, *passes) for device in devices)
         usage = max(usages, key=lambda each: each.peak, default=Usage(0, 0, 0, 0))
-        margin = int(usage.peak * bounds.MARGIN) if has_budget and step.fuses else 0
-        return Usage(usage.forward_peak + margin, usage.backward_peak + margin, *usage[2:])
+        if not has_budget:
+            return usage
+        copy = max((sizes.bytes_of(x.meta["val"]) for x in step.permuted_gradients), default=0)
+        results = sum(sizes.bytes_of(x.meta.get("val")) for x in step.results)
+        backward_peak = max(usage.backward_peak, results + usage.given + copy)
+        margin = int(usage.peak * bounds.MARGIN) * step.fuses + SUNDRIES
+        return Usage(usage.forward_peak + margin, backward_peak + margin, *usage[2:])
 
     def _usage_on(
         self, device: object, sizes: Sizes, forward: list[Kernel], backward: list[Kernel]
