@@ -360,6 +360,34 @@ def test_inductor_keeps_to_the_least_budget_with_unusual_ops(make, shape):
     assert peak(lean, lean, x) <= refusal.value.least_bytes
 
 
+class AddsItsWeightFirst(nn.Linear):
+    """Inductor would put off the product for the weight's gradient until it has the other term."""
+
+    def forward(self, x):
+        x = x + self.weight
+        for _ in range(3):
+            x = (x @ x).tanh()
+        return super().forward(x).tanh().sum()
+
+
+class SumsItsParts(nn.Linear):
+    """Inductor makes the square's derivative in the loop that still reads the wide tensor."""
+
+    def forward(self, x):
+        return sum(super().forward(x + x + x).chunk(4, -1)).square().mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "width"), [(AddsItsWeightFirst, 64), (SumsItsParts, 256)])
+def test_inductor_keeps_to_the_least_budget_where_it_would_join_kernels(kind, width):
+    model, x = kind(64, width), torch.randn(32, 64, 64, requires_grad=True)
+    with pytest.raises(BudgetError) as refusal:
+        torch.compile(convert(model, max_bytes=1))(x)
+    lean = torch.compile(convert(model, max_bytes=refusal.value.least_bytes))
+    found = slimskip.profile(lambda: torch.autograd.grad(lean(x), [x, model.weight])).peak_bytes
+    assert found <= refusal.value.least_bytes
+
+
 class DenseSkips(nn.Module):
     """Each layer reads all before it, as in a U-Net++."""
 

@@ -22,7 +22,7 @@ def at_worst(step: Step, kernels: Sequence[Kernel], graph: fx.Graph) -> list[Ker
 
 
 def _hoisted(step: Step, loops: Iterable[Kernel]) -> list[Kernel]:
-    """A loop may be fused into an earlier one of its size that reads the same tensor.
+    """A loop may be fused into an earlier one of its size that makes or reads what it reads.
 
     It still comes after the loops of other sizes that it reads, such as sums.
     """
@@ -35,6 +35,7 @@ def _hoisted(step: Step, loops: Iterable[Kernel]) -> list[Kernel]:
         sources = [makers[each] for each in loop.reads if each in makers]
         first = max([first, *(place + (other != size) for place, other in sources)])
         makers.update(dict.fromkeys(loop.makes, (first, size)))
+        first_readers.update({(each, size): first for each in loop.makes})
         if first < at:
             found[first] = found[first]._replace(makes=found[first].makes + loop.makes)
             loop = loop._replace(reads=loop.reads + loop.makes, makes=())

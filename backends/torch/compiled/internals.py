@@ -169,6 +169,7 @@ def inductor_as_planned() -> Iterator[None]:
         # A CPU would join all loops between two products into one function, which frees nothing.
         _patched("codegen.cpp:CppScheduling", "MAX_FUSED_KERNEL_ARGS_NUM", lambda most: 0),
         _patched("scheduler:Scheduler", "can_fusion_increase_peak_memory", _fusing_neighbours),
+        _patched("fx_passes.post_grad", "should_prefer_unfused_addmm", _leaving_products),
         _patched("ir:ConcatKernel", "realize_into", _copying_parts),
     ):
         yield
@@ -197,6 +198,20 @@ def _fusing_neighbours(refuses: Any) -> Any:
         places = barriers(scheduler)
         is_apart = bisect.bisect_right(places, first) < bisect.bisect_left(places, last)
         return is_apart or refuses(scheduler, *pair)
+
+    return is_refused
+
+
+def _leaving_products(refuses: Any) -> Any:
+    """Refuses to join a product with a later sum, unless the sum comes right after it.
+
+    The product would run late, and its factors would be held for all that time. That can happen
+    to the first term of a shared weight's gradient.
+    """
+
+    def is_refused(match: Any) -> Any:
+        total = match.output_node()
+        return total.prev not in match.nodes or refuses(match)
 
     return is_refused
 

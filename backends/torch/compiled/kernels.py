@@ -44,6 +44,7 @@ class _Expression(NamedTuple):
     length: int = 0
     obstacle: str | None = None
     shared: tuple[fx.Node, ...] = ()
+    loads: frozenset[fx.Node] = frozenset()  # the views through which it reads
 
 
 class Step:
@@ -121,8 +122,7 @@ class Step:
             expression = self._expression(node)
             if self._inlines(node, expression):
                 if not self._would_hold_terms(node, expression):
-                    layers = {self._library_calls_until[x] for x in _readers(node)}
-                    if len(layers) > 1 and nodes.name_of(node) != "full":
+                    if self._may_be_written(node, expression):
                         expression = expression._replace(shared=(node,))
                     self._expressions[node] = expression
                     continue
@@ -131,20 +131,31 @@ class Step:
             makes = () if is_write else tuple(filter(is_tensor, nodes.results_of(node)))
             cost, scratch, allowance = nodes.cost_of(node, expression.reads, self.sizes)
             device = next((each.meta["val"].device for each in (*makes, *expression.reads)), None)
-            reads, _, obstacle, shared = expression
+            reads, _, obstacle, shared, _ = expression
             yield Kernel(node, reads, makes, cost, scratch, obstacle, device, allowance, shared)
 
     def _expression(self, node: fx.Node) -> _Expression:
         parts = []
-        for each in node.all_input_nodes:
+        for given in node.all_input_nodes:
+            each = given
             while nodes.is_view(each := self.saved.get(each, each)):
                 parts.append(_Expression((), 0, nodes.obstacle(each)))
                 each = each.all_input_nodes[0]
-            parts.append(self._expressions.get(each) or _Expression((each,) * is_tensor(each)))
+            load = _Expression((each,), loads=frozenset([given])) if is_tensor(each) else None
+            parts.append(self._expressions.get(each) or load or _Expression(()))
         reads = tuple({read: None for part in parts for read in part.reads})
         obstacles = filter(None, (nodes.obstacle(node), *(part.obstacle for part in parts)))
         shared = tuple({each: None for part in parts for each in part.shared})
-        return _Expression(reads, 1 + sum(x.length for x in parts), next(obstacles, None), shared)
+        length = 1 + sum(part.length for part in parts)
+        loads = frozenset(each for part in parts for each in part.loads)
+        return _Expression(reads, length, next(obstacles, None), shared, loads)
+
+    def _may_be_written(self, node: fx.Node, expression: _Expression) -> bool:
+        """Inductor may do so if its readers are in several layers, or would each load much."""
+        readers = set(_readers(node))
+        layers = {self._library_calls_until[each] for each in readers}
+        is_costly = len(readers) > 1 and len(expression.loads) > 1
+        return (len(layers) > 1 or is_costly) and nodes.name_of(node) != "full"
 
     def _inlines(self, node: fx.Node, expression: _Expression) -> bool:
         if not (self.fuses and nodes.is_elementwise(node)) or nodes.written_by(node):
