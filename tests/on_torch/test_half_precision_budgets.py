@@ -93,6 +93,14 @@ def test_other_ops_keep_to_the_least_budget_on_many_threads(name, dtype):
         assert share_of_least_budget(model, x, bitwise=True) <= 1
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_frozen_lstm_keeps_to_the_least_budget(dtype):
+    layer = nn.LSTM(256, 256).requires_grad_(False)
+    model = FirstElement(layer, Apply(lambda results: results[0])).to(dtype)
+    x = tracked_input((8, 1, 256), dtype)
+    assert share_of_least_budget(model, x, bitwise=True) <= 1
+
+
 def test_a_step_under_autocast_keeps_to_the_least_budget_with_the_same_gradients():
     blocks = [(nn.Linear(32, 384), nn.GELU(), nn.Linear(384, 32)) for _ in range(2)]
     model, x = FirstElement(*sum(blocks, ()), autocast=True), torch.randn(2048, 32)

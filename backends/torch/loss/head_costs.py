@@ -35,7 +35,9 @@ def head_cost(
     product = 2 * count * classes * width
     moved = _OPS_ON_A_CHUNK * count * classes * wide_size
     time = prices(features.is_cpu).of(moved, _OPS_ON_A_CHUNK * count // rows)
-    buffers = product_buffers.for_chunk(rows, weight.shape, features.device, features.dtype)
+    wide_chunk = rows * classes * wide_size  # which is made only after the product
+    like = features.device, features.dtype
+    buffers = product_buffers.for_chunk(rows, (width, classes), *like, spare=wide_chunk)
     if result == "total loss":  # whose forward finds the gradients too
         return OpCost(time + 3 * product, with_gradients, 0, allowance=buffers)
     return OpCost(time + product, scratch, with_gradients, allowance=buffers)

@@ -132,8 +132,9 @@ def _recurrent(
         2 * positions * sum(each.numel() for each in weights) * _per_flop(x, is_convolution=True)
     )
     if name not in ("_cudnn_rnn", "miopen_rnn"):
-        kernels = sum(each.nbytes for each in weights)
-        buffers = (WORKSPACE + for_further_threads(kernels) + 2 * kernels) * x.is_cpu
+        # oneDNN copies the kernels, and finds their gradient in two layouts, even if frozen.
+        kernels = sum(each.numel() for each in weights) * max(4, x.itemsize)
+        buffers = (WORKSPACE + for_further_threads(kernels) + 3 * kernels) * x.is_cpu
         return OpCost(time, largest, largest, allowance=buffers)
     # The reserve is a result, with each layer's gates and states. Both passes take a workspace of
     # up to its size, and backward copies it if the graph is retained.

@@ -39,13 +39,21 @@ def for_product(left: Tensor, right: Tensor) -> int:
     return max(most, torch.get_num_threads() * largest * SUM_ITEMSIZE)
 
 
-def for_chunk(rows: int, weight: Sequence[int], device: torch.device, dtype: torch.dtype) -> int:
-    """The same for a chunk of rows, and a weight of that shape which trains."""
+def for_chunk(
+    rows: int, weight: Sequence[int], device: torch.device, dtype: torch.dtype, spare: int = 0
+) -> int:
+    """The same for a chunk of rows, and a weight of that shape which trains.
+
+    `spare` bytes are counted already, and still free while forward's product runs.
+    """
     if not _packs(device, dtype):
         return 0
     inner, width = weight
-    passes = (rows, inner, width, False), (rows, width, inner, False), (inner, rows, width, True)
-    return max(_for_one(dtype, *each) for each in passes)
+    return max(
+        _for_one(dtype, rows, inner, width, False) - spare,
+        _for_one(dtype, rows, width, inner, False),
+        _for_one(dtype, inner, rows, width, True),
+    )
 
 
 def for_attention(query: Tensor, key: Tensor, value: Tensor) -> int:
